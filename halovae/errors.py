@@ -1,0 +1,37 @@
+"""The errors that are the user's to mend."""
+
+
+class HalovaeError(Exception):
+    """Base of every error that is the user's to mend."""
+
+
+class InputError(HalovaeError):
+    """A tensor, an argument, or a media or latent file cannot be used."""
+
+
+class CheckpointError(HalovaeError):
+    """A checkpoint is missing, damaged, or not a supported VAE."""
+
+
+class BundleError(HalovaeError):
+    """A bundle is missing, damaged, or lacks what was asked of it."""
+
+
+class BackendError(HalovaeError):
+    """A backend cannot build or run here."""
+
+
+class OutputError(HalovaeError):
+    """A file or folder cannot be written."""
+
+
+class MemoryLimitError(HalovaeError):
+    """The work does not fit in the memory that it was given."""
+
+
+class NonFiniteError(HalovaeError):
+    """The result holds NaN or infinity."""
+
+
+class RankError(HalovaeError):
+    """Another rank failed, disagreed or did not answer."""
