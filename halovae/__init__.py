@@ -1,0 +1,31 @@
+"""Compile image and video VAEs to ONNX and TensorRT, and run them exactly over one GPU or many."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from halovae.errors import HalovaeError, optional_dependencies
+
+if TYPE_CHECKING:
+    from halovae.exporters.build import build
+    from halovae.exporters.export import export
+    from halovae.runtime.vae import VAE, load
+    from halovae.validation.compare import validate
+
+__version__ = "0.1.0"
+__all__ = ["VAE", "HalovaeError", "build", "export", "load", "validate"]
+
+# Imported on first use: a serving host lacks the exporter's dependencies, and `--help` should not wait for torch.
+_HOMES = {
+    "VAE": "runtime.vae",
+    "build": "exporters.build",
+    "export": "exporters.export",
+    "load": "runtime.vae",
+    "validate": "validation.compare",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'halovae' has no attribute {name!r}")
+    with optional_dependencies():
+        return getattr(importlib.import_module(f"halovae.{_HOMES[name]}"), name)

@@ -1,5 +1,19 @@
 """The errors that are the user's to mend."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# The extra of pyproject.toml that brings each optional package.
+_EXTRAS = {
+    "onnx": "export",
+    "einops": "export",
+    "huggingface_hub": "export",
+    "av": "media",
+    "PIL": "media",
+    "polygraphy": "build",
+    "diffusers": "diffusers",
+}
+
 
 class HalovaeError(Exception):
     """Base of every error that is the user's to mend."""
@@ -35,3 +49,16 @@ class NonFiniteError(HalovaeError):
 
 class RankError(HalovaeError):
     """Another rank failed, disagreed or did not answer."""
+
+
+@contextmanager
+def optional_dependencies() -> Iterator[None]:
+    """Turn the absence of an optional package into an error that says how to get it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        raise HalovaeError(
+            f"this needs the package {error.name}; install halovae with its [{_EXTRAS[error.name]}] extra"
+        ) from error

@@ -1,0 +1,133 @@
+"""`halovae.export`: from a checkpoint to a bundle."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+import msgspec
+import torch
+
+from halovae import __version__
+from halovae.bundle import MANIFEST, write_record
+from halovae.errors import InputError, OutputError
+from halovae.exporters.lowering import REWRITES
+from halovae.exporters.programs import export_part
+from halovae.exporters.weights import GRAPHS, WeightStore
+from halovae.files import atomic_folder
+from halovae.manifest import FORMAT, Axis, Manifest, Origin
+from halovae.models.base import Autoencoder
+from halovae.models.loading import families, from_checkpoint
+from halovae.models.readers import Source, read_checkpoint
+from halovae.progress import progress
+from halovae.traits import PARTS, PartName
+
+log = logging.getLogger("halovae")
+
+DTYPES = ("float32", "float16", "bfloat16")
+_OFF_BY_DEFAULT: dict[str, set[str]] = {}
+
+
+def export(
+    source: Source,
+    out: str | os.PathLike[str],
+    *,
+    family: str | None = None,
+    dtype: str | torch.dtype | None = None,
+    parts: Iterable[str] = PARTS,
+    whole: bool = False,
+    axis: str = "height",
+    rewrites: Iterable[str] | Mapping[str, bool] | None = None,
+    config: Mapping[str, Any] | None = None,
+) -> Path:
+    """Export a checkpoint, a Hugging Face id or a live module as a bundle, and return the bundle's path.
+
+    `rewrites` is the names to apply, or a mapping that switches some on or off and leaves the rest at the dtype's
+    defaults. `config` overrides the checkpoint's own, for what shapes cannot tell.
+    """
+    out = Path(out).expanduser()
+    parts = [parts] if isinstance(parts, str) else list(parts)
+    name = None if dtype is None else str(dtype).removeprefix("torch.")
+    _check("dtype", [] if name is None else [name], DTYPES)
+    _check("part", parts or [""], PARTS)
+    _check("axis", [axis], get_args(Axis))
+    switches = _switches(rewrites)
+    _check_destination(out)
+
+    if isinstance(source, Autoencoder):
+        model, stated, origin = source, {}, Origin(source.fingerprint())
+    else:
+        checkpoint = read_checkpoint(source)
+        model = from_checkpoint(checkpoint, family, config)
+        stated = {key: value for key, value in checkpoint.config.items() if key != "_name_or_path"}
+        origin = Origin(model.fingerprint(), checkpoint.hub_id, checkpoint.revision, dict(config or {}))
+    name = name or model.traits.half
+    chosen = [rewrite for rewrite in REWRITES if switches.get(rewrite, rewrite not in _OFF_BY_DEFAULT.get(name, ()))]
+    log.info("exporting %s in %s, with rewrites: %s", model.traits.title, name, ", ".join(chosen) or "none")
+    with atomic_folder(out) as folder:
+        wanted = [part for part in PARTS if part in parts]
+        write_bundle(model, folder, name, wanted, chosen, "width" if axis == "width" else "height", whole, origin, stated)
+    return out
+
+
+def write_bundle(
+    model: Autoencoder,
+    folder: Path,
+    dtype: str,
+    parts: list[PartName],
+    rewrites: list[str],
+    axis: Axis,
+    whole: bool,
+    origin: Origin,
+    stated: Mapping[str, Any],
+) -> None:
+    store = WeightStore(folder)
+    exported = {}
+    with progress("export", len(parts), "parts") as advance:
+        for part in parts:
+            exported[part] = export_part(model, part, store, getattr(torch, dtype), frozenset(rewrites), axis, whole)
+            advance(1)
+    used = {name for part in exported.values() for s in part.stages.values() for name in (s.graph, *s.weights)}
+    for name in store.files.keys() - used:
+        (folder / name).unlink()
+    manifest = Manifest(
+        FORMAT,
+        __version__,
+        model.family,
+        {**stated, **msgspec.to_builtins(model.config)},
+        model.traits,
+        origin,
+        dtype,
+        axis,
+        tuple(rewrites),
+        exported,
+        released={title: count for kind in families().values() for title, count in kind.released.items()},
+        files={name: store.files[name] for name in sorted(used)},
+    )
+    write_record(folder / MANIFEST, manifest)
+
+
+def _switches(rewrites: Iterable[str] | Mapping[str, bool] | None) -> Mapping[str, bool]:
+    if rewrites is None:
+        return {}
+    names = [rewrites] if isinstance(rewrites, str) else list(rewrites)
+    _check("rewrite", names, REWRITES)
+    return rewrites if isinstance(rewrites, Mapping) else {name: name in names for name in REWRITES}
+
+
+def _check(what: str, given: Iterable[str], allowed: tuple[str, ...]) -> None:
+    for value in given:
+        if value not in allowed:
+            raise InputError(f"unknown {what} {value!r}; choose from {', '.join(allowed)}")
+
+
+def _check_destination(out: Path) -> None:
+    """Only an empty folder, or one that holds a bundle and nothing else, may be replaced."""
+    if out.is_dir():
+        found = {path.name for path in out.iterdir()} - {".DS_Store"}
+        foreign = found - {MANIFEST, GRAPHS, "engines"} if {MANIFEST, GRAPHS} <= found else found
+        if foreign:
+            raise OutputError(f"{out} holds files that are not a bundle's ({min(foreign)}); choose another folder")
+    elif out.exists():
+        raise OutputError(f"{out} is a file, and a bundle is a folder; choose another name")

@@ -1,0 +1,173 @@
+"""Traces a part chunk after chunk, until its state settles, and cuts each trace into a program of stages."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from halovae.exporters.dims import BATCH, COLUMNS, ROWS, as_size, dim
+from halovae.exporters.graph import Graph, Node, Value
+from halovae.exporters.lowering import lowerings
+from halovae.exporters.stages import multiplications, spec, write_stage
+from halovae.exporters.tracer import Options, Segment, Traced, Tracer
+from halovae.exporters.weights import WeightStore
+from halovae.manifest import Axis, Exchange, Halo, Part, Program, Run, Stage
+from halovae.models.base import Autoencoder
+from halovae.models.layers import State
+from halovae.traits import PartName
+
+
+@dataclass
+class Trace:
+    segments: list[Segment]
+    frames: tuple[int, int]
+    input: Value
+    output: Value
+    mask: Value
+    caches_in: dict[str, Value]
+    caches_out: dict[str, Value]
+    clamp: tuple[float, float] | None
+
+
+def export_part(
+    model: Autoencoder,
+    part: PartName,
+    store: WeightStore,
+    dtype: torch.dtype,
+    rewrites: frozenset[str],
+    axis: Axis,
+    whole: bool,
+) -> Part:
+    windowed = model.traits.windows is not None
+    options = Options(
+        rewrites,
+        lowerings(rewrites),
+        axis=2 if axis == "height" else 3,
+        banded=not (whole or windowed),
+        whole=whole,
+        batch=BATCH if windowed else 1,
+        streamed=not (windowed and part == "decoder"),
+    )
+    traces = list(_traces(model, part, store, dtype, options))
+    names = ["first", "second", "third"][: len(traces) - 1] + ["steady"] if len(traces) > 1 else ["single"]
+    stages: dict[str, Stage] = {}
+    programs = tuple(_program(name, trace, store, stages) for name, trace in zip(names, traces, strict=True))
+
+    with torch.device("meta"):
+        hollow = type(model)(model.config)
+    plain = replace(options, rewrites=frozenset(), lowerings=lowerings(frozenset()))
+    *_, last = _traces(hollow, part, WeightStore(None), dtype, plain)
+    before = multiplications([node for segment in last.segments for node in segment.nodes], "Conv")
+    return Part(programs, stages, options.banded, traces[0].clamp, as_size(before))
+
+
+def _traces(
+    model: Autoencoder, part: PartName, store: WeightStore, dtype: torch.dtype, options: Options
+) -> Iterator[Trace]:
+    """One trace per chunk, up to the first that leaves the kind of state that it found."""
+    traits = model.traits
+    frames = 1 if options.streamed or traits.windows is None else traits.windows.span
+    trace, state = _trace(model, part, Graph(store, dtype), options, frames, None)
+    yield trace
+    if traits.time_stride is None or not options.streamed:
+        return
+    while True:
+        frames = traits.time_stride if part == "encoder" else 1
+        trace, state = _trace(model, part, Graph(store, dtype), options, frames, state)
+        yield trace
+        before, after = ({key: v.shape for key, v in side.items()} for side in (trace.caches_in, trace.caches_out))
+        if before == after:
+            return
+
+
+def _trace(
+    model: Autoencoder, part: PartName, graph: Graph, options: Options, frames: int, state: State
+) -> tuple[Trace, State]:
+    tracer = Tracer(model, graph, options)
+    channels, scale = model.traits.channels(part)[0], model.traits.scales(part)[0]
+    graph.source = Value(graph.dtype, (dim(frames * options.batch), channels, scale * ROWS, scale * COLUMNS))
+    caches_in: dict[str, Value] = {}
+    caches_out: dict[str, Value] = {}
+
+    def placeholder(key: str, cache: Traced) -> Traced:
+        caches_in[key] = Value(cache.value.dtype, cache.value.shape)
+        return tracer.clip(caches_in[key])
+
+    x: Any = tracer.clip(graph.source)
+    with torch.no_grad():
+        y: Any
+        y, state = model.run_chunk(part, x, _map(state, placeholder))
+    output = graph.cast(tracer.settle(y if options.whole else replace(y, clamped=None)), graph.dtype)
+    _map(state, lambda key, cache: caches_out.setdefault(key, tracer.settle(cache)))
+    counts = (frames, y.shape[2])
+    return Trace(tracer.segments, counts, graph.source, output, tracer.mask, caches_in, caches_out, y.clamped), state
+
+
+def _map(state: State, function: Any, key: str = "") -> State:
+    if isinstance(state, dict):
+        return {name: _map(inner, function, f"{key}.{name}" if key else name) for name, inner in state.items()}
+    return None if state is None else function(key, state)
+
+
+def _exchanged(segment: Segment) -> list[tuple[Value, Value]]:
+    return [*((halo[0], halo[1]) for halo in segment.halos), *segment.moments, *segment.gathers]
+
+
+def _own_caches(trace: Trace) -> dict[str, Value]:
+    """Each cache as an output that nothing else reads, so that it can be written straight into its bank."""
+    segments, caches = trace.segments, {}
+    for key, value in trace.caches_out.items():
+        home = next(s for s in segments if any(value is n.output or value in n.inputs for n in s.nodes))
+        made_here = any(node.output is value for node in home.nodes)
+        read_elsewhere = any(value in node.inputs for s in segments if s is not home for node in s.nodes)
+        sent = any(value is source for segment in segments for source, _ in _exchanged(segment))
+        if not made_here or read_elsewhere or sent or value is trace.output or value in caches.values():
+            home.nodes.append(Node("Identity", [value], Value(value.dtype, value.shape), {}, ""))
+            value = home.nodes[-1].output
+        caches[key] = value
+    return caches
+
+
+def _program(name: str, trace: Trace, store: WeightStore, stages: dict[str, Stage]) -> Program:
+    caches_out = _own_caches(trace)
+    names: dict[Value, str] = {}
+
+    def named(value: Value) -> str:
+        return names.setdefault(value, f"t{len(names)}")
+
+    # From the end backwards, keeping only what a later step needs.
+    wanted = {trace.output, *caches_out.values()}
+    steps: list[Run | Exchange] = []
+    for segment in reversed(trace.segments):
+        if pairs := _exchanged(segment):
+            wanted.update(source for source, _ in pairs)
+            halos = tuple(Halo(named(source), named(target), *rest) for source, target, *rest in segment.halos)
+            moments, gathers = ({named(a): named(b) for a, b in side} for side in (segment.moments, segment.gathers))
+            steps.append(Exchange(halos, moments, gathers))
+        outputs = [node.output for node in segment.nodes if node.output in wanted]
+        needed, nodes = set(outputs), []
+        for node in reversed(segment.nodes):
+            if node.output in needed:
+                needed.update(node.inputs)
+                nodes.append(node)
+        if nodes:
+            nodes.reverse()
+            inner = {node.output for node in nodes}
+            inputs = list(dict.fromkeys(v for node in nodes for v in node.inputs if not v.weight and v not in inner))
+            wanted.update(inputs)
+            key, stage = write_stage(store, nodes, inputs, outputs, segment.sliced)
+            stages[key] = stage
+            steps.append(Run(key, tuple(map(named, inputs)), tuple(map(named, outputs))))
+    return Program(
+        name,
+        trace.frames,
+        named(trace.input),
+        named(trace.output),
+        tensors={name: spec(value) for value, name in names.items()},
+        steps=tuple(reversed(steps)),
+        caches_in={key: names[value] for key, value in trace.caches_in.items()},
+        caches_out={key: names[value] for key, value in caches_out.items()},
+        mask=names.get(trace.mask),
+        probes={name: value.layer for value, name in names.items() if value.layer},
+    )

@@ -1,0 +1,26 @@
+"""One-head attention needs two projections, not four, and its keys and values are the input itself.
+
+The key projection moves to the queries; its bias adds the same to a whole row of scores, which the softmax ignores.
+The value projection moves to the output, because each row of weights sums to one. Bands then gather one raw tensor,
+in the same round as its norm statistics.
+"""
+
+from halovae.exporters.attention import affine, attend_frames
+from halovae.exporters.tracer import Traced, Tracer
+from halovae.models.layers import FrameAttention
+
+NAME = "attention-fold"
+
+
+def lower(tracer: Tracer, layer: FrameAttention, x: Traced) -> Traced:
+    (query, query_bias), (key, _) = affine(layer.to_q, x.shape[1] ** -0.5), affine(layer.to_k)
+    (value, value_bias), (out, out_bias) = affine(layer.to_v), affine(layer.to_out[0])
+    raw = tracer.settle(x)
+    normal = layer.group_norm(tracer.clip(raw))
+    whole = tracer.gathered(raw)
+    with tracer.sliced():
+        own = tracer.apply(normal, raw)
+        frames = own if whole is raw else tracer.apply(normal, whole)
+        to_query, to_out = (key.T @ query, key.T @ query_bias), (out @ value, out @ value_bias + out_bias)
+        mixed = attend_frames(tracer.graph, own, frames, frames, to_query, to_out)
+        return tracer.clip(tracer.graph.binary("Add", raw, mixed))
