@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from halovae.exporters.graph import Value
@@ -34,7 +35,7 @@ def window(tracer: Tracer, x: Value, past: Traced | None, padding: tuple[int, in
 
 
 def zeros_like(tracer: Tracer, x: Value) -> Value:
-    zero = tracer.graph.constant(0.0, x.dtype)
+    zero = tracer.graph.constant(torch.zeros(1), x.dtype)
     return tracer.graph.emit("Expand", [zero, tracer.graph.ints(x.shape)], x.shape)
 
 

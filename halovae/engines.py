@@ -1,0 +1,46 @@
+"""The record of one `halovae build`: which engines serve which sizes, on what."""
+
+from msgspec import Struct
+
+from halovae.bundle import Bundle, read_record
+from halovae.traits import PartName
+
+ENGINES = "engines"
+TENSORRT_MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
+
+
+class Limits(Struct, frozen=True):
+    """The largest sizes that a part's engines accept, in latent lines."""
+
+    full: int
+    across: int
+    band: int
+    slice: int
+    batch: int
+
+
+class Engine(Struct, frozen=True):
+    path: str
+    sha256: str
+
+
+class Build(Struct, frozen=True):
+    format: int
+    backend: str
+    version: str
+    gpu: str | None  # None if the engines are compiled for the GPU when they are loaded
+    max_size: tuple[int, int]
+    gpus: int
+    strategy: str
+    limits: dict[PartName, Limits]
+    engines: dict[str, Engine]  # by stage
+
+
+def build_command(bundle: Bundle, backend: str, size: tuple[int, int] | None = None, gpus: int = 1) -> str:
+    spelled = f"{size[0]}x{size[1]}" if size else "HxW"
+    return f"`halovae build {bundle.quoted} --backend {backend} --max-size {spelled}{f' --gpus {gpus}' * (gpus > 1)}`"
+
+
+def read_builds(bundle: Bundle, backend: str) -> list[Build]:
+    paths = sorted((bundle.path / ENGINES / backend).glob("[!.]*.json"))
+    return [read_record(path, Build, f"delete it and run {build_command(bundle, backend)}") for path in paths]

@@ -1,0 +1,66 @@
+"""Bringing a chunk's result together. Each rank's verdict on its own part travels with it, so all raise or none."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from halovae.errors import MemoryLimitError, NonFiniteError, RankError
+from halovae.runtime.link import InFlight, Link
+
+_GOOD, _NOT_FINITE, _OUT_OF_MEMORY, _FAILED = range(4)
+_TITLE = "the gathering of a chunk"
+
+
+@dataclass
+class Parcel:
+    """What one rank computed of a chunk."""
+
+    own: Tensor  # dense
+    shapes: Sequence[Sequence[int]]  # of every rank's `own`
+    receivers: Sequence[int]
+    assemble: Callable[[list[Tensor]], Tensor]  # for a receiver, from every rank's part
+    failure: Exception | None
+    otherwise: Tensor | None = None  # the result of a rank that receives nothing
+
+
+class Delivery:
+    def __init__(self, link: Link, parcel: Parcel) -> None:
+        self.link, self.parcel = link, parcel
+        own = parcel.own
+        self.verdicts = torch.zeros(link.size, dtype=torch.int32, device=own.device)
+        if parcel.failure is not None:
+            self.verdicts[link.rank] = _OUT_OF_MEMORY if isinstance(parcel.failure, MemoryLimitError) else _FAILED
+        elif own.numel():
+            self.verdicts[link.rank] = ~torch.stack(own.aminmax()).isfinite().all()
+        self.parts: list[Tensor] = []
+        if link.rank in parcel.receivers:
+            self.parts = [own if rank == link.rank else own.new_empty(s) for rank, s in enumerate(parcel.shapes)]
+        self._batch: InFlight | None = None
+
+    def start(self) -> None:
+        link, parcel = self.link, self.parcel
+        sends = [(peer, self.verdicts[link.rank :][:1]) for peer in link.peers]
+        receives = [(peer, self.verdicts[peer:][:1]) for peer in link.peers]
+        sends += [(peer, parcel.own) for peer in link.peers if peer in parcel.receivers and parcel.own.numel()]
+        receives += [(peer, self.parts[peer]) for peer in link.peers if self.parts and math.prod(parcel.shapes[peer])]
+        self._batch = link.start(_TITLE, sends, receives) if link.peers else None
+
+    def finish(self) -> Tensor | None:
+        if self._batch is not None:
+            self.link.wait(self._batch)
+        verdicts = self.link.to_host(_TITLE, self.verdicts).tolist()
+        if self.parcel.failure is not None:
+            raise self.link.named(self.parcel.failure)
+        worst = max(verdicts)
+        rank = verdicts.index(worst)
+        if worst == _NOT_FINITE:
+            where = f" on rank {rank}" if self.link.peers else ""
+            overflow = self.parcel.own.dtype == torch.float16
+            advice = "float16 has overflowed; export with --dtype bfloat16" if overflow else "check the input's scale"
+            raise NonFiniteError(f"the result holds NaN or infinity{where}: {advice}")
+        if worst != _GOOD:
+            raise RankError(f"rank {rank} {'ran out of memory' if worst == _OUT_OF_MEMORY else 'failed'} in a chunk")
+        return self.parcel.assemble(self.parts) if self.parts else self.parcel.otherwise

@@ -1,0 +1,21 @@
+"""The encoder's result."""
+
+import torch
+from torch import Tensor
+
+
+class Posterior:
+    """A diagonal Gaussian over latents. `moments` holds the mean, then the log-variance, along its channels."""
+
+    def __init__(self, moments: Tensor) -> None:
+        self.moments = moments
+        self.mean, logvar = moments.chunk(2, dim=1)
+        self.logvar = logvar.clamp(-30.0, 20.0)
+
+    def mode(self) -> Tensor:
+        return self.mean
+
+    def sample(self, generator: torch.Generator | None = None) -> Tensor:
+        device = self.mean.device if generator is None else generator.device
+        noise = torch.randn(self.mean.shape, generator=generator, device=device, dtype=self.mean.dtype)
+        return self.mean + torch.exp(0.5 * self.logvar) * noise.to(self.mean.device)

@@ -1,0 +1,77 @@
+"""One stream's way through the ranks: reserve, agree, compute, deliver, for each chunk."""
+
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halovae.errors import MemoryLimitError
+from halovae.runtime.delivery import Delivery
+from halovae.runtime.executor import Executor
+from halovae.runtime.inputs import checksum
+from halovae.runtime.timeline import Cut
+from halovae.runtime.workers import Worker
+
+
+def run_stream(
+    executor: Executor,
+    worker: Worker,
+    cuts: Iterator[Cut],
+    intent: Mapping[str, Any],
+    check_open: Callable[[], None],
+    open_ended: bool,
+) -> Generator[Tensor, None, None]:
+    """Yield each chunk's result, if this rank gets one.
+
+    Whatever goes wrong on this rank before a chunk, even in the caller's iterator, is told to the others in the
+    agreement. The lock is never held across a yield, so streams can interleave. When the next chunk is already at
+    hand, a result is gathered while that chunk is computed. `open_ended` streams also agree on where they end.
+    """
+    link, dtype = executor.link, getattr(torch, executor.manifest.dtype)
+    name: int | None = None
+    waiting: Delivery | None = None
+    index = 0
+    try:
+        while True:
+            cut, error = None, None
+            try:
+                cut = next(cuts, None)
+            except Exception as raised:
+                error = raised
+            if cut is None and error is None and not open_ended:
+                return
+            with link.lock, executor.on_stream():
+                name = link.agreements if name is None else name
+                note = {**intent, "stream": name, "chunk index": index, "input shape": "none (the stream ended)"}
+                if cut is not None:
+                    try:
+                        check_open()
+                        chunk = cut.frames.to(executor.device, dtype)
+                        worker.reserve(chunk)
+                        note |= {"input shape": list(chunk.shape), "chunk lengths": cut.more}
+                        note |= {"input checksum": checksum(chunk)} if link.peers else {}
+                    except torch.OutOfMemoryError:
+                        error = MemoryLimitError(f"{executor.device} has no room for a chunk; state a lower `memory`")
+                    except Exception as raised:
+                        error = raised
+                link.agree(note, error)
+                if cut is None:
+                    return
+                if waiting is not None:
+                    waiting.start()
+                delivery = Delivery(link, worker.compute(chunk, waiting.parcel.failure if waiting else None))
+                results = [] if waiting is None else [waiting.finish()]
+                waiting = delivery if cut.more else None
+                if waiting is None:
+                    delivery.start()
+                    results.append(delivery.finish())
+                del delivery, chunk
+            index += 1
+            for result in results:
+                if result is not None:
+                    if executor.stream is not None:
+                        result.record_stream(torch.cuda.current_stream(executor.device))
+                    yield result
+    finally:
+        worker.close()
