@@ -115,6 +115,7 @@ class Part(Struct, frozen=True):
     programs: tuple[Program, ...]
     stages: dict[str, Stage]
     banded: bool
+    min_side: int  # in latent lines: reflecting a frame's edge takes two
     clamp: tuple[float, float] | None  # applied after the check for NaN, which a clamp may hide
     plain_multiplications: Size  # of the last program's convolutions, with no rewrites
 

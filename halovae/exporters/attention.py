@@ -44,5 +44,7 @@ def lower_frame_attention(tracer: Tracer, layer: FrameAttention, x: Traced) -> T
         for weight, bias in (affine(layer.to_k), affine(layer.to_v))
     )
     with tracer.sliced():
-        mixed = attend_frames(graph, normal, keys, values, affine(layer.to_q, x.shape[1] ** -0.5), affine(layer.to_out[0]))
+        mixed = attend_frames(
+            graph, normal, keys, values, affine(layer.to_q, x.shape[1] ** -0.5), affine(layer.to_out[0])
+        )
         return tracer.clip(graph.binary("Add", raw, mixed))

@@ -67,7 +67,9 @@ def export(
     log.info("exporting %s in %s, with rewrites: %s", model.traits.title, name, ", ".join(chosen) or "none")
     with atomic_folder(out) as folder:
         wanted = [part for part in PARTS if part in parts]
-        write_bundle(model, folder, name, wanted, chosen, "width" if axis == "width" else "height", whole, origin, stated)
+        write_bundle(
+            model, folder, name, wanted, chosen, "width" if axis == "width" else "height", whole, origin, stated
+        )
     return out
 
 

@@ -58,7 +58,12 @@ class Graph:
         return torch.promote_types(self.dtype, torch.float32)
 
     def emit(
-        self, op: str, inputs: Sequence[Value], shape: Sequence[Dim], dtype: torch.dtype | None = None, **attributes: Any
+        self,
+        op: str,
+        inputs: Sequence[Value],
+        shape: Sequence[Dim],
+        dtype: torch.dtype | None = None,
+        **attributes: Any,
     ) -> Value:
         output = Value(dtype or inputs[0].dtype, tuple(map(dim, shape)))
         self.nodes.append(Node(op, inputs, output, attributes, self.layer))

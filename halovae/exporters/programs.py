@@ -50,7 +50,7 @@ def export_part(
         streamed=not (windowed and part == "decoder"),
     )
     traces = list(_traces(model, part, store, dtype, options))
-    names = ["first", "second", "third"][: len(traces) - 1] + ["steady"] if len(traces) > 1 else ["single"]
+    names = [*("first", "second", "third")[: len(traces) - 1], "steady"] if len(traces) > 1 else ["single"]
     stages: dict[str, Stage] = {}
     programs = tuple(_program(name, trace, store, stages) for name, trace in zip(names, traces, strict=True))
 
@@ -58,8 +58,9 @@ def export_part(
         hollow = type(model)(model.config)
     plain = replace(options, rewrites=frozenset(), lowerings=lowerings(frozenset()))
     *_, last = _traces(hollow, part, WeightStore(None), dtype, plain)
-    before = multiplications([node for segment in last.segments for node in segment.nodes], "Conv")
-    return Part(programs, stages, options.banded, traces[0].clamp, as_size(before))
+    nodes = [node for segment in last.segments for node in segment.nodes]
+    min_side = 1 + any(node.attributes.get("mode") == "reflect" for node in nodes)
+    return Part(programs, stages, options.banded, min_side, traces[0].clamp, as_size(multiplications(nodes, "Conv")))
 
 
 def _traces(

@@ -89,7 +89,9 @@ def _model(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Val
                 names[value] = initializers[key].name
         output = names.setdefault(node.output, f"t{index}")
         operands = [names[value] for value in node.inputs]
-        protos.append(helper.make_node(node.op, operands, [output], f"{node.layer}/{node.op}_{index}", **node.attributes))
+        protos.append(
+            helper.make_node(node.op, operands, [output], f"{node.layer}/{node.op}_{index}", **node.attributes)
+        )
     ports = [
         [helper.make_tensor_value_info(names[value], ONNX_TYPES[value.dtype], spec(value).shape) for value in side]
         for side in (inputs, outputs)

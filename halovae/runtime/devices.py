@@ -21,4 +21,8 @@ def resolve_device(device: str | torch.device | None, group: dist.ProcessGroup |
     count = torch.accelerator.device_count() if accelerator and accelerator.type == resolved.type else 0
     if (resolved.index or 0) >= count:
         raise InputError(f"there is no device {resolved}: torch {torch.__version__} sees {count} of that kind")
-    return resolved if resolved.index is not None else torch.device(resolved.type, torch.accelerator.current_device_index())
+    return (
+        resolved
+        if resolved.index is not None
+        else torch.device(resolved.type, torch.accelerator.current_device_index())
+    )

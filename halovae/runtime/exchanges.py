@@ -46,7 +46,9 @@ class ExchangeWriter:
 
     def offer(self, name: str, band: range, buffer: Buffer) -> list[Instruction]:
         self._offered[name, band] = buffer
-        copies = [copy for halo in self.exchange.halos if halo.source == name for copy in self._edges(halo, band, buffer)]
+        copies = [
+            copy for halo in self.exchange.halos if halo.source == name for copy in self._edges(halo, band, buffer)
+        ]
         if name in self.exchange.gathers:
             lines = self._lines(self.result[self.exchange.gathers[name], band], band)
             copies.append(Copy(lines, Lines(buffer, 0, lines.length)))

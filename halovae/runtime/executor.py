@@ -62,7 +62,7 @@ class Executor:
         self._copy_stream = None if self.stream is None else torch.cuda.Stream(self.device)
         self._arenas = {home: pool.take(0) for home, pool in self.pools.items()}
         self._bound: dict[tuple[Plan, int], list[tuple[Instruction, Action]]] = {}
-        self._announced: Plan | None = None
+        self.last_plan: Plan | None = None
 
     @contextmanager
     def on_stream(self) -> Iterator[None]:
@@ -95,8 +95,8 @@ class Executor:
         plan = self.planner.choose(job, self.tiles, budget, host_budget)
         if len(self._arenas["device"]) > budget - plan.device + plan.pooled - plan.caches:
             self._resize("device", 0)  # left by a larger request
-        if plan is not self._announced:
-            self._announced = plan
+        if plan is not self.last_plan:
+            self.last_plan = plan
             log.debug("%s: %s, %s on %s", part, plan.arrangement, format_bytes(plan.device), self.device)
         return plan
 

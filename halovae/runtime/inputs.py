@@ -29,7 +29,7 @@ def as_clip(manifest: Manifest, part: PartName, x: object, may_be_empty: bool = 
         owners = [name for name, count in manifest.released.items() if count == channels and part == "decoder"]
         hint = f"; latents of {channels} channels belong to {' or '.join(owners)}" if owners else ""
         raise InputError(f"this {manifest.traits.title} takes {what} of {expected} channels, found {channels}{hint}")
-    check_size(manifest, *(side * manifest.traits.scales(part)[1] for side in size))
+    check_size(manifest, part, *(side * manifest.traits.scales(part)[1] for side in size))
     if frames:
         low, high = torch.stack(clip.aminmax()).tolist()
         if not abs(low) + abs(high) < float("inf"):
@@ -39,12 +39,13 @@ def as_clip(manifest: Manifest, part: PartName, x: object, may_be_empty: bool = 
     return clip
 
 
-def check_size(manifest: Manifest, height: int, width: int) -> None:
+def check_size(manifest: Manifest, part: PartName, height: int, width: int) -> None:
     stride = manifest.traits.stride
+    least = stride * manifest.parts[part].min_side
     if height % stride or width % stride:
         raise InputError(f"height and width must be multiples of {stride}, found {height}x{width}; pad or crop")
-    if not 0 < min(height, width) <= max(height, width) <= MAX_SIDE:
-        raise InputError(f"{height}x{width} pixels is beyond the limits of {stride} to {MAX_SIDE} a side")
+    if not least <= min(height, width) <= max(height, width) <= MAX_SIDE:
+        raise InputError(f"{height}x{width} pixels is beyond the limits of {least} to {MAX_SIDE} a side")
 
 
 def checksum(chunk: Tensor) -> str:

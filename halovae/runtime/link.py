@@ -97,7 +97,9 @@ class Link:
         """On a GPU this makes the current stream wait, not the host."""
         deadline = time.monotonic() + self.timeout
         for index, work in enumerate(batch.works):
-            with self._guard(batch.title, [batch.peers[index]] if len(batch.works) == len(batch.peers) else batch.peers):
+            with self._guard(
+                batch.title, [batch.peers[index]] if len(batch.works) == len(batch.peers) else batch.peers
+            ):
                 if self.device.type == "cuda":
                     work.wait()
                 else:

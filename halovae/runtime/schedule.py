@@ -49,7 +49,9 @@ class _Unroller:
         )
         self.instructions: list[Instruction] = []
         self.held: dict[tuple[str, range], Buffer] = {}
-        self.caches = {tensor: name for side in (program.caches_in, program.caches_out) for name, tensor in side.items()}
+        self.caches = {
+            tensor: name for side in (program.caches_in, program.caches_out) for name, tensor in side.items()
+        }
         self.last_reader = {name: step for step in program.steps if isinstance(step, Run) for name in step.inputs}
         self.writers: dict[int, ExchangeWriter] = {}
         self.readers: dict[str, list[ExchangeWriter]] = {}
@@ -74,7 +76,10 @@ class _Unroller:
             self.produced(program.input, band, source)
             if program.mask is not None:
                 mask = self.held[program.mask, band] = self.allocate(program.mask, len(band))
-                emit += [Fill(Lines(mask, 0, 1), band.start > 0), Fill(Lines(mask, 1, 1), band.stop < self.geometry.full)]
+                emit += [
+                    Fill(Lines(mask, 0, 1), band.start > 0),
+                    Fill(Lines(mask, 1, 1), band.stop < self.geometry.full),
+                ]
         # The outer bands go first, so that their edges can travel while the inner ones are computed.
         order = [self.bands[0], *self.bands[:0:-1]] if self.geometry.ranks > 1 else self.bands
         for index, step in enumerate(program.steps):

@@ -21,6 +21,7 @@ from halovae.runtime.executor import Executor
 from halovae.runtime.inputs import as_clip, check_size
 from halovae.runtime.link import Link
 from halovae.runtime.posterior import Posterior
+from halovae.runtime.spaces import from_diffusion, to_diffusion
 from halovae.runtime.strategies import check_strategy, make_timeline, make_worker
 from halovae.runtime.streams import run_stream
 from halovae.runtime.workers import Gather, Worker
@@ -83,7 +84,9 @@ def load(
         link.connect()
         link.agree({} if error else vae._intent("load"), error)
     title, dtype = opened.manifest.traits.title, opened.manifest.dtype
-    log.info("%s in %s runs on %s, %s%s", title, dtype, vae.backend, vae.device, f", {link.size} ranks" * bool(link.peers))
+    log.info(
+        "%s in %s runs on %s, %s%s", title, dtype, vae.backend, vae.device, f", {link.size} ranks" * bool(link.peers)
+    )
     return vae
 
 
@@ -118,16 +121,26 @@ class VAE:
         with closing(self._stream("encoder", chunks)) as stream:
             yield from map(Posterior, stream)
 
-    def warmup(self, *sizes: tuple[int, int], frames: int | None = None, parts: Iterable[PartName] | None = None) -> None:
+    def warmup(
+        self, *sizes: tuple[int, int], frames: int | None = None, parts: Iterable[PartName] | None = None
+    ) -> None:
         """Load the engines and run them once for each (height, width) in pixels; by default, through every program."""
         traits = self._manifest.traits
         for height, width in sizes:
-            check_size(self._manifest, height, width)
             for part in self._manifest.parts if parts is None else parts:
                 latents = traits.latent_frames(frames) if frames else len(self._bundle.part(part).programs)
+                check_size(self._manifest, part, height, width)
                 length = traits.pixel_frames(latents) if part == "encoder" else latents
                 size = (side // traits.scales(part)[1] for side in (height, width))
                 self._whole(part, torch.zeros(1, traits.channels(part)[0], length, *size), None)
+
+    def to_diffusion(self, latents: Tensor) -> Tensor:
+        """The VAE's latents as its diffusion model takes them."""
+        return to_diffusion(self._manifest.traits, latents)
+
+    def from_diffusion(self, latents: Tensor) -> Tensor:
+        """A diffusion model's latents as `decode` takes them."""
+        return from_diffusion(self._manifest.traits, latents)
 
     @property
     def counters(self) -> Counters:

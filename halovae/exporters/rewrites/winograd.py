@@ -61,7 +61,9 @@ def _planar(tracer: Tracer, frames: Value, taps: Tensor, kernel: Filter) -> list
     inputs, _, products = matrices(points - 2)
     _, channels, rows, columns = frames.shape
     mixed = graph.matmul(graph.constant(inputs), graph.reshape(frames, (points, channels * rows * columns)))
-    bias = None if kernel.bias is None else torch.cat([kernel.bias, kernel.bias.new_zeros((points - 1) * taps.shape[1])])
+    bias = (
+        None if kernel.bias is None else torch.cat([kernel.bias, kernel.bias.new_zeros((points - 1) * taps.shape[1])])
+    )
     mixed = graph.reshape(mixed, (1, points * channels, rows, columns))
     y = graph.conv(mixed, taps.flatten(0, 1), bias, kernel.stride[1], kernel.pads, groups=points)
     frame = (taps.shape[1], *y.shape[2:])

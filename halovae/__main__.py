@@ -1,0 +1,5 @@
+import sys
+
+from halovae.cli import main
+
+sys.exit(main())

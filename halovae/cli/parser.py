@@ -1,0 +1,137 @@
+"""The commands and their flags."""
+
+import argparse
+from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from halovae import __version__
+from halovae.errors import InputError
+from halovae.units import parse_bytes, parse_size
+
+_OVERVIEW = """examples:
+  halovae demo
+  halovae export ByteDance-Seed/SeedVR2-3B -o seedvr2
+  halovae build seedvr2 --backend tensorrt --max-size 1080x1920 --gpus 2
+  halovae validate seedvr2 --gpus 2
+  halovae decode seedvr2 clip.safetensors -o clip.mp4 --gpus 2
+
+exit codes: 0 done, 1 validation missed, 2 bad arguments, 3 bad input, bundle or checkpoint, 4 backend,
+5 memory, 6 another rank, 7 result not finite, 8 cannot write, 130 interrupted"""
+
+
+def _reading(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            return parse(text)
+        except InputError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return convert
+
+
+def _positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            if (value := kind(text)) > 0:
+                return value
+        except (ValueError, ZeroDivisionError):
+            pass
+        raise argparse.ArgumentTypeError(f"expected a {'whole ' * (kind is int)}number above 0, found {text!r}")
+
+    return convert
+
+
+SIZE, COUNT = _reading(parse_size), _positive(int)
+
+
+def add_export_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a checkpoint file, a folder, or a Hugging Face id (owner/name[/path][@rev])")
+    add("-o", "--out", metavar="BUNDLE", type=Path, required=True, help="the folder to write")
+    add("--family", metavar="F", help="insist on this family (default: detected from keys and shapes)")
+    add("--dtype", choices=("float32", "float16", "bfloat16"), help="default: the family's safe half type")
+    add("--parts", default="encoder,decoder", help="default: %(default)s")
+    add("--whole", action="store_true", help="one ONNX file per program, not cut into stages")
+    add("--axis", choices=("height", "width"), default="height", help="the axis that bands divide")
+    add("--no-rewrite", metavar="NAME", action="append", default=[], help="switch a rewrite off, or `all`")
+    add("--rewrite", metavar="NAME", action="append", default=[], help="switch on one that the dtype has off")
+    add("--config", metavar="FILE", type=Path, help="a JSON config, for a single file that comes without one")
+
+
+def add_layout_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--gpus", metavar="N", type=COUNT, help="ranks (default: 1, or the torchrun job's)")
+    add("--tiles", metavar="N", type=COUNT, help="bands per rank (default: as few as fit)")
+    add("--memory", metavar="20GiB", type=_reading(parse_bytes), help="the budget on each device")
+    add("--strategy", metavar="S", default="exact", help="exact (default), or the approximate tile or patch")
+
+
+def add_build_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", choices=("tensorrt", "tensorrt-rtx"), required=True)
+    parser.add_argument("--max-size", metavar="HxW", type=SIZE, required=True, help="the largest frame, in pixels")
+    add_layout_flags(parser)
+
+
+def _add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--backend", metavar="B", help="tensorrt, tensorrt-rtx, onnxruntime or torch (default: the fastest ready)")
+    add("--device", metavar="D", help="cpu, cuda or cuda:N (default: a GPU, if there is one)")
+    add_layout_flags(parser)
+    add("--timeout", metavar="SECONDS", type=_positive(float), default=300.0, help="to wait for another rank")
+    add("--compile", action="store_true", help="the torch backend, under torch.compile")
+    add("--cuda-graphs", action="store_true", help="the torch backend, replayed as CUDA graphs")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    style = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        "halovae",
+        description="Compile VAEs to ONNX and TensorRT, and run them exactly.",
+        epilog=_OVERVIEW,
+        formatter_class=style,
+    )
+    parser.add_argument("--version", action="version", version=f"halovae {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
+        epilog = f"example:\n  halovae {name} {example}"
+        sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog, formatter_class=style)
+        if name not in ("demo", "export", "doctor"):
+            sub.add_argument("bundle", metavar="BUNDLE", type=Path)
+        sub.add_argument("-v", "--verbose", action="store_true", help="debug logging, and tracebacks")
+        sub.add_argument("-q", "--quiet", action="store_true", help="no progress")
+        return sub
+
+    demo = command("demo", "take a toy model through export, two ranks and validation", "-o demo")
+    demo.add_argument("-o", "--out", metavar="DIR", type=Path, default=Path("demo"))
+    add_export_flags(command("export", "turn a checkpoint into a bundle", "ema_vae.pth -o seedvr2 --dtype float16"))
+    add_build_flags(command("build", "build TensorRT engines", "seedvr2 --backend tensorrt --max-size 1080x1920"))
+
+    encode = command("encode", "a video, picture or folder of frames to latents", "seedvr2 in.mp4 -o in.safetensors")
+    decode = command("decode", "latents to a video, picture or folder of frames", "seedvr2 in.safetensors -o out.mp4")
+    for sub in (encode, decode):
+        sub.add_argument("input", metavar="INPUT", type=Path)
+        sub.add_argument("-o", "--out", metavar="OUT", type=Path, required=True)
+        sub.add_argument("--latent-space", choices=("vae", "diffusion"), help="default: as recorded, or vae")
+        _add_run_flags(sub)
+    decode.add_argument("--fps", type=_positive(Fraction), help="default: as recorded, or 24")
+
+    validate = command("validate", "compare a bundle with eager PyTorch", "seedvr2 --checkpoint ema_vae.pth --tiles 2")
+    validate.add_argument("--checkpoint", metavar="SOURCE", help="default: the hub id that the bundle records")
+    validate.add_argument("--input", metavar="FILE", type=Path, help="a clip to use (default: seeded noise)")
+    validate.add_argument("--report", metavar="DIR", type=Path, help="write a page of pictures and plots")
+    command("doctor", "say which backends can run here", "")
+    inspect = command(
+        "inspect", "show a bundle's work, exchanges and memory", "seedvr2 --size 2160x3840 --memory 24GiB"
+    )
+    add_layout_flags(inspect)
+    bench = command("bench", "time a bundle", "seedvr2 --size 720x1280 --frames 33")
+    for sub in (validate, inspect, bench):
+        sub.add_argument("--size", metavar="HxW", type=SIZE, help="in pixels")
+        sub.add_argument("--json", action="store_true", help="print JSON")
+    for sub in (validate, bench):
+        sub.add_argument("--frames", metavar="N", type=COUNT)
+        _add_run_flags(sub)
+    return parser

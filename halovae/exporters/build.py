@@ -1,0 +1,151 @@
+"""`halovae.build`: TensorRT engines for a bundle's stages, through Polygraphy."""
+
+import hashlib
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from halovae.bundle import Bundle, digest, write_record
+from halovae.engines import ENGINES, TENSORRT_MODULES, Build, Engine, Limits
+from halovae.errors import BackendError, InputError, optional_dependencies
+from halovae.files import sha256, write_atomically, writing
+from halovae.manifest import FORMAT, Manifest, Part, Stage
+from halovae.progress import progress
+from halovae.runtime.backends.base import require
+from halovae.runtime.backends.trt import gpu_name, ports, tensor_format
+from halovae.runtime.planner import Plan
+from halovae.runtime.strategies import plan_for
+from halovae.units import format_bytes, parse_bytes
+
+log = logging.getLogger("halovae")
+
+Profile = dict[str, tuple[tuple[int, ...], tuple[int, ...]]]  # each input's least and greatest shape
+
+# One stream lets an engine reuse the most scratch. Polygraphy leaves TF32 off, so float32 is float32.
+_OPTIONS = {"max_aux_streams": 0}
+
+
+def build(
+    bundle: str | os.PathLike[str],
+    *,
+    backend: str,
+    max_size: tuple[int, int],
+    gpus: int = 1,
+    tiles: int | None = None,
+    memory: int | str | None = None,
+    strategy: str = "exact",
+) -> None:
+    """Build engines for frames up to `max_size` (height, width), tuned for the bands that `gpus` GPUs will run.
+
+    Engines that are already there and intact are kept, so an interrupted build resumes.
+    """
+    if backend not in TENSORRT_MODULES:
+        raise InputError(f"engines are built for {' or '.join(TENSORRT_MODULES)}, not for {backend!r}")
+    if gpus < 1 or (tiles is not None and tiles < 1):
+        raise InputError(f"`gpus` and `tiles` must be at least 1, found {gpus} and {tiles}")
+    opened = Bundle(bundle)
+    manifest, budget = opened.manifest, None if memory is None else parse_bytes(memory)
+    plans = {part: plan_for(manifest, part, max_size, gpus, tiles, budget, strategy) for part in manifest.parts}
+    limits = {part: _limits(plan) for part, plan in plans.items()}
+    builder = _Builder(opened, backend)
+    for part, plan in plans.items():
+        log.info("%s: %s, about %s per GPU", part, plan.arrangement, format_bytes(plan.device))
+
+    engines = {}
+    with writing(builder.folder):
+        builder.folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(builder.folder / ".lock")
+        with lock, progress("build", sum(len(plan.stages) for plan in plans.values()), "engines") as advance:
+            for part, plan in plans.items():
+                for key, stage in plan.stages.items():
+                    engines[key] = builder.engine(stage, profile(manifest, plan.part, stage, limits[part]))
+                    advance(1)
+    record = Build(FORMAT, backend, builder.version, builder.gpu, max_size, gpus, strategy, limits, engines)
+    target = digest([builder.version, builder.gpu])[:8]
+    write_record(builder.folder / f"{max_size[0]}x{max_size[1]}-{gpus}gpu-{strategy}-{target}.json", record)
+
+
+def _limits(plan: Plan) -> Limits:
+    geometry = plan.job.geometry
+    band = -(-len(geometry.own) // plan.arrangement.tiles)
+    return Limits(geometry.full, geometry.across, band, min(band, plan.arrangement.slice_lines), geometry.batch)
+
+
+def profile(manifest: Manifest, part: Part, stage: Stage, limits: Limits) -> Profile:
+    least = manifest.sizes(1 if part.banded else part.min_side, part.min_side, part.min_side)
+    most = manifest.sizes(limits.slice if stage.sliced else limits.band, limits.across, limits.full, limits.batch)
+    return {f"in{index}": (spec.resolve(least), spec.resolve(most)) for index, spec in enumerate(stage.inputs)}
+
+
+class _Builder:
+    def __init__(self, bundle: Bundle, backend: str) -> None:
+        self.bundle, self.backend, self.rtx = bundle, backend, backend == "tensorrt-rtx"
+        self.folder = bundle.path / ENGINES / backend
+        self.trt = require(TENSORRT_MODULES[backend], backend)
+        self.version: str = self.trt.__version__
+        if not self.rtx and tuple(map(int, self.version.split(".")[:2])) < (10, 9):
+            raise BackendError(f"TensorRT 10.9 or later is needed, found {self.version}")
+        if not self.rtx and not torch.cuda.is_available():
+            raise BackendError("tensorrt builds on the GPU that it is for, and there is none; tensorrt-rtx needs none")
+        self.gpu = None if self.rtx else gpu_name(torch.device("cuda"))
+        _prepare_polygraphy(self.rtx)
+
+    def engine(self, stage: Stage, shapes: Profile) -> Engine:
+        formats = {name: tensor_format(self.trt, spec).name for name, spec in ports(stage).items()}
+        key = digest([stage.graph, shapes, formats, _OPTIONS, self.version, self.gpu])[:20]
+        for path in self.folder.glob(f"{key}-*.engine"):
+            if path.stem == f"{key}-{(content := sha256(path))[:12]}":
+                break
+            path.unlink()  # damaged
+        else:
+            data = self._build(stage, shapes)
+            path = self.folder / f"{key}-{(content := hashlib.sha256(data).hexdigest())[:12]}.engine"
+            write_atomically(path, data)
+        return Engine(path.relative_to(self.bundle.path).as_posix(), content)
+
+    def _build(self, stage: Stage, shapes: Profile) -> bytes:
+        from polygraphy.backend import trt as polygraphy
+        from polygraphy.exception import PolygraphyException
+
+        ranges = polygraphy.Profile()
+        for name, (least, most) in shapes.items():
+            ranges.add(name, min=least, opt=most, max=most)
+        try:
+            parsed = polygraphy.network_from_onnx_path(str(self.bundle.graph(stage)), strongly_typed=True)
+            network, specs = parsed[1], ports(stage)
+            tensors = [network.get_input(index) for index in range(network.num_inputs)]
+            for tensor in tensors + [network.get_output(index) for index in range(network.num_outputs)]:
+                tensor.allowed_formats = 1 << int(tensor_format(self.trt, specs[tensor.name]))
+            config, cache = self._config(ranges)
+            return bytes(polygraphy.engine_bytes_from_network(parsed, config, save_timing_cache=cache))
+        except PolygraphyException as error:
+            raise BackendError(
+                f"{self.backend} could not build {stage.title}: {' '.join(str(error).split())}"
+            ) from error
+
+    def _config(self, ranges: Any) -> tuple[Any, str | None]:
+        if self.rtx:  # it times no kernels, and a timing cache would make it look for a GPU
+            from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
+
+            return CreateConfigRTX(profiles=[ranges], **_OPTIONS), None
+        from polygraphy.backend.trt import CreateConfig
+
+        cache: Path = self.folder / f"timing-{digest([self.version, self.gpu])[:8]}.cache"
+        known = str(cache) if cache.exists() else None
+        return CreateConfig(profiles=[ranges], load_timing_cache=known, **_OPTIONS), str(cache)
+
+
+def _prepare_polygraphy(rtx: bool) -> None:
+    """Polygraphy chooses between the two TensorRTs once, when it is first imported."""
+    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(rtx))
+    with optional_dependencies():
+        from polygraphy import config
+        from polygraphy.logger import G_LOGGER
+    if bool(config.USE_TENSORRT_RTX) != rtx:
+        raise BackendError("Polygraphy is already set up for the other TensorRT; build in a process of its own")
+    G_LOGGER.use_python_logging_system = True
+    G_LOGGER.module_severity = G_LOGGER.INFO if log.isEnabledFor(logging.DEBUG) else G_LOGGER.ERROR

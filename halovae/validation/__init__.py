@@ -1,0 +1,1 @@
+"""Checking a bundle against the eager model of its checkpoint."""

@@ -1,0 +1,52 @@
+"""Train the demo's toy SeedVR2 on generated shapes. It learns to reconstruct them, and is good for nothing else."""
+
+import argparse
+import math
+import time
+from pathlib import Path
+
+import msgspec
+import torch
+from safetensors.torch import save_file
+
+from halovae.demo.scenes import scenes
+from halovae.files import atomic_file
+from halovae.models.seedvr2 import SeedVR2, SeedVR2Config
+from halovae.runtime.posterior import Posterior
+
+CONFIG = SeedVR2Config(channels=(16, 24, 32, 32), groups=4, latent_channels=16)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-o", "--out", type=Path, default=Path("halovae/demo/toy.safetensors"))
+    parser.add_argument("--seconds", type=float, default=180)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    args = parser.parse_args()
+
+    torch.manual_seed(0)
+    generator = torch.Generator(args.device).manual_seed(0)
+    model = SeedVR2(CONFIG).to(args.device)
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
+    started, step = time.monotonic(), 0
+    while (done := (time.monotonic() - started) / args.seconds) < 1:
+        step += 1
+        optimizer.param_groups[0]["lr"] = 2e-3 * min(step / 50, 1) * (1 + math.cos(math.pi * done)) / 2
+        clips = scenes(8, 9, (64, 64), generator)
+        posterior = Posterior(model.encode(clips))
+        divergence = (posterior.mean.square() + posterior.logvar.exp() - posterior.logvar - 1).mean() / 2
+        error = (model.decode(posterior.sample(generator)) - clips).abs().mean()
+        optimizer.zero_grad()
+        (error + 1e-3 * divergence).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        if step % 250 == 0:
+            print(f"step {step}: mean absolute error {error.item():.4f}", flush=True)
+
+    tensors = {name: tensor.to("cpu", torch.float16) for name, tensor in model.state_dict().items()}
+    with atomic_file(args.out) as partial:
+        save_file(tensors, partial, {"config": msgspec.json.encode(CONFIG).decode()})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+import functools
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from support import TINY, Ranks
+
+import halovae
+from halovae.models import load_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def model():
+    return load_model(TINY).float()
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """The tiny SeedVR2 exported with some options, once for each set. Tests must not change these bundles."""
+
+    @functools.cache
+    def export(dtype="float32", **options):
+        return halovae.export(TINY, tmp_path_factory.mktemp("bundle"), dtype=dtype, **options)
+
+    return export
+
+
+@pytest.fixture(scope="session")
+def bundle(exported):
+    return exported()
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    with Ranks(3, tmp_path_factory.mktemp("ranks")) as started:
+        yield started
