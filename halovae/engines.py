@@ -8,6 +8,8 @@ from halovae.traits import PartName
 ENGINES = "engines"
 TENSORRT_MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
 
+_DEFAULTS = {"gpus": 1, "strategy": "exact"}
+
 
 class Limits(Struct, frozen=True):
     """The largest sizes that a part's engines accept, in latent lines."""
@@ -31,14 +33,24 @@ class Build(Struct, frozen=True):
     gpu: str | None  # None if the engines are compiled for the GPU when they are loaded
     max_size: tuple[int, int]
     gpus: int
+    tiles: int | None
+    memory: int | None
     strategy: str
     limits: dict[PartName, Limits]
-    engines: dict[str, Engine]  # by stage
+    engines: dict[PartName, dict[str, Engine]]  # by stage; parts that share a stage still have limits of their own
+
+    def command(self, bundle: Bundle) -> str:
+        """What makes this build again."""
+        layout = {"tiles": self.tiles, "memory": self.memory, "strategy": self.strategy}
+        return build_command(bundle, self.backend, self.max_size, self.gpus, **layout)
 
 
-def build_command(bundle: Bundle, backend: str, size: tuple[int, int] | None = None, gpus: int = 1) -> str:
-    spelled = f"{size[0]}x{size[1]}" if size else "HxW"
-    return f"`halovae build {bundle.quoted} --backend {backend} --max-size {spelled}{f' --gpus {gpus}' * (gpus > 1)}`"
+def build_command(
+    bundle: Bundle, backend: str, size: tuple[int, int] | None = None, gpus: int = 1, **layout: int | str | None
+) -> str:
+    flags = {"backend": backend, "max-size": f"{size[0]}x{size[1]}" if size else "HxW", "gpus": gpus, **layout}
+    spelled = (f"--{name} {value}" for name, value in flags.items() if value not in (None, _DEFAULTS.get(name)))
+    return f"`halovae build {bundle.quoted} {' '.join(spelled)}`"
 
 
 def read_builds(bundle: Bundle, backend: str) -> list[Build]:

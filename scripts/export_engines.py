@@ -27,5 +27,5 @@ if __name__ == "__main__":
     size = "x".join(map(str, map(min, args.validate_size, args.max_size)))
     check = ["validate", str(args.out), f"--checkpoint={args.source}", f"--size={size}", f"--strategy={args.strategy}"]
     check += ["--device=cpu"] if args.validate_on_cpu else [f"--backend={args.backend}"]
-    check += [f"--{name}={value}" for name in ("gpus", "tiles") if (value := getattr(args, name))]
+    check += [f"--{name}={value}" for name in ("gpus", "tiles", "memory") if (value := getattr(args, name))]
     sys.exit(guarded(lambda: run(args)) or main(check))

@@ -3,11 +3,14 @@
 import hashlib
 import logging
 import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from halovae.bundle import Bundle, digest, write_record
 from halovae.engines import ENGINES, TENSORRT_MODULES, Build, Engine, Limits
@@ -16,17 +19,18 @@ from halovae.files import sha256, write_atomically, writing
 from halovae.manifest import FORMAT, Manifest, Part, Stage
 from halovae.progress import progress
 from halovae.runtime.backends.base import require
-from halovae.runtime.backends.trt import gpu_name, ports, tensor_format
+from halovae.runtime.backends.trt import gpu_name, logger_for, ports, tensor_format
 from halovae.runtime.planner import Plan
 from halovae.runtime.strategies import plan_for
+from halovae.traits import PartName
 from halovae.units import format_bytes, parse_bytes
 
 log = logging.getLogger("halovae")
 
 Profile = dict[str, tuple[tuple[int, ...], tuple[int, ...]]]  # each input's least and greatest shape
 
-# One stream lets an engine reuse the most scratch. Polygraphy leaves TF32 off, so float32 is float32.
-_OPTIONS = {"max_aux_streams": 0}
+# One stream lets an engine reuse the most scratch. Without TF32, float32 is float32.
+_OPTIONS = {"max_aux_streams": 0, "tf32": False}
 
 
 def build(
@@ -55,18 +59,33 @@ def build(
     for part, plan in plans.items():
         log.info("%s: %s, about %s per GPU", part, plan.arrangement, format_bytes(plan.device))
 
-    engines = {}
-    with writing(builder.folder):
-        builder.folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(builder.folder / ".lock")
-        with lock, progress("build", sum(len(plan.stages) for plan in plans.values()), "engines") as advance:
-            for part, plan in plans.items():
-                for key, stage in plan.stages.items():
-                    engines[key] = builder.engine(stage, profile(manifest, plan.part, stage, limits[part]))
-                    advance(1)
-    record = Build(FORMAT, backend, builder.version, builder.gpu, max_size, gpus, strategy, limits, engines)
-    target = digest([builder.version, builder.gpu])[:8]
-    write_record(builder.folder / f"{max_size[0]}x{max_size[1]}-{gpus}gpu-{strategy}-{target}.json", record)
+    engines: dict[PartName, dict[str, Engine]] = {part: {} for part in plans}
+    total = sum(len(plan.stages) for plan in plans.values())
+    with writing(builder.folder), _exclusive(builder.folder), progress("build", total, "engines") as advance:
+        for part, plan in plans.items():
+            for key, stage in plan.stages.items():
+                engines[part][key] = builder.engine(stage, profile(manifest, plan.part, stage, limits[part]))
+                advance(1)
+        version, gpu = builder.version, builder.gpu
+        name = f"{max_size[0]}x{max_size[1]}-{gpus}gpu-{strategy}-{digest([version, gpu])[:8]}.json"
+        record = Build(FORMAT, backend, version, gpu, max_size, gpus, tiles, budget, strategy, limits, engines)
+        write_record(builder.folder / name, record)
+
+
+@contextmanager
+def _exclusive(folder: Path) -> Iterator[None]:
+    """Hold the folder against other builds. Any partial file in it is then from one that was killed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        log.info("waiting for another build in %s", folder)
+        held = lock.acquire()
+    with held:
+        for path in folder.glob(".*.partial.*"):
+            path.unlink()
+        yield
 
 
 def _limits(plan: Plan) -> Limits:
@@ -92,7 +111,6 @@ class _Builder:
         if not self.rtx and not torch.cuda.is_available():
             raise BackendError("tensorrt builds on the GPU that it is for, and there is none; tensorrt-rtx needs none")
         self.gpu = None if self.rtx else gpu_name(torch.device("cuda"))
-        _prepare_polygraphy(self.rtx)
 
     def engine(self, stage: Stage, shapes: Profile) -> Engine:
         formats = {name: tensor_format(self.trt, spec).name for name, spec in ports(stage).items()}
@@ -108,44 +126,46 @@ class _Builder:
         return Engine(path.relative_to(self.bundle.path).as_posix(), content)
 
     def _build(self, stage: Stage, shapes: Profile) -> bytes:
+        """In a thread: on the main one, Ctrl-C would be raised inside the logger, where TensorRT swallows it."""
+        _prepare_polygraphy(self.rtx, logger_for(self.trt))
+        device = -1 if self.rtx else torch.cuda.current_device()
+        with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as thread:
+            return thread.submit(self._compile, stage, shapes).result()
+
+    def _compile(self, stage: Stage, shapes: Profile) -> bytes:
         from polygraphy.backend import trt as polygraphy
         from polygraphy.exception import PolygraphyException
 
         ranges = polygraphy.Profile()
         for name, (least, most) in shapes.items():
             ranges.add(name, min=least, opt=most, max=most)
+        # TensorRT-RTX times no kernels. A timing cache that is missing or damaged counts as empty.
+        timings = None if self.rtx else str(self.folder / f"timing-{digest([self.version, self.gpu])[:8]}.cache")
+        # For both TensorRTs: CreateConfigRTX would leave TF32 on.
+        config = polygraphy.CreateConfig(profiles=[ranges], load_timing_cache=timings, **_OPTIONS)
+        errors = logger_for(self.trt).errors
+        errors.clear()
         try:
             parsed = polygraphy.network_from_onnx_path(str(self.bundle.graph(stage)), strongly_typed=True)
             network, specs = parsed[1], ports(stage)
             tensors = [network.get_input(index) for index in range(network.num_inputs)]
             for tensor in tensors + [network.get_output(index) for index in range(network.num_outputs)]:
                 tensor.allowed_formats = 1 << int(tensor_format(self.trt, specs[tensor.name]))
-            config, cache = self._config(ranges)
-            return bytes(polygraphy.engine_bytes_from_network(parsed, config, save_timing_cache=cache))
+            return bytes(polygraphy.engine_bytes_from_network(parsed, config, save_timing_cache=timings))
         except PolygraphyException as error:
-            raise BackendError(
-                f"{self.backend} could not build {stage.title}: {' '.join(str(error).split())}"
-            ) from error
-
-    def _config(self, ranges: Any) -> tuple[Any, str | None]:
-        if self.rtx:  # it times no kernels, and a timing cache would make it look for a GPU
-            from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
-
-            return CreateConfigRTX(profiles=[ranges], **_OPTIONS), None
-        from polygraphy.backend.trt import CreateConfig
-
-        cache: Path = self.folder / f"timing-{digest([self.version, self.gpu])[:8]}.cache"
-        known = str(cache) if cache.exists() else None
-        return CreateConfig(profiles=[ranges], load_timing_cache=known, **_OPTIONS), str(cache)
+            reason = "; ".join(dict.fromkeys(errors)) or " ".join(str(error).split())
+            raise BackendError(f"{self.backend} could not build {stage.title}: {reason}") from error
 
 
-def _prepare_polygraphy(rtx: bool) -> None:
+def _prepare_polygraphy(rtx: bool, logger: Any) -> None:
     """Polygraphy chooses between the two TensorRTs once, when it is first imported."""
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(rtx))
     with optional_dependencies():
         from polygraphy import config
+        from polygraphy.backend.trt import util
         from polygraphy.logger import G_LOGGER
     if bool(config.USE_TENSORRT_RTX) != rtx:
         raise BackendError("Polygraphy is already set up for the other TensorRT; build in a process of its own")
+    util.TRT_LOGGER = logger  # its exceptions say that a build failed, and only the log says why
     G_LOGGER.use_python_logging_system = True
-    G_LOGGER.module_severity = G_LOGGER.INFO if log.isEnabledFor(logging.DEBUG) else G_LOGGER.ERROR
+    G_LOGGER.module_severity = G_LOGGER.INFO if log.isEnabledFor(logging.DEBUG) else G_LOGGER.CRITICAL + 1

@@ -1,7 +1,8 @@
 """TensorRT and TensorRT-RTX: one driver, bound to torch's buffers. These APIs mostly fail by returning, not raising."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from halovae.bundle import Bundle
 from halovae.engines import TENSORRT_MODULES, Build, Limits, build_command, read_builds
-from halovae.errors import BackendError, InputError
+from halovae.errors import BackendError, BundleError, InputError
 from halovae.manifest import Stage, TensorSpec
 from halovae.runtime.backends.base import Backend, Kernel, require
 from halovae.runtime.geometry import Geometry
@@ -35,15 +36,36 @@ def gpu_name(device: torch.device) -> str:
     return f"{torch.cuda.get_device_name(device)} (sm{major}{minor})"
 
 
-def _recording_logger(trt: Any, errors: list[str]) -> Any:
+@cache
+def logger_for(trt: Any) -> Any:
+    """The one logger of builders and runtimes: TensorRT keeps the first that it is given, and ignores any other."""
+
     class Logger(trt.ILogger):
+        errors: list[str] = []
+
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
-                errors.append(" ".join(message.split()))
+                self.errors.append(" ".join(message.split()))
             elif severity == trt.ILogger.Severity.WARNING:
                 log.warning("TensorRT: %s", message)
 
     return Logger()
+
+
+class _Runtime:
+    """What engines need of the backend. Held apart, so that no cycle leaves the order of destruction to chance."""
+
+    def __init__(self, name: str, trt: Any) -> None:
+        self.name, self.trt, self.errors = name, trt, logger_for(trt).errors
+        self.deserialize = trt.Runtime(logger_for(trt)).deserialize_cuda_engine  # keeps the runtime alive
+
+    def call(self, action: str, method: Callable[..., Any], *args: Any, void: bool = False) -> Any:
+        """Raise, with what TensorRT logged, on None or False. A `void` method fails only by logging."""
+        self.errors.clear()
+        result = method(*args)
+        if self.errors if void else (result is None or result is False):
+            raise BackendError(f"{self.name} could not {action}: {'; '.join(self.errors) or 'it gave no reason'}")
+        return result
 
 
 class TensorRT(Backend):
@@ -51,21 +73,9 @@ class TensorRT(Backend):
 
     def __init__(self, name: str, bundle: Bundle, device: torch.device) -> None:
         self.trt = require(TENSORRT_MODULES[name], name)
-        gpu = self._identify(name, device)
-        builds = read_builds(bundle, name)
-        self._builds = [b for b in builds if b.version == self.trt.__version__ and b.gpu in (None, gpu)]
-        if not builds:
-            raise BackendError(f"{bundle.quoted} has no {name} engines; run {build_command(bundle, name)}")
-        if not self._builds:
-            other = builds[0]
-            raise BackendError(
-                f"the engines were built with {name} {other.version} for {other.gpu or 'any GPU'}, and this is "
-                f"{self.trt.__version__} on {gpu}; run {build_command(bundle, name, other.max_size, other.gpus)}"
-            )
+        self._builds = _usable_builds(bundle, name, self.trt.__version__, self._identify(name, device))
         super().__init__(name, bundle, device)
-        self._errors: list[str] = []
-        self._logger = _recording_logger(self.trt, self._errors)
-        self._runtime = self.trt.Runtime(self._logger)
+        self._runtime = _Runtime(name, self.trt)
 
     def _identify(self, name: str, device: torch.device) -> str:
         if device.type != "cuda":
@@ -76,20 +86,14 @@ class TensorRT(Backend):
         assert self.stream is not None
         return self.stream.cuda_stream
 
-    def check(self, result: Any, action: str) -> Any:
-        """Raise, with what TensorRT logged, if a call returned None or False."""
-        logged = "; ".join(self._errors) or "it gave no reason"
-        self._errors.clear()
-        if result is None or result is False:
-            raise BackendError(f"{self.name} could not {action}: {logged}")
-        return result
-
     def limits(self, part: PartName, geometry: Geometry) -> Limits:
         """Of the builds that cover the size, the one tuned for the nearest number of GPUs, then the tightest."""
 
         def covers(build: Build) -> bool:
             own = build.limits.get(part)
-            return bool(own and geometry.full <= own.full and geometry.across <= own.across)
+            return bool(
+                own and geometry.full <= own.full and geometry.across <= own.across and geometry.batch <= own.batch
+            )
 
         def distance(build: Build) -> tuple[int, int]:
             return abs(build.gpus - geometry.ranks), build.limits[part].full * build.limits[part].across
@@ -109,45 +113,86 @@ class TensorRT(Backend):
         return max(engine.scratch_bytes for engine in engines)
 
     def load(self, key: str, stage: Stage, limits: Limits | None) -> Kernel:
-        build = next(b for b in self._builds if limits in b.limits.values() and key in b.engines)
-        remedy = f"run {build_command(self.bundle, self.name, build.max_size, build.gpus)}"
-        path = self.bundle.verified(build.engines[key].path, build.engines[key].sha256, remedy)
+        build, record = next(
+            (build, engines[key])
+            for build in self._builds
+            for part, engines in build.engines.items()
+            if build.limits[part] == limits and key in engines
+        )
+        path = self.bundle.path / record.path
         try:
-            engine = self.check(self._runtime.deserialize_cuda_engine(path.read_bytes()), f"load {path}")
+            engine = self._runtime.call(f"load {path}", self._runtime.deserialize, path.read_bytes())
             for name, spec in ports(stage).items():
                 found = engine.get_tensor_dtype(name).name, engine.get_tensor_format(name).name
                 expected = _DATA_TYPES[spec.dtype], tensor_format(self.trt, spec).name
                 if found != expected:
                     raise BackendError(f"{name} of {path} must be {expected}, found {found}")
-        except BackendError as error:
-            raise BackendError(f"{error}; {remedy}") from error
-        return _Engine(self, stage, engine)
+        except OSError as error:
+            raise BackendError(f"cannot read {path}: {error.strerror}; run {build.command(self.bundle)}") from error
+        except BackendError as error:  # the file matches its hash, so a build would keep it
+            raise BackendError(f"{error}; delete {path.parent} and run {build.command(self.bundle)}") from error
+        return _Engine(self._runtime, stage, engine, self.stream_handle())
+
+
+def _usable_builds(bundle: Bundle, name: str, version: str, gpu: str) -> list[Build]:
+    """Engines are checked here and not on first use, while there is still time to choose another backend."""
+    try:
+        builds = read_builds(bundle, name)
+    except BundleError as error:
+        raise BackendError(str(error)) from error
+    if not builds:
+        raise BackendError(f"{bundle.quoted} has no {name} engines; run {build_command(bundle, name)}")
+    usable, damage = [], []
+    for build in builds:
+        if build.version == version and build.gpu in (None, gpu):
+            try:
+                for engines in build.engines.values():
+                    for engine in engines.values():
+                        bundle.verified(engine.path, engine.sha256, f"run {build.command(bundle)}")
+                usable.append(build)
+            except BundleError as error:
+                damage.append(str(error))
+    if not usable:
+        other = builds[0]
+        foreign = (
+            f"the engines were built with {name} {other.version} for {other.gpu or 'any GPU'}, "
+            f"and this is {version} on {gpu}; run {other.command(bundle)}"
+        )
+        raise BackendError(damage[0] if damage else foreign)
+    for reason in damage:
+        log.warning("passing over a build: %s", reason)
+    return usable
 
 
 class _Engine:
-    def __init__(self, backend: TensorRT, stage: Stage, engine: Any) -> None:
-        strategy = backend.trt.ExecutionContextAllocationStrategy.USER_MANAGED
+    def __init__(self, runtime: _Runtime, stage: Stage, engine: Any, stream: int) -> None:
+        strategy = runtime.trt.ExecutionContextAllocationStrategy.USER_MANAGED
         # In this order, attributes are destroyed as TensorRT requires: context, engine, runtime.
-        self._context = backend.check(engine.create_execution_context(strategy), f"start {stage.title}")
-        self._engine, self._backend = engine, backend
-        self._title, self._names = stage.title, list(ports(stage))
+        self._context = runtime.call(f"start {stage.title}", engine.create_execution_context, strategy)
+        self._engine, self._runtime = engine, runtime
+        self._title, self._names, self._stream = stage.title, list(ports(stage)), stream
         self._shapes: list[torch.Size] = []
         self.scratch_bytes: int = engine.device_memory_size_v2
 
     def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor) -> None:
-        context, check = self._context, self._backend.check
+        context, call, title = self._context, self._runtime.call, self._title
         tensors = (*inputs, *outputs)
         if (shapes := [tensor.shape for tensor in tensors]) != self._shapes:
             self._shapes = []
-            for name, shape in zip(self._names[: len(inputs)], shapes, strict=False):
-                check(context.set_input_shape(name, tuple(shape)), f"give {self._title} the shape {tuple(shape)}")
-            for name, shape in zip(self._names[len(inputs) :], shapes[len(inputs) :], strict=True):
-                check(tuple(context.get_tensor_shape(name)) == shape, f"make {tuple(shape)} in {self._title}")
+            named = list(zip(self._names, map(tuple, shapes), strict=True))
+            for name, shape in named[: len(inputs)]:
+                call(f"give {title} the shape {shape}", context.set_input_shape, name, shape)
+            for name, shape in named[len(inputs) :]:
+                call(f"make {shape} in {title}", self._has_shape, name, shape)
             self._shapes = shapes
-        assert len(scratch) >= self.scratch_bytes
-        context.set_device_memory(scratch.data_ptr(), len(scratch))
+        if self.scratch_bytes:
+            assert len(scratch) >= self.scratch_bytes
+            call(f"give {title} its scratch", context.set_device_memory, scratch.data_ptr(), len(scratch), void=True)
+        binding = f"bind a tensor of {title}"
         for name, tensor in zip(self._names, tensors, strict=True):
             assert tensor.data_ptr() % ALIGNMENT == 0
-            if not context.set_tensor_address(name, tensor.data_ptr()):
-                check(False, f"bind {name} of {self._title}")
-        check(context.execute_async_v3(self._backend.stream_handle()), f"run {self._title}")
+            call(binding, context.set_tensor_address, name, tensor.data_ptr())
+        call(f"run {title}", context.execute_async_v3, self._stream)
+
+    def _has_shape(self, name: str, shape: tuple[int, ...]) -> bool:
+        return bool(self._context.get_tensor_shape(name) == shape)
