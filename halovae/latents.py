@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, BinaryIO, Literal
+from typing import Annotated, Any, BinaryIO, Literal
 
 import msgspec
 import numpy as np
@@ -73,7 +73,7 @@ def read_latents(path: Path) -> LatentFile:
     return LatentFile(shape, provenance, lambda index: take(np.s_[:, :, index : index + 1]))
 
 
-def _open_safetensors(path: Path) -> tuple[tuple[int, ...], Provenance | None, Callable[[object], Tensor]]:
+def _open_safetensors(path: Path) -> tuple[tuple[int, ...], Provenance | None, Callable[[Any], Tensor]]:
     with safe_open(path, "pt") as file:
         keys, record = file.keys(), (file.metadata() or {}).get("halovae")
         key = next((key for key in (_OURS, _COMFY) if key in keys), keys[0] if len(keys) == 1 else None)
@@ -83,7 +83,7 @@ def _open_safetensors(path: Path) -> tuple[tuple[int, ...], Provenance | None, C
     if record is not None and (version := json.loads(record)["format"]) > FORMAT:
         raise InputError(f"{path} has format {version}, and this halovae reads up to {FORMAT}; upgrade halovae")
 
-    def take(index: object) -> Tensor:
+    def take(index: Any) -> Tensor:
         with safe_open(path, "pt") as file:  # a mapping that stayed open would grow with the clip
             values = file.get_slice(key)[index].clone()
         return values.float() / _COMFY_OLD_SCALE if key == _COMFY and _COMFY_MARKER not in keys else values

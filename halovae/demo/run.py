@@ -56,7 +56,7 @@ def run_demo(out: Path) -> int:
         out / "demo.png", panels, ["input", "eager PyTorch", "halovae, 2 bands", f"difference, white = {largest:.0e}"]
     )
 
-    if importlib.util.find_spec("tensorrt_rtx") is None:
+    if not can_build():
         log.info("tensorrt-rtx is not installed, so no engines are built")
     else:
         from halovae.exporters.build import build
@@ -64,6 +64,10 @@ def run_demo(out: Path) -> int:
         build(bundle, backend="tensorrt-rtx", max_size=SIZE, gpus=2)
     print(f"wrote {video} and {out / 'demo.png'}")
     return 0
+
+
+def can_build() -> bool:
+    return importlib.util.find_spec("tensorrt_rtx") is not None
 
 
 def _write_strip(path: Path, panels: list[Image.Image], titles: list[str]) -> None:

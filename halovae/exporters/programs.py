@@ -117,7 +117,8 @@ def _exchanged(segment: Segment) -> list[tuple[Value, Value]]:
 
 def _own_caches(trace: Trace) -> dict[str, Value]:
     """Each cache as an output that nothing else reads, so that it can be written straight into its bank."""
-    segments, caches = trace.segments, {}
+    segments = trace.segments
+    caches: dict[str, Value] = {}
     for key, value in trace.caches_out.items():
         home = next(s for s in segments if any(value is n.output or value in n.inputs for n in s.nodes))
         made_here = any(node.output is value for node in home.nodes)
@@ -143,7 +144,7 @@ def _program(name: str, trace: Trace, store: WeightStore, stages: dict[str, Stag
     for segment in reversed(trace.segments):
         if pairs := _exchanged(segment):
             wanted.update(source for source, _ in pairs)
-            halos = tuple(Halo(named(source), named(target), *rest) for source, target, *rest in segment.halos)
+            halos = tuple(Halo(named(a), named(b), before, edge) for a, b, before, edge in segment.halos)
             moments, gathers = ({named(a): named(b) for a, b in side} for side in (segment.moments, segment.gathers))
             steps.append(Exchange(halos, moments, gathers))
         outputs = [node.output for node in segment.nodes if node.output in wanted]
@@ -170,5 +171,5 @@ def _program(name: str, trace: Trace, store: WeightStore, stages: dict[str, Stag
         caches_in={key: names[value] for key, value in trace.caches_in.items()},
         caches_out={key: names[value] for key, value in caches_out.items()},
         mask=names.get(trace.mask),
-        probes={name: value.layer for value, name in names.items() if value.layer},
+        probes={name: value.layer for value, name in names.items() if value.layer and value not in caches_out.values()},
     )

@@ -1,6 +1,5 @@
 """Bringing a chunk's result together. Each rank's verdict on its own part travels with it, so all raise or none."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -45,7 +44,7 @@ class Delivery:
         sends = [(peer, self.verdicts[link.rank :][:1]) for peer in link.peers]
         receives = [(peer, self.verdicts[peer:][:1]) for peer in link.peers]
         sends += [(peer, parcel.own) for peer in link.peers if peer in parcel.receivers and parcel.own.numel()]
-        receives += [(peer, self.parts[peer]) for peer in link.peers if self.parts and math.prod(parcel.shapes[peer])]
+        receives += [(peer, self.parts[peer]) for peer in link.peers if self.parts and self.parts[peer].numel()]
         self._batch = link.start(_TITLE, sends, receives) if link.peers else None
 
     def finish(self) -> Tensor | None:

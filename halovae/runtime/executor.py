@@ -190,11 +190,15 @@ class Executor:
         if self._copy_stream is not None:
             self._copy_stream.synchronize()  # pinned memory is not freed in stream order
 
-    def release(self) -> None:
-        """Give back all but the banks of open streams."""
+    def trim(self) -> None:
+        """Give back all buffers but the banks of open streams."""
         for home, pool in self.pools.items():
             self._resize(home, 0)
             pool.trim()
+
+    def release(self) -> None:
+        """Give back the weights too."""
+        self.trim()
         self.backend.release()
         if self.stream is not None:
             torch.cuda.empty_cache()

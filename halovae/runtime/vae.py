@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Self, get_args
+from typing import Any, Self, cast, get_args
 
 import torch
 import torch.distributed as dist
@@ -110,7 +110,7 @@ class VAE:
     def encode(self, pixels: Tensor) -> Posterior:
         """A short tail of frames is padded by repeating the last one."""
         moments = self._whole("encoder", pixels, None)
-        return moments if moments is None else Posterior(moments)
+        return cast(Posterior, None if moments is None else Posterior(moments))  # None: see `gather`
 
     def decode_stream(self, chunks: Iterable[Tensor]) -> Generator[Tensor, None, None]:
         """Decode one clip that arrives in chunks of any lengths."""

@@ -107,7 +107,7 @@ def validate(
         if not c.passed and strategy != "exact":
             c.diagnosis = f"the {strategy} strategy is approximate; this is its distance from the exact result"
         elif not c.passed:
-            alone = {**options, "group": None, "device": vae.device, "tiles": c.bands, "memory": None}
+            alone: dict[str, Any] = {**options, "group": None, "device": vae.device, "tiles": c.bands, "memory": None}
             with load(bundle, **alone) as again, full_precision():
                 c.diagnosis = diagnose(again, model, c.part, c.source, tolerance, folder)
             c.diagnosis = c.diagnosis or "no stage diverges on one rank: suspect the other ranks, or the link to them"

@@ -15,6 +15,7 @@ from halovae.manifest import Stage
 from halovae.runtime.backends.base import Backend, Kernel, require
 
 _SHAPES_PER_STAGE = 256  # that torch.compile or CUDA graphs may specialise for
+_COMPILED: dict[str, Callable[..., Any]] = {}  # by source code; they hold no weights
 
 
 @contextmanager
@@ -42,7 +43,6 @@ class Torch(Backend):
             raise BackendError(f"CUDA graphs need a CUDA device, and this is {device}")
         super().__init__(name, bundle, device)
         self._compile, self.fixed_addresses = compile, cuda_graphs
-        self._functions: dict[str, Callable[..., Any]] = {}
         self._graph_pool: Any = None
 
     def load(self, key: str, stage: Stage, limits: Limits | None) -> Kernel:
@@ -81,10 +81,9 @@ class Torch(Backend):
                 graph.call_method("copy_", (target, result))
         end.args = (None,)
         module.recompile()
-        if module.code not in self._functions:
-            compiled = torch.compile(module.forward, dynamic=False, fullgraph=True) if self._compile else module.forward
-            self._functions[module.code] = compiled
-        return self._functions[module.code]
+        if self._compile and module.code not in _COMPILED:
+            _COMPILED[module.code] = torch.compile(module.forward, dynamic=False, fullgraph=True)
+        return _COMPILED[module.code] if self._compile else module.forward
 
     def _captured(self, kernel: Kernel) -> Kernel:
         """A graph per set of addresses and shapes. The first call runs plainly, which also warms the kernels up."""

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from halovae.errors import BackendError
 
-_DTYPES = {
+_DTYPES: dict[int, torch.dtype] = {
     TensorProto.FLOAT16: torch.float16,
     TensorProto.BFLOAT16: torch.bfloat16,
     TensorProto.FLOAT: torch.float32,
@@ -111,7 +111,7 @@ def translate(path: Path) -> tuple[fx.GraphModule, list[Tensor]]:
     graph = fx.Graph()
     values: dict[str, Any] = {"": None}
     sizes: set[str] = set()
-    weights = []
+    weights: list[Tensor] = []
     scales = {node.input[2] for node in source.node if node.op_type == "Resize"}
     for initializer in source.initializer:
         tensor = _read(initializer, path.parent)

@@ -1,0 +1,94 @@
+"""`halovae inspect`: a bundle's work, exchanges and memory, from its manifest alone."""
+
+import os
+from typing import Any
+
+from halovae.bundle import Bundle
+from halovae.engines import TENSORRT_MODULES, read_builds
+from halovae.manifest import Exchange, Manifest, Run, evaluate
+from halovae.runtime.instructions import Send
+from halovae.runtime.planner import Plan
+from halovae.runtime.strategies import plan_for
+from halovae.units import format_bytes
+
+DEFAULT_SIZE = (720, 1280)
+_MEMORY = ("weights", "caches", "activations", "scratch", "attention", "frames", "device", "host")
+
+
+def describe(
+    path: str | os.PathLike[str],
+    size: tuple[int, int] | None = None,
+    gpus: int = 1,
+    tiles: int | None = None,
+    memory: int | None = None,
+    strategy: str = "exact",
+) -> dict[str, Any]:
+    bundle, size = Bundle(path), size or DEFAULT_SIZE
+    manifest = bundle.manifest
+    builds = [build for backend in TENSORRT_MODULES for build in read_builds(bundle, backend)]
+    return {
+        "vae": manifest.traits.title,
+        "family": manifest.family,
+        "dtype": manifest.dtype,
+        "format": manifest.format,
+        "checkpoint": manifest.checkpoint.hub_id or manifest.checkpoint.sha256,
+        "rewrites": manifest.rewrites,
+        "engines": [f"{b.backend} {b.version}, {b.max_size[0]}x{b.max_size[1]} on {b.gpus} x {b.gpu or 'any GPU'}" for b in builds],
+        "size": size,
+        "gpus": gpus,
+        "parts": {part: _part(manifest, plan_for(manifest, part, size, gpus, tiles, memory, strategy)) for part in manifest.parts},
+    }
+
+
+def multiplications(plan: Plan, program: int, kind: str) -> int:
+    """Of one chunk of the whole frame, or of one batch of jobs, in convolutions ("conv") or matrix products."""
+    geometry = plan.job.geometry
+    sizes = plan.manifest.sizes(geometry.full, geometry.across, geometry.full, geometry.batch)
+    stages = [plan.stages[step.stage] for step in plan.programs[program].steps if isinstance(step, Run)]
+    return sum(evaluate(getattr(stage, f"{kind}_multiplications"), sizes) for stage in stages)
+
+
+def _part(manifest: Manifest, plan: Plan) -> dict[str, Any]:
+    geometry, program = plan.job.geometry, plan.programs[-1]
+    sizes = manifest.sizes(geometry.full, geometry.across, geometry.full, geometry.batch)
+    exchanges = sum(isinstance(step, Exchange) for step in program.steps)
+    sends = [step for step in plan.schedules[-1] if isinstance(step, Send)]
+    return {
+        "programs": [each.name for each in plan.programs],
+        "stages": len(plan.stages),
+        "chunk_frames": program.frames,
+        "conv_multiplications_before": evaluate(plan.part.plain_multiplications, sizes),
+        "conv_multiplications": multiplications(plan, -1, "conv"),
+        "matmul_multiplications": multiplications(plan, -1, "matmul"),
+        "exchanges": exchanges,
+        "rounds": exchanges + 2,  # with the agreement, and the gathering of the result
+        "bytes_sent": sum(buffer.nbytes for send in sends for _, buffer in send.sends),
+        "arrangement": str(plan.arrangement),
+        "memory": {name: getattr(plan, name) for name in _MEMORY},
+    }
+
+
+def render(facts: dict[str, Any]) -> str:
+    lines = [
+        f"{facts['vae']} in {facts['dtype']}, format {facts['format']}, from {facts['checkpoint']}",
+        f"rewrites: {', '.join(facts['rewrites']) or 'none'}",
+        f"engines: {'; '.join(facts['engines']) or 'none'}",
+    ]
+    for name, part in facts["parts"].items():
+        before, after = part["conv_multiplications_before"], part["conv_multiplications"]
+        memory = {key: format_bytes(value) for key, value in part["memory"].items()}
+        lines += [
+            "",
+            f"{name} at {facts['size'][0]}x{facts['size'][1]} on {facts['gpus']} GPU{'s' * (facts['gpus'] > 1)}",
+            f"  programs         {', '.join(part['programs'])}; {part['stages']} stages",
+            f"  last program     {part['chunk_frames'][0]} frames in, {part['chunk_frames'][1]} out",
+            f"  multiplications  {before / 1e9:,.1f} G in convolutions, rewritten to {after / 1e9:,.1f} G "
+            f"({before / max(after, 1):.2f}x fewer); {part['matmul_multiplications'] / 1e9:,.1f} G in matrix products",
+            f"  exchanges        {part['exchanges']} ({part['rounds']} rounds in all); "
+            f"the tallest rank sends {format_bytes(part['bytes_sent'])} in them",
+            f"  arrangement      {part['arrangement']}",
+            f"  predicted peak   {memory['device']} on each device, {memory['host']} pinned on the host",
+            *(f"    {key:<13}  {memory[key]}" for key in ("weights", "caches", "activations", "frames")),
+            f"    scratch        {memory['scratch']}, of which attention needs {memory['attention']}",
+        ]
+    return "\n".join(lines)

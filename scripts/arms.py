@@ -1,0 +1,236 @@
+"""The contestants of benchmark.py. Each is a function from a case to something that runs it once."""
+
+import copy
+import functools
+import multiprocessing
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from seeded import seeded, seeded_input
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+import halovae
+from halovae.exporters.lowering import REWRITES
+from halovae.models import Autoencoder
+from halovae.traits import PartName
+
+Run = Callable[[], Tensor]
+
+
+class Unavailable(Exception):
+    """The arm does not apply to this case, or cannot run here."""
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    part: PartName
+    frames: int
+    size: tuple[int, int]
+    device: str
+    dtype: str
+    folder: Path  # for bundles and other exports
+
+    def models(self) -> tuple[Autoencoder, Any]:
+        return _seeded(self.model)
+
+    def input(self) -> Tensor:
+        return self.place(seeded_input(self.models()[0], self.part, self.frames, self.size))
+
+    def place(self, x: Any) -> Any:
+        return x.to(self.device, getattr(torch, self.dtype))
+
+    def chunks(self, x: Tensor) -> list[Tensor]:
+        step = (self.models()[0].traits.time_stride or 1) if self.part == "encoder" else 1
+        return [x[:, :, :1], *(x[:, :, 1:].split(step, dim=2) if x.shape[2] > 1 else ())]
+
+
+_seeded = functools.cache(seeded)
+
+
+def in_chunks(step: Callable[[Tensor, Any], tuple[Tensor, Any]], chunks: list[Tensor]) -> Tensor:
+    state, results = None, []
+    for chunk in chunks:
+        result, state = step(chunk, state)
+        results.append(result)
+    return torch.cat(results, dim=2)
+
+
+def _call_diffusers(module: Any, part: PartName, x: Tensor, image: bool) -> Tensor:
+    x = x[:, :, 0] if image else x
+    y = module.decode(x).sample if part == "decoder" else module.encode(x).latent_dist.parameters
+    return y[:, :, None] if image else y
+
+
+def eager(case: Case, channels_last: bool = False, compiled: bool = False, chunked: bool = False) -> Run:
+    """diffusers. For SeedVR2, the plain eager model: on the whole clip on a CPU, in chunks on a GPU, to fit."""
+    model, module = case.models()
+    if chunked and (module is not None or case.device != "cpu" or case.frames == 1):
+        raise Unavailable("the same as eager here")
+    net, x, image = case.place(copy.deepcopy(module or model)), case.input(), model.traits.time_stride is None
+    if channels_last:
+        for parameter in (p for p in net.parameters() if p.ndim in (4, 5)):
+            layout = torch.channels_last if parameter.ndim == 4 else torch.channels_last_3d
+            parameter.data = parameter.data.contiguous(memory_format=layout)
+        x = x.contiguous(memory_format=torch.channels_last_3d)
+    if compiled:
+        getattr(net, case.part).compile(dynamic=False)
+    if module is not None:
+        return lambda: _call_diffusers(net, case.part, x, image)
+    if case.device == "cpu" and not chunked:
+        return lambda: net.run(case.part, x)
+    return lambda: in_chunks(functools.partial(net.run_chunk, case.part), case.chunks(x))
+
+
+class _Flat(nn.Module):
+    """One chunk of the eager model, with its caches as plain inputs and outputs."""
+
+    def __init__(self, model: Autoencoder, part: PartName, state: Any) -> None:
+        super().__init__()
+        self.model, self.part, self.state = model, part, state
+
+    def forward(self, x: Tensor, *caches: Tensor) -> tuple[Tensor, ...]:
+        supply = iter(caches)
+        y, state = self.model.run_chunk(self.part, x, pytree.tree_map_only(Tensor, lambda _: next(supply), self.state))
+        return y, *_tensors(state)
+
+
+def _tensors(state: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(state) if leaf is not None]
+
+
+@functools.cache
+def _plain_graphs(case: Case) -> list[Path]:
+    """torch.onnx's export at a fixed size, one file per chunk; chunks with the same kind of input share theirs."""
+    model, state = case.models()[0], None
+    paths: list[Path] = []
+    for chunk in case.chunks(case.input()):
+        paths.append(case.folder / f"plain-{case.model}-{case.part}-{chunk.shape[2:].numel()}-{len(_tensors(state))}.onnx")
+        if not paths[-1].exists():
+            flat = _Flat(model, case.part, state).eval()
+            torch.onnx.export(flat, (chunk, *_tensors(state)), paths[-1], external_data=True, verbose=False)
+            _, state = model.run_chunk(case.part, chunk, state)
+    return paths
+
+
+def plain_onnx(case: Case, runtime: str) -> Run:
+    if (case.device, case.dtype) != ("cpu", "float32"):
+        raise Unavailable("measured on the CPU in float32 only")
+
+    @functools.cache
+    def session(path: Path) -> Callable[[list[Any]], list[Any]]:
+        if runtime == "openvino":
+            import openvino
+
+            compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+            return lambda inputs: list(compiled(inputs).to_tuple())
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        loaded = onnxruntime.InferenceSession(path, options)
+        return lambda inputs: loaded.run(None, {i.name: x for i, x in zip(loaded.get_inputs(), inputs, strict=True)})
+
+    steps, chunks = [session(path) for path in _plain_graphs(case)], case.chunks(case.input())
+
+    def run() -> Tensor:
+        caches: list[Any] = []
+        results = []
+        for step, chunk in zip(steps, chunks, strict=True):
+            result, *caches = step([chunk.contiguous().numpy(), *caches])
+            results.append(torch.from_numpy(result))
+        return torch.cat(results, dim=2)
+
+    return run
+
+
+def distvae(case: Case, group: Any = None) -> Run:
+    model, module = case.models()
+    if module is None:
+        raise Unavailable("it shards diffusers' VAEs only")
+    from distvae.vae import parallel
+
+    if group is None:
+        return on_ranks(distvae, case, 2)
+    net, x = case.place(module), case.input()
+    getattr(parallel, f"parallelize_{case.part}")(net, group)
+    return lambda: _call_diffusers(net, case.part, x, model.traits.time_stride is None)
+
+
+def ours(case: Case, off: str = "", on: str = "", ranks: int = 0, group: Any = None, **options: Any) -> Run:
+    """`off` and `on` are rewrites joined by +. With `ranks`, each rank is a process of one thread."""
+    bundle = case.folder / f"{case.model}-{case.part}-{case.dtype}-{off}-{on}"
+    if not bundle.exists():
+        switches = dict.fromkeys(REWRITES if off == "all" else filter(None, off.split("+")), False)
+        switches |= dict.fromkeys(filter(None, on.split("+")), True)
+        halovae.export(case.models()[0], bundle, dtype=case.dtype, parts=[case.part], rewrites=switches)
+    if options.get("backend", "").startswith("tensorrt") and group is None:
+        halovae.build(bundle, backend=options["backend"], max_size=case.size, gpus=ranks or 1, tiles=options.get("tiles"))
+    if ranks:
+        return on_ranks(functools.partial(ours, off=off, on=on, **options), case, ranks)
+    return _Loaded(halovae.load(bundle, device=case.device, group=group, **options), case.part, case.input())
+
+
+@dataclass
+class _Loaded:
+    vae: halovae.VAE
+    part: PartName
+    x: Tensor
+
+    def __call__(self) -> Tensor:
+        return self.vae.decode(self.x) if self.part == "decoder" else self.vae.encode(self.x).moments
+
+    def rest(self) -> None:
+        """Leave the GPU's memory to the other arms."""
+        self.vae._executor.trim()
+
+
+def on_ranks(arm: Callable[..., Run], case: Case, count: int) -> Run:
+    if case.device != "cpu" and torch.cuda.device_count() < count:
+        raise Unavailable(f"it needs {count} GPUs")
+    context, store = multiprocessing.get_context("spawn"), case.folder / f"store-{os.urandom(4).hex()}"
+    pipes = []
+    for rank in range(count):
+        near, far = context.Pipe()
+        context.Process(target=_serve, args=(arm, case, rank, count, store, far), daemon=True).start()
+        pipes.append(near)
+
+    def run() -> Tensor:
+        for pipe in pipes:
+            pipe.send(True)
+        first, *_ = [pipe.recv() for pipe in pipes]
+        return first
+
+    return run
+
+
+def _serve(arm: Callable[..., Run], case: Case, rank: int, count: int, store: Path, pipe: Any) -> None:
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    os.environ["LOCAL_RANK"] = str(rank)
+    if case.device != "cpu":
+        torch.cuda.set_device(rank)
+    dist.init_process_group("gloo" if case.device == "cpu" else "nccl", store.as_uri(), world_size=count, rank=rank)
+    run = arm(case, group=dist.group.WORLD)
+    while pipe.recv():
+        result = run()
+        pipe.send(result.cpu() if rank == 0 else None)
+
+
+ARMS: dict[str, Callable[..., Run]] = {
+    "eager": eager,
+    "eager-chunked": functools.partial(eager, chunked=True),
+    "channels-last": functools.partial(eager, channels_last=True),
+    "torch.compile": functools.partial(eager, channels_last=True, compiled=True),
+    "plain-onnxruntime": functools.partial(plain_onnx, runtime="onnxruntime"),
+    "plain-openvino": functools.partial(plain_onnx, runtime="openvino"),
+    "distvae": distvae,
+    "halovae": ours,
+}

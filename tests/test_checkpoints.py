@@ -1,0 +1,138 @@
+"""SeedVR2 checkpoints as people have them, and damaged ones."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+from support import TINY
+
+import halovae
+from halovae.errors import CheckpointError
+from halovae.models import load_model
+
+GROUPS = {"groups": 4}
+
+
+@pytest.fixture
+def tensors():
+    return load_file(TINY)
+
+
+def assert_same(loaded, model):
+    assert (loaded.config, loaded.fingerprint()) == (model.config, model.fingerprint())
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda t: {key: value.float() for key, value in t.items()},
+        lambda t: {"state_dict": t, "step": 3},
+        lambda t: {f"module.{key}": value for key, value in t.items()},
+        lambda t: {k.replace("to_q", "query").replace("to_out.0", "proj_attn"): v for k, v in t.items()},
+    ],
+    ids=["flat", "wrapped", "prefixed", "old attention names"],
+)
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pth(model, tensors, tmp_path, pack, zipped):
+    torch.save(pack(tensors), tmp_path / "ema_vae.pth", _use_new_zipfile_serialization=zipped)
+    assert_same(load_model(tmp_path / "ema_vae.pth", config=GROUPS), model)
+
+
+def test_the_content_decides_the_format_not_the_name(model, tmp_path):
+    assert_same(load_model(shutil.copy(TINY, tmp_path / "wan_2.1_vae.PTH")), model)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_with_a_byte_order_mark_and_crlf(model, tensors, tmp_path, encoding):
+    save_file(tensors, tmp_path / "ema_vae.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"norm_num_groups": 4}, indent=1), encoding, newline="\r\n")
+    assert_same(load_model(tmp_path), model)
+
+
+def test_norm_groups_default_to_the_released_32(tensors, tmp_path):
+    save_file(tensors, tmp_path / "bare.safetensors")
+    with pytest.raises(CheckpointError, match=r"divisible by num_groups \(32\)"):
+        load_model(tmp_path / "bare.safetensors")
+
+
+def test_a_hub_id_is_recorded_so_that_validate_finds_it(tmp_path, monkeypatch):
+    shutil.copy(TINY, tmp_path / "ema_vae.pth")
+    asked = []
+
+    def model_info(repo_id, revision):
+        asked.append((repo_id, revision))
+        names = ["README.md", "seedvr2_ema_3b.pth", "ema_vae.pth", "pos_emb.pt"]
+        return SimpleNamespace(sha="c0ffee", siblings=[SimpleNamespace(rfilename=name) for name in names])
+
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo_id, name, revision: tmp_path / name)
+    bundle = halovae.export("someone/SeedVR2", tmp_path / "bundle", dtype="float32", parts=["encoder"], whole=True)
+    assert halovae.validate(bundle, size=(16, 16), frames=1).passed
+    assert asked == [("someone/SeedVR2", None), ("someone/SeedVR2", "c0ffee")]
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+@pytest.mark.parametrize("name", ["vae.pth", "vae.ckpt"])
+def test_pickled_code_is_never_run(tensors, tmp_path, name):
+    torch.save({"state_dict": tensors, "callback": Trap(tmp_path / "sprung")}, tmp_path / name)
+    with pytest.raises(CheckpointError, match="pickled code"):
+        load_model(tmp_path / name)
+    assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.pop("decoder.conv_out.bias"), "lacks decoder.conv_out.bias"),
+        (lambda t: t.update(extra=torch.ones(1)), "unexpected extra"),
+        (lambda t: t.update({"decoder.conv_out.bias": torch.ones(5)}), r"must be \[3\], found \[5\]"),
+        (lambda t: t["decoder.conv_out.bias"].fill_(torch.nan), "NaN"),
+        (lambda t: t.update({"decoder.conv_out.bias": torch.ones(3, dtype=torch.int8)}), "quantised"),
+        (lambda t: t.clear(), "not a supported VAE.*seedvr2"),
+    ],
+)
+def test_loading_is_strict(tensors, tmp_path, change, message):
+    change(tensors)
+    save_file(tensors, tmp_path / "vae.safetensors")
+    with pytest.raises(CheckpointError, match=message):
+        load_model(tmp_path / "vae.safetensors", config=GROUPS)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"", "damaged"), (TINY.read_bytes()[:-9], "damaged"), (b"version https://git-lfs.github.com/spec/v1", "git lfs pull")],
+    ids=["empty", "truncated", "pointer"],
+)
+def test_files_that_are_not_checkpoints(tmp_path, content, message):
+    (tmp_path / "vae.safetensors").write_bytes(content)
+    with pytest.raises(CheckpointError, match=message):
+        load_model(tmp_path / "vae.safetensors")
+
+
+@settings(max_examples=150)
+@given(data=st.data())
+def test_a_damaged_header_loads_right_or_is_refused(model, tmp_path, data):
+    content = bytearray(TINY.read_bytes())
+    weights_from = content.index(b"}", content.index(b"latent_channels"))  # a changed config is another valid model
+    header = st.integers(0, 7) | st.integers(weights_from, 8 + int.from_bytes(content[:8], "little") - 1)
+    for position in data.draw(st.lists(header, min_size=1, max_size=3)):
+        content[position] = data.draw(st.sampled_from(b'0123456789", []{}.FB\x00\xff'))
+    (tmp_path / "damaged.safetensors").write_bytes(content)
+    try:
+        loaded = load_model(tmp_path / "damaged.safetensors")
+    except halovae.HalovaeError:
+        return
+    assert_same(loaded, model)
