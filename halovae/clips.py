@@ -26,7 +26,7 @@ log = logging.getLogger("halovae")
 
 
 def _pixel_statistics(traits: Traits, like: Tensor) -> tuple[Tensor, Tensor]:
-    if traits.pixel_channels != 3:
+    if traits.pixel_channels != (3, 3):
         raise InputError(f"media files are RGB, and this VAE has {traits.pixel_channels} pixel channels; use Python")
     mean, std = (like.new_tensor(values).view(-1, 1, 1, 1) for values in (traits.pixel_mean, traits.pixel_std))
     return mean, std

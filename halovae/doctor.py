@@ -58,7 +58,9 @@ def _backend(name: str, has_gpu: bool) -> str:
         if has_gpu:
             return "ready on cuda, once `halovae build` has made a bundle's engines"
         return "builds engines, but needs a GPU to run them" if name == "tensorrt-rtx" else "no: it needs a GPU"
-    installed = {"onnxruntime", "onnxruntime-gpu"} & {(d.name or "").replace("_", "-") for d in metadata.distributions()}
+    installed = {"onnxruntime", "onnxruntime-gpu"} & {
+        (d.name or "").replace("_", "-") for d in metadata.distributions()
+    }
     if len(installed) > 1:
         raise BackendError("onnxruntime and onnxruntime-gpu overwrite each other; uninstall both, then install one")
     providers = require("onnxruntime", "onnxruntime-gpu" if has_gpu else "onnxruntime").get_available_providers()

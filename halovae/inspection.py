@@ -33,10 +33,16 @@ def describe(
         "format": manifest.format,
         "checkpoint": manifest.checkpoint.hub_id or manifest.checkpoint.sha256,
         "rewrites": manifest.rewrites,
-        "engines": [f"{b.backend} {b.version}, {b.max_size[0]}x{b.max_size[1]} on {b.gpus} x {b.gpu or 'any GPU'}" for b in builds],
+        "engines": [
+            f"{b.backend} {b.version}, {b.max_size[0]}x{b.max_size[1]} on {b.gpus} x {b.gpu or 'any GPU'}"
+            for b in builds
+        ],
         "size": size,
         "gpus": gpus,
-        "parts": {part: _part(manifest, plan_for(manifest, part, size, gpus, tiles, memory, strategy)) for part in manifest.parts},
+        "parts": {
+            part: _part(manifest, plan_for(manifest, part, size, gpus, tiles, memory, strategy))
+            for part in manifest.parts
+        },
     }
 
 

@@ -34,6 +34,16 @@ class Windows(Struct, frozen=True):
         """Latent frames that the decoder sees at once."""
         return 2 * self.latents - self.drop
 
+    def tiles(self, length: int, stride: int) -> list[range]:
+        """The fewest full tiles that cover `length` latent lines. Spare lines widen the overlaps, the first first."""
+        side, overlap = self.tile // stride, self.overlap // stride
+        if length <= side:
+            return [range(length)]
+        joins = -(-(length - side) // (side - overlap))
+        each, odd = divmod(joins * (side - overlap) - (length - side), joins)
+        starts = [index * (side - overlap - each) - min(index, odd) for index in range(joins + 1)]
+        return [range(start, start + side) for start in starts]
+
 
 class Traits(Struct, frozen=True):
     title: str
@@ -42,7 +52,7 @@ class Traits(Struct, frozen=True):
     time_stride: int | None  # None for an image model
     half: Literal["float16", "bfloat16"]  # the 16-bit type in which the released weights are safe
     space: LatentSpace | None  # None if the checkpoint does not tell
-    pixel_channels: int = 3
+    pixel_channels: tuple[int, int] = (3, 3)  # into the encoder, and out of the decoder
     pixel_mean: tuple[float, ...] = (0.5,)  # VAE pixels = (RGB in [0, 1] - mean) / std
     pixel_std: tuple[float, ...] = (0.5,)
     sample_size: int | None = None  # the tile side of the approximate strategies, where they apply
@@ -51,8 +61,8 @@ class Traits(Struct, frozen=True):
     def channels(self, part: PartName) -> tuple[int, int]:
         """Channels into and out of a part."""
         if part == "encoder":
-            return self.pixel_channels, 2 * self.latent_channels
-        return self.latent_channels, self.pixel_channels
+            return self.pixel_channels[0], 2 * self.latent_channels
+        return self.latent_channels, self.pixel_channels[1]
 
     def scales(self, part: PartName) -> tuple[int, int]:
         """Rows into and out of a part, per latent row."""

@@ -111,7 +111,9 @@ def _plain_graphs(case: Case) -> list[Path]:
     model, state = case.models()[0], None
     paths: list[Path] = []
     for chunk in case.chunks(case.input()):
-        paths.append(case.folder / f"plain-{case.model}-{case.part}-{chunk.shape[2:].numel()}-{len(_tensors(state))}.onnx")
+        paths.append(
+            case.folder / f"plain-{case.model}-{case.part}-{chunk.shape[2:].numel()}-{len(_tensors(state))}.onnx"
+        )
         if not paths[-1].exists():
             flat = _Flat(model, case.part, state).eval()
             torch.onnx.export(flat, (chunk, *_tensors(state)), paths[-1], external_data=True, verbose=False)
@@ -172,7 +174,9 @@ def ours(case: Case, off: str = "", on: str = "", ranks: int = 0, group: Any = N
         switches |= dict.fromkeys(filter(None, on.split("+")), True)
         halovae.export(case.models()[0], bundle, dtype=case.dtype, parts=[case.part], rewrites=switches)
     if options.get("backend", "").startswith("tensorrt") and group is None:
-        halovae.build(bundle, backend=options["backend"], max_size=case.size, gpus=ranks or 1, tiles=options.get("tiles"))
+        halovae.build(
+            bundle, backend=options["backend"], max_size=case.size, gpus=ranks or 1, tiles=options.get("tiles")
+        )
     if ranks:
         return on_ranks(functools.partial(ours, off=off, on=on, **options), case, ranks)
     return _Loaded(halovae.load(bundle, device=case.device, group=group, **options), case.part, case.input())

@@ -8,7 +8,9 @@ from support import TINY, Ranks
 import halovae
 from halovae.models import load_model
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 
@@ -44,3 +46,17 @@ def bundle(exported):
 def ranks(tmp_path_factory):
     with Ranks(3, tmp_path_factory.mktemp("ranks")) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def family_bundle(tmp_path_factory):
+    """A bundle of one of families.CONFIGS, exported once from the folder that diffusers saves."""
+    from families import reference
+
+    @functools.cache
+    def export(name, dtype="float32", **options):
+        folder = tmp_path_factory.mktemp(name)
+        reference(name).save_pretrained(folder / "vae")
+        return halovae.export(folder / "vae", folder / "bundle", dtype=dtype, **options)
+
+    return export

@@ -113,7 +113,11 @@ def test_loading_is_strict(tensors, tmp_path, change, message):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"", "damaged"), (TINY.read_bytes()[:-9], "damaged"), (b"version https://git-lfs.github.com/spec/v1", "git lfs pull")],
+    [
+        (b"", "damaged"),
+        (TINY.read_bytes()[:-9], "damaged"),
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+    ],
     ids=["empty", "truncated", "pointer"],
 )
 def test_files_that_are_not_checkpoints(tmp_path, content, message):

@@ -63,7 +63,9 @@ def test_a_picture_matches_the_eager_model(model, bundle, tmp_path):
     make_clip(tmp_path / "in.png", 1, (24, 40))
     assert cli("encode", bundle, tmp_path / "in.png", "-o", tmp_path / "z.safetensors") == 0
     latents = load_file(tmp_path / "z.safetensors")["latents"]
-    assert error(latents, model.encode(frames_of(tmp_path / "in.png")[1].permute(3, 0, 1, 2)[None] * 2 - 1)[:, :4]) < 1e-4
+    assert (
+        error(latents, model.encode(frames_of(tmp_path / "in.png")[1].permute(3, 0, 1, 2)[None] * 2 - 1)[:, :4]) < 1e-4
+    )
     assert cli("decode", bundle, tmp_path / "z.safetensors", "-o", tmp_path / "out.png") == 0
     expected = ((model.decode(latents)[0] + 1) / 2).clamp(0, 1).permute(1, 2, 3, 0)
     assert (frames_of(tmp_path / "out.png")[1] - expected).abs().max() < 0.51 / 255
@@ -94,7 +96,9 @@ def test_doctor_says_why_a_backend_cannot_run(capsys, monkeypatch):
 
 
 def test_help_has_examples_and_does_not_import_torch():
-    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "halovae", "--help"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "halovae", "--help"], capture_output=True, text=True
+    )
     assert "halovae demo" in done.stdout and "argparse" in done.stderr and " torch" not in done.stderr
 
 

@@ -28,7 +28,9 @@ def assert_legal(logs):
     """Between two ranks, the batches that involve them must mirror each other, message for message."""
 
     def traffic(rank, peer, first, second):
-        both = [[[op[2:] for op in batch if op[:2] == (kind, peer)] for kind in (first, second)] for batch in logs[rank]]
+        both = [
+            [[op[2:] for op in batch if op[:2] == (kind, peer)] for kind in (first, second)] for batch in logs[rank]
+        ]
         return [batch for batch in both if any(batch)]
 
     for rank in range(len(logs)):

@@ -23,7 +23,8 @@ def test_full_size_keys_and_shapes():
 
 
 @pytest.mark.parametrize(
-    ("part", "x", "lengths"), [("encoder", noise(1, 3, 17, 16, 24), [5, 4, 8]), ("decoder", noise(1, 4, 5, 2, 3), [1, 1, 3])]
+    ("part", "x", "lengths"),
+    [("encoder", noise(1, 3, 17, 16, 24), [5, 4, 8]), ("decoder", noise(1, 4, 5, 2, 3), [1, 1, 3])],
 )
 def test_chunks_with_explicit_state_equal_the_whole_clip(model, part, x, lengths):
     state, results = None, []

@@ -85,7 +85,9 @@ def test_norm_statistics_of_one_band(decoder, monkeypatch):
 
 def test_a_nan_exits_non_zero(decoder, monkeypatch, capsys, tmp_path):
     spoil_backend(monkeypatch, "decoder.conv_out", lambda output: output.view(-1)[:1].fill_(torch.nan))
-    assert main(["validate", str(decoder), "--checkpoint", str(TINY), "--size", "16x16", "--report", str(tmp_path)]) == 1
+    assert (
+        main(["validate", str(decoder), "--checkpoint", str(TINY), "--size", "16x16", "--report", str(tmp_path)]) == 1
+    )
     printed = capsys.readouterr().out
     assert "NaN" in printed and "first divergence: decoder.conv_out" in printed
 
@@ -112,7 +114,9 @@ def test_a_local_checkpoint_must_be_named(bundle):
         halovae.validate(bundle)
 
 
-@pytest.mark.parametrize(("dtype", "backend"), [("float16", "onnxruntime"), ("float16", "torch"), ("bfloat16", "torch")])
+@pytest.mark.parametrize(
+    ("dtype", "backend"), [("float16", "onnxruntime"), ("float16", "torch"), ("bfloat16", "torch")]
+)
 def test_half_types_meet_their_tolerances(exported, dtype, backend):
     report = halovae.validate(exported(dtype), backend=backend, **SMALL)
     assert report.passed, report

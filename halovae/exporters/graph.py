@@ -176,7 +176,12 @@ class Graph:
         """A 2D convolution. `pads` is zeros at the (top, left, bottom, right)."""
         size = [quotient(x.shape[2 + i] + pads[i] + pads[2 + i] - weight.shape[2 + i], stride) + 1 for i in (0, 1)]
         inputs = [x, self.constant(weight), *([] if bias is None else [self.constant(bias)])]
-        attributes: dict[str, Any] = {"kernel_shape": weight.shape[2:], "strides": (stride, stride), "pads": pads, "group": groups}
+        attributes: dict[str, Any] = {
+            "kernel_shape": weight.shape[2:],
+            "strides": (stride, stride),
+            "pads": pads,
+            "group": groups,
+        }
         return self.emit("Conv", inputs, [x.shape[0], weight.shape[0], *size], **attributes)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from halovae.exporters import attention, norms
+from halovae.exporters import attention, norms, tokens
 from halovae.exporters.convolution import lower_conv
 from halovae.exporters.dims import Dim, dim
 from halovae.exporters.filters import zeros_like
@@ -42,6 +42,14 @@ def _stored_axis(x: Traced, axis: int) -> int:
 
 def _silu(tracer: Tracer, x: Traced, inplace: bool = False) -> Traced:
     return x.then(lambda pixels: tracer.graph.binary("Mul", pixels, tracer.graph.unary("Sigmoid", pixels)))
+
+
+def _cast(tracer: Tracer, x: Traced, dtype: torch.dtype) -> Traced:
+    return _like(tracer, x, tracer.graph.cast(tracer.settle(x), dtype))
+
+
+def _unary(op: str, tracer: Tracer, x: Traced) -> Traced:
+    return _like(tracer, x, tracer.graph.unary(op, tracer.settle(x)))
 
 
 def _binary(op: str, tracer: Tracer, x: Traced, other: Traced | Tensor | float) -> Traced:
@@ -93,7 +101,17 @@ _PLAIN: dict[Any, Callable[..., Any]] = {
     ops.rearrange: lower_pattern,
     ops.repeat: lower_pattern,
     ops.average: lower_pattern,
+    ops.widen: lambda tracer, x: _cast(tracer, x, tracer.graph.wide),
+    ops.append_rows: tokens.lower_append_rows,
+    ops.centred_angles: tokens.lower_centred_angles,
+    functional.linear: tokens.lower_linear,
+    functional.layer_norm: partial(tokens.lower_norm, True),
+    functional.rms_norm: partial(tokens.lower_norm, False),
+    functional.scaled_dot_product_attention: tokens.lower_attention,
     functional.silu: _silu,
+    torch.cos: partial(_unary, "Cos"),
+    torch.sin: partial(_unary, "Sin"),
+    Tensor.to: _cast,
     torch.add: partial(_binary, "Add"),
     torch.sub: partial(_binary, "Sub"),
     torch.mul: partial(_binary, "Mul"),

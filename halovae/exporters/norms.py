@@ -17,6 +17,7 @@ def root(graph: Graph, x: Value, eps: float) -> Value:
 
 def lower_group_norm(tracer: Tracer, layer: GroupNorm, x: Traced) -> Traced:
     graph, raw = tracer.graph, tracer.settle(x)
+    tracer.cut_if_heavy()
     count, channels = raw.shape[:2]
     grouped = (count, layer.num_groups, channels // layer.num_groups)
 

@@ -42,6 +42,13 @@ class Traced:
     def then(self, step: Callable[[Value], Value], **changes: Any) -> "Traced":
         return replace(self, pending=(*self.pending, step), **changes)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tracer.graph.dtype if self.pending else self.value.dtype
+
+    def to(self, dtype: torch.dtype) -> Any:
+        return self.tracer.call(Tensor.to, (self, dtype), {})
+
     def __getitem__(self, index: Any) -> Any:
         return self.tracer.call(Tensor.__getitem__, (self, index), {})
 

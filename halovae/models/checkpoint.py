@@ -26,7 +26,7 @@ class Checkpoint:
     name: str  # for messages
     tensors: Mapping[str, Tensor]
     config: Mapping[str, Any] = field(default_factory=dict)
-    neighbours: frozenset[str] = frozenset()  # top-level names of what else the file holds, such as a text encoder
+    neighbours: frozenset[str] = frozenset()  # all keys of a file that holds more than the VAE
     hub_id: str | None = None
     revision: str | None = None
 
@@ -34,7 +34,7 @@ class Checkpoint:
         return any(re.match(pattern, key) for key in self.tensors)
 
     def size(self, key: str, axis: int = 0) -> int:
-        if key not in self.tensors or self.tensors[key].ndim <= axis or not self.tensors[key].numel():
+        if key not in self.tensors or self.tensors[key].ndim < max(axis + 1, -axis) or not self.tensors[key].numel():
             raise CheckpointError(f"{self.name} lacks a usable tensor {key!r}; it is incomplete or another model")
         return self.tensors[key].shape[axis]
 

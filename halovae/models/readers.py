@@ -90,7 +90,7 @@ def _read_path(path: Path) -> Checkpoint:
     config |= next((read_json(candidate) for candidate in candidates if candidate.is_file()), {})
     for prefix in _VAE_PREFIXES:
         if inner := {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}:
-            return Checkpoint(str(path), inner, config, frozenset(key.split(".")[0] for key in tensors))
+            return Checkpoint(str(path), inner, config, frozenset(tensors))
     return Checkpoint(str(path), tensors, config)
 
 

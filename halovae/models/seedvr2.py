@@ -17,7 +17,8 @@ class SeedVR2Config(Struct, frozen=True):
     channels: tuple[int, int, int, int] = (128, 256, 512, 512)
     groups: Annotated[int, Meta(gt=0)] = 32
     latent_channels: int = 16
-    pixel_channels: int = 3
+    in_channels: int = 3
+    out_channels: int = 3
     layers_per_block: int = 2
     scaling_factor: float = 0.9152
 
@@ -36,7 +37,7 @@ class SeedVR2(Autoencoder):
             time_stride=4,
             half="float16",
             space=LatentSpace(scale=config.scaling_factor),
-            pixel_channels=config.pixel_channels,
+            pixel_channels=(config.in_channels, config.out_channels),
         )
         style = Style(Conv, partial(GroupNorm, config.groups))
         shape = (config.channels, config.layers_per_block)
@@ -63,7 +64,8 @@ class SeedVR2(Autoencoder):
             SeedVR2Config,
             channels=checkpoint.widths("encoder.down_blocks"),
             latent_channels=checkpoint.size("decoder.conv_in.weight", 1),
-            pixel_channels=checkpoint.size("decoder.conv_out.weight"),
+            in_channels=checkpoint.size("encoder.conv_in.weight", 1),
+            out_channels=checkpoint.size("decoder.conv_out.weight"),
             layers_per_block=checkpoint.count("encoder.down_blocks.0.resnets"),
         )
         return config, checkpoint.renamed(OLD_ATTENTION_NAMES)

@@ -79,7 +79,7 @@ class Executor:
             finally:
                 caller.wait_stream(self.stream)
 
-    def plan(self, part: PartName, geometry: Geometry, still: bool, streams: int = 1) -> Plan:
+    def plan(self, part: PartName, geometry: Geometry, tiles: int | None, still: bool, streams: int = 1) -> Plan:
         """The fastest arrangement that fits beside the streams that are already open."""
         limits = self.backend.limits(part, geometry)
         job = Job(part, geometry, still, streams, limits, fixed_addresses=self.backend.fixed_addresses)
@@ -92,7 +92,7 @@ class Executor:
             host_budget = 0  # the host is the device, and all of it is in the budget already
         else:
             host_budget = int(_HEADROOM * available(host.device)) + host.held - host.used + len(self._arenas["host"])
-        plan = self.planner.choose(job, self.tiles, budget, host_budget)
+        plan = self.planner.choose(job, tiles, budget, host_budget)
         if len(self._arenas["device"]) > budget - plan.device + plan.pooled - plan.caches:
             self._resize("device", 0)  # left by a larger request
         if plan is not self.last_plan:
@@ -157,11 +157,8 @@ class Executor:
                         self._watched(clip, instruction, partial(action, chunk))
                 except RankError:
                     raise
-                except torch.OutOfMemoryError as error:
-                    failure = MemoryLimitError(f"{self.device} ran out of memory in a stage; state a lower `memory`")
-                    failure.__cause__ = error.with_traceback(None)
                 except Exception as error:
-                    failure = error
+                    failure = explained(error, self.device)
         except (KeyboardInterrupt, SystemExit):
             self.link.abandon(f"rank {self.link.rank} was interrupted in a chunk")
             raise
@@ -212,3 +209,10 @@ def title_of(plan: Plan, instruction: Instruction) -> str | None:
         case Send(title) | Wait(Send(title)):
             return f"exchange before {title}"
     return None
+
+
+def explained(error: Exception, device: torch.device) -> Exception:
+    """torch's ways of running out of memory, as one error that holds no frames, and so no tensors."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        return MemoryLimitError(f"{device} ran out of memory; free some of it, or state a lower `memory`")
+    return error

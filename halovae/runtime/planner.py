@@ -181,9 +181,10 @@ class Planner:
     def _arrangements(self, job: Job, tiles: int | None) -> Iterator[Arrangement]:
         band, slice_lines = self._bounds(job)
         lines = max(len(job.geometry.own), 1)
-        fewest = max(-(-lines // band), min(tiles or 1, lines))
+        banded = self.manifest.parts[job.part].banded
+        fewest = max(-(-lines // band), min(tiles or 1, lines)) if banded else 1
         counts = [fewest]
-        if tiles is None and self.manifest.parts[job.part].banded:
+        if tiles is None and banded:
             counts += sorted({min(count, lines) for count in _TILE_COUNTS if min(count, lines) > fewest})
         if job.still:
             yield from (Arrangement(count, slice_lines, "dropped") for count in counts)

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halovae.errors import MemoryLimitError
 from halovae.runtime.delivery import Delivery
-from halovae.runtime.executor import Executor
+from halovae.runtime.executor import Executor, explained
 from halovae.runtime.inputs import checksum
 from halovae.runtime.timeline import Cut
 from halovae.runtime.workers import Worker
@@ -51,10 +50,8 @@ def run_stream(
                         worker.reserve(chunk)
                         note |= {"input shape": list(chunk.shape), "chunk lengths": cut.more}
                         note |= {"input checksum": checksum(chunk)} if link.peers else {}
-                    except torch.OutOfMemoryError:
-                        error = MemoryLimitError(f"{executor.device} has no room for a chunk; state a lower `memory`")
                     except Exception as raised:
-                        error = raised
+                        error = explained(raised, executor.device)
                 link.agree(note, error)
                 if cut is None:
                     return

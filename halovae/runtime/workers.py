@@ -37,7 +37,8 @@ class BandWorker:
         if not self.clips:
             scale = manifest.traits.scales(self.part)[0]
             full, across = manifest.oriented(chunk.shape[-2] // scale, chunk.shape[-1] // scale)
-            plan = executor.plan(self.part, Geometry(full, across, link.rank, link.size), self.still, len(chunk))
+            geometry = Geometry(full, across, link.rank, link.size)
+            plan = executor.plan(self.part, geometry, executor.tiles, self.still, len(chunk))
             self.clips.extend(executor.open(plan) for _ in chunk)
         executor.prepare(self.clips[0])
         self._result = chunk.new_empty(self._shape(link.rank))

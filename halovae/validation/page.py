@@ -46,13 +46,15 @@ def _table(rows: dict[str, object]) -> str:
 
 
 def _section(manifest: Manifest, c: "Comparison", tolerance: float) -> str:
-    head = f"<h2>{c.part}: {_verdict(c.passed)}</h2>" + (f"<pre>{escape(str(c.diagnosis))}</pre>" if c.diagnosis else "")
+    head = f"<h2>{c.part}: {_verdict(c.passed)}</h2>" + (
+        f"<pre>{escape(str(c.diagnosis))}</pre>" if c.diagnosis else ""
+    )
     if c.metrics is None or c.result is None:
         return f"{head}<p>The result holds NaN or infinity.</p>"
     m = c.metrics
     worst = m.by_frame.index(max(m.by_frame))
     eager, ours = c.reference[0, :, worst], c.result[0, :, worst]
-    if c.part == "decoder" and len(eager) == 3:
+    if c.part == "decoder" and manifest.traits.pixel_channels == (3, 3):
         shown, what = [picture(manifest.traits, frame) for frame in (eager, ours)], f"frame {worst}, the worst"
     else:
         low, high = float(eager[0].min()), float(eager[0].max())

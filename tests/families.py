@@ -1,0 +1,105 @@
+"""Narrow diffusers VAEs with every parameter drawn at random: the tests' reference for all families but SeedVR2."""
+
+import functools
+
+import diffusers
+import torch
+
+
+def _ldm(widths, **config):
+    levels = len(widths)
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * levels, "up_block_types": ["UpDecoderBlock2D"] * levels}
+    return {
+        "block_out_channels": widths,
+        "norm_num_groups": 4,
+        "layers_per_block": 1,
+        "sample_size": 32,
+        **blocks,
+        **config,
+    }
+
+
+def _statistics(channels):
+    return {"latents_mean": [0.1 * i for i in range(channels)], "latents_std": [1 + 0.2 * i for i in range(channels)]}
+
+
+CONFIGS = {
+    "wan2.1": (
+        "AutoencoderKLWan",
+        {"base_dim": 12, "z_dim": 4, "dim_mult": [1, 2, 2, 2], "num_res_blocks": 1, **_statistics(4)},
+    ),
+    "qwen-image": (
+        "AutoencoderKLQwenImage",
+        {"base_dim": 8, "z_dim": 4, "dim_mult": [1, 2, 2, 2], "num_res_blocks": 1, **_statistics(4)},
+    ),
+    "wan2.2": (
+        "AutoencoderKLWan",
+        {
+            **{
+                "base_dim": 8,
+                "decoder_base_dim": 12,
+                "z_dim": 6,
+                "num_res_blocks": 1,
+                "in_channels": 12,
+                "out_channels": 12,
+            },
+            **{"patch_size": 2, "is_residual": True, "scale_factor_spatial": 16, **_statistics(6)},
+        },
+    ),
+    "sdxl": ("AutoencoderKL", _ldm([8, 16, 16], scaling_factor=0.13025)),
+    "flux1": (
+        "AutoencoderKL",
+        _ldm(
+            [8, 16],
+            latent_channels=4,
+            use_quant_conv=False,
+            use_post_quant_conv=False,
+            scaling_factor=0.3611,
+            shift_factor=0.1159,
+            force_upcast=False,
+        ),
+    ),
+    "flux2": ("AutoencoderKLFlux2", _ldm([8, 16], latent_channels=6, decoder_block_out_channels=[12, 8])),
+    "h3": (
+        "AutoencoderKLMiniMaxH3",
+        {
+            **{
+                "latent_channels": 6,
+                "block_out_channels": [4, 8, 8, 8, 16],
+                "layers_per_block": 1,
+                "norm_num_groups": 2,
+            },
+            **{"spatial_downsample_factors": [2, 2, 2, 2, 1], "temporal_downsample_factors": [1, 2, 2, 1, 1]},
+            **{
+                "decoder_num_layers": 2,
+                "decoder_num_attention_heads": 2,
+                "decoder_attention_head_dim": 16,
+                **_statistics(6),
+            },
+        },
+    ),
+}
+
+
+def randomised(module):
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in module.state_dict().items():
+        if tensor.is_floating_point():
+            values = torch.randn(tensor.shape, generator=generator)
+            if name.endswith(("gamma", "running_var")) or (tensor.ndim == 1 and name.endswith("weight")):
+                values = 1 + 0.2 * values
+            else:
+                values *= 0.7 * tensor[0].numel() ** -0.5 if tensor.ndim > 1 else 0.3
+            tensor.copy_(values)
+    return module.requires_grad_(False).eval()
+
+
+@functools.cache
+def reference(name):
+    kind, config = CONFIGS[name]
+    return randomised(getattr(diffusers, kind)(**config))
+
+
+def expected(name, part, x):
+    module = reference(name)
+    return module.decode(x).sample if part == "decoder" else module.encode(x).latent_dist.parameters
