@@ -20,7 +20,8 @@ def families() -> dict[str, type[Autoencoder]]:
     package = importlib.import_module("halovae.models")
     for module in pkgutil.iter_modules(package.__path__, "halovae.models."):
         importlib.import_module(module.name)
-    return {kind.family: kind for kind in Autoencoder.__subclasses__() if kind.__module__.startswith("halovae.")}
+    kinds = [kind for kind in Autoencoder.__subclasses__() if kind.__module__.startswith("halovae.")]
+    return {kind.family: kind for kind in sorted(kinds, key=lambda kind: kind.family)}
 
 
 def load_model(source: Source, family: str | None = None, config: Mapping[str, Any] | None = None) -> Autoencoder:
