@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING, Any
 from halovae.errors import HalovaeError, optional_dependencies
 
 if TYPE_CHECKING:
+    from halovae.diffusers_adapter import as_diffusers
     from halovae.exporters.build import build
     from halovae.exporters.export import export
     from halovae.runtime.vae import VAE, load
     from halovae.validation.compare import validate
 
 __version__ = "0.1.0"
-__all__ = ["VAE", "HalovaeError", "build", "export", "load", "validate"]
+__all__ = ["VAE", "HalovaeError", "as_diffusers", "build", "export", "load", "validate"]
 
 # Imported on first use: a serving host lacks the exporter's dependencies, and `--help` should not wait for torch.
 _HOMES = {
     "VAE": "runtime.vae",
+    "as_diffusers": "diffusers_adapter",
     "build": "exporters.build",
     "export": "exporters.export",
     "load": "runtime.vae",

@@ -11,33 +11,52 @@ from safetensors.torch import save_file
 
 from halovae.demo.scenes import scenes
 from halovae.files import atomic_file
+from halovae.models.blocks import Resnet
+from halovae.models.layers import FrameAttention, ShuffleUp
 from halovae.models.seedvr2 import SeedVR2, SeedVR2Config
 from halovae.runtime.posterior import Posterior
 
 CONFIG = SeedVR2Config(channels=(16, 24, 32, 32), groups=4, latent_channels=16)
 
 
+@torch.no_grad()
+def start_as_resampler(model: SeedVR2) -> SeedVR2:
+    """Begin with resnets that do nothing, upsamplers that repeat pixels, and a narrow posterior: it trains far sooner."""
+    for layer in model.modules():
+        if isinstance(layer, Resnet):
+            layer.conv2.weight.zero_()
+        elif isinstance(layer, FrameAttention):
+            layer.get_parameter("to_out.0.weight").zero_()
+        elif isinstance(layer, ShuffleUp):
+            identity = torch.eye(len(layer.conv.weight))
+            layer.upscale_conv.weight.mul_(0.2)[:, :, 0, 0, 0] += identity.repeat(4 * layer.rate, 1)
+            layer.conv.weight.mul_(0.2)[:, :, -1, 1, 1] += identity
+    model.get_parameter("encoder.conv_out.bias")[CONFIG.latent_channels :] = -10
+    return model
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-o", "--out", type=Path, default=Path("halovae/demo/toy.safetensors"))
     parser.add_argument("--seconds", type=float, default=180)
+    parser.add_argument("--rate", type=float, default=1e-3)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
 
     torch.manual_seed(0)
     generator = torch.Generator(args.device).manual_seed(0)
-    model = SeedVR2(CONFIG).to(args.device)
+    model = start_as_resampler(SeedVR2(CONFIG)).to(args.device)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
     started, step = time.monotonic(), 0
     while (done := (time.monotonic() - started) / args.seconds) < 1:
         step += 1
-        optimizer.param_groups[0]["lr"] = 2e-3 * min(step / 50, 1) * (1 + math.cos(math.pi * done)) / 2
-        clips = scenes(8, 9, (64, 64), generator)
+        optimizer.param_groups[0]["lr"] = args.rate * min(step / 50, 1) * (1 + math.cos(math.pi * done)) / 2
+        clips = scenes(12, 9, (64, 64), generator)
         posterior = Posterior(model.encode(clips))
         divergence = (posterior.mean.square() + posterior.logvar.exp() - posterior.logvar - 1).mean() / 2
         error = (model.decode(posterior.sample(generator)) - clips).abs().mean()
         optimizer.zero_grad()
-        (error + 1e-3 * divergence).backward()
+        (error + 1e-5 * divergence).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         if step % 250 == 0:

@@ -58,11 +58,12 @@ def maxima(sizes: Iterable[Dim]) -> tuple[Size, ...]:
     """Those of `sizes` that no other exceeds in every term: whatever the symbols' values, one is the greatest."""
     kept: list[Dim] = []
     for size in dict.fromkeys(sizes):
-        if not any(_covers(other, size) for other in kept):
-            kept = [other for other in kept if not _covers(size, other)] + [size]
+        if not any(at_most(size, other) for other in kept):
+            kept = [other for other in kept if not at_most(other, size)] + [size]
     return tuple(map(as_size, kept))
 
 
 @cache
-def _covers(larger: Dim, smaller: Dim) -> bool:
+def at_most(smaller: Dim, larger: Dim) -> bool:
+    """In every term, and so for all values of the symbols."""
     return all(factor >= 0 for factor in terms(dim(larger - smaller)).values())

@@ -9,7 +9,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from halovae.exporters.dims import Dim, Shape, dim, quotient, terms, volume
+from halovae.exporters.dims import Dim, Shape, at_most, dim, quotient, terms, volume
 from halovae.exporters.weights import Weight, WeightStore
 
 ONNX_TYPES = {
@@ -146,12 +146,25 @@ class Graph:
 
     def slice(self, x: Value, *ranges: tuple[int, Dim, Dim]) -> Value:
         """Keep [start, stop) of each (axis, start, stop)."""
+        if len(ranges) == 1 and (inner := self._within_concat(x, *ranges[0])) is not None:
+            return inner
         shape, bounds = x.shape, []
         for axis, start, stop in ranges:
             if dim(stop - start) != x.shape[axis]:
                 shape = resized(shape, axis, stop - start)
                 bounds.append((_bound(start, x.shape[axis]), _bound(stop, x.shape[axis]), axis % len(shape)))
         return self.emit("Slice", [x, *map(self.ints, zip(*bounds, strict=True))], shape) if bounds else x
+
+    def _within_concat(self, x: Value, axis: int, start: Dim, stop: Dim) -> Value | None:
+        """The slice taken from one operand, if this stage has just joined `x` from them. The join may then be dead."""
+        join = next((node for node in reversed(self.nodes) if node.output is x), None)
+        if join is None or join.op != "Concat" or join.attributes["axis"] != axis:
+            return None
+        for part in join.inputs:
+            if at_most(0, start) and at_most(stop, part.shape[axis]):
+                return self.slice(part, (axis, start, stop))
+            start, stop = start - part.shape[axis], stop - part.shape[axis]
+        return None
 
     def split(self, x: Value, axis: int, count: int) -> list[Value]:
         step = quotient(x.shape[axis], count)

@@ -48,14 +48,17 @@ def block_size(tracer: Tracer, frames: Value, kernel: Filter, normalised: bool) 
 def convolve(tracer: Tracer, frames: Value, kernel: Filter, size: int) -> Value:
     taps = torch.einsum("pt,oitrc->poirc", matrices(size)[1].to(kernel.weight.device), kernel.weight)
     planar = tracer.graph.dtype == tracer.graph.wide and tracer.options.batch == 1
-    blocks = [
-        (_planar if planar else _framewise)(tracer, tracer.frames(frames, start, start + size + 2), taps, kernel)
-        for start in range(0, tracer.count(frames) - 2, size)
-    ]
-    return tracer.graph.concat([part for block in blocks for part in block], 0)
+    results = []
+    for start in range(0, tracer.count(frames) - 2, size):
+        if planar:
+            results.append(_planar(tracer, tracer.frames(frames, start, start + size + 2), taps, kernel))
+        else:
+            block = [tracer.frames(frames, index, index + 1) for index in range(start, start + size + 2)]
+            results += _framewise(tracer, block, taps, kernel)
+    return tracer.graph.concat(results, 0)
 
 
-def _planar(tracer: Tracer, frames: Value, taps: Tensor, kernel: Filter) -> list[Value]:
+def _planar(tracer: Tracer, frames: Value, taps: Tensor, kernel: Filter) -> Value:
     """For planar memory, as on a CPU: each transform is one matrix product, around one grouped convolution."""
     graph, points = tracer.graph, len(taps)
     inputs, _, products = matrices(points - 2)
@@ -68,14 +71,14 @@ def _planar(tracer: Tracer, frames: Value, taps: Tensor, kernel: Filter) -> list
     y = graph.conv(mixed, taps.flatten(0, 1), bias, kernel.stride[1], kernel.pads, groups=points)
     frame = (taps.shape[1], *y.shape[2:])
     y = graph.matmul(graph.constant(products), graph.reshape(y, (points, frame[0] * frame[1] * frame[2])))
-    return [graph.reshape(y, (points - 2, *frame))]
+    return graph.reshape(y, (points - 2, *frame))
 
 
-def _framewise(tracer: Tracer, frames: Value, taps: Tensor, kernel: Filter) -> list[Value]:
+def _framewise(tracer: Tracer, frames: Sequence[Value], taps: Tensor, kernel: Filter) -> list[Value]:
     """For any layout: elementwise sums, which a GPU compiler fuses with their neighbours."""
     graph = tracer.graph
     inputs, _, products = matrices(len(taps) - 2)
-    mixed = _sums(tracer, inputs, graph.split(frames, 0, len(taps)))
+    mixed = _sums(tracer, inputs, frames)
     results = [
         graph.conv(frame, weight, None if point else kernel.bias, kernel.stride[1], kernel.pads)
         for point, (frame, weight) in enumerate(zip(mixed, taps, strict=True))

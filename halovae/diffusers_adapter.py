@@ -1,0 +1,111 @@
+"""`halovae.as_diffusers`: a loaded VAE as a component of diffusers' pipelines."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from diffusers import ConfigMixin, ModelMixin
+from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution
+from diffusers.models.modeling_outputs import AutoencoderKLOutput
+from diffusers.utils.accelerate_utils import apply_forward_hook
+from torch import Tensor, nn
+
+from halovae.errors import InputError
+from halovae.runtime.vae import VAE
+
+
+def as_diffusers(vae: VAE) -> "DiffusersVAE":
+    """A drop-in for `pipe.vae`."""
+    if vae._gather != "all":
+        raise InputError('a pipeline needs the whole result on every rank; load the VAE with gather="all"')
+    return DiffusersVAE(vae)
+
+
+class DiffusersVAE(ModelMixin, ConfigMixin):
+    """The bundle fixes where, and in what type, the work is done.
+
+    `to` sets only the type of results and the device that pipelines see. Moving off the VAE's own device releases its
+    memory, which is what CPU offload is for. Results are on their input's device.
+    """
+
+    config_name = "config.json"
+
+    def __init__(self, vae: VAE) -> None:
+        super().__init__()
+        self.vae, traits, config = vae, vae._manifest.traits, vae._manifest.config
+        self.register_to_config(**config)
+        # Pipelines read a VAE's type and device from its parameters; SDXL's, from this layer's.
+        self.post_quant_conv = nn.ParameterList([torch.zeros(1, dtype=vae.dtype, device=vae.device)]).requires_grad_(
+            False
+        )
+        if config.get("batch_norm_mean"):
+            self.bn = nn.BatchNorm2d(len(config["batch_norm_mean"]), config["batch_norm_eps"], affine=False)
+            self.bn.running_mean = torch.tensor(config["batch_norm_mean"], device=vae.device)
+            self.bn.running_var = torch.tensor(config["batch_norm_variance"], device=vae.device)
+        if "temperal_downsample" in config:
+            self.temperal_downsample = list(config["temperal_downsample"])
+            self.temperal_upsample = self.temperal_downsample[::-1]
+        self.z_dim = traits.latent_channels
+        self.spatial_compression_ratio, self.temporal_compression_ratio = traits.stride, traits.time_stride or 1
+        if traits.windows is not None:
+            self.tokens_chunk_size = traits.windows.latents
+        self.use_tiling = self.use_slicing = False
+        self.eval()
+
+    @apply_forward_hook
+    def encode(self, x: Tensor, return_dict: bool = True) -> AutoencoderKLOutput | tuple[Any]:
+        """As in diffusers, frames that do not fill a latent frame are dropped."""
+        traits = self.vae._manifest.traits
+        if x.ndim == 5 and x.shape[2] > 1 and traits.windows is not None:
+            count = -(-x.shape[2] // traits.windows.frames) * traits.windows.latents - traits.windows.drop
+            moments = self.vae.encode(x).moments[:, :, :count]
+        elif x.ndim == 5 and traits.time_stride is not None:
+            moments = self.vae.encode(x[:, :, : x.shape[2] - (x.shape[2] - 1) % traits.time_stride]).moments
+        else:
+            moments = self.vae.encode(x).moments
+        self._rest()
+        posterior = DiagonalGaussianDistribution(moments.to(x.device, self.dtype))
+        return AutoencoderKLOutput(latent_dist=posterior) if return_dict else (posterior,)
+
+    @apply_forward_hook
+    def decode(self, z: Tensor, return_dict: bool = True, generator: Any = None) -> DecoderOutput | tuple[Tensor]:
+        sample = self.vae.decode(z, device=z.device).to(self.dtype)
+        self._rest()
+        return DecoderOutput(sample=sample) if return_dict else (sample,)
+
+    def forward(
+        self,
+        sample: Tensor,
+        sample_posterior: bool = False,
+        return_dict: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> DecoderOutput | tuple[Tensor]:
+        (posterior,) = self.encode(sample, return_dict=False)
+        return self.decode(posterior.sample(generator) if sample_posterior else posterior.mode(), return_dict)
+
+    # halovae already tiles, exactly, as far as memory demands, and runs batch items in turn.
+
+    def enable_tiling(self, *args: Any, **kwargs: Any) -> None:
+        self.use_tiling = True
+
+    def disable_tiling(self) -> None:
+        self.use_tiling = False
+
+    def enable_slicing(self) -> None:
+        self.use_slicing = True
+
+    def disable_slicing(self) -> None:
+        self.use_slicing = False
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        raise InputError("this VAE's weights are in its bundle; put the original VAE back before saving the pipeline")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._rest()
+        return self
+
+    def _rest(self) -> None:
+        """Hold no memory on a device that the pipeline has moved this module off."""
+        if self.device != self.vae.device:
+            self.vae.release()
