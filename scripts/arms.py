@@ -40,11 +40,15 @@ class Case:
     def models(self) -> tuple[Autoencoder, Any]:
         return _seeded(self.model)
 
+    def bundle(self, variant: str = "-") -> Path:
+        return self.folder / f"{self.model}-{self.part}-{self.dtype}-{variant}"
+
     def input(self) -> Tensor:
         return self.place(seeded_input(self.models()[0], self.part, self.frames, self.size))
 
     def place(self, x: Any) -> Any:
-        return x.to(self.device, getattr(torch, self.dtype))
+        move = nn.Module.to if isinstance(x, nn.Module) else Tensor.to  # diffusers' own `to` warns of every cast
+        return move(x, self.device, getattr(torch, self.dtype))
 
     def chunks(self, x: Tensor) -> list[Tensor]:
         step = (self.models()[0].traits.time_stride or 1) if self.part == "encoder" else 1
@@ -168,7 +172,7 @@ def distvae(case: Case, group: Any = None) -> Run:
 
 def ours(case: Case, off: str = "", on: str = "", ranks: int = 0, group: Any = None, **options: Any) -> Run:
     """`off` and `on` are rewrites joined by +. With `ranks`, each rank is a process of one thread."""
-    bundle = case.folder / f"{case.model}-{case.part}-{case.dtype}-{off}-{on}"
+    bundle = case.bundle(f"{off}-{on}")
     if not bundle.exists():
         switches = dict.fromkeys(REWRITES if off == "all" else filter(None, off.split("+")), False)
         switches |= dict.fromkeys(filter(None, on.split("+")), True)

@@ -42,7 +42,7 @@ def reference(case: Case) -> torch.Tensor:
         return in_chunks(functools.partial(model.run_chunk, case.part), case.chunks(case.input().float()))
 
 
-def compare(case: Case, specs: list[str], repeats: int) -> bool:
+def compare(case: Case, specs: list[str], repeats: int, screen: bool) -> bool:
     """Print the table. True if every arm that ran was right."""
     device, expected = torch.device(case.device), reference(case)
     runs: dict[str, Run] = {}
@@ -52,7 +52,8 @@ def compare(case: Case, specs: list[str], repeats: int) -> bool:
         options = {key: int(v) if v.isdigit() else v for key, v in (setting.split("=") for setting in settings)}
         try:
             run = ARMS[name](case, **options)
-            errors[spec] = relative_error(run().to(device), expected)
+            is_reference = spec == "eager" and (case.device, case.dtype) == ("cpu", "float32")  # and so already warm
+            errors[spec] = 0.0 if is_reference else relative_error(run().to(device), expected)
             runs[spec] = run
             _rest(run, device)
         except (Unavailable, ImportError, BackendError) as error:
@@ -65,15 +66,20 @@ def compare(case: Case, specs: list[str], repeats: int) -> bool:
                 run()  # takes its memory again
             times[spec].append(seconds(run, device))
             _rest(run, device)
+        if screen:
+            peers = [spec for spec in list(runs)[1:] if not spec.startswith("halovae")]
+            for spec in sorted(peers, key=lambda spec: min(times[spec]))[1:]:
+                del runs[spec]
 
     host = describe_host(device)
     print(f"\n{case.model} {case.part}, {case.frames}x{case.size[0]}x{case.size[1]}, {case.dtype}, {host['hardware']}")
-    print(f"{host['versions']}\n\n| Arm | Median s | Range | Speed | Error |\n|---|---|---|---|---|")
+    print(f"{host['versions']}\n\n| Arm | Runs | Median s | Range | Speed | Error |\n|---|---|---|---|---|---|")
     medians = {spec: statistics.median(spent) for spec, spent in times.items()}
     for spec, median in medians.items():
         speed = next(iter(medians.values())) / median
         verdict = f"{errors[spec]:.1e}" + " WRONG" * (errors[spec] > TOLERANCES[case.dtype])
-        print(f"| {spec} | {median:.3f} | {min(times[spec]):.3f}-{max(times[spec]):.3f} | {speed:.2f}x | {verdict} |")
+        spread = f"{min(times[spec]):.3f}-{max(times[spec]):.3f}"
+        print(f"| {spec} | {len(times[spec])} | {median:.3f} | {spread} | {speed:.2f}x | {verdict} |")
     print("".join(f"\nNot run: {spec} ({reason})." for spec, reason in skipped.items()), flush=True)
     return all(error <= TOLERANCES[case.dtype] for error in errors.values())
 
@@ -95,6 +101,7 @@ def main() -> int:
     parser.add_argument("--dtype", choices=TOLERANCES, default="float16" if on_gpu else "float32")
     parser.add_argument("--arms", nargs="+", help=f"from {', '.join(ARMS)}; speeds are relative to the first")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--screen", action="store_true", help="after one round, keep only the fastest other peer")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep exports, and to find them next time")
     args = parser.parse_args()
     torch.set_grad_enabled(False)
@@ -104,7 +111,7 @@ def main() -> int:
         folder = (args.keep or Path(temporary)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         case = Case(args.model, args.part, frames, args.size, args.device, args.dtype, folder)
-        return 0 if compare(case, args.arms or default_arms(args.device), args.repeats) else 1
+        return 0 if compare(case, args.arms or default_arms(args.device), args.repeats, args.screen) else 1
 
 
 if __name__ == "__main__":

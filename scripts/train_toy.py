@@ -21,7 +21,7 @@ CONFIG = SeedVR2Config(channels=(16, 24, 32, 32), groups=4, latent_channels=16)
 
 @torch.no_grad()
 def start_as_resampler(model: SeedVR2) -> SeedVR2:
-    """Begin with resnets that do nothing, upsamplers that repeat pixels, and a narrow posterior: it trains far sooner."""
+    """It trains sooner from resnets that do nothing, upsamplers that repeat pixels, and a narrow posterior."""
     for layer in model.modules():
         if isinstance(layer, Resnet):
             layer.conv2.weight.zero_()
@@ -38,8 +38,8 @@ def start_as_resampler(model: SeedVR2) -> SeedVR2:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-o", "--out", type=Path, default=Path("halovae/demo/toy.safetensors"))
-    parser.add_argument("--seconds", type=float, default=180)
-    parser.add_argument("--rate", type=float, default=1e-3)
+    parser.add_argument("--seconds", type=float, default=150)
+    parser.add_argument("--rate", type=float, default=1.5e-3)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
 

@@ -4,6 +4,9 @@ from msgspec import Struct
 
 import halovae
 from halovae.exporters.export import write_bundle
+from halovae.exporters.lowering import REWRITES
+from halovae.exporters.programs import export_part
+from halovae.exporters.weights import WeightStore
 from halovae.manifest import Origin
 from halovae.models.base import Autoencoder
 from halovae.traits import Traits
@@ -47,3 +50,13 @@ def layer_vae(
 
 def load(folder, **options):
     return halovae.load(folder, **{"backend": "torch", "device": "cpu", **options})
+
+
+class _Nowhere(WeightStore):
+    def save(self, pattern, data):
+        return pattern.format(hash(bytes(data)))
+
+
+def hollow_decoder(model, dtype):
+    """The exported decoder of a full-size model on the meta device: its plan and its counts, with no files."""
+    return export_part(model, "decoder", _Nowhere(None), dtype, frozenset(REWRITES), "height", False)

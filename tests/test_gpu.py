@@ -98,7 +98,7 @@ def on_gpu(group, bundle, part, x, tiles):
         os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     torch.cuda.set_device(rank % gpus)
     with halovae.load(bundle, backend="torch", group=group, tiles=tiles, timeout=60) as vae:
-        with pytest.raises(halovae.HalovaeError, match="rank 1.*NaN") as raised:
+        with pytest.raises(halovae.HalovaeError, match=r"rank 1.*NaN") as raised:
             run_part(vae, part, x * torch.nan if rank == 1 else x)
         assert isinstance(raised.value, InputError) == (rank == 1)
         return run_part(vae, part, x).cpu(), stream_part(vae, part, x, 2).cpu()

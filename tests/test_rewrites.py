@@ -5,15 +5,13 @@ import math
 import onnx
 import pytest
 import torch
-from layer_bundles import layer_vae, load
+from layer_bundles import hollow_decoder, layer_vae, load
 from support import error, noise, run_part
 from torch import nn
 
 from halovae.bundle import Bundle
 from halovae.exporters.lowering import REWRITES
-from halovae.exporters.programs import export_part
 from halovae.exporters.rewrites import winograd
-from halovae.exporters.weights import WeightStore
 from halovae.inspection import describe
 from halovae.manifest import Run, evaluate
 from halovae.models.layers import Chain, Conv, FrameAttention, GroupNorm, NearestUp, PixelNorm, ShuffleUp
@@ -116,17 +114,12 @@ def test_inspect_counts_what_the_graphs_hold(bundle, exported):
     assert facts["conv_multiplications_before"] == counted(exported(rewrites=()), "decoder", -1)
 
 
-class Sizes(WeightStore):
-    def save(self, pattern, data):
-        return pattern.format(hash(bytes(data)))
-
-
 @pytest.mark.parametrize(("family", "gain"), [("seedvr2", 2.15), ("wan", 1.8)])
 def test_full_size_decoders_multiply_less(family, gain):
     with torch.device("meta"):
         wan = WanConfig((96, 192, 384, 384), (384, 384, 192, 96), 16, 2, (False, True, True), 3, 3, False, None, 8, 4)
         model = SeedVR2(SeedVR2Config()) if family == "seedvr2" else Wan(wan)
-    part = export_part(model, "decoder", Sizes(None), torch.float32, frozenset(REWRITES), "height", False)
+    part = hollow_decoder(model, torch.float32)
     sizes = {"h": 16, "w": 16, "full": 16}
     stages = [part.stages[step.stage] for step in part.programs[-1].steps if isinstance(step, Run)]
     after = sum(evaluate(stage.conv_multiplications, sizes) for stage in stages)

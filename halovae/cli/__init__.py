@@ -40,7 +40,7 @@ def guarded(command: Callable[[], int], level: int = logging.INFO) -> int:
     log, handler = logging.getLogger("halovae"), logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(level if leads else logging.ERROR)
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files are removed
+    previous = signal.signal(signal.SIGTERM, _terminate)
     try:
         with errors.optional_dependencies():
             return command()
@@ -55,9 +55,17 @@ def guarded(command: Callable[[], int], level: int = logging.INFO) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        if signal.getsignal(signal.SIGTERM) is _terminate:
+            signal.signal(signal.SIGTERM, previous)
         log.removeHandler(handler)
         log.setLevel(logging.NOTSET)
+
+
+def _terminate(number: int, frame: object) -> None:
+    """Unwind once, so that partial files are removed. If that stalls, or a finalizer swallows it, the alarm ends us."""
+    signal.signal(number, signal.SIG_IGN)
+    signal.alarm(20)
+    raise KeyboardInterrupt
 
 
 def _interrupted_within(seconds: float) -> bool:

@@ -15,29 +15,33 @@ _TITLE = "the gathering of a chunk"
 
 @dataclass
 class Parcel:
-    """What one rank computed of a chunk."""
+    """Where one rank puts its part of a chunk's result, and what becomes of it."""
 
     own: Tensor  # dense
     shapes: Sequence[Sequence[int]]  # of every rank's `own`
     receivers: Sequence[int]
     assemble: Callable[[list[Tensor]], Tensor]  # for a receiver, from every rank's part
-    failure: Exception | None
     otherwise: Tensor | None = None  # the result of a rank that receives nothing
 
 
 class Delivery:
+    """Made before the chunk is computed, since it takes memory; then sealed, started, checked and opened."""
+
     def __init__(self, link: Link, parcel: Parcel) -> None:
-        self.link, self.parcel = link, parcel
-        own = parcel.own
+        self.link, self.parcel, own = link, parcel, parcel.own
+        self.failure: Exception | None = None
         self.verdicts = torch.zeros(link.size, dtype=torch.int32, device=own.device)
-        if parcel.failure is not None:
-            self.verdicts[link.rank] = _OUT_OF_MEMORY if isinstance(parcel.failure, MemoryLimitError) else _FAILED
-        elif own.numel():
-            self.verdicts[link.rank] = ~torch.stack(own.aminmax()).isfinite().all()
         self.parts: list[Tensor] = []
         if link.rank in parcel.receivers:
             self.parts = [own if rank == link.rank else own.new_empty(s) for rank, s in enumerate(parcel.shapes)]
         self._batch: InFlight | None = None
+
+    def seal(self, failure: Exception | None) -> None:
+        self.failure, own = failure, self.parcel.own
+        if failure is not None:
+            self.verdicts[self.link.rank] = _OUT_OF_MEMORY if isinstance(failure, MemoryLimitError) else _FAILED
+        elif own.numel():
+            self.verdicts[self.link.rank] = ~torch.stack(own.aminmax()).isfinite().all()
 
     def start(self) -> None:
         link, parcel = self.link, self.parcel
@@ -47,12 +51,12 @@ class Delivery:
         receives += [(peer, self.parts[peer]) for peer in link.peers if self.parts and self.parts[peer].numel()]
         self._batch = link.start(_TITLE, sends, receives) if link.peers else None
 
-    def finish(self) -> Tensor | None:
+    def check(self) -> None:
         if self._batch is not None:
             self.link.wait(self._batch)
         verdicts = self.link.to_host(_TITLE, self.verdicts).tolist()
-        if self.parcel.failure is not None:
-            raise self.link.named(self.parcel.failure)
+        if self.failure is not None:
+            raise self.link.named(self.failure)
         worst = max(verdicts)
         rank = verdicts.index(worst)
         if worst == _NOT_FINITE:
@@ -62,4 +66,6 @@ class Delivery:
             raise NonFiniteError(f"the result holds NaN or infinity{where}: {advice}")
         if worst != _GOOD:
             raise RankError(f"rank {rank} {'ran out of memory' if worst == _OUT_OF_MEMORY else 'failed'} in a chunk")
+
+    def open(self) -> Tensor | None:
         return self.parcel.assemble(self.parts) if self.parts else self.parcel.otherwise

@@ -50,7 +50,7 @@ def scaled(lines: range, scale: int, origin: int = 0) -> slice:
 
 
 def fade(previous: Tensor, current: Tensor, dim: int, length: int) -> Tensor:
-    """A copy of `current` that starts as the end of `previous`, and is itself after `length` lines of axis `dim` < 0."""
+    """A copy of `current` that fades in from the end of `previous`, over `length` lines of axis `dim` < 0."""
     length = min(length, previous.shape[dim], current.shape[dim])
     weights = (torch.arange(length, device=current.device) / length).to(current.dtype).view(-1, *[1] * (-1 - dim))
     result = current.clone()

@@ -1,6 +1,7 @@
 """One stream's way through the ranks: reserve, agree, compute, deliver, for each chunk."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping
+from itertools import count
 from typing import Any
 
 import torch
@@ -30,45 +31,52 @@ def run_stream(
     link, dtype = executor.link, getattr(torch, executor.manifest.dtype)
     name: int | None = None
     waiting: Delivery | None = None
-    index = 0
+    error: Exception | None = None
     try:
-        while True:
-            cut, error = None, None
+        for index in count():
+            cut = None
             try:
                 cut = next(cuts, None)
             except Exception as raised:
                 error = raised
-            if cut is None and error is None and not open_ended:
-                return
+            if cut is None and not open_ended:
+                break
             with link.lock, executor.on_stream():
                 name = link.agreements if name is None else name
                 note = {**intent, "stream": name, "chunk index": index, "input shape": "none (the stream ended)"}
-                if cut is not None:
+                if cut is not None and error is None:
                     try:
                         check_open()
                         chunk = cut.frames.to(executor.device, dtype)
-                        worker.reserve(chunk)
+                        delivery = Delivery(link, worker.reserve(chunk))
                         note |= {"input shape": list(chunk.shape), "chunk lengths": cut.more}
                         note |= {"input checksum": checksum(chunk)} if link.peers else {}
                     except Exception as raised:
                         error = explained(raised, executor.device)
                 link.agree(note, error)
                 if cut is None:
-                    return
+                    break
+                due = [] if waiting is None else [waiting]
                 if waiting is not None:
                     waiting.start()
-                delivery = Delivery(link, worker.compute(chunk, waiting.parcel.failure if waiting else None))
-                results = [] if waiting is None else [waiting.finish()]
+                delivery.seal(worker.compute(chunk, delivery.parcel.own, waiting.failure if waiting else None))
+                if waiting is not None:
+                    waiting.check()
                 waiting = delivery if cut.more else None
                 if waiting is None:
                     delivery.start()
-                    results.append(delivery.finish())
-                del delivery, chunk
-            index += 1
+                    delivery.check()
+                    due.append(delivery)
+                try:
+                    results = [result for each in due if (result := each.open()) is not None]
+                except Exception as raised:
+                    results, error = [], explained(raised, executor.device)
+                del delivery, chunk, due
             for result in results:
-                if result is not None:
-                    if executor.stream is not None:
-                        result.record_stream(torch.cuda.current_stream(executor.device))
-                    yield result
+                if executor.stream is not None:
+                    result.record_stream(torch.cuda.current_stream(executor.device))
+                yield result
+        if error is not None:
+            raise error
     finally:
         worker.close()

@@ -17,7 +17,8 @@ from halovae.bundle import Bundle
 from halovae.errors import InputError
 from halovae.runtime.backends import open_backend
 from halovae.runtime.devices import resolve_device
-from halovae.runtime.executor import Executor
+from halovae.runtime.executor import Executor, explained
+from halovae.runtime.geometry import Geometry
 from halovae.runtime.inputs import as_clip, check_size
 from halovae.runtime.link import Link
 from halovae.runtime.posterior import Posterior
@@ -177,29 +178,37 @@ class VAE:
 
     def _whole(self, part: PartName, x: Tensor, device: str | torch.device | None) -> Any:
         """Batch items run in turn, so that one bank of caches serves them all."""
-        traits = self._manifest.traits
         with self._link.lock:
             try:
                 self._check_open()
                 self._bundle.part(part)
                 clip = as_clip(self._manifest, part, x)
-                home = self.device if device is None else resolve_device(device, None)
+                result = self._new_result(part, clip, self.device if device is None else resolve_device(device, None))
             except Exception as error:
                 with self._executor.on_stream():
-                    self._link.agree({}, error)
+                    self._link.agree({}, explained(error, self.device))
                 raise
-            total = (traits.latent_frames if part == "encoder" else traits.pixel_frames)(clip.shape[2])
             intent = {**self._intent(part[:-1]), "shape": list(x.shape)}
-            result = None
             for item in range(len(clip)):
                 done = 0
                 for frames in self._run(part, [clip[item : item + 1]], intent, clip.shape[2]):
-                    if result is None:
-                        result = frames.new_empty((len(clip), frames.shape[1], total, *frames.shape[3:]), device=home)
+                    assert result is not None
                     result[item : item + 1, :, done : done + frames.shape[2]] = frames
                     done += frames.shape[2]
-                assert done in (0, total)
+                assert result is None or done == result.shape[2]
         return result if result is None or x.ndim == 5 else result[:, :, 0]
+
+    def _new_result(self, part: PartName, clip: Tensor, device: torch.device) -> Tensor | None:
+        traits, link, dim = self._manifest.traits, self._link, self._manifest.band_dim
+        if self._gather == "rank0" and link.rank != 0:
+            return None
+        inward, outward = traits.scales(part)
+        size = [side // inward for side in clip.shape[3:]]
+        if self._gather == "none":
+            size[dim] = len(Geometry(size[dim], 0, link.rank, link.size).own)
+        frames = (traits.latent_frames if part == "encoder" else traits.pixel_frames)(clip.shape[2])
+        shape = (len(clip), traits.channels(part)[1], frames, *(side * outward for side in size))
+        return torch.empty(shape, dtype=self.dtype, device=device)
 
     def _stream(self, part: PartName, chunks: Iterable[Tensor]) -> Generator[Tensor, None, None]:
         images = False

@@ -17,7 +17,7 @@ class _Windowed(Timeline):
 
 
 class EncoderWindows(_Windowed):
-    """Windows lie end to end. The last latents are dropped, so the clip is padded until they stand for no real frame."""
+    """Windows lie end to end. The last latents are dropped, so a clip is padded until they hold no real frame."""
 
     def cut(self, pieces: Iterable[Tensor]) -> Iterator[Cut]:
         length, total = self.windows.frames, 0

@@ -105,4 +105,5 @@ def _plot(values: Sequence[float], borders: Sequence[int], tolerance: float, cap
     marks.append(f'<text x="{left}" y="176">0</text><text x="530" y="176" text-anchor="end">{len(values) - 1}</text>')
     steps = " ".join(f"{x(i + side):.1f},{y(level):.1f}" for i, level in enumerate(levels[:-1]) for side in (0, 1))
     marks.append(f'<polyline points="{steps}" fill="none" stroke="#1c5fc0" stroke-width="1.5"/>')
-    return f'<figure><svg viewBox="0 0 534 180" role="img">{"".join(marks)}</svg><figcaption>{caption}</figcaption></figure>'
+    svg = f'<svg viewBox="0 0 534 180" role="img">{"".join(marks)}</svg>'
+    return f"<figure>{svg}<figcaption>{caption}</figcaption></figure>"

@@ -1,5 +1,6 @@
 """Runs a bundle's stage graphs with PyTorch's operators: on any device, optionally compiled and as CUDA graphs."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,8 @@ from halovae.engines import Limits
 from halovae.errors import BackendError
 from halovae.manifest import Stage
 from halovae.runtime.backends.base import Backend, Kernel, require
+
+log = logging.getLogger("halovae")
 
 _SHAPES_PER_STAGE = 256  # that torch.compile or CUDA graphs may specialise for
 _COMPILED: dict[str, Callable[..., Any]] = {}  # by source code; they hold no weights
@@ -42,14 +45,19 @@ class Torch(Backend):
         if cuda_graphs and device.type != "cuda":
             raise BackendError(f"CUDA graphs need a CUDA device, and this is {device}")
         super().__init__(name, bundle, device)
+        if device.type == "cuda" and not compile:
+            log.info("the torch backend is several times faster on a GPU with --compile (compile=True)")
         self._compile, self.fixed_addresses = compile, cuda_graphs
         self._graph_pool: Any = None
 
     def load(self, key: str, stage: Stage, limits: Limits | None) -> Kernel:
+        from halovae.runtime.backends.torch_fusion import fuse
         from halovae.runtime.backends.torch_ops import translate
 
         module, weights = translate(self.bundle.graph(stage))
         weights = [self._place(weight) for weight in weights]
+        if not self._compile:
+            fuse(module.graph)
         function = self._function(module, len(stage.outputs))
 
         def run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor) -> None:

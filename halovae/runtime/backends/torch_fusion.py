@@ -1,4 +1,4 @@
-"""Without a compiler every elementwise operator is a pass over memory. This merges those that torch has one kernel for."""
+"""Without a compiler every elementwise operator is a pass over memory. This merges some pairs of them into one."""
 
 import operator
 from typing import Any

@@ -1,0 +1,131 @@
+"""Measured memory on the CPU. Every measurement has a fresh process.
+
+planner  the pool's peak and the process's growth, beside the planner's predictions
+eager    growth above the weights, beside eager PyTorch run in chunks
+length   encode and decode of a long file, beside a short one
+"""
+
+import argparse
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import onnxruntime  # noqa: F401  (loaded before any measurement starts)
+import torch
+from arms import Case, eager
+
+import halovae
+from halovae.bench import peak_memory
+from halovae.demo.run import TOY
+from halovae.demo.scenes import scenes
+from halovae.media import write_clip
+from halovae.traits import PartName
+
+CPU, MIB = torch.device("cpu"), 2**20
+PLANNER_CASES: list[tuple[str, PartName, int, tuple[int, int], int]] = [
+    ("seedvr2", "decoder", 9, (128, 128), 1),
+    ("seedvr2", "decoder", 9, (128, 192), 4),
+    ("seedvr2", "encoder", 9, (128, 192), 2),
+    ("wan2.1", "decoder", 9, (192, 192), 1),
+    ("wan2.1", "decoder", 9, (256, 192), 3),
+    ("wan2.1", "encoder", 9, (256, 192), 1),
+    ("flux", "decoder", 1, (512, 512), 1),
+    ("flux", "decoder", 1, (512, 384), 4),
+]
+
+
+def fresh(function: Callable[..., Any], *args: Any) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, args)
+
+
+def exported(case: Case) -> Path:
+    if not (bundle := case.bundle()).exists():
+        halovae.export(case.models()[0], bundle, dtype=case.dtype, parts=[case.part])
+    return bundle
+
+
+def run_ours(bundle: Path, part: PartName, frames: int, size: tuple[int, int], tiles: int) -> dict[str, int]:
+    with peak_memory(CPU) as growth, halovae.load(bundle, backend="onnxruntime", device="cpu", tiles=tiles) as vae:
+        vae.warmup(size, frames=frames)
+        plan = vae._executor.last_plan
+        assert plan is not None
+        measured = {"pool": vae._executor.pools["device"].peak, "growth": growth()}
+        return measured | {name: getattr(plan, name) for name in ("pooled", "device", "weights", "caches", "scratch")}
+
+
+def run_eager(case: Case) -> int:
+    run = eager(case, chunked=case.models()[1] is None)  # diffusers works in chunks by itself
+    with torch.no_grad(), peak_memory(CPU) as growth:
+        run()
+        return growth()
+
+
+def planner(folder: Path) -> None:
+    print("| Case | Tiles | Pool, MiB | Predicted | Process, MiB | Predicted | Ratio |\n|---|---|---|---|---|---|---|")
+    for model, part, frames, size, tiles in PLANNER_CASES:
+        m = fresh(
+            run_ours, exported(Case(model, part, frames, size, "cpu", "float32", folder)), part, frames, size, tiles
+        )
+        figures = " | ".join(f"{m[key] / MIB:.0f}" for key in ("pool", "pooled", "growth", "device"))
+        print(
+            f"| {model} {part} {frames}x{size[0]}x{size[1]} | {tiles} | {figures} | {m['growth'] / m['device']:.2f} |",
+            flush=True,
+        )
+
+
+def against_eager(folder: Path) -> None:
+    for model in ("seedvr2", "wan2.1"):
+        case = Case(model, "decoder", 17, (256, 256), "cpu", "float32", folder)
+        theirs, m = fresh(run_eager, case), fresh(run_ours, exported(case), "decoder", case.frames, case.size, 8)
+        ours = m["growth"] - m["weights"]
+        parts = f"caches {m['caches'] / MIB:.0f}, activations {(m['pool'] - m['caches']) / MIB:.0f}"
+        print(
+            f"{model}: eager {theirs / MIB:.0f} MiB; 8 tiles {ours / MIB:.0f} MiB ({parts}): {ours / theirs:.0%}",
+            flush=True,
+        )
+
+
+def length(folder: Path) -> None:
+    bundle = halovae.export(TOY, folder / "toy", dtype="float32")
+    clip = (scenes(1, 50, (64, 96), torch.Generator().manual_seed(0))[0].permute(1, 2, 3, 0).numpy() + 1) / 2
+    for frames in (101, 1001):
+        video, latents = folder / f"{frames}.mp4", folder / f"{frames}.safetensors"
+        write_clip(video, (clip[index % len(clip)] for index in range(frames)), Fraction(24))
+        for command, source, out in (("encode", video, latents), ("decode", latents, folder / "out.mp4")):
+            started = time.perf_counter()
+            child = subprocess.Popen(
+                [sys.executable, "-m", "halovae", command, bundle, source, "-o", out, "-q", "--device=cpu"]
+            )
+            peak = watch(child)
+            print(
+                f"{command} of {frames} frames: {peak / MIB:.0f} MiB, {time.perf_counter() - started:.1f} s", flush=True
+            )
+
+
+def watch(child: "subprocess.Popen[bytes]") -> int:
+    """The child's own high-water mark. Its rusage would start from this process's."""
+    peak = 0
+    while child.poll() is None:
+        marks = [line for line in Path(f"/proc/{child.pid}/status").read_text().splitlines() if "VmHWM" in line]
+        peak = int(marks[0].split()[1]) * 1024 if marks else peak
+        time.sleep(0.05)
+    if child.returncode:
+        sys.exit(child.returncode)
+    return peak
+
+
+if __name__ == "__main__":
+    measurements = {"planner": planner, "eager": against_eager, "length": length}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=measurements)
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep exports, and to find them next time")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        measurements[args.what](args.keep or Path(temporary))

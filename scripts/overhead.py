@@ -1,0 +1,29 @@
+"""The executor's own time per band and chunk, on a tiny frame, with engine calls taken out."""
+
+import statistics
+import tempfile
+import time
+from unittest import mock
+
+import torch
+
+import halovae
+from halovae.demo.run import TOY
+from halovae.runtime.backends.ort import OnnxRuntime
+
+CHUNKS = 50
+
+if __name__ == "__main__":
+    latents = torch.zeros(1, 16, CHUNKS, 4, 4)
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(OnnxRuntime, "load", lambda *_: lambda *_: None):
+        halovae.export(TOY, folder, dtype="float32", parts=["decoder"])  # the full-size model's plan, narrower
+        for tiles in (1, 2, 4):
+            with halovae.load(folder, backend="onnxruntime", device="cpu", tiles=tiles) as vae:
+                with mock.patch("torch.empty", torch.zeros):  # no stage writes, so buffers must start finite
+                    vae.decode(latents)
+                times = []
+                for _ in range(5):
+                    started = time.perf_counter()
+                    vae.decode(latents)
+                    times.append(time.perf_counter() - started)
+            print(f"{tiles} tiles: {1000 * statistics.median(times) / CHUNKS / tiles:.2f} ms per band and chunk")

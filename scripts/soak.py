@@ -1,0 +1,70 @@
+"""Many requests of mixed sizes on two ranks, bad and abandoned ones among them. Every good result is checked.
+
+torchrun --standalone --nproc-per-node 2 scripts/soak.py BUNDLE --checkpoint SOURCE
+"""
+
+import argparse
+import functools
+import random
+import statistics
+import sys
+from collections import Counter
+
+import psutil
+import torch
+from seeded import seeded_input
+
+import halovae
+from halovae.cli.launch import joined
+from halovae.models import load_model
+from halovae.traits import PARTS, PartName
+from halovae.validation.metrics import TOLERANCES, relative_error
+
+KINDS = ["whole"] * 5 + ["stream"] * 2 + ["abandoned", "not finite", "different"]
+MOST_GROWTH = 1.05  # from the second quarter of the run to the last
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("bundle")
+    parser.add_argument("--checkpoint", required=True)
+    parser.add_argument("--requests", type=int, default=1000)
+    parser.add_argument("--device")
+    args = parser.parse_args()
+    model, choices = load_model(args.checkpoint).float(), random.Random(0)
+
+    @functools.cache
+    def case(part: PartName, frames: int, rows: int, columns: int) -> tuple[torch.Tensor, torch.Tensor]:
+        x = seeded_input(model, part, frames, (rows * model.traits.stride, columns * model.traits.stride))
+        return x, model.run(part, x)
+
+    seen: Counter[str] = Counter()
+    memory, worst = [], 0.0
+    with joined(args.device, None, 60) as (group, device), halovae.load(args.bundle, group=group, device=device) as vae:
+        rank, last = vae._link.rank, vae._link.rank == vae._link.size - 1
+        for _ in range(args.requests):
+            kind, part = choices.choice(KINDS), choices.choice(PARTS)
+            x, expected = case(part, choices.choice((1, 5, 9)), choices.choice((2, 3, 5, 8)), choices.choice((2, 6)))
+            if kind in ("not finite", "different"):
+                try:
+                    vae._whole(part, x + (torch.nan if kind == "not finite" else 1) if last else x, None)
+                except halovae.HalovaeError:
+                    pass
+                else:
+                    sys.exit(f"rank {rank}: a request that was {kind} on one rank went through")
+            elif kind == "abandoned":
+                next(vae._stream(part, [x]))
+            else:
+                pieces = x.split(choices.randint(1, 3), dim=2)
+                result = vae._whole(part, x, None) if kind == "whole" else torch.cat(list(vae._stream(part, pieces)), 2)
+                worst = max(worst, relative_error(result.cpu(), expected))
+            seen[kind] += 1
+            memory.append(psutil.Process().memory_info().rss + vae._executor.pools["device"].held * (device != "cpu"))
+    quarter = len(memory) // 4
+    early, late = (statistics.median(span) / 2**20 for span in (memory[quarter : 2 * quarter], memory[-quarter:]))
+    print(f"rank {rank}: {dict(seen)}; worst error {worst:.1e}; memory {early:.0f} MiB, then {late:.0f} MiB")
+    return int(worst > TOLERANCES[vae._manifest.dtype] or late > MOST_GROWTH * early)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
