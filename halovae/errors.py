@@ -51,6 +51,11 @@ class RankError(HalovaeError):
     """Another rank failed, disagreed or did not answer."""
 
 
+def brief(error: Exception) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:160]
+
+
 @contextmanager
 def optional_dependencies() -> Iterator[None]:
     """Turn the absence of an optional package into an error that says how to get it."""

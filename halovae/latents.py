@@ -14,7 +14,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from halovae.errors import InputError, OutputError
+from halovae.errors import InputError, OutputError, brief
 from halovae.files import atomic_file
 
 FORMAT = 1
@@ -64,8 +64,7 @@ def read_latents(path: Path) -> LatentFile:
     except InputError:
         raise
     except Exception as error:  # the parsers raise many types for a damaged file
-        reason = (str(error).strip().splitlines() or ["it is empty"])[0][:120]
-        raise InputError(f"{path} is damaged or not a latent file ({', '.join(SUFFIXES)}): {reason}") from error
+        raise InputError(f"{path} is damaged or not a latent file ({', '.join(SUFFIXES)}): {brief(error)}") from error
     if len(shape) not in (4, 5) or 0 in shape:
         raise InputError(f"{path} must hold latents (B, C, T, H, W) or (B, C, H, W), found {shape}")
     if len(shape) == 4:

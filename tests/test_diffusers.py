@@ -122,8 +122,14 @@ def test_pipelines(drop_in, title):
     assert error(generate(built, call), wanted) < 1e-3
 
 
-@pytest.mark.parametrize("offload", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("offload", "device"),
+    [
+        ("enable_model_cpu_offload", "cpu"),
+        pytest.param("enable_model_cpu_offload", "cuda", marks=pytest.mark.gpu),
+        pytest.param("enable_sequential_cpu_offload", "cuda", marks=pytest.mark.gpu),  # accelerate cannot, on a CPU
+    ],
+)
 def test_cpu_offload(family_bundle, offload, device):
     torch.manual_seed(0)
     kind, parts, call = flux_image_to_image()

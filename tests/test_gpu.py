@@ -38,6 +38,13 @@ def test_cuda_graphs_replay_with_new_inputs(model, bundle):
             assert error(vae.decode(x), model.decode(x)) < 1e-4
 
 
+def test_stages_are_nvtx_ranges(bundle, monkeypatch):
+    titles, push = [], torch.cuda.nvtx.range_push
+    monkeypatch.setattr(torch.cuda.nvtx, "range_push", lambda title: titles.append(title) or push(title))
+    halovae.load(bundle, backend="torch").decode(noise(1, 4, 2, 2))
+    assert (titles[0], titles[-1]) == ("decoder.conv_in", "decoder.conv_out")
+
+
 def test_onnxruntime(model, bundle):
     if "CUDAExecutionProvider" not in pytest.importorskip("onnxruntime").get_available_providers():
         pytest.skip("needs onnxruntime-gpu")

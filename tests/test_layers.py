@@ -11,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from support import DATA, error, noise, run_on_rank
 
+import halovae
 from halovae.exporters.dims import COLUMNS, ROWS
 from halovae.exporters.graph import Graph, Value
 from halovae.exporters.lowering import REWRITES, lowerings
@@ -122,3 +123,14 @@ def test_items_of_different_lengths_and_tokens_outside_every_segment():
 def test_bad_segments(segment, message):
     with pytest.raises(ValueError, match=message):
         segment_table([[segment]], 4, 6)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_torch_backend_under_torch_compile(tmp_path, device):
+    model, bundle = layer_vae(
+        tmp_path, lambda: Chain(GroupNorm(2, 8), Conv(8, 8, (1, 3))), (8, 8), time_stride=None, dtype="float32"
+    )
+    x = noise(1, 8, 1, 4, 5)
+    with halovae.load(bundle, device=device, tiles=2, compile=True, cuda_graphs=device == "cuda") as vae:
+        for factor in (1, -2):
+            assert error(vae.decode(x * factor), model.decode(x.double() * factor)) < 1e-5

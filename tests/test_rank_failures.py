@@ -231,7 +231,6 @@ def decoding_on_two_ranks(bundle, folder):
         while any(map(alive, children)):
             assert time.monotonic() < deadline, "a rank was left behind"
             time.sleep(0.1)
-        assert [path.name for path in folder.iterdir()] == ["z.npy"]
     finally:
         for process in filter(alive, (launcher, *children)):
             process.kill()
@@ -244,11 +243,14 @@ def alive(process):
 
 
 @pytest.mark.parametrize(
-    ("victim", "number", "code"), [(None, signal.SIGINT, 130), (None, signal.SIGKILL, -9), (1, signal.SIGKILL, 6)]
+    ("victim", "number", "code"),
+    [(None, signal.SIGINT, 130), (None, signal.SIGKILL, -9), (1, signal.SIGKILL, 6), (0, signal.SIGKILL, 6)],
 )
 def test_the_launcher_leaves_no_process_and_no_file(bundle, tmp_path, victim, number, code):
     with decoding_on_two_ranks(bundle, tmp_path) as (launcher, children):
         (launcher if victim is None else children[victim]).send_signal(number)
+    left = [path.name for path in tmp_path.iterdir() if victim != 0 or ".partial" not in path.name]
+    assert left == ["z.npy"]  # only a writer that is killed outright leaves its hidden partial file
     printed = launcher.stderr.read()
     assert launcher.returncode == code and "Traceback" not in printed, printed
 

@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from halovae.errors import CheckpointError
+from halovae.errors import CheckpointError, brief
 from halovae.models.checkpoint import Checkpoint
 
 Source: TypeAlias = str | os.PathLike[str] | nn.Module
@@ -113,8 +113,7 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             raise CheckpointError(
                 f"{path} holds pickled code ({refused[1]}), which is never loaded; save its tensors as safetensors"
             ) from error
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:160]
-        raise CheckpointError(f"{path} is damaged or not a checkpoint ({reason}); fetch it again") from error
+        raise CheckpointError(f"{path} is damaged or not a checkpoint ({brief(error)}); fetch it again") from error
     while isinstance(content, Mapping) and (wrappers := [k for k in ("state_dict", "model", "module") if k in content]):
         content = content[wrappers[0]]
     if not isinstance(content, Mapping):
@@ -125,18 +124,19 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 def _read_hub(hub_id: str, inner: str | None, revision: str | None) -> Checkpoint:
     import huggingface_hub
 
+    name = f"{hub_id}/{inner}" if inner else hub_id
     try:
+        if huggingface_hub.constants.HF_HUB_OFFLINE:
+            cached = Path(huggingface_hub.snapshot_download(hub_id, revision=revision, local_files_only=True))
+            return replace(_read_path(cached / (inner or "")), name=name, hub_id=name, revision=cached.name)
         info = huggingface_hub.model_info(hub_id, revision=revision)
         listed = [file.rfilename for file in info.siblings or ()]
-        within = [name for name in listed if not inner or name == inner or name.startswith(inner.rstrip("/") + "/")]
-        weights = _choose_weights(within, f"{hub_id}/{inner}" if inner else hub_id)
-        configs = [name for name in _config_names(weights[0]) if name in listed][:1]
-        paths = [Path(huggingface_hub.hf_hub_download(hub_id, name, revision=info.sha)) for name in weights + configs]
+        weights = _choose_weights([file for file in listed if Path(file).is_relative_to(inner or "")], name)
+        configs = [file for file in _config_names(weights[0]) if file in listed][:1]
+        paths = [Path(huggingface_hub.hf_hub_download(hub_id, file, revision=info.sha)) for file in weights + configs]
     except CheckpointError:
         raise
     except Exception as error:  # the hub's client raises its HTTP library's types too
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise CheckpointError(f"{hub_id} is no local path, and cannot be fetched from the hub: {reason}") from error
-    name = f"{hub_id}/{inner}" if inner else hub_id
+        raise CheckpointError(f"{name} is no local path, and the hub does not give it: {brief(error)}") from error
     checkpoint = _read_path(paths[0] if len(weights) == 1 else paths[0].parent)
     return replace(checkpoint, name=name, hub_id=name, revision=info.sha)
