@@ -28,7 +28,7 @@ class DiffusersVAE(ModelMixin, ConfigMixin):
     memory, which is what CPU offload is for. Results are on their input's device.
     """
 
-    config_name = "config.json"
+    config_name = "config.json"  # type: ignore[assignment]
 
     def __init__(self, vae: VAE) -> None:
         super().__init__()
@@ -101,7 +101,7 @@ class DiffusersVAE(ModelMixin, ConfigMixin):
         raise InputError("this VAE's weights are in its bundle; put the original VAE back before saving the pipeline")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[misc]
         self._rest()
         return self
 

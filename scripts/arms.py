@@ -40,8 +40,8 @@ class Case:
     def models(self) -> tuple[Autoencoder, Any]:
         return _seeded(self.model)
 
-    def bundle(self, variant: str = "-") -> Path:
-        return self.folder / f"{self.model}-{self.part}-{self.dtype}-{variant}"
+    def bundle(self, off: str = "") -> Path:
+        return self.folder / f"{self.model}-{self.part}-{self.dtype}-{off}"
 
     def input(self) -> Tensor:
         return self.place(seeded_input(self.models()[0], self.part, self.frames, self.size))
@@ -170,19 +170,18 @@ def distvae(case: Case, group: Any = None) -> Run:
     return lambda: _call_diffusers(net, case.part, x, model.traits.time_stride is None)
 
 
-def ours(case: Case, off: str = "", on: str = "", ranks: int = 0, group: Any = None, **options: Any) -> Run:
-    """`off` and `on` are rewrites joined by +. With `ranks`, each rank is a process of one thread."""
-    bundle = case.bundle(f"{off}-{on}")
+def ours(case: Case, off: str = "", ranks: int = 0, group: Any = None, **options: Any) -> Run:
+    """`off` is rewrites joined by +. With `ranks`, each rank is a process of one thread."""
+    bundle = case.bundle(off)
     if not bundle.exists():
         switches = dict.fromkeys(REWRITES if off == "all" else filter(None, off.split("+")), False)
-        switches |= dict.fromkeys(filter(None, on.split("+")), True)
         halovae.export(case.models()[0], bundle, dtype=case.dtype, parts=[case.part], rewrites=switches)
     if options.get("backend", "").startswith("tensorrt") and group is None:
         halovae.build(
             bundle, backend=options["backend"], max_size=case.size, gpus=ranks or 1, tiles=options.get("tiles")
         )
     if ranks:
-        return on_ranks(functools.partial(ours, off=off, on=on, **options), case, ranks)
+        return on_ranks(functools.partial(ours, off=off, **options), case, ranks)
     return _Loaded(halovae.load(bundle, device=case.device, group=group, **options), case.part, case.input())
 
 

@@ -22,7 +22,7 @@ from arms import Case, eager
 
 import halovae
 from halovae.bench import peak_memory
-from halovae.demo.run import TOY
+from halovae.demo import TOY
 from halovae.demo.scenes import scenes
 from halovae.media import write_clip
 from halovae.traits import PartName

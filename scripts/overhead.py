@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 import halovae
-from halovae.demo.run import TOY
+from halovae.demo import TOY
 from halovae.runtime.backends.ort import OnnxRuntime
 
 CHUNKS = 50

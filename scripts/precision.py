@@ -13,14 +13,13 @@ import torch
 from seeded import MODELS, seeded, seeded_input
 
 import halovae
-from halovae.exporters.lowering import REWRITES
+from halovae.demo import TOY
 from halovae.models import load_model
 from halovae.runtime.backends.pytorch import full_precision
 from halovae.traits import PARTS
 from halovae.units import parse_size
 from halovae.validation.metrics import relative_error
 
-TOY = Path(halovae.__file__).parent / "demo/toy.safetensors"
 MOST_LOSS = 3.0  # dB
 
 
@@ -32,7 +31,6 @@ def main() -> int:
     parser.add_argument("--frames", type=int, default=17)
     parser.add_argument("--dtypes", nargs="+", default=["float16", "bfloat16"])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--all", action="store_true", help="also with every rewrite on, whatever the dtype's defaults")
     args = parser.parse_args()
     model = load_model(TOY).float() if args.model == "toy" else seeded(args.model)[0]
     frames = args.frames if model.traits.time_stride else 1
@@ -49,7 +47,7 @@ def main() -> int:
         pixels = eager.decode(latents)
 
     worst = -math.inf
-    variants = {"none": (), "default": None} | ({"all": REWRITES} if args.all else {})
+    variants = {"none": (), "default": None}
     for dtype in args.dtypes:
         scores = {}
         for name, rewrites in variants.items():

@@ -9,6 +9,7 @@ import msgspec
 import torch
 from safetensors.torch import save_file
 
+from halovae.demo import TOY
 from halovae.demo.scenes import scenes
 from halovae.files import atomic_file
 from halovae.models.blocks import Resnet
@@ -37,7 +38,7 @@ def start_as_resampler(model: SeedVR2) -> SeedVR2:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-o", "--out", type=Path, default=Path("halovae/demo/toy.safetensors"))
+    parser.add_argument("-o", "--out", type=Path, default=TOY)
     parser.add_argument("--seconds", type=float, default=150)
     parser.add_argument("--rate", type=float, default=1.5e-3)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")

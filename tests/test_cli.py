@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from support import TINY, error
 
 from halovae.cli import main
-from halovae.demo.run import TOY
+from halovae.demo import TOY
 from halovae.demo.scenes import scenes
 from halovae.media import read_clip, write_clip
 from halovae.validation.metrics import psnr

@@ -35,7 +35,7 @@ def export(args: Namespace) -> int:
         parts=[part.strip() for part in args.parts.split(",")],
         whole=args.whole,
         axis=args.axis,
-        rewrites=dict.fromkeys(off, False) | dict.fromkeys(args.rewrite, True),
+        rewrites=dict.fromkeys(off, False),
         config=args.config and read_json(args.config),
     )
     return 0

@@ -56,7 +56,6 @@ def add_export_flags(parser: argparse.ArgumentParser) -> None:
     add("--whole", action="store_true", help="one ONNX file per program, not cut into stages")
     add("--axis", choices=("height", "width"), default="height", help="the axis that bands divide")
     add("--no-rewrite", metavar="NAME", action="append", default=[], help="switch a rewrite off, or `all`")
-    add("--rewrite", metavar="NAME", action="append", default=[], help="switch on one that the dtype has off")
     add("--config", metavar="FILE", type=Path, help="a JSON config, for a single file that comes without one")
 
 

@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 from halovae.cli import MISS
 from halovae.cli.launch import launch
 from halovae.clips import encode_file, to_frames
+from halovae.demo import TOY
 from halovae.demo.scenes import scenes
 from halovae.exporters.export import export
 from halovae.files import atomic_file
@@ -21,7 +22,6 @@ from halovae.validation.pictures import difference_picture, picture
 
 log = logging.getLogger("halovae")
 
-TOY = Path(__file__).with_name("toy.safetensors")
 SIZE, FRAMES = (128, 192), 17
 
 

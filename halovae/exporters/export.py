@@ -26,7 +26,6 @@ from halovae.traits import PARTS, PartName
 log = logging.getLogger("halovae")
 
 DTYPES = ("float32", "float16", "bfloat16")
-_OFF_BY_DEFAULT: dict[str, set[str]] = {}
 
 
 def export(
@@ -43,8 +42,8 @@ def export(
 ) -> Path:
     """Export a checkpoint, a Hugging Face id or a live module as a bundle, and return the bundle's path.
 
-    `rewrites` is the names to apply, or a mapping that switches some on or off and leaves the rest at the dtype's
-    defaults. `config` overrides the checkpoint's own, for what shapes cannot tell.
+    `rewrites` is the names to apply (by default, all), or a mapping such as {"winograd-4": False} that switches some
+    off. `config` overrides the checkpoint's own, for what shapes cannot tell.
     """
     out = Path(out).expanduser()
     parts = [parts] if isinstance(parts, str) else list(parts)
@@ -63,7 +62,7 @@ def export(
         stated = {key: value for key, value in checkpoint.config.items() if key != "_name_or_path"}
         origin = Origin(model.fingerprint(), checkpoint.hub_id, checkpoint.revision, dict(config or {}))
     name = name or model.traits.half
-    chosen = [rewrite for rewrite in REWRITES if switches.get(rewrite, rewrite not in _OFF_BY_DEFAULT.get(name, ()))]
+    chosen = [rewrite for rewrite in REWRITES if switches.get(rewrite, True)]
     log.info("exporting %s in %s, with rewrites: %s", model.traits.title, name, ", ".join(chosen) or "none")
     with atomic_folder(out) as folder:
         wanted = [part for part in PARTS if part in parts]

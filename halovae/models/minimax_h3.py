@@ -83,7 +83,8 @@ class Block(nn.Module):
         y = self.norm1(x)
         q, k, v = (rearrange(to(y), "b s (n d) -> b s n d", d=self.head) for to in (self.to_q, self.to_k, self.to_v))
         q, k = (self.rotary(functional.rms_norm(side, [self.head], None, self.eps), *table) for side in (q, k))
-        y = functional.scaled_dot_product_attention(*(rearrange(side, "b s n d -> b n s d") for side in (q, k, v)))
+        q, k, v = (rearrange(side, "b s n d -> b n s d") for side in (q, k, v))
+        y = functional.scaled_dot_product_attention(q, k, v)
         x = x + widen(self.to_out(rearrange(y, "b n s d -> b s (n d)"))) * self.scale1
         y, half = self.ff_in(self.norm2(x)), self.ff_out.in_features
         return x + widen(self.ff_out(y[..., :half] * functional.silu(y[..., half:]))) * self.scale2
@@ -264,7 +265,7 @@ _NAMES = (
 
 def _unfused(checkpoint: Checkpoint, head: int) -> Checkpoint:
     """The original file interleaves q, k and v head by head, and has the feed-forward's gate first."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for key, tensor in checkpoint.tensors.items():
         if re.search(r"\.to_qkv\.", key) and len(tensor) % (3 * head) == 0:
             parts = tensor.unflatten(0, (-1, 3, head)).unbind(1)

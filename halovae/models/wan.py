@@ -18,7 +18,7 @@ from halovae.traits import LatentSpace, Traits
 
 # The released VAEs' latent statistics, by channel count. Their single files do not hold them.
 # fmt: off
-_STATISTICS = {
+_STATISTICS: dict[int, dict[str, tuple[float, ...]]] = {
     16: {
         "latents_mean": (-0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508,
                          0.4134, -0.0715, 0.5517, -0.3632, -0.1922, -0.9497, 0.2503, -0.2921),
@@ -270,7 +270,7 @@ def _own_names(checkpoint: Checkpoint) -> Checkpoint:
                 return "{}.{}.resnets.{}.".format(match[1], *divmod(int(match[2]), period))
 
             checkpoint = checkpoint.renamed([(rf"^({blocks})\.(\d+)\.", nest)])
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for key, tensor in checkpoint.renamed(_DIFFUSERS_NAMES).tensors.items():
         names = [key.replace("to_qkv", f"to_{part}") for part in "qkv"] if "to_qkv" in key else [key]
         tensors |= dict(zip(names, tensor.chunk(3) if len(names) == 3 else [tensor], strict=True))

@@ -46,7 +46,7 @@ class Torch(Backend):
             raise BackendError(f"CUDA graphs need a CUDA device, and this is {device}")
         super().__init__(name, bundle, device)
         if device.type == "cuda" and not compile:
-            log.info("the torch backend is several times faster on a GPU with --compile (compile=True)")
+            log.info("the torch backend is about three times as fast on a GPU with --compile (compile=True)")
         self._compile, self.fixed_addresses = compile, cuda_graphs
         self._graph_pool: Any = None
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 def fuse(graph: fx.Graph) -> None:
     for node in graph.nodes:
         match node.target, node.args:
-            case operator.mul, (x, gate) if _is(gate, torch.sigmoid) and gate.args[0] is x:  # type: ignore[union-attr]
+            case operator.mul, (x, gate) if _is(gate, torch.sigmoid) and gate.args[0] is x:
                 node.target, node.args = functional.silu, (x,)
             case operator.add, (fx.Node() as a, fx.Node() as b):
                 _fuse_product(node, b, a) or _fuse_product(node, a, b)
