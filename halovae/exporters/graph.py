@@ -156,15 +156,21 @@ class Graph:
         return self.emit("Slice", [x, *map(self.ints, zip(*bounds, strict=True))], shape) if bounds else x
 
     def _within_concat(self, x: Value, axis: int, start: Dim, stop: Dim) -> Value | None:
-        """The slice taken from one operand, if this stage has just joined `x` from them. The join may then be dead."""
+        """The slice made from the operands that this stage has just joined into `x`. That join may then be dead."""
         join = next((node for node in reversed(self.nodes) if node.output is x), None)
-        if join is None or join.op != "Concat" or join.attributes["axis"] != axis:
+        if join is None or join.op != "Concat" or join.attributes["axis"] != axis or dim(stop - start) == x.shape[axis]:
             return None
+        whole = []
         for part in join.inputs:
-            if at_most(0, start) and at_most(stop, part.shape[axis]):
+            length = part.shape[axis]
+            if at_most(0, start) and at_most(stop, length):
                 return self.slice(part, (axis, start, stop))
-            start, stop = start - part.shape[axis], stop - part.shape[axis]
-        return None
+            if at_most(start, 0) and at_most(length, stop):
+                whole.append(part)
+            elif not (at_most(length, start) or at_most(stop, 0)):
+                return None
+            start, stop = start - length, stop - length
+        return self.concat(whole, axis)
 
     def split(self, x: Value, axis: int, count: int) -> list[Value]:
         step = quotient(x.shape[axis], count)
