@@ -112,16 +112,18 @@ class Executor:
         plan = clip.plan
         key = (plan, clip.program)
         if key not in self._bound:
+            # Those of later programs too: loading takes memory of its own, and should not stall a stream midway.
+            stages = plan.stages.items() if plan.job.geometry.own else ()
+            kernels = {name: self.backend.kernel(name, stage, plan.job.limits) for name, stage in stages}
             needs: dict[Home, int] = {"device": plan.pooled - plan.caches, "host": plan.parked}
             for home, nbytes in needs.items():
                 if len(self._arenas[home]) < nbytes:
                     self._resize(home, nbytes)
             schedule = plan.schedules[clip.program]
-            called = {step.step.stage for step in schedule if isinstance(step, Call)}
             binder = Binder(
                 dict(self._arenas),
                 self._arenas["device"][plan.activations : needs["device"]],
-                {name: self.backend.kernel(name, plan.stages[name], plan.job.limits) for name in called},
+                kernels,
                 self.backend.channels_last,
                 self.manifest.band_dim,
                 self.link,

@@ -1,5 +1,7 @@
 """ONNX Runtime, on the CPU or through CUDA, computing in the executor's own buffers."""
 
+import ctypes
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -71,6 +73,7 @@ class OnnxRuntime(Backend):
         if not self._kernels:
             self._renew_arena()
         session = self._session(stage)
+        _trim_heap()
         binding, options = session.io_binding(), self._ort.RunOptions()
         if self._cuda:
             options.add_run_config_entry("disable_synchronize_execution_providers", "1")
@@ -91,6 +94,13 @@ class OnnxRuntime(Backend):
         if self._kernels:
             super().release()
             self._renew_arena()
+            _trim_heap()
+
+
+def _trim_heap() -> None:
+    """Making a session copies its weights several times, and glibc would keep the freed copies."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _explained(what: str, error: Exception) -> Exception:
