@@ -95,6 +95,7 @@ def render(facts: dict[str, Any]) -> str:
             f"  arrangement      {part['arrangement']}",
             f"  predicted peak   {memory['device']} on each device, {memory['host']} pinned on the host",
             *(f"    {key:<13}  {memory[key]}" for key in ("weights", "caches", "activations", "frames")),
-            f"    scratch        {memory['scratch']}, of which attention needs {memory['attention']}",
+            f"    scratch        {memory['scratch']}"
+            + f", of which attention needs {memory['attention']}" * bool(part["memory"]["attention"]),
         ]
     return "\n".join(lines)

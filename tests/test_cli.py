@@ -16,11 +16,14 @@ from halovae.cli import main
 from halovae.demo import TOY
 from halovae.demo.scenes import scenes
 from halovae.media import read_clip, write_clip
-from halovae.validation.metrics import psnr
 
 
 def cli(*words):
     return main([str(word) for word in words])
+
+
+def psnr(result, reference):
+    return float(-10 * (result - reference).square().mean().log10())
 
 
 def frames_of(path):
@@ -45,7 +48,7 @@ def demo(tmp_path_factory):
 
 def test_the_demo_gives_a_recognisable_video_and_a_picture(demo):
     assert TOY.stat().st_size <= 3_000_000
-    assert psnr(frames_of(demo / "output.mp4")[1], frames_of(demo / "input.mp4")[1], peak=1) > 22
+    assert psnr(frames_of(demo / "output.mp4")[1], frames_of(demo / "input.mp4")[1]) > 22
     assert Image.open(demo / "demo.png").width > 1000
 
 
@@ -56,7 +59,7 @@ def test_a_clip_comes_back_at_its_own_length_size_and_rate(demo, tmp_path):
     assert cli("decode", demo / "bundle", tmp_path / "z.safetensors", "-o", tmp_path / "out.mp4", "--tiles", 2) == 0
     (before, source), (after, result) = frames_of(tmp_path / "in.mp4"), frames_of(tmp_path / "out.mp4")
     assert after == before and result.shape == (11, 45, 70, 3)
-    assert psnr(result[-1], source[-1], peak=1) > 20
+    assert psnr(result[-1], source[-1]) > 20
 
 
 def test_a_picture_matches_the_eager_model(model, bundle, tmp_path):

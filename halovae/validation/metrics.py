@@ -57,7 +57,3 @@ def measure(
         by_line=by_line,
         borders=list(borders),
     )
-
-
-def psnr(result: Tensor, reference: Tensor, peak: float = 2.0) -> float:
-    return float(10 * torch.log10(peak**2 / (result.double() - reference.double()).square().mean()))
