@@ -9,16 +9,9 @@ import torch.distributed as dist
 
 from halovae.engines import TENSORRT_MODULES
 from halovae.environment import describe_host
-from halovae.errors import BackendError
+from halovae.errors import EXTRAS, BackendError
 from halovae.runtime.backends.base import require
 from halovae.runtime.backends.trt import gpu_name
-
-_FEATURES = {
-    "export": ("onnx", "einops", "huggingface_hub"),
-    "build": ("polygraphy",),
-    "media": ("av", "PIL"),
-    "diffusers": ("diffusers",),
-}
 
 
 def examine() -> str:
@@ -35,8 +28,9 @@ def examine() -> str:
             state = f"no: {error}"
         lines.append(f"  {backend:<14}{state}")
     lines += ["", "extras"]
-    for extra, modules in _FEATURES.items():
-        missing = [module for module in modules if importlib.util.find_spec(module) is None]
+    absent = [module for module in EXTRAS if importlib.util.find_spec(module) is None]
+    for extra in dict.fromkeys(EXTRAS.values()):
+        missing = [module for module in absent if EXTRAS[module] == extra]
         state = f"no: {', '.join(missing)} missing; install halovae with its [{extra}] extra" if missing else "ready"
         lines.append(f"  {extra:<14}{state}")
     return "\n".join(lines)

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 # The extra of pyproject.toml that brings each optional package.
-_EXTRAS = {
+EXTRAS = {
     "onnx": "export",
     "einops": "export",
     "huggingface_hub": "export",
+    "polygraphy": "build",
     "av": "media",
     "PIL": "media",
-    "polygraphy": "build",
     "diffusers": "diffusers",
 }
 
@@ -62,8 +62,8 @@ def optional_dependencies() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name not in _EXTRAS:
+        if error.name not in EXTRAS:
             raise
         raise HalovaeError(
-            f"this needs the package {error.name}; install halovae with its [{_EXTRAS[error.name]}] extra"
+            f"this needs the package {error.name}; install halovae with its [{EXTRAS[error.name]}] extra"
         ) from error
