@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from halovae.models.base import Autoencoder
 from halovae.models.blocks import Style, ldm_decoder, ldm_encoder
-from halovae.models.checkpoint import OLD_ATTENTION_NAMES, Checkpoint
+from halovae.models.checkpoint import LDM_LEVEL_NAMES, OLD_ATTENTION_NAMES, QUANT_CONV_NAMES, Checkpoint
 from halovae.models.layers import Chain, Conv, GroupNorm, NearestUp
 from halovae.traits import LatentSpace, Traits
 
@@ -141,10 +141,7 @@ class AutoencoderKL(Autoencoder):
 
 
 _LDM_NAMES = (
-    (r"^encoder\.down\.", "encoder.down_blocks."),
-    (r"\.block\.", ".resnets."),
-    (r"\.(down|up)sample\.", r".\1samplers.0."),
-    (r"\.nin_shortcut\.", ".conv_shortcut."),
+    *LDM_LEVEL_NAMES,
     (r"\.mid\.block_(\d)\.", lambda match: f".mid_block.resnets.{int(match[1]) - 1}."),
     (r"\.attn_1\.([qkv])\.", r".attn_1.to_\1."),
     (r"\.attn_1\.proj_out\.", ".attn_1.to_out.0."),
@@ -155,6 +152,5 @@ _LDM_NAMES = (
 # FLUX.2's original file already has its quant convs inside the encoder and the decoder.
 _OWN_NAMES = (
     (r"^(\w+coder)\.(?!(post_)?quant_conv)", r"\1.body."),
-    (r"^quant_conv", "encoder.quant_conv"),
-    (r"^post_quant_conv", "decoder.post_quant_conv"),
+    *QUANT_CONV_NAMES,
 )

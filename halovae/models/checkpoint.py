@@ -19,6 +19,18 @@ OLD_ATTENTION_NAMES = (
     (r"\.value\.", ".to_v."),
     (r"\.proj_attn\.", ".to_out.0."),
 )
+# Levels as the latent-diffusion code named them.
+LDM_LEVEL_NAMES = (
+    (r"^encoder\.down\.", "encoder.down_blocks."),
+    (r"\.block\.", ".resnets."),
+    (r"\.(down|up)sample\.", r".\1samplers.0."),
+    (r"\.nin_shortcut\.", ".conv_shortcut."),
+)
+# Checkpoints keep these beside the encoder and the decoder; here they are inside.
+QUANT_CONV_NAMES = (
+    (r"^quant_conv", "encoder.quant_conv"),
+    (r"^post_quant_conv", "decoder.post_quant_conv"),
+)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from halovae.models.base import Autoencoder
 from halovae.models.blocks import Style, resnets
-from halovae.models.checkpoint import Checkpoint
+from halovae.models.checkpoint import LDM_LEVEL_NAMES, QUANT_CONV_NAMES, Checkpoint
 from halovae.models.layers import Causal, Chain, Conv, GroupNorm, State
 from halovae.models.ops import append_rows, rearrange, widen
 from halovae.models.rotary import Rotary, Table, tile_table
@@ -249,17 +249,13 @@ class MiniMaxH3(Autoencoder):
 
 
 _NAMES = (
-    (r"^encoder\.down\.", "encoder.down_blocks."),
-    (r"\.block\.", ".resnets."),
-    (r"\.downsample\.", ".downsamplers.0."),
-    (r"\.nin_shortcut\.", ".conv_shortcut."),
+    *LDM_LEVEL_NAMES,
     (r"\.x_embedder\.", ".proj_in."),
     (r"\.attn\.to_out\.(0\.)?", ".to_out."),
     (r"\.attn\.", "."),
     (r"\.ff\.(w1|net\.0\.proj)\.", ".ff_in."),
     (r"\.ff\.(w2|net\.2)\.", ".ff_out."),
-    (r"^quant_conv", "encoder.quant_conv"),
-    (r"^post_quant_conv", "decoder.post_quant_conv"),
+    *QUANT_CONV_NAMES,
 )
 
 

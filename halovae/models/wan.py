@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from halovae.models.base import Autoencoder
 from halovae.models.blocks import Mid, Style, resnets
-from halovae.models.checkpoint import Checkpoint
+from halovae.models.checkpoint import QUANT_CONV_NAMES, Checkpoint
 from halovae.models.layers import Causal, Chain, Conv, NearestUp, PixelNorm, State
 from halovae.models.ops import average, rearrange, repeat
 from halovae.traits import LatentSpace, Traits
@@ -254,8 +254,7 @@ _DIFFUSERS_NAMES = (
     (r"\.time_conv\.", ".time_conv.conv."),
     (r"attentions\.0\.norm\.", "attentions.0.group_norm."),
     (r"attentions\.0\.proj\.", "attentions.0.to_out.0."),
-    (r"^quant_conv", "encoder.quant_conv"),
-    (r"^post_quant_conv", "decoder.post_quant_conv"),
+    *QUANT_CONV_NAMES,
 )
 
 
