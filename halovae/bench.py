@@ -74,7 +74,7 @@ def measure(
     with load(bundle, **options) as vae:
         traits = vae._manifest.traits
         size = size or ((720, 1280) if vae.device.type == "cuda" else (128, 128))
-        rows, columns = (-(-side // traits.stride) for side in size)
+        rows, columns = traits.latent_size(size)
         latents = traits.latent_frames(frames or (17 if traits.time_stride else 1))
         parts = {part: _measure_part(vae, part, latents, rows, columns) for part in vae._manifest.parts}
     if vae._link.rank != 0:
@@ -116,7 +116,7 @@ def _measure_part(vae: VAE, part: PartName, latents: int, rows: int, columns: in
         spent[kind][title or ""] += seconds(step, vae.device)  # type: ignore[assignment]
         if isinstance(instruction, Call):
             stage, geometry = clip.plan.stages[instruction.step.stage], clip.plan.job.geometry
-            sizes = vae._manifest.sizes(len(instruction.lines), geometry.across, geometry.full, geometry.batch)
+            sizes = geometry.sizes(vae._manifest, len(instruction.lines))
             flops += 2 * (evaluate(stage.conv_multiplications, sizes) + evaluate(stage.matmul_multiplications, sizes))
 
     executor.observer = observe

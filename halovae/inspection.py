@@ -5,7 +5,7 @@ from typing import Any
 
 from halovae.bundle import Bundle
 from halovae.engines import TENSORRT_MODULES, read_builds
-from halovae.manifest import Exchange, Manifest, Run, evaluate
+from halovae.manifest import Exchange, Run, evaluate
 from halovae.runtime.instructions import Send
 from halovae.runtime.planner import Plan
 from halovae.runtime.strategies import plan_for
@@ -40,23 +40,16 @@ def describe(
         "size": size,
         "gpus": gpus,
         "parts": {
-            part: _part(manifest, plan_for(manifest, part, size, gpus, tiles, memory, strategy))
-            for part in manifest.parts
+            part: _part(plan_for(manifest, part, size, gpus, tiles, memory, strategy)) for part in manifest.parts
         },
     }
 
 
-def multiplications(plan: Plan, program: int, kind: str) -> int:
-    """Of one chunk of the whole frame, or of one batch of jobs, in convolutions ("conv") or matrix products."""
-    geometry = plan.job.geometry
-    sizes = plan.manifest.sizes(geometry.full, geometry.across, geometry.full, geometry.batch)
-    stages = [plan.stages[step.stage] for step in plan.programs[program].steps if isinstance(step, Run)]
-    return sum(evaluate(getattr(stage, f"{kind}_multiplications"), sizes) for stage in stages)
-
-
-def _part(manifest: Manifest, plan: Plan) -> dict[str, Any]:
+def _part(plan: Plan) -> dict[str, Any]:
+    """Multiplications are those of one chunk of the whole frame, or of one batch of jobs."""
     geometry, program = plan.job.geometry, plan.programs[-1]
-    sizes = manifest.sizes(geometry.full, geometry.across, geometry.full, geometry.batch)
+    sizes = geometry.sizes(plan.manifest, geometry.full)
+    stages = [plan.stages[step.stage] for step in program.steps if isinstance(step, Run)]
     exchanges = sum(isinstance(step, Exchange) for step in program.steps)
     sends = [step for step in plan.schedules[-1] if isinstance(step, Send)]
     return {
@@ -64,8 +57,8 @@ def _part(manifest: Manifest, plan: Plan) -> dict[str, Any]:
         "stages": len(plan.stages),
         "chunk_frames": program.frames,
         "conv_multiplications_before": evaluate(plan.part.plain_multiplications, sizes),
-        "conv_multiplications": multiplications(plan, -1, "conv"),
-        "matmul_multiplications": multiplications(plan, -1, "matmul"),
+        "conv_multiplications": sum(evaluate(stage.conv_multiplications, sizes) for stage in stages),
+        "matmul_multiplications": sum(evaluate(stage.matmul_multiplications, sizes) for stage in stages),
         "exchanges": exchanges,
         "rounds": exchanges + 2,  # with the agreement, and the gathering of the result
         "bytes_sent": sum(buffer.nbytes for send in sends for _, buffer in send.sends),

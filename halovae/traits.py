@@ -68,6 +68,10 @@ class Traits(Struct, frozen=True):
         """Rows into and out of a part, per latent row."""
         return (self.stride, 1) if part == "encoder" else (1, self.stride)
 
+    def latent_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The fewest latent rows and columns that decode to at least `size` pixels."""
+        return -(-size[0] // self.stride), -(-size[1] // self.stride)
+
     def latent_frames(self, frames: int) -> int:
         """The fewest latent frames that decode to at least `frames` frames."""
         if frames == 1 or self.time_stride is None:

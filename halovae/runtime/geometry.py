@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
+from halovae.manifest import Manifest, Sizes
+
 
 def divide(lines: range, parts: int) -> list[range]:
     """At most `parts` runs, none empty, as even as they can be."""
@@ -31,3 +33,7 @@ class Geometry:
     @property
     def own(self) -> range:
         return self.share(self.rank)
+
+    def sizes(self, manifest: Manifest, lines: int) -> Sizes:
+        """The values of the manifest's symbols for a band of `lines`."""
+        return manifest.sizes(lines, self.across, self.full, self.batch)

@@ -100,7 +100,7 @@ class Plan:
     def frames(self) -> int:
         """A chunk of input, and of output three: the band, the gathered frames, and the chunk before."""
         geometry, program = self.job.geometry, self.programs[-1]
-        sizes = self.manifest.sizes(geometry.full, geometry.across, geometry.full, geometry.batch)
+        sizes = geometry.sizes(self.manifest, geometry.full)
         counts = [math.prod(program.tensors[name].resolve(sizes)) for name in (program.input, program.output)]
         return (counts[0] + 3 * counts[1]) * ITEM_BYTES[self.manifest.dtype] * self.job.streams
 
@@ -138,8 +138,7 @@ def stages_of(manifest: Manifest, job: Job) -> dict[str, Stage]:
 
 
 def _greatest(manifest: Manifest, job: Job, sizes: tuple[Size, ...], lines: int) -> int:
-    geometry = job.geometry
-    symbols = manifest.sizes(lines, geometry.across, geometry.full, geometry.batch)
+    symbols = job.geometry.sizes(manifest, lines)
     return max(evaluate(size, symbols) for size in sizes)
 
 

@@ -42,11 +42,7 @@ class _Unroller:
         self.part, self.program, self.geometry, self.arrangement = part, program, geometry, arrangement
         self.dim = manifest.band_dim
         self.bands = divide(geometry.own, arrangement.tiles)
-        self.shape = cache(
-            lambda name, lines: program.tensors[name].resolve(
-                manifest.sizes(lines, geometry.across, geometry.full, geometry.batch)
-            )
-        )
+        self.shape = cache(lambda name, lines: program.tensors[name].resolve(geometry.sizes(manifest, lines)))
         self.instructions: list[Instruction] = []
         self.held: dict[tuple[str, range], Buffer] = {}
         self.caches = {

@@ -67,7 +67,7 @@ def plan_for(
     """
     check_strategy(manifest, strategy, tiles or 1, ranks)
     traits, planner = manifest.traits, Planner(manifest)
-    rows, columns = (-(-side // traits.stride) for side in size)
+    rows, columns = traits.latent_size(size)
     check_size(manifest, part, rows * traits.stride, columns * traits.stride)
     make_grid = _grid(traits, strategy, ranks * (tiles or 1))
     if make_grid is None:

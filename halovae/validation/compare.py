@@ -152,7 +152,7 @@ def _pixels(
         raise InputError(f"`frames` must be at least 1, found {frames}")
     if path is None:
         size = size or ((traits.windows.tile + 32, 96) if traits.windows else (128, 96))
-        shape = (1, traits.pixel_channels[0], frames, *(-(-side // traits.stride) * traits.stride for side in size))
+        shape = (1, traits.pixel_channels[0], frames, *(lines * traits.stride for lines in traits.latent_size(size)))
         pixels = torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
     else:
         from halovae.clips import to_pixels
