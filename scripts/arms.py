@@ -41,7 +41,12 @@ class Case:
         return _seeded(self.model)
 
     def bundle(self, off: str = "") -> Path:
-        return self.folder / f"{self.model}-{self.part}-{self.dtype}-{off}"
+        """Exported on first use. `off` is rewrites joined by +, or "all"."""
+        path = self.folder / f"{self.model}-{self.part}-{self.dtype}-{off}"
+        if not path.exists():
+            switches = dict.fromkeys(REWRITES if off == "all" else filter(None, off.split("+")), False)
+            halovae.export(self.models()[0], path, dtype=self.dtype, parts=[self.part], rewrites=switches)
+        return path
 
     def input(self) -> Tensor:
         return self.place(seeded_input(self.models()[0], self.part, self.frames, self.size))
@@ -171,11 +176,8 @@ def distvae(case: Case, group: Any = None) -> Run:
 
 
 def ours(case: Case, off: str = "", ranks: int = 0, group: Any = None, **options: Any) -> Run:
-    """`off` is rewrites joined by +. With `ranks`, each rank is a process of one thread."""
+    """With `ranks`, each rank is a process of one thread."""
     bundle = case.bundle(off)
-    if not bundle.exists():
-        switches = dict.fromkeys(REWRITES if off == "all" else filter(None, off.split("+")), False)
-        halovae.export(case.models()[0], bundle, dtype=case.dtype, parts=[case.part], rewrites=switches)
     if options.get("backend", "").startswith("tensorrt") and group is None:
         halovae.build(
             bundle, backend=options["backend"], max_size=case.size, gpus=ranks or 1, tiles=options.get("tiles")

@@ -45,12 +45,6 @@ def fresh(function: Callable[..., Any], *args: Any) -> Any:
         return pool.apply(function, args)
 
 
-def exported(case: Case) -> Path:
-    if not (bundle := case.bundle()).exists():
-        halovae.export(case.models()[0], bundle, dtype=case.dtype, parts=[case.part])
-    return bundle
-
-
 def run_ours(bundle: Path, part: PartName, frames: int, size: tuple[int, int], tiles: int) -> dict[str, int]:
     with peak_memory(CPU) as growth, halovae.load(bundle, backend="onnxruntime", device="cpu", tiles=tiles) as vae:
         vae.warmup(size, frames=frames)
@@ -70,9 +64,8 @@ def run_eager(case: Case) -> int:
 def planner(folder: Path) -> None:
     print("| Case | Tiles | Pool, MiB | Predicted | Process, MiB | Predicted | Ratio |\n|---|---|---|---|---|---|---|")
     for model, part, frames, size, tiles in PLANNER_CASES:
-        m = fresh(
-            run_ours, exported(Case(model, part, frames, size, "cpu", "float32", folder)), part, frames, size, tiles
-        )
+        bundle = Case(model, part, frames, size, "cpu", "float32", folder).bundle()
+        m = fresh(run_ours, bundle, part, frames, size, tiles)
         figures = " | ".join(f"{m[key] / MIB:.0f}" for key in ("pool", "pooled", "growth", "device"))
         print(
             f"| {model} {part} {frames}x{size[0]}x{size[1]} | {tiles} | {figures} | {m['growth'] / m['device']:.2f} |",
@@ -83,7 +76,7 @@ def planner(folder: Path) -> None:
 def against_eager(folder: Path) -> None:
     for model in ("seedvr2", "wan2.1"):
         case = Case(model, "decoder", 17, (256, 256), "cpu", "float32", folder)
-        theirs, m = fresh(run_eager, case), fresh(run_ours, exported(case), "decoder", case.frames, case.size, 8)
+        theirs, m = fresh(run_eager, case), fresh(run_ours, case.bundle(), "decoder", case.frames, case.size, 8)
         ours = m["growth"] - m["weights"]
         parts = f"caches {m['caches'] / MIB:.0f}, activations {(m['pool'] - m['caches']) / MIB:.0f}"
         print(

@@ -2,12 +2,13 @@
 
 import statistics
 import tempfile
-import time
+from functools import partial
 from unittest import mock
 
 import torch
 
 import halovae
+from halovae.bench import seconds
 from halovae.demo import TOY
 from halovae.runtime.backends.ort import OnnxRuntime
 
@@ -21,9 +22,5 @@ if __name__ == "__main__":
             with halovae.load(folder, backend="onnxruntime", device="cpu", tiles=tiles) as vae:
                 with mock.patch("torch.empty", torch.zeros):  # no stage writes, so buffers must start finite
                     vae.decode(latents)
-                times = []
-                for _ in range(5):
-                    started = time.perf_counter()
-                    vae.decode(latents)
-                    times.append(time.perf_counter() - started)
+                times = [seconds(partial(vae.decode, latents), vae.device) for _ in range(5)]
             print(f"{tiles} tiles: {1000 * statistics.median(times) / CHUNKS / tiles:.2f} ms per band and chunk")
