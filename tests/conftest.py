@@ -60,3 +60,9 @@ def family_bundle(tmp_path_factory):
         return halovae.export(folder / "vae", folder / "bundle", dtype=dtype, **options)
 
     return export
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The double of TensorRT's runtime, in place of the real one."""
+    return pytest.importorskip("trt_double").install(monkeypatch)

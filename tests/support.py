@@ -25,6 +25,16 @@ def noise(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
+class Trap:
+    """Creates `path` if it is ever unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
 def run_part(vae, part, x):
     result = vae.decode(x) if part == "decoder" else vae.encode(x)
     return result if part == "decoder" or result is None else result.moments

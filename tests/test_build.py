@@ -38,11 +38,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*Timing cache operations are no
 
 
 @pytest.fixture
-def gpu(monkeypatch):
-    return trt_double.install(monkeypatch)
-
-
-@pytest.fixture
 def copy(exported, tmp_path):
     return lambda **options: shutil.copytree(exported(**options), tmp_path / "bundle")
 

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from support import TINY
+from support import TINY, Trap
 
 import halovae
 from halovae.errors import CheckpointError
@@ -75,14 +75,6 @@ def test_a_hub_id_is_recorded_so_that_validate_finds_it(tmp_path, monkeypatch):
     bundle = halovae.export("someone/SeedVR2", tmp_path / "bundle", dtype="float32", parts=["encoder"], whole=True)
     assert halovae.validate(bundle, size=(16, 16), frames=1).passed
     assert asked == [("someone/SeedVR2", None), ("someone/SeedVR2", "c0ffee")]
-
-
-class Trap:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return open, (str(self.path), "w")
 
 
 @pytest.mark.parametrize("name", ["vae.pth", "vae.ckpt"])

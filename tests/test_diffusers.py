@@ -16,6 +16,10 @@ NO_TEXT = {"tokenizer": None, "text_encoder": None}
 NO_TEXT_2 = {**NO_TEXT, "tokenizer_2": None, "text_encoder_2": None}
 
 
+def flow_parts(transformer, text=NO_TEXT):
+    return {**text, "transformer": transformer, "scheduler": diffusers.FlowMatchEulerDiscreteScheduler()}
+
+
 def wan(kind, channels, **call):
     transformer = diffusers.WanTransformer3DModel(
         num_attention_heads=2,
@@ -27,8 +31,11 @@ def wan(kind, channels, **call):
         ffn_dim=16,
         num_layers=1,
     )
-    parts = {**NO_TEXT, "transformer": transformer, "scheduler": diffusers.FlowMatchEulerDiscreteScheduler()}
-    return kind, parts, {"prompt_embeds": noise(1, 4, 8), "guidance_scale": 1, "num_frames": 9, **call}
+    return (
+        kind,
+        flow_parts(transformer),
+        {"prompt_embeds": noise(1, 4, 8), "guidance_scale": 1, "num_frames": 9, **call},
+    )
 
 
 def qwen_image():
@@ -41,13 +48,12 @@ def qwen_image():
         joint_attention_dim=8,
         axes_dims_rope=(8, 4, 4),
     )
-    parts = {**NO_TEXT, "transformer": transformer, "scheduler": diffusers.FlowMatchEulerDiscreteScheduler()}
     call = {
         "prompt_embeds": noise(1, 4, 8),
         "prompt_embeds_mask": torch.ones(1, 4, dtype=torch.long),
         "true_cfg_scale": 1,
     }
-    return diffusers.QwenImagePipeline, parts, call
+    return diffusers.QwenImagePipeline, flow_parts(transformer), call
 
 
 def sdxl():
@@ -80,9 +86,8 @@ def flux_image_to_image():
         pooled_projection_dim=8,
         axes_dims_rope=(4, 4, 8),
     )
-    parts = {**NO_TEXT_2, "transformer": transformer, "scheduler": diffusers.FlowMatchEulerDiscreteScheduler()}
     call = {"prompt_embeds": noise(1, 4, 8), "pooled_prompt_embeds": noise(1, 8), "image": PICTURE, "strength": 0.5}
-    return diffusers.FluxImg2ImgPipeline, parts, call
+    return diffusers.FluxImg2ImgPipeline, flow_parts(transformer, NO_TEXT_2), call
 
 
 PIPELINES = {

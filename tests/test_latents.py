@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import DATA, error, noise, shared_vae
-from test_checkpoints import Trap
+from support import DATA, Trap, error, noise, shared_vae
 
 import halovae
 from halovae.background import read_ahead, write_behind

@@ -28,11 +28,6 @@ LATENTS = noise(1, 4, 1, 3, 2)
 
 
 @pytest.fixture
-def gpu(monkeypatch):
-    return trt_double.install(monkeypatch)
-
-
-@pytest.fixture
 def small(gpu, exported, tmp_path):
     """A bundle of few stages, with no engines yet."""
     return shutil.copytree(exported(whole=True, parts=("decoder",)), tmp_path / "a bundle")
