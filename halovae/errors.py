@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 # The extra of pyproject.toml that brings each optional package.
 EXTRAS = {
-    "onnx": "export",
+    "onnx_ir": "export",
     "einops": "export",
     "huggingface_hub": "export",
     "polygraphy": "build",
@@ -51,7 +51,7 @@ class RankError(HalovaeError):
     """Another rank failed, disagreed or did not answer."""
 
 
-def brief(error: Exception) -> str:
+def brief(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:160]
 

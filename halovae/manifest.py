@@ -16,11 +16,12 @@ from msgspec import Struct
 
 from halovae.traits import Padding, PartName, Traits
 
-FORMAT = 1
+FORMAT = 2
 
 Size: TypeAlias = int | str
 Sizes: TypeAlias = Mapping[str, int]
 Axis: TypeAlias = Literal["height", "width"]
+Layout: TypeAlias = Literal["planar", "channels-last"]
 
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
@@ -145,6 +146,7 @@ class Manifest(Struct, frozen=True):
     parts: dict[PartName, Part]
     released: dict[str, int]  # latent channels of every known VAE, to tell whose latents a wrong input holds
     files: dict[str, str]  # path to SHA-256
+    layout: Layout | None = None  # of the memory that the graphs are written for; format 1 does not state it
 
     def sizes(self, lines: int, across: int, full: int, batch: int = 1) -> dict[str, int]:
         """The symbols' values for a band of `lines` out of `full`, `across` long."""

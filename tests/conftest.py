@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 import torch
@@ -7,6 +8,9 @@ from support import TINY, Ranks
 
 import halovae
 from halovae.models import load_model
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

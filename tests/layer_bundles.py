@@ -1,5 +1,6 @@
 """A few layers as a bundle of their own, in float64 if need be, so that one lowering can be tested alone."""
 
+import torch
 from msgspec import Struct
 
 import halovae
@@ -27,6 +28,7 @@ def layer_vae(
     rewrites=(),
     dtype="float64",
     axis="height",
+    layout=None,
 ):
     """`make()` as the `part` of a model, and the bundle of it. `channels` is (in, out)."""
 
@@ -44,7 +46,8 @@ def layer_vae(
 
     model = Probe(Nothing()).double().seed()
     folder.mkdir(exist_ok=True)
-    write_bundle(model, folder, dtype, [part], list(rewrites), axis, False, Origin(""), {})
+    layout = layout or ("planar" if dtype in ("float32", "float64") else "channels-last")
+    write_bundle(model, WeightStore(folder), dtype, layout, [part], list(rewrites), axis, False, Origin(""), {})
     return model, folder
 
 
@@ -59,4 +62,5 @@ class _Nowhere(WeightStore):
 
 def hollow_decoder(model, dtype):
     """The exported decoder of a full-size model on the meta device: its plan and its counts, with no files."""
-    return export_part(model, "decoder", _Nowhere(None), dtype, frozenset(REWRITES), "height", False)
+    layout = "planar" if dtype == torch.float32 else "channels-last"
+    return export_part(model, "decoder", _Nowhere(None), dtype, layout, frozenset(REWRITES), "height", False)

@@ -51,7 +51,7 @@ def guarded(command: Callable[[], int], level: int = logging.INFO) -> int:
         if not leads and _interrupted_within(seconds=5):
             return _INTERRUPTED
         print(f"halovae: error: {' '.join(str(error).split())}", file=sys.stderr)
-        return _EXIT_CODES.get(type(error), _BAD_INPUT)
+        return next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), _BAD_INPUT)
     except KeyboardInterrupt:
         return _INTERRUPTED
     finally:

@@ -1,50 +1,41 @@
-"""Attention as MatMul, Softmax, MatMul: TensorRT has no fused kernel for heads this wide."""
+"""Lowers attention within frames. Its projections are 1x1 convolutions, so that nothing changes its layout."""
+
+from typing import TypeAlias
 
 from torch import Tensor, nn
 
+from halovae.bundle import operators
 from halovae.exporters.graph import Graph, Value
+from halovae.exporters.ir.fused import emit_fused
+from halovae.exporters.residuals import add_clips
 from halovae.exporters.tracer import Traced, Tracer
 from halovae.models.layers import FrameAttention
 
-
-def attend(graph: Graph, queries: Value, keys: Value, values: Value) -> Value:
-    """Over (..., tokens, width). The queries are already scaled."""
-    rank = len(keys.shape)
-    scores = graph.matmul(queries, graph.transpose(keys, *range(rank - 2), rank - 1, rank - 2))
-    weights = graph.unary("Softmax", graph.cast(scores, graph.wide), axis=-1)
-    return graph.matmul(graph.cast(weights, graph.dtype), values)
+Affine: TypeAlias = tuple[Tensor, Tensor]  # a weight and a bias
 
 
-def affine(layer: nn.Module, scale: float = 1.0) -> tuple[Tensor, Tensor]:
+def affine(layer: nn.Module, scale: float = 1.0) -> Affine:
     assert isinstance(layer, nn.Linear)
     return layer.weight.double() * scale, layer.bias.double() * scale
 
 
-def attend_frames(
-    graph: Graph, x: Value, keys: Value, values: Value, to_query: tuple[Tensor, Tensor], to_out: tuple[Tensor, Tensor]
-) -> Value:
+def attend(graph: Graph, x: Value, keys: Value, values: Value | None, to_query: Affine, to_out: Affine) -> Value:
     """Attention of a band's pixels `x` on whole frames of keys and values, all (frames, C, rows, columns)."""
-
-    def tokens(pixels: Value) -> Value:
-        count, channels, rows, columns = pixels.shape
-        return graph.reshape(graph.transpose(pixels, 0, 2, 3, 1), (count, rows * columns, channels))
-
-    key_tokens = tokens(keys)
-    value_tokens = key_tokens if values is keys else tokens(values)
-    mixed = graph.linear(attend(graph, graph.linear(tokens(x), *to_query), key_tokens, value_tokens), *to_out)
-    return graph.transpose(graph.reshape(mixed, (x.shape[0], *x.shape[2:], x.shape[1])), 0, 3, 1, 2)
+    queries = _project(graph, x, to_query)
+    mixed = emit_fused(graph, operators.FrameAttention(), queries=queries, keys=keys, values=values)["y"]
+    return _project(graph, mixed, to_out)
 
 
 def lower_frame_attention(tracer: Tracer, layer: FrameAttention, x: Traced) -> Traced:
     """Queries stay in their band. The stage is sliced, which bounds its score matrix."""
     graph, raw = tracer.graph, tracer.settle(x)
     normal = tracer.settle(layer.group_norm(tracer.clip(raw)))
-    keys, values = (
-        tracer.gathered(graph.conv(normal, weight[:, :, None, None], bias, 1, [0] * 4))
-        for weight, bias in (affine(layer.to_k), affine(layer.to_v))
-    )
+    keys, values = (tracer.gathered(_project(graph, normal, affine(to))) for to in (layer.to_k, layer.to_v))
     with tracer.sliced():
-        mixed = attend_frames(
-            graph, normal, keys, values, affine(layer.to_q, x.shape[1] ** -0.5), affine(layer.to_out[0])
-        )
-        return tracer.clip(graph.binary("Add", raw, mixed))
+        mixed = attend(graph, normal, keys, values, affine(layer.to_q, x.shape[1] ** -0.5), affine(layer.to_out[0]))
+    return tracer.clip(add_clips(graph, raw, mixed))
+
+
+def _project(graph: Graph, x: Value, projection: Affine) -> Value:
+    weight, bias = projection
+    return graph.conv(x, weight[:, :, None, None], bias, 1, [0, 0, 0, 0])

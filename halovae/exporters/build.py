@@ -9,14 +9,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from filelock import FileLock, Timeout
 
 from halovae.bundle import Bundle, digest, write_record
+from halovae.bundle.graphs import read_inlined
 from halovae.engines import ENGINES, TENSORRT_MODULES, Build, Engine, Limits
 from halovae.errors import BackendError, InputError, optional_dependencies
 from halovae.files import sha256, write_atomically, writing
-from halovae.manifest import FORMAT, Manifest, Part, Stage
+from halovae.manifest import Manifest, Part, Stage
 from halovae.progress import progress
 from halovae.runtime.backends.base import require
 from halovae.runtime.backends.trt import gpu_name, logger_for, ports, tensor_format
@@ -68,7 +70,7 @@ def build(
                 advance(1)
         version, gpu = builder.version, builder.gpu
         name = f"{max_size[0]}x{max_size[1]}-{gpus}gpu-{strategy}-{digest([version, gpu])[:8]}.json"
-        record = Build(FORMAT, backend, version, gpu, max_size, gpus, tiles, budget, strategy, limits, engines)
+        record = Build(manifest.format, backend, version, gpu, max_size, gpus, tiles, budget, strategy, limits, engines)
         write_record(builder.folder / name, record)
 
 
@@ -146,12 +148,21 @@ class _Builder:
         errors = logger_for(self.trt).errors
         errors.clear()
         try:
-            parsed = polygraphy.network_from_onnx_path(str(self.bundle.graph(stage)), strongly_typed=True)
-            network, specs = parsed[1], ports(stage)
+            builder, network = polygraphy.create_network(strongly_typed=True)
+            parser, path, specs = (
+                self.trt.OnnxParser(network, logger_for(self.trt)),
+                self.bundle.graph(stage),
+                ports(stage),
+            )
+            # TensorRT would inline the functions itself, but warn of the names that they repeat.
+            if not parser.parse(ir.to_proto(read_inlined(path)).SerializeToString(), str(path)):
+                raise PolygraphyException("; ".join(str(parser.get_error(i)) for i in range(parser.num_errors)))
             tensors = [network.get_input(index) for index in range(network.num_inputs)]
             for tensor in tensors + [network.get_output(index) for index in range(network.num_outputs)]:
                 tensor.allowed_formats = 1 << int(tensor_format(self.trt, specs[tensor.name]))
-            return bytes(polygraphy.engine_bytes_from_network(parsed, config, save_timing_cache=timings))
+            return bytes(
+                polygraphy.engine_bytes_from_network((builder, network, parser), config, save_timing_cache=timings)
+            )
         except PolygraphyException as error:
             reason = "; ".join(dict.fromkeys(errors)) or " ".join(str(error).split())
             raise BackendError(f"{self.backend} could not build {stage.title}: {reason}") from error

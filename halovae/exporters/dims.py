@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import sympy
 
-from halovae.manifest import Size
+from halovae.manifest import Size, evaluate
 
 Dim: TypeAlias = Any  # an int, or an expanded sympy polynomial
 Shape: TypeAlias = tuple[Dim, ...]
@@ -52,6 +52,11 @@ def as_size(size: Dim) -> Size:
         symbols = [str(s) for s, power in zip((ROWS, COLUMNS, FULL, BATCH), powers, strict=True) for _ in range(power)]
         spelled.append("*".join(symbols if factor == 1 and symbols else [str(factor), *symbols]))
     return " + ".join(spelled)
+
+
+def from_size(size: Size) -> Dim:
+    """The inverse of `as_size`."""
+    return dim(evaluate(size, {str(symbol): symbol for symbol in (ROWS, COLUMNS, FULL, BATCH)}))
 
 
 def maxima(sizes: Iterable[Dim]) -> tuple[Size, ...]:

@@ -16,7 +16,7 @@ from halovae.exporters.lowering import REWRITES
 from halovae.exporters.programs import export_part
 from halovae.exporters.weights import GRAPHS, WeightStore
 from halovae.files import atomic_folder
-from halovae.manifest import FORMAT, Axis, Manifest, Origin
+from halovae.manifest import FORMAT, Axis, Layout, Manifest, Origin
 from halovae.models.base import Autoencoder
 from halovae.models.loading import families, from_checkpoint
 from halovae.models.readers import Source, read_checkpoint
@@ -66,16 +66,17 @@ def export(
     log.info("exporting %s in %s, with rewrites: %s", model.traits.title, name, ", ".join(chosen) or "none")
     with atomic_folder(out) as folder:
         wanted = [part for part in PARTS if part in parts]
-        write_bundle(
-            model, folder, name, wanted, chosen, "width" if axis == "width" else "height", whole, origin, stated
-        )
+        layout: Layout = "planar" if name == "float32" else "channels-last"  # a CPU's, or a GPU's
+        banded_axis: Axis = "width" if axis == "width" else "height"
+        write_bundle(model, WeightStore(folder), name, layout, wanted, chosen, banded_axis, whole, origin, stated)
     return out
 
 
 def write_bundle(
     model: Autoencoder,
-    folder: Path,
+    store: WeightStore,
     dtype: str,
+    layout: Layout,
     parts: list[PartName],
     rewrites: list[str],
     axis: Axis,
@@ -83,11 +84,14 @@ def write_bundle(
     origin: Origin,
     stated: Mapping[str, Any],
 ) -> None:
-    store = WeightStore(folder)
+    folder = store.root
+    assert folder is not None
     exported = {}
     with progress("export", len(parts), "parts") as advance:
         for part in parts:
-            exported[part] = export_part(model, part, store, getattr(torch, dtype), frozenset(rewrites), axis, whole)
+            exported[part] = export_part(
+                model, part, store, getattr(torch, dtype), layout, frozenset(rewrites), axis, whole
+            )
             advance(1)
     used = {name for part in exported.values() for s in part.stages.values() for name in (s.graph, *s.weights)}
     for name in store.files.keys() - used:
@@ -105,6 +109,7 @@ def write_bundle(
         exported,
         released={title: count for kind in families().values() for title, count in kind.released.items()},
         files={name: store.files[name] for name in sorted(used)},
+        layout=layout,
     )
     write_record(folder / MANIFEST, manifest)
 

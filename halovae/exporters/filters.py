@@ -1,4 +1,4 @@
-"""The plain way to run a filter over frames as 2D convolutions, which the rewrites improve on."""
+"""A filter over frames as a Prologue, 2D convolutions and an Epilogue; and the plain way, which rewrites improve on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,60 +6,114 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from halovae.exporters.graph import Value
-from halovae.exporters.tracer import Traced, Tracer
+from halovae.bundle.operators import Epilogue
+from halovae.exporters.graph import Graph, Value
+from halovae.exporters.ir.arithmetic import as_matrix, identity
+from halovae.exporters.ir.fused import emit_fused
+from halovae.exporters.tracer import NOTHING, Traced
 
 
 @dataclass(frozen=True)
 class Filter:
     weight: Tensor  # float64 (outputs, inputs, taps, rows, columns)
-    bias: Tensor | None
+    bias: Tensor
     pads: Sequence[int]  # zeros at the top, left, bottom and right
     stride: tuple[int, int] = (1, 1)  # time, space
     zero_history: bool = False  # before a clip come zeros, not copies of its first frame
+    shuffle: bool = False  # the outputs are the four phases of an upsampled result, and share the bias
 
     @property
     def taps(self) -> int:
         return self.weight.shape[2]
 
 
-def window(tracer: Tracer, x: Value, past: Traced | None, padding: tuple[int, int], zeros: bool) -> Value:
-    """The frames of `x` after their history, or between `padding` frames at the start of a clip."""
-    graph, count = tracer.graph, tracer.count(x)
-    if past is not None:
-        return graph.concat([tracer.settle(past), x], 0)
-    ends = [tracer.frames(x, 0, 1), tracer.frames(x, count - 1, count)]
-    if zeros:
-        ends = [zeros_like(tracer, ends[0])] * 2
-    return graph.concat([ends[0]] * padding[0] + [x] + [ends[1]] * padding[1], 0)
+@dataclass(frozen=True)
+class Site:
+    """A filter where a model applies it. Its sources are the frames of `past`, and then those of `x`."""
+
+    filter: Filter
+    x: Traced  # with its halo and padding pending
+    past: Traced | None = None
+    padding: tuple[int, int] = (0, 0)  # frames before and after a clip, if there is no past
+    memory: int = 0  # frames that the next chunk needs
+
+    @property
+    def graph(self) -> Graph:
+        return self.x.tracer.graph
+
+    @property
+    def sources(self) -> Tensor:
+        """A row for each source, which selects it."""
+        count = self.x.shape[2] + (0 if self.past is None else self.past.shape[2])
+        return torch.eye(count, dtype=torch.float64)
+
+    @property
+    def window(self) -> Tensor:
+        """A row for each frame that the filter slides over: it selects a source, or is all zeros."""
+        sources = self.sources
+        if self.past is not None:
+            return sources
+        gain = 0 if self.filter.zero_history else 1
+        before, after = self.padding
+        return torch.cat([gain * sources[:1].repeat(before, 1), sources, gain * sources[-1:].repeat(after, 1)])
 
 
-def zeros_like(tracer: Tracer, x: Value) -> Value:
-    zero = tracer.graph.constant(torch.zeros(1), x.dtype)
-    return tracer.graph.emit("Expand", [zero, tracer.graph.ints(x.shape)], x.shape)
+@dataclass(frozen=True)
+class Product:
+    """One 2D convolution. Its operand has, for each frame, several mixes of the sources side by side in channels."""
+
+    reads: Tensor  # (frames, taps, sources)
+    weight: Tensor  # (outputs, taps * inputs / groups, rows, columns)
+    groups: int = 1
 
 
-def last_frames(tracer: Tracer, x: Value, frames: Value, count: int) -> Traced | None:
-    """The next chunk's history: the end of the window `frames`, taken from its last part `x` where that is enough."""
-    source = x if tracer.count(x) >= count else frames
-    total = tracer.count(source)
-    return tracer.clip(tracer.frames(source, total - count, total)) if count else None
+def sliding(weight: Tensor, window: Tensor, step: int = 1) -> Product:
+    """A filter (outputs, inputs, taps, rows, columns) over the frames of a window, as one convolution."""
+    return Product(window.unfold(0, weight.shape[2], step).transpose(1, 2), weight.transpose(1, 2).flatten(1, 2))
 
 
-def direct(tracer: Tracer, frames: Value, kernel: Filter) -> Value:
-    """One convolution, with the frames that each output reads side by side in its channels."""
-    graph, step = tracer.graph, kernel.stride[0]
-    outputs = (tracer.count(frames) - kernel.taps) // step + 1
-    if outputs == 1 and tracer.options.batch == 1 and graph.dtype == graph.wide:
-        # In planar memory this is free; the half types run channels last, where it is not.
-        stacked = graph.reshape(
-            tracer.frames(frames, 0, kernel.taps), (1, kernel.taps * frames.shape[1], *frames.shape[2:])
-        )
-    elif step == 1:
-        stacked = graph.concat([tracer.frames(frames, tap, tap + outputs) for tap in range(kernel.taps)], 1)
-    else:
-        reads = [[tracer.frames(frames, i * step + tap, i * step + tap + 1) for tap in range(kernel.taps)]
-                 for i in range(outputs)]  # fmt: skip
-        stacked = graph.concat([graph.concat(taps, 1) for taps in reads], 0)
-    weight = kernel.weight.transpose(1, 2).flatten(1, 2)
-    return graph.conv(stacked, weight, kernel.bias, kernel.stride[1], kernel.pads)
+def direct(site: Site) -> tuple[Traced, Traced | None]:
+    return run_products(site, [sliding(site.filter.weight, site.window, site.filter.stride[0])])
+
+
+def run_products(site: Site, products: Sequence[Product], mix: Tensor | None = None) -> tuple[Traced, Traced | None]:
+    """The filter's result and its state. `mix` is the Epilogue's; by default each part of a product is a frame."""
+    graph, filter = site.graph, site.filter
+    operands, state = prepare(site, [product.reads for product in products])
+    if mix is None and products[0].weight.shape[2:] == (1, 1):
+        # A matrix product, which adds its bias at no cost.
+        (product,), (operand,) = products, operands
+        y = graph.conv(operand, product.weight, filter.bias, filter.stride[1], filter.pads)
+        return site.x.tracer.clip(y), state
+    results = [
+        graph.conv(operand, product.weight, None, filter.stride[1], filter.pads, product.groups)
+        for operand, product in zip(operands, products, strict=True)
+    ]
+    return finish(site, results, mix), state
+
+
+def prepare(site: Site, reads: Sequence[Tensor]) -> tuple[list[Value], Traced | None]:
+    """Emit the Prologue, and return its operands and the next chunk's history."""
+    tracer, x = site.x.tracer, site.x
+    operands = tuple((len(each), each.shape[1]) for each in reads)
+    mix = tuple(row for each in reads for row in as_matrix(each.flatten(0, 1)))
+    history = as_matrix(site.window[-site.memory :]) if site.memory else ()
+    unchanged = operands == ((x.shape[2], 1),) and mix == identity(x.shape[2]) and x.value.dtype == site.graph.dtype
+    if unchanged and x.pending == NOTHING and not history:
+        return [x.value], None
+    past = None if site.past is None else tracer.settle(site.past)
+    outputs = tracer.prologue(x, past, operands=operands, mix=mix, history=history)
+    state = tracer.clip(outputs.pop("history")) if history else None
+    return list(outputs.values()), state
+
+
+def finish(site: Site, products: Sequence[Value], mix: Tensor | None) -> Traced:
+    """Emit the Epilogue."""
+    graph, filter = site.graph, site.filter
+    frames = tuple(map(graph.count, products))
+    width = len(filter.bias) * (4 if filter.shuffle else 1)
+    parts = sum(graph.count(product) * product.shape[1] // width for product in products)
+    operator = Epilogue(len(filter.bias), frames, identity(parts) if mix is None else as_matrix(mix), filter.shuffle)
+    inputs = {f"product{index}": product for index, product in enumerate(products)}
+    outputs = emit_fused(graph, operator, **inputs, bias=graph.constant(filter.bias.view(-1, 1, 1)))
+    return site.x.tracer.clip(outputs["y"])

@@ -1,24 +1,19 @@
-"""A graph of standard ONNX operators under construction, with a symbolic shape on every value."""
+"""A graph of ONNX operators under construction, with a symbolic shape on every value."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
 import torch
-from onnx import TensorProto
 from torch import Tensor
 
-from halovae.exporters.dims import Dim, Shape, at_most, dim, quotient, terms, volume
+from halovae.bundle.graphs import DATA_TYPES
+from halovae.bundle.operators import Operator
+from halovae.exporters.dims import Dim, Shape, as_size, at_most, dim, quotient, terms, volume
 from halovae.exporters.weights import Weight, WeightStore
+from halovae.manifest import TensorSpec
 
-ONNX_TYPES = {
-    torch.float16: TensorProto.FLOAT16,
-    torch.bfloat16: TensorProto.BFLOAT16,
-    torch.float32: TensorProto.FLOAT,
-    torch.float64: TensorProto.DOUBLE,
-    torch.int64: TensorProto.INT64,
-}
 _END = 2**31 - 1  # "to the end" in a Slice
 
 
@@ -29,28 +24,57 @@ class Value:
     weight: Weight | None = None
     layer: str | None = None  # the eager layer that takes this value as its input
 
-
-ABSENT = Value(torch.float32, (), Weight(0))  # an optional input that is left out
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(str(self.dtype).removeprefix("torch."), tuple(map(as_size, self.shape)))
 
 
 @dataclass(eq=False)
 class Node:
+    """A standard operator, which has one output; or a fused one, which has an `operator` and a `body`."""
+
     op: str
     inputs: Sequence[Value]
-    output: Value
+    outputs: Sequence[Value]
     attributes: dict[str, Any]
     layer: str  # the eager layer that it computes part of
+    operator: Operator | None = None
+    body: "Body | None" = None
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+    @property
+    def named_inputs(self) -> dict[str, Value]:
+        return {} if self.body is None else dict(zip(self.body.inputs, self.inputs, strict=True))
+
+    @property
+    def named_outputs(self) -> dict[str, Value]:
+        return {} if self.body is None else dict(zip(self.body.outputs, self.outputs, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """The definition of a fused operator in standard ones."""
+
+    inputs: dict[str, Value]
+    nodes: list[Node]
+    outputs: dict[str, Value]
 
 
 @dataclass
 class Graph:
-    """Each method appends operators to `nodes`, and returns their result."""
+    """Each method appends standard operators to `nodes`, and returns their result."""
 
     store: WeightStore
     dtype: torch.dtype
+    batch: Dim = 1
+    planar: bool = False  # the target holds frames channel by channel, and there is no batch between them
     nodes: list[Node] = field(default_factory=list)
     layer: str = ""
-    source: Value | None = None  # the program's input, where any size can be read
+    source: Value | None = None  # the graph's input, where any size can be read
 
     @property
     def wide(self) -> torch.dtype:
@@ -66,8 +90,12 @@ class Graph:
         **attributes: Any,
     ) -> Value:
         output = Value(dtype or inputs[0].dtype, tuple(map(dim, shape)))
-        self.nodes.append(Node(op, inputs, output, attributes, self.layer))
+        self.nodes.append(Node(op, inputs, [output], attributes, self.layer))
         return output
+
+    def producer(self, x: Value) -> Node | None:
+        """The node that makes `x`, if it is in the stage at hand."""
+        return next((node for node in reversed(self.nodes) if x in node.outputs), None)
 
     def constant(self, data: Tensor | float, dtype: torch.dtype | None = None) -> Value:
         tensor = data if isinstance(data, Tensor) else torch.tensor(data, dtype=torch.float64)
@@ -90,7 +118,10 @@ class Graph:
                 return self._extent(value, value.shape.index(size))
         if size.is_Symbol:
             axis = next(i for i, extent in enumerate(self.source.shape) if size in terms(extent))
-            return self.binary("Div", self._extent(self.source, axis), self.ints([self.source.shape[axis] / size]))
+            factors, extent = terms(self.source.shape[axis]), self._extent(self.source, axis)
+            if offset := factors.get(1):
+                extent = self.binary("Add", extent, self.ints([-offset]))
+            return self.binary("Div", extent, self.ints([factors[size]]))
         first, *rest = (size.base,) * size.exp if size.is_Pow else size.args
         result = self._size(dim(first))
         for operand in rest:
@@ -101,7 +132,15 @@ class Graph:
         return self.emit("Shape", [x], [1], torch.int64, start=axis, end=axis + 1)
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
-        return x if x.dtype == dtype else self.emit("Cast", [x], x.shape, dtype, to=ONNX_TYPES[dtype])
+        if x.dtype == dtype:
+            return x
+        return self.emit("Cast", [x], x.shape, dtype, to=int(DATA_TYPES[str(dtype).removeprefix("torch.")]))
+
+    def zeros(self, shape: Shape, dtype: torch.dtype) -> Value:
+        return self.emit("Expand", [self.constant(torch.zeros(1), dtype), self.ints(shape)], shape)
+
+    def clamp(self, x: Value, low: float, high: float) -> Value:
+        return self.emit("Clip", [x, self.constant(low, x.dtype), self.constant(high, x.dtype)], x.shape)
 
     def unary(self, op: str, x: Value, **attributes: Any) -> Value:
         return self.emit(op, [x], x.shape, **attributes)
@@ -157,7 +196,7 @@ class Graph:
 
     def _within_concat(self, x: Value, axis: int, start: Dim, stop: Dim) -> Value | None:
         """The slice made from the operands that this stage has just joined into `x`. That join may then be dead."""
-        join = next((node for node in reversed(self.nodes) if node.output is x), None)
+        join = self.producer(x)
         if join is None or join.op != "Concat" or join.attributes["axis"] != axis or dim(stop - start) == x.shape[axis]:
             return None
         whole = []
@@ -172,6 +211,13 @@ class Graph:
             start, stop = start - length, stop - length
         return self.concat(whole, axis)
 
+    def count(self, x: Value) -> int:
+        """The frames in (frames * batch, C, H, W)."""
+        return quotient(x.shape[0], self.batch)
+
+    def frames(self, x: Value, start: int, stop: int) -> Value:
+        return self.slice(x, (0, start * self.batch, stop * self.batch))
+
     def split(self, x: Value, axis: int, count: int) -> list[Value]:
         step = quotient(x.shape[axis], count)
         return [self.slice(x, (axis, i * step, (i + 1) * step)) for i in range(count)]
@@ -185,10 +231,6 @@ class Graph:
     def matmul(self, a: Value, b: Value) -> Value:
         return self.emit("MatMul", [a, b], [*a.shape[:-1], b.shape[-1]])
 
-    def linear(self, x: Value, weight: Tensor, bias: Tensor | None) -> Value:
-        y = self.matmul(self.cast(x, self.dtype), self.constant(weight.T))
-        return y if bias is None else self.binary("Add", y, bias)
-
     def conv(
         self, x: Value, weight: Tensor, bias: Tensor | None, stride: int, pads: Sequence[int], groups: int = 1
     ) -> Value:
@@ -196,12 +238,22 @@ class Graph:
         size = [quotient(x.shape[2 + i] + pads[i] + pads[2 + i] - weight.shape[2 + i], stride) + 1 for i in (0, 1)]
         inputs = [x, self.constant(weight), *([] if bias is None else [self.constant(bias)])]
         attributes: dict[str, Any] = {
-            "kernel_shape": weight.shape[2:],
+            "kernel_shape": tuple(weight.shape[2:]),
             "strides": (stride, stride),
             "pads": pads,
             "group": groups,
         }
         return self.emit("Conv", inputs, [x.shape[0], weight.shape[0], *size], **attributes)
+
+
+def needed_nodes(nodes: Sequence[Node], wanted: Iterable[Value]) -> list[Node]:
+    """Those of `nodes` that the wanted values depend on."""
+    needed, kept = set(wanted), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]
 
 
 def resized(shape: Shape, axis: int, size: Dim) -> Shape:

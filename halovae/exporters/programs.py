@@ -5,17 +5,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from msgspec import structs
 
+from halovae.bundle.operators import Prologue
 from halovae.exporters.dims import BATCH, COLUMNS, ROWS, as_size, dim
-from halovae.exporters.graph import Graph, Node, Value
+from halovae.exporters.graph import Graph, Node, Value, needed_nodes
+from halovae.exporters.ir.cost import multiplications
 from halovae.exporters.lowering import lowerings
-from halovae.exporters.stages import multiplications, spec, write_stage
+from halovae.exporters.stages import write_stage
+from halovae.exporters.trace.refusals import UnsupportedLayerError, naming_layers
 from halovae.exporters.tracer import Options, Segment, Traced, Tracer
 from halovae.exporters.weights import WeightStore
-from halovae.manifest import Axis, Exchange, Halo, Part, Program, Run, Stage
+from halovae.manifest import Axis, Exchange, Halo, Layout, Part, Program, Run, Stage
 from halovae.models.base import Autoencoder
 from halovae.models.layers import State
 from halovae.traits import PartName
+
+_WARM_UP_PROGRAMS = ("first", "second", "third")
 
 
 @dataclass
@@ -35,6 +41,7 @@ def export_part(
     part: PartName,
     store: WeightStore,
     dtype: torch.dtype,
+    layout: Layout,
     rewrites: frozenset[str],
     axis: Axis,
     whole: bool,
@@ -46,48 +53,51 @@ def export_part(
         axis=2 if axis == "height" else 3,
         banded=not (whole or windowed),
         whole=whole,
-        batch=BATCH if windowed else 1,
-        streamed=not (windowed and part == "decoder"),
+        chunked=model.traits.time_stride is not None and not (windowed and part == "decoder"),
     )
-    traces = list(_traces(model, part, store, dtype, options))
-    names = [*("first", "second", "third")[: len(traces) - 1], "steady"] if len(traces) > 1 else ["single"]
+    blank = Graph(store, dtype, batch=BATCH if windowed else 1, planar=layout == "planar" and not windowed)
+    traces = list(_traces(model, part, blank, options))
+    names = [*_WARM_UP_PROGRAMS[: len(traces) - 1], "steady"] if len(traces) > 1 else ["single"]
     stages: dict[str, Stage] = {}
     programs = tuple(_program(name, trace, store, stages) for name, trace in zip(names, traces, strict=True))
 
     with torch.device("meta"):
         hollow = type(model)(model.config)
     plain = replace(options, rewrites=frozenset(), lowerings=lowerings(frozenset()))
-    *_, last = _traces(hollow, part, WeightStore(None), dtype, plain)
+    *_, last = _traces(hollow, part, replace(blank, store=WeightStore(None)), plain)
     nodes = [node for segment in last.segments for node in segment.nodes]
-    min_side = 1 + any(node.attributes.get("mode") == "reflect" for node in nodes)
+    min_side = 1 + any(isinstance(node.operator, Prologue) and node.operator.edge == "reflect" for node in nodes)
     return Part(programs, stages, options.banded, min_side, traces[0].clamp, as_size(multiplications(nodes, "Conv")))
 
 
-def _traces(
-    model: Autoencoder, part: PartName, store: WeightStore, dtype: torch.dtype, options: Options
-) -> Iterator[Trace]:
+def _traces(model: Autoencoder, part: PartName, blank: Graph, options: Options) -> Iterator[Trace]:
     """One trace per chunk, up to the first that leaves the kind of state that it found."""
     traits = model.traits
-    frames = 1 if options.streamed or traits.windows is None else traits.windows.span
-    trace, state = _trace(model, part, Graph(store, dtype), options, frames, None)
+    frames = 1 if options.chunked or traits.windows is None else traits.windows.span
+    trace, state = _trace(model, part, replace(blank, nodes=[]), options, frames, None)
     yield trace
-    if traits.time_stride is None or not options.streamed:
+    if traits.time_stride is None or not options.chunked:
         return
-    while True:
+    for _ in _WARM_UP_PROGRAMS:
         frames = traits.time_stride if part == "encoder" else 1
-        trace, state = _trace(model, part, Graph(store, dtype), options, frames, state)
+        trace, state = _trace(model, part, replace(blank, nodes=[]), options, frames, state)
         yield trace
         before, after = ({key: v.shape for key, v in side.items()} for side in (trace.caches_in, trace.caches_out))
         if before == after:
             return
+    unsettled = min(key for key in before | after if before.get(key) != after.get(key))
+    raise UnsupportedLayerError(
+        f"{part}.{unsettled}".rstrip("."),
+        f"its state still changes shape after {1 + len(_WARM_UP_PROGRAMS)} chunks, and state may not grow with the clip",
+    )
 
 
 def _trace(
     model: Autoencoder, part: PartName, graph: Graph, options: Options, frames: int, state: State
 ) -> tuple[Trace, State]:
-    tracer = Tracer(model, graph, options)
+    tracer = Tracer(graph, options)
     channels, scale = model.traits.channels(part)[0], model.traits.scales(part)[0]
-    graph.source = Value(graph.dtype, (dim(frames * options.batch), channels, scale * ROWS, scale * COLUMNS))
+    graph.source = Value(graph.dtype, (dim(frames * graph.batch), channels, scale * ROWS, scale * COLUMNS))
     caches_in: dict[str, Value] = {}
     caches_out: dict[str, Value] = {}
 
@@ -96,13 +106,16 @@ def _trace(
         return tracer.clip(caches_in[key])
 
     x: Any = tracer.clip(graph.source)
-    with torch.no_grad():
+    with torch.no_grad(), naming_layers(model, graph, part):
         y: Any
         y, state = model.run_chunk(part, x, _map(state, placeholder))
-    output = graph.cast(tracer.settle(y if options.whole else replace(y, clamped=None)), graph.dtype)
+    clamp = y.pending.clamp or None
+    if not options.whole:  # the runtime clamps, once it has looked for NaN and infinity
+        y = replace(y, pending=structs.replace(y.pending, clamp=()))
+    output = graph.cast(tracer.settle(y), graph.dtype)
     _map(state, lambda key, cache: caches_out.setdefault(key, tracer.settle(cache)))
     counts = (frames, y.shape[2])
-    return Trace(tracer.segments, counts, graph.source, output, tracer.mask, caches_in, caches_out, y.clamped), state
+    return Trace(tracer.segments, counts, graph.source, output, tracer.mask, caches_in, caches_out, clamp), state
 
 
 def _map(state: State, function: Any, key: str = "") -> State:
@@ -120,12 +133,12 @@ def _own_caches(trace: Trace) -> dict[str, Value]:
     segments = trace.segments
     caches: dict[str, Value] = {}
     for key, value in trace.caches_out.items():
-        home = next(s for s in segments if any(value is n.output or value in n.inputs for n in s.nodes))
-        made_here = any(node.output is value for node in home.nodes)
+        home = next(s for s in segments if any(value in n.outputs or value in n.inputs for n in s.nodes))
+        made_here = any(value in node.outputs for node in home.nodes)
         read_elsewhere = any(value in node.inputs for s in segments if s is not home for node in s.nodes)
         sent = any(value is source for segment in segments for source, _ in _exchanged(segment))
         if not made_here or read_elsewhere or sent or value is trace.output or value in caches.values():
-            home.nodes.append(Node("Identity", [value], Value(value.dtype, value.shape), {}, ""))
+            home.nodes.append(Node("Identity", [value], [Value(value.dtype, value.shape)], {}, ""))
             value = home.nodes[-1].output
         caches[key] = value
     return caches
@@ -147,15 +160,9 @@ def _program(name: str, trace: Trace, store: WeightStore, stages: dict[str, Stag
             halos = tuple(Halo(named(a), named(b), before, edge) for a, b, before, edge in segment.halos)
             moments, gathers = ({named(a): named(b) for a, b in side} for side in (segment.moments, segment.gathers))
             steps.append(Exchange(halos, moments, gathers))
-        outputs = [node.output for node in segment.nodes if node.output in wanted]
-        needed, nodes = set(outputs), []
-        for node in reversed(segment.nodes):
-            if node.output in needed:
-                needed.update(node.inputs)
-                nodes.append(node)
-        if nodes:
-            nodes.reverse()
-            inner = {node.output for node in nodes}
+        outputs = [value for node in segment.nodes for value in node.outputs if value in wanted]
+        if nodes := needed_nodes(segment.nodes, outputs):
+            inner = {value for node in nodes for value in node.outputs}
             inputs = list(dict.fromkeys(v for node in nodes for v in node.inputs if not v.weight and v not in inner))
             wanted.update(inputs)
             key, stage = write_stage(store, nodes, inputs, outputs, segment.sliced)
@@ -166,7 +173,7 @@ def _program(name: str, trace: Trace, store: WeightStore, stages: dict[str, Stag
         trace.frames,
         named(trace.input),
         named(trace.output),
-        tensors={name: spec(value) for value, name in names.items()},
+        tensors={name: value.spec for value, name in names.items()},
         steps=tuple(reversed(steps)),
         caches_in={key: names[value] for key, value in trace.caches_in.items()},
         caches_out={key: names[value] for key, value in caches_out.items()},

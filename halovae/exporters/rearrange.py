@@ -1,9 +1,15 @@
-"""einops patterns as Reshape, Transpose, ReduceMean and Expand, with as few axes as the pattern allows."""
+"""Lowers einops patterns, and refuses those that would mix lines of different bands or frames of different chunks."""
 
 import re
+from typing import TypeAlias
 
-from halovae.exporters.dims import Dim, quotient, volume
+from halovae.bundle.operators import Rearrange
+from halovae.exporters.dims import Dim, as_size, quotient, volume
+from halovae.exporters.ir import rearrange
+from halovae.exporters.ir.fused import emit_fused
 from halovae.exporters.tracer import Traced, Tracer
+
+Groups: TypeAlias = list[tuple[str, ...]]  # for each dimension, its axes from the slowest to the fastest
 
 
 def lower_pattern(tracer: Tracer, x: Traced, pattern: str, **given: Dim) -> Traced:
@@ -14,41 +20,44 @@ def lower_pattern(tracer: Tracer, x: Traced, pattern: str, **given: Dim) -> Trac
     for group, extent in zip(left, x.shape, strict=True):
         for name in (name for name in group if name not in given):
             sizes[name] = quotient(extent, volume(tuple(given[other] for other in group if other != name)))
-    source, target = ([name for group in _stored(side) for name in group if sizes[name] != 1] for side in (left, right))
+    _check_local(tracer, left, right, sizes)
 
-    # Axes that are neighbours on both sides move as one.
-    def runs(names: list[str], others: list[str]) -> list[tuple[str, ...]]:
-        merged: list[tuple[str, ...]] = []
-        for name in names:
-            if merged and name in others and others[: others.index(name)][-1:] == [merged[-1][-1]]:
-                merged[-1] += (name,)
-            else:
-                merged.append((name,))
-        return merged
-
-    def extents(groups: list[tuple[str, ...]]) -> list[Dim]:
-        return [volume(tuple(sizes[name] for name in group)) for group in groups]
-
-    before, after = runs(source, target), runs(target, source)
+    sizes = {name: size for name, size in sizes.items() if size != 1}
+    source, target = (
+        tuple(" ".join(name for name in group if name in sizes) for group in _stored(side)) for side in (left, right)
+    )
+    makes_clip = len(right) == 5
+    operator = Rearrange(tuple(sizes), tuple(str(as_size(n)) for n in sizes.values()), source, target, makes_clip)
     value = tracer.settle(x)
-    if before != after:
-        value = graph.reshape(value, extents(before))
-        kept = [run for run in before if run in after]
-        if averaged := [axis for axis, run in enumerate(before) if run not in after]:
-            mean = graph.mean(graph.cast(value, graph.wide), *averaged)
-            value = graph.reshape(graph.cast(mean, value.dtype), extents(kept))
-        value = graph.transpose(value, *(kept.index(run) for run in after if run in kept))
-        value = graph.reshape(value, extents([run if run in kept else () for run in after]))
-        value = graph.expand(value, extents(after))
-    return Traced(tracer, graph.reshape(value, extents(_stored(right))), tuple(extents(right)))
+    if source == target:
+        return Traced(tracer, value, x.shape)
+    if x.is_clip or makes_clip:
+        value = emit_fused(graph, operator, x=value, like=None if x.is_clip else graph.source)["y"]
+    else:  # among tokens a pattern is nearly always a view, which needs no kernel
+        value = rearrange.define(graph, operator, {"x": value})["y"]
+    return tracer.clip(value) if makes_clip else tracer.tensor(value)
 
 
-def _parse(side: str) -> list[tuple[str, ...]]:
+def _check_local(tracer: Tracer, left: Groups, right: Groups, sizes: dict[str, Dim]) -> None:
+    """Bands and chunks divide the slowest axis of a clip's lines and of its frames, so that must stay the slowest."""
+
+    def slowest(groups: Groups, dimension: int) -> str | None:
+        return groups[dimension][0] if len(groups) == 5 and groups[dimension] else None
+
+    band_dimension = tracer.options.axis + 1
+    for name, size in sizes.items():
+        if not name == slowest(left, band_dimension) == slowest(right, band_dimension):
+            tracer.check_local(size, "moves or averages")
+    if tracer.options.chunked and slowest(left, 2) != slowest(right, 2):
+        raise NotImplementedError("it moves or averages frames, and a chunk holds only some of them")
+
+
+def _parse(side: str) -> Groups:
     groups = re.findall(r"\(([^)]*)\)|(\w+)", side)
     return [tuple(name for name in (inner or single).split() if name != "1") for inner, single in groups]
 
 
-def _stored(groups: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+def _stored(groups: Groups) -> Groups:
     """The axes as the graph holds them: a clip's frames lead its batch."""
     if len(groups) != 5:
         return groups

@@ -31,10 +31,7 @@ class WeightStore:
         nbytes = tensor.numel() * dtype.itemsize
         if self.root is None:
             return Weight(nbytes)
-        flat = tensor.detach().to("cpu", dtype).reshape(-1).contiguous()
-        if dtype == torch.float16 and not all(bound.isfinite() for bound in flat.aminmax()):
-            raise CheckpointError(f"the weights of {layer} overflow float16; export with --dtype bfloat16")
-        data = flat.view(torch.uint8).numpy().data
+        data = _raw_bytes(tensor, dtype, layer)
         if nbytes <= _INLINE_BYTES:
             return Weight(nbytes, data.tobytes())
         return Weight(nbytes, location=self.save("weights/{}.bin", data))
@@ -50,3 +47,21 @@ class WeightStore:
             path.write_bytes(data)
             self.files[f"{GRAPHS}/{name}"] = digest
         return name
+
+
+class InlineStore(WeightStore):
+    """For the small constants of a fused operator's body, which stay inside its graph."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+
+    def add(self, tensor: Tensor, dtype: torch.dtype, layer: str) -> Weight:
+        data = _raw_bytes(tensor, dtype, layer).tobytes()
+        return Weight(len(data), data)
+
+
+def _raw_bytes(tensor: Tensor, dtype: torch.dtype, layer: str) -> memoryview:
+    flat = tensor.detach().to("cpu", dtype).reshape(-1).contiguous()
+    if dtype == torch.float16 and not all(bound.isfinite() for bound in flat.aminmax()):
+        raise CheckpointError(f"the weights of {layer} overflow float16; export with --dtype bfloat16")
+    return flat.view(torch.uint8).numpy().data

@@ -112,7 +112,7 @@ class Decoder(Causal):
         x = append_rows(widen(x), extra)  # the residual stream outgrows float16
         for block in self.transformer_blocks:
             x = block(x, table)
-        x = self.proj_out(self.norm_out(x[:, : -len(extra)]))
+        x = self.proj_out(self.norm_out(x))[:, : -len(extra)]
         pattern = "b (t h w) (c dt dy dx) -> b c (t dt) (h dy) (w dx)"
         return rearrange(x, pattern, t=frames, h=rows, w=columns, **self.block), None
 

@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from halovae.models.ops import append_rows, centred_angles, rearrange, repeat
+from halovae.models.ops import append_rows, centred_angles, rearrange, repeat, traceable
 
 Table: TypeAlias = tuple[Tensor, Tensor]
 Point: TypeAlias = tuple[int, int, int]  # time, row, column
@@ -36,20 +36,27 @@ class Rotary(nn.Module):
         pairs = cos.shape[-1]
         if 2 * pairs > x.shape[-1]:
             raise ValueError(f"the table turns {2 * pairs} channels, and a head has {x.shape[-1]}")
-        turned = self._halves(x[..., : 2 * pairs])
-        a, b = turned[..., :pairs], turned[..., pairs:]
-        turned = torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
-        if self.interleaved:
-            turned = rearrange(turned, "b s n (two p) -> b s n (p two)", two=2)
-        return torch.cat([turned.to(x.dtype), x[..., 2 * pairs :]], dim=-1)
-
-    def _halves(self, x: Tensor) -> Tensor:
-        return rearrange(x, "b s n (p two) -> b s n (two p)", two=2) if self.interleaved else x
+        return turn_pairs(x, cos, sin, self.interleaved)
 
     def _per_pair(self, table: Tensor) -> Tensor:
         if len(table.shape) < 4:
             table = rearrange(table, "s p -> 1 s 1 p" if len(table.shape) == 2 else "b s p -> b s 1 p")
-        return self._halves(table)[..., : table.shape[-1] // 2] if self.full_width else table
+        return _halves(table, self.interleaved)[..., : table.shape[-1] // 2] if self.full_width else table
+
+
+@traceable
+def turn_pairs(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    pairs = cos.shape[-1]
+    turned = _halves(x[..., : 2 * pairs], interleaved)
+    a, b = turned[..., :pairs], turned[..., pairs:]
+    turned = torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
+    if interleaved:
+        turned = rearrange(turned, "b s n (two p) -> b s n (p two)", two=2)
+    return torch.cat([turned.to(x.dtype), x[..., 2 * pairs :]], dim=-1)
+
+
+def _halves(x: Tensor, interleaved: bool) -> Tensor:
+    return rearrange(x, "b s n (p two) -> b s n (two p)", two=2) if interleaved else x
 
 
 def tile_table(clip: Tensor, channels: int, theta: float, extra_tokens: int) -> Table:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from halovae.runtime import instructions as ins
-from halovae.runtime.backends.base import Kernel
+from halovae.runtime.backends.base import Backend, Kernel
 from halovae.runtime.link import Link
 from halovae.runtime.memory import Ring, Slots, view
+from halovae.runtime.planner import Plan
 
 
 @dataclass
@@ -19,6 +20,7 @@ class Chunk:
 
     source: Tensor
     result: Tensor
+    not_finite: Tensor
     bank: Any  # a Ring or Slots, as the schedule's arrangement has it
     in_flight: dict[ins.Send | ins.Transfer, Any] = field(default_factory=dict)
 
@@ -31,13 +33,17 @@ class Binder:
     arenas: Mapping[ins.Home, Tensor]
     scratch: Tensor
     kernels: Mapping[str, Kernel]
-    channels_last: bool
-    dim: int
+    backend: Backend
+    plan: Plan
     link: Link
     copy_stream: torch.cuda.Stream | None
 
+    @property
+    def dim(self) -> int:
+        return self.plan.manifest.band_dim
+
     def tensor(self, buffer: ins.Buffer) -> Tensor:
-        return view(self.arenas[buffer.home], buffer.offset, buffer, self.channels_last)
+        return view(self.arenas[buffer.home], buffer.offset, buffer, self.backend.channels_last(buffer.spec))
 
     def lines(self, lines: ins.Lines) -> Tensor:
         return self.tensor(lines.buffer).narrow(self.dim, lines.start, lines.length)
@@ -49,9 +55,8 @@ class Binder:
             case ins.Load(buffer, start):
                 band, length = self.tensor(buffer), buffer.shape[self.dim]
                 return lambda c: band.unflatten(0, c.source.shape[:2]).copy_(c.source.narrow(self.dim, start, length))
-            case ins.Store(buffer, start):
-                band, length = self.tensor(buffer), buffer.shape[self.dim]
-                return lambda c: c.result.narrow(self.dim, start, length).copy_(band.unflatten(0, c.result.shape[:2]))
+            case ins.Store():
+                return self._store(instruction)
             case ins.Copy():
                 target, source = self.lines(instruction.target), self.lines(instruction.source)
                 return lambda _: target.copy_(source)
@@ -74,16 +79,26 @@ class Binder:
     def _call(self, call: ins.Call) -> Action:
         kernel = self.kernels[call.step.stage]
         fixed = {buffer: self.tensor(buffer) for buffer in (*call.inputs, *call.outputs) if buffer.cache is None}
+        sizes = self.plan.job.geometry.sizes(self.plan.manifest, len(call.lines))
         spent = [buffer.cache for buffer in call.spent if buffer.cache]
 
         def run(chunk: Chunk) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
             ring: Ring = chunk.bank
             inputs = [ring.read(b.cache) if b.cache else fixed[b] for b in call.inputs]
-            outputs = [ring.write(b, self.channels_last) if b.cache else fixed[b] for b in call.outputs]
-            kernel(inputs, outputs, self.scratch)
+            outputs = [ring.write(b, self.backend.channels_last(b.spec)) if b.cache else fixed[b] for b in call.outputs]
+            kernel(inputs, outputs, self.scratch, sizes)
             for key in spent:
                 ring.take_back(key)
             return inputs, outputs
+
+        return run
+
+    def _store(self, store: ins.Store) -> Action:
+        band, length = self.tensor(store.source), store.source.shape[self.dim]
+
+        def run(chunk: Chunk) -> None:
+            lines = chunk.result.narrow(self.dim, store.start, length)
+            self.backend.store(lines, band.unflatten(0, lines.shape[:2]), self.plan.part.clamp, chunk.not_finite)
 
         return run
 

@@ -31,17 +31,16 @@ class Delivery:
         self.link, self.parcel, own = link, parcel, parcel.own
         self.failure: Exception | None = None
         self.verdicts = torch.zeros(link.size, dtype=torch.int32, device=own.device)
+        self.not_finite = self.verdicts[link.rank :][:1]  # for the backend to set to 1, which is _NOT_FINITE
         self.parts: list[Tensor] = []
         if link.rank in parcel.receivers:
             self.parts = [own if rank == link.rank else own.new_empty(s) for rank, s in enumerate(parcel.shapes)]
         self._batch: InFlight | None = None
 
     def seal(self, failure: Exception | None) -> None:
-        self.failure, own = failure, self.parcel.own
+        self.failure = failure
         if failure is not None:
             self.verdicts[self.link.rank] = _OUT_OF_MEMORY if isinstance(failure, MemoryLimitError) else _FAILED
-        elif own.numel():
-            self.verdicts[self.link.rank] = ~torch.stack(own.aminmax()).isfinite().all()
 
     def start(self) -> None:
         link, parcel = self.link, self.parcel

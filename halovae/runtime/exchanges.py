@@ -49,7 +49,9 @@ class ExchangeWriter:
         copies = [
             copy for halo in self.exchange.halos if halo.source == name for copy in self._edges(halo, band, buffer)
         ]
-        if name in self.exchange.gathers:
+        if name in self.exchange.gathers and len(band) == self.geometry.full:
+            self.result[self.exchange.gathers[name], band] = buffer
+        elif name in self.exchange.gathers:
             lines = self._lines(self.result[self.exchange.gathers[name], band], band)
             copies.append(Copy(lines, Lines(buffer, 0, lines.length)))
         return copies
@@ -70,6 +72,8 @@ class ExchangeWriter:
 
     def _edges(self, halo: Halo, band: range, buffer: Buffer) -> list[Instruction]:
         length, index = buffer.shape[self.dim], self.bands.index(band)
+        if halo.edge == "zeros" and len(band) == self.geometry.full:  # both ends at once
+            return [Fill(Lines(self.result[halo.target, band], 0, 1 + halo.before), 0)]
         copies: list[Instruction] = []
         for side, line in ((-1, 0), (1, length - 1)):
             if band.start > 0 if side < 0 else band.stop < self.geometry.full:

@@ -81,8 +81,10 @@ class Executor:
 
     def plan(self, part: PartName, geometry: Geometry, tiles: int | None, still: bool, streams: int = 1) -> Plan:
         """The fastest arrangement that fits beside the streams that are already open."""
-        limits = self.backend.limits(part, geometry)
-        job = Job(part, geometry, still, streams, limits, fixed_addresses=self.backend.fixed_addresses)
+        limits, footprint = self.backend.limits(part, geometry), self.backend.footprint
+        job = Job(
+            part, geometry, still, streams, limits, fixed_addresses=self.backend.fixed_addresses, footprint=footprint
+        )
         stages = stages_of(self.manifest, job)
         job = replace(job, scratch=self.backend.scratch(stages, limits))
         pool, host = self.pools["device"], self.pools["host"]
@@ -124,8 +126,8 @@ class Executor:
                 dict(self._arenas),
                 self._arenas["device"][plan.activations : needs["device"]],
                 kernels,
-                self.backend.channels_last,
-                self.manifest.band_dim,
+                self.backend,
+                plan,
                 self.link,
                 self._copy_stream,
             )
@@ -140,13 +142,16 @@ class Executor:
         _, channels, *size = program.tensors[program.output].resolve(self.manifest.sizes(lines, geometry.across, 0))
         return (geometry.batch, channels, program.frames[1], *size)
 
-    def run(self, clip: Clip, source: Tensor, result: Tensor, failure: Exception | None = None) -> Exception | None:
+    def run(
+        self, clip: Clip, source: Tensor, result: Tensor, not_finite: Tensor, failure: Exception | None = None
+    ) -> Exception | None:
         """Fill `result`, this rank's share, from the whole frames `source`. Both are (B, C, T, H, W).
 
+        `not_finite` is set to 1 if the result holds NaN or infinity before its clamp.
         An error is returned, not raised: a rank that fails, or has failed, still sends and receives all of the
         chunk's messages, so that its peers are not left waiting.
         """
-        chunk = Chunk(source.movedim(2, 0), result.movedim(2, 0), clip.bank)
+        chunk = Chunk(source.movedim(2, 0), result.movedim(2, 0), not_finite, clip.bank)
         try:
             for instruction, action in self.prepare(clip):
                 talks = isinstance(instruction.started if isinstance(instruction, Wait) else instruction, Send)

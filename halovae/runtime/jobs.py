@@ -98,16 +98,17 @@ class JobWorker:
             yield chosen, jobs[:most]
             jobs = jobs[most:]
 
-    def compute(self, chunk: Tensor, own: Tensor, failure: Exception | None) -> Exception | None:
+    def compute(self, chunk: Tensor, own: Tensor, not_finite: Tensor, failure: Exception | None) -> Exception | None:
         results = own.split([len(jobs) * math.prod(self.shapes[jobs[0]]) for _, jobs in self.batches] or [0])
         for (plan, jobs), result in zip(self.batches, results, strict=False):
             try:
-                failure = failure or self._run(plan, jobs, chunk, result.view(len(jobs), *self.shapes[jobs[0]]))
+                tiles = result.view(len(jobs), *self.shapes[jobs[0]])
+                failure = failure or self._run(plan, jobs, chunk, tiles, not_finite)
             except Exception as error:
                 failure = explained(error, self.executor.device)
         return failure
 
-    def _run(self, plan: Plan, jobs: list[int], chunk: Tensor, result: Tensor) -> Exception | None:
+    def _run(self, plan: Plan, jobs: list[int], chunk: Tensor, result: Tensor, not_finite: Tensor) -> Exception | None:
         tiles = [self.jobs[job] for job in jobs]
         source = torch.stack(
             [chunk[i, ..., scaled(a.read, self.inward), scaled(b.read, self.inward)] for i, (a, b) in tiles]
@@ -118,7 +119,7 @@ class JobWorker:
         failure = None
         with closing(self.executor.open(plan)) as clip:
             for frames, target in zip(inputs, outputs, strict=True):
-                failure = self.executor.run(clip, frames, target, failure)
+                failure = self.executor.run(clip, frames, target, not_finite, failure)
         return failure
 
     def close(self) -> None:

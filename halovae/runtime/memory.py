@@ -79,7 +79,7 @@ def _unpin(storage: torch.UntypedStorage) -> None:
 
 def view(block: Tensor, offset: int, buffer: Buffer, channels_last: bool) -> Tensor:
     flat = block[offset : offset + buffer.nbytes].view(getattr(torch, buffer.spec.dtype))
-    if channels_last and buffer.spec.channels_last:
+    if channels_last:
         count, channels, rows, columns = buffer.shape
         return flat.view(count, rows, columns, channels).permute(0, 3, 1, 2)
     return flat.view(buffer.shape)

@@ -1,7 +1,7 @@
-"""Predicts a rank's memory from the manifest alone, and picks the fastest arrangement that fits.
+"""Predicts a rank's memory, and picks the fastest arrangement that fits.
 
 The prediction is made from the very instructions that the executor runs, so its pool is not estimated but known.
-Only the scratch inside a stage is an estimate, unless the backend states it.
+What a stage needs inside, and what its weights take, is the backend's to say, through its footprint.
 """
 
 import math
@@ -11,10 +11,11 @@ from functools import cached_property, lru_cache
 
 from halovae.engines import Limits
 from halovae.errors import InputError, MemoryLimitError
-from halovae.manifest import ITEM_BYTES, Manifest, Run, Size, Stage, evaluate
+from halovae.manifest import ITEM_BYTES, Manifest, Run, Stage
 from halovae.runtime.arena import Lifetimes
 from halovae.runtime.geometry import Geometry
 from halovae.runtime.instructions import CacheKey, Call, Instruction, aligned, buffers
+from halovae.runtime.planning.footprint import UNFUSED, Footprint
 from halovae.runtime.schedule import Arrangement, unroll
 from halovae.traits import PartName
 from halovae.units import format_bytes
@@ -35,6 +36,7 @@ class Job:
     limits: Limits | None = None  # of the engines
     scratch: int | None = None  # if the backend states it and takes it from the pool
     fixed_addresses: bool = False
+    footprint: Footprint = UNFUSED
 
 
 class Plan:
@@ -45,7 +47,7 @@ class Plan:
         self.part = manifest.parts[job.part]
         self.programs = self.part.programs[:1] if job.still else self.part.programs
         self.stages = stages_of(manifest, job)
-        self.weights = sum(stage.weight_bytes for stage in self.stages.values())
+        self.weights = job.footprint.weight_bytes(self.stages.values())
 
     @cached_property
     def schedules(self) -> list[list[Instruction]]:
@@ -83,7 +85,8 @@ class Plan:
         band = -(-len(self.job.geometry.own) // self.arrangement.tiles)
         lines = min(band, self.arrangement.slice_lines) if sliced else band
         stages = [stage for stage in self.stages.values() if stage.sliced == sliced and lines]
-        return max((_greatest(self.manifest, self.job, stage.scratch, lines) for stage in stages), default=0)
+        sizes = self.job.geometry.sizes(self.manifest, lines)
+        return max((self.job.footprint.scratch_bytes(stage, sizes) for stage in stages), default=0)
 
     @cached_property
     def attention(self) -> int:
@@ -135,11 +138,6 @@ def stages_of(manifest: Manifest, job: Job) -> dict[str, Stage]:
     part = manifest.parts[job.part]
     programs = part.programs[:1] if job.still else part.programs
     return {step.stage: part.stages[step.stage] for p in programs for step in p.steps if isinstance(step, Run)}
-
-
-def _greatest(manifest: Manifest, job: Job, sizes: tuple[Size, ...], lines: int) -> int:
-    symbols = job.geometry.sizes(manifest, lines)
-    return max(evaluate(size, symbols) for size in sizes)
 
 
 def _most(limit: int, allowed: Callable[[int], bool]) -> int:
@@ -198,11 +196,17 @@ class Planner:
         stages, lines = stages_of(self.manifest, job).values(), max(len(job.geometry.own), 1)
 
         def most_lines(sliced: bool, elements: int) -> int:
-            sizes = (0, *(size for stage in stages if stage.sliced == sliced for size in stage.largest))
-            return _most(lines, lambda count: _greatest(self.manifest, job, sizes, count) <= elements)
+            def allowed(count: int) -> bool:
+                sizes = job.geometry.sizes(self.manifest, count)
+                return all(job.footprint.largest_tensor(s, sizes) <= elements for s in stages if s.sliced == sliced)
+
+            return _most(lines, allowed)
 
         band = most_lines(False, MAX_ELEMENTS)
-        slice_lines = most_lines(True, _SLICE_ELEMENTS) or min(most_lines(True, MAX_ELEMENTS), 1)
+        if job.footprint.needs_slices:
+            slice_lines = most_lines(True, _SLICE_ELEMENTS) or min(most_lines(True, MAX_ELEMENTS), 1)
+        else:
+            slice_lines = most_lines(True, MAX_ELEMENTS)
         banded = self.manifest.parts[job.part].banded
         if not slice_lines or band < (1 if banded else lines):
             remedy = "use a smaller frame" if banded else "export without --whole, so that it can be tiled"

@@ -11,6 +11,7 @@ from halovae.runtime.grids import Grid, blended_grid, model_grid, patch_grid
 from halovae.runtime.inputs import check_size
 from halovae.runtime.jobs import MAX_BATCH, JobWorker, largest_batch
 from halovae.runtime.planner import Job, Plan, Planner
+from halovae.runtime.planning.footprint import UNFUSED, Footprint
 from halovae.runtime.timeline import Timeline
 from halovae.runtime.windows import DecoderWindows, EncoderWindows
 from halovae.runtime.workers import BandWorker, Gather, Worker
@@ -60,6 +61,7 @@ def plan_for(
     tiles: int | None = None,
     budget: int | None = None,
     strategy: str = "exact",
+    footprint: Footprint = UNFUSED,
 ) -> Plan:
     """What the busiest rank would do at `size` pixels, which are rounded up as the command line pads them.
 
@@ -72,11 +74,13 @@ def plan_for(
     make_grid = _grid(traits, strategy, ranks * (tiles or 1))
     if make_grid is None:
         full, across = manifest.oriented(rows, columns)
-        return planner.choose(Job(part, Geometry(full, across, min(ranks, full) - 1, ranks)), tiles, budget)
+        job = Job(part, Geometry(full, across, min(ranks, full) - 1, ranks), footprint=footprint)
+        return planner.choose(job, tiles, budget)
     grid = make_grid((rows, columns))
     lines = manifest.oriented(*(max(len(tile[axis].read) for tile in grid.tiles) for axis in (0, 1)))
 
     def plan(batch: int) -> Plan:
-        return planner.choose(Job(part, Geometry(*lines, batch=batch)), None if strategy == "patch" else tiles, budget)
+        job = Job(part, Geometry(*lines, batch=batch), footprint=footprint)
+        return planner.choose(job, None if strategy == "patch" else tiles, budget)
 
     return largest_batch(1 if traits.windows is None else min(MAX_BATCH, -(-len(grid.tiles) // ranks)), plan)

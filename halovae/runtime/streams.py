@@ -59,7 +59,8 @@ def run_stream(
                 due = [] if waiting is None else [waiting]
                 if waiting is not None:
                     waiting.start()
-                delivery.seal(worker.compute(chunk, delivery.parcel.own, waiting.failure if waiting else None))
+                failure = waiting.failure if waiting else None
+                delivery.seal(worker.compute(chunk, delivery.parcel.own, delivery.not_finite, failure))
                 if waiting is not None:
                     waiting.check()
                 waiting = delivery if cut.more else None

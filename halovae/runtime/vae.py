@@ -242,8 +242,6 @@ class VAE:
         with closing(stream):
             resumed = time.perf_counter()
             for frames in timeline.join(stream):
-                if (clamp := self._manifest.parts[part].clamp) is not None:
-                    frames = frames.clamp_(*clamp)
                 with self._link.lock:
                     self._seconds += time.perf_counter() - resumed
                     self._frames[part] += len(frames) * frames.shape[2]

@@ -19,7 +19,7 @@ class Worker(Protocol):
     def reserve(self, chunk: Tensor) -> Parcel:
         """Take all that the chunk will need. This may raise: nothing has been said to other ranks yet."""
 
-    def compute(self, chunk: Tensor, own: Tensor, failure: Exception | None) -> Exception | None:
+    def compute(self, chunk: Tensor, own: Tensor, not_finite: Tensor, failure: Exception | None) -> Exception | None:
         """Fill the parcel's `own`, and return any error. After a `failure`, only keep up with other ranks' messages."""
 
     def close(self) -> None: ...
@@ -50,9 +50,9 @@ class BandWorker:
             otherwise=own if self.gather == "none" else None,
         )
 
-    def compute(self, chunk: Tensor, own: Tensor, failure: Exception | None) -> Exception | None:
+    def compute(self, chunk: Tensor, own: Tensor, not_finite: Tensor, failure: Exception | None) -> Exception | None:
         for clip, source, result in zip(self.clips, chunk.split(1), own.split(1), strict=True):
-            failure = self.executor.run(clip, source, result, failure)
+            failure = self.executor.run(clip, source, result, not_finite, failure)
         return failure
 
     def close(self) -> None:

@@ -62,7 +62,8 @@ def diagnose(
         inputs, outputs = ([tensor.cpu() for tensor in side] for side in tensors)
         stage, program = clip.plan.stages[call.step.stage], clip.plan.programs[clip.program]
         again = [torch.empty_like(output) for output in outputs]
-        second_opinion.kernel(call.step.stage, stage, None)(inputs, again, torch.empty(0))
+        sizes = clip.plan.job.geometry.sizes(vae._manifest, len(call.lines))
+        second_opinion.kernel(call.step.stage, stage, None)(inputs, again, torch.empty(0), sizes)
         if all(output.isfinite().all() for output in again):
             own_error = max(map(relative_error, outputs, again))
         else:
@@ -115,6 +116,8 @@ def _portion(whole: Tensor, like: Tensor, clip: Clip, lines: range) -> Tensor:
 
 
 def _save_reproduction(vae: VAE, stage: Stage, inputs: Sequence[Tensor], folder: Path, tolerance: float) -> str | None:
+    if vae.backend == "triton":  # Polygraphy cannot run these kernels
+        return None
     try:
         from polygraphy.json import save_json
     except ImportError:

@@ -5,22 +5,27 @@ The value projection moves to the output, because each row of weights sums to on
 in the same round as its norm statistics.
 """
 
-from halovae.exporters.attention import affine, attend_frames
+from dataclasses import replace
+
+from halovae.exporters.attention import affine, attend
+from halovae.exporters.residuals import add_clips
+from halovae.exporters.rewrites.base import LayerRewrite
 from halovae.exporters.tracer import Traced, Tracer
 from halovae.models.layers import FrameAttention
 
-NAME = "attention-fold"
 
-
-def lower(tracer: Tracer, layer: FrameAttention, x: Traced) -> Traced:
+def _lower(tracer: Tracer, layer: FrameAttention, x: Traced) -> Traced:
     (query, query_bias), (key, _) = affine(layer.to_q, x.shape[1] ** -0.5), affine(layer.to_k)
     (value, value_bias), (out, out_bias) = affine(layer.to_v), affine(layer.to_out[0])
+    to_query, to_out = (key.T @ query, key.T @ query_bias), (out @ value, out @ value_bias + out_bias)
     raw = tracer.settle(x)
     normal = layer.group_norm(tracer.clip(raw))
     whole = tracer.gathered(raw)
     with tracer.sliced():
-        own = tracer.apply(normal, raw)
-        frames = own if whole is raw else tracer.apply(normal, whole)
-        to_query, to_out = (key.T @ query, key.T @ query_bias), (out @ value, out @ value_bias + out_bias)
-        mixed = attend_frames(tracer.graph, own, frames, frames, to_query, to_out)
-        return tracer.clip(tracer.graph.binary("Add", raw, mixed))
+        own = tracer.settle(normal)
+        frames = own if whole is raw else tracer.settle(replace(normal, value=whole))
+        mixed = attend(tracer.graph, own, frames, None, to_query, to_out)
+    return tracer.clip(add_clips(tracer.graph, raw, mixed))
+
+
+REWRITE = LayerRewrite("attention-fold", FrameAttention.forward, _lower)

@@ -11,13 +11,10 @@ import torch
 from torch import Tensor
 
 from halovae.exporters.convolution import convolve
-from halovae.exporters.filters import Filter, direct
-from halovae.exporters.graph import Value
+from halovae.exporters.filters import Filter, Site, direct, run_products, sliding
+from halovae.exporters.rewrites.base import LayerRewrite
 from halovae.exporters.tracer import Traced, Tracer
 from halovae.models.layers import NearestUp, ShuffleUp, State
-
-NEAREST = "nearest-fold"
-SHUFFLE = "shuffle-fold"
 
 _ONES = 16  # one constant channel is needed; sixteen keep the width a multiple of what kernels like
 
@@ -33,69 +30,55 @@ def fold(weight: Tensor, expand: Tensor | None = None) -> Tensor:
     return folded.flatten(0, 2)
 
 
-def interleave(tracer: Tracer, phases: Value) -> Traced:
-    count, channels, rows, columns = phases.shape
-    y = tracer.graph.emit("DepthToSpace", [phases], (count, channels // 4, 2 * rows, 2 * columns), blocksize=2)
-    return tracer.clip(tracer.graph.slice(y, (2, 1, 2 * rows - 1), (3, 1, 2 * columns - 1)))
-
-
-def lower_nearest(tracer: Tracer, layer: NearestUp, x: Traced, past: None = None) -> tuple[Traced, None]:
+def _lower_nearest(tracer: Tracer, layer: NearestUp, x: Traced, past: None = None) -> tuple[Traced, State]:
     padded, pads = tracer.padded(x, (1, 1), "zeros")
-    weight, bias = fold(layer.conv.weight.double()[:, :, 0]), layer.conv.bias.repeat(4)
-    return interleave(tracer, tracer.graph.conv(padded, weight, bias, 1, pads)), None
+    weight = fold(layer.conv.weight.double()[:, :, 0])
+    return direct(Site(Filter(weight[:, :, None], layer.conv.bias, pads, shuffle=True), padded))
 
 
-def lower_shuffle(tracer: Tracer, layer: ShuffleUp, x: Traced, past: State = None) -> tuple[Traced, State]:
+def _lower_shuffle(tracer: Tracer, layer: ShuffleUp, x: Traced, past: State = None) -> tuple[Traced, State]:
     """The 1x1's bias rides on a channel of ones, which padding zeroes as it would zero the 1x1's output."""
-    channels = x.shape[1]
-    with_ones = x.then(lambda pixels: tracer.graph.pad(pixels, {1: (0, _ONES)}, "constant", 1.0))
-    padded, pads = tracer.padded(with_ones, (1, 1), "zeros")
+    padded, pads = tracer.padded(x.then(ones=_ONES), (1, 1), "zeros")
     expand = layer.upscale_conv.weight.double().flatten(1)
     expand = torch.cat([expand, layer.upscale_conv.bias.double()[:, None], expand.new_zeros(len(expand), _ONES - 1)], 1)
-    expand = expand.view(2, 2, layer.rate, channels, -1)
-    if layer.rate == 1:
-        taps = [fold(tap, expand[:, :, 0]) for tap in layer.conv.weight.double().unbind(2)]
-        kernel = Filter(torch.stack(taps, 2), layer.conv.bias.double().repeat(4), pads)
-        phases, state = convolve(tracer, padded, kernel, past, (2, 0), 2, normalised=False)
-    else:
-        phases, state = _double_frames(tracer, layer, expand, padded, pads, past)
-    return interleave(tracer, phases), state
+    expand = expand.view(2, 2, layer.rate, x.shape[1], -1)
+    weight = layer.conv.weight.double()
+    if layer.rate > 1:
+        return _multiply_frames(Filter(weight, layer.conv.bias, pads, shuffle=True), expand, padded, past)
+    folded = torch.stack([fold(tap, expand[:, :, 0]) for tap in weight.unbind(2)], 2)
+    return convolve(Site(Filter(folded, layer.conv.bias, pads, shuffle=True), padded, past, (2, 0), memory=2))
 
 
-def _double_frames(
-    tracer: Tracer, layer: ShuffleUp, expand: Tensor, x: Value, pads: list[int], past: State
-) -> tuple[Value, State]:
-    """Each pair of output frames reads an input frame and the one before it.
+def _multiply_frames(filter: Filter, expand: Tensor, x: Traced, past: State) -> tuple[Traced, State]:
+    """The output frames that an input frame yields read that frame and the one before it.
 
     A clip's first frame yields only its phase 0, so the frame after it needs weights of its own. The state's key says
     whether the frame that it holds was the first; that gives the second chunk its own variant of this stage.
     """
-    graph, count = tracer.graph, tracer.count(x)
+    rate, count = expand.shape[2], x.shape[2]
     if past is None:
-        frames, kinds = x, ["first", *["second"][: count - 1], *["later"] * (count - 2)]
+        previous, leading = None, ["first", "second"]
+    elif "first" in past:
+        previous, leading = past["first"], ["second"]
     else:
-        ((age, previous),) = past.items()
-        frames = graph.concat([previous.value, x], 0)
-        kinds = ["second" if age == "first" else "later", *["later"] * (count - 1)]
+        previous, leading = past["later"], []
+    kinds = (leading + ["later"] * count)[:count]  # of each frame of `x`
+
     # The upsampled frames that the convolution reads, as (input frame, time phase).
+    own_phases = [(1, phase) for phase in range(rate)]
     reads = {
         "first": [(0, 0)] * 3,
-        "second": [(0, 0), (0, 0), (1, 0), (1, 1)],
-        "later": [(0, 0), (0, 1), (1, 0), (1, 1)],
+        "second": [(0, 0), (0, 0), *own_phases],
+        "later": [(0, rate - 2), (0, rate - 1), *own_phases],
     }
-    results, start = [], 0
+    site = Site(filter, x, previous, memory=1)
+    products, position = [], len(site.sources) - count
     for kind, run in groupby(kinds):
-        length, first = len(list(run)), kind == "first"
-        weight = _time_taps(layer.conv.weight.double(), expand, reads[kind])
-        kernel = Filter(weight, layer.conv.bias.double().repeat(4 if first else 8), pads)
-        y = direct(tracer, tracer.frames(frames, start, start + length + (not first)), kernel)
-        if not first:
-            pairs = [tracer.frames(y, index, index + 1) for index in range(length)]
-            y = graph.concat([half for pair in pairs for half in graph.split(pair, 1, 2)], 0)
-            start += length
-        results.append(y)
-    state = {"first" if kinds[-1] == "first" else "later": tracer.clip(tracer.frames(x, count - 1, count))}
-    return graph.concat(results, 0), state
+        start = position if kind == "first" else position - 1
+        position += len(list(run))
+        products.append(sliding(_time_taps(filter.weight, expand, reads[kind]), site.sources[start:position]))
+    y, last_frame = run_products(site, products)
+    return y, {"first" if kinds[-1] == "first" else "later": last_frame}
 
 
 def _time_taps(weight: Tensor, expand: Tensor, reads: list[tuple[int, int]]) -> Tensor:
@@ -110,3 +93,7 @@ def _time_taps(weight: Tensor, expand: Tensor, reads: list[tuple[int, int]]) -> 
             taps[:, :, frame] += fold(tap_sum, expand[:, :, phase])
         outputs.append(taps)
     return torch.cat(outputs)
+
+
+NEAREST = LayerRewrite("nearest-fold", NearestUp.forward, _lower_nearest)
+SHUFFLE = LayerRewrite("shuffle-fold", ShuffleUp.forward, _lower_shuffle)

@@ -9,6 +9,8 @@ from halovae.errors import BackendError, InputError
 from halovae.runtime.backends.base import Backend
 from halovae.runtime.backends.ort import OnnxRuntime
 from halovae.runtime.backends.pytorch import Torch
+from halovae.runtime.backends.triton.backend import Triton
+from halovae.runtime.backends.triton.errors import KernelCheckError
 from halovae.runtime.backends.trt import TensorRT
 
 log = logging.getLogger("halovae")
@@ -16,10 +18,14 @@ log = logging.getLogger("halovae")
 BACKENDS: dict[str, type[Backend]] = {
     "tensorrt": TensorRT,
     "tensorrt-rtx": TensorRT,
+    "triton": Triton,
     "onnxruntime": OnnxRuntime,
     "torch": Torch,
 }
-_FASTEST_FIRST = {"cuda": ("tensorrt", "tensorrt-rtx", "torch", "onnxruntime"), "cpu": ("onnxruntime", "torch")}
+_FASTEST_FIRST = {
+    "cuda": ("tensorrt", "tensorrt-rtx", "triton", "torch", "onnxruntime"),
+    "cpu": ("onnxruntime", "torch"),
+}
 
 
 def open_backend(name: str | None, bundle: Bundle, device: torch.device, compile: bool, cuda_graphs: bool) -> Backend:
@@ -36,6 +42,7 @@ def open_backend(name: str | None, bundle: Bundle, device: torch.device, compile
         try:
             return BACKENDS[candidate](candidate, bundle, device)
         except BackendError as error:
-            log.info("passing over %s: %s", candidate, error)
+            level = logging.WARNING if isinstance(error, KernelCheckError) else logging.INFO
+            log.log(level, "passing over %s: %s", candidate, error)
             reasons.append(f"{candidate}: {error}")
     raise BackendError(f"no backend can run {bundle.quoted} on {device}. {'. '.join(reasons)}")

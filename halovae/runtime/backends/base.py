@@ -12,12 +12,13 @@ from torch import Tensor
 from halovae.bundle import Bundle
 from halovae.engines import Limits
 from halovae.errors import BackendError
-from halovae.manifest import Stage
+from halovae.manifest import Sizes, Stage, TensorSpec
 from halovae.runtime.geometry import Geometry
+from halovae.runtime.planning.footprint import UNFUSED, Footprint
 from halovae.traits import PartName
 
-# Enqueues a stage on the backend's stream: (inputs, outputs, scratch).
-Kernel: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor], None]
+# Enqueues a stage on the backend's stream: (inputs, outputs, scratch, the values of the manifest's symbols).
+Kernel: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor, Sizes], None]
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -30,17 +31,28 @@ def require(module: str, extra: str) -> ModuleType:
 class Backend(ABC):
     """The constructor raises BackendError if the backend cannot run this bundle on this device."""
 
-    channels_last = False  # for the tensors whose spec allows it
     fixed_addresses = False  # it wants each call's tensors at the same addresses in every chunk
+    footprint: Footprint = UNFUSED
 
     def __init__(self, name: str, bundle: Bundle, device: torch.device) -> None:
         self.name, self.bundle, self.device = name, bundle, device
         # Never the default stream, on which TensorRT may synchronise the whole device.
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._kernels: dict[tuple[str, Limits | None], tuple[Kernel, int]] = {}
+        self._kernels: dict[tuple[str, Limits | None], tuple[Kernel, Stage]] = {}
 
     @abstractmethod
     def load(self, key: str, stage: Stage, limits: Limits | None) -> Kernel: ...
+
+    def channels_last(self, spec: TensorSpec) -> bool:
+        """Whether the stages want this tensor with its channels last in memory."""
+        return False
+
+    def store(self, result: Tensor, band: Tensor, clamp: tuple[float, float] | None, not_finite: Tensor) -> None:
+        """Copy a band of the last stage's output, clamped. First set `not_finite` to 1 if it holds NaN or infinity."""
+        not_finite.masked_fill_(~torch.stack(band.aminmax()).isfinite().all(), 1)
+        result.copy_(band)
+        if clamp is not None:
+            result.clamp_(*clamp)
 
     def limits(self, part: PartName, geometry: Geometry) -> Limits | None:
         """The limits of the engines that will serve this size, if the backend has any."""
@@ -52,13 +64,14 @@ class Backend(ABC):
 
     def kernel(self, key: str, stage: Stage, limits: Limits | None) -> Kernel:
         if (key, limits) not in self._kernels:
-            self._kernels[key, limits] = self.load(key, stage, limits), stage.weight_bytes
+            self._kernels[key, limits] = self.load(key, stage, limits), stage
         return self._kernels[key, limits][0]
 
     def weight_bytes(self, besides: tuple[Mapping[str, Stage], Limits | None] = ({}, None)) -> int:
-        """Of the stages that are loaded."""
-        stages, limits = besides
-        return sum(size for (key, own), (_, size) in self._kernels.items() if key not in stages or own != limits)
+        """What the loaded stages hold beyond what the stages `besides` need."""
+        wanted, limits = besides
+        others = [stage for (key, own), (_, stage) in self._kernels.items() if key not in wanted or own != limits]
+        return self.footprint.weight_bytes([*others, *wanted.values()]) - self.footprint.weight_bytes(wanted.values())
 
     def release(self) -> None:
         if self.stream is not None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from halovae.bundle import Bundle
 from halovae.engines import Limits
 from halovae.errors import BackendError, MemoryLimitError
-from halovae.manifest import Stage
+from halovae.manifest import Sizes, Stage
 from halovae.runtime.backends.base import Backend, Kernel, require
 
 _ELEMENT_TYPES = {torch.float32: 1, torch.float16: 10, torch.bfloat16: 16}  # ONNX's TensorProto.DataType
@@ -79,7 +79,7 @@ class OnnxRuntime(Backend):
             options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         place = (self.device.type, self.device.index or 0)
 
-        def run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor) -> None:
+        def run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor, sizes: Sizes) -> None:
             for bind, prefix, tensors in ((binding.bind_input, "in", inputs), (binding.bind_output, "out", outputs)):
                 for index, tensor in enumerate(tensors):
                     bind(f"{prefix}{index}", *place, _ELEMENT_TYPES[tensor.dtype], tensor.shape, tensor.data_ptr())

@@ -1,8 +1,10 @@
 """Runs a bundle's stage graphs with PyTorch's operators: on any device, optionally compiled and as CUDA graphs."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -12,13 +14,15 @@ from torch.utils import dlpack
 from halovae.bundle import Bundle
 from halovae.engines import Limits
 from halovae.errors import BackendError
-from halovae.manifest import Stage
+from halovae.manifest import Sizes, Stage, TensorSpec
 from halovae.runtime.backends.base import Backend, Kernel, require
+from halovae.runtime.planning.footprint import SharedWeights
 
 log = logging.getLogger("halovae")
 
-_SHAPES_PER_STAGE = 256  # that torch.compile or CUDA graphs may specialise for
-_COMPILED: dict[str, Callable[..., Any]] = {}  # by source code; they hold no weights
+_SHAPES_PER_STAGE = 256  # whose CUDA graphs are kept
+_COMPILED_FUNCTIONS = 8192  # that are kept; a size takes one for each distinct stage
+_FORWARDS: dict[str, Any] = {}  # by source code; they hold no weights
 
 
 @contextmanager
@@ -36,12 +40,12 @@ def full_precision() -> Iterator[None]:
 
 
 class Torch(Backend):
-    channels_last = True
-
     def __init__(
         self, name: str, bundle: Bundle, device: torch.device, compile: bool = False, cuda_graphs: bool = False
     ) -> None:
-        require("onnx", "torch")
+        require("onnx_ir", "torch")
+        from halovae.runtime.backends.weights import DeviceWeights
+
         if cuda_graphs and device.type != "cuda":
             raise BackendError(f"CUDA graphs need a CUDA device, and this is {device}")
         super().__init__(name, bundle, device)
@@ -49,65 +53,50 @@ class Torch(Backend):
             log.info("the torch backend is about three times as fast on a GPU with --compile (compile=True)")
         self._compile, self.fixed_addresses = compile, cuda_graphs
         self._graph_pool: Any = None
+        self._weights = DeviceWeights(device, channels_last=bundle.manifest.dtype in ("float16", "bfloat16"))
+        self.footprint = SharedWeights(bundle)
+
+    def channels_last(self, spec: TensorSpec) -> bool:
+        return spec.channels_last
 
     def load(self, key: str, stage: Stage, limits: Limits | None) -> Kernel:
+        from halovae.bundle.graphs import read_inlined
         from halovae.runtime.backends.torch_fusion import fuse
         from halovae.runtime.backends.torch_ops import translate
 
-        module, weights = translate(self.bundle.graph(stage))
-        weights = [self._place(weight) for weight in weights]
+        module, constants = translate(read_inlined(self.bundle.graph(stage)).graph)
+        weights = [self._weights.get(constant) for constant in constants]
         if not self._compile:
             fuse(module.graph)
-        function = self._function(module, len(stage.outputs))
+        _write_to_arguments(module, len(stage.outputs))
+        function = _FORWARDS.setdefault(module.code, module.forward) if self._compile else module.forward
 
-        def run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor) -> None:
+        def run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor, sizes: Sizes) -> None:
             if self._compile:
                 # As views of one arena they would count as aliases of each other, which defeats the compiler.
-                tensors = [dlpack.from_dlpack(dlpack.to_dlpack(tensor)) for tensor in (*inputs, *outputs)]
-                with torch._dynamo.config.patch(recompile_limit=_SHAPES_PER_STAGE, fail_on_recompile_limit_hit=True):
-                    function(*weights, *tensors)
+                tensors = [*weights, *(dlpack.from_dlpack(dlpack.to_dlpack(tensor)) for tensor in (*inputs, *outputs))]
+                _compiled(function, tuple((t.shape, t.stride(), t.dtype, t.device) for t in tensors))(*tensors)
             else:
                 function(*weights, *inputs, *outputs)
 
         kernel = full_precision()(run) if self.bundle.manifest.dtype == "float32" and self.stream else run
         return self._captured(kernel) if self.fixed_addresses else kernel
 
-    def _place(self, weight: Tensor) -> Tensor:
-        filters = weight.ndim == 4 and weight.dtype.itemsize == 2
-        return weight.to(self.device, memory_format=torch.channels_last if filters else torch.contiguous_format)
-
-    def _function(self, module: fx.GraphModule, count: int) -> Callable[..., Any]:
-        """`module`, made to write its results into `count` more arguments; a compiler then needs no copy."""
-        graph = module.graph
-        first = next(node for node in graph.nodes if node.op != "placeholder")
-        with graph.inserting_before(first):
-            targets = [graph.placeholder(f"out{index}") for index in range(count)]
-        end = graph.output_node()
-        results: Any = end.args[0]
-        with graph.inserting_before(end):
-            for target, result in zip(targets, results, strict=True):
-                graph.call_method("copy_", (target, result))
-        end.args = (None,)
-        module.recompile()
-        if self._compile and module.code not in _COMPILED:
-            _COMPILED[module.code] = torch.compile(module.forward, dynamic=False, fullgraph=True)
-        return _COMPILED[module.code] if self._compile else module.forward
-
     def _captured(self, kernel: Kernel) -> Kernel:
         """A graph per set of addresses and shapes. The first call runs plainly, which also warms the kernels up."""
         graphs: dict[tuple[Any, ...], torch.cuda.CUDAGraph] = {}
 
-        def run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor) -> None:
+        def run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor, sizes: Sizes) -> None:
             key = tuple((tensor.data_ptr(), tensor.shape) for tensor in (*inputs, *outputs))
             if key in graphs:
                 graphs[key].replay()
                 return
-            kernel(inputs, outputs, scratch)
+            kernel(inputs, outputs, scratch, sizes)
             self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()  # stages run in turn, so share one
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
             try:
-                kernel(inputs, outputs, scratch)
+                kernel(inputs, outputs, scratch, sizes)
             finally:
                 graph.capture_end()
             graphs[key] = graph
@@ -119,3 +108,26 @@ class Torch(Backend):
     def release(self) -> None:
         super().release()
         self._graph_pool = None
+        self._weights.clear()
+
+
+def _write_to_arguments(module: fx.GraphModule, count: int) -> None:
+    """Make `module` write its results into `count` more arguments; a compiler then needs no copy."""
+    graph = module.graph
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    with graph.inserting_before(first):
+        targets = [graph.placeholder(f"out{index}") for index in range(count)]
+    end = graph.output_node()
+    results: Any = end.args[0]
+    with graph.inserting_before(end):
+        for target, result in zip(targets, results, strict=True):
+            graph.call_method("copy_", (target, result))
+    end.args = (None,)
+    module.recompile()
+
+
+@lru_cache(maxsize=_COMPILED_FUNCTIONS)
+def _compiled(forward: MethodType, tensor_types: Hashable) -> Callable[..., Any]:
+    """`forward`, compiled for one set of shapes. torch limits the compilations of a code object, so each gets a copy."""
+    function = FunctionType(forward.__code__.replace(), forward.__globals__)
+    return torch.compile(MethodType(function, forward.__self__), dynamic=False, fullgraph=True)

@@ -7,6 +7,8 @@ import torch
 from torch import fx
 from torch.nn import functional
 
+from halovae.runtime.backends.torch_ops import cast
+
 
 def fuse(graph: fx.Graph) -> None:
     for node in graph.nodes:
@@ -35,5 +37,5 @@ def _fuse_product(total: fx.Node, product: fx.Node, other: fx.Node) -> bool:
 
 
 def _narrow(value: Any) -> Any:
-    widened = isinstance(value, fx.Node) and value.target == "to" and value.args[1] is torch.float32
+    widened = isinstance(value, fx.Node) and value.target is cast and value.kwargs["to"] is torch.float32
     return value.args[0] if widened else value

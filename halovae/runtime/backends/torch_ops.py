@@ -2,24 +2,36 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 import torch
-from onnx import TensorProto
 from torch import Tensor, fx
 from torch.nn import functional
 
+from halovae.bundle.graphs import attributes_of
 from halovae.errors import BackendError
+from halovae.runtime.backends.weights import read_tensor, torch_dtype
 
-_DTYPES: dict[int, torch.dtype] = {
-    TensorProto.FLOAT16: torch.float16,
-    TensorProto.BFLOAT16: torch.bfloat16,
-    TensorProto.FLOAT: torch.float32,
-    TensorProto.DOUBLE: torch.float64,
-    TensorProto.INT64: torch.int64,
-}
+
+def cast(x: Tensor, to: torch.dtype) -> Tensor:
+    return x.to(to)
+
+
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    return torch.cat(parts, axis)
+
+
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+def softmax(x: Tensor, axis: int) -> Tensor:
+    return x.softmax(axis)
+
+
+def transpose(x: Tensor, perm: Sequence[int]) -> Tensor:
+    return x.permute(perm)
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **given: Any) -> Tensor:
@@ -69,7 +81,7 @@ def extent(x: Tensor, start: int, end: int) -> list[int]:
     return list(x.shape[start:end])
 
 
-def join_sizes(*parts: Sequence[int], axis: int) -> list[int]:
+def join_sizes(*parts: Sequence[int]) -> list[int]:
     return [size for part in parts for size in part]
 
 
@@ -90,73 +102,67 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Sqrt": torch.sqrt,
     "Sigmoid": torch.sigmoid,
     "Reciprocal": torch.reciprocal,
+    "Cast": cast,
+    "Concat": concat,
     "Conv": conv,
     "DepthToSpace": depth_to_space,
     "Expand": expand,
+    "Identity": identity,
     "Pad": pad,
     "ReduceMean": mean,
     "Reshape": reshape,
-    "Resize": resize,
+    "Resize": resize,  # in format 1
     "Shape": extent,
     "Slice": take,
+    "Softmax": softmax,
+    "Transpose": transpose,
 }
 
 
-def translate(path: Path) -> tuple[fx.GraphModule, list[Tensor]]:
+def operator_for(node: ir.Node, on_sizes: bool) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The function that computes a standard operator from its inputs, and its keyword arguments."""
+    if on_sizes:
+        return (join_sizes, {}) if node.op_type == "Concat" else (combine_sizes, {"op": node.op_type})
+    if node.op_type not in _OPERATORS:
+        raise BackendError(f"this halovae has no {node.op_type} operator; upgrade it")
+    attributes = attributes_of(node)
+    if node.op_type == "Cast":
+        attributes = {"to": torch_dtype(ir.DataType(attributes["to"]))}
+    return _OPERATORS[node.op_type], attributes
+
+
+def is_python_value(constant: ir.TensorProtocol) -> bool:
+    """Sizes become Python lists, and scalars become numbers."""
+    return constant.dtype == ir.DataType.INT64 or not constant.shape
+
+
+def translate(source: ir.Graph) -> tuple[fx.GraphModule, list[ir.TensorProtocol]]:
     """A module of (weights..., inputs...) that returns the outputs, and its weights.
 
-    Sizes become Python lists and scalars become numbers. Stages that differ only in weights get the same code.
+    Stages that differ only in weights get the same code.
     """
-    source = onnx.load(path, load_external_data=False).graph
     graph = fx.Graph()
-    values: dict[str, Any] = {"": None}
-    sizes: set[str] = set()
-    weights: list[Tensor] = []
-    scales = {node.input[2] for node in source.node if node.op_type == "Resize"}
-    for initializer in source.initializer:
-        tensor = _read(initializer, path.parent)
-        if tensor.dtype == torch.int64 or initializer.name in scales or tensor.ndim == 0:
-            values[initializer.name] = tensor.tolist()
-            sizes.update([initializer.name] * (tensor.dtype == torch.int64))
+    nodes = [node for node in source if node.op_type != "Constant"]
+    values: dict[ir.Value | None, Any] = {None: None}
+    sizes: set[ir.Value | None] = set()
+    weights = []
+    scales = {node.inputs[2] for node in nodes if node.op_type == "Resize"}
+    for value in dict.fromkeys(value for node in nodes for value in node.inputs if value is not None):
+        if (constant := ir.convenience.get_const_tensor(value)) is None:
+            continue
+        if constant.dtype == ir.DataType.INT64:
+            sizes.add(value)
+        if is_python_value(constant) or value in scales:
+            values[value] = read_tensor(constant).tolist()
         else:
-            values[initializer.name] = graph.placeholder(f"weight{len(weights)}")
-            weights.append(tensor)
-    values |= {port.name: graph.placeholder(port.name) for port in source.input}
-    for node in source.node:
-        on_sizes = node.input[0] in sizes
+            values[value] = graph.placeholder(f"weight{len(weights)}")
+            weights.append(constant)
+    values |= {port: graph.placeholder(f"in{index}") for index, port in enumerate(source.inputs)}
+    for node in nodes:
+        on_sizes = node.inputs[0] in sizes
         if node.op_type == "Shape" or on_sizes:
-            sizes.add(node.output[0])
-        values[node.output[0]] = _emit(graph, node, [values[name] for name in node.input], on_sizes)
-    graph.output([values[port.name] for port in source.output])
+            sizes.add(node.outputs[0])
+        function, keywords = operator_for(node, on_sizes)
+        values[node.outputs[0]] = graph.call_function(function, tuple(values[v] for v in node.inputs), keywords)
+    graph.output([values[port] for port in source.outputs])
     return fx.GraphModule(torch.nn.Module(), graph), weights
-
-
-def _emit(graph: fx.Graph, node: onnx.NodeProto, args: list[Any], on_sizes: bool) -> Any:
-    given = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
-    given = {name: value.decode() if isinstance(value, bytes) else value for name, value in given.items()}
-    match node.op_type:
-        case "Concat" if on_sizes:
-            return graph.call_function(join_sizes, tuple(args), given)
-        case op if on_sizes:
-            return graph.call_function(combine_sizes, (*args, op))
-        case "Identity":
-            return args[0]
-        case "Cast":
-            return graph.call_method("to", (args[0], _DTYPES[given["to"]]))
-        case "Concat":
-            return graph.call_function(torch.cat, (args, given["axis"]))
-        case "Transpose":
-            return graph.call_method("permute", (args[0], given["perm"]))
-        case "Softmax":
-            return graph.call_method("softmax", (args[0], given["axis"]))
-        case op if op in _OPERATORS:
-            return graph.call_function(_OPERATORS[op], tuple(args), given)
-    raise BackendError(f"the torch backend has no {node.op_type} operator; upgrade halovae")
-
-
-def _read(initializer: TensorProto, folder: Path) -> Tensor:
-    dtype, shape = _DTYPES[initializer.data_type], tuple(initializer.dims)
-    if initializer.data_location != TensorProto.EXTERNAL:
-        return torch.frombuffer(bytearray(initializer.raw_data), dtype=dtype).view(shape)
-    location = next(entry.value for entry in initializer.external_data if entry.key == "location")
-    return torch.from_file(str(folder / location), size=torch.Size(shape).numel(), dtype=dtype).view(shape)

@@ -11,7 +11,7 @@ from torch import Tensor
 from halovae.bundle import Bundle
 from halovae.engines import TENSORRT_MODULES, Build, Limits, build_command, read_builds
 from halovae.errors import BackendError, BundleError, InputError
-from halovae.manifest import Stage, TensorSpec
+from halovae.manifest import Sizes, Stage, TensorSpec
 from halovae.runtime.backends.base import Backend, Kernel, require
 from halovae.runtime.geometry import Geometry
 from halovae.runtime.instructions import ALIGNMENT
@@ -69,8 +69,6 @@ class _Runtime:
 
 
 class TensorRT(Backend):
-    channels_last = True
-
     def __init__(self, name: str, bundle: Bundle, device: torch.device) -> None:
         self.trt = require(TENSORRT_MODULES[name], name)
         self._builds = _usable_builds(bundle, name, self.trt.__version__, self._identify(name, device))
@@ -81,6 +79,9 @@ class TensorRT(Backend):
         if device.type != "cuda":
             raise BackendError(f"{name} needs a CUDA device, and this is {device}; on a CPU use onnxruntime")
         return gpu_name(device)
+
+    def channels_last(self, spec: TensorSpec) -> bool:
+        return spec.channels_last
 
     def stream_handle(self) -> int:
         assert self.stream is not None
@@ -174,7 +175,7 @@ class _Engine:
         self._shapes: list[torch.Size] = []
         self.scratch_bytes: int = engine.device_memory_size_v2
 
-    def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor) -> None:
+    def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor, sizes: Sizes) -> None:
         context, call, title = self._context, self._runtime.call, self._title
         tensors = (*inputs, *outputs)
         if (shapes := [tensor.shape for tensor in tensors]) != self._shapes:

@@ -58,6 +58,7 @@ class Bundle:
         self.manifest = read_record(self.path / MANIFEST, Manifest, self.export_again)
         self.id = digest(msgspec.to_builtins(self.manifest))
         self._verified: set[str] = set()
+        self._file_sizes: dict[str, int] = {}
         for part in self.manifest.parts.values():
             for stage in part.stages.values():
                 for name in (stage.graph, *stage.weights):
@@ -75,7 +76,20 @@ class Bundle:
         """The stage's ONNX file, once it and its weights are known to be intact."""
         for name in stage.weights:
             self.verified(name, self.manifest.files.get(name), self.export_again)
+        return self.graph_alone(stage)
+
+    def graph_alone(self, stage: Stage) -> Path:
+        """The stage's ONNX file, for a reader that leaves its weights alone."""
         return self.verified(stage.graph, self.manifest.files.get(stage.graph), self.export_again)
+
+    def file_size(self, name: str) -> int:
+        if name not in self._file_sizes:
+            path = self._locate(name, self.export_again)
+            try:
+                self._file_sizes[name] = path.stat().st_size
+            except OSError as error:
+                raise BundleError(f"cannot read {path}: {error.strerror}; {self.export_again}") from error
+        return self._file_sizes[name]
 
     def verified(self, name: str, expected: str | None, remedy: str) -> Path:
         path = self._locate(name, remedy)

@@ -1,0 +1,70 @@
+"""Reading a stage's ONNX file, with its fused operators or with their bodies in their place."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from halovae.bundle.operators import DOMAIN, OPERATORS, Operator
+from halovae.errors import BundleError
+from halovae.manifest import TensorSpec
+
+DATA_TYPES = {
+    "float16": ir.DataType.FLOAT16,
+    "bfloat16": ir.DataType.BFLOAT16,
+    "float32": ir.DataType.FLOAT,
+    "float64": ir.DataType.DOUBLE,
+    "int64": ir.DataType.INT64,
+}
+DTYPE_NAMES = {data_type: name for name, data_type in DATA_TYPES.items()}
+
+
+@dataclass(frozen=True)
+class FusedCall:
+    """A node that calls a fused operator, with its tensors under the names that the operator gives them."""
+
+    operator: Operator
+    inputs: dict[str, ir.Value]
+    outputs: dict[str, ir.Value]
+    function: ir.Function
+
+
+def read_inlined(path: Path) -> ir.Model:
+    """The stage in standard operators alone."""
+    model = ir.load(path)
+    InlinePass()(model)
+    model.opset_imports.pop(DOMAIN, None)
+    return model
+
+
+def fused_call(model: ir.Model, node: ir.Node) -> FusedCall | None:
+    """What `node` calls, or None if it is a standard operator."""
+    if node.domain != DOMAIN:
+        return None
+    name = node.op_type.partition("_")[0]  # a number follows, since each body is a function of its own
+    try:
+        operator = msgspec.convert(attributes_of(node), OPERATORS[name], strict=False)
+    except (KeyError, msgspec.ValidationError) as error:
+        raise BundleError(f"this halovae does not know the operator {name} as stored ({error}); upgrade it") from error
+    function = model.functions[node.op_identifier()]
+    inputs = {str(formal.name): value for formal, value in zip(function.inputs, node.inputs, strict=True) if value}
+    outputs = {str(formal.name): value for formal, value in zip(function.outputs, node.outputs, strict=True)}
+    return FusedCall(operator, inputs, outputs, function)
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    """A node's attributes as plain Python values."""
+    return {
+        name: attribute.value.numpy().tolist() if attribute.type == ir.AttributeType.TENSOR else attribute.value
+        for name, attribute in node.attributes.items()
+    }
+
+
+def spec_of(value: ir.Value) -> TensorSpec:
+    """The type and shape that the file states. Format 1 states them only for inputs, outputs and constants."""
+    assert value.dtype is not None and value.shape is not None
+    shape = tuple(size if isinstance(size, int) else str(size.value) for size in value.shape)
+    return TensorSpec(DTYPE_NAMES[value.dtype], shape)

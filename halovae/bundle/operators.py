@@ -1,0 +1,126 @@
+"""The fused operators of bundle format 2: what their names and attributes mean.
+
+Each is stored as an ONNX local function, whose body is its definition. The function names its inputs and outputs, and
+each class below lists those names; the ones in brackets are optional. "Frames" are tensors of shape
+(frames * n, channels, rows, columns), and "tokens" have their channels on the last axis.
+"""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from halovae.traits import Padding
+
+DOMAIN = "halovae"
+
+Matrix: TypeAlias = tuple[tuple[float, ...], ...]
+
+
+class Operator(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A fused operator. Its fields are the attributes of the node that calls it."""
+
+
+class Prologue(Operator, frozen=True):
+    """All that lies between a layer's raw input and its convolutions, in the order of the fields.
+
+    x, [moments], [gamma], [beta], [halo], [mask], [past]  ->  [operand0, operand1, ...], [history]
+
+    `mix` and `history` have a column for each frame of `past`, and then for each frame of `x`.
+    """
+
+    norm: Literal["none", "group", "pixel"] = "none"
+    eps: float = 0.0  # a group norm adds it to the variance; a pixel norm divides by at least this
+    activation: Literal["none", "silu"] = "none"
+    clamp: tuple[float, ...] = ()  # low and high
+    ones: int = 0  # channels of ones that are appended
+    margins: tuple[int, int, int, int] = (0, 0, 0, 0)  # lines that are added at the top, left, bottom and right
+    halo_axis: int = 0  # along this axis they come from `halo`, and are zeros where `mask` is 0
+    edge: Padding = "zeros"  # along any other axis they are padding
+    frames: int = 1  # of `x`
+    operands: tuple[tuple[int, int], ...] = ()  # each one's frames, and the taps that lie side by side in its channels
+    mix: Matrix = ()  # a row for each operand, frame and tap
+    history: Matrix = ()  # a row for each frame that the next chunk needs
+
+
+class Epilogue(Operator, frozen=True):
+    """All that lies between a layer's convolutions and its result.
+
+    product0, [product1, ...], [bias], [residual]  ->  y, [moments]
+
+    The channels of a product hold one or more parts, each as wide as `y`, or with `shuffle` four times as wide.
+    """
+
+    channels: int  # of `y`
+    frames: tuple[int, ...]  # of each product
+    mix: Matrix  # a row for each frame of `y`, and a column for each product, frame and part
+    shuffle: bool = False  # a part's four quarters become blocks of 2x2 pixels, and the outermost lines are cut off
+    groups: int = 0  # if not 0, `moments` is the mean and the variance of `y`, as (2, frames * n, groups)
+
+
+class Rearrange(Operator, frozen=True):
+    """An einops pattern. Axes that only the source has are averaged, and those that only the target has are repeated.
+
+    x, [like]  ->  y
+
+    `like` is read only for its shape, which tells the rows and columns that tokens came from.
+    """
+
+    axes: tuple[str, ...]
+    sizes: tuple[str, ...]  # of each axis, spelled as in the manifest
+    source: tuple[str, ...]  # for each dimension of `x`, its axes from the slowest to the fastest
+    target: tuple[str, ...]
+    makes_frames: bool
+
+
+class FrameAttention(Operator, frozen=True):
+    """One head of attention within each frame. The queries are already scaled, and may be some of the frame's lines.
+
+    queries, keys, [values]  ->  y
+
+    Without `values`, the keys serve as the values too.
+    """
+
+
+class Attention(Operator, frozen=True):
+    """Scaled dot-product attention on (batch, heads, tokens, width).
+
+    queries, keys, values  ->  y
+    """
+
+
+class Linear(Operator, frozen=True):
+    """A linear layer on tokens, whose weight is (inputs, outputs).
+
+    x, weight, [bias]  ->  y
+    """
+
+
+class AddNorm(Operator, frozen=True):
+    """A step of a transformer's residual stream, `total = x + branch * scale`, and the norm that follows it.
+
+    x, [branch, scale], [gamma], [beta]  ->  [total], [y]
+    """
+
+    norm: Literal["none", "layer", "rms"] = "none"
+    eps: float = 0.0
+
+
+class Rotary(Operator, frozen=True):
+    """Turns pairs of the first channels of (batch, tokens, heads, width), after an RMS norm without gain if `norm`.
+
+    x, cos, sin  ->  y
+    """
+
+    interleaved: bool = False  # a pair is two neighbours, and otherwise one channel from each half of those that turn
+    norm: bool = False
+    eps: float = 0.0
+
+
+class Gate(Operator, frozen=True):
+    """`x * silu(gate)` on tokens.
+
+    x, gate  ->  y
+    """
+
+
+OPERATORS: dict[str, type[Operator]] = {kind.__name__: kind for kind in Operator.__subclasses__()}

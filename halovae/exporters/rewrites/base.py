@@ -1,0 +1,26 @@
+"""The two kinds of rewrite."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from halovae.exporters.filters import Site
+from halovae.exporters.tracer import Traced
+
+
+@dataclass(frozen=True)
+class FilterRewrite:
+    """Another way to run a filter over frames, at the sites where it `applies`."""
+
+    name: str
+    applies: Callable[[Site], bool]
+    lower: Callable[[Site], tuple[Traced, Traced | None]]
+
+
+@dataclass(frozen=True)
+class LayerRewrite:
+    """Another lowering of a kind of layer, which applies to every call of its `forward`."""
+
+    name: str
+    forward: Callable[..., Any]
+    lower: Callable[..., Any]

@@ -1,0 +1,1 @@
+"""What the tracer checks while it runs a model."""

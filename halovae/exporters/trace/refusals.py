@@ -1,0 +1,41 @@
+"""Refusing what cannot be exported, with the name of the layer that asked for it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import nn
+
+from halovae.errors import CheckpointError
+from halovae.exporters.graph import Graph
+
+
+class UnsupportedLayerError(CheckpointError, NotImplementedError):
+    """A layer does something that the exporter has no exact lowering for."""
+
+    def __init__(self, layer: str, reason: object) -> None:
+        super().__init__(f"cannot export {layer}: {reason}")
+
+
+@contextmanager
+def naming_layers(model: nn.Module, graph: Graph, part: str) -> Iterator[None]:
+    """Keep `graph.layer` at the name of the module that is running, and put that name into any refusal."""
+    names = {module: name for name, module in model.named_modules()}
+    callers: list[str] = []
+
+    def enter(module: nn.Module, args: object) -> None:
+        callers.append(graph.layer)
+        graph.layer = names[module]
+
+    def leave(module: nn.Module, args: object, result: object) -> None:
+        graph.layer = callers.pop()
+
+    graph.layer = part
+    with ExitStack() as hooks:
+        for module in names:
+            hooks.enter_context(module.register_forward_pre_hook(enter))
+            hooks.enter_context(module.register_forward_hook(leave))
+        try:
+            yield
+        # A stand-in lacks most of a tensor's methods and operators, and a lowering most of a function's options.
+        except (NotImplementedError, AttributeError, TypeError, ValueError) as error:
+            raise UnsupportedLayerError(graph.layer, error) from error

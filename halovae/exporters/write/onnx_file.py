@@ -1,0 +1,109 @@
+"""A stage's operators as an ONNX model, in which each fused operator is a local function."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import onnx_ir as ir
+
+from halovae.bundle.graphs import DATA_TYPES
+from halovae.bundle.operators import DOMAIN, Operator
+from halovae.exporters.graph import Body, Node, Value
+
+OPSET = 22  # the first with bfloat16 convolutions
+IR_VERSION = 10
+
+
+def serialised(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> bytes:
+    names = {value: f"in{index}" for index, value in enumerate(inputs)}
+    names |= {value: f"out{index}" for index, value in enumerate(outputs)}
+    writer = _Writer(names, in_function=False)
+    graph = writer.graph(nodes, inputs, outputs)
+    if writer.functions:
+        graph.opset_imports[DOMAIN] = 1
+    model = ir.Model(graph, ir_version=IR_VERSION, producer_name="halovae", functions=list(writer.functions.values()))
+    return bytes(ir.to_proto(model).SerializeToString())
+
+
+class _Writer:
+    """Writes one graph. A function's body states no shapes, and holds its constants as nodes."""
+
+    def __init__(self, names: dict[Value, str], in_function: bool) -> None:
+        self.in_function = in_function
+        self.values = {value: self._declared(value, name) for value, name in names.items()}
+        self.constants: dict[object, ir.Value] = {}
+        self.functions: dict[tuple[Operator, tuple[Any, ...]], ir.Function] = {}
+        self.nodes: list[ir.Node] = []
+
+    def graph(self, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> ir.Graph:
+        for index, node in enumerate(nodes):
+            self._append(node, index)
+        return ir.Graph(
+            [self.values[value] for value in inputs],
+            [self.values[value] for value in outputs],
+            nodes=self.nodes,
+            initializers=[] if self.in_function else list(self.constants.values()),
+            opset_imports={"": OPSET},
+            name="stage",
+        )
+
+    def _append(self, node: Node, index: int) -> None:
+        inputs = [self._constant(value) if value.weight else self.values[value] for value in node.inputs]
+        for value in node.outputs:
+            if value not in self.values:
+                self.values[value] = self._declared(value, f"t{len(self.values)}")
+        domain, op, attributes = "", node.op, node.attributes
+        if node.operator is not None and node.body is not None:
+            attributes = _attributes(node.operator)
+            key = (node.operator, tuple((name, v.dtype, v.shape) for name, v in node.body.inputs.items()))
+            if key not in self.functions:
+                self.functions[key] = _function(f"{node.op}_{len(self.functions)}", node.body, attributes)
+            domain, op = DOMAIN, self.functions[key].name
+        name = f"{node.op}_{index}" if self.in_function else f"{node.layer}/{node.op}_{index}"
+        outputs = [self.values[value] for value in node.outputs]
+        self.nodes.append(ir.node(op, inputs, attributes, domain=domain, outputs=outputs, name=name))
+
+    def _declared(self, value: Value, name: str) -> ir.Value:
+        if self.in_function:
+            return ir.Value(name=name)
+        return ir.val(name, DATA_TYPES[value.spec.dtype], value.spec.shape)
+
+    def _constant(self, value: Value) -> ir.Value:
+        key = (value.weight, value.dtype, value.shape)
+        if key not in self.constants:
+            name = f"c{len(self.constants)}"
+            self.constants[key] = constant = ir.Value(name=name)
+            if self.in_function:
+                self.nodes.append(
+                    ir.node("Constant", [], {"value": _tensor(value, name)}, outputs=[constant], name=name)
+                )
+            else:
+                constant.const_value = _tensor(value, name)
+        return self.constants[key]
+
+
+def _function(name: str, body: Body, attributes: dict[str, Any]) -> ir.Function:
+    names = {value: formal for formal, value in (body.inputs | body.outputs).items()}
+    graph = _Writer(names, in_function=True).graph(body.nodes, [*body.inputs.values()], [*body.outputs.values()])
+    declared = [ir.Attr(attribute, ir.AttributeType.UNDEFINED, None) for attribute in attributes]
+    return ir.Function(DOMAIN, name, graph=graph, attributes=declared)
+
+
+def _attributes(operator: Operator) -> dict[str, Any]:
+    """ONNX has no nested lists and no booleans, so a matrix becomes a tensor and a flag a number."""
+    attributes = {}
+    for name, value in msgspec.to_builtins(operator).items():
+        if isinstance(value, tuple) and isinstance(value[0], tuple):
+            attributes[name] = ir.Tensor(np.array(value))
+        else:
+            attributes[name] = int(value) if isinstance(value, bool) else value
+    return attributes
+
+
+def _tensor(value: Value, name: str) -> ir.TensorProtocol:
+    assert value.weight is not None
+    weight, data_type = value.weight, DATA_TYPES[value.spec.dtype]
+    if weight.location:
+        return ir.ExternalTensor(weight.location, 0, weight.nbytes, data_type, shape=ir.Shape(value.shape), name=name)
+    return ir.Tensor(np.frombuffer(weight.data, data_type.numpy()).reshape(value.shape), data_type, name=name)

@@ -1,0 +1,70 @@
+"""The triton backend. Triton itself is imported only once a bundle is known to suit it."""
+
+import torch
+from torch import Tensor
+
+from halovae.bundle import Bundle
+from halovae.engines import Limits
+from halovae.errors import BackendError
+from halovae.manifest import Stage, TensorSpec
+from halovae.runtime.backends.base import Backend, Kernel, require
+from halovae.runtime.backends.pytorch import full_precision
+
+_OLDEST_TRITON = (3, 6)
+
+
+def require_triton(device: torch.device) -> None:
+    """Raise BackendError unless Triton can run kernels on `device`."""
+    require("onnx_ir", "triton")
+    triton = require("triton", "triton")
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+        raise BackendError(f"Triton 3.6 or later is needed, found {triton.__version__}; upgrade torch, which brings it")
+    interpreted = triton.knobs.runtime.interpret
+    if device.type == "cuda" and interpreted:
+        raise BackendError("TRITON_INTERPRET is set, so the kernels would run on the CPU; unset it")
+    if device.type != "cuda" and not (device.type == "cpu" and interpreted):
+        raise BackendError(
+            f"triton needs a CUDA device, and this is {device}; on a CPU use onnxruntime, "
+            "or set TRITON_INTERPRET=1 to try the kernels in Triton's slow interpreter"
+        )
+
+
+def require_fused_operators(bundle: Bundle) -> None:
+    if bundle.manifest.format < 2:
+        raise BackendError(
+            f"{bundle.quoted} has format 1, which lacks the fused operators that triton runs; "
+            f"a new export is faster on a GPU, so {bundle.export_again}"
+        )
+
+
+class Triton(Backend):
+    def __init__(self, name: str, bundle: Bundle, device: torch.device) -> None:
+        require_fused_operators(bundle)
+        require_triton(device)
+        from halovae.runtime.backends.triton.check import check_kernels
+        from halovae.runtime.backends.triton.footprint import FusedFootprint
+        from halovae.runtime.backends.weights import DeviceWeights
+
+        super().__init__(name, bundle, device)
+        self.footprint: FusedFootprint = FusedFootprint(bundle)
+        self._weights = DeviceWeights(device, channels_last=True)
+        self.checked = check_kernels(self.footprint.graphs, device)
+
+    def channels_last(self, spec: TensorSpec) -> bool:
+        return len(spec.shape) == 4
+
+    def load(self, key: str, stage: Stage, limits: Limits | None) -> Kernel:
+        from halovae.runtime.backends.triton.stage import StageFunction
+
+        self.bundle.graph(stage)  # checks the weights' files
+        function = StageFunction(self.footprint.graphs.of(stage), self._weights, self.device)
+        return full_precision()(function) if self.bundle.manifest.dtype == "float32" and self.stream else function
+
+    def store(self, result: Tensor, band: Tensor, clamp: tuple[float, float] | None, not_finite: Tensor) -> None:
+        from halovae.runtime.backends.triton.copy import store_result
+
+        store_result(result, band, clamp, not_finite)
+
+    def release(self) -> None:
+        super().release()
+        self._weights.clear()

@@ -1,0 +1,161 @@
+"""The kernel that moves data between any two layouts: for Rearrange, for joins and casts, and for the result.
+
+Triton would specialise on the values in a tuple of sizes, so sizes and strides reach this kernel in a small table.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from halovae.bundle.operators import Rearrange
+from halovae.manifest import evaluate
+from halovae.runtime.backends.triton import blocks
+from halovae.runtime.backends.triton.common import Launch, clamp, empty, grown
+
+_WIDEST_BLOCK = 256
+
+
+@triton.jit
+def _offsets(index: tl.tensor, table: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
+    """Where a flat index over some of the table's axes lies in the source and in the target."""
+    in_source = (index * 0).to(tl.int64)
+    in_target = in_source
+    for axis in tl.static_range(FIRST + COUNT - 1, FIRST - 1, -1):
+        size = tl.load(table + 3 * axis).to(tl.int32)
+        position = (index % size).to(tl.int64)
+        index = index // size
+        in_source += position * tl.load(table + 3 * axis + 1)
+        in_target += position * tl.load(table + 3 * axis + 2)
+    return in_source, in_target
+
+
+@triton.jit(do_not_specialize=["rows", "run"], do_not_specialize_on_alignment=["source", "target", "not_finite"])
+def copy_kernel(
+    source: tl.tensor,
+    target: tl.tensor,
+    not_finite: tl.tensor,
+    table: tl.tensor,  # for each axis: its size, its stride in the source, and its stride in the target
+    rows: tl.int32,
+    run: tl.int32,  # elements that each result is the mean of
+    ROW_AXES: tl.constexpr,
+    COLUMN_AXES: tl.constexpr,
+    MEAN_AXES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ALIGNED_ROWS: tl.constexpr,  # on both sides, a row's columns are adjacent and start at a multiple of 16 bytes
+    CLAMP: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    column = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    valid = (row < rows)[:, None] & (column < COLUMNS)[None, :]
+    row_in_source, row_in_target = _offsets(row, table, 0, ROW_AXES)
+    if ALIGNED_ROWS:
+        sources = tl.multiple_of(source + row_in_source, 16)[:, None] + column[None, :]
+        targets = tl.multiple_of(target + row_in_target, 16)[:, None] + column[None, :]
+    else:
+        column_in_source, column_in_target = _offsets(column, table, ROW_AXES, COLUMN_AXES)
+        sources = (source + row_in_source)[:, None] + column_in_source[None, :]
+        targets = (target + row_in_target)[:, None] + column_in_target[None, :]
+
+    value = tl.load(sources, valid, 0.0).to(tl.float32)
+    if MEAN_AXES > 0:
+        step = run * 0 + 1
+        while step < run:
+            offset, _ = _offsets(step, table, ROW_AXES + COLUMN_AXES, MEAN_AXES)
+            value += tl.load(sources + offset, valid, 0.0).to(tl.float32)
+            step += 1
+        value /= run.to(tl.float32)
+    if not_finite is not None:
+        finite = tl.abs(value) < float("inf")
+        tl.store(not_finite, 1, tl.min(finite.to(tl.int32)) == 0)
+    if len(CLAMP) > 0:
+        value = clamp(value, CLAMP[0], CLAMP[1])
+    tl.store(targets, value.to(target.dtype.element_ty), valid)
+
+
+def rearrange(operator: Rearrange, launch: Launch) -> None:
+    x, y = launch.inputs["x"], launch.outputs["y"]
+    sizes = {axis: evaluate(size, launch.sizes) for axis, size in zip(operator.axes, operator.sizes, strict=True)}
+    source_strides, target_strides = _strides(x, operator.source, sizes), _strides(y, operator.target, sizes)
+    groups = [group.split() for group in operator.target]
+    channels = groups.pop(1 if operator.makes_frames else -1)
+    kept = [axis for group in (*groups, channels) for axis in group]
+    read = [*kept, *(axis for axis in source_strides if axis not in target_strides)]
+    source = x.as_strided([sizes[axis] for axis in read], [source_strides.get(axis, 0) for axis in read])
+    target = y.as_strided([sizes[axis] for axis in kept], [target_strides[axis] for axis in kept])
+    _launch(target, source, len(channels))
+
+
+def copy(target: Tensor, source: Tensor) -> None:
+    """`target.copy_(source)`, with the target's channels as the kernel's columns."""
+    if target.ndim == 4 and target.stride(-1) != 1:
+        target, source = target.movedim(1, -1), source.movedim(1, -1)
+    _launch(target, source, column_axes=min(target.ndim, 1))
+
+
+def dense(x: Tensor, channels_last: bool = True) -> Tensor:
+    """`x` with no gaps, as the other kernels address it. What they made themselves already is."""
+    if x.is_contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format):
+        return x
+    packed = empty(x.shape, x.dtype, x.device, channels_last)
+    copy(packed, x)
+    return packed
+
+
+def store_result(result: Tensor, band: Tensor, bounds: tuple[float, float] | None, not_finite: Tensor) -> None:
+    """A chunk's last kernel. Both tensors are (T, B, C, H, W)."""
+    _launch(result.movedim(2, -1), band.movedim(2, -1), 1, bounds or (), not_finite)
+
+
+def _strides(tensor: Tensor, groups: Sequence[str], sizes: dict[str, int]) -> dict[str, int]:
+    strides = {}
+    for group, stride in zip(groups, tensor.stride(), strict=True):
+        for axis in reversed(group.split()):
+            strides[axis] = stride
+            stride *= sizes[axis]
+    return strides
+
+
+def _launch(
+    target: Tensor, source: Tensor, column_axes: int, bounds: tuple[float, ...] = (), not_finite: Tensor | None = None
+) -> None:
+    """The source has the target's axes, and after them any that are to be averaged."""
+    row_axes, mean_axes = target.ndim - column_axes, source.ndim - target.ndim
+    rows, columns = math.prod(target.shape[:row_axes]), math.prod(target.shape[row_axes:])
+    table = tuple(zip(source.shape, source.stride(), (*target.stride(), *[0] * mean_axes), strict=True))
+    block_columns = min(blocks.power_of_two(columns), _WIDEST_BLOCK)
+    block_rows = grown(blocks.rows_per_block(block_columns, tensors=4))  # a gather holds two addresses per element
+    plain = column_axes == 1 and not mean_axes and not_finite is None
+    copy_kernel[blocks.ceil_div(rows, block_rows), blocks.ceil_div(columns, block_columns)](
+        source,
+        target,
+        not_finite,
+        _on_device(table, target.device),
+        rows,
+        math.prod(source.shape[target.ndim :]),
+        ROW_AXES=row_axes,
+        COLUMN_AXES=column_axes,
+        MEAN_AXES=mean_axes,
+        COLUMNS=columns,
+        ALIGNED_ROWS=plain and columns % 8 == 0 and _has_aligned_rows(source) and _has_aligned_rows(target),
+        CLAMP=bounds,
+        BLOCK_ROWS=block_rows,
+        BLOCK_COLUMNS=block_columns,
+        num_warps=blocks.WARPS,
+    )
+
+
+def _has_aligned_rows(x: Tensor) -> bool:
+    steps = [stride for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
+    return x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(stride % 8 == 0 for stride in steps)
+
+
+@lru_cache(maxsize=4096)
+def _on_device(table: tuple[tuple[int, int, int], ...], device: torch.device) -> Tensor:
+    return torch.tensor(table, dtype=torch.int64, device=device)

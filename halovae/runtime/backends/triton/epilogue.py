@@ -1,0 +1,139 @@
+"""Epilogue in one pass. A program makes some pixels of all of the chunk's frames, and notes their moments."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from halovae.bundle.operators import Epilogue
+from halovae.runtime.backends.triton import blocks
+from halovae.runtime.backends.triton.common import Launch, grown, weighted_sum
+from halovae.runtime.backends.triton.copy import dense
+from halovae.runtime.backends.triton.moments import merge_moments
+
+
+@triton.jit(do_not_specialize=["rows", "columns"])
+def epilogue_kernel(
+    products: tl.tuple,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    y: tl.tensor,
+    partials: tl.tensor,  # (frames * batch, groups, blocks, 2): a mean, and the sum of squared deviations from it
+    rows: tl.int32,  # of `y`
+    columns: tl.int32,
+    CHANNELS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SHUFFLE: tl.constexpr,
+    SOURCES: tl.constexpr,  # for each column of MIX: its product, frame and first channel, and the product's channels
+    MIX: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    GROUP_LANES: tl.constexpr,
+) -> None:
+    GROUP_WIDTH: tl.constexpr = CHANNELS // GROUPS
+    block, item, batch = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.num_programs(1)
+    pixels = rows * columns
+    pixel = block * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
+    lane = tl.arange(0, BLOCK_GROUPS * GROUP_LANES)[None, :]
+    if GROUPS == 1 or GROUP_WIDTH == GROUP_LANES:
+        channel, has_channel = lane, lane < CHANNELS
+    else:  # each group is padded to a power of two
+        channel = lane // GROUP_LANES * GROUP_WIDTH + lane % GROUP_LANES
+        has_channel = (lane % GROUP_LANES < GROUP_WIDTH) & (channel < CHANNELS)
+    valid = (pixel < pixels)[:, None] & has_channel
+
+    if SHUFFLE:  # the products have one line more than half of y's, and y starts in their second phase
+        row, column = pixel // columns + 1, pixel % columns + 1
+        source_pixels = (rows // 2 + 1) * (columns // 2 + 1)
+        source_pixel = row // 2 * (columns // 2 + 1) + column // 2
+        phase_channel = (row % 2 * 2 + column % 2) * CHANNELS
+    else:
+        source_pixels, source_pixel, phase_channel = pixels, pixel, 0
+
+    parts = ()
+    for index in tl.static_range(len(SOURCES)):
+        at_pixel = (SOURCES[index][1] * batch + item) * source_pixels + source_pixel
+        start = products[SOURCES[index][0]] + (at_pixel * SOURCES[index][3] + SOURCES[index][2] + phase_channel)
+        parts = parts + (tl.load(start[:, None] + channel, valid, 0.0),)  # noqa: RUF005 (Triton cannot unpack)
+    if bias is not None:
+        offset = tl.load(bias + channel, has_channel, 0.0).to(tl.float32)
+
+    for index in tl.static_range(len(MIX)):
+        frame = index * batch + item
+        at = ((frame * pixels + pixel) * CHANNELS)[:, None] + channel
+        value = weighted_sum(parts, MIX, index)
+        if bias is not None:
+            value += offset
+        if residual is not None:
+            value += tl.load(residual + at, valid, 0.0).to(tl.float32)
+        rounded = value.to(y.dtype.element_ty)
+        tl.store(y + at, rounded, valid)
+        if partials is not None:
+            count = tl.minimum(pixels - block * BLOCK_PIXELS, BLOCK_PIXELS) * GROUP_WIDTH
+            mean, squares = _block_moments(rounded.to(tl.float32), valid, count, BLOCK_GROUPS, GROUP_LANES)
+            group = tl.arange(0, BLOCK_GROUPS)
+            pair = partials + ((frame * GROUPS + group) * tl.num_programs(0) + block) * 2
+            tl.store(pair, mean, group < GROUPS)
+            tl.store(pair + 1, squares, group < GROUPS)
+
+
+@triton.jit
+def _block_moments(
+    value: tl.tensor, valid: tl.tensor, count: tl.tensor, BLOCK_GROUPS: tl.constexpr, GROUP_LANES: tl.constexpr
+) -> tl.tuple:
+    """Each group's mean over the block, and its sum of squared deviations, which cannot cancel."""
+    grouped = tl.reshape(tl.where(valid, value, 0.0), (value.shape[0], BLOCK_GROUPS, GROUP_LANES))
+    mean = tl.sum(tl.sum(grouped, 2), 0) / count.to(tl.float32)
+    deviation = tl.where(tl.reshape(valid, grouped.shape), grouped - mean[None, :, None], 0.0)
+    return mean, tl.sum(tl.sum(deviation * deviation, 2), 0)
+
+
+def epilogue(operator: Epilogue, launch: Launch) -> None:
+    inputs, y = launch.inputs, launch.outputs["y"]
+    products = tuple(dense(inputs[f"product{index}"]) for index in range(len(operator.frames)))
+    count, _, rows, columns = y.shape
+    least_pixels, constants = _constants(operator, tuple(product.shape[1] for product in products))
+    block_pixels = grown(least_pixels)
+    block_count = blocks.ceil_div(rows * columns, block_pixels)
+    partials = None
+    if operator.groups:
+        partials = y.new_empty((count, operator.groups, block_count, 2), dtype=torch.float32)
+    epilogue_kernel[block_count, count // len(operator.mix)](
+        products,
+        inputs.get("bias"),
+        dense(inputs["residual"]) if "residual" in inputs else None,
+        y,
+        partials,
+        rows,
+        columns,
+        BLOCK_PIXELS=block_pixels,
+        num_warps=blocks.WARPS,
+        **constants,
+    )
+    if partials is not None:
+        merge_moments(launch.outputs["moments"], partials, rows * columns, block_pixels, y.shape[1] // operator.groups)
+
+
+@cache
+def _constants(operator: Epilogue, widths: tuple[int, ...]) -> tuple[int, dict[str, Any]]:
+    """The pixels of a block on a GPU, and the kernel's other constants. `widths` are the products' channels."""
+    part_width = operator.channels * (4 if operator.shuffle else 1)
+    parts = [
+        (product, frame, first, width)
+        for product, (frames, width) in enumerate(zip(operator.frames, widths, strict=True))
+        for frame in range(frames)
+        for first in range(0, width, part_width)
+    ]
+    used, mix = blocks.used_columns(operator.mix)
+    block_pixels, block_groups, group_lanes = blocks.epilogue_block(operator)
+    return block_pixels, {
+        "CHANNELS": operator.channels,
+        "GROUPS": operator.groups or 1,
+        "SHUFFLE": operator.shuffle,
+        "SOURCES": tuple(parts[index] for index in used),
+        "MIX": mix,
+        "BLOCK_GROUPS": block_groups,
+        "GROUP_LANES": group_lanes,
+    }

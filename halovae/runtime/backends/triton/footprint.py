@@ -1,0 +1,79 @@
+"""The memory that this backend really takes inside a stage, counted over the steps that it runs."""
+
+import math
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from halovae.bundle import Bundle
+from halovae.bundle.graphs import spec_of
+from halovae.bundle.operators import Epilogue, FrameAttention
+from halovae.manifest import ITEM_BYTES, Sizes, Stage, TensorSpec
+from halovae.runtime.backends.triton import blocks
+from halovae.runtime.backends.triton.graph import StageGraph, StageGraphs, Step
+from halovae.runtime.planning.footprint import SharedWeights
+
+
+@dataclass
+class _Moment:
+    """A step, and the tensors of the stage's own that exist while it runs."""
+
+    step: Step
+    alive: list[TensorSpec]
+
+
+class FusedFootprint(SharedWeights):
+    needs_slices = False  # attention takes its queries a block at a time by itself
+
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__(bundle)
+        self.graphs = StageGraphs(bundle)
+        self._moments: dict[str, list[_Moment]] = {}
+
+    def scratch_bytes(self, stage: Stage, sizes: Sizes) -> int:
+        if stage.graph not in self._moments:
+            self._moments[stage.graph] = _moments(self.graphs.of(stage))
+        return max(
+            sum(_bytes(spec, sizes) for spec in moment.alive) + _bytes_inside(moment.step, sizes)
+            for moment in self._moments[stage.graph]
+        )
+
+    def largest_tensor(self, stage: Stage, sizes: Sizes) -> int:
+        inner = (spec for step in self.graphs.of(stage).steps for spec in step.specs)
+        return max(math.prod(spec.resolve(sizes)) for spec in {*stage.inputs, *inner})
+
+
+def _moments(graph: StageGraph) -> list[_Moment]:
+    owners: dict[
+        ir.Value | None, ir.Value
+    ] = {}  # of each value that the stage still holds, the one that it is a view of
+    moments = []
+    for step in graph.steps:
+        for value in step.node.outputs:
+            if step.kind == "view" and step.node.inputs[0] in owners:
+                owners[value] = owners[step.node.inputs[0]]
+            elif step.kind == "makes" or (step.kind == "fills" and not step.fills_in_place(value)):
+                owners[value] = value
+        moments.append(_Moment(step, [spec_of(value) for value in set(owners.values())]))
+        for value in step.spent:
+            owners.pop(value, None)
+    return moments
+
+
+def _bytes(spec: TensorSpec, sizes: Sizes) -> int:
+    return math.prod(spec.resolve(sizes)) * ITEM_BYTES[spec.dtype]
+
+
+def _bytes_inside(step: Step, sizes: Sizes) -> int:
+    """What a launcher takes for itself: the moments of an epilogue's blocks, or scores and their softmax."""
+    if step.call is None:
+        return 0
+    operator = step.call.operator
+    if isinstance(operator, Epilogue) and operator.groups:
+        frames, _, rows, columns = step.specs[0].resolve(sizes)
+        block_count = blocks.ceil_div(rows * columns, blocks.epilogue_block(operator)[0])
+        return frames * operator.groups * block_count * 2 * ITEM_BYTES["float32"]
+    if isinstance(operator, FrameAttention):
+        queries, keys = (math.prod(spec_of(step.call.inputs[name]).resolve(sizes)[2:]) for name in ("queries", "keys"))
+        return 2 * min(queries, blocks.queries_at_once(keys)) * keys * ITEM_BYTES[step.specs[0].dtype]
+    return 0

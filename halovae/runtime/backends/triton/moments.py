@@ -1,0 +1,62 @@
+"""A band's moments from those of the epilogue's blocks. They merge in a fixed order, so every run gives the same."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from halovae.runtime.backends.triton import blocks
+from halovae.runtime.backends.triton.common import grown
+
+_BLOCKS_AT_ONCE = 2048
+
+
+@triton.jit(do_not_specialize=["pairs", "block_count", "pixels", "block_pixels", "group_width"])
+def moments_kernel(
+    partials: tl.tensor,  # (pairs, block_count, 2)
+    moments: tl.tensor,  # (2, pairs)
+    pairs: tl.int32,  # of a frame and a group
+    block_count: tl.int32,
+    pixels: tl.int32,
+    block_pixels: tl.int32,
+    group_width: tl.int32,
+    PAIRS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Each lane merges every LANES-th block by Chan's formula, and then the lanes are merged."""
+    pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
+    first_block = (partials + pair.to(tl.int64) * block_count * 2)[:, None]
+    seen = tl.full((1, LANES), 0.0, tl.float32)  # pixels
+    mean = tl.full((PAIRS, LANES), 0.0, tl.float32)
+    squares = tl.full((PAIRS, LANES), 0.0, tl.float32)
+    start = block_count * 0
+    while start < block_count:
+        block = start + tl.arange(0, LANES)[None, :]
+        valid = (pair < pairs)[:, None] & (block < block_count)
+        added = tl.where(block < block_count, tl.minimum(pixels - block * block_pixels, block_pixels), 0).to(tl.float32)
+        share = added / tl.maximum(seen + added, 1.0)
+        step = tl.load(first_block + block * 2, valid, 0.0) - mean
+        squares += tl.load(first_block + block * 2 + 1, valid, 0.0) / group_width + step * step * seen * share
+        mean += step * share
+        seen += added
+        start += LANES
+    band_mean = tl.sum(mean * seen, 1) / pixels
+    deviation = mean - band_mean[:, None]
+    tl.store(moments + pair, band_mean, pair < pairs)
+    tl.store(moments + pairs + pair, tl.sum(squares + seen * deviation * deviation, 1) / pixels, pair < pairs)
+
+
+def merge_moments(moments: Tensor, partials: Tensor, pixels: int, block_pixels: int, group_width: int) -> None:
+    frames, groups, block_count, _ = partials.shape
+    pairs_per_program = grown(1)
+    moments_kernel[(blocks.ceil_div(frames * groups, pairs_per_program),)](
+        partials,
+        moments,
+        frames * groups,
+        block_count,
+        pixels,
+        block_pixels,
+        group_width,
+        PAIRS=pairs_per_program,
+        LANES=_BLOCKS_AT_ONCE,
+        num_warps=blocks.WARPS,
+    )

@@ -1,0 +1,80 @@
+"""Rotary in one pass. A program takes some whole heads."""
+
+import triton
+import triton.language as tl
+
+from halovae.bundle.operators import Rotary
+from halovae.runtime.backends.triton import blocks
+from halovae.runtime.backends.triton.common import Launch, grown
+from halovae.runtime.backends.triton.copy import dense
+
+
+@triton.jit(do_not_specialize=["rows", "tokens", "table_batch", "table_tokens"])
+def rotary_kernel(
+    x: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    y: tl.tensor,
+    rows: tl.int32,  # batch * tokens * heads
+    tokens: tl.int32,
+    table_batch: tl.int32,  # each size of the table is that of `x`, or 1
+    table_tokens: tl.int32,
+    TABLE_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    NORM: tl.constexpr,
+    EPS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    channel = tl.arange(0, BLOCK_WIDTH)[None, :]
+    valid = (row < rows) & (channel < WIDTH)
+    turns = valid & (channel < 2 * PAIRS)
+    if INTERLEAVED:
+        leads = channel % 2 == 0
+        partner, pair = channel ^ 1, channel // 2
+    else:
+        leads = channel < PAIRS
+        partner, pair = channel + tl.where(leads, PAIRS, -PAIRS), channel - tl.where(leads, 0, PAIRS)
+
+    head = row.to(tl.int64) * WIDTH
+    value = tl.load(x + head + channel, valid, 0.0).to(tl.float32)
+    other = tl.load(x + head + partner, turns, 0.0).to(tl.float32)
+    item, token = row // HEADS // tokens, row // HEADS % tokens
+    table_row = (item % table_batch * table_tokens + token % table_tokens) * TABLE_HEADS + row % TABLE_HEADS
+    at = table_row.to(tl.int64) * PAIRS + pair
+    turned = value * tl.load(cos + at, turns, 1.0) + tl.where(leads, -other, other) * tl.load(sin + at, turns, 0.0)
+    if NORM:  # a turn is linear, so the norm's factor can come after it
+        turned *= tl.rsqrt(tl.sum(value * value, 1)[:, None] / WIDTH + EPS)
+    tl.store(y + head + channel, turned.to(y.dtype.element_ty), valid)
+
+
+def rotary(operator: Rotary, launch: Launch) -> None:
+    x, cos, sin = (dense(launch.inputs[name], channels_last=False) for name in ("x", "cos", "sin"))
+    batch, tokens, heads, width = x.shape
+    table_batch, table_tokens, table_heads, pairs = cos.shape
+    block_width = blocks.power_of_two(width)
+    block_rows = grown(blocks.rows_per_block(block_width, tensors=4))
+    rotary_kernel[(blocks.ceil_div(batch * tokens * heads, block_rows),)](
+        x,
+        cos,
+        sin,
+        launch.outputs["y"],
+        batch * tokens * heads,
+        tokens,
+        table_batch,
+        table_tokens,
+        TABLE_HEADS=table_heads,
+        HEADS=heads,
+        WIDTH=width,
+        PAIRS=pairs,
+        INTERLEAVED=operator.interleaved,
+        NORM=operator.norm,
+        EPS=operator.eps,
+        BLOCK_ROWS=block_rows,
+        BLOCK_WIDTH=block_width,
+        num_warps=blocks.WARPS,
+    )

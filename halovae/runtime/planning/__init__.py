@@ -1,0 +1,1 @@
+"""Deciding how a request runs. Nothing here touches a tensor."""
