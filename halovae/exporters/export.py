@@ -66,10 +66,15 @@ def export(
     log.info("exporting %s in %s, with rewrites: %s", model.traits.title, name, ", ".join(chosen) or "none")
     with atomic_folder(out) as folder:
         wanted = [part for part in PARTS if part in parts]
-        layout: Layout = "planar" if name == "float32" else "channels-last"  # a CPU's, or a GPU's
+        layout = layout_for(name)
         banded_axis: Axis = "width" if axis == "width" else "height"
         write_bundle(model, WeightStore(folder), name, layout, wanted, chosen, banded_axis, whole, origin, stated)
     return out
+
+
+def layout_for(dtype: str) -> Layout:
+    """The 16-bit types are for GPUs, whose convolutions want channels last. The wider ones are for CPUs."""
+    return "channels-last" if dtype in ("float16", "bfloat16") else "planar"
 
 
 def write_bundle(

@@ -115,8 +115,7 @@ class Executor:
         key = (plan, clip.program)
         if key not in self._bound:
             # Those of later programs too: loading takes memory of its own, and should not stall a stream midway.
-            stages = plan.stages.items() if plan.job.geometry.own else ()
-            kernels = {name: self.backend.kernel(name, stage, plan.job.limits) for name, stage in stages}
+            kernels = self.backend.kernels(plan.stages if plan.job.geometry.own else {}, plan.job.limits)
             needs: dict[Home, int] = {"device": plan.pooled - plan.caches, "host": plan.parked}
             for home, nbytes in needs.items():
                 if len(self._arenas[home]) < nbytes:

@@ -67,6 +67,9 @@ class Backend(ABC):
             self._kernels[key, limits] = self.load(key, stage, limits), stage
         return self._kernels[key, limits][0]
 
+    def kernels(self, stages: Mapping[str, Stage], limits: Limits | None) -> dict[str, Kernel]:
+        return {key: self.kernel(key, stage, limits) for key, stage in stages.items()}
+
     def weight_bytes(self, besides: tuple[Mapping[str, Stage], Limits | None] = ({}, None)) -> int:
         """What the loaded stages hold beyond what the stages `besides` need."""
         wanted, limits = besides

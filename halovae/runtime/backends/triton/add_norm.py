@@ -5,7 +5,7 @@ import triton.language as tl
 
 from halovae.bundle.operators import AddNorm
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, grown
+from halovae.runtime.backends.triton.common import Launch, grown, start
 from halovae.runtime.backends.triton.copy import dense
 
 
@@ -49,7 +49,10 @@ def add_norm(operator: AddNorm, launch: Launch) -> None:
     width = inputs["x"].shape[-1]
     tokens, block_width = inputs["x"].numel() // width, blocks.power_of_two(width)
     block_tokens = grown(blocks.rows_per_block(block_width, tensors=2))
-    add_norm_kernel[(blocks.ceil_div(tokens, block_tokens),)](
+    start(
+        add_norm_kernel,
+        (blocks.ceil_div(tokens, block_tokens),),
+        inputs["x"].device,
         *map(inputs.get, ("x", "branch", "scale", "gamma", "beta")),
         launch.outputs.get("total"),
         launch.outputs.get("y"),
@@ -59,5 +62,4 @@ def add_norm(operator: AddNorm, launch: Launch) -> None:
         EPS=operator.eps,
         BLOCK_TOKENS=block_tokens,
         BLOCK_WIDTH=block_width,
-        num_warps=blocks.WARPS,
     )

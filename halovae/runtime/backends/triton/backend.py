@@ -1,5 +1,7 @@
 """The triton backend. Triton itself is imported only once a bundle is known to suit it."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -52,6 +54,14 @@ class Triton(Backend):
 
     def channels_last(self, spec: TensorSpec) -> bool:
         return len(spec.shape) == 4
+
+    def kernels(self, stages: Mapping[str, Stage], limits: Limits | None) -> dict[str, Kernel]:
+        from halovae.runtime.backends.triton.compiling import compile_side_by_side
+
+        if self.device.type == "cuda":
+            new = (stage for key, stage in stages.items() if (key, limits) not in self._kernels)
+            compile_side_by_side(map(self.footprint.graphs.of, new))
+        return super().kernels(stages, limits)
 
     def load(self, key: str, stage: Stage, limits: Limits | None) -> Kernel:
         from halovae.runtime.backends.triton.stage import StageFunction

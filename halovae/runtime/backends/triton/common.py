@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -9,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from halovae.manifest import Sizes
+from halovae.runtime.backends.triton.blocks import WARPS
 
 # The interpreter's time goes by the number of programs, and it has no registers to run out of.
 BLOCK_GROWTH = 8 if triton.knobs.runtime.interpret else 1
@@ -21,6 +23,11 @@ class Launch:
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, Tensor]
     sizes: Sizes
+
+
+def start(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **constants: Any) -> None:
+    """Launch a kernel on the current stream. For tensors on the meta device, only compile it."""
+    kernel.run(*args, grid=grid, warmup=device.type == "meta", num_warps=WARPS, enable_fp_fusion=True, **constants)
 
 
 def grown(rows: int) -> int:

@@ -15,7 +15,7 @@ from torch import Tensor
 from halovae.bundle.operators import Rearrange
 from halovae.manifest import evaluate
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, clamp, empty, grown
+from halovae.runtime.backends.triton.common import Launch, clamp, empty, grown, start
 
 _WIDEST_BLOCK = 256
 
@@ -46,7 +46,8 @@ def copy_kernel(
     COLUMN_AXES: tl.constexpr,
     MEAN_AXES: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ALIGNED_ROWS: tl.constexpr,  # on both sides, a row's columns are adjacent and start at a multiple of 16 bytes
+    SOURCE_ALIGNED: tl.constexpr,  # so that it can be read 16 bytes at a time
+    TARGET_ALIGNED: tl.constexpr,
     CLAMP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -55,13 +56,14 @@ def copy_kernel(
     column = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     valid = (row < rows)[:, None] & (column < COLUMNS)[None, :]
     row_in_source, row_in_target = _offsets(row, table, 0, ROW_AXES)
-    if ALIGNED_ROWS:
-        sources = tl.multiple_of(source + row_in_source, 16)[:, None] + column[None, :]
-        targets = tl.multiple_of(target + row_in_target, 16)[:, None] + column[None, :]
-    else:
-        column_in_source, column_in_target = _offsets(column, table, ROW_AXES, COLUMN_AXES)
-        sources = (source + row_in_source)[:, None] + column_in_source[None, :]
-        targets = (target + row_in_target)[:, None] + column_in_target[None, :]
+    column_in_source, column_in_target = _offsets(column, table, ROW_AXES, COLUMN_AXES)
+    source_rows, target_rows = source + row_in_source, target + row_in_target
+    if SOURCE_ALIGNED:
+        source_rows, column_in_source = tl.multiple_of(source_rows, 16), column
+    if TARGET_ALIGNED:
+        target_rows, column_in_target = tl.multiple_of(target_rows, 16), column
+    sources = source_rows[:, None] + column_in_source[None, :]
+    targets = target_rows[:, None] + column_in_target[None, :]
 
     value = tl.load(sources, valid, 0.0).to(tl.float32)
     if MEAN_AXES > 0:
@@ -100,8 +102,9 @@ def copy(target: Tensor, source: Tensor) -> None:
 
 
 def dense(x: Tensor, channels_last: bool = True) -> Tensor:
-    """`x` with no gaps, as the other kernels address it. What they made themselves already is."""
-    if x.is_contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format):
+    """`x` aligned and with no gaps, as the other kernels address it. What they made themselves already is."""
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    if x.is_contiguous(memory_format=layout) and x.data_ptr() % 16 == 0:
         return x
     packed = empty(x.shape, x.dtype, x.device, channels_last)
     copy(packed, x)
@@ -131,8 +134,11 @@ def _launch(
     table = tuple(zip(source.shape, source.stride(), (*target.stride(), *[0] * mean_axes), strict=True))
     block_columns = min(blocks.power_of_two(columns), _WIDEST_BLOCK)
     block_rows = grown(blocks.rows_per_block(block_columns, tensors=4))  # a gather holds two addresses per element
-    plain = column_axes == 1 and not mean_axes and not_finite is None
-    copy_kernel[blocks.ceil_div(rows, block_rows), blocks.ceil_div(columns, block_columns)](
+    may_align = not_finite is None  # the result is planar, and its channels are adjacent only by chance
+    start(
+        copy_kernel,
+        (blocks.ceil_div(rows, block_rows), blocks.ceil_div(columns, block_columns)),
+        target.device,
         source,
         target,
         not_finite,
@@ -143,17 +149,20 @@ def _launch(
         COLUMN_AXES=column_axes,
         MEAN_AXES=mean_axes,
         COLUMNS=columns,
-        ALIGNED_ROWS=plain and columns % 8 == 0 and _has_aligned_rows(source) and _has_aligned_rows(target),
+        SOURCE_ALIGNED=may_align and not mean_axes and _has_aligned_rows(source, row_axes),
+        TARGET_ALIGNED=may_align and _has_aligned_rows(target, row_axes),
         CLAMP=bounds,
         BLOCK_ROWS=block_rows,
         BLOCK_COLUMNS=block_columns,
-        num_warps=blocks.WARPS,
     )
 
 
-def _has_aligned_rows(x: Tensor) -> bool:
-    steps = [stride for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
-    return x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(stride % 8 == 0 for stride in steps)
+def _has_aligned_rows(x: Tensor, row_axes: int) -> bool:
+    """Whether a row's elements are adjacent, and every row starts at a multiple of 16 bytes."""
+    sizes, strides = x.shape[row_axes:], x.stride()[row_axes:]
+    adjacent = all(stride == math.prod(sizes[axis + 1 :]) for axis, stride in enumerate(strides))
+    steps = [stride for size, stride in zip(x.shape[:row_axes], x.stride(), strict=False) if size > 1]
+    return adjacent and x.data_ptr() % 16 == 0 and all(step % 8 == 0 for step in (math.prod(sizes), *steps))
 
 
 @lru_cache(maxsize=4096)

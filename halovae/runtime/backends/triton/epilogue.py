@@ -9,7 +9,7 @@ import triton.language as tl
 
 from halovae.bundle.operators import Epilogue
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, grown, weighted_sum
+from halovae.runtime.backends.triton.common import Launch, grown, weighted_sum, start
 from halovae.runtime.backends.triton.copy import dense
 from halovae.runtime.backends.triton.moments import merge_moments
 
@@ -55,8 +55,8 @@ def epilogue_kernel(
     parts = ()
     for index in tl.static_range(len(SOURCES)):
         at_pixel = (SOURCES[index][1] * batch + item) * source_pixels + source_pixel
-        start = products[SOURCES[index][0]] + (at_pixel * SOURCES[index][3] + SOURCES[index][2] + phase_channel)
-        parts = parts + (tl.load(start[:, None] + channel, valid, 0.0),)  # noqa: RUF005 (Triton cannot unpack)
+        first = products[SOURCES[index][0]] + (at_pixel * SOURCES[index][3] + SOURCES[index][2] + phase_channel)
+        parts = parts + (tl.load(first[:, None] + channel, valid, 0.0),)  # noqa: RUF005 (Triton cannot unpack)
     if bias is not None:
         offset = tl.load(bias + channel, has_channel, 0.0).to(tl.float32)
 
@@ -100,7 +100,10 @@ def epilogue(operator: Epilogue, launch: Launch) -> None:
     partials = None
     if operator.groups:
         partials = y.new_empty((count, operator.groups, block_count, 2), dtype=torch.float32)
-    epilogue_kernel[block_count, count // len(operator.mix)](
+    start(
+        epilogue_kernel,
+        (block_count, count // len(operator.mix)),
+        y.device,
         products,
         inputs.get("bias"),
         dense(inputs["residual"]) if "residual" in inputs else None,
@@ -109,7 +112,6 @@ def epilogue(operator: Epilogue, launch: Launch) -> None:
         rows,
         columns,
         BLOCK_PIXELS=block_pixels,
-        num_warps=blocks.WARPS,
         **constants,
     )
     if partials is not None:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from halovae.bundle.operators import Gate
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, grown, silu
+from halovae.runtime.backends.triton.common import Launch, grown, silu, start
 
 _WIDEST_BLOCK = 1024
 
@@ -35,7 +35,10 @@ def gate(operator: Gate, launch: Launch) -> None:
     x, gates = (launch.inputs[name].reshape(-1, width) for name in ("x", "gate"))
     block_width = min(blocks.power_of_two(width), _WIDEST_BLOCK)
     block_tokens = grown(blocks.rows_per_block(block_width, tensors=2))
-    gate_kernel[blocks.ceil_div(len(x), block_tokens), blocks.ceil_div(width, block_width)](
+    start(
+        gate_kernel,
+        (blocks.ceil_div(len(x), block_tokens), blocks.ceil_div(width, block_width)),
+        x.device,
         x,
         gates,
         launch.outputs["y"],
@@ -45,5 +48,4 @@ def gate(operator: Gate, launch: Launch) -> None:
         GATE_STRIDES=gates.stride(),
         BLOCK_TOKENS=block_tokens,
         BLOCK_WIDTH=block_width,
-        num_warps=blocks.WARPS,
     )

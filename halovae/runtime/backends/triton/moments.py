@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import grown
+from halovae.runtime.backends.triton.common import grown, start
 
 _BLOCKS_AT_ONCE = 2048
 
@@ -28,9 +28,9 @@ def moments_kernel(
     seen = tl.full((1, LANES), 0.0, tl.float32)  # pixels
     mean = tl.full((PAIRS, LANES), 0.0, tl.float32)
     squares = tl.full((PAIRS, LANES), 0.0, tl.float32)
-    start = block_count * 0
-    while start < block_count:
-        block = start + tl.arange(0, LANES)[None, :]
+    done = block_count * 0
+    while done < block_count:
+        block = done + tl.arange(0, LANES)[None, :]
         valid = (pair < pairs)[:, None] & (block < block_count)
         added = tl.where(block < block_count, tl.minimum(pixels - block * block_pixels, block_pixels), 0).to(tl.float32)
         share = added / tl.maximum(seen + added, 1.0)
@@ -38,7 +38,7 @@ def moments_kernel(
         squares += tl.load(first_block + block * 2 + 1, valid, 0.0) / group_width + step * step * seen * share
         mean += step * share
         seen += added
-        start += LANES
+        done += LANES
     band_mean = tl.sum(mean * seen, 1) / pixels
     deviation = mean - band_mean[:, None]
     tl.store(moments + pair, band_mean, pair < pairs)
@@ -48,7 +48,10 @@ def moments_kernel(
 def merge_moments(moments: Tensor, partials: Tensor, pixels: int, block_pixels: int, group_width: int) -> None:
     frames, groups, block_count, _ = partials.shape
     pairs_per_program = grown(1)
-    moments_kernel[(blocks.ceil_div(frames * groups, pairs_per_program),)](
+    start(
+        moments_kernel,
+        (blocks.ceil_div(frames * groups, pairs_per_program),),
+        moments.device,
         partials,
         moments,
         frames * groups,
@@ -58,5 +61,4 @@ def merge_moments(moments: Tensor, partials: Tensor, pixels: int, block_pixels: 
         group_width,
         PAIRS=pairs_per_program,
         LANES=_BLOCKS_AT_ONCE,
-        num_warps=blocks.WARPS,
     )

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from halovae.bundle.operators import Prologue
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, clamp, grown, silu, weighted_sum
+from halovae.runtime.backends.triton.common import Launch, clamp, grown, silu, weighted_sum, start
 from halovae.runtime.backends.triton.copy import dense
 
 
@@ -94,8 +94,10 @@ def prologue_kernel(
         if SOURCES[index][0]:
             value = tl.load((past + (frame * padded_pixels + pixel) * WIDTH)[:, None] + channel, written, 0.0)
         else:
-            pixels = (first_frame + frame * frame_pixels * CHANNELS)[:, None]
-            value = tl.load(pixels + channel, is_read & (channel < CHANNELS), 0.0).to(tl.float32)
+            pixels = first_frame + frame * frame_pixels * CHANNELS
+            if CHANNELS % 8 == 0:  # the compiler loses sight of this where a pointer is chosen between two
+                pixels = tl.multiple_of(pixels, 16)
+            value = tl.load(pixels[:, None] + channel, is_read & (channel < CHANNELS), 0.0).to(tl.float32)
             if NORM == "group":
                 mean = tl.load(moments + frame * GROUPS + group)
                 variance = tl.load(moments + (FRAMES * batch + frame) * GROUPS + group)
@@ -126,7 +128,10 @@ def prologue(operator: Prologue, launch: Launch) -> None:
     constants = _constants(operator, channels)
     block_pixels = grown(blocks.rows_per_block(constants["BLOCK_CHANNELS"], len(constants["SOURCES"])))
     padded_pixels = targets[0].shape[2] * targets[0].shape[3]
-    prologue_kernel[blocks.ceil_div(padded_pixels, block_pixels), count // operator.frames](
+    start(
+        prologue_kernel,
+        (blocks.ceil_div(padded_pixels, block_pixels), count // operator.frames),
+        targets[0].device,
         x,
         inputs.get("moments"),
         inputs.get("gamma"),
@@ -139,7 +144,6 @@ def prologue(operator: Prologue, launch: Launch) -> None:
         columns,
         GROUPS=inputs["moments"].shape[2] if "moments" in inputs else 0,
         BLOCK_PIXELS=block_pixels,
-        num_warps=blocks.WARPS,
         **constants,
     )
 

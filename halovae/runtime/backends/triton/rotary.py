@@ -5,7 +5,7 @@ import triton.language as tl
 
 from halovae.bundle.operators import Rotary
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, grown
+from halovae.runtime.backends.triton.common import Launch, grown, start
 from halovae.runtime.backends.triton.copy import dense
 
 
@@ -39,6 +39,9 @@ def rotary_kernel(
     else:
         leads = channel < PAIRS
         partner, pair = channel + tl.where(leads, PAIRS, -PAIRS), channel - tl.where(leads, 0, PAIRS)
+        if PAIRS % 8 == 0:  # then both run on in steps of eight channels, which the compiler does not see
+            partner = tl.max_contiguous(tl.multiple_of(partner, (1, 8)), (1, 8))
+            pair = tl.max_contiguous(tl.multiple_of(pair, (1, 8)), (1, 8))
 
     head = row.to(tl.int64) * WIDTH
     value = tl.load(x + head + channel, valid, 0.0).to(tl.float32)
@@ -58,7 +61,10 @@ def rotary(operator: Rotary, launch: Launch) -> None:
     table_batch, table_tokens, table_heads, pairs = cos.shape
     block_width = blocks.power_of_two(width)
     block_rows = grown(blocks.rows_per_block(block_width, tensors=4))
-    rotary_kernel[(blocks.ceil_div(batch * tokens * heads, block_rows),)](
+    start(
+        rotary_kernel,
+        (blocks.ceil_div(batch * tokens * heads, block_rows),),
+        x.device,
         x,
         cos,
         sin,
@@ -76,5 +82,4 @@ def rotary(operator: Rotary, launch: Launch) -> None:
         EPS=operator.eps,
         BLOCK_ROWS=block_rows,
         BLOCK_WIDTH=block_width,
-        num_warps=blocks.WARPS,
     )

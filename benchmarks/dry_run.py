@@ -1,0 +1,111 @@
+"""Runs the real executor and the triton backend on torch's meta device, and notes each launch instead of making it."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
+from halovae.bundle import Bundle
+from halovae.runtime.backends.triton.backend import Triton
+from halovae.runtime.executor import Executor
+from halovae.runtime.geometry import Geometry
+from halovae.runtime.link import Link
+from halovae.traits import PartName
+
+_META = torch.device("meta")
+_NO_WORK = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view")
+
+
+@dataclass
+class Launch:
+    """Of a Triton kernel, or else of a torch operator, which has a result."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    kernel: Any = None
+    result: Any = None
+
+
+class DryRun:
+    def __init__(self, bundle: Bundle) -> None:
+        with (
+            mock.patch("halovae.runtime.backends.triton.backend.require_triton"),
+            mock.patch("halovae.runtime.backends.triton.check.check_kernels"),
+        ):
+            backend = Triton("triton", bundle, _META)
+        self.manifest = bundle.manifest
+        self._executor = Executor(bundle.manifest, backend, Link(None, _META, timeout=1), None, memory=2**50)
+
+    def launches(self, part: PartName, size: tuple[int, int], batch: int = 1) -> list[list[Launch]]:
+        """Those of each of the part's programs, on frames of `size` pixels."""
+        executor, traits, dtype = self._executor, self.manifest.traits, getattr(torch, self.manifest.dtype)
+        rows, columns = traits.latent_size(size)
+        plan = executor.plan(part, Geometry(rows, columns, batch=batch), None, still=False)
+        scale, by_program = traits.scales(part)[0], []
+        not_finite = torch.empty(1, dtype=torch.int32, device=_META)
+        with closing(executor.open(plan)) as clip:
+            for program in plan.programs:
+                shape = (batch, traits.channels(part)[0], program.frames[0], rows * scale, columns * scale)
+                source = torch.empty(shape, dtype=dtype, device=_META)
+                result = source.new_empty(executor.result_shape(clip, rows))
+                executor.prepare(clip)
+                with _noting() as launches:
+                    if failure := executor.run(clip, source, result, not_finite):
+                        raise failure
+                by_program.append(launches)
+        return by_program
+
+
+@contextmanager
+def _noting() -> Iterator[list[Launch]]:
+    launches: list[Launch] = []
+
+    def note(kernel: Any, *args: Any, grid: object, warmup: bool, **kwargs: Any) -> None:
+        launches.append(Launch(kernel.fn.__name__, args, kwargs, kernel))
+
+    with (
+        mock.patch.object(JITFunction, "run", note),
+        mock.patch.object(InterpretedFunction, "run", note),
+        _Attention(launches),
+        _Operators(launches),
+    ):
+        yield launches
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, launches: list[Launch]) -> None:
+        super().__init__()
+        self.launches = launches
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, result = function.overloadpacket.__name__, function(*args, **(kwargs or {}))
+        if name == "convolution":  # cuDNN keeps its operands' layout, and the meta device does not
+            result = result.contiguous(memory_format=torch.channels_last)
+        if not function.is_view and name not in _NO_WORK:
+            self.launches.append(Launch(name, args, kwargs or {}, result=result))
+        return result
+
+
+class _Attention(torch.overrides.TorchFunctionMode):
+    """The meta device has no fused attention. That is one launch, and its result lies token by token."""
+
+    def __init__(self, launches: list[Launch]) -> None:
+        super().__init__()
+        self.launches = launches
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not functional.scaled_dot_product_attention:
+            return function(*args, **(kwargs or {}))
+        queries: Tensor = args[0]
+        result = queries.new_empty(queries.transpose(1, 2).shape).transpose(1, 2)
+        self.launches.append(Launch("attention", args, {}, result=result))
+        return result
