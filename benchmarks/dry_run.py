@@ -1,6 +1,6 @@
 """Runs the real executor and the triton backend on torch's meta device, and notes each launch instead of making it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -41,9 +41,9 @@ class DryRun:
             mock.patch("halovae.runtime.backends.triton.backend.require_triton"),
             mock.patch("halovae.runtime.backends.triton.check.check_kernels"),
         ):
-            backend = Triton("triton", bundle, _META)
+            self.backend = Triton("triton", bundle, _META)
         self.manifest = bundle.manifest
-        self._executor = Executor(bundle.manifest, backend, Link(None, _META, timeout=1), None, memory=2**50)
+        self._executor = Executor(bundle.manifest, self.backend, Link(None, _META, timeout=1), None, memory=2**50)
 
     def launches(self, part: PartName, size: tuple[int, int], batch: int = 1) -> list[list[Launch]]:
         """Those of each of the part's programs, on frames of `size` pixels."""
@@ -58,54 +58,52 @@ class DryRun:
                 source = torch.empty(shape, dtype=dtype, device=_META)
                 result = source.new_empty(executor.result_shape(clip, rows))
                 executor.prepare(clip)
-                with _noting() as launches:
+                by_program.append([])
+                with noting(by_program[-1].append):
                     if failure := executor.run(clip, source, result, not_finite):
                         raise failure
-                by_program.append(launches)
         return by_program
 
 
 @contextmanager
-def _noting() -> Iterator[list[Launch]]:
-    launches: list[Launch] = []
-
-    def note(kernel: Any, *args: Any, grid: object, warmup: bool, **kwargs: Any) -> None:
-        launches.append(Launch(kernel.fn.__name__, args, kwargs, kernel))
+def noting(note: Callable[[Launch], object]) -> Iterator[None]:
+    def run(kernel: Any, *args: Any, grid: object, warmup: bool, **kwargs: Any) -> None:
+        note(Launch(kernel.fn.__name__, args, kwargs, kernel))
 
     with (
-        mock.patch.object(JITFunction, "run", note),
-        mock.patch.object(InterpretedFunction, "run", note),
-        _Attention(launches),
-        _Operators(launches),
+        mock.patch.object(JITFunction, "run", run),
+        mock.patch.object(InterpretedFunction, "run", run),
+        _Attention(note),
+        _Operators(note),
     ):
-        yield launches
+        yield
 
 
 class _Operators(TorchDispatchMode):
-    def __init__(self, launches: list[Launch]) -> None:
+    def __init__(self, note: Callable[[Launch], object]) -> None:
         super().__init__()
-        self.launches = launches
+        self.note = note
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, result = function.overloadpacket.__name__, function(*args, **(kwargs or {}))
         if name == "convolution":  # cuDNN keeps its operands' layout, and the meta device does not
             result = result.contiguous(memory_format=torch.channels_last)
         if not function.is_view and name not in _NO_WORK:
-            self.launches.append(Launch(name, args, kwargs or {}, result=result))
+            self.note(Launch(name, args, kwargs or {}, result=result))
         return result
 
 
 class _Attention(torch.overrides.TorchFunctionMode):
     """The meta device has no fused attention. That is one launch, and its result lies token by token."""
 
-    def __init__(self, launches: list[Launch]) -> None:
+    def __init__(self, note: Callable[[Launch], object]) -> None:
         super().__init__()
-        self.launches = launches
+        self.note = note
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not functional.scaled_dot_product_attention:
             return function(*args, **(kwargs or {}))
         queries: Tensor = args[0]
         result = queries.new_empty(queries.transpose(1, 2).shape).transpose(1, 2)
-        self.launches.append(Launch("attention", args, {}, result=result))
+        self.note(Launch("attention", args, {}, result=result))
         return result

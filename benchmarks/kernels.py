@@ -43,7 +43,7 @@ class Compiled:
 
 
 class _NamedGpu:
-    """As much of a driver as Triton needs to compile. It keeps kernels by device, so each GPU is a device of its own."""
+    """As much of a driver as Triton needs to compile. Triton keeps kernels by device, so each GPU is one."""
 
     def __init__(self, sm: int) -> None:
         self.sm = sm

@@ -2,15 +2,20 @@
 
 import importlib.util
 import shutil
+import tempfile
 from importlib import metadata
 
 import torch
 import torch.distributed as dist
 
+import halovae
+from halovae.bundle import Bundle
+from halovae.demo import TOY
 from halovae.engines import TENSORRT_MODULES
 from halovae.environment import describe_host
-from halovae.errors import EXTRAS, BackendError
+from halovae.errors import EXTRAS, BackendError, HalovaeError
 from halovae.runtime.backends.base import require
+from halovae.runtime.backends.triton.backend import Triton, require_triton
 from halovae.runtime.backends.trt import gpu_name
 
 
@@ -21,10 +26,10 @@ def examine() -> str:
     transports = [name for name in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(name)]
     rows["ranks over"] = ", ".join(transports) or "nothing: this torch has no distributed support"
     lines = [f"{name:<14}{text}" for name, text in rows.items()] + ["", "backends"]
-    for backend in (*TENSORRT_MODULES, "onnxruntime", "torch"):
+    for backend in (*TENSORRT_MODULES, "triton", "onnxruntime", "torch"):
         try:
             state = _backend(backend, bool(gpus))
-        except BackendError as error:
+        except HalovaeError as error:
             state = f"no: {error}"
         lines.append(f"  {backend:<14}{state}")
     lines += ["", "extras"]
@@ -45,8 +50,10 @@ def _why_no_gpu() -> str:
 
 def _backend(name: str, has_gpu: bool) -> str:
     if name == "torch":
-        require("onnx", "torch")
+        require("onnx_ir", "torch")
         return f"ready on {'cpu and cuda' if has_gpu else 'cpu'}"
+    if name == "triton":
+        return _triton(torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu"))
     if name in TENSORRT_MODULES:
         require(TENSORRT_MODULES[name], name)
         if has_gpu:
@@ -61,3 +68,17 @@ def _backend(name: str, has_gpu: bool) -> str:
     if has_gpu and "CUDAExecutionProvider" in providers:
         return "ready on cpu and cuda"
     return "ready on cpu" + "; for cuda, replace it with onnxruntime-gpu" * has_gpu
+
+
+def _triton(device: torch.device) -> str:
+    """Run the check that `load` runs, on the toy model's operators."""
+    require_triton(device)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            bundle = Bundle(halovae.export(TOY, folder, dtype="float16", parts=["decoder"]))
+        except HalovaeError as error:
+            return f"installed, but its kernels are checked here on a model that could not be exported: {error}"
+        errors = Triton("triton", bundle, device).kernel_errors
+    where = "on cuda" if device.type == "cuda" else "on cpu, in Triton's slow interpreter"
+    checked = ", ".join(f"{name} {error:.0e}" for name, error in errors.items())
+    return f"ready {where}; in float16 its kernels match their definitions ({checked})"

@@ -9,7 +9,7 @@ import torch
 
 from halovae import __version__
 
-_PACKAGES = ("onnx", "onnxruntime", "onnxruntime-gpu", "tensorrt", "tensorrt-rtx")
+_PACKAGES = ("onnx", "onnxruntime", "onnxruntime-gpu", "tensorrt", "tensorrt-rtx", "triton")
 
 
 def describe_host(device: torch.device) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""`halovae inspect`: a bundle's work, exchanges and memory, from its manifest alone."""
+"""`halovae inspect`: a bundle's work, exchanges and memory, without running it."""
 
 import os
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 from halovae.bundle import Bundle
 from halovae.engines import TENSORRT_MODULES, read_builds
 from halovae.manifest import Exchange, Run, evaluate
+from halovae.runtime.backends.triton.backend import require_fused_operators
 from halovae.runtime.instructions import Send
 from halovae.runtime.planner import Plan
+from halovae.runtime.planning.footprint import UNFUSED, Footprint, SharedWeights
 from halovae.runtime.strategies import plan_for
 from halovae.units import format_bytes
 
@@ -22,15 +24,18 @@ def describe(
     tiles: int | None = None,
     memory: int | None = None,
     strategy: str = "exact",
+    backend: str | None = None,
 ) -> dict[str, Any]:
     bundle, size = Bundle(path), size or DEFAULT_SIZE
     manifest = bundle.manifest
     builds = [build for backend in TENSORRT_MODULES for build in read_builds(bundle, backend)]
+    footprint = _footprint(bundle, backend)
     return {
         "vae": manifest.traits.title,
         "family": manifest.family,
         "dtype": manifest.dtype,
         "format": manifest.format,
+        "layout": manifest.layout,
         "checkpoint": manifest.checkpoint.hub_id or manifest.checkpoint.sha256,
         "rewrites": manifest.rewrites,
         "engines": [
@@ -39,10 +44,21 @@ def describe(
         ],
         "size": size,
         "gpus": gpus,
+        "backend": backend,
         "parts": {
-            part: _part(plan_for(manifest, part, size, gpus, tiles, memory, strategy)) for part in manifest.parts
+            part: _part(plan_for(manifest, part, size, gpus, tiles, memory, strategy, footprint))
+            for part in manifest.parts
         },
     }
+
+
+def _footprint(bundle: Bundle, backend: str | None) -> Footprint:
+    if backend == "triton":
+        from halovae.runtime.backends.triton.footprint import FusedFootprint
+
+        require_fused_operators(bundle)
+        return FusedFootprint(bundle)
+    return SharedWeights(bundle) if backend == "torch" else UNFUSED
 
 
 def _part(plan: Plan) -> dict[str, Any]:
@@ -72,6 +88,7 @@ def render(facts: dict[str, Any]) -> str:
         f"{facts['vae']} in {facts['dtype']}, format {facts['format']}, from {facts['checkpoint']}",
         f"rewrites: {', '.join(facts['rewrites']) or 'none'}",
         f"engines: {'; '.join(facts['engines']) or 'none'}",
+        f"memory: as counted for {facts['backend'] or 'a backend that fuses nothing; see --backend'}",
     ]
     for name, part in facts["parts"].items():
         before, after = part["conv_multiplications_before"], part["conv_multiplications"]

@@ -7,7 +7,9 @@ from hypothesis import HealthCheck, settings
 from support import TINY, Ranks
 
 import halovae
+from benchmarks.hollow import hollow_bundle
 from halovae.models import load_model
+from halovae.traits import PARTS
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
@@ -64,6 +66,25 @@ def family_bundle(tmp_path_factory):
         return halovae.export(folder / "vae", folder / "bundle", dtype=dtype, **options)
 
     return export
+
+
+@pytest.fixture(scope="session")
+def hollow(tmp_path_factory):
+    """A Bundle of a released architecture with zeros for weights, exported once."""
+
+    @functools.cache
+    def export(name, dtype="float16", parts=PARTS):
+        return hollow_bundle(name, dtype, tmp_path_factory.mktemp("hollow"), parts)
+
+    return export
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def triton_device(request):
+    """Where Triton's kernels run. One process has either its interpreter or its compiler."""
+    if request.param == "cpu" and torch.cuda.is_available():
+        pytest.skip("needs Triton's interpreter, which is off where there is a GPU")
+    return torch.device("cpu") if request.param == "cpu" else torch.device("cuda", 0)
 
 
 @pytest.fixture

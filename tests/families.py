@@ -4,6 +4,9 @@ import functools
 
 import diffusers
 import torch
+from support import noise
+
+from halovae.models import load_model
 
 
 def _ldm(widths, **config):
@@ -101,3 +104,10 @@ def reference(name):
 def expected(name, part, x):
     module = reference(name)
     return module.decode(x).sample if part == "decoder" else module.encode(x).latent_dist.parameters
+
+
+def sample(name, part, latents, rows, columns, batch=1):
+    traits = load_model(reference(name)).traits
+    scale, frames = traits.scales(part)[0], traits.pixel_frames(latents) if part == "encoder" else latents
+    x = noise(batch, traits.channels(part)[0], frames, rows * scale, columns * scale)
+    return x if traits.time_stride else x[:, :, 0]

@@ -1,12 +1,9 @@
 """A few layers as a bundle of their own, in float64 if need be, so that one lowering can be tested alone."""
 
-import torch
 from msgspec import Struct
 
 import halovae
-from halovae.exporters.export import write_bundle
-from halovae.exporters.lowering import REWRITES
-from halovae.exporters.programs import export_part
+from halovae.exporters.export import layout_for, write_bundle
 from halovae.exporters.weights import WeightStore
 from halovae.manifest import Origin
 from halovae.models.base import Autoencoder
@@ -46,21 +43,10 @@ def layer_vae(
 
     model = Probe(Nothing()).double().seed()
     folder.mkdir(exist_ok=True)
-    layout = layout or ("planar" if dtype in ("float32", "float64") else "channels-last")
+    layout = layout or layout_for(dtype)
     write_bundle(model, WeightStore(folder), dtype, layout, [part], list(rewrites), axis, False, Origin(""), {})
     return model, folder
 
 
 def load(folder, **options):
     return halovae.load(folder, **{"backend": "torch", "device": "cpu", **options})
-
-
-class _Nowhere(WeightStore):
-    def save(self, pattern, data):
-        return pattern.format(hash(bytes(data)))
-
-
-def hollow_decoder(model, dtype):
-    """The exported decoder of a full-size model on the meta device: its plan and its counts, with no files."""
-    layout = "planar" if dtype == torch.float32 else "channels-last"
-    return export_part(model, "decoder", _Nowhere(None), dtype, layout, frozenset(REWRITES), "height", False)

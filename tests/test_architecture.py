@@ -10,7 +10,9 @@ import pytest
 import halovae
 
 PACKAGE = Path(halovae.__file__).parent
-SHARED = ["bundle", "engines", "errors", "files", "manifest", "traits", "units"]
+SHARED = {"bundle": "bundle/*.py"} | {
+    name: f"{name}.py" for name in ("engines", "errors", "files", "manifest", "traits", "units")
+}
 FAMILIES = ["autoencoder_kl", "minimax_h3", "seedvr2", "wan"]
 
 
@@ -33,7 +35,7 @@ def own_parts(names):
 
 def test_the_runtime_imports_neither_models_nor_exporters():
     assert own_parts(imports("runtime/**/*.py")) <= {"runtime", *SHARED}
-    assert all(own_parts(imports(f"{name}.py")) <= {*SHARED} for name in SHARED)
+    assert all(own_parts(imports(pattern)) <= {*SHARED} for pattern in SHARED.values())
 
 
 def test_models_know_nothing_of_graphs_engines_or_groups():
@@ -52,6 +54,8 @@ def test_nothing_imports_a_family(family):
 def test_a_serving_host_needs_only_one_backend(exported):
     absent = [
         "onnx",
+        "onnx_ir",
+        "triton",
         "onnxscript",
         "einops",
         "polygraphy",

@@ -11,6 +11,7 @@ import time
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,6 +19,7 @@ from support import TINY, error, noise
 
 import halovae
 from halovae.bundle import Bundle, digest
+from halovae.bundle.graphs import read_inlined
 from halovae.cli import main
 from halovae.errors import BundleError, OutputError
 from halovae.latents import write_latents
@@ -45,7 +47,7 @@ def test_graphs_are_standard_onnx_that_suits_tensorrt(exported, dtype):
     bundle = Bundle(exported(dtype))
     for stage in (stage for part in bundle.manifest.parts.values() for stage in part.stages.values()):
         onnx.checker.check_model(bundle.graph(stage), full_check=True)
-        model = onnx.load(bundle.graph(stage), load_external_data=False)
+        model = ir.to_proto(read_inlined(bundle.graph(stage)))
         assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 22)]
         types = {
             v.name: v.type.tensor_type.elem_type for v in onnx.shape_inference.infer_shapes(model).graph.value_info
@@ -99,8 +101,8 @@ def rewrite_manifest(folder, change):
 
 
 def test_a_newer_format(own):
-    rewrite_manifest(own, lambda content: content.update(format=2))
-    with pytest.raises(BundleError, match=r"format 2.*upgrade"):
+    rewrite_manifest(own, lambda content: content.update(format=3))
+    with pytest.raises(BundleError, match=r"format 3.*upgrade"):
         decode(own)
 
 

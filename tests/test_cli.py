@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from support import TINY, error
+from support import TINY, error, needs_interpreter
 
 from halovae.cli import main
 from halovae.demo import TOY
@@ -96,6 +96,19 @@ def test_doctor_says_why_a_backend_cannot_run(capsys, monkeypatch):
     assert cli("doctor") == 0
     printed = capsys.readouterr().out
     assert "[tensorrt] extra" in printed and "ready on cpu" in printed
+
+
+@needs_interpreter
+def test_an_h264_file_through_the_triton_backend(demo, tmp_path, capsys):
+    clip, latents, triton = tmp_path / "in.mp4", tmp_path / "z.safetensors", ("--backend", "triton")
+    make_clip(clip, 5, (30, 44))
+    assert cli("encode", demo / "bundle", clip, "-o", latents, *triton) == 0
+    assert cli("decode", demo / "bundle", latents, "-o", tmp_path / "triton", *triton) == 0
+    assert cli("decode", demo / "bundle", latents, "-o", tmp_path / "other", "--backend", "onnxruntime") == 0
+    result, expected = (frames_of(tmp_path / name)[1] for name in ("triton", "other"))
+    assert result.shape == (5, 30, 44, 3) and psnr(result, expected) > 60
+    assert cli("validate", demo / "bundle", "--checkpoint", TOY, "--input", clip, *triton) == 0
+    assert "backend triton" in capsys.readouterr().out
 
 
 def test_help_has_examples_and_does_not_import_torch():

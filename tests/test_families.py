@@ -4,24 +4,18 @@ import copy
 
 import pytest
 import torch
-from families import CONFIGS, expected, reference
+from families import CONFIGS, expected, reference, sample
 from support import error, noise, run_on_rank, run_part, shared_vae, stream_part
 
 import halovae
 from halovae.bundle import Bundle
+from halovae.bundle.graphs import read_inlined
 from halovae.errors import InputError
 from halovae.models import load_model
 from halovae.runtime.grids import deal, patch_grid
 from halovae.traits import Windows
 
 BANDED = [name for name in CONFIGS if name != "h3"]
-
-
-def sample(name, part, latents, rows, columns, batch=1):
-    traits = load_model(reference(name)).traits
-    scale, frames = traits.scales(part)[0], traits.pixel_frames(latents) if part == "encoder" else latents
-    x = noise(batch, traits.channels(part)[0], frames, rows * scale, columns * scale)
-    return x if traits.time_stride else x[:, :, 0]
 
 
 @pytest.mark.parametrize("part", ["encoder", "decoder"])
@@ -57,11 +51,9 @@ def test_streams(family_bundle, name, latents, lengths):
 
 
 def test_wans_interleave_and_upsample_need_no_transpose_or_cast(family_bundle):
-    import onnx
-
     bundle = Bundle(family_bundle("wan2.1", "float16", parts=("decoder",)))
     nodes = [
-        node for stage in bundle.part("decoder").stages.values() for node in onnx.load(bundle.graph(stage)).graph.node
+        node for stage in bundle.part("decoder").stages.values() for node in read_inlined(bundle.graph(stage)).graph
     ]
     upsampling = {node.op_type for node in nodes if "upsampler.resample" in node.name}
     assert "DepthToSpace" in upsampling and not upsampling & {"Cast", "Resize", "Transpose"}

@@ -26,9 +26,22 @@ def assert_matches(vae, model, dtype):
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("tiles", [1, 3])
-def test_torch(model, exported, dtype, tiles):
-    with halovae.load(exported(dtype), backend="torch", tiles=tiles) as vae:
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_tiles_and_dtypes(model, exported, backend, dtype, tiles):
+    with halovae.load(exported(dtype), backend=backend, tiles=tiles) as vae:
         assert_matches(vae, model, dtype)
+
+
+def test_triton_is_the_default_and_a_new_size_compiles_nothing(exported, monkeypatch):
+    import triton
+
+    with halovae.load(exported("float16")) as vae:
+        assert vae.backend == "triton"
+        vae.warmup((96, 64))
+        compiled = []
+        monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **what: compiled.append(what["repr"]))
+        vae.warmup((8, 8), (128, 256), (104, 56))
+    assert compiled == []
 
 
 def test_cuda_graphs_replay_with_new_inputs(model, bundle):
@@ -63,9 +76,10 @@ def test_tensorrt(model, exported, tmp_path, dtype):
         assert_matches(vae, model, dtype)
 
 
-def test_work_is_ordered_with_the_callers_stream(model, bundle):
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_work_is_ordered_with_the_callers_stream(model, bundle, backend):
     x = INPUTS["decoder"]
-    with halovae.load(bundle, backend="torch") as vae, torch.cuda.stream(torch.cuda.Stream()):
+    with halovae.load(bundle, backend=backend) as vae, torch.cuda.stream(torch.cuda.Stream()):
         vae.decode(x)
         source, late = x.cuda(), torch.zeros_like(x, device="cuda")
         torch.cuda._sleep(500_000_000)
@@ -73,13 +87,14 @@ def test_work_is_ordered_with_the_callers_stream(model, bundle):
         assert error(vae.decode(late), model.decode(x)) < 1e-4
 
 
-def test_offload_changes_nothing(bundle):
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_offload_changes_nothing(bundle, backend):
     x = noise(1, 4, 5, 32, 32)
-    with halovae.load(bundle, backend="torch", tiles=8) as vae:
+    with halovae.load(bundle, backend=backend, tiles=8) as vae:
         expected, plan = vae.decode(x), vae._executor.last_plan
     for park in (False, True):
         budget = plan.device - 1
-        with halovae.load(bundle, backend="torch", tiles=8, memory=budget) as vae:
+        with halovae.load(bundle, backend=backend, tiles=8, memory=budget) as vae:
             assert torch.equal(vae.decode(x), expected)
             plan, pools = vae._executor.last_plan, vae._executor.pools
             assert (plan.arrangement.caches, plan.arrangement.park) == ("host", park)
@@ -99,20 +114,21 @@ def test_release_and_close_give_the_memory_back(model, bundle):
     assert vae._executor.pools["device"].held == 0
 
 
-def on_gpu(group, bundle, part, x, tiles):
+def on_gpu(group, bundle, part, x, tiles, backend):
     rank, gpus = dist.get_rank(group), torch.cuda.device_count()
     if gpus < dist.get_world_size(group):  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts
         os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     torch.cuda.set_device(rank % gpus)
-    with halovae.load(bundle, backend="torch", group=group, tiles=tiles, timeout=60) as vae:
+    with halovae.load(bundle, backend=backend, group=group, tiles=tiles, timeout=60) as vae:
         with pytest.raises(halovae.HalovaeError, match=r"rank 1.*NaN") as raised:
             run_part(vae, part, x * torch.nan if rank == 1 else x)
         assert isinstance(raised.value, InputError) == (rank == 1)
         return run_part(vae, part, x).cpu(), stream_part(vae, part, x, 2).cpu()
 
 
-def test_nccl(model, exported, tmp_path):
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_nccl(model, exported, tmp_path, backend):
     with Ranks(3, tmp_path, "nccl") as ranks:
         for part, dtype, tiles in (("decoder", "float32", 1), ("encoder", "float32", 2), ("decoder", "float16", 3)):
-            for results in ranks.run(3, on_gpu, exported(dtype), part, INPUTS[part], tiles):
+            for results in ranks.run(3, on_gpu, exported(dtype), part, INPUTS[part], tiles, backend):
                 assert all(error(result, model.run(part, INPUTS[part])) < TOLERANCES[dtype] for result in results)

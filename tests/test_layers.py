@@ -1,5 +1,6 @@
 """Padding modes and rotary embeddings against the reference's outputs, in eager and through ONNX."""
 
+import functools
 import json
 import math
 
@@ -27,14 +28,15 @@ ROTARY = load_file(DATA / "rotary.safetensors")
 
 def through_onnx(folder, layer, *inputs):
     """One call of `layer`, lowered uncut and run by ONNX Runtime. A clip's height and width stay symbolic."""
-    graph, rewrites = Graph(WeightStore(folder), torch.float32), frozenset(REWRITES)
-    tracer = Tracer(layer, graph, Options(rewrites, lowerings(rewrites), banded=False, whole=True, streamed=False))
+    graph, rewrites = Graph(WeightStore(folder), torch.float32, planar=True), frozenset(REWRITES)
+    tracer = Tracer(graph, Options(rewrites, lowerings(rewrites), banded=False, whole=True, chunked=False))
     clip = inputs[0].ndim == 5
     feeds = [x[0].transpose(0, 1).contiguous() if clip else x.contiguous() for x in inputs]
     values = [Value(torch.float32, (*x.shape[:2], ROWS, COLUMNS) if clip else tuple(x.shape)) for x in feeds]
     graph.source = values[0]
     y = layer(*map(tracer.clip if clip else tracer.tensor, values))
-    _, stage = write_stage(graph.store, graph.nodes, values, [tracer.settle(y[0] if clip else y)], False)
+    outputs = [tracer.settle(y[0] if clip else y)]
+    _, stage = write_stage(graph.store, graph.nodes, values, outputs, False)
     session = onnxruntime.InferenceSession(folder / stage.graph)
     result = torch.from_numpy(session.run(None, {f"in{i}": x.numpy() for i, x in enumerate(feeds)})[0])
     return result.transpose(0, 1)[None] if clip else result
@@ -123,6 +125,19 @@ def test_items_of_different_lengths_and_tokens_outside_every_segment():
 def test_bad_segments(segment, message):
     with pytest.raises(ValueError, match=message):
         segment_table([[segment]], 4, 6)
+
+
+def test_torch_compile_takes_more_sizes_than_torch_allows_one_function(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))  # the same limits, sooner
+    model, bundle = layer_vae(tmp_path, lambda: Chain(Conv(2, 2, (1, 3))), (2, 2), time_stride=None, dtype="float32")
+    limits = torch._dynamo.config.patch(recompile_limit=4, accumulated_recompile_limit=4)
+    with limits, halovae.load(bundle, device="cpu", compile=True) as vae:
+        assert vae.backend == "torch"
+        for columns in range(2, 12):
+            x = noise(1, 2, 1, 3, columns)
+            assert error(vae.decode(x), model.decode(x.double())) < 1e-5
+        with torch.compiler.set_stance("fail_on_recompile"):
+            vae.decode(noise(1, 2, 1, 3, 2))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

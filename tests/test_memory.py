@@ -2,14 +2,11 @@
 
 import pytest
 import torch
-from layer_bundles import hollow_decoder
-from msgspec.structs import replace
 from support import error, noise, run_part, shared_vae
 
 from halovae.bundle import Bundle
 from halovae.errors import InputError, MemoryLimitError
 from halovae.manifest import evaluate
-from halovae.models.seedvr2 import SeedVR2, SeedVR2Config
 from halovae.runtime.instructions import Call, Transfer, Wait
 from halovae.runtime.strategies import plan_for
 from halovae.units import parse_bytes
@@ -105,11 +102,8 @@ def test_a_still_keeps_no_caches(bundle):
     assert plan.bank == 0 and device == plan.activations
 
 
-def test_full_size_seedvr2_fits_24_gib(bundle):
-    with torch.device("meta"):
-        model = SeedVR2(SeedVR2Config())
-    part = hollow_decoder(model, torch.float16)
-    manifest = replace(Bundle(bundle).manifest, parts={"decoder": part}, traits=model.traits, dtype="float16")
+def test_full_size_seedvr2_fits_24_gib(hollow):
+    manifest = hollow("seedvr2").manifest
     for size, offloads in (((1080, 1920), False), ((2160, 3840), True)):
         plan = plan_for(manifest, "decoder", size, budget=24 * 2**30)
         assert plan.device <= 24 * 2**30 and bool(plan.host) == offloads

@@ -3,20 +3,20 @@
 import math
 
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
-from layer_bundles import hollow_decoder, layer_vae, load
+from layer_bundles import layer_vae, load
 from support import error, noise, run_part
 from torch import nn
 
 from halovae.bundle import Bundle
+from halovae.bundle.graphs import read_inlined
 from halovae.exporters.lowering import REWRITES
 from halovae.exporters.rewrites import winograd
 from halovae.inspection import describe
 from halovae.manifest import Run, evaluate
 from halovae.models.layers import Chain, Conv, FrameAttention, GroupNorm, NearestUp, PixelNorm, ShuffleUp
-from halovae.models.seedvr2 import SeedVR2, SeedVR2Config
-from halovae.models.wan import Wan, WanConfig
 
 
 def counted(folder, part, program):
@@ -24,7 +24,8 @@ def counted(folder, part, program):
     bundle, total = Bundle(folder), 0
     stages = bundle.part(part).stages
     for stage in (stages[step.stage] for step in bundle.part(part).programs[program].steps if isinstance(step, Run)):
-        graph = onnx.load(bundle.graph(stage))
+        graph = ir.to_proto(read_inlined(bundle.graph(stage)))
+        del graph.graph.value_info[:]
         for port, spec in zip(graph.graph.input, stage.inputs, strict=True):
             for dim, size in zip(
                 port.type.tensor_type.shape.dim, spec.resolve(bundle.manifest.sizes(16, 16, 16)), strict=True
@@ -72,8 +73,8 @@ CASES = [
     ("shuffle-fold", decoder(lambda: Chain(ShuffleUp(8, 2), ShuffleUp(8, 2), ShuffleUp(8, 1)), 8, 4), -1, 0.7),
     ("narrow-output", encoder(lambda: Conv(8, 2), outputs=2), -1, 1),
     ("narrow-output", encoder(lambda: Conv(8, 2, time="zeros"), outputs=2), -1, 1),
-    ("attention-fold", encoder(lambda: FrameAttention(8, GroupNorm(2, 8))), -1, 100),
-    ("attention-fold", encoder(lambda: FrameAttention(8, PixelNorm(8))), -1, 100),
+    ("attention-fold", encoder(lambda: FrameAttention(8, GroupNorm(2, 8))), -1, 2),
+    ("attention-fold", encoder(lambda: FrameAttention(8, PixelNorm(8))), -1, 2),
 ]
 
 
@@ -82,17 +83,18 @@ def test_every_rewrite_has_a_case():
 
 
 @pytest.mark.parametrize(("name", "layers", "program", "gain"), CASES, ids=[case[0] for case in CASES])
-def test_exact_in_float64(tmp_path, name, layers, program, gain):
+@pytest.mark.parametrize("layout", ["planar", "channels-last"])
+def test_exact_in_float64(tmp_path, name, layers, program, gain, layout):
     part = layers["part"]
     x = noise(1, 8, 13 if part == "encoder" else 4, 6, 4).double()
     graphs = []
     for folder, rewrites in ((tmp_path / "off", []), (tmp_path / "on", [name])):
-        model, _ = layer_vae(folder, rewrites=rewrites, **layers)
+        model, _ = layer_vae(folder, rewrites=rewrites, layout=layout, **layers)
         for tiles in (1, 3):
             assert error(run_part(load(folder, tiles=tiles), part, x), model.run(part, x)) < 1e-13
         graphs.append(Bundle(folder).part(part).stages.keys())
     assert graphs[0] != graphs[1]
-    assert counted(tmp_path / "off", part, program) >= gain * counted(tmp_path / "on", part, program)
+    assert counted(tmp_path / "off", part, program) >= gain * counted(tmp_path / "on", part, program) > 0
 
 
 @pytest.mark.parametrize("size", [2, 4])
@@ -114,12 +116,9 @@ def test_inspect_counts_what_the_graphs_hold(bundle, exported):
     assert facts["conv_multiplications_before"] == counted(exported(rewrites=()), "decoder", -1)
 
 
-@pytest.mark.parametrize(("family", "gain"), [("seedvr2", 2.15), ("wan", 1.8)])
-def test_full_size_decoders_multiply_less(family, gain):
-    with torch.device("meta"):
-        wan = WanConfig((96, 192, 384, 384), (384, 384, 192, 96), 16, 2, (False, True, True), 3, 3, False, None, 8, 4)
-        model = SeedVR2(SeedVR2Config()) if family == "seedvr2" else Wan(wan)
-    part = hollow_decoder(model, torch.float32)
+@pytest.mark.parametrize(("family", "gain"), [("seedvr2", 2.15), ("wan2.1", 1.8)])
+def test_full_size_decoders_multiply_less(hollow, family, gain):
+    part = hollow(family, "float32", ("decoder",)).part("decoder")
     sizes = {"h": 16, "w": 16, "full": 16}
     stages = [part.stages[step.stage] for step in part.programs[-1].steps if isinstance(step, Run)]
     after = sum(evaluate(stage.conv_multiplications, sizes) for stage in stages)

@@ -37,8 +37,8 @@ def spoil_backend(monkeypatch, title, spoil):
     def faulty(self, key, stage, limits):
         kernel = load(self, key, stage, limits)
 
-        def run(inputs, outputs, scratch):
-            kernel(inputs, outputs, scratch)
+        def run(inputs, outputs, scratch, sizes):
+            kernel(inputs, outputs, scratch, sizes)
             if stage.title == title:
                 spoil(max(outputs, key=torch.numel))
 

@@ -63,7 +63,13 @@ def doctor(args: Namespace) -> int:
 def inspect(args: Namespace) -> int:
     from halovae.inspection import describe, render
 
-    facts = describe(args.bundle, args.size, args.gpus or 1, args.tiles, args.memory, args.strategy)
+    if args.stage is not None:
+        from halovae.tools.stage_listing import list_stages
+
+        listings = list_stages(args.bundle, args.stage)
+        print(json.dumps(listings, indent=2) if args.json else "\n\n".join(map("\n".join, listings.values())))
+        return 0
+    facts = describe(args.bundle, args.size, args.gpus or 1, args.tiles, args.memory, args.strategy, args.backend)
     print(json.dumps(facts, indent=2) if args.json else render(facts))
     return 0
 

@@ -75,7 +75,7 @@ def add_build_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--backend", metavar="B", help="tensorrt, tensorrt-rtx, onnxruntime or torch (default: the fastest ready)")
+    add("--backend", metavar="B", help="tensorrt, tensorrt-rtx, triton, onnxruntime or torch (default: the fastest)")
     add("--device", metavar="D", help="cpu, cuda or cuda:N (default: a GPU, if there is one)")
     add_layout_flags(parser)
     add("--timeout", metavar="SECONDS", type=_positive(float), default=300.0, help="to wait for another rank")
@@ -126,6 +126,8 @@ def make_parser() -> argparse.ArgumentParser:
         "inspect", "show a bundle's work, exchanges and memory", "seedvr2 --size 2160x3840 --memory 24GiB"
     )
     add_layout_flags(inspect)
+    inspect.add_argument("--backend", choices=("triton", "torch"), help="count memory as this backend takes it")
+    inspect.add_argument("--stage", metavar="NAME", help="print the stages with this in their title, or with this hash")
     bench = command("bench", "time a bundle", "seedvr2 --size 720x1280 --frames 33")
     for sub in (validate, inspect, bench):
         sub.add_argument("--size", metavar="HxW", type=SIZE, help="in pixels")

@@ -88,7 +88,7 @@ def _traces(model: Autoencoder, part: PartName, blank: Graph, options: Options) 
     unsettled = min(key for key in before | after if before.get(key) != after.get(key))
     raise UnsupportedLayerError(
         f"{part}.{unsettled}".rstrip("."),
-        f"its state still changes shape after {1 + len(_WARM_UP_PROGRAMS)} chunks, and state may not grow with the clip",
+        f"its state still changes shape after {1 + len(_WARM_UP_PROGRAMS)} chunks; state may not grow with the clip",
     )
 
 

@@ -25,7 +25,7 @@ class Footprint:
 
 
 class SharedWeights(Footprint):
-    """For a backend that holds each weight file once, however many stages read it. Constants inside a graph are tiny."""
+    """For a backend that holds each weight file once, however many stages read it."""
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle

@@ -18,7 +18,12 @@ _OLDEST_TRITON = (3, 6)
 def require_triton(device: torch.device) -> None:
     """Raise BackendError unless Triton can run kernels on `device`."""
     require("onnx_ir", "triton")
-    triton = require("triton", "triton")
+    try:
+        import triton
+    except ImportError as error:
+        raise BackendError(
+            f"cannot import triton ({error}); on Linux it comes with a CUDA build of torch, or run `pip install triton`"
+        ) from error
     if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
         raise BackendError(f"Triton 3.6 or later is needed, found {triton.__version__}; upgrade torch, which brings it")
     interpreted = triton.knobs.runtime.interpret
@@ -50,7 +55,7 @@ class Triton(Backend):
         super().__init__(name, bundle, device)
         self.footprint: FusedFootprint = FusedFootprint(bundle)
         self._weights = DeviceWeights(device, channels_last=True)
-        self.checked = check_kernels(self.footprint.graphs, device)
+        self.kernel_errors = check_kernels(self.footprint.graphs, device)
 
     def channels_last(self, spec: TensorSpec) -> bool:
         return len(spec.shape) == 4

@@ -91,8 +91,10 @@ def _result_error(dtype: str, device: torch.device) -> float:
 
 
 def _error(found: Tensor, expected: Tensor) -> float:
+    """Frame by frame, since a time transform makes some frames much larger than others."""
     difference = (found.cpu().float() - expected.float()).abs().nan_to_num(math.inf, math.inf)
-    return float(difference.max() / expected.abs().max().float().clamp_min(1e-30))
+    largest = expected.float().abs().flatten(1).amax(1).clamp_min(1e-30)
+    return float((difference.flatten(1).amax(1) / largest).max())
 
 
 def _root_cause(error: BaseException) -> str:

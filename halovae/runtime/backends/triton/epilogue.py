@@ -9,7 +9,7 @@ import triton.language as tl
 
 from halovae.bundle.operators import Epilogue
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, grown, weighted_sum, start
+from halovae.runtime.backends.triton.common import Launch, grown, start, weighted_sum
 from halovae.runtime.backends.triton.copy import dense
 from halovae.runtime.backends.triton.moments import merge_moments
 

@@ -1,6 +1,7 @@
 """A stage's graph as this backend runs it: a list of steps, and what each does with memory. It needs no Triton."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 import onnx_ir as ir
@@ -48,11 +49,12 @@ class StageGraphs:
 
     def of(self, stage: Stage) -> StageGraph:
         if stage.graph not in self._read:
-            self._read[stage.graph] = _stage_graph(ir.load(self.bundle.graph_alone(stage)))
+            self._read[stage.graph] = read_stage_graph(self.bundle.graph_alone(stage))
         return self._read[stage.graph]
 
 
-def _stage_graph(model: ir.Model) -> StageGraph:
+def read_stage_graph(path: Path) -> StageGraph:
+    model = ir.load(path)
     graph = model.graph
     steps = [_step(node, fused_call(model, node)) for node in graph]
     last_step = {

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from halovae.bundle.operators import Prologue
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, clamp, grown, silu, weighted_sum, start
+from halovae.runtime.backends.triton.common import Launch, clamp, grown, silu, start, weighted_sum
 from halovae.runtime.backends.triton.copy import dense
 
 

@@ -1,0 +1,1 @@
+"""Tools that look at a bundle, or at what can run it."""

@@ -1,0 +1,22 @@
+"""A weight that several stages share is on the device once."""
+
+import pytest
+from support import needs_interpreter
+
+import halovae
+from halovae.runtime.backends.weights import DeviceWeights
+from halovae.runtime.geometry import Geometry
+
+
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=needs_interpreter)])
+def test_programs_share_their_weights(exported, monkeypatch, backend):
+    placed, place = [], DeviceWeights._placed
+    with halovae.load(exported("float16"), backend=backend, device="cpu") as vae:
+        monkeypatch.setattr(DeviceWeights, "_placed", lambda self, c: placed.append(c) or place(self, c))
+        executor = vae._executor
+        plan = executor.plan("decoder", Geometry(2, 2), None, still=False)
+        executor.backend.kernels(plan.stages, None)
+        files = [constant for constant in placed if hasattr(constant, "location")]
+        assert len({constant.location for constant in files}) == len(files)
+        assert sum(constant.nbytes for constant in files) == plan.weights == executor.backend.weight_bytes()
+        assert sum(len(stage.weights) for stage in plan.stages.values()) > len(files) > 50

@@ -1,0 +1,67 @@
+"""Every kernel that the released architectures launch, compiled for three generations of GPU with none at hand."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[4]
+THREADS = 256
+KERNELS = {f"{name}_kernel" for name in ("prologue", "epilogue", "moments", "copy", "add_norm", "rotary", "gate")}
+
+
+@pytest.fixture(scope="module")
+def reports():
+    """In processes of their own, since this one may have Triton's interpreter in place of its compiler."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "benchmarks.kernels", "--sm", "80", "90", "120", "--json", "--dtype"]
+    processes = {
+        dtype: subprocess.Popen([*command, dtype], cwd=ROOT, env=environment, stdout=subprocess.PIPE)
+        for dtype in ("float16", "bfloat16")
+    }
+    printed = {dtype: process.communicate()[0] for dtype, process in processes.items()}
+    assert [process.returncode for process in processes.values()] == [0, 0]
+    return {dtype: json.loads(text) for dtype, text in printed.items()}
+
+
+@pytest.fixture(params=["float16", "bfloat16"])
+def report(request, reports):
+    return reports[request.param]
+
+
+def test_every_kernel_compiles_with_no_spill(report):
+    compiled = {(each["kernel"], each["sm"]) for each in report["kernels"]}
+    assert compiled == {(kernel, sm) for kernel in KERNELS for sm in (80, 90, 120)}
+    assert [each for each in report["kernels"] if each["spilled_bytes"]] == []
+
+
+def test_a_new_size_makes_no_new_specialisation(report):
+    assert report["specialised_by_size"] == []
+
+
+def activations_read(kernel, constants):
+    """The 16-bit elements that a program reads at least, or None if they do not lie in runs of eight."""
+    if kernel in ("prologue_kernel", "epilogue_kernel") and constants["CHANNELS"] % 8 == 0:
+        lanes = constants.get("BLOCK_CHANNELS") or constants["BLOCK_GROUPS"] * constants["GROUP_LANES"]
+        return len(constants["SOURCES"]) * constants["BLOCK_PIXELS"] * lanes
+    if kernel in ("add_norm_kernel", "gate_kernel"):
+        return 2 * constants["BLOCK_TOKENS"] * constants["BLOCK_WIDTH"]
+    if kernel == "rotary_kernel":
+        return 2 * constants["BLOCK_ROWS"] * constants["BLOCK_WIDTH"]
+    if kernel == "copy_kernel" and constants["SOURCE_ALIGNED"]:
+        return constants["BLOCK_ROWS"] * constants["BLOCK_COLUMNS"]
+    return None
+
+
+def test_activations_move_16_bytes_at_a_time(report):
+    checked = set()
+    for each in report["kernels"]:
+        if elements := activations_read(each["kernel"], each["constants"]):
+            assert 16 * each["load_bytes"].count(16) >= 2 * elements / THREADS, each
+            assert each["load_bytes"].count(2) <= 1, each  # a bias
+            assert 16 in each["store_bytes"] and 2 not in each["store_bytes"], each
+            checked.add(each["kernel"])
+    assert checked == KERNELS - {"moments_kernel"}

@@ -1,0 +1,146 @@
+"""Each kernel against the body of its operator."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from operator_cases import CASES, epilogue
+from support import needs_interpreter, noise
+from triton.runtime import interpreter
+
+from halovae.bundle.graphs import spec_of
+from halovae.exporters.ir.arithmetic import identity
+from halovae.runtime.backends.triton import blocks, common, moments
+from halovae.runtime.backends.triton.check import kernel_error
+from halovae.runtime.backends.triton.copy import copy, dense, store_result
+from halovae.runtime.backends.triton.stage import LAUNCHERS, launch_fused
+
+TOLERANCES = {"float32": 2e-6, "float16": 2e-3, "bfloat16": 2e-2}  # a few roundings
+
+
+def test_every_launcher_has_a_case():
+    assert {type(case.operator) for case in CASES.values()} == set(LAUNCHERS)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("name", CASES)
+def test_a_size_that_fills_no_block(tmp_path, triton_device, name, dtype):
+    step = CASES[name].step(dtype, tmp_path)
+    assert kernel_error(step, {"h": 2, "w": 3, "full": 5, "n": 1}, triton_device) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_several_blocks_and_a_batch(tmp_path, triton_device, monkeypatch, name):
+    monkeypatch.setattr(common, "BLOCK_GROWTH", 1)
+    monkeypatch.setattr(blocks, "SCORES_AT_ONCE", 2**11)
+    step = CASES[name].step("float32", tmp_path)
+    wide = ("gate", "rotary", "frame attention", "rearrange: repeat", "prologue: group norm", "epilogue: F(4,3)")
+    sizes = {"h": 7, "w": 11, "full": 9, "n": 2} if name.startswith(wide) else {"h": 23, "w": 47, "n": 2}
+    assert kernel_error(step, sizes, triton_device) < TOLERANCES["float32"]
+
+
+def test_moments_do_not_cancel_and_repeat_exactly(tmp_path, triton_device, monkeypatch):
+    monkeypatch.setattr(common, "BLOCK_GROWTH", 1)
+    monkeypatch.setattr(moments, "_BLOCKS_AT_ONCE", 2)  # so that each lane merges several
+    step = epilogue(64, [(1, 1)], identity(1), bias=False, groups=2).step("float32", tmp_path)
+    x = 3000 + noise(1, 64, 29, 31) + torch.linspace(0, 2, 29)[:, None]  # E[x^2] - E[x]^2 would be off by about 1
+    results = []
+    for _ in range(2):
+        outputs = [common.empty(shape, x.dtype, triton_device, True) for shape in (x.shape, (2, 1, 2))]
+        launch_fused(step.call, [x.to(triton_device)], outputs, {})
+        results.append(outputs[1].cpu())
+    variance, mean = torch.var_mean(x.double().view(1, 2, -1), dim=2, correction=0)
+    assert torch.allclose(results[0].double(), torch.stack([mean, variance]), rtol=2e-4, atol=0)
+    assert torch.equal(*results)
+
+
+def test_copy_casts_and_takes_any_strides(triton_device):
+    source = noise(3, 20, 4, 5).to(triton_device)
+    for view in (source, source[:, 3:11], source[1:, :, :1].expand(-1, -1, 6, -1), source.transpose(0, 3)):
+        assert torch.equal(dense(view), view) and dense(view).stride(1) == 1
+        target = torch.full(view.shape, math.nan, dtype=torch.float16, device=triton_device)
+        copy(target, view)
+        assert torch.equal(target, view.half())
+
+
+@pytest.mark.parametrize("value", [0.5, math.nan, math.inf, -math.inf])
+def test_the_last_kernel_checks_before_it_clamps(triton_device, monkeypatch, value):
+    monkeypatch.setattr(common, "BLOCK_GROWTH", 1)
+    band = (2 * noise(2, 1, 3, 19, 21)).half().to(triton_device)
+    band[0, 0, 1, 3, 4] = value  # in the first block, whose verdict the second must not undo
+    result = torch.zeros(2, 1, 3, 30, 21, dtype=torch.float16, device=triton_device)
+    verdicts = torch.zeros(3, dtype=torch.int32, device=triton_device)
+    store_result(result[..., 5:24, :], band, (-1.0, 1.0), verdicts[1:2])
+    assert verdicts.tolist() == [0, int(value != 0.5), 0]
+    expected = torch.nn.functional.pad(band.clamp(-1, 1), (0, 0, 5, 6))
+    assert torch.allclose(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@needs_interpreter
+@pytest.mark.parametrize(
+    "name",
+    [
+        "prologue: group norm, F(4,3)",
+        "prologue: reflect, (1, 1, 1, 1), halo axis 0",
+        "epilogue: F(4,3), residual, moments",
+        "epilogue: shuffle",
+        "rearrange: channels to frames",
+        "rearrange: mean",
+        "add_norm: sum, layer norm",
+        "rotary: a table per item and head",
+        "gate",
+    ],
+)
+def test_offsets_are_64_bit(tmp_path, monkeypatch, name):
+    """The last program of a launch on tensors of over 2^31 elements, which are files with nothing in them."""
+    step, sizes = CASES[name].step("float16", tmp_path), {"h": 16384, "w": 16384 - 8, "full": 1, "n": 2}
+    if name == "gate":
+        sizes |= {"h": 1024, "w": 1024}
+
+    def sparse(shape, dtype):
+        with (tmp_path / f"{len(list(tmp_path.iterdir()))}.bin").open("wb") as file:
+            file.truncate(math.prod(shape) * dtype.itemsize)
+        flat = torch.from_file(file.name, shared=True, size=math.prod(shape), dtype=dtype)
+        tensors.append(flat)
+        return flat.as_strided(shape, common.empty(shape, dtype, "meta", step.channels_last).stride())
+
+    tensors, stored = [], []
+    inputs, outputs = (
+        [sparse(spec.resolve(sizes), getattr(torch, spec.dtype)) for spec in map(spec_of, side.values())]
+        for side in (step.call.inputs, step.call.outputs)
+    )
+    assert outputs[0].numel() > 2**31
+    builder = interpreter.InterpreterBuilder
+    run, load, store = interpreter.InterpretedFunction.run, builder.create_masked_load, builder.create_masked_store
+
+    def last_program(kernel, *args, grid, **options):
+        tensors.extend(arg for arg in args if isinstance(arg, torch.Tensor))
+        full = (*grid, 1, 1)[:3]
+        monkeypatch.setattr(builder, "set_grid_dim", lambda self, *_: setattr(self, "grid_dim", full))
+        monkeypatch.setattr(builder, "set_grid_idx", lambda self, *_: setattr(self, "grid_idx", [n - 1 for n in full]))
+        run(kernel, *args, grid=(1,), **options)
+
+    def inside(pointers, mask):
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
+        storages = [tensor.untyped_storage() for tensor in tensors]
+        hits = [(s.data_ptr() <= addresses) & (addresses < s.data_ptr() + s.nbytes()) for s in storages]
+        assert np.any(hits, axis=0).all(), "an offset has wrapped around"
+        return addresses.tolist()
+
+    def checked_load(self, pointers, mask, *rest):
+        inside(pointers, mask)
+        return load(self, pointers, mask, *rest)
+
+    def checked_store(self, pointers, value, mask, *rest):
+        stored.extend(inside(pointers, mask))
+        return store(self, pointers, value, mask, *rest)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "run", last_program)
+    monkeypatch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)  # it would copy each tensor
+    monkeypatch.setattr(builder, "create_masked_load", checked_load)
+    monkeypatch.setattr(builder, "create_masked_store", checked_store)
+    monkeypatch.setattr(moments, "_BLOCKS_AT_ONCE", 2**17)
+    launch_fused(step.call, inputs, outputs, sizes)
+    for output in (output for output in outputs if output.numel() > 2**31):
+        assert output.data_ptr() + output.nbytes - output.element_size() in stored

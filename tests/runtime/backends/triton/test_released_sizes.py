@@ -1,0 +1,105 @@
+"""What the backend asks of a GPU for the released architectures: launches, traffic and memory, on the meta device."""
+
+import weakref
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks import traffic
+from benchmarks.dry_run import DryRun, noting
+from benchmarks.hollow import MODELS
+from halovae.runtime.backends.triton import common
+from halovae.runtime.backends.triton.footprint import FusedFootprint
+from halovae.runtime.strategies import plan_for
+
+PARTS = ["encoder", "decoder"]
+
+
+@pytest.fixture(autouse=True)
+def blocks_of_a_gpu(monkeypatch):
+    monkeypatch.setattr(common, "BLOCK_GROWTH", 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "kilobytes"),
+    [("seedvr2", "decoder", 24), ("wan2.1", "decoder", 16), ("seedvr2", "encoder", 17), ("wan2.1", "encoder", 13)],
+)
+def test_traffic_and_launches(hollow, name, part, kilobytes):
+    figures = traffic.measure(DryRun(hollow(name)), part, 17, (720, 1280))
+    assert kilobytes / 2 < figures.bytes_per_pixel / 1000 <= kilobytes
+    assert 100 < figures.launches <= 300
+
+
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("name", MODELS)
+def test_torch_moves_no_activation(hollow, name, part):
+    """Besides products it loads the chunk, fills halos, and computes the tables of a rotary embedding."""
+    for load, *others in DryRun(hollow(name)).launches(part, (256, 256), batch=2 if name == "h3" else 1):
+        assert load.name == "copy_"
+        for launch in (launch for launch in others if launch.kernel is None):
+            if launch.name == "convolution":
+                x, weight, bias = launch.args[:3]
+                assert bias is None and all(t.is_contiguous(memory_format=torch.channels_last) for t in (x, weight))
+            elif launch.name == "fill_":
+                assert launch.result.shape[2] <= 2
+            elif launch.name not in ("mm", "addmm", "_softmax", "attention"):
+                assert (name, part) == ("h3", "decoder") and launch.result.numel() <= (7 * 16 * 16 + 5) * 24
+
+
+@pytest.mark.parametrize(("name", "rearrangements"), [("seedvr2", 0), ("flux", 0), ("wan2.1", 2)])
+def test_the_copy_kernel_adds_no_hidden_pass(hollow, name, rearrangements):
+    """A steady decoder needs it for the result, and Wan's to turn channels into frames."""
+    launches = DryRun(hollow(name)).launches("decoder", (256, 256))[-1]
+    assert Counter(launch.name for launch in launches)["copy_kernel"] == 1 + rearrangements
+    assert launches[-1].name == "copy_kernel"
+
+
+class Allocations(TorchDispatchMode):
+    """The most bytes that new tensors hold at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.held = self.peak = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        given = [x.untyped_storage() for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        if isinstance(result, torch.Tensor) and result.is_floating_point():
+            storage = result.untyped_storage()
+            if not any(storage is other for other in given):
+                self.count(storage.nbytes())
+                weakref.finalize(storage, self.count, -storage.nbytes())
+        return result
+
+    def count(self, nbytes):
+        self.held += nbytes
+        self.peak = max(self.peak, self.held)
+
+
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("name", MODELS)
+def test_the_stated_scratch_is_what_each_stage_takes(hollow, name, part):
+    backend = DryRun(hollow(name)).backend
+    sizes = {"h": 16, "w": 16, "full": 16, "n": 4} if name == "h3" else {"h": 45, "w": 160, "full": 90, "n": 1}
+    for key, stage in hollow(name).part(part).stages.items():
+        inputs, outputs = (
+            [common.empty(spec.resolve(sizes), getattr(torch, spec.dtype), backend.device, True) for spec in side]
+            for side in (stage.inputs, stage.outputs)
+        )
+        function, allocations = backend.kernel(key, stage, None), Allocations()
+        with noting(lambda launch: None), allocations:
+            function(inputs, outputs, None, sizes)
+        assert allocations.peak == backend.footprint.scratch_bytes(stage, sizes), stage.title
+        assert allocations.held == 0
+
+
+def test_the_planner_does_not_tile_for_tensors_that_no_longer_exist(hollow):
+    bundle = hollow("seedvr2")
+    job = (bundle.manifest, "decoder", (1080, 1920))
+    unfused, fused = plan_for(*job), plan_for(*job, footprint=FusedFootprint(bundle))
+    assert fused.arrangement.tiles == unfused.arrangement.tiles and fused.scratch < unfused.scratch / 2
+    assert fused.arrangement.slice_lines == 135 > unfused.arrangement.slice_lines
+    assert plan_for(*job, budget=fused.device).arrangement.tiles > fused.arrangement.tiles

@@ -1,0 +1,153 @@
+"""Every family on the triton backend against its independent reference, in memory that starts as NaN."""
+
+from contextlib import contextmanager
+
+import families
+import pytest
+import torch
+from layer_bundles import layer_vae
+from support import TINY, error, needs_interpreter, noise, run_part
+from torch import nn
+
+import halovae
+from halovae.errors import NonFiniteError
+from halovae.exporters.lowering import REWRITES
+from halovae.models.layers import Chain, Conv, FrameAttention, GroupNorm, NearestUp, PixelNorm, ShuffleUp
+from halovae.validation.metrics import TOLERANCES
+
+NAMES = ["seedvr2", *families.CONFIGS]
+PARTS = ["encoder", "decoder"]
+
+
+@contextmanager
+def buffers_of_nan():
+    """In this mode torch fills new floats with NaN, and new bytes with 0xFF, which is NaN in every float type."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        assert torch.empty(4, dtype=torch.uint8).view(torch.float16).isnan().all() and torch.empty(1).isnan()
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def run(group, bundle, part, x, device="cpu", **options):
+    with buffers_of_nan(), halovae.load(bundle, backend="triton", device=device, group=group, **options) as vae:
+        return run_part(vae, part, x)
+
+
+@pytest.fixture
+def case(model, exported, family_bundle):
+    """A family's bundle, an input that runs every program, and the reference's result."""
+
+    def make(name, part, dtype="float32"):
+        if name == "seedvr2":
+            x = noise(1, 3, 5, 24, 16) if part == "encoder" else noise(1, 4, 3, 3, 2)
+            return exported(dtype), x, model.run(part, x)
+        if name == "h3":  # two tiles, as one batch or on two ranks
+            x = families.sample(name, part, *((2, 17, 2) if part == "encoder" else (7, 17, 2)))
+        else:
+            x = families.sample(name, part, 2 if part == "encoder" else 3, 3, 2)
+        return family_bundle(name, dtype), x, families.expected(name, part, x)
+
+    return make
+
+
+@pytest.mark.parametrize("tiles", [1, 3])
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("name", NAMES)
+def test_float32(case, triton_device, name, part, tiles):
+    bundle, x, expected = case(name, part)
+    assert error(run(None, bundle, part, x, triton_device, tiles=tiles), expected) < 1e-4
+
+
+@needs_interpreter
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("name", NAMES)
+def test_float16_on_two_ranks(case, ranks, name, part):
+    bundle, x, expected = case(name, part, "float16")
+    for result in ranks.run(2, run, bundle, part, x):
+        assert error(result, expected) < TOLERANCES["float16"]
+
+
+@needs_interpreter
+@pytest.mark.parametrize(("name", "part"), [("seedvr2", "decoder"), ("wan2.2", "encoder"), ("h3", "decoder")])
+def test_float32_on_two_ranks(case, ranks, name, part):
+    bundle, x, expected = case(name, part)
+    for result in ranks.run(2, run, bundle, part, x):
+        assert error(result, expected) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("seedvr2", "bfloat16"), ("flux2", "bfloat16"), ("wan2.2", "float16")])
+def test_validate(case, triton_device, name, dtype):
+    bundle, *_ = case(name, "decoder", dtype)
+    checkpoint = TINY if name == "seedvr2" else families.reference(name)
+    options = {"size": (48, 32), "frames": 1 if name == "flux2" else 5, "backend": "triton", "device": triton_device}
+    report = halovae.validate(bundle, checkpoint=checkpoint, **options)
+    assert report.passed, report
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("axis", ["height", "width"])
+@pytest.mark.parametrize(("space", "time"), [("zeros", "replicate"), ("reflect", "zeros"), ("replicate", "replicate")])
+def test_every_padding_mode_on_both_axes(tmp_path, triton_device, space, time, axis, dtype):
+    def make():
+        first, *downs = (Conv(12, 12, stride=s, space=space, time=time) for s in ((1, 1), (2, 2), (2, 1)))
+        return Chain(Conv(2, 12, space=space), GroupNorm(4, 12), first, *downs, PixelNorm(12), Conv(12, 2, space=space))
+
+    model, bundle = layer_vae(tmp_path, make, (2, 2), "encoder", stride=2, rewrites=REWRITES, dtype=dtype, axis=axis)
+    x = noise(1, 2, 5, 6, 6)
+    assert error(run(None, bundle, "encoder", x, triton_device, tiles=3), model.encode(x.double())) < TOLERANCES[dtype]
+
+
+def small_decoder():
+    attention = FrameAttention(10, GroupNorm(2, 10))
+    ups = (ShuffleUp(10, 3), nn.SiLU(), ShuffleUp(10, 1), NearestUp(10, 10))
+    return Chain(Conv(4, 10), attention, *ups, GroupNorm(5, 10), nn.SiLU(), Conv(10, 3))
+
+
+@pytest.mark.parametrize("rewrites", [(), REWRITES], ids=["plain", "rewritten"])
+@pytest.mark.parametrize("layout", ["planar", "channels-last"])
+def test_either_layout_with_or_without_rewrites(tmp_path, triton_device, layout, rewrites):
+    options = {"stride": 8, "time_stride": 3, "dtype": "float32", "axis": "width"}
+    model, bundle = layer_vae(tmp_path, small_decoder, (4, 3), rewrites=rewrites, layout=layout, **options)
+    x = noise(1, 4, 3, 1, 2)
+    assert error(run(None, bundle, "decoder", x, triton_device, tiles=2), model.decode(x.double())) < 1e-4
+
+
+def test_a_whole_bundle(model, exported, triton_device):
+    x = noise(1, 4, 2, 2, 3)
+    assert error(run(None, exported(whole=True), "decoder", x, triton_device), model.decode(x)) < 1e-4
+
+
+def test_offload_changes_nothing(tmp_path, triton_device):
+    def make():
+        return Chain(*(layer for _ in range(4) for layer in (Conv(8, 8), GroupNorm(2, 8), nn.SiLU())))
+
+    model, bundle = layer_vae(tmp_path, make, (8, 8), time_stride=1, dtype="float16")
+    x, memory, arrangements, results = noise(1, 8, 2, 24, 16), None, [], []
+    for _ in range(3):
+        with (
+            buffers_of_nan(),
+            halovae.load(bundle, backend="triton", device=triton_device, tiles=6, memory=memory) as vae,
+        ):
+            results.append(vae.decode(x))
+            plan = vae._executor.last_plan
+        arrangements.append((plan.arrangement.caches, plan.arrangement.park))
+        memory = plan.device - 1
+    assert arrangements == [("bound", False), ("host", False), ("host", True)]
+    assert error(results[0], model.decode(x.double())) < TOLERANCES["float16"]
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+
+
+class Overflow(nn.Module):
+    def forward(self, x):
+        return torch.clamp(x * 1000.0, -1.0, 1.0)
+
+
+def test_the_clamp_does_not_hide_an_overflow(tmp_path, triton_device):
+    model, bundle = layer_vae(tmp_path, lambda: Chain(Conv(4, 4), Overflow()), (4, 4), time_stride=1, dtype="float16")
+    x = noise(1, 4, 2, 3, 3)
+    with halovae.load(bundle, backend="triton", device=triton_device, tiles=2) as vae:
+        with pytest.raises(NonFiniteError, match="bfloat16"):
+            vae.decode(x * 500)
+        assert error(vae.decode(x), model.decode(x.double())) < TOLERANCES["float16"]

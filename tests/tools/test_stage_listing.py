@@ -1,0 +1,50 @@
+"""`halovae inspect --stage` and `--backend`."""
+
+import json
+import re
+import shutil
+
+from support import DATA
+
+from halovae.bundle import Bundle
+from halovae.cli import main
+
+
+def inspect(capsys, *words):
+    assert main(["inspect", *map(str, words)]) == 0
+    return capsys.readouterr().out
+
+
+def test_a_stage_by_its_title(exported, capsys):
+    first, steady = inspect(capsys, exported("float16"), "--stage", "up_blocks.3.resnets.1.conv2").split("\n\n")
+    assert first.splitlines()[0].endswith("in decoder first")
+    assert steady.splitlines()[0].endswith("in decoder second, decoder steady")
+    calls = re.findall(r"^  (\w+)\(", steady, re.MULTILINE)
+    assert calls == ["Prologue", *["Conv"] * 6, "Epilogue"]
+    assert "norm=group" in steady and "residual=in" in steady and "float16[4, 8, 8*h, 8*w]" in steady
+    assert max(map(len, steady.splitlines())) <= 120
+
+
+def test_a_stage_by_its_hash(bundle, capsys):
+    key, stage = next(iter(Bundle(bundle).part("encoder").stages.items()))
+    listings = json.loads(inspect(capsys, bundle, "--stage", key[:8], "--json"))
+    assert list(listings) == [key] and listings[key][0].startswith(stage.title)
+
+
+def test_format_1_and_an_unknown_stage(tmp_path, capsys):
+    shutil.unpack_archive(DATA / "format1/bundle.tar.xz", tmp_path, filter="data")
+    assert "Sigmoid(" in inspect(capsys, tmp_path, "--stage", "decoder.conv_out")
+    assert main(["inspect", str(tmp_path), "--stage", "nowhere"]) == 3
+    assert "its stages are encoder.conv_in" in capsys.readouterr().err
+    assert main(["inspect", str(tmp_path), "--backend", "triton"]) == 4
+
+
+def test_memory_by_backend(exported, capsys):
+    plain, torch, triton = (
+        json.loads(inspect(capsys, exported("float16"), "--size", "64x64", "--json", *flag))["parts"]["decoder"][
+            "memory"
+        ]
+        for flag in ([], ["--backend", "torch"], ["--backend", "triton"])
+    )
+    assert triton["scratch"] < torch["scratch"] == plain["scratch"]
+    assert triton["weights"] == torch["weights"] < plain["weights"]
