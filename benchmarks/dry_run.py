@@ -50,7 +50,8 @@ class DryRun:
         executor, traits, dtype = self._executor, self.manifest.traits, getattr(torch, self.manifest.dtype)
         rows, columns = traits.latent_size(size)
         plan = executor.plan(part, Geometry(rows, columns, batch=batch), None, still=False)
-        scale, by_program = traits.scales(part)[0], []
+        scale = traits.scales(part)[0]
+        by_program: list[list[Launch]] = []
         not_finite = torch.empty(1, dtype=torch.int32, device=_META)
         with closing(executor.open(plan)) as clip:
             for program in plan.programs:

@@ -133,6 +133,8 @@ def _plain_graphs(case: Case) -> list[Path]:
 def plain_onnx(case: Case, runtime: str) -> Run:
     if (case.device, case.dtype) != ("cpu", "float32"):
         raise Unavailable("measured on the CPU in float32 only")
+    if case.models()[0].traits.windows is not None:
+        raise Unavailable("a plain export has no tiles or windows")
 
     @functools.cache
     def session(path: Path) -> Callable[[list[Any]], list[Any]]:

@@ -7,9 +7,11 @@ import argparse
 import copy
 import functools
 import importlib.util
+import os
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -30,7 +32,8 @@ def default_arms(device: str) -> list[str]:
         return [*peers, "halovae,backend=onnxruntime"]
     # Polygraphy serves one TensorRT per process.
     engines = [name for name in ("tensorrt", "tensorrt-rtx") if importlib.util.find_spec(name.replace("-", "_"))][:1]
-    return [*peers, *(f"halovae,backend={name}" for name in ("torch", "torch,compile=1", "onnxruntime", *engines))]
+    backends = ("triton", "torch", "torch,compile=1", "onnxruntime", *engines)
+    return [*peers, *(f"halovae,backend={name}" for name in backends)]
 
 
 def reference(case: Case) -> torch.Tensor:
@@ -39,6 +42,8 @@ def reference(case: Case) -> torch.Tensor:
         return eager(case)()
     model = copy.deepcopy(case.models()[0]).to(case.device)
     with full_precision():
+        if model.traits.windows is not None:
+            return model.run(case.part, case.input().float())
         return in_chunks(functools.partial(model.run_chunk, case.part), case.chunks(case.input().float()))
 
 
@@ -46,14 +51,16 @@ def compare(case: Case, specs: list[str], repeats: int, screen: bool) -> bool:
     """Print the table. True if every arm that ran was right."""
     device, expected = torch.device(case.device), reference(case)
     runs: dict[str, Run] = {}
-    errors, skipped = {}, {}
+    errors, first_seconds, skipped = {}, {}, {}
     for spec in specs:
         name, *settings = spec.split(",")
         options = {key: int(v) if v.isdigit() else v for key, v in (setting.split("=") for setting in settings)}
         try:
             run = ARMS[name](case, **options)
             is_reference = spec == "eager" and (case.device, case.dtype) == ("cpu", "float32")  # and so already warm
+            started = time.perf_counter()
             errors[spec] = 0.0 if is_reference else relative_error(run().to(device), expected)
+            first_seconds[spec] = "" if is_reference else f"{time.perf_counter() - started:.1f}"
             runs[spec] = run
             _rest(run, device)
         except (Unavailable, ImportError, BackendError) as error:
@@ -73,13 +80,14 @@ def compare(case: Case, specs: list[str], repeats: int, screen: bool) -> bool:
 
     host = describe_host(device)
     print(f"\n{case.model} {case.part}, {case.frames}x{case.size[0]}x{case.size[1]}, {case.dtype}, {host['hardware']}")
-    print(f"{host['versions']}\n\n| Arm | Runs | Median s | Range | Speed | Error |\n|---|---|---|---|---|---|")
+    print(f"{host['versions']}\n\n| Arm | First s | Runs | Median s | Range | Speed | Error |\n{'|---' * 7}|")
     medians = {spec: statistics.median(spent) for spec, spent in times.items()}
     for spec, median in medians.items():
         speed = next(iter(medians.values())) / median
         verdict = f"{errors[spec]:.1e}" + " WRONG" * (errors[spec] > TOLERANCES[case.dtype])
         spread = f"{min(times[spec]):.3f}-{max(times[spec]):.3f}"
-        print(f"| {spec} | {len(times[spec])} | {median:.3f} | {spread} | {speed:.2f}x | {verdict} |")
+        timing = f"{first_seconds[spec]} | {len(times[spec])} | {median:.3f} | {spread}"
+        print(f"| {spec} | {timing} | {speed:.2f}x | {verdict} |")
     print("".join(f"\nNot run: {spec} ({reason})." for spec, reason in skipped.items()), flush=True)
     return all(error <= TOLERANCES[case.dtype] for error in errors.values())
 
@@ -93,9 +101,9 @@ def _rest(run: Run, device: torch.device) -> None:
 def main() -> int:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=[name for name in MODELS if name != "h3"])
+    parser.add_argument("model", choices=MODELS)
     parser.add_argument("--part", choices=("encoder", "decoder"), default="decoder")
-    parser.add_argument("--frames", type=int, help="default: 17, or 1 for an image model")
+    parser.add_argument("--frames", type=int, help="default: 17; 22 for h3, and 1 for an image model")
     parser.add_argument("--size", type=parse_size, default=(720, 1280) if on_gpu else (128, 128))
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if on_gpu else "cpu")
     parser.add_argument("--dtype", choices=TOLERANCES, default="float16" if on_gpu else "float32")
@@ -106,8 +114,9 @@ def main() -> int:
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     torch._dynamo.config.recompile_limit = 64  # diffusers' caches change shape over the first chunks
-    frames = args.frames or (1 if args.model in ("flux", "qwen-image") else 17)
+    frames = args.frames or {"flux": 1, "qwen-image": 1, "h3": 22}.get(args.model, 17)
     with tempfile.TemporaryDirectory() as temporary:
+        os.environ["TRITON_CACHE_DIR"] = str(Path(temporary, "triton"))  # so that a first call compiles its kernels
         folder = (args.keep or Path(temporary)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         case = Case(args.model, args.part, frames, args.size, args.device, args.dtype, folder)

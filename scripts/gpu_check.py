@@ -17,6 +17,8 @@ COMMANDS = [
     "scripts/benchmark.py seedvr2",
     "scripts/benchmark.py seedvr2 --part encoder",
     "scripts/benchmark.py wan2.1",
+    "scripts/benchmark.py flux --size 1024x1024",
+    "scripts/benchmark.py h3 --arms eager halovae,backend=triton",
 ]
 
 

@@ -92,7 +92,7 @@ def _function(name: str, body: Body, attributes: dict[str, Any]) -> ir.Function:
 
 def _attributes(operator: Operator) -> dict[str, Any]:
     """ONNX has no nested lists and no booleans, so a matrix becomes a tensor and a flag a number."""
-    attributes = {}
+    attributes: dict[str, Any] = {}
     for name, value in msgspec.to_builtins(operator).items():
         if isinstance(value, tuple) and isinstance(value[0], tuple):
             attributes[name] = ir.Tensor(np.array(value))

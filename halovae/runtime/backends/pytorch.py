@@ -129,5 +129,5 @@ def _write_to_arguments(module: fx.GraphModule, count: int) -> None:
 @lru_cache(maxsize=_COMPILED_FUNCTIONS)
 def _compiled(forward: MethodType, tensor_types: Hashable) -> Callable[..., Any]:
     """`forward`, compiled for one set of shapes. torch limits the compilations of a code object, hence the copy."""
-    function = FunctionType(forward.__code__.replace(), forward.__globals__)
+    function = FunctionType(forward.__code__.replace(), forward.__func__.__globals__)
     return torch.compile(MethodType(function, forward.__self__), dynamic=False, fullgraph=True)

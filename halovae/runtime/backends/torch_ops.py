@@ -31,7 +31,7 @@ def softmax(x: Tensor, axis: int) -> Tensor:
 
 
 def transpose(x: Tensor, perm: Sequence[int]) -> Tensor:
-    return x.permute(perm)
+    return x.permute(*perm)
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **given: Any) -> Tensor:
@@ -145,7 +145,7 @@ def translate(source: ir.Graph) -> tuple[fx.GraphModule, list[ir.TensorProtocol]
     nodes = [node for node in source if node.op_type != "Constant"]
     values: dict[ir.Value | None, Any] = {None: None}
     sizes: set[ir.Value | None] = set()
-    weights = []
+    weights: list[ir.TensorProtocol] = []
     scales = {node.inputs[2] for node in nodes if node.op_type == "Resize"}
     for value in dict.fromkeys(value for node in nodes for value in node.inputs if value is not None):
         if (constant := ir.convenience.get_const_tensor(value)) is None:

@@ -81,5 +81,8 @@ class Triton(Backend):
         store_result(result, band, clamp, not_finite)
 
     def release(self) -> None:
+        from halovae.runtime.backends.triton.copy import release_tables
+
         super().release()
         self._weights.clear()
+        release_tables()

@@ -6,6 +6,7 @@ Triton would specialise on the values in a tuple of sizes, so sizes and strides 
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import TypeAlias
 
 import torch
 import triton
@@ -16,6 +17,8 @@ from halovae.bundle.operators import Rearrange
 from halovae.manifest import evaluate
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.common import Launch, clamp, empty, grown, start
+
+Table: TypeAlias = tuple[tuple[int, int, int], ...]
 
 _WIDEST_BLOCK = 256
 
@@ -165,6 +168,15 @@ def _has_aligned_rows(x: Tensor, row_axes: int) -> bool:
     return adjacent and x.data_ptr() % 16 == 0 and all(step % 8 == 0 for step in (math.prod(sizes), *steps))
 
 
+def _on_device(table: Table, device: torch.device) -> Tensor:
+    return _uploaded(table, device, torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None)
+
+
 @lru_cache(maxsize=4096)
-def _on_device(table: tuple[tuple[int, int, int], ...], device: torch.device) -> Tensor:
-    return torch.tensor(table, dtype=torch.int64, device=device)
+def _uploaded(table: Table, device: torch.device, stream: int | None) -> Tensor:
+    """The host must not wait for a stream that another rank can hold up. So the copy is ordered on one stream only."""
+    return torch.tensor(table, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
+
+
+def release_tables() -> None:
+    _uploaded.cache_clear()

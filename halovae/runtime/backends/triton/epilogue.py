@@ -56,7 +56,7 @@ def epilogue_kernel(
     for index in tl.static_range(len(SOURCES)):
         at_pixel = (SOURCES[index][1] * batch + item) * source_pixels + source_pixel
         first = products[SOURCES[index][0]] + (at_pixel * SOURCES[index][3] + SOURCES[index][2] + phase_channel)
-        parts = parts + (tl.load(first[:, None] + channel, valid, 0.0),)  # noqa: RUF005 (Triton cannot unpack)
+        parts += (tl.load(first[:, None] + channel, valid, 0.0),)  # type: ignore[assignment]
     if bias is not None:
         offset = tl.load(bias + channel, has_channel, 0.0).to(tl.float32)
 

@@ -112,7 +112,7 @@ def prologue_kernel(
             if ONES > 0:
                 value = tl.where(channel < CHANNELS, value, 1.0)
             value = tl.where(is_read, value, 0.0)
-        frames = frames + (value,)  # noqa: RUF005 (Triton cannot unpack into a tuple)
+        frames += (value,)  # type: ignore[assignment]
 
     for slot in tl.static_range(len(SLOTS)):
         target = targets[SLOTS[slot][0]]

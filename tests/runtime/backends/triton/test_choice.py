@@ -60,9 +60,18 @@ def test_a_kernel_that_fails_the_check(as_on_a_gpu, exported, monkeypatch, caplo
     assert main(["bench", str(exported("float16")), "--backend", "triton"]) == 4
 
 
-def test_the_check_covers_a_transformers_kernels(family_bundle):
-    errors = halovae.load(family_bundle("h3", "float16"), backend="triton")._executor.backend.kernel_errors
-    assert errors.keys() == {kind.__name__ for kind in stage.KERNELS} | {"result"}
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        ("seedvr2", {"Prologue", "Epilogue"}),
+        ("wan2.2", {"Prologue", "Epilogue", "Rearrange"}),
+        ("h3", {kind.__name__ for kind in stage.KERNELS}),
+    ],
+)
+def test_released_architectures_pass_the_check_of_each_kernel_that_they_use(hollow, name, kernels):
+    assert halovae.load(hollow(name).path, backend="triton")._executor.backend.kernel_errors.keys() == kernels | {
+        "result"
+    }
 
 
 def test_format_1_keeps_its_backend(as_on_a_gpu, tmp_path, caplog):
