@@ -33,9 +33,15 @@ class FusedCall:
 
 
 def read_inlined(path: Path) -> ir.Model:
-    """The stage in standard operators alone."""
+    """The stage in standard operators alone. Each node's name still starts with its layer's, for logs and profiles."""
     model = ir.load(path)
+    for node in model.graph:
+        if node.domain == DOMAIN:
+            node.metadata_props["caller"] = str(node.name)  # the inliner hands it on to the body's nodes
     InlinePass()(model)
+    for node in model.graph:
+        if caller := node.metadata_props.pop("caller", None):
+            node.name = f"{caller}/{node.name}"
     model.opset_imports.pop(DOMAIN, None)
     return model
 
