@@ -39,7 +39,6 @@ class Compiled:
     spilled_bytes: int
     load_bytes: list[int]  # of each load from global memory
     store_bytes: list[int]
-    pointers: list[list[Any]]  # each tensor argument's type and shape
 
 
 class _NamedGpu:
@@ -79,10 +78,17 @@ def new_at_other_sizes(run: DryRun, part: PartName, known: Iterable[Hashable]) -
 
 
 def heaviest(launches: Iterable[Launch]) -> list[Launch]:
-    """For each kernel, width and way of addressing, the launch with the most tensors."""
-    kinds = ("CHANNELS", "WIDTH", "COLUMNS", "NORM", "ONES", "SHUFFLE", "SOURCE_ALIGNED")
+    """For each kernel, width and way of addressing, the launches with the most tensors: of one frame, and of several.
+
+    Both press on registers, since one frame is taken in larger blocks.
+    """
+
+    def kind(launch: Launch) -> Hashable:
+        flags = ("CHANNELS", "WIDTH", "COLUMNS", "NORM", "ONES", "SHUFFLE", "SOURCE_ALIGNED")
+        return launch.name, *map(launch.kwargs.get, flags), len(launch.kwargs.get("SOURCES", ())) == 1
+
     by_weight = sorted(launches, key=lambda launch: len(_tensors(launch)))
-    return list({(launch.name, *map(launch.kwargs.get, kinds)): launch for launch in by_weight}.values())
+    return list({kind(launch): launch for launch in by_weight}.values())
 
 
 def compile_for(launch: Launch, sm: int, dtype: str) -> Compiled:
@@ -105,7 +111,6 @@ def compile_for(launch: Launch, sm: int, dtype: str) -> Compiled:
         resources["STACK"],
         _access_bytes(kernel.asm["ptx"], "ld"),
         _access_bytes(kernel.asm["ptx"], "st"),
-        [[str(x.dtype), list(x.shape)] for x in _tensors(launch)],
     )
 
 
@@ -124,7 +129,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--dtype", choices=("float16", "bfloat16", "float32"), default="float16")
     parser.add_argument("--sm", nargs="+", type=int, default=[80, 90, 120])
-    parser.add_argument("--heaviest", action="store_true", help="only the heaviest launch of each kernel and width")
+    parser.add_argument("--heaviest", action="store_true", help="only the heaviest launches of each kernel and width")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     if triton.knobs.runtime.interpret:

@@ -1,4 +1,4 @@
-"""Every kernel that the released architectures launch, compiled for three generations of GPU with none at hand."""
+"""Every kernel at every width of the released architectures, compiled for three generations of GPU with none at hand."""
 
 import json
 import os
@@ -17,7 +17,7 @@ KERNELS = {f"{name}_kernel" for name in ("prologue", "epilogue", "moments", "cop
 def reports():
     """In processes of their own, since this one may have Triton's interpreter in place of its compiler."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "benchmarks.kernels", "--sm", "80", "90", "120", "--json", "--dtype"]
+    command = [sys.executable, "-m", "benchmarks.kernels", "--sm", "80", "90", "120", "--heaviest", "--json", "--dtype"]
     processes = {
         dtype: subprocess.Popen([*command, dtype], cwd=ROOT, env=environment, stdout=subprocess.PIPE)
         for dtype in ("float16", "bfloat16")

@@ -16,6 +16,7 @@ from halovae.models.layers import Chain, Conv, FrameAttention, GroupNorm, Neares
 from halovae.validation.metrics import TOLERANCES
 
 NAMES = ["seedvr2", *families.CONFIGS]
+DISTINCT = ["seedvr2", "wan2.1", "wan2.2", "flux2", "h3"]  # the others have the layers of one of these
 PARTS = ["encoder", "decoder"]
 
 
@@ -52,17 +53,17 @@ def case(model, exported, family_bundle):
     return make
 
 
-@pytest.mark.parametrize("tiles", [1, 3])
 @pytest.mark.parametrize("part", PARTS)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("name", "tiles"), [*((n, 1) for n in NAMES), *((n, 3) for n in DISTINCT if n != "h3")])
 def test_float32(case, triton_device, name, part, tiles):
+    """H3 has tiles of its own, and is never divided into bands."""
     bundle, x, expected = case(name, part)
     assert error(run(None, bundle, part, x, triton_device, tiles=tiles), expected) < 1e-4
 
 
 @needs_interpreter
 @pytest.mark.parametrize("part", PARTS)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_float16_on_two_ranks(case, ranks, name, part):
     bundle, x, expected = case(name, part, "float16")
     for result in ranks.run(2, run, bundle, part, x):
