@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import TINY
+from support import TINY, needs_interpreter
 
 import halovae
 from halovae.cli import main
 from halovae.errors import CheckpointError, InputError
 from halovae.runtime import binding, exchanges, instructions, memory
 from halovae.runtime.backends.ort import OnnxRuntime
+from halovae.runtime.backends.triton import products
 
 SMALL = {"checkpoint": TINY, "size": (32, 16), "tiles": 2, "device": "cpu"}
 
@@ -99,6 +100,15 @@ def test_a_faulty_backend_gets_a_command_that_runs(decoder, monkeypatch, tmp_pat
     program, *arguments = shlex.split(diagnosis.reproduce)
     done = subprocess.run([Path(sys.executable).with_name(program), *arguments], capture_output=True, text=True)
     assert done.returncode == 0 and "Loading input data" in done.stdout, done.stdout + done.stderr
+
+
+@needs_interpreter
+def test_a_faulty_triton_kernel_is_named_with_its_stage(decoder, monkeypatch):
+    right = products.pointwise_conv
+    monkeypatch.setattr(products, "pointwise_conv", lambda y, *inputs: (right(y, *inputs), y.mul_(1.1)))
+    diagnosis = missed(decoder, backend="triton", frames=1).diagnosis
+    assert diagnosis.backend_at_fault and diagnosis.reproduce is None
+    assert diagnosis.stage == "decoder.mid_block.attentions.0"
 
 
 def test_another_checkpoint(bundle, tmp_path):

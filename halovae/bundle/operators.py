@@ -5,9 +5,9 @@ each class below lists those names; the ones in brackets are optional. "Frames" 
 (frames * n, channels, rows, columns), and "tokens" have their channels on the last axis.
 """
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from halovae.traits import Padding
 
@@ -16,8 +16,13 @@ DOMAIN = "halovae"
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 
 
-class Operator(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class Operator(Struct, frozen=True, forbid_unknown_fields=True):
     """A fused operator. Its fields are the attributes of the node that calls it."""
+
+    def attributes(self) -> dict[str, Any]:
+        """The fields that differ from their defaults."""
+        values = ((field, getattr(self, field.name)) for field in structs.fields(self))
+        return {field.name: value for field, value in values if value != field.default}
 
 
 class Prologue(Operator, frozen=True):

@@ -149,20 +149,16 @@ class _Builder:
         errors.clear()
         try:
             builder, network = polygraphy.create_network(strongly_typed=True)
-            parser, path, specs = (
-                self.trt.OnnxParser(network, logger_for(self.trt)),
-                self.bundle.graph(stage),
-                ports(stage),
-            )
+            parser = self.trt.OnnxParser(network, logger_for(self.trt))
+            path, specs = self.bundle.graph(stage), ports(stage)
             # TensorRT would inline the functions itself, but warn of the names that they repeat.
             if not parser.parse(ir.to_proto(read_inlined(path)).SerializeToString(), str(path)):
                 raise PolygraphyException("; ".join(str(parser.get_error(i)) for i in range(parser.num_errors)))
             tensors = [network.get_input(index) for index in range(network.num_inputs)]
             for tensor in tensors + [network.get_output(index) for index in range(network.num_outputs)]:
                 tensor.allowed_formats = 1 << int(tensor_format(self.trt, specs[tensor.name]))
-            return bytes(
-                polygraphy.engine_bytes_from_network((builder, network, parser), config, save_timing_cache=timings)
-            )
+            parsed = (builder, network, parser)
+            return bytes(polygraphy.engine_bytes_from_network(parsed, config, save_timing_cache=timings))
         except PolygraphyException as error:
             reason = "; ".join(dict.fromkeys(errors)) or " ".join(str(error).split())
             raise BackendError(f"{self.backend} could not build {stage.title}: {reason}") from error

@@ -81,10 +81,8 @@ class Executor:
 
     def plan(self, part: PartName, geometry: Geometry, tiles: int | None, still: bool, streams: int = 1) -> Plan:
         """The fastest arrangement that fits beside the streams that are already open."""
-        limits, footprint = self.backend.limits(part, geometry), self.backend.footprint
-        job = Job(
-            part, geometry, still, streams, limits, fixed_addresses=self.backend.fixed_addresses, footprint=footprint
-        )
+        limits, fixed_addresses = self.backend.limits(part, geometry), self.backend.fixed_addresses
+        job = Job(part, geometry, still, streams, limits, None, fixed_addresses, self.backend.footprint)
         stages = stages_of(self.manifest, job)
         job = replace(job, scratch=self.backend.scratch(stages, limits))
         pool, host = self.pools["device"], self.pools["host"]
@@ -147,6 +145,7 @@ class Executor:
         """Fill `result`, this rank's share, from the whole frames `source`. Both are (B, C, T, H, W).
 
         `not_finite` is set to 1 if the result holds NaN or infinity before its clamp.
+
         An error is returned, not raised: a rank that fails, or has failed, still sends and receives all of the
         chunk's messages, so that its peers are not left waiting.
         """

@@ -4,7 +4,6 @@ import os
 import textwrap
 from typing import Any
 
-import msgspec
 import onnx_ir as ir
 
 from halovae.bundle import Bundle
@@ -36,7 +35,7 @@ def _listing(bundle: Bundle, stage: Stage, programs: list[str]) -> list[str]:
     lines += [f"  {_declared(value)}" for value in model.graph.inputs]
     for node in model.graph:
         if call := fused_call(model, node):
-            name, attributes = type(call.operator).__name__, msgspec.to_builtins(call.operator)
+            name, attributes = type(call.operator).__name__, call.operator.attributes()
             arguments = [f"{role}={_argument(value)}" for role, value in call.inputs.items()]
             results = [f"{role} {_declared(value)}" for role, value in call.outputs.items()]
         else:

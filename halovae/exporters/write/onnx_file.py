@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 import onnx_ir as ir
 
@@ -93,7 +92,7 @@ def _function(name: str, body: Body, attributes: dict[str, Any]) -> ir.Function:
 def _attributes(operator: Operator) -> dict[str, Any]:
     """ONNX has no nested lists and no booleans, so a matrix becomes a tensor and a flag a number."""
     attributes: dict[str, Any] = {}
-    for name, value in msgspec.to_builtins(operator).items():
+    for name, value in operator.attributes().items():
         if isinstance(value, tuple) and isinstance(value[0], tuple):
             attributes[name] = ir.Tensor(np.array(value))
         else:

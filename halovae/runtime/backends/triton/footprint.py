@@ -15,7 +15,7 @@ from halovae.runtime.planning.footprint import SharedWeights
 
 
 @dataclass
-class _Moment:
+class _Snapshot:
     """A step, and the tensors of the stage's own that exist while it runs."""
 
     step: Step
@@ -28,14 +28,14 @@ class FusedFootprint(SharedWeights):
     def __init__(self, bundle: Bundle) -> None:
         super().__init__(bundle)
         self.graphs = StageGraphs(bundle)
-        self._moments: dict[str, list[_Moment]] = {}
+        self._snapshots: dict[str, list[_Snapshot]] = {}
 
     def scratch_bytes(self, stage: Stage, sizes: Sizes) -> int:
-        if stage.graph not in self._moments:
-            self._moments[stage.graph] = _moments(self.graphs.of(stage))
+        if stage.graph not in self._snapshots:
+            self._snapshots[stage.graph] = _snapshots(self.graphs.of(stage))
         return max(
-            sum(_bytes(spec, sizes) for spec in moment.alive) + _bytes_inside(moment.step, sizes)
-            for moment in self._moments[stage.graph]
+            sum(_bytes(spec, sizes) for spec in snapshot.alive) + _bytes_inside(snapshot.step, sizes)
+            for snapshot in self._snapshots[stage.graph]
         )
 
     def largest_tensor(self, stage: Stage, sizes: Sizes) -> int:
@@ -43,21 +43,20 @@ class FusedFootprint(SharedWeights):
         return max(math.prod(spec.resolve(sizes)) for spec in {*stage.inputs, *inner})
 
 
-def _moments(graph: StageGraph) -> list[_Moment]:
-    owners: dict[
-        ir.Value | None, ir.Value
-    ] = {}  # of each value that the stage still holds, the one that it is a view of
-    moments = []
+def _snapshots(graph: StageGraph) -> list[_Snapshot]:
+    # For each value that the stage still holds, the one whose memory it uses: itself, unless it is a view.
+    owners: dict[ir.Value | None, ir.Value] = {}
+    snapshots = []
     for step in graph.steps:
         for value in step.node.outputs:
             if step.kind == "view" and step.node.inputs[0] in owners:
                 owners[value] = owners[step.node.inputs[0]]
             elif step.kind == "makes" or (step.kind == "fills" and not step.fills_in_place(value)):
                 owners[value] = value
-        moments.append(_Moment(step, [spec_of(value) for value in set(owners.values())]))
+        snapshots.append(_Snapshot(step, [spec_of(value) for value in set(owners.values())]))
         for value in step.spent:
             owners.pop(value, None)
-    return moments
+    return snapshots
 
 
 def _bytes(spec: TensorSpec, sizes: Sizes) -> int:

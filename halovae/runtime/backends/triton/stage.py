@@ -93,7 +93,7 @@ class _BoundStep:
 
 def _returning(step: Step) -> Callable[..., Any]:
     """A function of the step's inputs."""
-    if step.call is not None:
+    if step.call is not None:  # Attention is the one fused operator that makes its own output
         return functional.scaled_dot_product_attention
     function, keywords = operator_for(step.node, on_sizes=step.kind == "sizes" and step.node.op_type != "Shape")
     return partial(function, **keywords)

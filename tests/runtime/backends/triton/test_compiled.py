@@ -1,4 +1,4 @@
-"""Every kernel at every width of the released architectures, compiled for three generations of GPU with none at hand."""
+"""Every kernel at every released width, compiled for three generations of GPU with none at hand."""
 
 import json
 import os
