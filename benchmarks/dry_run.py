@@ -89,7 +89,8 @@ class _Operators(TorchDispatchMode):
         name, result = function.overloadpacket.__name__, function(*args, **(kwargs or {}))
         if name == "convolution":  # cuDNN keeps its operands' layout, and the meta device does not
             result = result.contiguous(memory_format=torch.channels_last)
-        if not function.is_view and name not in _NO_WORK:
+        uploads_table = name == "_to_copy" and result.dtype == torch.int64  # once for each size, not in every chunk
+        if not function.is_view and name not in _NO_WORK and not uploads_table:
             self.note(Launch(name, args, kwargs or {}, result=result))
         return result
 

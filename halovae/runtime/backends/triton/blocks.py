@@ -17,9 +17,9 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def rows_per_block(width: int, tensors: int = 1) -> int:
+def rows_per_block(width: int, tensors: int) -> int:
     """Pixels or tokens of `width` lanes. A thread holds its share of all `tensors` in registers at once."""
-    loads = 4 if tensors == 1 else 2 if tensors <= 3 else 1
+    loads = 2 if tensors <= 3 and width >= 8 else 1  # in narrower rows, each element needs an address of its own
     return max(loads * _ONE_LOAD_EACH // width, 1)
 
 
