@@ -16,13 +16,13 @@ def define(graph: Graph, operator: Prologue, inputs: Mapping[str, Value]) -> dic
     current = _bordered(graph, operator, inputs)
     window = graph.concat([inputs["past"], current], 0) if "past" in inputs else current
     mixer = _Mixer(graph, window)
+    # The history comes first, so that a backend that fuses nothing can free the window sooner.
+    history = {"history": mixer.frames(operator.history)} if operator.history else {}
     outputs, start = {}, 0
     for index, (frames, taps) in enumerate(operator.operands):
         outputs[f"operand{index}"] = mixer.side_by_side(operator.mix[start : start + frames * taps], taps)
         start += frames * taps
-    if operator.history:
-        outputs["history"] = mixer.frames(operator.history)
-    return outputs
+    return outputs | history
 
 
 def _bordered(graph: Graph, operator: Prologue, inputs: Mapping[str, Value]) -> Value:
