@@ -2,13 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test test-backends test-others lint gpu-check
 
 demo: $(VENV)/.demo
 	$(BIN)/halovae demo -o demo
 
+# Triton's interpreter uses one core, so its tests run beside the others.
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	$(MAKE) --jobs 2 test-backends test-others
+
+test-backends: $(VENV)/.dev
+	$(BIN)/pytest tests/runtime/backends
+
+test-others: $(VENV)/.dev
+	$(BIN)/pytest --ignore tests/runtime/backends
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
