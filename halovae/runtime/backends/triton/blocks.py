@@ -19,7 +19,7 @@ def ceil_div(a: int, b: int) -> int:
 
 def rows_per_block(width: int, tensors: int) -> int:
     """Pixels or tokens of `width` lanes. A thread holds its share of all `tensors` in registers at once."""
-    loads = 2 if tensors <= 3 and width >= 8 else 1  # in narrower rows, each element needs an address of its own
+    loads = 2 if tensors <= 3 and width > 16 else 1  # in narrow rows, each element may need an address of its own
     return max(loads * _ONE_LOAD_EACH // width, 1)
 
 
