@@ -13,12 +13,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from halovae.bundle import Bundle
+from halovae.bundle.folder import Bundle
+from halovae.bundle.traits import PartName
 from halovae.runtime.backends.triton.backend import Triton
-from halovae.runtime.executor import Executor
-from halovae.runtime.geometry import Geometry
-from halovae.runtime.link import Link
-from halovae.traits import PartName
+from halovae.runtime.execution.executor import Executor
+from halovae.runtime.planning.geometry import Geometry
+from halovae.runtime.ranks.link import Link
 
 _META = torch.device("meta")
 _NO_WORK = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view")

@@ -6,17 +6,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from halovae.bundle import Bundle
+from halovae.bundle.folder import Bundle
+from halovae.bundle.manifest import Origin
+from halovae.bundle.traits import PARTS, PartName
 from halovae.exporters.export import layout_for, write_bundle
-from halovae.exporters.lowering import REWRITES
-from halovae.exporters.weights import Weight, WeightStore
-from halovae.manifest import Origin
-from halovae.models.autoencoder_kl import AutoencoderKL, KLConfig
-from halovae.models.base import Autoencoder
-from halovae.models.minimax_h3 import H3Config, MiniMaxH3
-from halovae.models.seedvr2 import SeedVR2, SeedVR2Config
-from halovae.models.wan import Wan, WanConfig
-from halovae.traits import PARTS, PartName
+from halovae.exporters.ir.weights import Weight, WeightStore
+from halovae.exporters.lowerings.table import REWRITES
+from halovae.models.families.autoencoder_kl import AutoencoderKL, KLConfig
+from halovae.models.families.minimax_h3 import H3Config, MiniMaxH3
+from halovae.models.families.seedvr2 import SeedVR2, SeedVR2Config
+from halovae.models.families.wan import Wan, WanConfig
+from halovae.models.nn.autoencoder import Autoencoder
 
 _LDM_WIDTHS = (128, 256, 512, 512)
 _HALVES_TIME = (False, True, True)

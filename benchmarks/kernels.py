@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.dry_run import DryRun, Launch
 from benchmarks.hollow import MODELS, hollow_bundle
-from halovae.traits import PARTS, PartName
+from halovae.bundle.traits import PARTS, PartName
 
 _SIZE = (720, 1280)
 # Sizes that Triton would specialise on if it were allowed to: 1, odd, and a multiple of 16, in latent lines.

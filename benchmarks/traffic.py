@@ -16,10 +16,10 @@ from torch.utils import _pytree as pytree
 
 from benchmarks.dry_run import DryRun, Launch
 from benchmarks.hollow import MODELS, hollow_bundle
-from halovae.runtime.grids import model_grid
-from halovae.runtime.jobs import MAX_BATCH
-from halovae.traits import PARTS, PartName
-from halovae.units import parse_size
+from halovae._util.units import parse_size
+from halovae.bundle.traits import PARTS, PartName
+from halovae.runtime.planning.grids import model_grid
+from halovae.runtime.requests.tile_runner import MAX_BATCH
 
 # An H100: what SeedVR2's convolutions reach, and the rate that fits the torch backend's measured times.
 FLOP_PER_SECOND, BYTES_PER_SECOND = 700e12, 2.6e12

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from halovae.errors import HalovaeError, optional_dependencies
 
 if TYPE_CHECKING:
-    from halovae.diffusers_adapter import as_diffusers
-    from halovae.exporters.build import build
+    from halovae.engines.build import build
     from halovae.exporters.export import export
+    from halovae.integrations.diffusers import as_diffusers
     from halovae.runtime.vae import VAE, load
-    from halovae.validation.compare import validate
+    from halovae.tools.validation.compare import validate
 
 __version__ = "0.1.0"
 __all__ = ["VAE", "HalovaeError", "as_diffusers", "build", "export", "load", "validate"]
@@ -18,11 +18,11 @@ __all__ = ["VAE", "HalovaeError", "as_diffusers", "build", "export", "load", "va
 # Imported on first use: a serving host lacks the exporter's dependencies, and `--help` should not wait for torch.
 _HOMES = {
     "VAE": "runtime.vae",
-    "as_diffusers": "diffusers_adapter",
-    "build": "exporters.build",
+    "as_diffusers": "integrations.diffusers",
+    "build": "engines.build",
     "export": "exporters.export",
     "load": "runtime.vae",
-    "validate": "validation.compare",
+    "validate": "tools.validation.compare",
 }
 
 

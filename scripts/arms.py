@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 import halovae
-from halovae.exporters.lowering import REWRITES
+from halovae.bundle.traits import PartName
+from halovae.exporters.lowerings.table import REWRITES
 from halovae.models import Autoencoder
-from halovae.traits import PartName
 
 Run = Callable[[], Tensor]
 

@@ -18,12 +18,12 @@ import torch
 from arms import ARMS, Case, Run, Unavailable, eager, in_chunks
 from seeded import MODELS
 
-from halovae.bench import seconds
-from halovae.environment import describe_host
+from halovae._util.units import parse_size
 from halovae.errors import BackendError
-from halovae.runtime.backends.pytorch import full_precision
-from halovae.units import parse_size
-from halovae.validation.metrics import TOLERANCES, relative_error
+from halovae.runtime.backends.torch.backend import full_precision
+from halovae.tools.bench import seconds
+from halovae.tools.environment import describe_host
+from halovae.tools.validation.metrics import TOLERANCES, relative_error
 
 
 def default_arms(device: str) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from halovae.files import write_atomically
+from halovae._util.files import write_atomically
 
 ROOT = Path(__file__).parent.parent
 COMMANDS = [

@@ -21,11 +21,11 @@ import torch
 from arms import Case, eager
 
 import halovae
-from halovae.bench import peak_memory
+from halovae.bundle.traits import PartName
 from halovae.demo import TOY
 from halovae.demo.scenes import scenes
-from halovae.media import write_clip
-from halovae.traits import PartName
+from halovae.io.media import write_clip
+from halovae.tools.bench import peak_memory
 
 CPU, MIB = torch.device("cpu"), 2**20
 PLANNER_CASES: list[tuple[str, PartName, int, tuple[int, int], int]] = [

@@ -8,9 +8,9 @@ from unittest import mock
 import torch
 
 import halovae
-from halovae.bench import seconds
 from halovae.demo import TOY
-from halovae.runtime.backends.ort import OnnxRuntime
+from halovae.runtime.backends.onnxruntime import OnnxRuntime
+from halovae.tools.bench import seconds
 
 CHUNKS = 50
 

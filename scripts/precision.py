@@ -13,12 +13,12 @@ import torch
 from seeded import MODELS, seeded, seeded_input
 
 import halovae
+from halovae._util.units import parse_size
+from halovae.bundle.traits import PARTS
 from halovae.demo import TOY
 from halovae.models import load_model
-from halovae.runtime.backends.pytorch import full_precision
-from halovae.traits import PARTS
-from halovae.units import parse_size
-from halovae.validation.metrics import relative_error
+from halovae.runtime.backends.torch.backend import full_precision
+from halovae.tools.validation.metrics import relative_error
 
 MOST_LOSS = 3.0  # dB
 
@@ -36,7 +36,7 @@ def main() -> int:
     frames = args.frames if model.traits.time_stride else 1
     x = seeded_input(model, "encoder", frames, args.size)
     if args.input:
-        from halovae.media import read_clip
+        from halovae.io.media import read_clip
 
         pictures = [picture[: args.size[0], : args.size[1]] for picture in islice(read_clip(args.input)[1], frames)]
         x = torch.from_numpy(np.stack(pictures)).permute(3, 0, 1, 2)[None] * 2 - 1

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from halovae.bundle.traits import PartName
 from halovae.models import Autoencoder, load_model
-from halovae.models.seedvr2 import SeedVR2, SeedVR2Config
-from halovae.traits import PartName
+from halovae.models.families.seedvr2 import SeedVR2, SeedVR2Config
 
 _LDM = {
     "block_out_channels": (128, 256, 512, 512),

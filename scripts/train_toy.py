@@ -9,13 +9,13 @@ import msgspec
 import torch
 from safetensors.torch import save_file
 
+from halovae._util.files import atomic_file
 from halovae.demo import TOY
 from halovae.demo.scenes import scenes
-from halovae.files import atomic_file
-from halovae.models.blocks import Resnet
-from halovae.models.layers import FrameAttention, ShuffleUp
-from halovae.models.seedvr2 import SeedVR2, SeedVR2Config
-from halovae.runtime.posterior import Posterior
+from halovae.models.families.seedvr2 import SeedVR2, SeedVR2Config
+from halovae.models.nn.blocks import Resnet
+from halovae.models.nn.layers import FrameAttention, ShuffleUp
+from halovae.runtime.requests.posterior import Posterior
 
 CONFIG = SeedVR2Config(channels=(16, 24, 32, 32), groups=4, latent_channels=16)
 

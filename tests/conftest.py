@@ -8,8 +8,8 @@ from support import TINY, Ranks
 
 import halovae
 from benchmarks.hollow import hollow_bundle
+from halovae.bundle.traits import PARTS
 from halovae.models import load_model
-from halovae.traits import PARTS
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported

@@ -8,9 +8,9 @@ import msgspec
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from halovae.bundle.manifest import TensorSpec
 from halovae.bundle.operators import DOMAIN, OPERATORS, Operator
 from halovae.errors import BundleError
-from halovae.manifest import TensorSpec
 
 DATA_TYPES = {
     "float16": ir.DataType.FLOAT16,

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct, structs
 
-from halovae.traits import Padding
+from halovae.bundle.traits import Padding
 
 DOMAIN = "halovae"
 

@@ -23,8 +23,8 @@ def run(args: Namespace, argv: Sequence[str]) -> int:
 
 
 def export(args: Namespace) -> int:
-    from halovae.exporters.lowering import REWRITES
-    from halovae.models.readers import read_json
+    from halovae.exporters.lowerings.table import REWRITES
+    from halovae.models.checkpoints.readers import read_json
 
     off = REWRITES if "all" in args.no_rewrite else args.no_rewrite
     halovae.export(
@@ -48,20 +48,20 @@ def build(args: Namespace) -> int:
 
 
 def demo(args: Namespace) -> int:
-    from halovae.demo.run import run_demo
+    from halovae.cli.demo import run_demo
 
     return run_demo(args.out)
 
 
 def doctor(args: Namespace) -> int:
-    from halovae.doctor import examine
+    from halovae.tools.doctor import examine
 
     print(examine())
     return 0
 
 
 def inspect(args: Namespace) -> int:
-    from halovae.inspection import describe, render
+    from halovae.tools.inspect import describe, render
 
     if args.stage is not None:
         from halovae.tools.stage_listing import list_stages
@@ -75,7 +75,7 @@ def inspect(args: Namespace) -> int:
 
 
 def encode(args: Namespace, options: dict[str, Any]) -> int:
-    from halovae.clips import encode_file
+    from halovae.io.coding import encode_file
 
     with halovae.load(args.bundle, gather="rank0", **options) as vae:
         encode_file(vae, args.input, args.out, args.latent_space)
@@ -83,7 +83,7 @@ def encode(args: Namespace, options: dict[str, Any]) -> int:
 
 
 def decode(args: Namespace, options: dict[str, Any]) -> int:
-    from halovae.clips import decode_file
+    from halovae.io.coding import decode_file
 
     with halovae.load(args.bundle, gather="rank0", **options) as vae:
         decode_file(vae, args.input, args.out, args.latent_space, args.fps)
@@ -100,7 +100,7 @@ def validate(args: Namespace, options: dict[str, Any]) -> int:
 
 
 def bench(args: Namespace, options: dict[str, Any]) -> int:
-    from halovae.bench import measure, render
+    from halovae.tools.bench import measure, render
 
     figures = measure(args.bundle, args.size, args.frames, **options)
     if figures is not None:

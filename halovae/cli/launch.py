@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from halovae.errors import InputError, RankError
-from halovae.runtime.devices import resolve_device
+from halovae.runtime.ranks.devices import resolve_device
 
 _LAUNCHER = "HALOVAE_LAUNCHER"
 _PR_SET_PDEATHSIG = 1

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from halovae import __version__
+from halovae._util.units import parse_bytes, parse_size
 from halovae.errors import InputError
-from halovae.units import parse_bytes, parse_size
 
 _OVERVIEW = """examples:
   halovae demo

@@ -1,1 +1,1 @@
-"""From a model to a bundle, and from a bundle to TensorRT engines."""
+"""Turns a model into a bundle."""

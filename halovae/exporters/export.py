@@ -10,18 +10,18 @@ import msgspec
 import torch
 
 from halovae import __version__
-from halovae.bundle import MANIFEST, write_record
+from halovae._util.files import atomic_folder
+from halovae._util.progress import progress
+from halovae.bundle.folder import MANIFEST, write_record
+from halovae.bundle.manifest import FORMAT, Axis, Layout, Manifest, Origin
+from halovae.bundle.traits import PARTS, PartName
 from halovae.errors import InputError, OutputError
-from halovae.exporters.lowering import REWRITES
+from halovae.exporters.ir.weights import GRAPHS, WeightStore
+from halovae.exporters.lowerings.table import REWRITES
 from halovae.exporters.programs import export_part
-from halovae.exporters.weights import GRAPHS, WeightStore
-from halovae.files import atomic_folder
-from halovae.manifest import FORMAT, Axis, Layout, Manifest, Origin
-from halovae.models.base import Autoencoder
-from halovae.models.loading import families, from_checkpoint
-from halovae.models.readers import Source, read_checkpoint
-from halovae.progress import progress
-from halovae.traits import PARTS, PartName
+from halovae.models.checkpoints.readers import Source, read_checkpoint
+from halovae.models.nn.autoencoder import Autoencoder
+from halovae.models.registry import families, from_checkpoint
 
 log = logging.getLogger("halovae")
 

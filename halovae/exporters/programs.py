@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from msgspec import structs
 
+from halovae.bundle.manifest import Axis, Exchange, Halo, Layout, Part, Program, Run, Stage
 from halovae.bundle.operators import Prologue
-from halovae.exporters.dims import BATCH, COLUMNS, ROWS, as_size, dim
-from halovae.exporters.graph import Graph, Node, Value, needed_nodes
+from halovae.bundle.traits import PartName
 from halovae.exporters.ir.cost import multiplications
-from halovae.exporters.lowering import lowerings
-from halovae.exporters.stages import write_stage
+from halovae.exporters.ir.dims import BATCH, COLUMNS, ROWS, as_size, dim
+from halovae.exporters.ir.graph import Graph, Node, Value, needed_nodes
+from halovae.exporters.ir.weights import WeightStore
+from halovae.exporters.lowerings.table import lowerings
 from halovae.exporters.trace.refusals import UnsupportedLayerError, naming_layers
-from halovae.exporters.tracer import Options, Segment, Traced, Tracer
-from halovae.exporters.weights import WeightStore
-from halovae.manifest import Axis, Exchange, Halo, Layout, Part, Program, Run, Stage
-from halovae.models.base import Autoencoder
-from halovae.models.layers import State
-from halovae.traits import PartName
+from halovae.exporters.trace.tracer import Options, Segment, Traced, Tracer
+from halovae.exporters.write.stages import write_stage
+from halovae.models.nn.autoencoder import Autoencoder
+from halovae.models.nn.layers import State
 
 _WARM_UP_PROGRAMS = ("first", "second", "third")
 

@@ -13,21 +13,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halovae.bundle import Bundle
+from halovae._util.units import parse_bytes
+from halovae.bundle.folder import Bundle
+from halovae.bundle.traits import PartName
 from halovae.errors import InputError
-from halovae.runtime.backends import open_backend
-from halovae.runtime.devices import resolve_device
-from halovae.runtime.executor import Executor, explained
-from halovae.runtime.geometry import Geometry
-from halovae.runtime.inputs import as_clip, check_size
-from halovae.runtime.link import Link
-from halovae.runtime.posterior import Posterior
-from halovae.runtime.spaces import from_diffusion, to_diffusion
-from halovae.runtime.strategies import check_strategy, make_timeline, make_worker
-from halovae.runtime.streams import run_stream
-from halovae.runtime.workers import Gather, Worker
-from halovae.traits import PartName
-from halovae.units import parse_bytes
+from halovae.runtime.backends.choice import open_backend
+from halovae.runtime.execution.executor import Executor, explained
+from halovae.runtime.planning.geometry import Geometry
+from halovae.runtime.ranks.devices import resolve_device
+from halovae.runtime.ranks.link import Link
+from halovae.runtime.requests.band_runner import Gather, Worker
+from halovae.runtime.requests.inputs import as_clip, check_size
+from halovae.runtime.requests.posterior import Posterior
+from halovae.runtime.requests.spaces import from_diffusion, to_diffusion
+from halovae.runtime.requests.strategies import check_strategy, make_timeline, make_worker
+from halovae.runtime.requests.streams import run_stream
 
 log = logging.getLogger("halovae")
 

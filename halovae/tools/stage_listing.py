@@ -6,10 +6,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from halovae.bundle import Bundle
+from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import attributes_of, fused_call, spec_of
+from halovae.bundle.manifest import Run, Stage
 from halovae.errors import InputError
-from halovae.manifest import Run, Stage
 
 
 def list_stages(path: str | os.PathLike[str], name: str) -> dict[str, list[str]]:

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 from halovae.errors import CheckpointError
-from halovae.models.layers import Causal, Chain, Conv, GroupNorm, PixelNorm, ShuffleUp
-from halovae.models.ops import append_rows, average, centred_angles, rearrange, repeat
+from halovae.models.nn.layers import Causal, Chain, Conv, GroupNorm, PixelNorm, ShuffleUp
+from halovae.models.nn.ops import append_rows, average, centred_angles, rearrange, repeat
 
 CHANNEL_FACTORS = torch.arange(1.0, 5.0, dtype=torch.float64)
 

@@ -6,7 +6,7 @@ import shutil
 
 from support import DATA
 
-from halovae.bundle import Bundle
+from halovae.bundle.folder import Bundle
 from halovae.cli import main
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from halovae.bundle.operators import Matrix
-from halovae.exporters.graph import Graph, Value
+from halovae.exporters.ir.graph import Graph, Value
 
 
 def silu(graph: Graph, x: Value) -> Value:

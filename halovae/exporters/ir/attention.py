@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from halovae.bundle.operators import Attention, FrameAttention
-from halovae.exporters.graph import Graph, Value
+from halovae.exporters.ir.graph import Graph, Value
 
 
 def define_on_tokens(graph: Graph, operator: Attention, inputs: Mapping[str, Value]) -> dict[str, Value]:

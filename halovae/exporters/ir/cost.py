@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from halovae.exporters.dims import Dim, dim, volume
-from halovae.exporters.graph import Node, Value
+from halovae.exporters.ir.dims import Dim, dim, volume
+from halovae.exporters.ir.graph import Node, Value
 
 
 def inlined(nodes: Sequence[Node]) -> list[Node]:

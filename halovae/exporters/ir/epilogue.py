@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from halovae.bundle.operators import Epilogue, Matrix
-from halovae.exporters.dims import volume
-from halovae.exporters.graph import Graph, Value
 from halovae.exporters.ir.arithmetic import identity, mean_square, weighted_sum
+from halovae.exporters.ir.dims import volume
+from halovae.exporters.ir.graph import Graph, Value
 
 
 def define(graph: Graph, operator: Epilogue, inputs: Mapping[str, Value]) -> dict[str, Value]:

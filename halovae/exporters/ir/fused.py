@@ -8,10 +8,10 @@ import torch
 
 from halovae.bundle import operators
 from halovae.bundle.operators import Operator
-from halovae.exporters.dims import Dim, Shape
-from halovae.exporters.graph import Body, Graph, Node, Value, needed_nodes
 from halovae.exporters.ir import attention, epilogue, prologue, rearrange, tokens
-from halovae.exporters.weights import InlineStore
+from halovae.exporters.ir.dims import Dim, Shape
+from halovae.exporters.ir.graph import Body, Graph, Node, Value, needed_nodes
+from halovae.exporters.ir.weights import InlineStore
 
 _DEFINITIONS: dict[type[Operator], Callable[[Graph, Any, Mapping[str, Value]], dict[str, Value]]] = {
     operators.Prologue: prologue.define,

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 
 from halovae.bundle.operators import Matrix, Prologue
-from halovae.exporters.dims import volume
-from halovae.exporters.graph import Graph, Value
 from halovae.exporters.ir.arithmetic import mean_square, root, selects, silu, weighted_sum
+from halovae.exporters.ir.dims import volume
+from halovae.exporters.ir.graph import Graph, Value
 
 _ONNX_PADDING = {"zeros": "constant", "reflect": "reflect", "replicate": "edge"}
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from halovae.bundle.operators import Rearrange
-from halovae.exporters.dims import Dim, from_size, volume
-from halovae.exporters.graph import Graph, Value
+from halovae.exporters.ir.dims import Dim, from_size, volume
+from halovae.exporters.ir.graph import Graph, Value
 
 
 def define(graph: Graph, operator: Rearrange, inputs: Mapping[str, Value]) -> dict[str, Value]:

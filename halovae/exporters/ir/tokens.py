@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from halovae.bundle.operators import AddNorm, Gate, Linear, Rotary
-from halovae.exporters.graph import Graph, Value
 from halovae.exporters.ir.arithmetic import mean_square, root, silu
+from halovae.exporters.ir.graph import Graph, Value
 
 
 def define_linear(graph: Graph, operator: Linear, inputs: Mapping[str, Value]) -> dict[str, Value]:

@@ -7,11 +7,11 @@ in the same round as its norm statistics.
 
 from dataclasses import replace
 
-from halovae.exporters.attention import affine, attend
-from halovae.exporters.residuals import add_clips
+from halovae.exporters.lowerings.attention import affine, attend
+from halovae.exporters.lowerings.residuals import add_clips
 from halovae.exporters.rewrites.base import LayerRewrite
-from halovae.exporters.tracer import Traced, Tracer
-from halovae.models.layers import FrameAttention
+from halovae.exporters.trace.tracer import Traced, Tracer
+from halovae.models.nn.layers import FrameAttention
 
 
 def _lower(tracer: Tracer, layer: FrameAttention, x: Traced) -> Traced:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from halovae.exporters.filters import Site
-from halovae.exporters.tracer import Traced
+from halovae.exporters.lowerings.filters import Site
+from halovae.exporters.trace.tracer import Traced
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """A clip's first frame has only itself, or zeros, for history: its 3D convolution is a 2D one."""
 
-from halovae.exporters.filters import Site, run_products, sliding
+from halovae.exporters.lowerings.filters import Site, run_products, sliding
 from halovae.exporters.rewrites.base import FilterRewrite
-from halovae.exporters.tracer import Traced
+from halovae.exporters.trace.tracer import Traced
 
 
 def _applies(site: Site) -> bool:

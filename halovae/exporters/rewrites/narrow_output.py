@@ -6,9 +6,9 @@ the cache shrinks from the input's width to three times the output's.
 
 from dataclasses import replace
 
-from halovae.exporters.filters import Site, finish, prepare
+from halovae.exporters.lowerings.filters import Site, finish, prepare
 from halovae.exporters.rewrites.base import FilterRewrite
-from halovae.exporters.tracer import Traced
+from halovae.exporters.trace.tracer import Traced
 
 
 def _applies(site: Site) -> bool:

@@ -10,11 +10,11 @@ from itertools import groupby, product
 import torch
 from torch import Tensor
 
-from halovae.exporters.convolution import convolve
-from halovae.exporters.filters import Filter, Site, direct, run_products, sliding
+from halovae.exporters.lowerings.convolution import convolve
+from halovae.exporters.lowerings.filters import Filter, Site, direct, run_products, sliding
 from halovae.exporters.rewrites.base import LayerRewrite
-from halovae.exporters.tracer import Traced, Tracer
-from halovae.models.layers import NearestUp, ShuffleUp, State
+from halovae.exporters.trace.tracer import Traced, Tracer
+from halovae.models.nn.layers import NearestUp, ShuffleUp, State
 
 _ONES = 16  # one constant channel is needed; sixteen keep the width a multiple of what kernels like
 

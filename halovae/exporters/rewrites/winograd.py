@@ -8,9 +8,9 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from halovae.exporters.filters import Product, Site, run_products
+from halovae.exporters.lowerings.filters import Product, Site, run_products
 from halovae.exporters.rewrites.base import FilterRewrite
-from halovae.exporters.tracer import Traced
+from halovae.exporters.trace.tracer import Traced
 
 # The points for m = 4 amplify rounding 2.5 times on unrelated frames, where the customary 0, 1, -1, 2, -2 amplify it
 # 3.3 times.

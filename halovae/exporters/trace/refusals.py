@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 
 from halovae.errors import CheckpointError
-from halovae.exporters.graph import Graph
+from halovae.exporters.ir.graph import Graph
 
 
 class UnsupportedLayerError(CheckpointError, NotImplementedError):

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from halovae.bundle.graphs import DATA_TYPES
 from halovae.bundle.operators import DOMAIN, Operator
-from halovae.exporters.graph import Body, Node, Value
+from halovae.exporters.ir.graph import Body, Node, Value
 
 OPSET = 22  # the first with bfloat16 convolutions
 IR_VERSION = 10

@@ -9,13 +9,13 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from halovae.bundle import Bundle
-from halovae.engines import Limits
+from halovae.bundle.engine_records import Limits
+from halovae.bundle.folder import Bundle
+from halovae.bundle.manifest import Sizes, Stage, TensorSpec
+from halovae.bundle.traits import PartName
 from halovae.errors import BackendError
-from halovae.manifest import Sizes, Stage, TensorSpec
-from halovae.runtime.geometry import Geometry
 from halovae.runtime.planning.footprint import UNFUSED, Footprint
-from halovae.traits import PartName
+from halovae.runtime.planning.geometry import Geometry
 
 # Enqueues a stage on the backend's stream: (inputs, outputs, scratch, the values of the manifest's symbols).
 Kernel: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor, Sizes], None]

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from halovae.bundle import Bundle
-from halovae.manifest import Sizes, Stage, evaluate
+from halovae.bundle.folder import Bundle
+from halovae.bundle.manifest import Sizes, Stage, evaluate
 
 
 class Footprint:

@@ -4,8 +4,8 @@ import pytest
 from support import needs_interpreter
 
 import halovae
-from halovae.runtime.backends.weights import DeviceWeights
-from halovae.runtime.geometry import Geometry
+from halovae.runtime.backends.torch.weights import DeviceWeights
+from halovae.runtime.planning.geometry import Geometry
 
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=needs_interpreter)])

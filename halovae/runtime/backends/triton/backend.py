@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from halovae.bundle import Bundle
-from halovae.engines import Limits
+from halovae.bundle.engine_records import Limits
+from halovae.bundle.folder import Bundle
+from halovae.bundle.manifest import Stage, TensorSpec
 from halovae.errors import BackendError
-from halovae.manifest import Stage, TensorSpec
 from halovae.runtime.backends.base import Backend, Kernel, require
-from halovae.runtime.backends.pytorch import full_precision
+from halovae.runtime.backends.torch.backend import full_precision
 
 _OLDEST_TRITON = (3, 6)
 
@@ -48,9 +48,9 @@ class Triton(Backend):
     def __init__(self, name: str, bundle: Bundle, device: torch.device) -> None:
         require_fused_operators(bundle)
         require_triton(device)
+        from halovae.runtime.backends.torch.weights import DeviceWeights
         from halovae.runtime.backends.triton.check import check_kernels
         from halovae.runtime.backends.triton.footprint import FusedFootprint
-        from halovae.runtime.backends.weights import DeviceWeights
 
         super().__init__(name, bundle, device)
         self.footprint: FusedFootprint = FusedFootprint(bundle)

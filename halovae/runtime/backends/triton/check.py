@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from halovae.bundle.graphs import FusedCall, spec_of
+from halovae.bundle.manifest import Run, Sizes
 from halovae.errors import brief
-from halovae.manifest import Run, Sizes
-from halovae.runtime.backends.torch_ops import translate
+from halovae.runtime.backends.torch.operators import translate
+from halovae.runtime.backends.torch.weights import read_tensor
 from halovae.runtime.backends.triton.common import empty
 from halovae.runtime.backends.triton.copy import store_result
 from halovae.runtime.backends.triton.errors import KernelCheckError
 from halovae.runtime.backends.triton.graph import StageGraphs, Step
 from halovae.runtime.backends.triton.stage import KERNELS, launch_fused
-from halovae.runtime.backends.weights import read_tensor
 
 # Of the largest error, over the largest value. A body rounds some values more than once, and a kernel only once.
 _TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from halovae.bundle.manifest import evaluate
 from halovae.bundle.operators import Rearrange
-from halovae.manifest import evaluate
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.common import Launch, clamp, empty, grown, start
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from halovae.bundle import Bundle
+from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import spec_of
+from halovae.bundle.manifest import ITEM_BYTES, Sizes, Stage, TensorSpec
 from halovae.bundle.operators import Epilogue, FrameAttention
-from halovae.manifest import ITEM_BYTES, Sizes, Stage, TensorSpec
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.graph import StageGraph, StageGraphs, Step
 from halovae.runtime.planning.footprint import SharedWeights

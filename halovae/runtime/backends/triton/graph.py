@@ -6,9 +6,10 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from halovae.bundle import Bundle, operators
+from halovae.bundle import operators
+from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import FusedCall, attributes_of, fused_call, spec_of
-from halovae.manifest import Stage, TensorSpec
+from halovae.bundle.manifest import Stage, TensorSpec
 
 _VIEWS = ("Expand", "Reshape", "Slice", "Transpose")
 _COPIES = ("Cast", "Concat", "Identity")

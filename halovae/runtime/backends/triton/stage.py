@@ -11,8 +11,9 @@ from torch.nn import functional
 
 from halovae.bundle import operators
 from halovae.bundle.graphs import FusedCall
-from halovae.manifest import Sizes
-from halovae.runtime.backends.torch_ops import is_python_value, operator_for
+from halovae.bundle.manifest import Sizes
+from halovae.runtime.backends.torch.operators import is_python_value, operator_for
+from halovae.runtime.backends.torch.weights import DeviceWeights, read_tensor
 from halovae.runtime.backends.triton import products
 from halovae.runtime.backends.triton.add_norm import add_norm
 from halovae.runtime.backends.triton.common import Launch, empty
@@ -22,7 +23,6 @@ from halovae.runtime.backends.triton.gate import gate
 from halovae.runtime.backends.triton.graph import StageGraph, Step
 from halovae.runtime.backends.triton.prologue import prologue
 from halovae.runtime.backends.triton.rotary import rotary
-from halovae.runtime.backends.weights import DeviceWeights, read_tensor
 
 Launcher: TypeAlias = Callable[[Any, Launch], None]
 

@@ -4,11 +4,11 @@ import torch
 from msgspec import Struct
 
 from halovae.bundle import operators as op
-from halovae.exporters.dims import BATCH, COLUMNS, FULL, ROWS, dim
-from halovae.exporters.graph import Graph, Value
 from halovae.exporters.ir.arithmetic import as_matrix, identity
+from halovae.exporters.ir.dims import BATCH, COLUMNS, FULL, ROWS, dim
 from halovae.exporters.ir.fused import emit_fused
-from halovae.exporters.weights import InlineStore
+from halovae.exporters.ir.graph import Graph, Value
+from halovae.exporters.ir.weights import InlineStore
 from halovae.exporters.write.onnx_file import serialised
 from halovae.runtime.backends.triton.graph import read_stage_graph
 

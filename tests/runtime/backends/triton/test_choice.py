@@ -12,7 +12,7 @@ import halovae
 from halovae.bundle.operators import Epilogue
 from halovae.cli import main
 from halovae.errors import BackendError
-from halovae.runtime import backends
+from halovae.runtime.backends import choice
 from halovae.runtime.backends.triton import stage
 from halovae.runtime.backends.triton.backend import require_triton
 
@@ -22,7 +22,7 @@ pytestmark = needs_interpreter
 @pytest.fixture
 def as_on_a_gpu(monkeypatch, caplog):
     """The CPU takes a GPU's order of preference. No bundle here has engines."""
-    monkeypatch.setitem(backends._FASTEST_FIRST, "cpu", backends._FASTEST_FIRST["cuda"])
+    monkeypatch.setitem(choice._FASTEST_FIRST, "cpu", choice._FASTEST_FIRST["cuda"])
     caplog.set_level(logging.INFO, "halovae")
 
 

@@ -11,9 +11,9 @@ from torch import nn
 
 import halovae
 from halovae.errors import NonFiniteError
-from halovae.exporters.lowering import REWRITES
-from halovae.models.layers import Chain, Conv, FrameAttention, GroupNorm, NearestUp, PixelNorm, ShuffleUp
-from halovae.validation.metrics import TOLERANCES
+from halovae.exporters.lowerings.table import REWRITES
+from halovae.models.nn.layers import Chain, Conv, FrameAttention, GroupNorm, NearestUp, PixelNorm, ShuffleUp
+from halovae.tools.validation.metrics import TOLERANCES
 
 NAMES = ["seedvr2", *families.CONFIGS]
 DISTINCT = ["seedvr2", "wan2.1", "wan2.2", "flux2", "h3"]  # the others have the layers of one of these

@@ -1,0 +1,1 @@
+"""Builds TensorRT engines for a bundle. It needs the planner, and no model."""

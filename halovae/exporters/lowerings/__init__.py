@@ -1,0 +1,1 @@
+"""What each layer and function of a model becomes in a graph."""

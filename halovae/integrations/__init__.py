@@ -1,0 +1,1 @@
+"""Adapters that make a loaded VAE fit another program."""

@@ -1,0 +1,1 @@
+"""Latent files and media files, and the encoding of one into the other."""

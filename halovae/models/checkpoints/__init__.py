@@ -1,0 +1,1 @@
+"""Reads checkpoints, whatever their family."""

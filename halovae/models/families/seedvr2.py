@@ -1,0 +1,71 @@
+"""SeedVR2: the latent-diffusion VAE with causal 3D convolutions, whose history starts as copies of the first frame."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from halovae.bundle.traits import LatentSpace, Traits
+from halovae.models.checkpoints.checkpoint import OLD_ATTENTION_NAMES, Checkpoint
+from halovae.models.nn.autoencoder import Autoencoder
+from halovae.models.nn.blocks import Style, ldm_decoder, ldm_encoder
+from halovae.models.nn.layers import Conv, GroupNorm, ShuffleUp
+
+
+class SeedVR2Config(Struct, frozen=True):
+    channels: tuple[int, int, int, int] = (128, 256, 512, 512)
+    groups: Annotated[int, Meta(gt=0)] = 32
+    latent_channels: int = 16
+    in_channels: int = 3
+    out_channels: int = 3
+    layers_per_block: int = 2
+    scaling_factor: float = 0.9152
+
+
+class SeedVR2(Autoencoder):
+    family = "seedvr2"
+    released = {"SeedVR2": 16}
+
+    def __init__(self, config: SeedVR2Config) -> None:
+        super().__init__()
+        self.config = config
+        self.traits = Traits(
+            "SeedVR2",
+            config.latent_channels,
+            stride=8,
+            time_stride=4,
+            half="float16",
+            space=LatentSpace(scale=config.scaling_factor),
+            pixel_channels=(config.in_channels, config.out_channels),
+        )
+        style = Style(Conv, partial(GroupNorm, config.groups))
+        shape = (config.channels, config.layers_per_block)
+
+        def down(level: int, width: int) -> Conv:
+            return Conv(width, width, (3, 3), (2, 2)) if level else Conv(width, width, (1, 3), (1, 2))
+
+        def up(level: int, width: int) -> ShuffleUp:
+            return ShuffleUp(width, rate=2 if level < 2 else 1)
+
+        self.encoder = ldm_encoder(style, self.traits.channels("encoder"), *shape, down)
+        self.decoder = ldm_decoder(style, self.traits.channels("decoder"), *shape, up)
+
+    @classmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        return checkpoint.has(r"decoder\.up_blocks\.0\.upsamplers\.0\.upscale_conv\.")
+
+    @classmethod
+    def adapt(cls, checkpoint: Checkpoint) -> tuple[SeedVR2Config, Checkpoint]:
+        if "norm_num_groups" in checkpoint.config:  # the official config's name for it
+            groups = checkpoint.config["norm_num_groups"]
+            checkpoint = replace(checkpoint, config={"groups": groups, **checkpoint.config})
+        config = checkpoint.configure(
+            SeedVR2Config,
+            channels=checkpoint.widths("encoder.down_blocks"),
+            latent_channels=checkpoint.size("decoder.conv_in.weight", 1),
+            in_channels=checkpoint.size("encoder.conv_in.weight", 1),
+            out_channels=checkpoint.size("decoder.conv_out.weight"),
+            layers_per_block=checkpoint.count("encoder.down_blocks.0.resnets"),
+        )
+        return config, checkpoint.renamed(OLD_ATTENTION_NAMES)

@@ -1,0 +1,1 @@
+"""The base class and the layers that a family is made of."""

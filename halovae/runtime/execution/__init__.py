@@ -1,0 +1,1 @@
+"""Runs a plan: it owns the memory, and calls the backend's stages."""

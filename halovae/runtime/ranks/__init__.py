@@ -1,0 +1,1 @@
+"""Everything that talks to the other ranks of a process group."""

@@ -1,0 +1,208 @@
+"""Bundles on disk: damaged, moved, read-only, half written, and of format 1."""
+
+import io
+import json
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import TINY, error, noise
+
+import halovae
+from halovae.bundle.folder import Bundle, digest
+from halovae.bundle.graphs import fused_call, read_inlined
+from halovae.cli import main
+from halovae.errors import BundleError, OutputError
+from halovae.io.latents import write_latents
+
+Z = noise(1, 4, 1, 2, 2)
+QUICK = {"dtype": "float32", "parts": ("decoder",), "whole": True}
+
+
+@pytest.fixture
+def own(exported, tmp_path):
+    return shutil.copytree(exported(**QUICK), tmp_path / "my bundle")
+
+
+def decode(path):
+    with halovae.load(path, backend="torch", device="cpu") as vae:
+        return vae.decode(Z)
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_graphs_are_standard_onnx_that_suits_tensorrt(exported, dtype):
+    bundle = Bundle(exported(dtype))
+    for stage in (stage for part in bundle.manifest.parts.values() for stage in part.stages.values()):
+        onnx.checker.check_model(bundle.graph(stage), full_check=True)
+        model = ir.to_proto(read_inlined(bundle.graph(stage)))
+        assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 22)]
+        types = {
+            v.name: v.type.tensor_type.elem_type for v in onnx.shape_inference.infer_shapes(model).graph.value_info
+        }
+        assert all(
+            types[node.output[0]] == onnx.TensorProto.FLOAT for node in model.graph.node if node.op_type == "ReduceMean"
+        )
+        assert all(len(a.ints) == 2 for node in model.graph.node for a in node.attribute if a.name == "kernel_shape")
+
+
+def test_fused_operators_are_local_functions_that_read_back(exported):
+    bundle, kinds = Bundle(exported("float16")), set()
+    assert (bundle.manifest.format, bundle.manifest.layout) == (2, "channels-last")
+    assert Bundle(exported()).manifest.layout == "planar"
+    for stage in bundle.part("decoder").stages.values():
+        model = ir.load(bundle.graph(stage))
+        for node in model.graph:
+            if call := fused_call(model, node):
+                assert call.operator.attributes().keys() == node.attributes.keys() == call.function.attributes.keys()
+                assert all(inner.domain == "" for inner in call.function)
+            kinds.add(type(call.operator).__name__ if call else node.op_type)
+    assert kinds == {"Prologue", "Conv", "Epilogue", "FrameAttention"}
+
+
+def test_an_operator_from_a_later_release(bundle):
+    opened = Bundle(bundle)
+    model = ir.load(opened.graph(next(iter(opened.part("decoder").stages.values()))))
+    node = next(node for node in model.graph if node.domain)
+    node.attributes["dropout"] = ir.AttrFloat32("dropout", 0.5)
+    with pytest.raises(BundleError, match=r"dropout.*upgrade"):
+        fused_call(model, node)
+
+
+def test_export_is_repeatable_and_holds_no_path(exported, tmp_path):
+    again = contents(halovae.export(TINY, tmp_path / "again", **QUICK))
+    assert again == contents(exported(**QUICK))
+    assert not any(str(folder).encode() in data for folder in (tmp_path, TINY.parent) for data in again.values())
+    assert len(set(again.values())) == len(again)  # nothing is stored twice
+    assert sum(path.suffix == ".onnx" for path in again) == 3  # --whole: one graph per program
+
+
+def test_moved_and_read_only(model, own):
+    moved = own.rename(own.with_name("d\u00e9plac\u00e9"))
+    before = {path: path.stat().st_mtime_ns for path in (moved, *moved.rglob("*"))}
+    for path in before:
+        path.chmod(0o555)
+    try:
+        assert error(halovae.load(moved, backend="onnxruntime", device="cpu").decode(Z), model.decode(Z)) < 1e-4
+        assert {path: path.stat().st_mtime_ns for path in (moved, *moved.rglob("*"))} == before
+    finally:
+        for path in before:
+            path.chmod(0o755)
+
+
+@pytest.mark.parametrize("kind", ["graph", "weight", "manifest"])
+@pytest.mark.parametrize("damage", ["truncated", "altered", "missing"])
+def test_a_damaged_file_names_the_command_that_mends_it(own, kind, damage):
+    part = Bundle(own).part("decoder")
+    stage = part.stages[part.programs[0].steps[0].stage]
+    path = own / {"graph": stage.graph, "weight": stage.weights[0], "manifest": "manifest.json"}[kind]
+    data = path.read_bytes()
+    path.unlink()
+    if damage != "missing":
+        path.write_bytes(data[:-5] if damage == "truncated" else data[:-5] + bytes([data[-5] ^ 1]) + data[-4:])
+    with pytest.raises(BundleError, match=r"`halovae export SOURCE -o '.*my bundle'`"):
+        decode(own)
+
+
+def rewrite_manifest(folder, change):
+    content = json.loads((folder / "manifest.json").read_text())
+    del content["digest"]
+    change(content)
+    (folder / "manifest.json").write_text(json.dumps({**content, "digest": digest(content)}))
+
+
+def test_a_newer_format(own):
+    rewrite_manifest(own, lambda content: content.update(format=3))
+    with pytest.raises(BundleError, match=r"format 3.*upgrade"):
+        decode(own)
+
+
+@pytest.mark.parametrize("name", ["../elsewhere.onnx", "/elsewhere.onnx", "stages/../../elsewhere.onnx"])
+def test_a_path_that_leaves_the_bundle(own, name):
+    rewrite_manifest(own, lambda content: next(iter(content["parts"]["decoder"]["stages"].values())).update(graph=name))
+    with pytest.raises(BundleError, match="outside the bundle"):
+        Bundle(own)
+
+
+def test_a_manifest_saved_by_an_editor(model, own):
+    (own / "manifest.json").write_text((own / "manifest.json").read_text(), "utf-8-sig", newline="\r\n")
+    assert error(decode(own), model.decode(Z)) < 1e-4
+
+
+@settings(max_examples=200)
+@given(data=st.data())
+def test_a_damaged_manifest_gives_the_right_result_or_an_error(model, exported, own, data):
+    text = bytearray((exported(**QUICK) / "manifest.json").read_bytes())
+    marks = np.flatnonzero(np.frombuffer(text, np.uint8) > 32)  # spaces are most of the file, and mean nothing
+    start = int(marks[data.draw(st.integers(0, len(marks) - 1))])
+    text[start : start + data.draw(st.integers(0, 3))] = data.draw(
+        st.sampled_from([b"", b"0", b"7", b'"', b",", b" ", b"h", b"\xff"])
+    )
+    (own / "manifest.json").write_bytes(text)
+    try:
+        result = decode(own)
+    except halovae.HalovaeError:
+        return
+    assert error(result, model.decode(Z)) < 1e-4
+
+
+def test_only_a_bundle_is_ever_replaced(own, tmp_path):
+    halovae.export(TINY, own, **{**QUICK, "parts": ("encoder",)})
+    assert list(Bundle(own).manifest.parts) == ["encoder"] and [path.name for path in tmp_path.iterdir()] == [own.name]
+    (own / "notes.txt").write_text("mine")
+    before = contents(tmp_path)
+    for taken in (tmp_path, own, own / "notes.txt"):
+        with pytest.raises(OutputError, match="choose another"):
+            halovae.export(TINY, taken, **QUICK)
+    assert contents(tmp_path) == before
+
+
+def command(*words):
+    return [sys.executable, "-m", "halovae", *map(str, words), "-q"]
+
+
+def test_kill_9_leaves_the_old_bundle(own):
+    before = contents(own)
+    process = subprocess.Popen(command("export", TINY, "-o", own))
+    while not list(own.parent.glob(".my bundle*/stages/*.onnx")):
+        assert process.poll() is None
+        time.sleep(0.01)
+    process.kill()
+    assert process.wait() == -signal.SIGKILL and contents(own) == before
+
+
+@pytest.mark.parametrize("what", ["bundle", "out.safetensors", "out.mkv"])
+def test_a_disk_that_refuses_more_leaves_the_old_output(own, tmp_path, what):
+
+    np.save(tmp_path / "z.npy", noise(1, 4, 6, 8, 8).numpy())
+    if what != "bundle":
+        (tmp_path / what).write_bytes(b"old")
+    before, limit = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(
+        resource.RLIMIT_FSIZE, (5000, limit[1])
+    )  # Python ignores SIGXFSZ, so writes fail as on a full disk
+    try:
+        if what == "out.mkv":
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(sys, "stderr", io.StringIO())
+                assert main(["decode", str(own), str(tmp_path / "z.npy"), "-o", str(tmp_path / what), "-q"]) == 8
+        else:
+            with pytest.raises(OutputError, match="cannot write"):
+                halovae.export(TINY, own, **QUICK) if what == "bundle" else write_latents(
+                    tmp_path / what, [noise(1, 4, 9, 8, 8)], None, False
+                )
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    assert contents(tmp_path) == before

@@ -1,0 +1,141 @@
+"""The commands, on real files."""
+
+import json
+import subprocess
+import sys
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from support import TINY, error, needs_interpreter
+
+from halovae.cli import main
+from halovae.demo import TOY
+from halovae.demo.scenes import scenes
+from halovae.io.media import read_clip, write_clip
+
+
+def cli(*words):
+    return main([str(word) for word in words])
+
+
+def psnr(result, reference):
+    return float(-10 * (result - reference).square().mean().log10())
+
+
+def frames_of(path):
+    info, frames = read_clip(path)
+    return info, torch.from_numpy(np.stack(list(frames)))
+
+
+def make_clip(path, frames, size, rate=None):
+    pixels = scenes(1, frames, size, torch.Generator().manual_seed(1))[0]
+    write_clip(path, ((pixels + 1) / 2).permute(1, 2, 3, 0).numpy(), rate)
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """Without tensorrt-rtx, whose builds test_build.py covers."""
+    folder = tmp_path_factory.mktemp("a d\u00e9mo")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("halovae.cli.demo.can_build", lambda: False)
+        assert cli("demo", "-o", folder) == 0
+    return folder
+
+
+def test_the_demo_gives_a_recognisable_video_and_a_picture(demo):
+    assert TOY.stat().st_size <= 3_000_000
+    assert psnr(frames_of(demo / "output.mp4")[1], frames_of(demo / "input.mp4")[1]) > 22
+    assert Image.open(demo / "demo.png").width > 1000
+
+
+def test_a_clip_comes_back_at_its_own_length_size_and_rate(demo, tmp_path):
+    make_clip(tmp_path / "in.mp4", 11, (45, 70), Fraction(30000, 1001))
+    assert cli("encode", demo / "bundle", tmp_path / "in.mp4", "-o", tmp_path / "z.safetensors") == 0
+    assert load_file(tmp_path / "z.safetensors")["latents"].shape == (1, 16, 4, 6, 9)
+    assert cli("decode", demo / "bundle", tmp_path / "z.safetensors", "-o", tmp_path / "out.mp4", "--tiles", 2) == 0
+    (before, source), (after, result) = frames_of(tmp_path / "in.mp4"), frames_of(tmp_path / "out.mp4")
+    assert after == before and result.shape == (11, 45, 70, 3)
+    assert psnr(result[-1], source[-1]) > 20
+
+
+def test_a_picture_matches_the_eager_model(model, bundle, tmp_path):
+    make_clip(tmp_path / "in.png", 1, (24, 40))
+    assert cli("encode", bundle, tmp_path / "in.png", "-o", tmp_path / "z.safetensors") == 0
+    latents = load_file(tmp_path / "z.safetensors")["latents"]
+    assert (
+        error(latents, model.encode(frames_of(tmp_path / "in.png")[1].permute(3, 0, 1, 2)[None] * 2 - 1)[:, :4]) < 1e-4
+    )
+    assert cli("decode", bundle, tmp_path / "z.safetensors", "-o", tmp_path / "out.png") == 0
+    expected = ((model.decode(latents)[0] + 1) / 2).clamp(0, 1).permute(1, 2, 3, 0)
+    assert (frames_of(tmp_path / "out.png")[1] - expected).abs().max() < 0.51 / 255
+
+
+def test_export_prints_its_dtype_and_inspect_counts_the_work(tmp_path, capsys):
+    assert cli("export", TINY, "-o", tmp_path / "b", "--parts", "decoder", "--no-rewrite", "all") == 0
+    assert "in float16, with rewrites: none" in capsys.readouterr().err
+    assert cli("inspect", tmp_path / "b", "--size", "64x32", "--gpus", 2, "--json") == 0
+    ((name, part),) = json.loads(capsys.readouterr().out)["parts"].items()
+    assert name == "decoder" and part["conv_multiplications"] == part["conv_multiplications_before"]
+    assert part["exchanges"] == 35 and part["bytes_sent"] > 0
+    assert cli("inspect", tmp_path / "b") == 0
+    assert "predicted peak" in capsys.readouterr().out
+
+
+def test_bench_times_every_stage(exported, capsys):
+    assert cli("bench", exported(parts=("decoder",)), "--size", "16x16", "--frames", 5, "--tiles", 2) == 0
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("first call", "frames/s", "GFLOP/s", "peak memory", "decoder.up_blocks"))
+
+
+def test_doctor_says_why_a_backend_cannot_run(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    assert cli("doctor") == 0
+    printed = capsys.readouterr().out
+    assert "[tensorrt] extra" in printed and "ready on cpu" in printed
+
+
+@needs_interpreter
+def test_an_h264_file_through_the_triton_backend(demo, tmp_path, capsys):
+    clip, latents, triton = tmp_path / "in.mp4", tmp_path / "z.safetensors", ("--backend", "triton")
+    make_clip(clip, 5, (30, 44))
+    assert cli("encode", demo / "bundle", clip, "-o", latents, *triton) == 0
+    assert cli("decode", demo / "bundle", latents, "-o", tmp_path / "triton", *triton) == 0
+    assert cli("decode", demo / "bundle", latents, "-o", tmp_path / "other", "--backend", "onnxruntime") == 0
+    result, expected = (frames_of(tmp_path / name)[1] for name in ("triton", "other"))
+    assert result.shape == (5, 30, 44, 3) and psnr(result, expected) > 60
+    assert cli("validate", demo / "bundle", "--checkpoint", TOY, "--input", clip, *triton) == 0
+    assert "backend triton" in capsys.readouterr().out
+
+
+def test_help_has_examples_and_does_not_import_torch():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "halovae", "--help"], capture_output=True, text=True
+    )
+    assert "halovae demo" in done.stdout and "argparse" in done.stderr and " torch" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "message"),
+    [
+        ("decode {tmp}/nothing {tmp}/z.npy -o {tmp}/out.mp4", 3, "does not exist"),
+        ("decode {bundle} {tmp}/missing.npy -o {tmp}/out.mp4", 3, "cannot read"),
+        ("decode {bundle} {tmp}/z.npy -o {tmp}/out.xyz", 8, "xyz"),
+        ("decode {bundle} {tmp}/z.npy -o {tmp}/out.mp4 --backend tensorrt-rtx --device cpu", 4, "needs a CUDA device"),
+        ("decode {bundle} {tmp}/z.npy -o {tmp}/out.mp4 --device cuda:99", 3, "no device cuda:99"),
+        ("decode {bundle} {tmp}/z.npy -o {tmp}/out.mp4 --gpus 99", 3, "add --device cpu"),
+        ("decode {bundle} {tmp}/z.npy -o {tmp}/out.mp4 --memory 1KiB", 5, "needs at least"),
+        ("encode {bundle} {tmp}/z.npy -o {tmp}/out.safetensors", 3, "z.npy"),
+        ("export {tmp}/z.npy -o {tmp}/out", 3, "not a checkpoint"),
+        (f"export {TINY} -o {{tmp}}/out --no-rewrite winograd", 3, "winograd-4"),
+    ],
+)
+def test_a_users_error_is_one_line_and_leaves_nothing(bundle, tmp_path, capsys, words, code, message):
+    np.save(tmp_path / "z.npy", np.zeros((1, 4, 2, 2, 2), np.float32))
+    assert cli(*(word.format(tmp=tmp_path, bundle=bundle) for word in words.split()), "--quiet") == code
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if "which space" not in line]
+    assert line.startswith("halovae: error: ") and message in line
+    assert [path.name for path in tmp_path.iterdir()] == ["z.npy"]

@@ -1,0 +1,21 @@
+"""TensorRT-RTX accepts every stage of every family. Qwen-Image and the other KL VAEs have these same graphs."""
+
+import shutil
+
+import pytest
+
+import halovae
+from halovae.bundle.engine_records import read_builds
+from halovae.bundle.folder import Bundle
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("wan2.1", "float16"), ("wan2.2", "float16"), ("flux2", "bfloat16"), ("h3", "float16")]
+)
+def test_every_stage_builds(family_bundle, tmp_path, name, dtype):
+    bundle = Bundle(shutil.copytree(family_bundle(name, dtype), tmp_path / "bundle"))
+    halovae.build(bundle.path, backend="tensorrt-rtx", max_size=(288, 320), gpus=2)
+    (build,) = read_builds(bundle, "tensorrt-rtx")
+    for part, engines in build.engines.items():
+        assert engines.keys() == bundle.part(part).stages.keys()
+        assert all((bundle.path / engine.path).stat().st_size > 1000 for engine in engines.values())

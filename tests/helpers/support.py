@@ -1,0 +1,125 @@
+"""What the tests share besides fixtures."""
+
+import functools
+import multiprocessing
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import halovae
+
+DATA = Path(__file__).parents[1] / "data"
+TINY = DATA / "seedvr2_tiny.safetensors"
+
+
+def error(result, reference):
+    """Relative L2 error."""
+    assert result.shape == reference.shape
+    return float((result.double().cpu() - reference.double().cpu()).norm() / reference.double().norm())
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+needs_interpreter = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off with a GPU")
+
+
+class Trap:
+    """Creates `path` if it is ever unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def run_part(vae, part, x):
+    result = vae.decode(x) if part == "decoder" else vae.encode(x)
+    return result if part == "decoder" or result is None else result.moments
+
+
+def stream_part(vae, part, x, lengths):
+    if part == "decoder":
+        return torch.cat(list(vae.decode_stream(x.split(lengths, dim=2))), dim=2)
+    return torch.cat([posterior.moments for posterior in vae.encode_stream(x.split(lengths, dim=2))], dim=2)
+
+
+@functools.cache
+def _loaded(bundle, group, options):
+    return halovae.load(bundle, group=group, **{"device": "cpu", **dict(options)})
+
+
+def shared_vae(bundle, group=None, tiles=None, **options):
+    """A VAE that stays loaded, since starting its sessions takes longer than most tests."""
+    vae = _loaded(bundle, group, tuple(sorted(options.items())))
+    vae._executor.tiles = tiles
+    return vae
+
+
+def run_on_rank(group, bundle, part, x, lengths=None, **options):
+    vae = shared_vae(bundle, group, **options)
+    return run_part(vae, part, x) if lengths is None else stream_part(vae, part, x, lengths)
+
+
+def _serve(rank, size, store, connection, backend):
+    torch.set_num_threads(1)
+    dist.init_process_group(backend, f"file://{store}", timedelta(seconds=120), size, rank)
+    groups = {tuple(range(size)): dist.group.WORLD}
+    while (task := connection.recv()) is not None:
+        members, function, args, kwargs = task
+        if members not in groups:
+            groups[members] = dist.new_group(list(members))
+        try:
+            result = function(groups[members], *args, **kwargs) if rank in members else None
+        except halovae.HalovaeError as raised:
+            result = raised
+        except Exception:
+            result = AssertionError(traceback.format_exc())
+        connection.send(result)
+
+
+class Ranks:
+    """Real processes in one process group. `run` gives each member's result, or its HalovaeError."""
+
+    def __init__(self, size, folder, backend="gloo"):
+        context = multiprocessing.get_context("spawn")
+        self.connections, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, size, folder / "store", theirs, backend), daemon=True)
+            process.start()
+            theirs.close()
+            self.connections.append(ours)
+            self.processes.append(process)
+
+    def start(self, members, function, *args, **kwargs):
+        members = tuple(range(members) if isinstance(members, int) else members)
+        for connection in self.connections:
+            connection.send((members, function, args, kwargs))
+        return members
+
+    def result(self, rank):
+        assert self.connections[rank].poll(300), f"rank {rank} hangs"
+        return self.connections[rank].recv()
+
+    def run(self, members, function, *args, **kwargs):
+        members = self.start(members, function, *args, **kwargs)
+        results = [self.result(rank) for rank in range(len(self.processes))]
+        for result in results:
+            if isinstance(result, AssertionError):
+                raise result
+        return [results[rank] for rank in members]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for process in self.processes:
+            process.kill()
+            process.join()

@@ -1,0 +1,139 @@
+"""Latent files, ours and other programs'."""
+
+import json
+import shutil
+import threading
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import DATA, Trap, error, noise, shared_vae
+
+import halovae
+from halovae._util.background import read_ahead, write_behind
+from halovae.errors import InputError
+from halovae.io.coding import decode_file, encode_file
+from halovae.io.latents import Provenance, read_latents, write_latents
+from halovae.io.media import read_clip, write_clip
+
+Z = noise(1, 4, 3, 2, 3)
+ORIGIN = Provenance(1, "vae", "seedvr2", 7, 15, 20, (25, 1))
+
+
+def whole(path):
+    return torch.cat(list(read_latents(path)), dim=2)
+
+
+def pictures(path):
+    return torch.from_numpy(np.stack(list(read_clip(path)[1])))
+
+
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        ("z.safetensors", lambda path: load_file(path)["latents"]),
+        ("z.LATENT", lambda path: load_file(path)["latent_tensor"]),
+        ("z.npy", lambda path: torch.from_numpy(np.load(path))),
+        ("z.pt", torch.load),
+    ],
+)
+def test_what_we_write_is_read_by_the_formats_own_library(tmp_path, name, read):
+    write_latents(tmp_path / name, Z.split(2, dim=2), lambda: ORIGIN, image=False)
+    assert torch.equal(read(tmp_path / name), Z) and torch.equal(whole(tmp_path / name), Z)
+
+
+def test_comfyui_gets_its_marker_and_images_of_four_axes(tmp_path):
+    write_latents(tmp_path / "z.latent", [Z], lambda: ORIGIN, image=True)
+    tensors = load_file(tmp_path / "z.latent")
+    assert tensors["latent_format_version_0"].numel() == 0 and torch.equal(
+        tensors["latent_tensor"], Z[0].transpose(0, 1)
+    )
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda path: save_file({"latent_tensor": Z * 0.18215}, path),
+        lambda path: save_file({"latent_tensor": Z, "latent_format_version_0": torch.tensor([])}, path),
+        lambda path: save_file({"anything": Z.double()}, path),
+        lambda path: torch.save({"samples": Z, "batch_index": [0]}, path),
+        lambda path: torch.save([Z.clone().requires_grad_()], path),
+        lambda path: np.save(path, np.asfortranarray(Z.numpy().astype(">f8"))),
+    ],
+)
+def test_other_programs_files_whatever_their_name(tmp_path, save):
+    save(tmp_path / "z.npy")
+    assert error(whole(tmp_path / "z.npy").detach(), Z) < 1e-7
+
+
+@pytest.mark.parametrize(
+    ("save", "message"),
+    [
+        (lambda path: path.write_bytes(b""), "damaged"),
+        (lambda path: (np.save(path, Z.numpy()), path.write_bytes(path.read_bytes()[:-4])), "damaged"),
+        (lambda path: np.save(path, np.array([Trap(path.with_name("sprung"))])), "damaged"),
+        (lambda path: torch.save(Trap(path.with_name("sprung")), path), "damaged"),
+        (lambda path: np.save(path, np.zeros((1, 4, 2, 2), int)), "floating-point"),
+        (lambda path: np.save(path, np.zeros((4, 2, 2))), r"\(B, C, T, H, W\)"),
+        (lambda path: save_file({"a": Z, "b": -Z}, path), "one tensor"),
+        (lambda path: save_file({"latents": Z}, path, {"halovae": json.dumps({"format": 2})}), "upgrade"),
+    ],
+)
+def test_bad_files(tmp_path, save, message):
+    save(tmp_path / "z.npy")
+    with pytest.raises(InputError, match=message):
+        read_latents(tmp_path / "z.npy")
+    assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize(("name", "frames"), [("wan2.1", 6), ("flux2", 3), ("h3", 3)])
+def test_the_space_is_recorded_in_our_files_and_a_flag_for_others(family_bundle, tmp_path, name, frames):
+    vae = shared_vae(family_bundle(name))
+    write_clip(tmp_path / "in", noise(frames, 19, 27, 3).sigmoid().numpy(), None)
+    for space, file in (("vae", "a.safetensors"), ("diffusion", "b.safetensors"), ("diffusion", "c.npy")):
+        encode_file(vae, tmp_path / "in", tmp_path / file, space)
+        decode_file(vae, tmp_path / file, tmp_path / file[0], "diffusion" if file == "c.npy" else None)
+    a, b, c = (pictures(tmp_path / name) for name in "abc")
+    assert a.shape == (frames, 19, 27, 3) and error(b, a) < 1e-3 and error(c[:frames, :19, :27], a) < 1e-3
+    assert error(vae.to_diffusion(whole(tmp_path / "a.safetensors")), whole(tmp_path / "b.safetensors")) < 1e-6
+    with pytest.raises(InputError, match="records that its latents are in diffusion space"):
+        decode_file(vae, tmp_path / "b.safetensors", tmp_path / "d", "vae")
+
+
+def test_latents_of_another_family_are_refused(family_bundle, tmp_path):
+    write_latents(tmp_path / "z.safetensors", [Z], lambda: ORIGIN, image=False)
+    with pytest.raises(InputError, match="seedvr2 family"):
+        decode_file(shared_vae(family_bundle("wan2.1")), tmp_path / "z.safetensors", tmp_path / "out.mp4")
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
+def test_a_bundle_and_a_latent_file_of_format_1_still_decode(tmp_path, backend):
+    """These files are never written again. What they must give is the eager model's result."""
+    shutil.unpack_archive(DATA / "format1/bundle.tar.xz", tmp_path / "bundle", filter="data")
+    latents, expected = DATA / "format1/latents.safetensors", load_file(DATA / "format1/expected.safetensors")
+    with halovae.load(tmp_path / "bundle", backend=backend, device="cpu", tiles=2) as vae:
+        assert error(vae.decode(whole(latents)), expected["decoded"]) < 1e-4
+        assert error(vae.encode(expected["decoded"]).moments, expected["moments"]) < 1e-4
+        decode_file(vae, latents, tmp_path / "out.mp4")
+    info, _ = read_clip(tmp_path / "out.mp4")
+    assert (info.frames, info.height, info.width, info.rate) == (11, 22, 14, 25)
+
+
+def test_reading_and_writing_overlap_the_work_between_them():
+    fetched, written = threading.Event(), threading.Event()
+
+    def source():
+        yield 1
+        fetched.set()
+        yield 2
+
+    def work():
+        for item in read_ahead(source()):
+            assert fetched.wait(30)
+            yield item
+            assert written.wait(30)
+
+    seen = []
+    write_behind(lambda items: [(seen.append((i, threading.current_thread())), written.set()) for i in items], work())
+    assert [item for item, thread in seen if thread is not threading.current_thread()] == [1, 2]

@@ -1,0 +1,300 @@
+"""Whatever happens to one rank, the others hear of it. All ranks here are real processes."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from support import TINY, Ranks, error, noise, run_on_rank, shared_vae
+
+import halovae
+from halovae.errors import BundleError, InputError, MemoryLimitError, NonFiniteError, RankError
+from halovae.runtime.planning.instructions import Call
+
+Z = noise(1, 4, 3, 6, 2)
+
+
+def sabotage(vae, act):
+    """Call `act(outputs)` at one stage in the middle of the second chunk."""
+
+    def observe(clip, instruction, run):
+        tensors = run()
+        if (
+            isinstance(instruction, Call)
+            and clip.index == 1
+            and "up_blocks.1.resnets.1.conv1" in clip.plan.stages[instruction.step.stage].title
+        ):
+            act(tensors[1])
+
+    vae._executor.observer = observe
+
+
+def raising(error):
+    def act(_):
+        raise error
+
+    return act
+
+
+def other_stream(vae, odd):
+    streams = [vae.decode_stream(Z.split(1, dim=2)) for _ in range(2)]
+    for stream in (*streams, streams[odd]):
+        next(stream)
+
+
+def other_chunk(vae, odd):
+    list(vae.decode_stream(Z.split(1, dim=2)[: 3 - odd]))
+
+
+def without_memory(vae, odd):
+    vae._executor.memory = 1000 if odd else None
+    vae.decode(Z)
+
+
+def sabotaged(act):
+    return lambda vae, odd: (odd and sabotage(vae, act), vae.decode(Z))
+
+
+# What rank 1 does differently; its error; the other ranks' error; and what all of them say.
+FAULTS = {
+    "values": (lambda vae, odd: vae.decode(Z + odd * 1e-3), RankError, RankError, "input checksum"),
+    "flipped": (lambda vae, odd: vae.decode(Z.flip(4) if odd else Z), RankError, RankError, "input checksum"),
+    "shape": (lambda vae, odd: vae.decode(Z[:, :, :, odd:]), RankError, RankError, "shape"),
+    "operation": (
+        lambda vae, odd: vae.encode(noise(1, 3, 16, 16)) if odd else vae.decode(Z),
+        RankError,
+        RankError,
+        "operation",
+    ),
+    "stream": (other_stream, RankError, RankError, "stream"),
+    "early end": (other_chunk, RankError, RankError, "the stream ended"),
+    "bad input": (lambda vae, odd: vae.decode(Z / (1 - odd)), InputError, RankError, "NaN"),
+    "bad chunk": (lambda vae, odd: list(vae.decode_stream([Z, Z[:, odd:]])), InputError, RankError, "channels"),
+    "no memory": (without_memory, MemoryLimitError, RankError, "needs at least"),
+    "memory lost midway": (sabotaged(raising(torch.OutOfMemoryError())), MemoryLimitError, RankError, "out of memory"),
+}
+
+
+def commit(group, bundle, fault):
+    vae = shared_vae(bundle, group)
+    try:
+        FAULTS[fault][0](vae, int(dist.get_rank(group) == 1))
+    finally:
+        vae._executor.observer = vae._executor.memory = None
+
+
+def assert_usable(ranks, model, bundle):
+    for result in ranks.run(3, run_on_rank, bundle, "decoder", Z):
+        assert error(result, model.decode(Z)) < 1e-4
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_all_raise_naming_the_rank_and_the_group_stays_usable(model, bundle, ranks, fault):
+    _, own, others, message = FAULTS[fault]
+    raised = ranks.run(3, commit, bundle, fault)
+    assert [type(error) for error in raised] == [others, own, others]
+    assert all("rank 1" in str(error) and message in str(error) for error in raised), raised
+    assert_usable(ranks, model, bundle)
+
+
+def overflow(group, bundle):
+    vae = shared_vae(bundle, group, gather="none")
+
+    def observe(clip, instruction, run):
+        tensors = run()
+        if (
+            dist.get_rank(group) == 2
+            and isinstance(instruction, Call)
+            and clip.plan.programs[0].output in instruction.step.outputs
+        ):
+            for output in tensors[1]:
+                output.fill_(torch.inf)
+
+    vae._executor.observer = observe
+    try:
+        vae.decode(Z[:, :, :1])
+    finally:
+        vae._executor.observer = None
+
+
+def test_output_that_is_not_finite_on_one_rank_raises_on_all(model, bundle, ranks):
+    assert all(isinstance(e, NonFiniteError) and "rank 2" in str(e) for e in ranks.run(3, overflow, bundle))
+    assert_usable(ranks, model, bundle)
+
+
+def load_differently(group, bundle, change):
+    halovae.load(**{"bundle": bundle, "device": "cpu", **(change if dist.get_rank(group) == 1 else {})}, group=group)
+
+
+def test_ranks_agree_on_bundle_and_options(bundle, exported, ranks, tmp_path):
+    for change, word in (({"bundle": exported(parts=("decoder",))}, "bundle"), ({"gather": "none"}, "options")):
+        assert all(
+            f"rank 1 differs from rank 0 in its {word}" in str(e)
+            for e in ranks.run(2, load_differently, bundle, change)
+        )
+    assert [type(e) for e in ranks.run(2, load_differently, bundle, {"bundle": tmp_path})] == [RankError, BundleError]
+
+
+def threads_in_turn(group, bundle):
+    vae, outcomes = shared_vae(bundle, group), []
+
+    def request(seed):
+        try:
+            outcomes.append(vae.decode(noise(*Z.shape, seed=seed)))
+        except RankError as raised:
+            outcomes.append(raised)
+
+    for seed in (0, 1) if dist.get_rank(group) else (1, 0):
+        thread = threading.Thread(target=request, args=(seed,))
+        thread.start()
+        thread.join()
+    return outcomes
+
+
+def test_threads_in_a_different_order_raise_everywhere(model, bundle, ranks):
+    assert [[type(e) for e in outcomes] for outcomes in ranks.run(3, threads_in_turn, bundle)] == [[RankError] * 2] * 3
+    assert_usable(ranks, model, bundle)
+
+
+def in_subgroups(world, bundle):
+    groups = [dist.new_group([0]), dist.new_group([1, 2])]
+    side = min(dist.get_rank(), 1)
+    with halovae.load(bundle, group=groups[side], device="cpu", backend="torch", gather="rank0") as vae:
+        result = vae.decode(noise(*Z.shape, seed=side))
+    dist.barrier(groups[side])  # still alive after close
+    return result, vae.counters.bytes_sent
+
+
+def test_two_vaes_on_disjoint_ranks(model, bundle, ranks):
+    (first, alone), (second, sent), (third, _) = ranks.run(3, in_subgroups, bundle)
+    assert error(first, model.decode(noise(*Z.shape, seed=0))) < 1e-4 and alone == 0
+    assert error(second, model.decode(noise(*Z.shape, seed=1))) < 1e-4 and sent > 0 and third is None
+
+
+def vanish(world, bundle, how):
+    vae = halovae.load(bundle, group=dist.new_group([0, 1]), device="cpu", backend="torch", timeout=120)
+    vae.decode(Z)
+    vae._link.timeout = 1.5
+    if dist.get_rank() == 1:
+        if how == "never calls":
+            return time.sleep(3)
+        sabotage(vae, lambda _: os._exit(1) if how == "dies" else time.sleep(3))
+    messages = []
+    for _ in range(2):
+        with pytest.raises(RankError) as raised:
+            vae.decode(Z)
+        messages.append(str(raised.value))
+    return messages
+
+
+def test_a_rank_that_never_calls_stalls_or_dies(exported, tmp_path):
+    stage = "decoder.up_blocks.1.resnets.1.conv2"
+    with Ranks(2, tmp_path) as own:
+        for how, message in (
+            ("never calls", "rank 1 did not answer within 1.5 s at the agreement"),
+            ("stalls", f"rank 1 did not answer within 1.5 s at {stage}"),
+            ("dies", f"rank 1 was lost at {stage}"),
+        ):
+            own.start(2, vanish, exported(parts=("decoder",)), how)
+            first, second = own.result(0)
+            assert message in first and "unusable" in second
+            if how != "dies":
+                own.result(1)
+
+
+@contextlib.contextmanager
+def decoding_on_two_ranks(bundle, folder):
+    np.save(folder / "z.npy", np.zeros((1, 4, 5000, 4, 2), np.float32))
+    words = ["decode", bundle, folder / "z.npy", "-o", folder / "out.mp4", "--gpus", "2", "--device", "cpu", "-q"]
+    launcher = psutil.Popen(
+        [sys.executable, "-m", "halovae", *words, "--latent-space", "vae"], stderr=subprocess.PIPE, text=True
+    )
+    children = []
+    try:
+        deadline = time.monotonic() + 120
+        while not list(folder.glob(".out*")):
+            assert launcher.poll() is None and time.monotonic() < deadline
+            time.sleep(0.1)
+        children = sorted(launcher.children(), key=lambda child: child.environ()["RANK"])
+        yield launcher, children
+        launcher.wait(60)
+        deadline = time.monotonic() + 60
+        while any(map(alive, children)):
+            assert time.monotonic() < deadline, "a rank was left behind"
+            time.sleep(0.1)
+    finally:
+        for process in filter(alive, (launcher, *children)):
+            process.kill()
+
+
+def alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "code"),
+    [(None, signal.SIGINT, 130), (None, signal.SIGKILL, -9), (1, signal.SIGKILL, 6), (0, signal.SIGKILL, 6)],
+)
+def test_the_launcher_leaves_no_process_and_no_file(bundle, tmp_path, victim, number, code):
+    with decoding_on_two_ranks(bundle, tmp_path) as (launcher, children):
+        (launcher if victim is None else children[victim]).send_signal(number)
+    left = [path.name for path in tmp_path.iterdir() if victim != 0 or ".partial" not in path.name]
+    assert left == ["z.npy"]  # only a writer that is killed outright leaves its hidden partial file
+    printed = launcher.stderr.read()
+    assert launcher.returncode == code and "Traceback" not in printed, printed
+
+
+def test_an_error_on_all_ranks_is_printed_once(bundle, tmp_path):
+    words = [
+        "decode",
+        bundle,
+        tmp_path / "missing.npy",
+        "-o",
+        tmp_path / "out.mp4",
+        "--gpus",
+        "2",
+        "--device",
+        "cpu",
+        "-q",
+    ]
+    done = subprocess.run([sys.executable, "-m", "halovae", *words], capture_output=True, text=True)
+    assert (done.returncode, len(done.stderr.splitlines())) == (3, 1), done.stderr
+
+
+def test_torchrun_over_two_hosts(exported):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    job = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [
+        "-m",
+        "halovae",
+        "validate",
+        exported(parts=("decoder",)),
+        "--checkpoint",
+        TINY,
+        "--size=32x16",
+        "--device=cpu",
+    ]
+    agents = [
+        subprocess.Popen(
+            [sys.executable, "-m", "torch.distributed.run", *job, f"--node-rank={node}", *command],
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for node in range(2)
+    ]
+    printed = [agent.communicate(timeout=180)[0] for agent in agents]
+    assert [agent.returncode for agent in agents] == [0, 0]
+    assert "ranks 2" in printed[0] and "decoder: pass" in printed[0] and not printed[1]

@@ -1,0 +1,134 @@
+"""Validation must fail for each fault that it exists to catch, and say where."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import TINY, needs_interpreter
+
+import halovae
+from halovae.cli import main
+from halovae.errors import CheckpointError, InputError
+from halovae.runtime.backends.onnxruntime import OnnxRuntime
+from halovae.runtime.backends.triton import products
+from halovae.runtime.execution import binding, memory
+from halovae.runtime.planning import exchanges, instructions
+
+SMALL = {"checkpoint": TINY, "size": (32, 16), "tiles": 2, "device": "cpu"}
+
+
+@pytest.fixture
+def decoder(exported):
+    return exported(parts=("decoder",))
+
+
+def missed(bundle, **options):
+    report = halovae.validate(bundle, **SMALL, **options)
+    assert not report.passed
+    return report.comparisons[0]
+
+
+def spoil_backend(monkeypatch, title, spoil):
+    load = OnnxRuntime.load
+
+    def faulty(self, key, stage, limits):
+        kernel = load(self, key, stage, limits)
+
+        def run(inputs, outputs, scratch, sizes):
+            kernel(inputs, outputs, scratch, sizes)
+            if stage.title == title:
+                spoil(max(outputs, key=torch.numel))
+
+        return run
+
+    monkeypatch.setattr(OnnxRuntime, "load", faulty)
+
+
+def test_a_good_bundle_passes(bundle, capsys):
+    assert main(["validate", str(bundle), "--checkpoint", str(TINY), "--size", "32x16", "--tiles", "2", "--json"]) == 0
+    for name, part in json.loads(capsys.readouterr().out)["parts"].items():
+        metrics = part["metrics"]
+        assert 0 < metrics["relative_error"] < 1e-5 and 0 < metrics["border_error"] < 1e-5
+        assert metrics["worst_frame_psnr"] > 100 and metrics["largest_error"] < 1e-4
+        assert metrics["borders"] == [16 if name == "decoder" else 2]
+
+
+def test_a_wrong_halo_row(decoder, monkeypatch):
+    def off_by_one(target, source):
+        return instructions.Copy(target, source._replace(start=1) if source[1:] == (0, 1) else source)
+
+    monkeypatch.setattr(exchanges, "Copy", off_by_one)
+    miss = missed(decoder)
+    assert miss.metrics.border_error > 1e-2
+    assert (miss.diagnosis.stage, miss.diagnosis.chunk) == ("decoder.conv_in", 0)
+    assert not miss.diagnosis.backend_at_fault
+
+
+def test_a_stale_cache(decoder, monkeypatch):
+    read, firsts = memory.Ring.read, {}
+    monkeypatch.setattr(memory.Ring, "read", lambda ring, key: firsts.setdefault((ring, key), read(ring, key).clone()))
+    miss = missed(decoder)
+    assert max(miss.metrics.by_frame[:5]) < 1e-5 < miss.metrics.by_frame[5]
+    assert (miss.diagnosis.stage, miss.diagnosis.chunk) == ("decoder.conv_in", 2)
+
+
+def test_norm_statistics_of_one_band(decoder, monkeypatch):
+    def unmerged(self, merge):
+        return lambda _: self.tensor(merge.target).copy_(self.tensor(merge.sources[0]))
+
+    monkeypatch.setattr(binding.Binder, "_merge", unmerged)
+    assert missed(decoder).diagnosis.stage == "decoder.mid_block.resnets.0.conv1"
+
+
+def test_a_nan_exits_non_zero(decoder, monkeypatch, capsys, tmp_path):
+    spoil_backend(monkeypatch, "decoder.conv_out", lambda output: output.view(-1)[:1].fill_(torch.nan))
+    assert (
+        main(["validate", str(decoder), "--checkpoint", str(TINY), "--size", "16x16", "--report", str(tmp_path)]) == 1
+    )
+    printed = capsys.readouterr().out
+    assert "NaN" in printed and "first divergence: decoder.conv_out" in printed
+
+
+def test_a_faulty_backend_gets_a_command_that_runs(decoder, monkeypatch, tmp_path):
+    spoil_backend(monkeypatch, "decoder.up_blocks.1.resnets.1.conv2", lambda output: output.mul_(1.01))
+    diagnosis = missed(decoder, report=tmp_path / "a report").diagnosis
+    assert diagnosis.backend_at_fault and diagnosis.stage == "decoder.up_blocks.1.resnets.1.conv2"
+    program, *arguments = shlex.split(diagnosis.reproduce)
+    done = subprocess.run([Path(sys.executable).with_name(program), *arguments], capture_output=True, text=True)
+    assert done.returncode == 0 and "Loading input data" in done.stdout, done.stdout + done.stderr
+
+
+@needs_interpreter
+def test_a_faulty_triton_kernel_is_named_with_its_stage(decoder, monkeypatch):
+    right = products.pointwise_conv
+    monkeypatch.setattr(products, "pointwise_conv", lambda y, *inputs: (right(y, *inputs), y.mul_(1.1)))
+    diagnosis = missed(decoder, backend="triton", frames=1).diagnosis
+    assert diagnosis.backend_at_fault and diagnosis.reproduce is None
+    assert diagnosis.stage == "decoder.mid_block.attentions.0"
+
+
+def test_another_checkpoint(bundle, tmp_path):
+    tensors = load_file(TINY)
+    tensors["decoder.conv_out.bias"][0] += 0.01
+    save_file(tensors, tmp_path / "other.safetensors", {"config": '{"groups": 4}'})
+    with pytest.raises(CheckpointError, match="not the checkpoint"):
+        halovae.validate(bundle, checkpoint=tmp_path / "other.safetensors")
+
+
+def test_a_local_checkpoint_must_be_named(bundle):
+    with pytest.raises(InputError, match="--checkpoint"):
+        halovae.validate(bundle)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "backend"), [("float16", "onnxruntime"), ("float16", "torch"), ("bfloat16", "torch")]
+)
+def test_half_types_meet_their_tolerances(exported, dtype, backend):
+    report = halovae.validate(exported(dtype), backend=backend, **SMALL)
+    assert report.passed, report
+    assert all(c.metrics.relative_error > report.tolerance / 20 for c in report.comparisons)  # it is not slack
