@@ -50,12 +50,12 @@ class DryRun:
         executor, traits, dtype = self._executor, self.manifest.traits, getattr(torch, self.manifest.dtype)
         rows, columns = traits.latent_size(size)
         plan = executor.plan(part, Geometry(rows, columns, batch=batch), None, still=False)
-        scale = traits.scales(part)[0]
+        scale = traits.input_scale(part)
         by_program: list[list[Launch]] = []
         not_finite = torch.empty(1, dtype=torch.int32, device=_META)
         with closing(executor.open(plan)) as clip:
             for program in plan.programs:
-                shape = (batch, traits.channels(part)[0], program.frames[0], rows * scale, columns * scale)
+                shape = (batch, traits.input_channels(part), program.frames[0], rows * scale, columns * scale)
                 source = torch.empty(shape, dtype=dtype, device=_META)
                 result = source.new_empty(executor.result_shape(clip, rows))
                 executor.prepare(clip)

@@ -73,7 +73,7 @@ def new_at_other_sizes(run: DryRun, part: PartName, known: Iterable[Hashable]) -
     found: set[Hashable] = set()
     for index, lines in enumerate(_OTHER_LATENT_SIZES):
         rows, columns = (max(count, least) * traits.stride for count in lines)
-        found |= distinct(run, part, (rows, columns), batch=1 + index if traits.windows else 1).keys()
+        found |= distinct(run, part, (rows, columns), batch=1 + index if traits.tiling else 1).keys()
     return sorted(map(str, found.difference(known)))
 
 
@@ -142,9 +142,9 @@ def main() -> None:
         triton.knobs.cache.dir = str(Path(folder, "empty-cache"))
         for name in args.models:
             run = DryRun(hollow_bundle(name, args.dtype, Path(folder, name), args.parts))
-            windows = run.manifest.traits.windows
+            tiling = run.manifest.traits.tiling
             for part in args.parts:
-                found = distinct(run, part, (windows.tile, windows.tile) if windows else _SIZE)
+                found = distinct(run, part, (tiling.side, tiling.side) if tiling else _SIZE)
                 by_size += new_at_other_sizes(run, part, found)
                 launches |= found
         chosen = heaviest(launches.values()) if args.heaviest else launches.values()

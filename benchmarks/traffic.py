@@ -77,8 +77,8 @@ def measure(run: DryRun, part: PartName, frames: int, size: tuple[int, int]) -> 
 def _measure_tiles(run: DryRun, part: PartName, frames: int, size: tuple[int, int]) -> Figures:
     """A model of tiles and windows. The launches are those of one batch of tiles, and blending is not counted."""
     traits, windows = run.manifest.traits, run.manifest.traits.windows
-    assert windows is not None
-    costs = [cost_of(launches) for launches in run.launches(part, (windows.tile, windows.tile), MAX_BATCH)]
+    assert windows is not None and traits.tiling is not None
+    costs = [cost_of(launches) for launches in run.launches(part, (traits.tiling.side, traits.tiling.side), MAX_BATCH)]
     latents = traits.latent_frames(frames)
     if part == "decoder":
         window, count = costs, 1 + max(math.ceil((latents - windows.span) / windows.latents), 0)

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from halovae._util.version import __version__
 from halovae.errors import HalovaeError, optional_dependencies
 
 if TYPE_CHECKING:
@@ -12,8 +13,7 @@ if TYPE_CHECKING:
     from halovae.runtime.vae import VAE, load
     from halovae.tools.validation.compare import validate
 
-__version__ = "0.1.0"
-__all__ = ["VAE", "HalovaeError", "as_diffusers", "build", "export", "load", "validate"]
+__all__ = ["VAE", "HalovaeError", "__version__", "as_diffusers", "build", "export", "load", "validate"]
 
 # Imported on first use: a serving host lacks the exporter's dependencies, and `--help` should not wait for torch.
 _HOMES = {

@@ -62,7 +62,7 @@ def _without_init(make: Callable[[], nn.Module]) -> Any:
 def seeded_input(model: Autoencoder, part: PartName, frames: int, size: tuple[int, int]) -> Tensor:
     traits = model.traits
     length = frames if part == "encoder" else traits.latent_frames(frames)
-    shape = (1, traits.channels(part)[0], length, *(side // traits.scales(part)[1] for side in size))
+    shape = (1, traits.input_channels(part), length, *(side // traits.output_scale(part) for side in size))
     values = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     return values.mul(0.5).clamp(-1, 1) if part == "encoder" else values
 

@@ -1,61 +1,32 @@
 """A bundle on disk: its manifest, and files that are checked against their hashes before use."""
 
-import hashlib
-import json
 import os
 import shlex
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
 
 import msgspec
 
-from halovae._util.files import sha256, write_atomically
-from halovae.bundle.manifest import FORMAT, Manifest, Part, Stage
+from halovae._util.files import sha256
+from halovae.bundle.manifest import Part, Stage
+from halovae.bundle.parsing import parse_manifest
+from halovae.bundle.records import digest, read_record
 from halovae.bundle.traits import PartName
 from halovae.errors import BundleError
 
 MANIFEST = "manifest.json"
-
-Record = TypeVar("Record", bound=msgspec.Struct)
-
-
-def digest(content: Any) -> str:
-    """A SHA-256 of JSON content, whatever its spacing and key order."""
-    return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
-
-
-def write_record(path: Path, record: msgspec.Struct) -> None:
-    content = json.loads(msgspec.json.encode(record))
-    write_atomically(path, json.dumps({**content, "digest": digest(content)}, indent=1).encode())
-
-
-def read_record(path: Path, kind: type[Record], remedy: str) -> Record:
-    """Read what `write_record` wrote. The digest catches damage that leaves well-formed JSON."""
-    try:
-        content = json.loads(path.read_bytes())
-        if not isinstance(content, dict):
-            raise ValueError("it is not a JSON object")
-        if isinstance(content.get("format"), int) and content["format"] > FORMAT:
-            raise BundleError(
-                f"{path} has format {content['format']}, and this halovae reads up to {FORMAT}; "
-                f"upgrade halovae, or {remedy}"
-            )
-        if content.pop("digest", None) != digest(content):
-            raise ValueError("its content does not match its digest")
-        return msgspec.convert(content, kind)
-    except (OSError, ValueError, msgspec.ValidationError) as error:
-        raise BundleError(f"{path} is damaged ({error}); {remedy}") from error
+STAGES = "stages"  # their weights are in here too: ONNX finds external data only below the graph's own folder
+ENGINES = "engines"
 
 
 class Bundle:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
-        self.quoted = shlex.quote(os.fspath(path))
+        self.quoted = shlex.quote(os.fspath(path))  # for commands that messages suggest
         self.export_again = f"export it again with `halovae export SOURCE -o {self.quoted}`"
         if not (self.path / MANIFEST).is_file():
             problem = f"has no {MANIFEST}" if self.path.exists() else "does not exist"
             raise BundleError(f"{path} {problem}; make a bundle with `halovae export SOURCE -o {self.quoted}`")
-        self.manifest = read_record(self.path / MANIFEST, Manifest, self.export_again)
+        self.manifest = read_record(self.path / MANIFEST, parse_manifest, self.export_again)
         self.id = digest(msgspec.to_builtins(self.manifest))
         self._verified: set[str] = set()
         self._file_sizes: dict[str, int] = {}
@@ -73,13 +44,13 @@ class Bundle:
         return self.manifest.parts[name]
 
     def graph(self, stage: Stage) -> Path:
-        """The stage's ONNX file, once it and its weights are known to be intact."""
+        """Returns the stage's ONNX file, once it and its weights are known to be intact."""
         for name in stage.weights:
             self.verified(name, self.manifest.files.get(name), self.export_again)
         return self.graph_alone(stage)
 
     def graph_alone(self, stage: Stage) -> Path:
-        """The stage's ONNX file, for a reader that leaves its weights alone."""
+        """Returns the stage's ONNX file, for a reader that leaves its weights alone."""
         return self.verified(stage.graph, self.manifest.files.get(stage.graph), self.export_again)
 
     def file_size(self, name: str) -> int:
@@ -92,6 +63,7 @@ class Bundle:
         return self._file_sizes[name]
 
     def verified(self, name: str, expected: str | None, remedy: str) -> Path:
+        """Returns the path of one of the bundle's files, once it is known to have the `expected` SHA-256."""
         path = self._locate(name, remedy)
         if name not in self._verified:
             try:
@@ -104,6 +76,8 @@ class Bundle:
         return path
 
     def _locate(self, name: str, remedy: str) -> Path:
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\\" in name or ":" in name:
+        relative = PurePosixPath(name)
+        could_leave_on_windows = "\\" in name or ":" in name
+        if relative.is_absolute() or ".." in relative.parts or could_leave_on_windows:
             raise BundleError(f"{self.quoted} names a file outside the bundle ({name!r}); {remedy}")
         return self.path / name

@@ -8,17 +8,12 @@ import msgspec
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from halovae.bundle.dtypes import DTYPES
 from halovae.bundle.manifest import TensorSpec
 from halovae.bundle.operators import DOMAIN, OPERATORS, Operator
 from halovae.errors import BundleError
 
-DATA_TYPES = {
-    "float16": ir.DataType.FLOAT16,
-    "bfloat16": ir.DataType.BFLOAT16,
-    "float32": ir.DataType.FLOAT,
-    "float64": ir.DataType.DOUBLE,
-    "int64": ir.DataType.INT64,
-}
+DATA_TYPES = {name: ir.DataType(dtype.onnx) for name, dtype in DTYPES.items()}
 DTYPE_NAMES = {data_type: name for name, data_type in DATA_TYPES.items()}
 
 
@@ -33,7 +28,7 @@ class FusedCall:
 
 
 def read_inlined(path: Path) -> ir.Model:
-    """The stage in standard operators alone. Each node's name still starts with its layer's, for logs and profiles."""
+    """Returns the stage in standard operators alone. A node's name still starts with its layer's, for profiles."""
     model = ir.load(path)
     for node in model.graph:
         if node.domain == DOMAIN:
@@ -47,7 +42,7 @@ def read_inlined(path: Path) -> ir.Model:
 
 
 def fused_call(model: ir.Model, node: ir.Node) -> FusedCall | None:
-    """What `node` calls, or None if it is a standard operator."""
+    """Returns what `node` calls, or None if it is a standard operator."""
     if node.domain != DOMAIN:
         return None
     name = node.op_type.partition("_")[0]  # a number follows, since each body is a function of its own
@@ -62,7 +57,7 @@ def fused_call(model: ir.Model, node: ir.Node) -> FusedCall | None:
 
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:
-    """A node's attributes as plain Python values."""
+    """Returns a node's attributes as plain Python values."""
     return {
         name: attribute.value.numpy().tolist() if attribute.type == ir.AttributeType.TENSOR else attribute.value
         for name, attribute in node.attributes.items()
@@ -70,7 +65,7 @@ def attributes_of(node: ir.Node) -> dict[str, Any]:
 
 
 def spec_of(value: ir.Value) -> TensorSpec:
-    """The type and shape that the file states. Format 1 states them only for inputs, outputs and constants."""
+    """Returns the type and shape that the file states. Format 1 has them only for inputs, outputs and constants."""
     assert value.dtype is not None and value.shape is not None
     shape = tuple(size if isinstance(size, int) else str(size.value) for size in value.shape)
     return TensorSpec(DTYPE_NAMES[value.dtype], shape)

@@ -1,45 +1,28 @@
-"""The schema of a bundle's manifest. docs/bundle-format.md describes it.
-
-A size is a whole number or a polynomial, such as "8*h + 2", in these symbols:
-
-    h, w   latent rows and columns of the band that a stage is called on
-    full   latent lines of the whole frame, along the axis that bands divide
-    n      jobs in a batch
-"""
+"""The schema of a bundle's manifest. docs/bundle-format.md describes it."""
 
 import math
-from collections.abc import Mapping
-from functools import cache
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from halovae.bundle.dtypes import is_half, item_bytes
+from halovae.bundle.sizes import Size, Sizes, evaluate
 from halovae.bundle.traits import Padding, PartName, Traits
 
 FORMAT = 2
 
-Size: TypeAlias = int | str
-Sizes: TypeAlias = Mapping[str, int]
 Axis: TypeAlias = Literal["height", "width"]
 Layout: TypeAlias = Literal["planar", "channels-last"]
 
-ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+
+def input_port(index: int) -> str:
+    """Returns the name that a stage's graph gives to one of its inputs."""
+    return f"in{index}"
 
 
-@cache
-def _terms(polynomial: str) -> tuple[tuple[int, tuple[str, ...]], ...]:
-    terms = []
-    for term in polynomial.split(" + "):
-        factors = term.split("*")
-        symbols = tuple(factor for factor in factors if factor.isalpha())
-        terms.append((math.prod(int(factor) for factor in factors if not factor.isalpha()), symbols))
-    return tuple(terms)
-
-
-def evaluate(size: Size, sizes: Sizes) -> int:
-    if isinstance(size, int):
-        return size
-    return sum(factor * math.prod(sizes[symbol] for symbol in symbols) for factor, symbols in _terms(size))
+def output_port(index: int) -> str:
+    """Returns the name that a stage's graph gives to one of its outputs."""
+    return f"out{index}"
 
 
 class TensorSpec(Struct, frozen=True):
@@ -49,15 +32,20 @@ class TensorSpec(Struct, frozen=True):
     def resolve(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple(evaluate(size, sizes) for size in self.shape)
 
+    def nbytes(self, sizes: Sizes) -> int:
+        return math.prod(self.resolve(sizes)) * item_bytes(self.dtype)
+
     @property
     def channels_last(self) -> bool:
         """Whether GPU backends hold it channels last. TensorRT's HWC8 is torch's layout only for these."""
-        half = ITEM_BYTES[self.dtype] == 2
-        return half and len(self.shape) == 4 and isinstance(self.shape[1], int) and self.shape[1] % 8 == 0
+        if not is_half(self.dtype) or len(self.shape) != 4:
+            return False
+        channels = self.shape[1]
+        return isinstance(channels, int) and channels % 8 == 0
 
 
 class Stage(Struct, frozen=True):
-    """One ONNX graph, whose inputs are named in0, in1, ... and whose outputs are out0, out1, ..."""
+    """One ONNX graph: the work between two points at which bands must talk."""
 
     title: str
     graph: str
@@ -71,15 +59,33 @@ class Stage(Struct, frozen=True):
     scratch: tuple[Size, ...]  # likewise for the bytes alive inside the graph at once, with nothing fused
     sliced: bool = False  # its lines are independent, so a band goes through it in slices
 
+    @property
+    def input_ports(self) -> dict[str, TensorSpec]:
+        return {input_port(index): spec for index, spec in enumerate(self.inputs)}
+
+    @property
+    def output_ports(self) -> dict[str, TensorSpec]:
+        return {output_port(index): spec for index, spec in enumerate(self.outputs)}
+
+    @property
+    def ports(self) -> dict[str, TensorSpec]:
+        """The inputs and then the outputs, by their names in the graph."""
+        return self.input_ports | self.output_ports
+
 
 class Run(Struct, frozen=True, tag="run"):
+    """One call of a stage. It names the program's tensors in the order of the stage's ports."""
+
     stage: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
 
 class Halo(Struct, frozen=True):
-    """`target` gets the line before the band, if `before`, and then the line after it."""
+    """The lines of `source` that lie next to a band. `target` gets the one before it, if `before`, then the one after.
+
+    At the frame's edge there is no such line, and `edge` says what stands in for it.
+    """
 
     source: str
     target: str
@@ -92,7 +98,15 @@ class Exchange(Struct, frozen=True, tag="exchange"):
 
     halos: tuple[Halo, ...] = ()
     moments: dict[str, str] = {}  # (2, frames, groups) mean and variance: the band's, then the frame's
-    gathers: dict[str, str] = {}
+    gathers: dict[str, str] = {}  # the band's lines, then all of the frame's
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (*(halo.source for halo in self.halos), *self.moments, *self.gathers)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return (*(halo.target for halo in self.halos), *self.moments.values(), *self.gathers.values())
 
 
 class Program(Struct, frozen=True):
@@ -104,24 +118,48 @@ class Program(Struct, frozen=True):
     output: str
     tensors: dict[str, TensorSpec]
     steps: tuple[Run | Exchange, ...]
-    caches_in: dict[str, str]  # a cache's name, which all programs share, to its tensor
+    caches_in: dict[str, str]  # the tensor of each cache; all programs call a cache by the same name
     caches_out: dict[str, str]
     mask: str | None  # per halo line: 1 inside the frame, 0 outside
-    probes: dict[str, str]  # a tensor to the layer of the eager model that takes it as input
+    probes: dict[str, str]  # for some tensors, the layer of the eager model that takes them as input
+
+    @property
+    def input_frames(self) -> int:
+        return self.frames[0]
+
+    @property
+    def output_frames(self) -> int:
+        return self.frames[1]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [step for step in self.steps if isinstance(step, Run)]
 
 
 class Part(Struct, frozen=True):
-    """Chunk i of a clip runs program i, or the last one."""
+    """The encoder or the decoder."""
 
-    programs: tuple[Program, ...]
+    programs: Annotated[tuple[Program, ...], Meta(min_length=1)]
     stages: dict[str, Stage]
-    banded: bool
+    banded: bool  # whether its programs have the exchanges that let a frame be divided into bands
     min_side: int  # in latent lines: reflecting a frame's edge takes two
     clamp: tuple[float, float] | None  # applied after the check for NaN, which a clamp may hide
     plain_multiplications: Size  # of the last program's convolutions, with no rewrites
 
+    def program_index(self, chunk: int) -> int:
+        """Chunk i of a clip runs program i, and the last program runs all chunks after that."""
+        return min(chunk, len(self.programs) - 1)
+
     def program(self, chunk: int) -> Program:
-        return self.programs[min(chunk, len(self.programs) - 1)]
+        return self.programs[self.program_index(chunk)]
+
+    def programs_for(self, input_frames: int) -> list[Program]:
+        """Returns the program of each chunk of a clip that has this many frames."""
+        programs: list[Program] = []
+        while input_frames > 0:
+            programs.append(self.program(len(programs)))
+            input_frames -= programs[-1].input_frames
+        return programs
 
 
 class Origin(Struct, frozen=True):
@@ -149,12 +187,12 @@ class Manifest(Struct, frozen=True):
     layout: Layout | None = None  # of the memory that the graphs are written for; format 1 does not state it
 
     def sizes(self, lines: int, across: int, full: int, batch: int = 1) -> dict[str, int]:
-        """The symbols' values for a band of `lines` out of `full`, `across` long."""
+        """Returns the symbols' values for a band of `lines` out of the frame's `full`, each line `across` long."""
         rows, columns = self.oriented(lines, across)
         return {"h": rows, "w": columns, "full": full, "n": batch}
 
     def oriented(self, rows: int, columns: int) -> tuple[int, int]:
-        """(rows, columns) as (along the banded axis, across it), and back."""
+        """Turns (rows, columns) into (along the banded axis, across it), or the other way round."""
         return (rows, columns) if self.axis == "height" else (columns, rows)
 
     @property

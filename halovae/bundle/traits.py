@@ -1,11 +1,14 @@
-"""What the runtime must know about a VAE, stated by its model and carried by its bundle."""
+"""What the runtime must know about a VAE. The model states it, and the bundle carries it."""
 
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+from halovae._util.arithmetic import ceil_div
 
 PartName: TypeAlias = Literal["encoder", "decoder"]
 Padding: TypeAlias = Literal["zeros", "reflect", "replicate"]
+Positive: TypeAlias = Annotated[int, Meta(gt=0)]
 
 PARTS: tuple[PartName, ...] = ("encoder", "decoder")
 
@@ -17,73 +20,121 @@ class LatentSpace(Struct, frozen=True):
     shift: float = 0.0
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
-    pack: int = 1
+    pack: Positive = 1
+
+
+class Tiling(Struct, frozen=True):
+    """How a model divides space, if it is defined on overlapping tiles that are blended, and not on whole frames."""
+
+    side: Positive  # in pixels
+    overlap: int  # the least overlap of two tiles, in pixels
+
+    def tiles(self, length: int, stride: int) -> list[range]:
+        """Returns the fewest full tiles that cover `length` latent lines."""
+        side = self.side // stride
+        if length <= side:
+            return [range(length)]
+        longest_step = side - self.overlap // stride
+        steps = ceil_div(length - side, longest_step)
+        # Steps that long would overshoot the end. All are shortened alike, and the first ones by one line more.
+        overshoot = side + steps * longest_step - length
+        shortening, steps_shortened_more = divmod(overshoot, steps)
+        step = longest_step - shortening
+        starts = [index * step - min(index, steps_shortened_more) for index in range(steps + 1)]
+        return [range(start, start + side) for start in starts]
 
 
 class Windows(Struct, frozen=True):
-    """For a model that is defined on blended tiles and windows of frames, not on the whole clip."""
+    """How a model divides time, if it is defined on windows of frames that share no state, and not on whole clips."""
 
-    tile: int  # pixels
-    overlap: int  # the least overlap of two tiles, in pixels
-    frames: int  # pixel frames that the encoder sees at once
-    latents: int  # latent frames that it makes of them
+    frames: Positive  # pixel frames that the encoder sees at once
+    latents: Positive  # latent frames that it makes of them
     drop: int  # latent frames cut from the end of an encoded clip
 
     @property
     def span(self) -> int:
-        """Latent frames that the decoder sees at once."""
+        """The latent frames that the decoder sees at once: a window's, and those that it shares with the next."""
         return 2 * self.latents - self.drop
-
-    def tiles(self, length: int, stride: int) -> list[range]:
-        """The fewest full tiles that cover `length` latent lines. Spare lines widen the overlaps, the first first."""
-        side, overlap = self.tile // stride, self.overlap // stride
-        if length <= side:
-            return [range(length)]
-        joins = -(-(length - side) // (side - overlap))
-        each, odd = divmod(joins * (side - overlap) - (length - side), joins)
-        starts = [index * (side - overlap - each) - min(index, odd) for index in range(joins + 1)]
-        return [range(start, start + side) for start in starts]
 
 
 class Traits(Struct, frozen=True):
     title: str
-    latent_channels: int
-    stride: int
-    time_stride: int | None  # None for an image model
+    latent_channels: Positive
+    stride: Positive
+    time_stride: Positive | None  # None for an image model
     half: Literal["float16", "bfloat16"]  # the 16-bit type in which the released weights are safe
     space: LatentSpace | None  # None if the checkpoint does not tell
     pixel_channels: tuple[int, int] = (3, 3)  # into the encoder, and out of the decoder
     pixel_mean: tuple[float, ...] = (0.5,)  # VAE pixels = (RGB in [0, 1] - mean) / std
     pixel_std: tuple[float, ...] = (0.5,)
     sample_size: int | None = None  # the tile side of the approximate strategies, where they apply
-    windows: Windows | None = None
+    tiling: Tiling | None = None  # None if the model sees whole frames
+    windows: Windows | None = None  # None if the model sees whole clips
+
+    def __post_init__(self) -> None:
+        # The runtime keeps no caches for a tile from one chunk to the next, and always keeps them for a band.
+        is_video = self.time_stride is not None
+        if (self.windows is not None) != (is_video and self.tiling is not None):
+            raise ValueError("a video model must state both `tiling` and `windows` or neither; an image has no windows")
+
+    def input_channels(self, part: PartName) -> int:
+        return self.pixel_channels[0] if part == "encoder" else self.latent_channels
+
+    def output_channels(self, part: PartName) -> int:
+        """The encoder gives a mean and a log-variance for each latent channel."""
+        return 2 * self.latent_channels if part == "encoder" else self.pixel_channels[1]
 
     def channels(self, part: PartName) -> tuple[int, int]:
-        """Channels into and out of a part."""
-        if part == "encoder":
-            return self.pixel_channels[0], 2 * self.latent_channels
-        return self.latent_channels, self.pixel_channels[1]
+        return self.input_channels(part), self.output_channels(part)
 
-    def scales(self, part: PartName) -> tuple[int, int]:
-        """Rows into and out of a part, per latent row."""
-        return (self.stride, 1) if part == "encoder" else (1, self.stride)
+    def input_scale(self, part: PartName) -> int:
+        """Returns the lines of a part's input for each latent line."""
+        return self.stride if part == "encoder" else 1
+
+    def output_scale(self, part: PartName) -> int:
+        """Returns the lines of a part's output for each latent line."""
+        return 1 if part == "encoder" else self.stride
+
+    def input_shape(self, part: PartName, latent_frames: int, latent_size: tuple[int, int]) -> tuple[int, ...]:
+        """Returns the (1, C, T, H, W) of a part's input for a clip with these latents."""
+        frames = self.pixel_frames(latent_frames) if part == "encoder" else latent_frames
+        rows, columns = (side * self.input_scale(part) for side in latent_size)
+        return (1, self.input_channels(part), frames, rows, columns)
 
     def latent_size(self, size: tuple[int, int]) -> tuple[int, int]:
-        """The fewest latent rows and columns that decode to at least `size` pixels."""
-        return -(-size[0] // self.stride), -(-size[1] // self.stride)
+        """Returns the fewest latent rows and columns that decode to at least `size` pixels."""
+        height, width = size
+        return ceil_div(height, self.stride), ceil_div(width, self.stride)
 
     def latent_frames(self, frames: int) -> int:
-        """The fewest latent frames that decode to at least `frames` frames."""
+        """Returns the fewest latent frames that decode to at least `frames` frames."""
         if frames == 1 or self.time_stride is None:
             return frames
         if self.windows is None:
-            return 1 + -(-(frames - 1) // self.time_stride)
-        tail = self.windows.latents - self.windows.drop
-        tail_frames = 1 + (tail - 1) * self.time_stride
-        return tail + self.windows.latents * -(-(frames - tail_frames) // self.windows.frames)
+            return 1 + ceil_div(frames - 1, self.time_stride)
+        last_window_latents = self.windows.latents - self.windows.drop
+        whole_windows = ceil_div(frames - self._causal_frames(last_window_latents), self.windows.frames)
+        return whole_windows * self.windows.latents + last_window_latents
 
     def pixel_frames(self, latents: int) -> int:
-        """The frames that `latents` latent frames decode to."""
-        windows, rest = (0, latents) if self.windows is None else divmod(latents, self.windows.latents)
-        frames = 1 + (rest - 1) * (self.time_stride or 1) if rest else 0
-        return frames + (windows * self.windows.frames if self.windows else 0)
+        """Returns the frames that `latents` latent frames decode to."""
+        if self.windows is None:
+            return self._causal_frames(latents)
+        whole_windows, rest = divmod(latents, self.windows.latents)
+        return whole_windows * self.windows.frames + self._causal_frames(rest)
+
+    def is_causal(self, part: PartName) -> bool:
+        """Whether a part runs chunk by chunk, with caches. A windowed decoder sees each window all at once."""
+        return self.time_stride is not None and (self.windows is None or part == "encoder")
+
+    def chunk_frames(self, part: PartName, chunk: int) -> int:
+        """Returns the input frames of a clip's chunk. The exporter traces these, and records them in each program."""
+        if part == "decoder":
+            return 1 if self.windows is None else self.windows.span
+        return self._causal_frames(chunk + 1) - self._causal_frames(chunk)
+
+    def _causal_frames(self, latents: int) -> int:
+        """The first latent frame stands for one frame, and each later one for `time_stride` frames."""
+        if latents == 0:
+            return 0
+        return 1 + (latents - 1) * (self.time_stride or 1)

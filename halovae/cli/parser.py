@@ -6,8 +6,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from halovae import __version__
 from halovae._util.units import parse_bytes, parse_size
+from halovae._util.version import __version__
 from halovae.errors import InputError
 
 _OVERVIEW = """examples:

@@ -16,13 +16,15 @@ from filelock import FileLock, Timeout
 from halovae._util.files import sha256, write_atomically, writing
 from halovae._util.progress import progress
 from halovae._util.units import format_bytes, parse_bytes
-from halovae.bundle.engine_records import ENGINES, TENSORRT_MODULES, Build, Engine, Limits
-from halovae.bundle.folder import Bundle, digest, write_record
+from halovae.bundle.engine_records import Build, Engine, Limits
+from halovae.bundle.folder import ENGINES, Bundle
 from halovae.bundle.graphs import read_inlined
 from halovae.bundle.manifest import Manifest, Part, Stage
+from halovae.bundle.records import digest, write_record
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, InputError, optional_dependencies
 from halovae.runtime.backends.base import require
+from halovae.runtime.backends.names import TENSORRT_MODULES
 from halovae.runtime.backends.tensorrt import gpu_name, logger_for, ports, tensor_format
 from halovae.runtime.planning.planner import Plan
 from halovae.runtime.requests.strategies import plan_for

@@ -9,14 +9,16 @@ from typing import Any, get_args
 import msgspec
 import torch
 
-from halovae import __version__
 from halovae._util.files import atomic_folder
 from halovae._util.progress import progress
-from halovae.bundle.folder import MANIFEST, write_record
+from halovae._util.version import __version__
+from halovae.bundle.dtypes import EXPORT_DTYPES, is_half
+from halovae.bundle.folder import ENGINES, MANIFEST, STAGES
 from halovae.bundle.manifest import FORMAT, Axis, Layout, Manifest, Origin
+from halovae.bundle.records import write_record
 from halovae.bundle.traits import PARTS, PartName
 from halovae.errors import InputError, OutputError
-from halovae.exporters.ir.weights import GRAPHS, WeightStore
+from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.lowerings.table import REWRITES
 from halovae.exporters.programs import export_part
 from halovae.models.checkpoints.readers import Source, read_checkpoint
@@ -24,8 +26,6 @@ from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.registry import families, from_checkpoint
 
 log = logging.getLogger("halovae")
-
-DTYPES = ("float32", "float16", "bfloat16")
 
 
 def export(
@@ -48,7 +48,7 @@ def export(
     out = Path(out).expanduser()
     parts = [parts] if isinstance(parts, str) else list(parts)
     name = None if dtype is None else str(dtype).removeprefix("torch.")
-    _check("dtype", [] if name is None else [name], DTYPES)
+    _check("dtype", [] if name is None else [name], EXPORT_DTYPES)
     _check("part", parts or [""], PARTS)
     _check("axis", [axis], get_args(Axis))
     switches = _switches(rewrites)
@@ -74,7 +74,7 @@ def export(
 
 def layout_for(dtype: str) -> Layout:
     """The 16-bit types are for GPUs, whose convolutions want channels last. The wider ones are for CPUs."""
-    return "channels-last" if dtype in ("float16", "bfloat16") else "planar"
+    return "channels-last" if is_half(dtype) else "planar"
 
 
 def write_bundle(
@@ -137,7 +137,7 @@ def _check_destination(out: Path) -> None:
     """Only an empty folder, or one that holds a bundle and nothing else, may be replaced."""
     if out.is_dir():
         found = {path.name for path in out.iterdir()} - {".DS_Store"}
-        foreign = found - {MANIFEST, GRAPHS, "engines"} if {MANIFEST, GRAPHS} <= found else found
+        foreign = found - {MANIFEST, STAGES, ENGINES} if {MANIFEST, STAGES} <= found else found
         if foreign:
             raise OutputError(f"{out} holds files that are not a bundle's ({min(foreign)}); choose another folder")
     elif out.exists():

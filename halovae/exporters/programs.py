@@ -46,16 +46,16 @@ def export_part(
     axis: Axis,
     whole: bool,
 ) -> Part:
-    windowed = model.traits.windows is not None
+    tiled = model.traits.tiling is not None
     options = Options(
         rewrites,
         lowerings(rewrites),
         axis=2 if axis == "height" else 3,
-        banded=not (whole or windowed),
+        banded=not (whole or tiled),
         whole=whole,
-        chunked=model.traits.time_stride is not None and not (windowed and part == "decoder"),
+        chunked=model.traits.is_causal(part),
     )
-    blank = Graph(store, dtype, batch=BATCH if windowed else 1, planar=layout == "planar" and not windowed)
+    blank = Graph(store, dtype, batch=BATCH if tiled else 1, planar=layout == "planar" and not tiled)
     traces = list(_traces(model, part, blank, options))
     names = [*_WARM_UP_PROGRAMS[: len(traces) - 1], "steady"] if len(traces) > 1 else ["single"]
     stages: dict[str, Stage] = {}
@@ -73,13 +73,13 @@ def export_part(
 def _traces(model: Autoencoder, part: PartName, blank: Graph, options: Options) -> Iterator[Trace]:
     """One trace per chunk, up to the first that leaves the kind of state that it found."""
     traits = model.traits
-    frames = 1 if options.chunked or traits.windows is None else traits.windows.span
+    frames = traits.chunk_frames(part, 0)
     trace, state = _trace(model, part, replace(blank, nodes=[]), options, frames, None)
     yield trace
-    if traits.time_stride is None or not options.chunked:
+    if not options.chunked:
         return
-    for _ in _WARM_UP_PROGRAMS:
-        frames = traits.time_stride if part == "encoder" else 1
+    for chunk in range(1, 1 + len(_WARM_UP_PROGRAMS)):
+        frames = traits.chunk_frames(part, chunk)
         trace, state = _trace(model, part, replace(blank, nodes=[]), options, frames, state)
         yield trace
         before, after = ({key: v.shape for key, v in side.items()} for side in (trace.caches_in, trace.caches_out))
@@ -96,7 +96,7 @@ def _trace(
     model: Autoencoder, part: PartName, graph: Graph, options: Options, frames: int, state: State
 ) -> tuple[Trace, State]:
     tracer = Tracer(graph, options)
-    channels, scale = model.traits.channels(part)[0], model.traits.scales(part)[0]
+    channels, scale = model.traits.input_channels(part), model.traits.input_scale(part)
     graph.source = Value(graph.dtype, (dim(frames * graph.batch), channels, scale * ROWS, scale * COLUMNS))
     caches_in: dict[str, Value] = {}
     caches_out: dict[str, Value] = {}

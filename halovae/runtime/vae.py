@@ -132,8 +132,8 @@ class VAE:
                 latents = traits.latent_frames(frames) if frames else len(self._bundle.part(part).programs)
                 check_size(self._manifest, part, height, width)
                 length = traits.pixel_frames(latents) if part == "encoder" else latents
-                size = (side // traits.scales(part)[1] for side in (height, width))
-                self._whole(part, torch.zeros(1, traits.channels(part)[0], length, *size), None)
+                size = (side // traits.output_scale(part) for side in (height, width))
+                self._whole(part, torch.zeros(1, traits.input_channels(part), length, *size), None)
 
     def to_diffusion(self, latents: Tensor) -> Tensor:
         """The VAE's latents as its diffusion model takes them."""
@@ -202,12 +202,12 @@ class VAE:
         traits, link, dim = self._manifest.traits, self._link, self._manifest.band_dim
         if self._gather == "rank0" and link.rank != 0:
             return None
-        inward, outward = traits.scales(part)
+        inward, outward = traits.input_scale(part), traits.output_scale(part)
         size = [side // inward for side in clip.shape[3:]]
         if self._gather == "none":
             size[dim] = len(Geometry(size[dim], 0, link.rank, link.size).own)
         frames = (traits.latent_frames if part == "encoder" else traits.pixel_frames)(clip.shape[2])
-        shape = (len(clip), traits.channels(part)[1], frames, *(side * outward for side in size))
+        shape = (len(clip), traits.output_channels(part), frames, *(side * outward for side in size))
         return torch.empty(shape, dtype=self.dtype, device=device)
 
     def _stream(self, part: PartName, chunks: Iterable[Tensor]) -> Generator[Tensor, None, None]:

@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from halovae._util.units import format_bytes
-from halovae.bundle.manifest import evaluate
+from halovae.bundle.sizes import evaluate
 from halovae.bundle.traits import PartName
 from halovae.runtime.backends.torch.backend import full_precision
 from halovae.runtime.execution.executor import Clip, title_of
@@ -93,8 +93,8 @@ def measure(
 
 def _measure_part(vae: VAE, part: PartName, latents: int, rows: int, columns: int) -> dict[str, Any]:
     traits, executor = vae._manifest.traits, vae._executor
-    frames, scale = traits.pixel_frames(latents), traits.scales(part)[0]
-    shape = (1, traits.channels(part)[0], frames if part == "encoder" else latents, rows * scale, columns * scale)
+    frames, scale = traits.pixel_frames(latents), traits.input_scale(part)
+    shape = (1, traits.input_channels(part), frames if part == "encoder" else latents, rows * scale, columns * scale)
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(vae.device, vae.dtype)
 
     def run() -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from halovae import __version__
+from halovae._util.version import __version__
 
 _PACKAGES = ("onnx", "onnxruntime", "onnxruntime-gpu", "tensorrt", "tensorrt-rtx", "triton")
 

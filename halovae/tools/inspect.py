@@ -4,9 +4,11 @@ import os
 from typing import Any
 
 from halovae._util.units import format_bytes
-from halovae.bundle.engine_records import TENSORRT_MODULES, read_builds
+from halovae.bundle.engine_records import read_builds
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Exchange, Run, evaluate
+from halovae.bundle.manifest import Exchange, Run
+from halovae.bundle.sizes import evaluate
+from halovae.runtime.backends.names import TENSORRT_MODULES
 from halovae.runtime.backends.triton.backend import require_fused_operators
 from halovae.runtime.planning.footprint import UNFUSED, Footprint, SharedWeights
 from halovae.runtime.planning.instructions import Send

@@ -18,8 +18,9 @@ from hypothesis import strategies as st
 from support import TINY, error, noise
 
 import halovae
-from halovae.bundle.folder import Bundle, digest
+from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import fused_call, read_inlined
+from halovae.bundle.records import digest
 from halovae.cli import main
 from halovae.errors import BundleError, OutputError
 from halovae.io.latents import write_latents

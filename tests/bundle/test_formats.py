@@ -25,8 +25,8 @@ def assert_same_output(name, model, tolerance=1e-5):
     traits = model.traits
     frames = (22, 7) if name == "h3" else (5, 2) if traits.time_stride else (1, 1)
     for part, length in zip(("encoder", "decoder"), frames, strict=True):
-        side = traits.scales(part)[0]
-        x = noise(1, traits.channels(part)[0], length, 3 * side, 2 * side)
+        side = traits.input_scale(part)
+        x = noise(1, traits.input_channels(part), length, 3 * side, 2 * side)
         wanted = expected(name, part, x if traits.time_stride else x[:, :, 0])
         assert error(model.float().run(part, x).view_as(wanted), wanted) < tolerance
 

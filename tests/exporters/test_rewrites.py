@@ -12,7 +12,8 @@ from torch import nn
 
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import read_inlined
-from halovae.bundle.manifest import Run, evaluate
+from halovae.bundle.manifest import Run
+from halovae.bundle.sizes import evaluate
 from halovae.exporters.lowerings.table import REWRITES
 from halovae.exporters.rewrites import winograd
 from halovae.models.nn.layers import Chain, Conv, FrameAttention, GroupNorm, NearestUp, PixelNorm, ShuffleUp

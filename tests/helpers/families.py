@@ -108,6 +108,6 @@ def expected(name, part, x):
 
 def sample(name, part, latents, rows, columns, batch=1):
     traits = load_model(reference(name)).traits
-    scale, frames = traits.scales(part)[0], traits.pixel_frames(latents) if part == "encoder" else latents
-    x = noise(batch, traits.channels(part)[0], frames, rows * scale, columns * scale)
+    scale, frames = traits.input_scale(part), traits.pixel_frames(latents) if part == "encoder" else latents
+    x = noise(batch, traits.input_channels(part), frames, rows * scale, columns * scale)
     return x if traits.time_stride else x[:, :, 0]

@@ -21,7 +21,6 @@ def layer_vae(
     part="decoder",
     stride=1,
     time_stride=4,
-    windows=None,
     rewrites=(),
     dtype="float64",
     axis="height",
@@ -36,9 +35,7 @@ def layer_vae(
             super().__init__()
             self.config = config
             latents, pixels = channels if part == "decoder" else (channels[1] // 2, channels[0])
-            self.traits = Traits(
-                "probe", latents, stride, time_stride, "float16", None, (pixels, pixels), windows=windows
-            )
+            self.traits = Traits("probe", latents, stride, time_stride, "float16", None, (pixels, pixels))
             setattr(self, part, make())
 
     model = Probe(Nothing()).double().seed()

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import sympy
 
-from halovae.bundle.manifest import Size, evaluate
+from halovae.bundle.sizes import Size, evaluate
 
 Dim: TypeAlias = Any  # an int, or an expanded sympy polynomial
 Shape: TypeAlias = tuple[Dim, ...]

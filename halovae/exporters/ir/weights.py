@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from halovae.bundle.folder import STAGES
 from halovae.errors import CheckpointError
 
-GRAPHS = "stages"  # ONNX finds external data only below the graph's own folder
 _INLINE_BYTES = 1024
 
 
@@ -41,11 +41,11 @@ class WeightStore:
         assert self.root is not None
         digest = hashlib.sha256(data).hexdigest()
         name = pattern.format(digest[:20])
-        if f"{GRAPHS}/{name}" not in self.files:
-            path = self.root / GRAPHS / name
+        if f"{STAGES}/{name}" not in self.files:
+            path = self.root / STAGES / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(data)
-            self.files[f"{GRAPHS}/{name}"] = digest
+            self.files[f"{STAGES}/{name}"] = digest
         return name
 
 

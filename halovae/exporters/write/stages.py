@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from halovae.bundle.folder import STAGES
 from halovae.bundle.manifest import Stage
 from halovae.exporters.ir.cost import inlined, live_bytes, multiplications
 from halovae.exporters.ir.dims import as_size, maxima, volume
 from halovae.exporters.ir.graph import Node, Value
-from halovae.exporters.ir.weights import GRAPHS, WeightStore
+from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.write.onnx_file import serialised
 
 
@@ -20,8 +21,8 @@ def write_stage(
     standard = inlined(nodes)
     return name.removesuffix(".onnx"), Stage(
         title=heavy[0] if heavy[0] == heavy[-1] else f"{heavy[0]} .. {heavy[-1]}",
-        graph=f"{GRAPHS}/{name}",
-        weights=tuple(f"{GRAPHS}/{weight.location}" for weight in weights if weight.location),
+        graph=f"{STAGES}/{name}",
+        weights=tuple(f"{STAGES}/{weight.location}" for weight in weights if weight.location),
         weight_bytes=sum(weight.nbytes for weight in weights),
         inputs=tuple(value.spec for value in inputs),
         outputs=tuple(value.spec for value in outputs),

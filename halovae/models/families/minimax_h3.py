@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from torch import Tensor, nn
 from torch.nn import functional
 
-from halovae.bundle.traits import LatentSpace, Padding, Traits, Windows
+from halovae.bundle.traits import LatentSpace, Padding, Tiling, Traits, Windows
 from halovae.models.checkpoints.checkpoint import LDM_LEVEL_NAMES, QUANT_CONV_NAMES, Checkpoint
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.blocks import Style, resnets
@@ -160,7 +160,8 @@ class MiniMaxH3(Autoencoder):
             raise ValueError(f"clip_length must be a multiple of {rate} plus 1, and longer than token_drop latents")
         if config.tile_size % side or config.tile_overlap % side or config.tile_overlap >= config.tile_size:
             raise ValueError(f"tile_size and a smaller tile_overlap must be multiples of {side}")
-        self.windows = Windows(config.tile_size, config.tile_overlap, config.clip_length, latents, config.token_drop)
+        self.tiling = Tiling(config.tile_size, config.tile_overlap)
+        self.windows = Windows(config.clip_length, latents, config.token_drop)
         stated = len(config.latents_mean) == len(config.latents_std) == config.latent_channels
         self.traits = Traits(
             "MiniMax H3",
@@ -172,6 +173,7 @@ class MiniMaxH3(Autoencoder):
             pixel_channels=(config.in_channels, config.out_channels),
             pixel_mean=(0.485, 0.456, 0.406),
             pixel_std=(0.229, 0.224, 0.225),
+            tiling=self.tiling,
             windows=self.windows,
         )
         self.encoder, self.decoder = _encoder(config), Decoder(config, rate, side)
@@ -201,7 +203,7 @@ class MiniMaxH3(Autoencoder):
 
     def _tiled(self, network: Callable[[Tensor], tuple[Tensor, State]], x: Tensor, inward: int, outward: int) -> Tensor:
         """Each tile fades in from the unblended ones above it and to its left, and overwrites what they put there."""
-        rows, columns = (self.windows.tiles(side // inward, self.traits.stride) for side in x.shape[3:])
+        rows, columns = (self.tiling.tiles(side // inward, self.traits.stride) for side in x.shape[3:])
         tiles = {
             (i, j): network(x[..., r.start * inward : r.stop * inward, c.start * inward : c.stop * inward])[0]
             for i, r in enumerate(rows)

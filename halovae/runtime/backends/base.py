@@ -11,14 +11,15 @@ from torch import Tensor
 
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Sizes, Stage, TensorSpec
+from halovae.bundle.manifest import Stage, TensorSpec
+from halovae.bundle.sizes import Sizes
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError
 from halovae.runtime.planning.footprint import UNFUSED, Footprint
 from halovae.runtime.planning.geometry import Geometry
 
 # Enqueues a stage on the backend's stream: (inputs, outputs, scratch, the values of the manifest's symbols).
-Kernel: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor, Sizes], None]
+StageFunction: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor, Sizes], None]
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -38,10 +39,10 @@ class Backend(ABC):
         self.name, self.bundle, self.device = name, bundle, device
         # Never the default stream, on which TensorRT may synchronise the whole device.
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._kernels: dict[tuple[str, Limits | None], tuple[Kernel, Stage]] = {}
+        self._loaded: dict[tuple[str, Limits | None], tuple[StageFunction, Stage]] = {}
 
     @abstractmethod
-    def load(self, key: str, stage: Stage, limits: Limits | None) -> Kernel: ...
+    def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction: ...
 
     def channels_last(self, spec: TensorSpec) -> bool:
         """Whether the stages want this tensor with its channels last in memory."""
@@ -62,21 +63,21 @@ class Backend(ABC):
         """The bytes of scratch that these stages want from the pool, or None if the backend finds its own."""
         return None
 
-    def kernel(self, key: str, stage: Stage, limits: Limits | None) -> Kernel:
-        if (key, limits) not in self._kernels:
-            self._kernels[key, limits] = self.load(key, stage, limits), stage
-        return self._kernels[key, limits][0]
+    def stage_function(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
+        if (key, limits) not in self._loaded:
+            self._loaded[key, limits] = self.load(key, stage, limits), stage
+        return self._loaded[key, limits][0]
 
-    def kernels(self, stages: Mapping[str, Stage], limits: Limits | None) -> dict[str, Kernel]:
-        return {key: self.kernel(key, stage, limits) for key, stage in stages.items()}
+    def stage_functions(self, stages: Mapping[str, Stage], limits: Limits | None) -> dict[str, StageFunction]:
+        return {key: self.stage_function(key, stage, limits) for key, stage in stages.items()}
 
     def weight_bytes(self, besides: tuple[Mapping[str, Stage], Limits | None] = ({}, None)) -> int:
         """What the loaded stages hold beyond what the stages `besides` need."""
         wanted, limits = besides
-        others = [stage for (key, own), (_, stage) in self._kernels.items() if key not in wanted or own != limits]
+        others = [stage for (key, own), (_, stage) in self._loaded.items() if key not in wanted or own != limits]
         return self.footprint.weight_bytes([*others, *wanted.values()]) - self.footprint.weight_bytes(wanted.values())
 
     def release(self) -> None:
         if self.stream is not None:
             self.stream.synchronize()
-        self._kernels.clear()
+        self._loaded.clear()

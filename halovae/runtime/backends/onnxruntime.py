@@ -10,9 +10,10 @@ from torch import Tensor
 
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Sizes, Stage
+from halovae.bundle.manifest import Stage
+from halovae.bundle.sizes import Sizes
 from halovae.errors import BackendError, MemoryLimitError
-from halovae.runtime.backends.base import Backend, Kernel, require
+from halovae.runtime.backends.base import Backend, StageFunction, require
 
 _ELEMENT_TYPES = {torch.float32: 1, torch.float16: 10, torch.bfloat16: 16}  # ONNX's TensorProto.DataType
 _CUDA = "CUDAExecutionProvider"
@@ -69,8 +70,8 @@ class OnnxRuntime(Backend):
             raise BackendError(f"onnxruntime could not start its {provider}; check its CUDA and cuDNN versions")
         return session
 
-    def load(self, key: str, stage: Stage, limits: Limits | None) -> Kernel:
-        if not self._kernels:
+    def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
+        if not self._loaded:
             self._renew_arena()
         session = self._session(stage)
         _trim_heap()
@@ -91,7 +92,7 @@ class OnnxRuntime(Backend):
         return run
 
     def release(self) -> None:
-        if self._kernels:
+        if self._loaded:
             super().release()
             self._renew_arena()
             _trim_heap()

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halovae.bundle.engine_records import TENSORRT_MODULES, Build, Limits, build_command, read_builds
+from halovae.bundle.engine_records import Build, Limits, build_command, read_builds
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Sizes, Stage, TensorSpec
+from halovae.bundle.manifest import Stage, TensorSpec
+from halovae.bundle.sizes import Sizes
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, BundleError, InputError
-from halovae.runtime.backends.base import Backend, Kernel, require
+from halovae.runtime.backends.base import Backend, StageFunction, require
+from halovae.runtime.backends.names import TENSORRT_MODULES
 from halovae.runtime.planning.geometry import Geometry
 from halovae.runtime.planning.instructions import ALIGNMENT
 
@@ -110,10 +112,10 @@ class TensorRT(Backend):
         return min(covering, key=distance).limits[part]
 
     def scratch(self, stages: Mapping[str, Stage], limits: Limits | None) -> int:
-        engines: list[Any] = [self.kernel(key, stage, limits) for key, stage in stages.items()]
+        engines: list[Any] = [self.stage_function(key, stage, limits) for key, stage in stages.items()]
         return max(engine.scratch_bytes for engine in engines)
 
-    def load(self, key: str, stage: Stage, limits: Limits | None) -> Kernel:
+    def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
         build, record = next(
             (build, engines[key])
             for build in self._builds

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from halovae.runtime.backends.base import Backend, Kernel
+from halovae.runtime.backends.base import Backend, StageFunction
 from halovae.runtime.execution.memory import Ring, Slots, view
 from halovae.runtime.planning import instructions as ins
 from halovae.runtime.planning.planner import Plan
@@ -32,7 +32,7 @@ Action: TypeAlias = Callable[[Chunk], Any]
 class Binder:
     arenas: Mapping[ins.Home, Tensor]
     scratch: Tensor
-    kernels: Mapping[str, Kernel]
+    kernels: Mapping[str, StageFunction]
     backend: Backend
     plan: Plan
     link: Link

@@ -113,7 +113,7 @@ class Executor:
         key = (plan, clip.program)
         if key not in self._bound:
             # Those of later programs too: loading takes memory of its own, and should not stall a stream midway.
-            kernels = self.backend.kernels(plan.stages if plan.job.geometry.own else {}, plan.job.limits)
+            kernels = self.backend.stage_functions(plan.stages if plan.job.geometry.own else {}, plan.job.limits)
             needs: dict[Home, int] = {"device": plan.pooled - plan.caches, "host": plan.parked}
             for home, nbytes in needs.items():
                 if len(self._arenas[home]) < nbytes:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Sizes, Stage, evaluate
+from halovae.bundle.manifest import Stage
+from halovae.bundle.sizes import Sizes, evaluate
 
 
 class Footprint:

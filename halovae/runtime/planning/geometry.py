@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from halovae.bundle.manifest import Manifest, Sizes
+from halovae.bundle.manifest import Manifest
+from halovae.bundle.sizes import Sizes
 
 
 def divide(lines: range, parts: int) -> list[range]:

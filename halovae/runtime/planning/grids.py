@@ -60,10 +60,10 @@ def fade(previous: Tensor, current: Tensor, dim: int, length: int) -> Tensor:
 
 def model_grid(traits: Traits, size: tuple[int, int]) -> Grid:
     """The tiles that are part of a model's definition."""
-    assert traits.windows is not None
+    assert traits.tiling is not None
     axes = []
     for length in size:
-        tiles = traits.windows.tiles(length, traits.stride)
+        tiles = traits.tiling.tiles(length, traits.stride)
         ends = [tile.start for tile in tiles[1:]] + [length]
         fades = [0] + [before.stop - end for before, end in zip(tiles[:-1], ends, strict=False)]
         axes.append([Span(tile, range(tile.start, end), n) for tile, end, n in zip(tiles, ends, fades, strict=True)])

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from halovae.bundle.manifest import ITEM_BYTES, Run, TensorSpec
+from halovae.bundle.dtypes import item_bytes
+from halovae.bundle.manifest import Run, TensorSpec
 
 ALIGNMENT = 256  # bytes; TensorRT requires it of every address
 
@@ -29,7 +30,7 @@ class Buffer:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * ITEM_BYTES[self.spec.dtype]
+        return math.prod(self.shape) * item_bytes(self.spec.dtype)
 
 
 class Lines(NamedTuple):

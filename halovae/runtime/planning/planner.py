@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from halovae._util.units import format_bytes
+from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.engine_records import Limits
-from halovae.bundle.manifest import ITEM_BYTES, Manifest, Run, Stage
+from halovae.bundle.manifest import Manifest, Run, Stage
 from halovae.bundle.traits import PartName
 from halovae.errors import InputError, MemoryLimitError
 from halovae.runtime.planning.arena import Lifetimes
@@ -105,7 +106,7 @@ class Plan:
         geometry, program = self.job.geometry, self.programs[-1]
         sizes = geometry.sizes(self.manifest, geometry.full)
         counts = [math.prod(program.tensors[name].resolve(sizes)) for name in (program.input, program.output)]
-        return (counts[0] + 3 * counts[1]) * ITEM_BYTES[self.manifest.dtype] * self.job.streams
+        return (counts[0] + 3 * counts[1]) * item_bytes(self.manifest.dtype) * self.job.streams
 
     @property
     def caches(self) -> int:

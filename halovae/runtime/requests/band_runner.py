@@ -33,7 +33,7 @@ class BandWorker:
     def reserve(self, chunk: Tensor) -> Parcel:
         executor, manifest, link = self.executor, self.executor.manifest, self.executor.link
         if not self.clips:
-            scale = manifest.traits.scales(self.part)[0]
+            scale = manifest.traits.input_scale(self.part)
             full, across = manifest.oriented(chunk.shape[-2] // scale, chunk.shape[-1] // scale)
             geometry = Geometry(full, across, link.rank, link.size)
             plan = executor.plan(self.part, geometry, executor.tiles, self.still, len(chunk))

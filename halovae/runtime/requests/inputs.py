@@ -25,11 +25,11 @@ def as_clip(manifest: Manifest, part: PartName, x: object, may_be_empty: bool = 
     batch, channels, frames, *size = clip.shape
     if 0 in (batch, *size) or (frames == 0 and not may_be_empty):
         raise InputError(f"{what} have an empty axis: {tuple(x.shape)}")
-    if channels != (expected := manifest.traits.channels(part)[0]):
+    if channels != (expected := manifest.traits.input_channels(part)):
         owners = [name for name, count in manifest.released.items() if count == channels and part == "decoder"]
         hint = f"; latents of {channels} channels belong to {' or '.join(owners)}" if owners else ""
         raise InputError(f"this {manifest.traits.title} takes {what} of {expected} channels, found {channels}{hint}")
-    check_size(manifest, part, *(side * manifest.traits.scales(part)[1] for side in size))
+    check_size(manifest, part, *(side * manifest.traits.output_scale(part) for side in size))
     if frames:
         low, high = torch.stack(clip.aminmax()).tolist()
         if not abs(low) + abs(high) < float("inf"):

@@ -43,7 +43,7 @@ class JobWorker:
     ) -> None:
         self.executor, self.part, self.gather, self.make_grid, self.tiles = executor, part, gather, grid, tiles
         self.manifest = executor.manifest
-        self.inward, self.outward = self.manifest.traits.scales(part)
+        self.inward, self.outward = self.manifest.traits.input_scale(part), self.manifest.traits.output_scale(part)
         # Of the chunk at hand:
         self.jobs: list[tuple[int, tuple[Span, Span]]] = []  # batch item and tile
         self.shapes: list[tuple[int, ...]] = []  # of each job's result
@@ -61,7 +61,7 @@ class JobWorker:
         self.steps = [part.program(0).frames]
         while sum(frames for frames, _ in self.steps) < chunk.shape[2]:
             self.steps.append(part.program(len(self.steps)).frames)
-        frames, channels = sum(frames for _, frames in self.steps), self.manifest.traits.channels(self.part)[1]
+        frames, channels = sum(frames for _, frames in self.steps), self.manifest.traits.output_channels(self.part)
         shapes = self.shapes = [(channels, frames, *(n * self.outward for n in side)) for side in sides]
         runs = groupby(hands[link.rank], sides.__getitem__)
         self.batches = [batch for side, run in runs for batch in self._batches(side, list(run))]

@@ -151,7 +151,7 @@ def _pixels(
     if frames < 1:
         raise InputError(f"`frames` must be at least 1, found {frames}")
     if path is None:
-        size = size or ((traits.windows.tile + 32, 96) if traits.windows else (128, 96))
+        size = size or ((traits.tiling.side + 32, 96) if traits.tiling else (128, 96))
         shape = (1, traits.pixel_channels[0], frames, *(lines * traits.stride for lines in traits.latent_size(size)))
         pixels = torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
     else:
@@ -190,7 +190,7 @@ def _run_parts(vae: VAE, model: Autoencoder, pixels: Tensor, natural: bool) -> l
         banded = manifest.parts[part].banded and vae._strategy == "exact"
         shares = geometry.shares if banded else [range(geometry.full)]
         bands = [band for share in shares for band in divide(share, plan.arrangement.tiles if plan and banded else 1)]
-        borders = [band.start * traits.scales(part)[1] for band in bands[1:]]
+        borders = [band.start * traits.output_scale(part) for band in bands[1:]]
         comparisons.append(Comparison(part, source, result, len(bands), borders))
     return comparisons
 

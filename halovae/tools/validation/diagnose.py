@@ -48,8 +48,8 @@ def diagnose(
 ) -> Diagnosis | None:
     """Run `x` again on `vae`, which has no group, checking every call."""
     traits, executor = model.traits, vae._executor
-    if traits.windows is not None:  # one tile of one window
-        side = traits.windows.tile // traits.scales(part)[1]
+    if traits.windows is not None and traits.tiling is not None:  # one tile of one window
+        side = traits.tiling.side // traits.output_scale(part)
         x = x[:, :, : traits.windows.frames if part == "encoder" else traits.windows.span, :side, :side]
     expected = _layer_inputs(model, part, x, {n for p in vae._manifest.parts[part].programs for n in p.probes.values()})
     second_opinion = Torch("torch", vae._bundle, torch.device("cpu"))
@@ -63,7 +63,7 @@ def diagnose(
         stage, program = clip.plan.stages[call.step.stage], clip.plan.programs[clip.program]
         again = [torch.empty_like(output) for output in outputs]
         sizes = clip.plan.job.geometry.sizes(vae._manifest, len(call.lines))
-        second_opinion.kernel(call.step.stage, stage, None)(inputs, again, torch.empty(0), sizes)
+        second_opinion.stage_function(call.step.stage, stage, None)(inputs, again, torch.empty(0), sizes)
         if all(output.isfinite().all() for output in again):
             own_error = max(map(relative_error, outputs, again))
         else:

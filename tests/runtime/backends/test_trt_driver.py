@@ -77,7 +77,7 @@ def test_bands_keep_to_the_profile_and_share_one_scratch(gpu, model, bundle, tmp
     with load(path, tiles=1) as vae:
         assert error(vae.decode(x), model.decode(x)) < 1e-4
         assert vae._executor.last_plan.arrangement.tiles == 3
-        needs = [engine.scratch_bytes for engine, _ in vae._executor.backend._kernels.values()]
+        needs = [engine.scratch_bytes for engine, _ in vae._executor.backend._loaded.values()]
     ((_, size),) = gpu.scratches
     assert min(needs) == 0 < max(needs) <= size < max(needs) + trt_double.ALIGNMENT
 

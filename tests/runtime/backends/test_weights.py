@@ -15,7 +15,7 @@ def test_programs_share_their_weights(exported, monkeypatch, backend):
         monkeypatch.setattr(DeviceWeights, "_placed", lambda self, c: placed.append(c) or place(self, c))
         executor = vae._executor
         plan = executor.plan("decoder", Geometry(2, 2), None, still=False)
-        executor.backend.kernels(plan.stages, None)
+        executor.backend.stage_functions(plan.stages, None)
         files = [constant for constant in placed if hasattr(constant, "location")]
         assert len({constant.location for constant in files}) == len(files)
         assert sum(constant.nbytes for constant in files) == plan.weights == executor.backend.weight_bytes()

@@ -6,7 +6,7 @@ from support import error, noise, run_part, shared_vae
 
 from halovae._util.units import parse_bytes
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import evaluate
+from halovae.bundle.sizes import evaluate
 from halovae.errors import InputError, MemoryLimitError
 from halovae.runtime.planning.instructions import Call, Transfer, Wait
 from halovae.runtime.requests.strategies import plan_for

@@ -194,9 +194,9 @@ def test_warmup_release_close_and_counters(model, exported):
     with halovae.load(exported(parts=("decoder",)), backend="torch", device="cpu") as vae:
         executor = vae._executor
         vae.warmup((24, 16))
-        loaded, bound, before = dict(executor.backend._kernels), dict(executor._bound), vae.counters
+        loaded, bound, before = dict(executor.backend._loaded), dict(executor._bound), vae.counters
         vae.decode(Z)
-        assert executor.backend._kernels == loaded and executor._bound == bound
+        assert executor.backend._loaded == loaded and executor._bound == bound
         assert vae.counters.frames_decoded == before.frames_decoded + 13 and vae.counters.seconds > before.seconds
 
         stream = vae.decode_stream(Z.split(1, dim=2))

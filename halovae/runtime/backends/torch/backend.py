@@ -13,9 +13,10 @@ from torch.utils import dlpack
 
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Sizes, Stage, TensorSpec
+from halovae.bundle.manifest import Stage, TensorSpec
+from halovae.bundle.sizes import Sizes
 from halovae.errors import BackendError
-from halovae.runtime.backends.base import Backend, Kernel, require
+from halovae.runtime.backends.base import Backend, StageFunction, require
 from halovae.runtime.planning.footprint import SharedWeights
 
 log = logging.getLogger("halovae")
@@ -59,7 +60,7 @@ class Torch(Backend):
     def channels_last(self, spec: TensorSpec) -> bool:
         return spec.channels_last
 
-    def load(self, key: str, stage: Stage, limits: Limits | None) -> Kernel:
+    def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
         from halovae.bundle.graphs import read_inlined
         from halovae.runtime.backends.torch.fusion import fuse
         from halovae.runtime.backends.torch.operators import translate
@@ -82,7 +83,7 @@ class Torch(Backend):
         kernel = full_precision()(run) if self.bundle.manifest.dtype == "float32" and self.stream else run
         return self._captured(kernel) if self.fixed_addresses else kernel
 
-    def _captured(self, kernel: Kernel) -> Kernel:
+    def _captured(self, kernel: StageFunction) -> StageFunction:
         """A graph per set of addresses and shapes. The first call runs plainly, which also warms the kernels up."""
         graphs: dict[tuple[Any, ...], torch.cuda.CUDAGraph] = {}
 

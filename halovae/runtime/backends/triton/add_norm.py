@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import AddNorm
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.common import Launch, grown, start
@@ -51,7 +52,7 @@ def add_norm(operator: AddNorm, launch: Launch) -> None:
     block_tokens = grown(blocks.rows_per_block(block_width, tensors=2))
     start(
         add_norm_kernel,
-        (blocks.ceil_div(tokens, block_tokens),),
+        (ceil_div(tokens, block_tokens),),
         inputs["x"].device,
         *map(inputs.get, ("x", "branch", "scale", "gamma", "beta")),
         launch.outputs.get("total"),

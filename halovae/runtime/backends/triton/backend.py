@@ -9,7 +9,7 @@ from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Stage, TensorSpec
 from halovae.errors import BackendError
-from halovae.runtime.backends.base import Backend, Kernel, require
+from halovae.runtime.backends.base import Backend, StageFunction, require
 from halovae.runtime.backends.torch.backend import full_precision
 
 _OLDEST_TRITON = (3, 6)
@@ -60,19 +60,19 @@ class Triton(Backend):
     def channels_last(self, spec: TensorSpec) -> bool:
         return len(spec.shape) == 4
 
-    def kernels(self, stages: Mapping[str, Stage], limits: Limits | None) -> dict[str, Kernel]:
+    def stage_functions(self, stages: Mapping[str, Stage], limits: Limits | None) -> dict[str, StageFunction]:
         from halovae.runtime.backends.triton.compiling import compile_side_by_side
 
         if self.device.type == "cuda":
-            new = (stage for key, stage in stages.items() if (key, limits) not in self._kernels)
+            new = (stage for key, stage in stages.items() if (key, limits) not in self._loaded)
             compile_side_by_side(map(self.footprint.graphs.of, new))
-        return super().kernels(stages, limits)
+        return super().stage_functions(stages, limits)
 
-    def load(self, key: str, stage: Stage, limits: Limits | None) -> Kernel:
-        from halovae.runtime.backends.triton.stage import StageFunction
+    def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
+        from halovae.runtime.backends.triton.stage import FusedStage
 
         self.bundle.graph(stage)  # checks the weights' files
-        function = StageFunction(self.footprint.graphs.of(stage), self._weights, self.device)
+        function = FusedStage(self.footprint.graphs.of(stage), self._weights, self.device)
         return full_precision()(function) if self.bundle.manifest.dtype == "float32" and self.stream else function
 
     def store(self, result: Tensor, band: Tensor, clamp: tuple[float, float] | None, not_finite: Tensor) -> None:

@@ -13,10 +13,6 @@ def power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def rows_per_block(width: int, tensors: int) -> int:
     """Pixels or tokens of `width` lanes. A thread holds its share of all `tensors` in registers at once."""
     loads = 2 if tensors <= 3 and width > 16 else 1  # in narrow rows, each element may need an address of its own

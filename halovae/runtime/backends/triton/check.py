@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from halovae.bundle.graphs import FusedCall, spec_of
-from halovae.bundle.manifest import Run, Sizes
+from halovae.bundle.manifest import Run
+from halovae.bundle.sizes import Sizes
 from halovae.errors import brief
 from halovae.runtime.backends.torch.operators import translate
 from halovae.runtime.backends.torch.weights import read_tensor

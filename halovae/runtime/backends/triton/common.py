@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halovae.bundle.manifest import Sizes
+from halovae.bundle.sizes import Sizes
 from halovae.runtime.backends.triton.blocks import WARPS
 
 # The interpreter's time goes by the number of programs, and it has no registers to run out of.

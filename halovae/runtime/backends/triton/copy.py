@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halovae.bundle.manifest import evaluate
+from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import Rearrange
+from halovae.bundle.sizes import evaluate
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.common import Launch, clamp, empty, grown, start
 
@@ -140,7 +141,7 @@ def _launch(
     may_align = not_finite is None  # the result is planar, and its channels are adjacent only by chance
     start(
         copy_kernel,
-        (blocks.ceil_div(rows, block_rows), blocks.ceil_div(columns, block_columns)),
+        (ceil_div(rows, block_rows), ceil_div(columns, block_columns)),
         target.device,
         source,
         target,

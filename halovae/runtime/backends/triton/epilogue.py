@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import Epilogue
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.common import Launch, grown, start, weighted_sum
@@ -96,7 +97,7 @@ def epilogue(operator: Epilogue, launch: Launch) -> None:
     count, _, rows, columns = y.shape
     least_pixels, constants = _constants(operator, tuple(product.shape[1] for product in products))
     block_pixels = grown(least_pixels)
-    block_count = blocks.ceil_div(rows * columns, block_pixels)
+    block_count = ceil_div(rows * columns, block_pixels)
     partials = None
     if operator.groups:
         partials = y.new_empty((count, operator.groups, block_count, 2), dtype=torch.float32)

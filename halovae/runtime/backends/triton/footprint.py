@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from halovae._util.arithmetic import ceil_div
+from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import spec_of
-from halovae.bundle.manifest import ITEM_BYTES, Sizes, Stage, TensorSpec
+from halovae.bundle.manifest import Stage, TensorSpec
 from halovae.bundle.operators import Epilogue, FrameAttention
+from halovae.bundle.sizes import Sizes
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.graph import StageGraph, StageGraphs, Step
 from halovae.runtime.planning.footprint import SharedWeights
@@ -60,7 +63,7 @@ def _snapshots(graph: StageGraph) -> list[_Snapshot]:
 
 
 def _bytes(spec: TensorSpec, sizes: Sizes) -> int:
-    return math.prod(spec.resolve(sizes)) * ITEM_BYTES[spec.dtype]
+    return math.prod(spec.resolve(sizes)) * item_bytes(spec.dtype)
 
 
 def _bytes_inside(step: Step, sizes: Sizes) -> int:
@@ -70,9 +73,9 @@ def _bytes_inside(step: Step, sizes: Sizes) -> int:
     operator = step.call.operator
     if isinstance(operator, Epilogue) and operator.groups:
         frames, _, rows, columns = step.specs[0].resolve(sizes)
-        block_count = blocks.ceil_div(rows * columns, blocks.epilogue_block(operator)[0])
-        return frames * operator.groups * block_count * 2 * ITEM_BYTES["float32"]
+        block_count = ceil_div(rows * columns, blocks.epilogue_block(operator)[0])
+        return frames * operator.groups * block_count * 2 * item_bytes("float32")
     if isinstance(operator, FrameAttention):
         queries, keys = (math.prod(spec_of(step.call.inputs[name]).resolve(sizes)[2:]) for name in ("queries", "keys"))
-        return 2 * min(queries, blocks.queries_at_once(keys)) * keys * ITEM_BYTES[step.specs[0].dtype]
+        return 2 * min(queries, blocks.queries_at_once(keys)) * keys * item_bytes(step.specs[0].dtype)
     return 0

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import Gate
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.common import Launch, grown, silu, start
@@ -37,7 +38,7 @@ def gate(operator: Gate, launch: Launch) -> None:
     block_tokens = grown(blocks.rows_per_block(block_width, tensors=2))
     start(
         gate_kernel,
-        (blocks.ceil_div(len(x), block_tokens), blocks.ceil_div(width, block_width)),
+        (ceil_div(len(x), block_tokens), ceil_div(width, block_width)),
         x.device,
         x,
         gates,

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halovae.runtime.backends.triton import blocks
+from halovae._util.arithmetic import ceil_div
 from halovae.runtime.backends.triton.common import grown, start
 
 _BLOCKS_AT_ONCE = 2048
@@ -50,7 +50,7 @@ def merge_moments(moments: Tensor, partials: Tensor, pixels: int, block_pixels: 
     pairs_per_program = grown(1)
     start(
         moments_kernel,
-        (blocks.ceil_div(frames * groups, pairs_per_program),),
+        (ceil_div(frames * groups, pairs_per_program),),
         moments.device,
         partials,
         moments,

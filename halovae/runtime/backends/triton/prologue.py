@@ -6,6 +6,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import Prologue
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.common import Launch, clamp, grown, silu, start, weighted_sum
@@ -130,7 +131,7 @@ def prologue(operator: Prologue, launch: Launch) -> None:
     padded_pixels = targets[0].shape[2] * targets[0].shape[3]
     start(
         prologue_kernel,
-        (blocks.ceil_div(padded_pixels, block_pixels), count // operator.frames),
+        (ceil_div(padded_pixels, block_pixels), count // operator.frames),
         targets[0].device,
         x,
         inputs.get("moments"),

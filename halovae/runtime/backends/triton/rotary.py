@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import Rotary
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.common import Launch, grown, start
@@ -63,7 +64,7 @@ def rotary(operator: Rotary, launch: Launch) -> None:
     block_rows = grown(blocks.rows_per_block(block_width, tensors=4))
     start(
         rotary_kernel,
-        (blocks.ceil_div(batch * tokens * heads, block_rows),),
+        (ceil_div(batch * tokens * heads, block_rows),),
         x.device,
         x,
         cos,

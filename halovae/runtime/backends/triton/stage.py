@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from halovae.bundle import operators
 from halovae.bundle.graphs import FusedCall
-from halovae.bundle.manifest import Sizes
+from halovae.bundle.sizes import Sizes
 from halovae.runtime.backends.torch.operators import is_python_value, operator_for
 from halovae.runtime.backends.torch.weights import DeviceWeights, read_tensor
 from halovae.runtime.backends.triton import products
@@ -41,7 +41,7 @@ LAUNCHERS: dict[type[operators.Operator], Launcher] = {
 }
 
 
-class StageFunction:
+class FusedStage:
     """Inner tensors come from torch's allocator, and each goes back after its last use."""
 
     def __init__(self, graph: StageGraph, weights: DeviceWeights, device: torch.device) -> None:

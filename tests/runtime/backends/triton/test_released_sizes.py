@@ -89,7 +89,7 @@ def test_the_stated_scratch_is_what_each_stage_takes(hollow, name, part):
             [common.empty(spec.resolve(sizes), getattr(torch, spec.dtype), backend.device, True) for spec in side]
             for side in (stage.inputs, stage.outputs)
         )
-        function, allocations = backend.kernel(key, stage, None), Allocations()
+        function, allocations = backend.stage_function(key, stage, None), Allocations()
         with noting(lambda launch: None), allocations:
             function(inputs, outputs, None, sizes)
         assert allocations.peak == backend.footprint.scratch_bytes(stage, sizes), stage.title

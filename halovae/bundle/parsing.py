@@ -1,0 +1,93 @@
+"""Turns a manifest's JSON into a Manifest: it brings an older one up to date, and checks that its entries agree."""
+
+from typing import Any
+
+import msgspec
+
+from halovae.bundle.dtypes import DTYPES
+from halovae.bundle.manifest import Manifest, Part, Program, Run, Stage
+from halovae.bundle.sizes import Size, is_well_formed
+from halovae.bundle.traits import PartName, Traits
+
+
+def parse_manifest(content: dict[str, Any]) -> Manifest:
+    """Raises ValueError if the manifest is not usable. Buffers are sized from it, so a wrong shape must not pass."""
+    _split_windows(content)
+    manifest = msgspec.convert(content, Manifest)
+    _check_dtype(manifest.dtype)
+    for name, part in manifest.parts.items():
+        _check_sizes(part.plain_multiplications)
+        for stage in part.stages.values():
+            _check_stage(stage)
+        for program in part.programs:
+            _check_steps(part, program)
+            _check_input_and_output(manifest.traits, name, program)
+    return manifest
+
+
+def _split_windows(content: dict[str, Any]) -> None:
+    """Format 1 keeps a model's tiles inside `traits.windows`."""
+    match content:
+        case {"traits": {"windows": {"tile": side, "overlap": overlap}}}:
+            content["traits"]["tiling"] = {"side": side, "overlap": overlap}
+
+
+def _check_dtype(dtype: str) -> None:
+    if dtype not in DTYPES:
+        raise ValueError(f"{dtype!r} is not a dtype")
+
+
+def _check_sizes(*sizes: Size) -> None:
+    for size in sizes:
+        if not is_well_formed(size):
+            raise ValueError(f"{size!r} is not a size")
+
+
+def _check_stage(stage: Stage) -> None:
+    _check_sizes(stage.conv_multiplications, stage.matmul_multiplications, *stage.largest, *stage.scratch)
+    for spec in stage.ports.values():
+        _check_dtype(spec.dtype)
+        _check_sizes(*spec.shape)
+
+
+def _check_steps(part: Part, program: Program) -> None:
+    """Each step must read only tensors that exist by then, and a run's tensors must be what its stage takes."""
+    known = {program.input, *program.caches_in.values()}
+    if program.mask is not None:
+        known.add(program.mask)
+    for step in program.steps:
+        if isinstance(step, Run):
+            _check_run(part, program, step)
+        for name in step.inputs:
+            if name not in known:
+                raise ValueError(f"the {program.name} program reads {name!r} before any step makes it")
+        known.update(step.outputs)
+    for name in (program.output, *program.caches_out.values()):
+        if name not in known:
+            raise ValueError(f"no step of the {program.name} program makes {name!r}")
+    for name in known:
+        if name not in program.tensors:
+            raise ValueError(f"the {program.name} program states no shape for {name!r}")
+
+
+def _check_run(part: Part, program: Program, run: Run) -> None:
+    if run.stage not in part.stages:
+        raise ValueError(f"the {program.name} program runs the unknown stage {run.stage!r}")
+    stage = part.stages[run.stage]
+    inputs = tuple(program.tensors.get(name) for name in run.inputs)
+    outputs = tuple(program.tensors.get(name) for name in run.outputs)
+    if (inputs, outputs) != (stage.inputs, stage.outputs):
+        raise ValueError(f"the tensors of the {program.name} program do not fit the stage {stage.title}")
+
+
+def _check_input_and_output(traits: Traits, part: PartName, program: Program) -> None:
+    sizes = {"h": 1, "w": 1, "full": 1, "n": 1}
+    ends = (
+        (program.input, program.input_frames, traits.input_channels(part), traits.input_scale(part)),
+        (program.output, program.output_frames, traits.output_channels(part), traits.output_scale(part)),
+    )
+    for name, frames, channels, scale in ends:
+        expected = (frames, channels, scale, scale)
+        found = program.tensors[name].resolve(sizes)
+        if found != expected:
+            raise ValueError(f"{name!r} in the {part}'s {program.name} program must be {expected}, found {found}")

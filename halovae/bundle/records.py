@@ -1,0 +1,44 @@
+"""The JSON files of a bundle. Each holds a digest of its own content, which catches damage that leaves valid JSON."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from halovae._util.files import write_atomically
+from halovae.bundle.manifest import FORMAT
+from halovae.errors import BundleError
+
+Record = TypeVar("Record")
+
+
+def digest(content: Any) -> str:
+    """Returns a SHA-256 of JSON content, whatever its spacing and key order."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def write_record(path: Path, record: msgspec.Struct) -> None:
+    content = json.loads(msgspec.json.encode(record))
+    write_atomically(path, json.dumps({**content, "digest": digest(content)}, indent=1).encode())
+
+
+def read_record(path: Path, parse: Callable[[dict[str, Any]], Record], remedy: str) -> Record:
+    """Reads what `write_record` wrote. `parse` raises ValueError for content that it cannot use."""
+    try:
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("it is not a JSON object")
+        if isinstance(content.get("format"), int) and content["format"] > FORMAT:
+            raise BundleError(
+                f"{path} has format {content['format']}, and this halovae reads up to {FORMAT}; "
+                f"upgrade halovae, or {remedy}"
+            )
+        recorded_digest = content.pop("digest", None)
+        if recorded_digest != digest(content):
+            raise ValueError("its content does not match its digest")
+        return parse(content)
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise BundleError(f"{path} is damaged ({error}); {remedy}") from error
