@@ -75,7 +75,7 @@ def inspect(args: Namespace) -> int:
 
 
 def encode(args: Namespace, options: dict[str, Any]) -> int:
-    from halovae.io.coding import encode_file
+    from halovae.io.encoding import encode_file
 
     with halovae.load(args.bundle, gather="rank0", **options) as vae:
         encode_file(vae, args.input, args.out, args.latent_space)
@@ -83,7 +83,7 @@ def encode(args: Namespace, options: dict[str, Any]) -> int:
 
 
 def decode(args: Namespace, options: dict[str, Any]) -> int:
-    from halovae.io.coding import decode_file
+    from halovae.io.encoding import decode_file
 
     with halovae.load(args.bundle, gather="rank0", **options) as vae:
         decode_file(vae, args.input, args.out, args.latent_space, args.fps)

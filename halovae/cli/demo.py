@@ -14,7 +14,7 @@ from halovae.cli.launch import launch
 from halovae.demo import TOY
 from halovae.demo.scenes import scenes
 from halovae.exporters.export import export
-from halovae.io.coding import encode_file, to_frames
+from halovae.io.encoding import encode_file, to_frames
 from halovae.io.media import write_clip
 from halovae.runtime.vae import load
 from halovae.tools.validation.compare import validate

@@ -19,6 +19,7 @@ from halovae.bundle.traits import PartName
 from halovae.errors import InputError
 from halovae.runtime.backends.choice import open_backend
 from halovae.runtime.execution.executor import Executor, explained
+from halovae.runtime.planning.division import check_strategy, make_timeline, make_worker
 from halovae.runtime.planning.geometry import Geometry
 from halovae.runtime.ranks.devices import resolve_device
 from halovae.runtime.ranks.link import Link
@@ -26,7 +27,6 @@ from halovae.runtime.requests.band_runner import Gather, Worker
 from halovae.runtime.requests.inputs import as_clip, check_size
 from halovae.runtime.requests.posterior import Posterior
 from halovae.runtime.requests.spaces import from_diffusion, to_diffusion
-from halovae.runtime.requests.strategies import check_strategy, make_timeline, make_worker
 from halovae.runtime.requests.streams import run_stream
 
 log = logging.getLogger("halovae")

@@ -10,10 +10,10 @@ from halovae.bundle.manifest import Exchange, Run
 from halovae.bundle.sizes import evaluate
 from halovae.runtime.backends.names import TENSORRT_MODULES
 from halovae.runtime.backends.triton.backend import require_fused_operators
+from halovae.runtime.planning.division import plan_for
 from halovae.runtime.planning.footprint import UNFUSED, Footprint, SharedWeights
 from halovae.runtime.planning.instructions import Send
 from halovae.runtime.planning.planner import Plan
-from halovae.runtime.requests.strategies import plan_for
 
 DEFAULT_SIZE = (720, 1280)
 _MEMORY = ("weights", "caches", "activations", "scratch", "attention", "frames", "device", "host")

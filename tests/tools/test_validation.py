@@ -16,7 +16,7 @@ from halovae.cli import main
 from halovae.errors import CheckpointError, InputError
 from halovae.runtime.backends.onnxruntime import OnnxRuntime
 from halovae.runtime.backends.triton import products
-from halovae.runtime.execution import binding, memory
+from halovae.runtime.execution import binding, pool
 from halovae.runtime.planning import exchanges, instructions
 
 SMALL = {"checkpoint": TINY, "size": (32, 16), "tiles": 2, "device": "cpu"}
@@ -70,8 +70,8 @@ def test_a_wrong_halo_row(decoder, monkeypatch):
 
 
 def test_a_stale_cache(decoder, monkeypatch):
-    read, firsts = memory.Ring.read, {}
-    monkeypatch.setattr(memory.Ring, "read", lambda ring, key: firsts.setdefault((ring, key), read(ring, key).clone()))
+    read, firsts = pool.Ring.read, {}
+    monkeypatch.setattr(pool.Ring, "read", lambda ring, key: firsts.setdefault((ring, key), read(ring, key).clone()))
     miss = missed(decoder)
     assert max(miss.metrics.by_frame[:5]) < 1e-5 < miss.metrics.by_frame[5]
     assert (miss.diagnosis.stage, miss.diagnosis.chunk) == ("decoder.conv_in", 2)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from halovae.runtime.backends.base import Backend, StageFunction
-from halovae.runtime.execution.memory import Ring, Slots, view
+from halovae.runtime.execution.pool import Ring, Slots, view
 from halovae.runtime.planning import instructions as ins
 from halovae.runtime.planning.planner import Plan
 from halovae.runtime.ranks.link import Link

@@ -16,7 +16,7 @@ from halovae.bundle.traits import PartName
 from halovae.errors import MemoryLimitError, RankError
 from halovae.runtime.backends.base import Backend
 from halovae.runtime.execution.binding import Action, Binder, Chunk
-from halovae.runtime.execution.memory import Pool, Ring, Slots, available
+from halovae.runtime.execution.pool import Pool, Ring, Slots, available
 from halovae.runtime.planning.geometry import Geometry
 from halovae.runtime.planning.instructions import Call, Home, Instruction, Send, Wait
 from halovae.runtime.planning.planner import Job, Plan, Planner, stages_of

@@ -155,7 +155,7 @@ def _pixels(
         shape = (1, traits.pixel_channels[0], frames, *(lines * traits.stride for lines in traits.latent_size(size)))
         pixels = torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
     else:
-        from halovae.io.coding import to_pixels
+        from halovae.io.encoding import to_pixels
         from halovae.io.media import read_clip
 
         info, pictures = read_clip(Path(path))

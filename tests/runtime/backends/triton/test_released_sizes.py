@@ -13,7 +13,7 @@ from benchmarks.dry_run import DryRun, noting
 from benchmarks.hollow import MODELS
 from halovae.runtime.backends.triton import common
 from halovae.runtime.backends.triton.footprint import FusedFootprint
-from halovae.runtime.requests.strategies import plan_for
+from halovae.runtime.planning.division import plan_for
 
 PARTS = ["encoder", "decoder"]
 

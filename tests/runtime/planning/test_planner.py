@@ -8,8 +8,8 @@ from halovae._util.units import parse_bytes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.sizes import evaluate
 from halovae.errors import InputError, MemoryLimitError
+from halovae.runtime.planning.division import plan_for
 from halovae.runtime.planning.instructions import Call, Transfer, Wait
-from halovae.runtime.requests.strategies import plan_for
 
 INPUTS = {"encoder": noise(1, 3, 13, 192, 96), "decoder": noise(1, 4, 4, 24, 12)}
 
