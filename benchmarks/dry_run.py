@@ -43,25 +43,25 @@ class DryRun:
         ):
             self.backend = Triton("triton", bundle, _META)
         self.manifest = bundle.manifest
-        self._executor = Executor(bundle.manifest, self.backend, Link(None, _META, timeout=1), None, memory=2**50)
+        self._executor = Executor(bundle.manifest, self.backend, Link(None, _META, timeout=1), budget=2**50)
 
     def launches(self, part: PartName, size: tuple[int, int], batch: int = 1) -> list[list[Launch]]:
-        """Those of each of the part's programs, on frames of `size` pixels."""
+        """Returns the launches of each of the part's programs, on frames of `size` pixels."""
         executor, traits, dtype = self._executor, self.manifest.traits, getattr(torch, self.manifest.dtype)
         rows, columns = traits.latent_size(size)
-        plan = executor.plan(part, Geometry(rows, columns, batch=batch), None, still=False)
+        plan = executor.plan(executor.plan_request(part, Geometry(rows, columns, batch=batch), still=False), None)
         scale = traits.input_scale(part)
         by_program: list[list[Launch]] = []
         not_finite = torch.empty(1, dtype=torch.int32, device=_META)
-        with closing(executor.open(plan)) as clip:
+        with closing(executor.open(plan)) as state:
             for program in plan.programs:
-                shape = (batch, traits.input_channels(part), program.frames[0], rows * scale, columns * scale)
+                shape = (batch, traits.input_channels(part), program.input_frames, rows * scale, columns * scale)
                 source = torch.empty(shape, dtype=dtype, device=_META)
-                result = source.new_empty(executor.result_shape(clip, rows))
-                executor.prepare(clip)
+                result = source.new_empty(batch, *state.result_shape(rows))
+                executor.prepare(state)
                 by_program.append([])
                 with noting(by_program[-1].append):
-                    if failure := executor.run(clip, source, result, not_finite):
+                    if failure := executor.run(state, source, result, not_finite):
                         raise failure
         return by_program
 

@@ -18,8 +18,8 @@ from benchmarks.dry_run import DryRun, Launch
 from benchmarks.hollow import MODELS, hollow_bundle
 from halovae._util.units import parse_size
 from halovae.bundle.traits import PARTS, PartName
+from halovae.runtime.planning.division import MAX_TILE_BATCH
 from halovae.runtime.planning.grids import model_grid
-from halovae.runtime.requests.tile_runner import MAX_BATCH
 
 # An H100: what SeedVR2's convolutions reach, and the rate that fits the torch backend's measured times.
 FLOP_PER_SECOND, BYTES_PER_SECOND = 700e12, 2.6e12
@@ -66,10 +66,11 @@ def _bytes(x: Tensor) -> int:
 
 def measure(run: DryRun, part: PartName, frames: int, size: tuple[int, int]) -> Figures:
     traits = run.manifest.traits
-    if traits.windows is not None:
+    if traits.tiling is not None:
         return _measure_tiles(run, part, frames, size)
     costs = [cost_of(launches) for launches in run.launches(part, size)]
-    seconds = sum(costs[min(chunk, len(costs) - 1)].seconds for chunk in range(traits.latent_frames(frames)))
+    program_index = run.manifest.parts[part].program_index
+    seconds = sum(costs[program_index(chunk)].seconds for chunk in range(traits.latent_frames(frames)))
     steady, pixels = costs[-1], (traits.time_stride or 1) * size[0] * size[1]
     return Figures(steady.flop / pixels, steady.bytes / pixels, steady.launches, seconds)
 
@@ -78,13 +79,16 @@ def _measure_tiles(run: DryRun, part: PartName, frames: int, size: tuple[int, in
     """A model of tiles and windows. The launches are those of one batch of tiles, and blending is not counted."""
     traits, windows = run.manifest.traits, run.manifest.traits.windows
     assert windows is not None and traits.tiling is not None
-    costs = [cost_of(launches) for launches in run.launches(part, (traits.tiling.side, traits.tiling.side), MAX_BATCH)]
+    side = traits.tiling.side
+    costs = [cost_of(launches) for launches in run.launches(part, (side, side), MAX_TILE_BATCH)]
     latents = traits.latent_frames(frames)
     if part == "decoder":
-        window, count = costs, 1 + max(math.ceil((latents - windows.span) / windows.latents), 0)
+        window = costs
+        count = 1 + max(math.ceil((latents - windows.span) / windows.latents), 0)
     else:
-        window, count = [costs[0], *[costs[-1]] * (windows.latents - 1)], (latents + windows.drop) // windows.latents
-    batches = len(model_grid(traits, traits.latent_size(size)).tiles) / MAX_BATCH
+        window = [costs[run.manifest.parts[part].program_index(chunk)] for chunk in range(windows.latents)]
+        count = (latents + windows.drop) // windows.latents
+    batches = len(model_grid(traits.tiling, traits.stride, traits.latent_size(size)).tiles) / MAX_TILE_BATCH
     total = Cost(batches * sum(cost.flop for cost in window), batches * sum(cost.bytes for cost in window))
     pixels = windows.frames * size[0] * size[1]
     return Figures(total.flop / pixels, total.bytes / pixels, costs[-1].launches, count * total.seconds)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 __all__ = ["VAE", "HalovaeError", "__version__", "as_diffusers", "build", "export", "load", "validate"]
 
 # Imported on first use: a serving host lacks the exporter's dependencies, and `--help` should not wait for torch.
-_HOMES = {
+_MODULES = {
     "VAE": "runtime.vae",
     "as_diffusers": "integrations.diffusers",
     "build": "engines.build",
@@ -27,7 +27,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'halovae' has no attribute {name!r}")
     with optional_dependencies():
-        return getattr(importlib.import_module(f"halovae.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"halovae.{_MODULES[name]}"), name)

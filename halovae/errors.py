@@ -1,4 +1,4 @@
-"""The errors that are the user's to mend."""
+"""The errors that a user can act on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ EXTRAS = {
 
 
 class HalovaeError(Exception):
-    """Base of every error that is the user's to mend."""
+    """The base of every error that a user can act on."""
 
 
 class InputError(HalovaeError):
@@ -52,13 +52,14 @@ class RankError(HalovaeError):
 
 
 def brief(error: BaseException) -> str:
-    """Another library's error, short enough to quote in one of ours."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:160]
+    """Returns another library's error, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:160] if lines else type(error).__name__
 
 
 @contextmanager
 def optional_dependencies() -> Iterator[None]:
-    """Turn the absence of an optional package into an error that says how to get it."""
+    """Turns the absence of an optional package into an error that says how to get it."""
     try:
         yield
     except ModuleNotFoundError as error:

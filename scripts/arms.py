@@ -19,6 +19,7 @@ import halovae
 from halovae.bundle.traits import PartName
 from halovae.exporters.lowerings.table import REWRITES
 from halovae.models import Autoencoder
+from halovae.tools.parts import run_part
 
 Run = Callable[[], Tensor]
 
@@ -56,8 +57,13 @@ class Case:
         return move(x, self.device, getattr(torch, self.dtype))
 
     def chunks(self, x: Tensor) -> list[Tensor]:
-        step = (self.models()[0].traits.time_stride or 1) if self.part == "encoder" else 1
-        return [x[:, :, :1], *(x[:, :, 1:].split(step, dim=2) if x.shape[2] > 1 else ())]
+        traits = self.models()[0].traits
+        chunks: list[Tensor] = []
+        while x.shape[2] > 0:
+            frames = traits.chunk_frames(self.part, len(chunks))
+            chunks.append(x[:, :, :frames])
+            x = x[:, :, frames:]
+        return chunks
 
 
 _seeded = functools.cache(seeded)
@@ -133,8 +139,8 @@ def _plain_graphs(case: Case) -> list[Path]:
 def plain_onnx(case: Case, runtime: str) -> Run:
     if (case.device, case.dtype) != ("cpu", "float32"):
         raise Unavailable("measured on the CPU in float32 only")
-    if case.models()[0].traits.windows is not None:
-        raise Unavailable("a plain export has no tiles or windows")
+    if case.models()[0].traits.tiling is not None:
+        raise Unavailable("a plain export does not divide a frame into the model's tiles")
 
     @functools.cache
     def session(path: Path) -> Callable[[list[Any]], list[Any]]:
@@ -196,11 +202,11 @@ class _Loaded:
     x: Tensor
 
     def __call__(self) -> Tensor:
-        return self.vae.decode(self.x) if self.part == "decoder" else self.vae.encode(self.x).moments
+        return run_part(self.vae, self.part, self.x)
 
     def rest(self) -> None:
         """Leave the GPU's memory to the other arms."""
-        self.vae._executor.trim()
+        self.vae.release(keep_weights=True)
 
 
 def on_ranks(arm: Callable[..., Run], case: Case, count: int) -> Run:

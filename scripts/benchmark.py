@@ -21,8 +21,8 @@ from seeded import MODELS
 from halovae._util.units import parse_size
 from halovae.errors import BackendError
 from halovae.runtime.backends.torch.backend import full_precision
-from halovae.tools.bench import seconds
 from halovae.tools.environment import describe_host
+from halovae.tools.measuring import seconds
 from halovae.tools.validation.metrics import TOLERANCES, relative_error
 
 

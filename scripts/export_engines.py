@@ -3,16 +3,27 @@
 import argparse
 import sys
 
-from halovae.cli import guarded, main
+from halovae.cli import main
+from halovae.cli.exits import guarded
 from halovae.cli.parser import SIZE, add_build_flags, add_export_flags
 
 
-def run(args: argparse.Namespace) -> int:
+def export_and_build(args: argparse.Namespace) -> int:
     from halovae.cli import commands
 
     commands.export(args)
     commands.build(argparse.Namespace(**vars(args), bundle=args.out))
     return 0
+
+
+def validate_command(args: argparse.Namespace) -> list[str]:
+    height, width = (min(wanted, most) for wanted, most in zip(args.validate_size, args.max_size, strict=True))
+    words = ["validate", str(args.out), f"--checkpoint={args.source}", f"--size={height}x{width}"]
+    words.append("--device=cpu" if args.validate_on_cpu else f"--backend={args.backend}")
+    for name in ("strategy", "gpus", "tiles", "memory"):
+        if getattr(args, name) is not None:
+            words.append(f"--{name}={getattr(args, name)}")
+    return words
 
 
 if __name__ == "__main__":
@@ -24,8 +35,7 @@ if __name__ == "__main__":
         "--validate-on-cpu", action="store_true", help="with no GPU at hand: check the graphs, though not the engines"
     )
     args = parser.parse_args()
-    size = "x".join(map(str, map(min, args.validate_size, args.max_size)))
-    check = ["validate", str(args.out), f"--checkpoint={args.source}", f"--size={size}", f"--strategy={args.strategy}"]
-    check += ["--device=cpu"] if args.validate_on_cpu else [f"--backend={args.backend}"]
-    check += [f"--{name}={value}" for name in ("gpus", "tiles", "memory") if (value := getattr(args, name))]
-    sys.exit(guarded(lambda: run(args)) or main(check))
+    exit_code = guarded(lambda: export_and_build(args))
+    if exit_code == 0:
+        exit_code = main(validate_command(args))
+    sys.exit(exit_code)

@@ -1,6 +1,6 @@
 """Measured memory on the CPU. Every measurement has a fresh process.
 
-planner  the pool's peak and the process's growth, beside the planner's predictions
+planner  the process's growth, beside the planner's prediction
 eager    growth above the weights, beside eager PyTorch run in chunks
 length   encode and decode of a long file, beside a short one
 """
@@ -25,7 +25,8 @@ from halovae.bundle.traits import PartName
 from halovae.demo import TOY
 from halovae.demo.scenes import scenes
 from halovae.io.media import write_clip
-from halovae.tools.bench import peak_memory
+from halovae.tools.inspect import describe
+from halovae.tools.measuring import peak_memory
 
 CPU, MIB = torch.device("cpu"), 2**20
 PLANNER_CASES: list[tuple[str, PartName, int, tuple[int, int], int]] = [
@@ -45,13 +46,12 @@ def fresh(function: Callable[..., Any], *args: Any) -> Any:
         return pool.apply(function, args)
 
 
-def run_ours(bundle: Path, part: PartName, frames: int, size: tuple[int, int], tiles: int) -> dict[str, int]:
+def run_ours(bundle: Path, frames: int, size: tuple[int, int], tiles: int) -> tuple[int, int]:
+    """Returns the process's growth, and the planner's prediction of it."""
     with peak_memory(CPU) as growth, halovae.load(bundle, backend="onnxruntime", device="cpu", tiles=tiles) as vae:
         vae.warmup(size, frames=frames)
-        plan = vae._executor.last_plan
-        assert plan is not None
-        measured = {"pool": vae._executor.pools["device"].peak, "growth": growth()}
-        return measured | {name: getattr(plan, name) for name in ("pooled", "device", "weights", "caches", "scratch")}
+        assert vae.last_plan is not None
+        return growth(), vae.last_plan.device_bytes
 
 
 def run_eager(case: Case) -> int:
@@ -62,25 +62,24 @@ def run_eager(case: Case) -> int:
 
 
 def planner(folder: Path) -> None:
-    print("| Case | Tiles | Pool, MiB | Predicted | Process, MiB | Predicted | Ratio |\n|---|---|---|---|---|---|---|")
+    print("| Case | Tiles | Process, MiB | Predicted | Ratio |\n|---|---|---|---|---|")
     for model, part, frames, size, tiles in PLANNER_CASES:
         bundle = Case(model, part, frames, size, "cpu", "float32", folder).bundle()
-        m = fresh(run_ours, bundle, part, frames, size, tiles)
-        figures = " | ".join(f"{m[key] / MIB:.0f}" for key in ("pool", "pooled", "growth", "device"))
-        print(
-            f"| {model} {part} {frames}x{size[0]}x{size[1]} | {tiles} | {figures} | {m['growth'] / m['device']:.2f} |",
-            flush=True,
-        )
+        growth, predicted = fresh(run_ours, bundle, frames, size, tiles)
+        figures = f"{growth / MIB:.0f} | {predicted / MIB:.0f} | {growth / predicted:.2f}"
+        print(f"| {model} {part} {frames}x{size[0]}x{size[1]} | {tiles} | {figures} |", flush=True)
 
 
 def against_eager(folder: Path) -> None:
     for model in ("seedvr2", "wan2.1"):
         case = Case(model, "decoder", 17, (256, 256), "cpu", "float32", folder)
-        theirs, m = fresh(run_eager, case), fresh(run_ours, case.bundle(), "decoder", case.frames, case.size, 8)
-        ours = m["growth"] - m["weights"]
-        parts = f"caches {m['caches'] / MIB:.0f}, activations {(m['pool'] - m['caches']) / MIB:.0f}"
+        theirs = fresh(run_eager, case)
+        growth, _ = fresh(run_ours, case.bundle(), case.frames, case.size, 8)
+        planned = describe(case.bundle(), case.size, tiles=8)["parts"]["decoder"]["memory"]
+        ours = growth - planned["weights"]
+        shares = f"caches {planned['caches'] / MIB:.0f}, activations {planned['activations'] / MIB:.0f}"
         print(
-            f"{model}: eager {theirs / MIB:.0f} MiB; 8 tiles {ours / MIB:.0f} MiB ({parts}): {ours / theirs:.0%}",
+            f"{model}: eager {theirs / MIB:.0f} MiB; 8 tiles {ours / MIB:.0f} MiB ({shares}): {ours / theirs:.0%}",
             flush=True,
         )
 

@@ -10,7 +10,7 @@ import torch
 import halovae
 from halovae.demo import TOY
 from halovae.runtime.backends.onnxruntime import OnnxRuntime
-from halovae.tools.bench import seconds
+from halovae.tools.measuring import seconds
 
 CHUNKS = 50
 

@@ -9,6 +9,7 @@ import random
 import statistics
 import sys
 from collections import Counter
+from collections.abc import Iterable, Iterator
 
 import psutil
 import torch
@@ -18,10 +19,22 @@ import halovae
 from halovae.bundle.traits import PARTS, PartName
 from halovae.cli.launch import joined
 from halovae.models import load_model
+from halovae.tools.parts import run_part
 from halovae.tools.validation.metrics import TOLERANCES, relative_error
 
 KINDS = ["whole"] * 5 + ["stream"] * 2 + ["abandoned", "not finite", "different"]
 MOST_GROWTH = 1.05  # from the second quarter of the run to the last
+
+
+def stream_part(vae: halovae.VAE, part: PartName, chunks: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    if part == "decoder":
+        return vae.decode_stream(chunks)
+    return (posterior.moments for posterior in vae.encode_stream(chunks))
+
+
+def used_bytes(device: torch.device) -> int:
+    on_gpu = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    return int(psutil.Process().memory_info().rss) + on_gpu
 
 
 def main() -> int:
@@ -41,29 +54,32 @@ def main() -> int:
     seen: Counter[str] = Counter()
     memory, worst = [], 0.0
     with joined(args.device, None, 60) as (group, device), halovae.load(args.bundle, group=group, device=device) as vae:
-        rank, last = vae._link.rank, vae._link.rank == vae._link.size - 1
+        rank, last = vae.rank, vae.rank == vae.ranks - 1
         for _ in range(args.requests):
             kind, part = choices.choice(KINDS), choices.choice(PARTS)
             x, expected = case(part, choices.choice((1, 5, 9)), choices.choice((2, 3, 5, 8)), choices.choice((2, 6)))
             if kind in ("not finite", "different"):
+                if last:
+                    x = x + (torch.nan if kind == "not finite" else 1)
                 try:
-                    vae._whole(part, x + (torch.nan if kind == "not finite" else 1) if last else x, None)
+                    run_part(vae, part, x)
                 except halovae.HalovaeError:
                     pass
                 else:
                     sys.exit(f"rank {rank}: a request that was {kind} on one rank went through")
             elif kind == "abandoned":
-                next(vae._stream(part, [x]))
+                next(stream_part(vae, part, [x]))
             else:
                 pieces = x.split(choices.randint(1, 3), dim=2)
-                result = vae._whole(part, x, None) if kind == "whole" else torch.cat(list(vae._stream(part, pieces)), 2)
+                result = run_part(vae, part, x) if kind == "whole" else torch.cat([*stream_part(vae, part, pieces)], 2)
                 worst = max(worst, relative_error(result.cpu(), expected))
             seen[kind] += 1
-            memory.append(psutil.Process().memory_info().rss + vae._executor.pools["device"].held * (device != "cpu"))
+            memory.append(used_bytes(vae.device))
     quarter = len(memory) // 4
     early, late = (statistics.median(span) / 2**20 for span in (memory[quarter : 2 * quarter], memory[-quarter:]))
     print(f"rank {rank}: {dict(seen)}; worst error {worst:.1e}; memory {early:.0f} MiB, then {late:.0f} MiB")
-    return int(worst > TOLERANCES[vae._manifest.dtype] or late > MOST_GROWTH * early)
+    tolerance = TOLERANCES[str(vae.dtype).removeprefix("torch.")]
+    return int(worst > tolerance or late > MOST_GROWTH * early)
 
 
 if __name__ == "__main__":

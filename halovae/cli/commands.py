@@ -1,4 +1,4 @@
-"""Each command, as a call into the library."""
+"""Each command, as a call into the library. Each imports only what it needs, since the rest may not be installed."""
 
 import json
 from argparse import Namespace
@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import halovae
-from halovae.cli import MISS
+from halovae.cli.exits import VALIDATION_MISSED
 from halovae.cli.launch import in_job, joined, launch
 
-_RUN_OPTIONS = ("backend", "tiles", "memory", "strategy", "timeout", "compile", "cuda_graphs")
+_LOAD_OPTIONS = ("backend", "tiles", "memory", "strategy", "timeout", "compile", "cuda_graphs")
 
 
-def run(args: Namespace, argv: Sequence[str]) -> int:
-    if args.command in _LOCAL:
-        return _LOCAL[args.command](args)
-    if (args.gpus or 1) > 1 and not in_job():
-        return launch(argv, args.gpus, args.device)
+def run_command(args: Namespace, argv: Sequence[str]) -> int:
+    if args.command in _IN_ONE_PROCESS:
+        return _IN_ONE_PROCESS[args.command](args)
+    if args.gpus is not None and args.gpus > 1 and not in_job():
+        return launch(argv, args.gpus, args.device)  # each rank runs this same command, and joins the job below
     with joined(args.device, args.gpus, args.timeout) as (group, device):
-        options = {name: getattr(args, name) for name in _RUN_OPTIONS}
+        options = {name: getattr(args, name) for name in _LOAD_OPTIONS}
         return _ON_RANKS[args.command](args, {**options, "group": group, "device": device})
 
 
@@ -26,7 +26,7 @@ def export(args: Namespace) -> int:
     from halovae.exporters.lowerings.table import REWRITES
     from halovae.models.checkpoints.readers import read_json
 
-    off = REWRITES if "all" in args.no_rewrite else args.no_rewrite
+    switched_off = REWRITES if "all" in args.no_rewrite else args.no_rewrite
     halovae.export(
         args.source,
         args.out,
@@ -35,15 +35,22 @@ def export(args: Namespace) -> int:
         parts=[part.strip() for part in args.parts.split(",")],
         whole=args.whole,
         axis=args.axis,
-        rewrites=dict.fromkeys(off, False),
-        config=args.config and read_json(args.config),
+        rewrites=dict.fromkeys(switched_off, False),
+        config=None if args.config is None else read_json(args.config),
     )
     return 0
 
 
 def build(args: Namespace) -> int:
-    layout = {"gpus": args.gpus or 1, "tiles": args.tiles, "memory": args.memory, "strategy": args.strategy}
-    halovae.build(args.bundle, backend=args.backend, max_size=args.max_size, **layout)
+    halovae.build(
+        args.bundle,
+        backend=args.backend,
+        max_size=args.max_size,
+        gpus=args.gpus or 1,
+        tiles=args.tiles,
+        memory=args.memory,
+        strategy=args.strategy,
+    )
     return 0
 
 
@@ -67,7 +74,8 @@ def inspect(args: Namespace) -> int:
         from halovae.tools.stage_listing import list_stages
 
         listings = list_stages(args.bundle, args.stage)
-        print(json.dumps(listings, indent=2) if args.json else "\n\n".join(map("\n".join, listings.values())))
+        text = "\n\n".join("\n".join(lines) for lines in listings.values())
+        print(json.dumps(listings, indent=2) if args.json else text)
         return 0
     facts = describe(args.bundle, args.size, args.gpus or 1, args.tiles, args.memory, args.strategy, args.backend)
     print(json.dumps(facts, indent=2) if args.json else render(facts))
@@ -83,7 +91,7 @@ def encode(args: Namespace, options: dict[str, Any]) -> int:
 
 
 def decode(args: Namespace, options: dict[str, Any]) -> int:
-    from halovae.io.encoding import decode_file
+    from halovae.io.decoding import decode_file
 
     with halovae.load(args.bundle, gather="rank0", **options) as vae:
         decode_file(vae, args.input, args.out, args.latent_space, args.fps)
@@ -91,12 +99,19 @@ def decode(args: Namespace, options: dict[str, Any]) -> int:
 
 
 def validate(args: Namespace, options: dict[str, Any]) -> int:
-    asked = {name: getattr(args, name) for name in ("checkpoint", "input", "size", "frames", "report")}
-    report = halovae.validate(args.bundle, **asked, **options)
-    if report is None:
+    report = halovae.validate(
+        args.bundle,
+        checkpoint=args.checkpoint,
+        input=args.input,
+        size=args.size,
+        frames=args.frames,
+        report=args.report,
+        **options,
+    )
+    if report is None:  # this is not rank 0
         return 0
     print(report.to_json() if args.json else report)
-    return 0 if report.passed else MISS
+    return 0 if report.passed else VALIDATION_MISSED
 
 
 def bench(args: Namespace, options: dict[str, Any]) -> int:
@@ -108,5 +123,5 @@ def bench(args: Namespace, options: dict[str, Any]) -> int:
     return 0
 
 
-_LOCAL = {command.__name__: command for command in (export, build, demo, doctor, inspect)}
+_IN_ONE_PROCESS = {command.__name__: command for command in (export, build, demo, doctor, inspect)}
 _ON_RANKS = {command.__name__: command for command in (encode, decode, validate, bench)}

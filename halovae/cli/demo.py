@@ -1,4 +1,4 @@
-"""`halovae demo`."""
+"""`halovae demo`: takes the toy model through export, two ranks, validation and, where it can, an engine build."""
 
 import importlib.util
 import logging
@@ -6,76 +6,74 @@ from fractions import Fraction
 from pathlib import Path
 
 import torch
-from PIL import Image, ImageDraw
 
-from halovae._util.files import atomic_file
-from halovae.cli import MISS
+import halovae
+from halovae.bundle.traits import Traits
+from halovae.cli.exits import VALIDATION_MISSED
 from halovae.cli.launch import launch
 from halovae.demo import TOY
 from halovae.demo.scenes import scenes
-from halovae.exporters.export import export
-from halovae.io.encoding import encode_file, to_frames
+from halovae.demo.strip import write_strip
+from halovae.io.encoding import encode_file
 from halovae.io.media import write_clip
-from halovae.runtime.vae import load
-from halovae.tools.validation.compare import validate
+from halovae.io.pixels import to_frames
+from halovae.runtime.backends.names import TENSORRT_MODULES
 from halovae.tools.validation.pictures import difference_picture, picture
+from halovae.tools.validation.report import Report
 
 log = logging.getLogger("halovae")
 
-SIZE, FRAMES = (128, 192), 17
+SIZE = (128, 192)
+FRAMES = 17
 
 
 def run_demo(out: Path) -> int:
     out = out.absolute()
-    bundle, clip, latents, video = (out / name for name in ("bundle", "input.mp4", "latents.safetensors", "output.mp4"))
-    export(TOY, bundle, dtype="float32")
-    with load(bundle, device="cpu") as vae:
-        traits = vae._manifest.traits
+    bundle, latents = out / "bundle", out / "latents.safetensors"
+    source, decoded = out / "input.mp4", out / "output.mp4"
+    halovae.export(TOY, bundle, dtype="float32")
+    with halovae.load(bundle, device="cpu") as vae:
         pixels = scenes(1, FRAMES, SIZE, torch.Generator().manual_seed(3), shapes=22)
-        write_clip(clip, to_frames(traits, pixels[0]), Fraction(12))
-        encode_file(vae, clip, latents)
+        write_clip(source, to_frames(vae.info.traits, pixels[0]), Fraction(12))
+        encode_file(vae, source, latents)
 
     log.info("decoding and validating on 2 ranks")
-    for command in (
-        ["decode", bundle, latents, "-o", video],
-        ["validate", bundle, "--checkpoint", TOY, "--input", clip, "--frames", FRAMES],
-    ):
-        if code := launch([*map(str, command), "--device", "cpu", "--quiet"], 2, "cpu"):
-            return code
+    decode = ["decode", bundle, latents, "-o", decoded]
+    validate = ["validate", bundle, "--checkpoint", TOY, "--input", source, "--frames", FRAMES]
+    for words in (decode, validate):
+        exit_code = launch([*map(str, words), "--device", "cpu", "--quiet"], ranks=2, device="cpu")
+        if exit_code != 0:
+            return exit_code
 
-    report = validate(bundle, checkpoint=TOY, input=clip, frames=FRAMES, device="cpu", tiles=2)  # the ranks' two bands
+    # The picture needs the tensors, so validate again in this process, on the same two bands.
+    report = halovae.validate(bundle, checkpoint=TOY, input=source, frames=FRAMES, device="cpu", tiles=2)
     assert report is not None
-    encoded, decoded = report.comparisons
-    if not report.passed or decoded.result is None:
+    if not report.passed:
         print(report)
-        return MISS
-    shown = [x[0, :, FRAMES // 2] for x in (encoded.source, decoded.reference, decoded.result)]
-    difference, largest = difference_picture(shown[2], shown[1])
-    panels = [*(picture(traits, frame) for frame in shown), difference]
-    _write_strip(
-        out / "demo.png", panels, ["input", "eager PyTorch", "halovae, 2 bands", f"difference, white = {largest:.0e}"]
-    )
+        return VALIDATION_MISSED
+    _write_picture(out / "demo.png", vae.info.traits, report)
 
-    if not can_build():
-        log.info("tensorrt-rtx is not installed, so no engines are built")
+    if can_build():
+        halovae.build(bundle, backend="tensorrt-rtx", max_size=SIZE, gpus=2)
     else:
-        from halovae.engines.build import build
-
-        build(bundle, backend="tensorrt-rtx", max_size=SIZE, gpus=2)
-    print(f"wrote {video} and {out / 'demo.png'}")
+        log.info("tensorrt-rtx is not installed, so no engines are built")
+    print(f"wrote {decoded} and {out / 'demo.png'}")
     return 0
 
 
 def can_build() -> bool:
-    return importlib.util.find_spec("tensorrt_rtx") is not None
+    return importlib.util.find_spec(TENSORRT_MODULES["tensorrt-rtx"]) is not None
 
 
-def _write_strip(path: Path, panels: list[Image.Image], titles: list[str]) -> None:
-    height, width, margin, caption = SIZE[0] * 3 // 2, SIZE[1] * 3 // 2, 8, 24
-    strip = Image.new("RGB", (len(panels) * (width + margin) + margin, height + caption + margin), "white")
-    for index, (panel, title) in enumerate(zip(panels, titles, strict=True)):
-        left = margin + index * (width + margin)
-        strip.paste(panel.resize((width, height), Image.Resampling.BICUBIC), (left, caption))
-        ImageDraw.Draw(strip).text((left, 4), title, "black", font_size=15)
-    with atomic_file(path) as partial:
-        strip.save(partial)
+def _write_picture(path: Path, traits: Traits, report: Report) -> None:
+    encoder, decoder = report.comparisons
+    assert decoder.result is not None
+    source, eager, ours = (clip[0, :, FRAMES // 2] for clip in (encoder.source, decoder.reference, decoder.result))
+    difference, largest = difference_picture(ours, eager)
+    panels = {
+        "input": picture(traits, source),
+        "eager PyTorch": picture(traits, eager),
+        "halovae, 2 bands": picture(traits, ours),
+        f"difference, white = {largest:.0e}": difference,
+    }
+    write_strip(path, panels, panel_size=(SIZE[0] * 3 // 2, SIZE[1] * 3 // 2))

@@ -2,13 +2,16 @@
 
 import argparse
 from collections.abc import Callable
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from halovae._util.units import parse_bytes, parse_size
 from halovae._util.version import __version__
+from halovae.bundle.dtypes import EXPORT_DTYPES
 from halovae.errors import InputError
+from halovae.runtime.backends.names import BACKEND_NAMES, TENSORRT_MODULES
 
 _OVERVIEW = """examples:
   halovae demo
@@ -21,7 +24,9 @@ exit codes: 0 done, 1 validation missed, 2 bad arguments, 3 bad input, bundle or
 5 memory, 6 another rank, 7 result not finite, 8 cannot write, 130 interrupted"""
 
 
-def _reading(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+def _argument_type(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Lets argparse report the InputError that `parse` raises."""
+
     def convert(text: str) -> Any:
         try:
             return parse(text)
@@ -32,18 +37,20 @@ def _reading(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def _positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
+    expected = "a whole number" if kind is int else "a number"
+
     def convert(text: str) -> Any:
-        try:
-            if (value := kind(text)) > 0:
+        with suppress(ValueError, ZeroDivisionError):
+            value = kind(text)
+            if value > 0:
                 return value
-        except (ValueError, ZeroDivisionError):
-            pass
-        raise argparse.ArgumentTypeError(f"expected a {'whole ' * (kind is int)}number above 0, found {text!r}")
+        raise argparse.ArgumentTypeError(f"expected {expected} above 0, found {text!r}")
 
     return convert
 
 
-SIZE, COUNT = _reading(parse_size), _positive(int)
+SIZE = _argument_type(parse_size)
+COUNT = _positive(int)
 
 
 def add_export_flags(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +58,7 @@ def add_export_flags(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SOURCE", help="a checkpoint file, a folder, or a Hugging Face id (owner/name[/path][@rev])")
     add("-o", "--out", metavar="BUNDLE", type=Path, required=True, help="the folder to write")
     add("--family", metavar="F", help="insist on this family (default: detected from keys and shapes)")
-    add("--dtype", choices=("float32", "float16", "bfloat16"), help="default: the family's safe half type")
+    add("--dtype", choices=EXPORT_DTYPES, help="default: the family's safe half type")
     add("--parts", default="encoder,decoder", help="default: %(default)s")
     add("--whole", action="store_true", help="one ONNX file per program, not cut into stages")
     add("--axis", choices=("height", "width"), default="height", help="the axis that bands divide")
@@ -59,25 +66,25 @@ def add_export_flags(parser: argparse.ArgumentParser) -> None:
     add("--config", metavar="FILE", type=Path, help="a JSON config, for a single file that comes without one")
 
 
-def add_layout_flags(parser: argparse.ArgumentParser) -> None:
+def add_division_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--gpus", metavar="N", type=COUNT, help="ranks (default: 1, or the torchrun job's)")
     add("--tiles", metavar="N", type=COUNT, help="bands per rank (default: as few as fit)")
-    add("--memory", metavar="20GiB", type=_reading(parse_bytes), help="the budget on each device")
+    add("--memory", metavar="20GiB", type=_argument_type(parse_bytes), help="the budget on each device")
     add("--strategy", metavar="S", default="exact", help="exact (default), or the approximate tile or patch")
 
 
 def add_build_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", choices=("tensorrt", "tensorrt-rtx"), required=True)
+    parser.add_argument("--backend", choices=tuple(TENSORRT_MODULES), required=True)
     parser.add_argument("--max-size", metavar="HxW", type=SIZE, required=True, help="the largest frame, in pixels")
-    add_layout_flags(parser)
+    add_division_flags(parser)
 
 
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--backend", metavar="B", help="tensorrt, tensorrt-rtx, triton, onnxruntime or torch (default: the fastest)")
+    add("--backend", metavar="B", help=f"one of {', '.join(BACKEND_NAMES)} (default: the fastest)")
     add("--device", metavar="D", help="cpu, cuda or cuda:N (default: a GPU, if there is one)")
-    add_layout_flags(parser)
+    add_division_flags(parser)
     add("--timeout", metavar="SECONDS", type=_positive(float), default=300.0, help="to wait for another rank")
     add("--compile", action="store_true", help="the torch backend, under torch.compile")
     add("--cuda-graphs", action="store_true", help="the torch backend, replayed as CUDA graphs")
@@ -125,7 +132,7 @@ def make_parser() -> argparse.ArgumentParser:
     inspect = command(
         "inspect", "show a bundle's work, exchanges and memory", "seedvr2 --size 2160x3840 --memory 24GiB"
     )
-    add_layout_flags(inspect)
+    add_division_flags(inspect)
     inspect.add_argument("--backend", choices=("triton", "torch"), help="count memory as this backend takes it")
     inspect.add_argument("--stage", metavar="NAME", help="print the stages with this in their title, or with this hash")
     bench = command("bench", "time a bundle", "seedvr2 --size 720x1280 --frames 33")

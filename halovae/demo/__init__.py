@@ -1,4 +1,4 @@
-"""A toy SeedVR2, and a short tour of halovae with it."""
+"""What `halovae demo` shows: a toy SeedVR2, the clips that it was trained on, and a picture of the result."""
 
 from pathlib import Path
 

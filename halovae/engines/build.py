@@ -25,9 +25,10 @@ from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, InputError, optional_dependencies
 from halovae.runtime.backends.base import require
 from halovae.runtime.backends.names import TENSORRT_MODULES
-from halovae.runtime.backends.tensorrt import gpu_name, logger_for, ports, tensor_format
-from halovae.runtime.planning.division import plan_for
-from halovae.runtime.planning.planner import Plan
+from halovae.runtime.backends.tensorrt import gpu_name, logger_for, tensor_format
+from halovae.runtime.planning.division import Division
+from halovae.runtime.planning.plan import RankPlan
+from halovae.runtime.planning.planner import plan_offline
 
 log = logging.getLogger("halovae")
 
@@ -47,7 +48,7 @@ def build(
     memory: int | str | None = None,
     strategy: str = "exact",
 ) -> None:
-    """Build engines for frames up to `max_size` (height, width), tuned for the bands that `gpus` GPUs will run.
+    """Builds engines for frames up to `max_size` (height, width), tuned for the bands that `gpus` GPUs will run.
 
     Engines that are already there and intact are kept, so an interrupted build resumes.
     """
@@ -57,11 +58,12 @@ def build(
         raise InputError(f"`gpus` and `tiles` must be at least 1, found {gpus} and {tiles}")
     opened = Bundle(bundle)
     manifest, budget = opened.manifest, None if memory is None else parse_bytes(memory)
-    plans = {part: plan_for(manifest, part, max_size, gpus, tiles, budget, strategy) for part in manifest.parts}
+    division = Division(manifest, strategy, gpus, tiles)
+    plans = {part: plan_offline(division, part, max_size, budget) for part in manifest.parts}
     limits = {part: _limits(plan) for part, plan in plans.items()}
     builder = _Builder(opened, backend)
     for part, plan in plans.items():
-        log.info("%s: %s, about %s per GPU", part, plan.arrangement, format_bytes(plan.device))
+        log.info("%s: %s, about %s per GPU", part, plan.arrangement, format_bytes(plan.device_bytes))
 
     engines: dict[PartName, dict[str, Engine]] = {part: {} for part in plans}
     total = sum(len(plan.stages) for plan in plans.values())
@@ -70,15 +72,26 @@ def build(
             for key, stage in plan.stages.items():
                 engines[part][key] = builder.engine(stage, profile(manifest, plan.part, stage, limits[part]))
                 advance(1)
-        version, gpu = builder.version, builder.gpu
-        name = f"{max_size[0]}x{max_size[1]}-{gpus}gpu-{strategy}-{digest([version, gpu])[:8]}.json"
-        record = Build(manifest.format, backend, version, gpu, max_size, gpus, tiles, budget, strategy, limits, engines)
-        write_record(builder.folder / name, record)
+        record = Build(
+            format=manifest.format,
+            backend=backend,
+            version=builder.version,
+            gpu=builder.gpu,
+            max_size=max_size,
+            gpus=gpus,
+            tiles=tiles,
+            memory=budget,
+            strategy=strategy,
+            limits=limits,
+            engines=engines,
+        )
+        height, width = max_size
+        write_record(builder.folder / f"{height}x{width}-{gpus}gpu-{strategy}-{builder.target_hash}.json", record)
 
 
 @contextmanager
 def _exclusive(folder: Path) -> Iterator[None]:
-    """Hold the folder against other builds. Any partial file in it is then from one that was killed."""
+    """Locks the folder against other builds. Any partial file in it is then from one that was killed."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
     try:
@@ -92,16 +105,17 @@ def _exclusive(folder: Path) -> Iterator[None]:
         yield
 
 
-def _limits(plan: Plan) -> Limits:
-    geometry = plan.job.geometry
-    band = -(-len(geometry.own) // plan.arrangement.tiles)
-    return Limits(geometry.full, geometry.across, band, min(band, plan.arrangement.slice_lines), geometry.batch)
+def _limits(plan: RankPlan) -> Limits:
+    geometry = plan.geometry
+    return Limits(geometry.full, geometry.across, plan.band_lines, plan.slice_lines, geometry.batch)
 
 
 def profile(manifest: Manifest, part: Part, stage: Stage, limits: Limits) -> Profile:
-    least = manifest.sizes(1 if part.banded else part.min_side, part.min_side, part.min_side)
-    most = manifest.sizes(limits.slice if stage.sliced else limits.band, limits.across, limits.full, limits.batch)
-    return {f"in{index}": (spec.resolve(least), spec.resolve(most)) for index, spec in enumerate(stage.inputs)}
+    fewest_lines = 1 if part.banded else part.min_side
+    most_lines = limits.slice if stage.sliced else limits.band
+    least = manifest.sizes(fewest_lines, across=part.min_side, full=part.min_side)
+    most = manifest.sizes(most_lines, limits.across, limits.full, limits.batch)
+    return {port: (spec.resolve(least), spec.resolve(most)) for port, spec in stage.input_ports.items()}
 
 
 class _Builder:
@@ -110,29 +124,40 @@ class _Builder:
         self.folder = bundle.path / ENGINES / backend
         self.trt = require(TENSORRT_MODULES[backend], backend)
         self.version: str = self.trt.__version__
-        if not self.rtx and tuple(map(int, self.version.split(".")[:2])) < (10, 9):
+        major, minor = (int(number) for number in self.version.split(".")[:2])
+        if not self.rtx and (major, minor) < (10, 9):
             raise BackendError(f"TensorRT 10.9 or later is needed, found {self.version}")
         if not self.rtx and not torch.cuda.is_available():
             raise BackendError("tensorrt builds on the GPU that it is for, and there is none; tensorrt-rtx needs none")
         self.gpu = None if self.rtx else gpu_name(torch.device("cuda"))
+        self.target_hash = digest([self.version, self.gpu])[:8]
 
     def engine(self, stage: Stage, shapes: Profile) -> Engine:
-        formats = {name: tensor_format(self.trt, spec).name for name, spec in ports(stage).items()}
+        """An engine's name is a hash of all that went into it, and then a hash of its content."""
+        formats = {name: tensor_format(self.trt, spec).name for name, spec in stage.ports.items()}
         key = digest([stage.graph, shapes, formats, _OPTIONS, self.version, self.gpu])[:20]
         for path in self.folder.glob(f"{key}-*.engine"):
-            if path.stem == f"{key}-{(content := sha256(path))[:12]}":
-                break
-            path.unlink()  # damaged
-        else:
-            data = self._build(stage, shapes)
-            path = self.folder / f"{key}-{(content := hashlib.sha256(data).hexdigest())[:12]}.engine"
-            write_atomically(path, data)
-        return Engine(path.relative_to(self.bundle.path).as_posix(), content)
+            content_hash = sha256(path)
+            if path == self._path(key, content_hash):
+                return self._record(path, content_hash)
+            path.unlink()  # it is damaged
+
+        data = self._build(stage, shapes)
+        content_hash = hashlib.sha256(data).hexdigest()
+        path = self._path(key, content_hash)
+        write_atomically(path, data)
+        return self._record(path, content_hash)
+
+    def _path(self, key: str, content_hash: str) -> Path:
+        return self.folder / f"{key}-{content_hash[:12]}.engine"
+
+    def _record(self, path: Path, content_hash: str) -> Engine:
+        return Engine(path.relative_to(self.bundle.path).as_posix(), content_hash)
 
     def _build(self, stage: Stage, shapes: Profile) -> bytes:
-        """In a thread: on the main one, Ctrl-C would be raised inside the logger, where TensorRT swallows it."""
+        """Builds in a thread: on the main one, Ctrl-C would be raised inside the logger, and swallowed there."""
         _prepare_polygraphy(self.rtx, logger_for(self.trt))
-        device = -1 if self.rtx else torch.cuda.current_device()
+        device = -1 if self.rtx else torch.cuda.current_device()  # -1 selects none
         with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as thread:
             return thread.submit(self._compile, stage, shapes).result()
 
@@ -144,7 +169,7 @@ class _Builder:
         for name, (least, most) in shapes.items():
             ranges.add(name, min=least, opt=most, max=most)
         # TensorRT-RTX times no kernels. A timing cache that is missing or damaged counts as empty.
-        timings = None if self.rtx else str(self.folder / f"timing-{digest([self.version, self.gpu])[:8]}.cache")
+        timings = None if self.rtx else str(self.folder / f"timing-{self.target_hash}.cache")
         # For both TensorRTs: CreateConfigRTX would leave TF32 on.
         config = polygraphy.CreateConfig(profiles=[ranges], load_timing_cache=timings, **_OPTIONS)
         errors = logger_for(self.trt).errors
@@ -152,13 +177,14 @@ class _Builder:
         try:
             builder, network = polygraphy.create_network(strongly_typed=True)
             parser = self.trt.OnnxParser(network, logger_for(self.trt))
-            path, specs = self.bundle.graph(stage), ports(stage)
+            path, specs = self.bundle.graph(stage), stage.ports
             # TensorRT would inline the functions itself, but warn of the names that they repeat.
             if not parser.parse(ir.to_proto(read_inlined(path)).SerializeToString(), str(path)):
                 raise PolygraphyException("; ".join(str(parser.get_error(i)) for i in range(parser.num_errors)))
-            tensors = [network.get_input(index) for index in range(network.num_inputs)]
-            for tensor in tensors + [network.get_output(index) for index in range(network.num_outputs)]:
-                tensor.allowed_formats = 1 << int(tensor_format(self.trt, specs[tensor.name]))
+            inputs = [network.get_input(index) for index in range(network.num_inputs)]
+            outputs = [network.get_output(index) for index in range(network.num_outputs)]
+            for tensor in inputs + outputs:
+                tensor.allowed_formats = 1 << int(tensor_format(self.trt, specs[tensor.name]))  # a bit mask
             parsed = (builder, network, parser)
             return bytes(polygraphy.engine_bytes_from_network(parsed, config, save_timing_cache=timings))
         except PolygraphyException as error:

@@ -10,13 +10,14 @@ from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor, nn
 
+from halovae._util.arithmetic import ceil_div
 from halovae.errors import InputError
 from halovae.runtime.vae import VAE
 
 
 def as_diffusers(vae: VAE) -> "DiffusersVAE":
-    """A drop-in for `pipe.vae`."""
-    if vae._gather != "all":
+    """Returns a drop-in for `pipe.vae`."""
+    if vae.gather != "all":
         raise InputError('a pipeline needs the whole result on every rank; load the VAE with gather="all"')
     return DiffusersVAE(vae)
 
@@ -32,12 +33,12 @@ class DiffusersVAE(ModelMixin, ConfigMixin):
 
     def __init__(self, vae: VAE) -> None:
         super().__init__()
-        self.vae, traits, config = vae, vae._manifest.traits, vae._manifest.config
+        self.vae = vae
+        traits, config = vae.info.traits, vae.info.config
         self.register_to_config(**config)
         # Pipelines read a VAE's type and device from its parameters; SDXL's, from this layer's.
-        self.post_quant_conv = nn.ParameterList([torch.zeros(1, dtype=vae.dtype, device=vae.device)]).requires_grad_(
-            False
-        )
+        placeholder = nn.Parameter(torch.zeros(1, dtype=vae.dtype, device=vae.device), requires_grad=False)
+        self.post_quant_conv = nn.ParameterList([placeholder])
         if config.get("batch_norm_mean"):
             self.bn = nn.BatchNorm2d(len(config["batch_norm_mean"]), config["batch_norm_eps"], affine=False)
             self.bn.running_mean = torch.tensor(config["batch_norm_mean"], device=vae.device)
@@ -46,7 +47,8 @@ class DiffusersVAE(ModelMixin, ConfigMixin):
             self.temperal_downsample = list(config["temperal_downsample"])
             self.temperal_upsample = self.temperal_downsample[::-1]
         self.z_dim = traits.latent_channels
-        self.spatial_compression_ratio, self.temporal_compression_ratio = traits.stride, traits.time_stride or 1
+        self.spatial_compression_ratio = traits.stride
+        self.temporal_compression_ratio = traits.time_stride or 1
         if traits.windows is not None:
             self.tokens_chunk_size = traits.windows.latents
         self.use_tiling = self.use_slicing = False
@@ -54,23 +56,27 @@ class DiffusersVAE(ModelMixin, ConfigMixin):
 
     @apply_forward_hook
     def encode(self, x: Tensor, return_dict: bool = True) -> AutoencoderKLOutput | tuple[Any]:
-        """As in diffusers, frames that do not fill a latent frame are dropped."""
-        traits = self.vae._manifest.traits
-        if x.ndim == 5 and x.shape[2] > 1 and traits.windows is not None:
-            count = -(-x.shape[2] // traits.windows.frames) * traits.windows.latents - traits.windows.drop
-            moments = self.vae.encode(x).moments[:, :, :count]
-        elif x.ndim == 5 and traits.time_stride is not None:
-            moments = self.vae.encode(x[:, :, : x.shape[2] - (x.shape[2] - 1) % traits.time_stride]).moments
-        else:
-            moments = self.vae.encode(x).moments
-        self._rest()
+        moments = self._moments(x)
+        self._release_if_offloaded()
         posterior = DiagonalGaussianDistribution(moments.to(x.device, self.dtype))
         return AutoencoderKLOutput(latent_dist=posterior) if return_dict else (posterior,)
+
+    def _moments(self, x: Tensor) -> Tensor:
+        """As in diffusers, frames that do not fill a latent frame are dropped, where `vae.encode` would pad them."""
+        time_stride, windows = self.vae.info.time_stride, self.vae.info.traits.windows
+        if x.ndim != 5 or time_stride is None or x.shape[2] == 1:
+            return self.vae.encode(x).moments
+        frames = x.shape[2]
+        if windows is not None:
+            latent_frames = ceil_div(frames, windows.frames) * windows.latents - windows.drop
+            return self.vae.encode(x).moments[:, :, :latent_frames]
+        short_tail = (frames - 1) % time_stride
+        return self.vae.encode(x[:, :, : frames - short_tail]).moments
 
     @apply_forward_hook
     def decode(self, z: Tensor, return_dict: bool = True, generator: Any = None) -> DecoderOutput | tuple[Tensor]:
         sample = self.vae.decode(z, device=z.device).to(self.dtype)
-        self._rest()
+        self._release_if_offloaded()
         return DecoderOutput(sample=sample) if return_dict else (sample,)
 
     def forward(
@@ -102,10 +108,10 @@ class DiffusersVAE(ModelMixin, ConfigMixin):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)  # type: ignore[misc]
-        self._rest()
+        self._release_if_offloaded()
         return self
 
-    def _rest(self) -> None:
-        """Hold no memory on a device that the pipeline has moved this module off."""
+    def _release_if_offloaded(self) -> None:
+        """Holds no memory on a device that the pipeline has moved this module off."""
         if self.device != self.vae.device:
             self.vae.release()

@@ -1,1 +1,1 @@
-"""Tools that look at a bundle, or at what can run it."""
+"""Tools that validate, time or describe a bundle, or say what can run it."""

@@ -2,146 +2,113 @@
 
 import os
 import statistics
-import threading
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict
 from typing import Any
 
-import psutil
 import torch
 
 from halovae._util.units import format_bytes
+from halovae.bundle.folder import Bundle
+from halovae.bundle.manifest import Part
 from halovae.bundle.sizes import evaluate
 from halovae.bundle.traits import PartName
-from halovae.runtime.backends.torch.backend import full_precision
-from halovae.runtime.execution.executor import Clip, title_of
-from halovae.runtime.planning.instructions import Call, Instruction
+from halovae.runtime.execution.tracing import Step
 from halovae.runtime.vae import VAE, load
 from halovae.tools.environment import describe_host
+from halovae.tools.measuring import matmul_ceiling, peak_memory, seconds
+from halovae.tools.parts import run_part
 
 _REPEATS = 3
-
-
-def seconds(work: Callable[[], object], device: torch.device) -> float:
-    def now() -> float:
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        return time.perf_counter()
-
-    started = now()
-    work()
-    return now() - started
-
-
-@contextmanager
-def peak_memory(device: torch.device) -> Iterator[Callable[[], int]]:
-    """Yield a function that gives the growth so far: of the whole GPU's use, or of this process's resident memory."""
-    process, done = psutil.Process(), threading.Event()
-
-    def used() -> int:
-        return -torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else process.memory_info().rss
-
-    start = peak = used()
-
-    def watch() -> None:
-        nonlocal peak
-        while not done.wait(0.005):
-            peak = max(peak, used())
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        yield lambda: max(peak, used()) - start
-    finally:
-        done.set()
-        watcher.join()
-
-
-def matmul_ceiling(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of a large matrix product. A CPU is measured in float32, which its backends compute in."""
-    side, dtype = (2048, torch.float32) if device.type == "cpu" else (8192, dtype)
-    a = torch.randn(side, side, device=device, dtype=dtype)
-    with full_precision():
-        return 2 * side**3 / min(seconds(lambda: a @ a, device) for _ in range(6))
 
 
 def measure(
     bundle: str | os.PathLike[str], size: tuple[int, int] | None, frames: int | None, **options: Any
 ) -> dict[str, Any] | None:
-    """With a group, rank 0 gets its own figures and the others None."""
+    """With a group, rank 0 gets its own figures, and the others get None."""
     with load(bundle, **options) as vae:
-        traits = vae._manifest.traits
-        size = size or ((720, 1280) if vae.device.type == "cuda" else (128, 128))
+        manifest, traits = Bundle(bundle).manifest, vae.info.traits
+        if size is None:
+            size = (720, 1280) if vae.device.type == "cuda" else (128, 128)
+        if frames is None:
+            frames = 1 if traits.time_stride is None else 17
         rows, columns = traits.latent_size(size)
-        latents = traits.latent_frames(frames or (17 if traits.time_stride else 1))
-        parts = {part: _measure_part(vae, part, latents, rows, columns) for part in vae._manifest.parts}
-    if vae._link.rank != 0:
+        latent_frames = traits.latent_frames(frames)
+        parts = {
+            name: _measure_part(vae, name, part, latent_frames, (rows, columns))
+            for name, part in manifest.parts.items()
+        }
+    if vae.rank != 0:
         return None
     return {
         "vae": traits.title,
-        "dtype": vae._manifest.dtype,
+        "dtype": manifest.dtype,
         "backend": vae.backend,
-        "ranks": vae._link.size,
-        "shape": (traits.pixel_frames(latents), rows * traits.stride, columns * traits.stride),
+        "ranks": vae.ranks,
+        "shape": (traits.pixel_frames(latent_frames), rows * traits.stride, columns * traits.stride),
         **describe_host(vae.device),
         "matmul_flops": matmul_ceiling(vae.device, vae.dtype),
         "parts": parts,
     }
 
 
-def _measure_part(vae: VAE, part: PartName, latents: int, rows: int, columns: int) -> dict[str, Any]:
-    traits, executor = vae._manifest.traits, vae._executor
-    frames, scale = traits.pixel_frames(latents), traits.input_scale(part)
-    shape = (1, traits.input_channels(part), frames if part == "encoder" else latents, rows * scale, columns * scale)
+class _Profile:
+    """Adds up the steps of a traced call."""
+
+    def __init__(self, part: Part) -> None:
+        self._stages = part.stages
+        self._seconds: dict[str, dict[str | None, float]] = defaultdict(lambda: defaultdict(float))  # by kind and title
+        self.flop = 0
+
+    def add(self, step: Step) -> None:
+        self._seconds[step.kind][step.title] += step.seconds
+        if step.call is not None:
+            stage = self._stages[step.call.stage]
+            for multiplications in (stage.conv_multiplications, stage.matmul_multiplications):
+                self.flop += 2 * evaluate(multiplications, step.call.sizes)
+
+    def slowest_first(self, kind: str) -> dict[str | None, float]:
+        return dict(sorted(self._seconds[kind].items(), key=lambda item: item[1], reverse=True))
+
+
+def _measure_part(
+    vae: VAE, name: PartName, part: Part, latent_frames: int, latent_size: tuple[int, int]
+) -> dict[str, Any]:
+    traits = vae.info.traits
+    shape = traits.input_shape(name, latent_frames, latent_size)
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(vae.device, vae.dtype)
 
     def run() -> None:
-        vae._whole(part, x, None)
+        run_part(vae, name, x)
 
     vae.release()
-    with peak_memory(vae.device) as peak:
-        first = seconds(run, vae.device)
-        memory = peak()
-    warm = statistics.median(seconds(run, vae.device) for _ in range(_REPEATS))
-
-    spent: dict[str, Counter[str]] = {"stages": Counter(), "exchanges": Counter(), "copies": Counter()}
-    flops = 0
-
-    def observe(clip: Clip, instruction: Instruction, step: Callable[[], Any]) -> None:
-        nonlocal flops
-        title = title_of(clip.plan, instruction)
-        kind = "stages" if isinstance(instruction, Call) else "exchanges" if title else "copies"
-        spent[kind][title or ""] += seconds(step, vae.device)  # type: ignore[assignment]
-        if isinstance(instruction, Call):
-            stage, geometry = clip.plan.stages[instruction.step.stage], clip.plan.job.geometry
-            sizes = geometry.sizes(vae._manifest, len(instruction.lines))
-            flops += 2 * (evaluate(stage.conv_multiplications, sizes) + evaluate(stage.matmul_multiplications, sizes))
-
-    executor.observer = observe
-    try:
+    with peak_memory(vae.device) as growth:
+        first_seconds = seconds(run, vae.device)
+        peak_bytes = growth()
+    warm_seconds = statistics.median(seconds(run, vae.device) for _ in range(_REPEATS))
+    profile = _Profile(part)
+    with vae.trace(profile.add):
         run()
-    finally:
-        executor.observer = None
-    assert executor.last_plan is not None
+
+    plan = vae.last_plan
+    assert plan is not None
     return {
-        "arrangement": str(executor.last_plan.arrangement),
-        "first_seconds": first,
-        "warm_seconds": warm,
-        "frames_per_second": frames / warm,
-        "peak_bytes": memory,
-        "predicted_bytes": executor.last_plan.device,
-        "flops": flops / warm,
-        "stage_seconds": dict(spent["stages"].most_common()),
-        "exchange_seconds": dict(spent["exchanges"].most_common()),
-        "copy_seconds": spent["copies"].total(),
+        "arrangement": plan.arrangement,
+        "first_seconds": first_seconds,
+        "warm_seconds": warm_seconds,
+        "frames_per_second": traits.pixel_frames(latent_frames) / warm_seconds,
+        "peak_bytes": peak_bytes,
+        "predicted_bytes": plan.device_bytes,
+        "flops": profile.flop / warm_seconds,
+        "stage_seconds": profile.slowest_first("stage"),
+        "exchange_seconds": profile.slowest_first("exchange"),
+        "copy_seconds": sum(profile.slowest_first("copy").values()),
     }
 
 
 def render(figures: dict[str, Any]) -> str:
+    shape = "x".join(map(str, figures["shape"]))
     lines = [
-        f"{figures['vae']} in {figures['dtype']}, {'x'.join(map(str, figures['shape']))}, on {figures['backend']}, "
+        f"{figures['vae']} in {figures['dtype']}, {shape}, on {figures['backend']}, "
         f"{figures['ranks']} x {figures['hardware']}"
     ]
     for name, part in figures["parts"].items():
@@ -155,8 +122,14 @@ def render(figures: dict[str, Any]) -> str:
             f"matrix product's {figures['matmul_flops'] / 1e9:,.0f}",
             f"  timed one by one: copies and merges {part['copy_seconds']:.3f} s",
         ]
-        for kind, shown in (("stage", 8), ("exchange", 3)):
-            times = part[f"{kind}_seconds"]
-            lines += [f"  {kind}s {sum(times.values()):.3f} s, the slowest:"] * bool(times)
-            lines += [f"    {spent:8.3f} s  {title}" for title, spent in list(times.items())[:shown]]
+        lines += _render_slowest("stages", part["stage_seconds"], count=8)
+        lines += _render_slowest("exchanges", part["exchange_seconds"], count=3)
     return "\n".join(lines)
+
+
+def _render_slowest(name: str, seconds_by_title: dict[str, float], count: int) -> list[str]:
+    if not seconds_by_title:
+        return []
+    slowest = list(seconds_by_title.items())[:count]
+    heading = f"  {name} {sum(seconds_by_title.values()):.3f} s, the slowest:"
+    return [heading, *(f"    {spent:8.3f} s  {title}" for title, spent in slowest)]

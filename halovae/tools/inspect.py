@@ -4,19 +4,19 @@ import os
 from typing import Any
 
 from halovae._util.units import format_bytes
-from halovae.bundle.engine_records import read_builds
+from halovae.bundle.engine_records import Build, read_builds
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Exchange, Run
+from halovae.bundle.manifest import Exchange
 from halovae.bundle.sizes import evaluate
+from halovae.runtime.backends.choice import footprint_of
 from halovae.runtime.backends.names import TENSORRT_MODULES
-from halovae.runtime.backends.triton.backend import require_fused_operators
-from halovae.runtime.planning.division import plan_for
-from halovae.runtime.planning.footprint import UNFUSED, Footprint, SharedWeights
-from halovae.runtime.planning.instructions import Send
-from halovae.runtime.planning.planner import Plan
+from halovae.runtime.planning.division import Division
+from halovae.runtime.planning.footprint import UNFUSED
+from halovae.runtime.planning.instructions import Communicate
+from halovae.runtime.planning.plan import RankPlan
+from halovae.runtime.planning.planner import plan_offline
 
 DEFAULT_SIZE = (720, 1280)
-_MEMORY = ("weights", "caches", "activations", "scratch", "attention", "frames", "device", "host")
 
 
 def describe(
@@ -30,8 +30,9 @@ def describe(
 ) -> dict[str, Any]:
     bundle, size = Bundle(path), size or DEFAULT_SIZE
     manifest = bundle.manifest
-    builds = [build for backend in TENSORRT_MODULES for build in read_builds(bundle, backend)]
-    footprint = _footprint(bundle, backend)
+    builds = [build for name in TENSORRT_MODULES for build in read_builds(bundle, name)]
+    footprint = UNFUSED if backend is None else footprint_of(backend, bundle)
+    division = Division(manifest, strategy, gpus, tiles)
     return {
         "vae": manifest.traits.title,
         "family": manifest.family,
@@ -40,36 +41,28 @@ def describe(
         "layout": manifest.layout,
         "checkpoint": manifest.checkpoint.hub_id or manifest.checkpoint.sha256,
         "rewrites": manifest.rewrites,
-        "engines": [
-            f"{b.backend} {b.version}, {b.max_size[0]}x{b.max_size[1]} on {b.gpus} x {b.gpu or 'any GPU'}"
-            for b in builds
-        ],
+        "engines": [_describe_build(build) for build in builds],
         "size": size,
         "gpus": gpus,
         "backend": backend,
         "parts": {
-            part: _part(plan_for(manifest, part, size, gpus, tiles, memory, strategy, footprint))
-            for part in manifest.parts
+            part: _describe_plan(plan_offline(division, part, size, memory, footprint)) for part in manifest.parts
         },
     }
 
 
-def _footprint(bundle: Bundle, backend: str | None) -> Footprint:
-    if backend == "triton":
-        from halovae.runtime.backends.triton.footprint import FusedFootprint
-
-        require_fused_operators(bundle)
-        return FusedFootprint(bundle)
-    return SharedWeights(bundle) if backend == "torch" else UNFUSED
+def _describe_build(build: Build) -> str:
+    height, width = build.max_size
+    return f"{build.backend} {build.version}, {height}x{width} on {build.gpus} x {build.gpu or 'any GPU'}"
 
 
-def _part(plan: Plan) -> dict[str, Any]:
-    """Multiplications are those of one chunk of the whole frame, or of one batch of jobs."""
-    geometry, program = plan.job.geometry, plan.programs[-1]
-    sizes = geometry.sizes(plan.manifest, geometry.full)
-    stages = [plan.stages[step.stage] for step in program.steps if isinstance(step, Run)]
+def _describe_plan(plan: RankPlan) -> dict[str, Any]:
+    """The multiplications are those of one chunk of the whole frame, or of one batch of tiles."""
+    program = plan.programs[-1]
+    sizes = plan.geometry.sizes(plan.manifest, plan.geometry.full)
+    stages = [plan.stages[run.stage] for run in program.runs]
     exchanges = sum(isinstance(step, Exchange) for step in program.steps)
-    sends = [step for step in plan.schedules[-1] if isinstance(step, Send)]
+    communications = [step for step in plan.schedules[-1] if isinstance(step, Communicate)]
     return {
         "programs": [each.name for each in plan.programs],
         "stages": len(plan.stages),
@@ -79,9 +72,18 @@ def _part(plan: Plan) -> dict[str, Any]:
         "matmul_multiplications": sum(evaluate(stage.matmul_multiplications, sizes) for stage in stages),
         "exchanges": exchanges,
         "rounds": exchanges + 2,  # with the agreement, and the gathering of the result
-        "bytes_sent": sum(buffer.nbytes for send in sends for _, buffer in send.sends),
+        "bytes_sent": sum(buffer.nbytes for step in communications for _, buffer in step.sends),
         "arrangement": str(plan.arrangement),
-        "memory": {name: getattr(plan, name) for name in _MEMORY},
+        "memory": {
+            "weights": plan.weight_bytes,
+            "caches": plan.device_cache_bytes,
+            "activations": plan.activation_bytes,
+            "scratch": plan.scratch_bytes,
+            "attention": plan.attention_bytes,
+            "frames": plan.chunk_bytes,
+            "device": plan.device_bytes,
+            "host": plan.host_bytes,
+        },
     }
 
 
@@ -92,22 +94,32 @@ def render(facts: dict[str, Any]) -> str:
         f"engines: {'; '.join(facts['engines']) or 'none'}",
         f"memory: as counted for {facts['backend'] or 'a backend that fuses nothing; see --backend'}",
     ]
+    height, width = facts["size"]
+    gpus = "1 GPU" if facts["gpus"] == 1 else f"{facts['gpus']} GPUs"
     for name, part in facts["parts"].items():
-        before, after = part["conv_multiplications_before"], part["conv_multiplications"]
-        memory = {key: format_bytes(value) for key, value in part["memory"].items()}
-        lines += [
-            "",
-            f"{name} at {facts['size'][0]}x{facts['size'][1]} on {facts['gpus']} GPU{'s' * (facts['gpus'] > 1)}",
-            f"  programs         {', '.join(part['programs'])}; {part['stages']} stages",
-            f"  last program     {part['chunk_frames'][0]} frames in, {part['chunk_frames'][1]} out",
-            f"  multiplications  {before / 1e9:,.1f} G in convolutions, rewritten to {after / 1e9:,.1f} G "
-            f"({before / max(after, 1):.2f}x fewer); {part['matmul_multiplications'] / 1e9:,.1f} G in matrix products",
-            f"  exchanges        {part['exchanges']} ({part['rounds']} rounds in all); "
-            f"the tallest rank sends {format_bytes(part['bytes_sent'])} in them",
-            f"  arrangement      {part['arrangement']}",
-            f"  predicted peak   {memory['device']} on each device, {memory['host']} pinned on the host",
-            *(f"    {key:<13}  {memory[key]}" for key in ("weights", "caches", "activations", "frames")),
-            f"    scratch        {memory['scratch']}"
-            + f", of which attention needs {memory['attention']}" * bool(part["memory"]["attention"]),
-        ]
+        lines += ["", f"{name} at {height}x{width} on {gpus}", *_render_part(part)]
     return "\n".join(lines)
+
+
+def _render_part(part: dict[str, Any]) -> list[str]:
+    frames_in, frames_out = part["chunk_frames"]
+    before, after = part["conv_multiplications_before"], part["conv_multiplications"]
+    memory = {key: format_bytes(value) for key, value in part["memory"].items()}
+    scratch = memory["scratch"]
+    if part["memory"]["attention"]:
+        scratch += f", of which attention needs {memory['attention']}"
+    return [
+        f"  programs         {', '.join(part['programs'])}; {part['stages']} stages",
+        f"  last program     {frames_in} frames in, {frames_out} out",
+        f"  multiplications  {before / 1e9:,.1f} G in convolutions, rewritten to {after / 1e9:,.1f} G "
+        f"({before / max(after, 1):.2f}x fewer); {part['matmul_multiplications'] / 1e9:,.1f} G in matrix products",
+        f"  exchanges        {part['exchanges']} ({part['rounds']} rounds in all); "
+        f"the tallest rank sends {format_bytes(part['bytes_sent'])} in them",
+        f"  arrangement      {part['arrangement']}",
+        f"  predicted peak   {memory['device']} on each device, {memory['host']} pinned on the host",
+        f"    weights        {memory['weights']}",
+        f"    caches         {memory['caches']}",
+        f"    activations    {memory['activations']}",
+        f"    frames         {memory['frames']}",
+        f"    scratch        {scratch}",
+    ]

@@ -1,7 +1,10 @@
 """Bundles on disk: damaged, moved, read-only, half written, and of format 1."""
 
+import collections
+import functools
 import io
 import json
+import operator
 import resource
 import shutil
 import signal
@@ -152,6 +155,42 @@ def test_a_damaged_manifest_gives_the_right_result_or_an_error(model, exported, 
         st.sampled_from([b"", b"0", b"7", b'"', b",", b" ", b"h", b"\xff"])
     )
     (own / "manifest.json").write_bytes(text)
+    try:
+        result = decode(own)
+    except halovae.HalovaeError:
+        return
+    assert error(result, model.decode(Z)) < 1e-4
+
+
+def entries(node, path=()):
+    """The path of every entry in a JSON tree."""
+    children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
+    return [found for key, child in children for found in [(*path, key), *entries(child, (*path, key))]]
+
+
+def spoil(content, path, change):
+    *parents, key = path
+    parent = functools.reduce(operator.getitem, parents, content)
+    if change == "delete":
+        del parent[key]
+    else:
+        parent[key] = change
+
+
+@settings(max_examples=300)
+@given(data=st.data())
+def test_a_wrong_manifest_with_a_right_digest_gives_the_right_result_or_an_error(model, exported, own, data):
+    """The digest stops nearly all damage. This reaches the parser, and what the runtime does with a parsed manifest."""
+    shutil.copy(exported(**QUICK) / "manifest.json", own)
+    paths = entries(json.loads((own / "manifest.json").read_text()))
+    # By kind of entry first, or nearly every draw would be an axis of some tensor's shape.
+    by_kind = collections.defaultdict(list)
+    for path in paths:
+        if path != ("digest",):
+            by_kind[tuple(key if str(key).replace("_", "").isalpha() else "*" for key in path)].append(path)
+    path = data.draw(st.sampled_from(data.draw(st.sampled_from(list(by_kind.values())))))
+    change = data.draw(st.sampled_from(["delete", None, 0, -1, 7, "", "t1", "3*h", "h +", "float16", [], {}]))
+    rewrite_manifest(own, lambda content: spoil(content, path, change))
     try:
         result = decode(own)
     except halovae.HalovaeError:

@@ -1,8 +1,10 @@
 """The commands, on real files."""
 
+import itertools
 import json
 import subprocess
 import sys
+from collections import Counter
 from fractions import Fraction
 
 import numpy as np
@@ -12,10 +14,13 @@ from PIL import Image
 from safetensors.torch import load_file
 from support import TINY, error, needs_interpreter
 
+from halovae.bundle.folder import Bundle
+from halovae.bundle.sizes import evaluate
 from halovae.cli import main
 from halovae.demo import TOY
 from halovae.demo.scenes import scenes
 from halovae.io.media import read_clip, write_clip
+from halovae.tools import bench
 
 
 def cli(*words):
@@ -85,10 +90,26 @@ def test_export_prints_its_dtype_and_inspect_counts_the_work(tmp_path, capsys):
     assert "predicted peak" in capsys.readouterr().out
 
 
-def test_bench_times_every_stage(exported, capsys):
-    assert cli("bench", exported(parts=("decoder",)), "--size", "16x16", "--frames", 5, "--tiles", 2) == 0
-    printed = capsys.readouterr().out
-    assert all(word in printed for word in ("first call", "frames/s", "GFLOP/s", "peak memory", "decoder.up_blocks"))
+def test_bench_times_every_stage(exported, capsys, monkeypatch):
+    """With a clock that ticks once each time that it is read, a stage takes as many seconds as it has calls."""
+    path, ticks = exported(parts=("decoder",)), itertools.count()
+    monkeypatch.setattr("halovae.runtime.execution.tracing.synchronized_clock", lambda _: next(ticks))
+    flags = ("--size", "16x16", "--frames", 5, "--tiles", 2)
+    assert cli("bench", path, *flags, "--json") == 0
+    figures = json.loads(capsys.readouterr().out)
+    measured, part = figures["parts"]["decoder"], Bundle(path).part("decoder")
+    stages = [part.stages[run.stage] for program in part.programs[:2] for run in program.runs] * 2  # for each band
+    assert measured["stage_seconds"] == Counter(stage.title for stage in stages)
+    one_band = {"h": 1, "w": 2, "full": 2}
+    counts = [size for stage in stages for size in (stage.conv_multiplications, stage.matmul_multiplications)]
+    flop = 2 * sum(evaluate(size, one_band) for size in counts)
+    assert measured["flops"] * measured["warm_seconds"] == pytest.approx(flop)
+    assert measured["frames_per_second"] * measured["warm_seconds"] == pytest.approx(5)
+    assert measured["arrangement"] == "2 tiles, all resident" and measured["copy_seconds"] > 0
+
+    printed = bench.render(figures)
+    assert all(word in printed for word in ("first call", "frames/s", "GFLOP/s", "peak memory"))
+    assert f"stages {len(stages):.3f} s" in printed and f"s  {next(iter(measured['stage_seconds']))}" in printed
 
 
 def test_doctor_says_why_a_backend_cannot_run(capsys, monkeypatch):

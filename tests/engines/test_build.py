@@ -14,7 +14,7 @@ from pathlib import Path
 import onnx
 import pytest
 import torch
-from support import TINY
+from support import TINY, plan_for
 
 import halovae
 import halovae._util.files
@@ -24,8 +24,7 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.sizes import evaluate
 from halovae.engines.build import _Builder, _prepare_polygraphy, profile
 from halovae.errors import BackendError, InputError, MemoryLimitError, OutputError
-from halovae.runtime.backends.tensorrt import logger_for, ports
-from halovae.runtime.planning.division import plan_for
+from halovae.runtime.backends.tensorrt import logger_for
 
 trt = pytest.importorskip("tensorrt_rtx")
 trt_double = pytest.importorskip("trt_double")
@@ -91,7 +90,7 @@ def test_what_the_builder_is_told(copy, monkeypatch):
     stage = next(iter(plan_for(Bundle(path).manifest, "encoder", (64, 48)).stages.values()))
     linear, hwc8 = 1 << int(trt.TensorFormat.LINEAR), 1 << int(trt.TensorFormat.HWC8)
     (formats,) = raised.value.args
-    assert formats == {name: hwc8 if spec.channels_last else linear for name, spec in ports(stage).items()}
+    assert formats == {name: hwc8 if spec.channels_last else linear for name, spec in stage.ports.items()}
     assert set(formats.values()) == {linear, hwc8}
 
 
@@ -166,7 +165,7 @@ def test_profiles_follow_memory(gpu, copy):
     with pytest.raises(MemoryLimitError, match="needs at least"):
         build(path, (256, 256), memory="1KiB")
     assert gpu.built == []
-    build(path, (256, 256), memory=plan_for(Bundle(path).manifest, "decoder", (256, 256)).device - 1)
+    build(path, (256, 256), memory=plan_for(Bundle(path).manifest, "decoder", (256, 256)).device_bytes - 1)
     assert limits(path)["decoder"].band < 32
 
 

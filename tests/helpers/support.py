@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import traceback
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,6 +12,10 @@ import torch
 import torch.distributed as dist
 
 import halovae
+from halovae.bundle.folder import Bundle
+from halovae.runtime.planning.division import Division
+from halovae.runtime.planning.footprint import UNFUSED
+from halovae.runtime.planning.planner import plan_offline
 
 DATA = Path(__file__).parents[1] / "data"
 TINY = DATA / "seedvr2_tiny.safetensors"
@@ -55,11 +60,30 @@ def _loaded(bundle, group, options):
     return halovae.load(bundle, group=group, **{"device": "cpu", **dict(options)})
 
 
+def set_tiles(vae, tiles):
+    vae._handler.division = replace(vae._handler.division, tiles=tiles)
+
+
 def shared_vae(bundle, group=None, tiles=None, **options):
     """A VAE that stays loaded, since starting its sessions takes longer than most tests."""
     vae = _loaded(bundle, group, tuple(sorted(options.items())))
-    vae._executor.tiles = tiles
+    set_tiles(vae, tiles)
     return vae
+
+
+def plan_for(manifest, part, size, ranks=1, tiles=None, budget=None, strategy="exact", footprint=UNFUSED):
+    return plan_offline(Division(manifest, strategy, ranks, tiles), part, size, budget, footprint)
+
+
+def overflow_the_result(bundle, part="decoder"):
+    """A hook for `vae.trace` that fills the last stage's result of a first chunk with infinity."""
+    name = Bundle(bundle).part(part).programs[0].output
+
+    def hook(step):
+        if step.call is not None and name in step.call.outputs:
+            step.call.outputs[name].fill_(torch.inf)
+
+    return hook
 
 
 def run_on_rank(group, bundle, part, x, lengths=None, **options):

@@ -145,7 +145,7 @@ def test_cpu_offload(family_bundle, offload, device):
         call = {key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in call.items()}
         assert error(generate(pipe, call), wanted) < 1e-3
         if device == "cuda":
-            assert vae._executor.pools["device"].held == 0
+            assert vae._executor.pools["device"].held_bytes == 0
 
 
 def test_sdxls_upcast_path(drop_in):

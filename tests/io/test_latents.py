@@ -13,7 +13,8 @@ from support import DATA, Trap, error, noise, shared_vae
 import halovae
 from halovae._util.background import read_ahead, write_behind
 from halovae.errors import InputError
-from halovae.io.encoding import decode_file, encode_file
+from halovae.io.decoding import decode_file
+from halovae.io.encoding import encode_file
 from halovae.io.latents import Provenance, read_latents, write_latents
 from halovae.io.media import read_clip, write_clip
 

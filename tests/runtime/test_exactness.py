@@ -33,7 +33,7 @@ def test_tiles(model, bundle, part, shape, tiles):
     x = sample(part, **shape)
     vae = shared_vae(bundle, tiles=tiles)
     assert error(run_part(vae, part, x), model.run(part, x)) < 1e-4
-    assert vae._executor.last_plan.arrangement.tiles == min(tiles, shape.get("rows", 5))
+    assert vae.last_plan.tiles == min(tiles, shape.get("rows", 5))
 
 
 @pytest.mark.parametrize("part", PARTS)

@@ -92,13 +92,13 @@ def test_offload_changes_nothing(bundle, backend):
     x = noise(1, 4, 5, 32, 32)
     with halovae.load(bundle, backend=backend, tiles=8) as vae:
         expected, plan = vae.decode(x), vae._executor.last_plan
-    for park in (False, True):
-        budget = plan.device - 1
+    for offload in (False, True):
+        budget = plan.device_bytes - 1
         with halovae.load(bundle, backend=backend, tiles=8, memory=budget) as vae:
             assert torch.equal(vae.decode(x), expected)
             plan, pools = vae._executor.last_plan, vae._executor.pools
-            assert (plan.arrangement.caches, plan.arrangement.park) == ("host", park)
-            assert pools["device"].peak <= budget and pools["host"].peak == plan.host > 0
+            assert (plan.arrangement.caches, plan.arrangement.offload_activations) == ("host", offload)
+            assert pools["device"].peak_bytes <= budget and pools["host"].peak_bytes == plan.host_bytes > 0
             assert pools["host"]._idle.is_pinned()
 
 
@@ -111,7 +111,7 @@ def test_release_and_close_give_the_memory_back(model, bundle):
         assert error(vae.decode(x, device="cpu"), model.decode(x)) < 1e-4
         assert torch.cuda.memory_allocated() > before + 2**20
     assert torch.cuda.memory_allocated() == before
-    assert vae._executor.pools["device"].held == 0
+    assert vae._executor.pools["device"].held_bytes == 0
 
 
 def on_gpu(group, bundle, part, x, tiles, backend):

@@ -16,7 +16,7 @@ from halovae.cli import main
 from halovae.errors import CheckpointError, InputError
 from halovae.runtime.backends.onnxruntime import OnnxRuntime
 from halovae.runtime.backends.triton import products
-from halovae.runtime.execution import binding, pool
+from halovae.runtime.execution import banks, binding
 from halovae.runtime.planning import exchanges, instructions
 
 SMALL = {"checkpoint": TINY, "size": (32, 16), "tiles": 2, "device": "cpu"}
@@ -37,10 +37,10 @@ def spoil_backend(monkeypatch, title, spoil):
     load = OnnxRuntime.load
 
     def faulty(self, key, stage, limits):
-        kernel = load(self, key, stage, limits)
+        function = load(self, key, stage, limits)
 
         def run(inputs, outputs, scratch, sizes):
-            kernel(inputs, outputs, scratch, sizes)
+            function(inputs, outputs, scratch, sizes)
             if stage.title == title:
                 spoil(max(outputs, key=torch.numel))
 
@@ -70,8 +70,8 @@ def test_a_wrong_halo_row(decoder, monkeypatch):
 
 
 def test_a_stale_cache(decoder, monkeypatch):
-    read, firsts = pool.Ring.read, {}
-    monkeypatch.setattr(pool.Ring, "read", lambda ring, key: firsts.setdefault((ring, key), read(ring, key).clone()))
+    read, firsts = banks.Ring.read, {}
+    monkeypatch.setattr(banks.Ring, "read", lambda ring, key: firsts.setdefault((ring, key), read(ring, key).clone()))
     miss = missed(decoder)
     assert max(miss.metrics.by_frame[:5]) < 1e-5 < miss.metrics.by_frame[5]
     assert (miss.diagnosis.stage, miss.diagnosis.chunk) == ("decoder.conv_in", 2)

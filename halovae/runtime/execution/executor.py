@@ -1,11 +1,12 @@
 """Runs chunks over this rank's bands, in memory that the planner has laid out."""
 
 import logging
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,153 +16,156 @@ from halovae.bundle.manifest import Manifest
 from halovae.bundle.traits import PartName
 from halovae.errors import MemoryLimitError, RankError
 from halovae.runtime.backends.base import Backend
-from halovae.runtime.execution.binding import Action, Binder, Chunk
-from halovae.runtime.execution.pool import Pool, Ring, Slots, available
+from halovae.runtime.execution.binding import Action, Binder, RunArguments
+from halovae.runtime.execution.pool import Pool, available_bytes
+from halovae.runtime.execution.state import StreamState
+from halovae.runtime.execution.tracing import TraceHook, run_traced, title_of
 from halovae.runtime.planning.geometry import Geometry
-from halovae.runtime.planning.instructions import Call, Home, Instruction, Send, Wait
-from halovae.runtime.planning.planner import Job, Plan, Planner, stages_of
+from halovae.runtime.planning.instructions import Home, Instruction, communication_of
+from halovae.runtime.planning.plan import PlanRequest, RankPlan
+from halovae.runtime.planning.planner import Planner
 from halovae.runtime.ranks.link import Link
 
 log = logging.getLogger("halovae")
 
-# Gets the clip, an instruction and a function that runs it. For a Call, that function returns (inputs, outputs).
-Observer: TypeAlias = Callable[["Clip", Instruction, Callable[[], Any]], object]
+BoundSchedule: TypeAlias = list[tuple[Instruction, Action]]
 
-_BOUND_SCHEDULES = 32
+_BOUND_SCHEDULES = 32  # that are kept
 _HEADROOM = 0.95  # of free memory; allocators round up, and libraries keep workspaces
 
 
-@dataclass
-class Clip:
-    """The state of one clip on its way through a part."""
-
-    plan: Plan
-    bank: Ring | Slots
-    pool: Pool
-    index: int = 0  # of the next chunk
-
-    @property
-    def program(self) -> int:
-        return min(self.index, len(self.plan.programs) - 1)
-
-    def close(self) -> None:
-        block, self.bank.block = self.bank.block, self.bank.block.new_empty(0)
-        self.pool.give_back(block)
-
-
 class Executor:
-    def __init__(self, manifest: Manifest, backend: Backend, link: Link, tiles: int | None, memory: int | None) -> None:
-        self.manifest, self.backend, self.link, self.tiles, self.memory = manifest, backend, link, tiles, memory
+    """For each clip, call `plan` and `open`. Then for each of its chunks, call `prepare` and `run`."""
+
+    def __init__(self, manifest: Manifest, backend: Backend, link: Link, budget: int | None) -> None:
+        """`budget` is the bytes that the caller allows on the device. With None, it is whatever is free."""
+        self.manifest, self.backend, self.link, self.budget = manifest, backend, link, budget
         self.device, self.stream = backend.device, backend.stream
         self.planner = Planner(manifest)
         self.pools: dict[Home, Pool] = {
             "device": Pool(self.device),
             "host": Pool(torch.device("cpu"), pinned=self.stream is not None),
         }
-        self.observer: Observer | None = None
+        self.trace_hook: TraceHook | None = None
+        self.last_plan: RankPlan | None = None
         self._copy_stream = None if self.stream is None else torch.cuda.Stream(self.device)
-        self._arenas = {home: pool.take(0) for home, pool in self.pools.items()}
-        self._bound: dict[tuple[Plan, int], list[tuple[Instruction, Action]]] = {}
-        self.last_plan: Plan | None = None
+        self._arenas = {home: pool.take(0) for home, pool in self.pools.items()}  # all streams take turns in these
+        self._bound: dict[tuple[RankPlan, int], BoundSchedule] = {}  # by plan and program
 
     @contextmanager
     def on_stream(self) -> Iterator[None]:
-        """Make the engines' stream torch's current one, ordered after the caller's work and before its next."""
+        """Makes the backend's CUDA stream torch's current one, after the caller's earlier work and before its later."""
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             if self.stream is None:
                 yield
                 return
-            caller = torch.cuda.current_stream(self.device)
-            self.stream.wait_stream(caller)
+            callers_stream = torch.cuda.current_stream(self.device)
+            self.stream.wait_stream(callers_stream)
             try:
                 with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
                     yield
             finally:
-                caller.wait_stream(self.stream)
+                callers_stream.wait_stream(self.stream)
 
-    def plan(self, part: PartName, geometry: Geometry, tiles: int | None, still: bool, streams: int = 1) -> Plan:
-        """The fastest arrangement that fits beside the streams that are already open."""
-        limits, fixed_addresses = self.backend.limits(part, geometry), self.backend.fixed_addresses
-        job = Job(part, geometry, still, streams, limits, None, fixed_addresses, self.backend.footprint)
-        stages = stages_of(self.manifest, job)
-        job = replace(job, scratch=self.backend.scratch(stages, limits))
-        pool, host = self.pools["device"], self.pools["host"]
-        budget = self.memory or int(_HEADROOM * available(self.device)) + pool.held + self.backend.weight_bytes()
-        budget -= pool.used - len(self._arenas["device"]) + self.backend.weight_bytes(besides=(stages, limits))
-        if self.stream is None and self.memory is None:
-            host_budget = 0  # the host is the device, and all of it is in the budget already
-        else:
-            host_budget = int(_HEADROOM * available(host.device)) + host.held - host.used + len(self._arenas["host"])
-        plan = self.planner.choose(job, tiles, budget, host_budget)
-        if len(self._arenas["device"]) > budget - plan.device + plan.pooled - plan.caches:
-            self._resize("device", 0)  # left by a larger request
+    def fail_on_all_ranks(self, error: Exception) -> NoReturn:
+        """Raises `error` here, and a RankError on the other ranks, which are about to agree on their next chunk."""
+        with self.link.lock, self.on_stream():
+            self.link.fail(error)
+
+    # Planning
+
+    def plan_request(self, part: PartName, geometry: Geometry, still: bool, streams: int = 1) -> PlanRequest:
+        """Adds what the planner must know of the backend."""
+        request = PlanRequest(
+            part,
+            geometry,
+            still,
+            streams,
+            limits=self.backend.limits(part, geometry),
+            fixed_addresses=self.backend.fixed_addresses,
+            footprint=self.backend.footprint,
+        )
+        scratch_bytes = self.backend.scratch(request.stages(self.manifest), request.limits)
+        return replace(request, pooled_scratch_bytes=scratch_bytes)
+
+    def plan(self, request: PlanRequest, bands_per_rank: int | None) -> RankPlan:
+        """Returns the fastest arrangement that fits beside the streams that are already open."""
+        budget = self._device_budget(request)
+        plan = self.planner.choose(request, bands_per_rank, budget, self._host_budget())
+        room_for_arena = budget - (plan.device_bytes - plan.device_arena_bytes)
+        if len(self._arenas["device"]) > room_for_arena:  # a larger request has left it
+            self._resize_arena("device", 0)
         if plan is not self.last_plan:
             self.last_plan = plan
-            log.debug("%s: %s, %s on %s", part, plan.arrangement, format_bytes(plan.device), self.device)
+            log.debug("%s: %s, %s on %s", request.part, plan.arrangement, format_bytes(plan.device_bytes), self.device)
         return plan
 
-    def open(self, plan: Plan) -> Clip:
-        pool = self.pools["host" if plan.arrangement.caches == "host" else "device"]
-        if pool is not self.pools["device"] or not plan.bank:
-            self.pools["device"].trim()
-        kind = Ring if plan.arrangement.caches == "bound" else Slots
-        return Clip(plan, kind(pool.take(plan.bank), plan.slots), pool)
+    def _device_budget(self, request: PlanRequest) -> int:
+        total = self.budget
+        if total is None:
+            already_ours = self.pools["device"].held_bytes + self.backend.weight_bytes()
+            total = int(_HEADROOM * available_bytes(self.device)) + already_ours
+        other_weights = self.backend.weight_bytes(besides=(request.stages(self.manifest), request.limits))
+        return total - self.open_bank_bytes("device") - other_weights
 
-    def prepare(self, clip: Clip) -> list[tuple[Instruction, Action]]:
-        """Load the engines and reserve the buffers of the clip's next chunk."""
-        plan = clip.plan
-        key = (plan, clip.program)
+    def _host_budget(self) -> int:
+        if self.stream is None and self.budget is None:
+            return 0  # the host is the device, and all of its memory is in the device's budget already
+        pool = self.pools["host"]
+        return int(_HEADROOM * available_bytes(pool.device)) + pool.held_bytes - self.open_bank_bytes("host")
+
+    def open_bank_bytes(self, home: Home) -> int:
+        """Returns what the banks of open streams take. All else in a pool is its arena."""
+        return self.pools[home].used_bytes - len(self._arenas[home])
+
+    # Running
+
+    def open(self, plan: RankPlan) -> StreamState:
+        if plan.device_cache_bytes == 0:
+            self.pools["device"].trim()  # this stream will not reuse the bank that an earlier one left
+        return StreamState(plan, self.pools["host" if plan.arrangement.caches == "host" else "device"])
+
+    def prepare(self, state: StreamState) -> BoundSchedule:
+        """Loads the stages, and reserves the buffers of the stream's next chunk."""
+        key = (state.plan, state.program_index)
         if key not in self._bound:
-            # Those of later programs too: loading takes memory of its own, and should not stall a stream midway.
-            kernels = self.backend.stage_functions(plan.stages if plan.job.geometry.own else {}, plan.job.limits)
-            needs: dict[Home, int] = {"device": plan.pooled - plan.caches, "host": plan.parked}
-            for home, nbytes in needs.items():
-                if len(self._arenas[home]) < nbytes:
-                    self._resize(home, nbytes)
-            schedule = plan.schedules[clip.program]
-            binder = Binder(
-                dict(self._arenas),
-                self._arenas["device"][plan.activations : needs["device"]],
-                kernels,
-                self.backend,
-                plan,
-                self.link,
-                self._copy_stream,
-            )
+            schedule = self._bind(state.plan, state.program_index)
             if len(self._bound) >= _BOUND_SCHEDULES:
-                del self._bound[next(iter(self._bound))]
-            self._bound[key] = [(instruction, binder.bind(instruction)) for instruction in schedule]
+                oldest = next(iter(self._bound))
+                del self._bound[oldest]
+            self._bound[key] = schedule
         return self._bound[key]
 
-    def result_shape(self, clip: Clip, lines: int) -> tuple[int, ...]:
-        """(B, C, T, H, W) of the next chunk's result on `lines` latent lines."""
-        geometry, program = clip.plan.job.geometry, clip.plan.programs[clip.program]
-        _, channels, *size = program.tensors[program.output].resolve(self.manifest.sizes(lines, geometry.across, 0))
-        return (geometry.batch, channels, program.frames[1], *size)
+    def _bind(self, plan: RankPlan, program_index: int) -> BoundSchedule:
+        # The stages of later programs load too: loading takes memory of its own, and should not stall a stream midway.
+        stages = plan.stages if plan.geometry.own_share else {}
+        functions = self.backend.stage_functions(stages, plan.request.limits)
+        needed: dict[Home, int] = {"device": plan.device_arena_bytes, "host": plan.host_arena_bytes}
+        for home, nbytes in needed.items():
+            if len(self._arenas[home]) < nbytes:
+                self._resize_arena(home, nbytes)
+        binder = Binder(plan, program_index, dict(self._arenas), functions, self.backend, self.link, self._copy_stream)
+        return [(instruction, binder.bind(instruction)) for instruction in plan.schedules[program_index]]
 
     def run(
-        self, clip: Clip, source: Tensor, result: Tensor, not_finite: Tensor, failure: Exception | None = None
+        self, state: StreamState, source: Tensor, result: Tensor, not_finite: Tensor, failure: Exception | None = None
     ) -> Exception | None:
-        """Fill `result`, this rank's share, from the whole frames `source`. Both are (B, C, T, H, W).
+        """Fills `result`, this rank's share, from the whole frames in `source`. Both are (B, C, T, H, W).
 
         `not_finite` is set to 1 if the result holds NaN or infinity before its clamp.
 
-        An error is returned, not raised: a rank that fails, or has failed, still sends and receives all of the
-        chunk's messages, so that its peers are not left waiting.
+        An error is returned, not raised. A rank that fails, or that comes with an earlier `failure`, computes nothing
+        more, but still sends and receives all of the chunk's messages, so that its peers are not left waiting.
         """
-        chunk = Chunk(source.movedim(2, 0), result.movedim(2, 0), not_finite, clip.bank)
+        arguments = RunArguments(source.movedim(2, 0), result.movedim(2, 0), not_finite, state.bank)
         try:
-            for instruction, action in self.prepare(clip):
-                talks = isinstance(instruction.started if isinstance(instruction, Wait) else instruction, Send)
-                if failure is not None and not talks:
+            for instruction, action in self.prepare(state):
+                if failure is not None and communication_of(instruction) is None:
                     continue
                 try:
-                    if self.observer is None and self.stream is None:
-                        action(chunk)
-                    else:
-                        self._watched(clip, instruction, partial(action, chunk))
+                    self._run_instruction(state, instruction, action, arguments)
                 except RankError:
-                    raise
+                    raise  # a peer is lost, so nobody is left waiting
                 except Exception as error:
                     failure = explained(error, self.device)
         except (KeyboardInterrupt, SystemExit):
@@ -170,54 +174,48 @@ class Executor:
         finally:
             if self.stream is not None and self._copy_stream is not None:
                 self.stream.wait_stream(self._copy_stream)
-        clip.index += 1
-        if isinstance(clip.bank, Ring):
-            clip.bank.end_chunk()
+        state.end_chunk()
         return failure
 
-    def _watched(self, clip: Clip, instruction: Instruction, run: Callable[[], Any]) -> None:
-        title = title_of(clip.plan, instruction) if self.stream is not None else None
-        with torch.cuda.nvtx.range("{}", title) if title else nullcontext():
-            run() if self.observer is None else self.observer(clip, instruction, run)
+    def _run_instruction(
+        self, state: StreamState, instruction: Instruction, action: Action, arguments: RunArguments
+    ) -> None:
+        if self.stream is None and self.trace_hook is None:
+            action(arguments)
+            return
+        nvtx_title = None if self.stream is None else title_of(state.plan, instruction)
+        with nullcontext() if nvtx_title is None else torch.cuda.nvtx.range("{}", nvtx_title):
+            if self.trace_hook is None:
+                action(arguments)
+            else:
+                self.trace_hook(run_traced(state, instruction, partial(action, arguments), self.device))
 
-    def _resize(self, home: Home, nbytes: int) -> None:
-        pool = self.pools[home]
-        self._bound.clear()
-        self._synchronize()
-        pool.give_back(self._arenas[home], keep=False)
-        self._arenas[home] = pool.take(0)
-        self._arenas[home] = pool.take(nbytes)
+    # Giving memory back
 
-    def _synchronize(self) -> None:
-        if self._copy_stream is not None:
-            self._copy_stream.synchronize()  # pinned memory is not freed in stream order
-
-    def trim(self) -> None:
-        """Give back all buffers but the banks of open streams."""
+    def release_buffers(self) -> None:
+        """Gives back all buffers but the banks of open streams."""
         for home, pool in self.pools.items():
-            self._resize(home, 0)
+            self._resize_arena(home, 0)
             pool.trim()
 
-    def release(self) -> None:
-        """Give back the weights too."""
-        self.trim()
+    def release_weights(self) -> None:
         self.backend.release()
         if self.stream is not None:
             torch.cuda.empty_cache()
 
-
-def title_of(plan: Plan, instruction: Instruction) -> str | None:
-    """The name of a stage or an exchange, for profiles."""
-    match instruction:
-        case Call(step):
-            return plan.stages[step.stage].title
-        case Send(title) | Wait(Send(title)):
-            return f"exchange before {title}"
-    return None
+    def _resize_arena(self, home: Home, nbytes: int) -> None:
+        self._bound.clear()  # they point into the old arena
+        if self._copy_stream is not None:
+            self._copy_stream.synchronize()  # pinned memory is not freed in stream order
+        pool = self.pools[home]
+        pool.give_back(self._arenas[home], keep=False)
+        self._arenas[home] = pool.take(0)  # frees the old arena before the new one is allocated
+        self._arenas[home] = pool.take(nbytes)
 
 
 def explained(error: Exception, device: torch.device) -> Exception:
-    """torch's ways of running out of memory, as one error that holds no frames, and so no tensors."""
+    """Turns torch's several ways of running out of memory into one error. Any other error is returned as it is."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        traceback.clear_frames(error.__traceback__)  # their tensors would live for as long as the error does
         return MemoryLimitError(f"{device} ran out of memory; free some of it, or state a lower `memory`")
     return error

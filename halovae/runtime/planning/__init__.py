@@ -1,1 +1,1 @@
-"""Deciding how a request runs. Nothing here touches a tensor."""
+"""Decides how a request is divided, what each rank does, and how much memory that takes. It touches no tensor."""

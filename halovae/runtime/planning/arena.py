@@ -1,39 +1,57 @@
-"""Places buffers in one block of memory, so that two share bytes only if they are never alive together."""
+"""Places buffers in one block of memory, the arena, so that two share bytes only if they are never alive together."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from halovae.runtime.planning.instructions import Buffer, Home, Instruction, aligned, buffers
 
 
+@dataclass(frozen=True)
+class Placement:
+    offsets: dict[Buffer, int]
+    arena_bytes: int
+
+
 class Lifetimes:
+    """The buffers of one home. Each is alive from the first instruction that touches it to the last."""
+
     def __init__(self, instructions: Sequence[Instruction], home: Home) -> None:
-        spans: dict[Buffer, list[int]] = {}
+        first_use: dict[Buffer, int] = {}
+        last_use: dict[Buffer, int] = {}
         for time, instruction in enumerate(instructions):
             for buffer in buffers(instruction):
                 if buffer.home == home:
-                    spans.setdefault(buffer, [time, time])[1] = time
-        self.buffers = list(spans)
-        self.first, self.last = np.array(list(spans.values()), dtype=np.int64).reshape(-1, 2).T
-        self.sizes = np.array([aligned(buffer.nbytes) for buffer in spans], dtype=np.int64)
+                    first_use.setdefault(buffer, time)
+                    last_use[buffer] = time
+        self._buffers = sorted(first_use, key=lambda buffer: -aligned(buffer.nbytes))  # the largest first
+        self._first = np.array([first_use[buffer] for buffer in self._buffers], dtype=np.int64)
+        self._last = np.array([last_use[buffer] for buffer in self._buffers], dtype=np.int64)
+        self._sizes = np.array([aligned(buffer.nbytes) for buffer in self._buffers], dtype=np.int64)
 
-    def peak(self) -> int:
-        """The bytes alive at the busiest moment: no placement can do with fewer."""
-        change = np.zeros(self.last.max(initial=0) + 2, dtype=np.int64)
-        np.add.at(change, self.first, self.sizes)
-        np.add.at(change, self.last + 1, -self.sizes)
+    def peak_bytes(self) -> int:
+        """Returns the bytes that are alive at the busiest moment. No placement can do with fewer."""
+        change = np.zeros(self._last.max(initial=0) + 2, dtype=np.int64)
+        np.add.at(change, self._first, self._sizes)
+        np.add.at(change, self._last + 1, -self._sizes)
         return int(change.cumsum().max())
 
-    def place(self) -> int:
-        """Set each buffer's offset, largest first into the lowest gap that holds it. Returns the block's size."""
-        order = np.argsort(-self.sizes, kind="stable")
-        first, last, sizes = self.first[order], self.last[order], self.sizes[order]
+    def place(self) -> Placement:
+        """Puts each buffer, the largest first, into the lowest gap that holds it."""
+        first, last, sizes = self._first, self._last, self._sizes
         offsets = np.zeros_like(sizes)
-        for i, index in enumerate(order):
-            rivals = np.flatnonzero((first[:i] <= last[i]) & (last[:i] >= first[i]))
-            rivals = rivals[np.argsort(offsets[rivals])]
-            free_from = np.concatenate([[0], np.maximum.accumulate(offsets[rivals] + sizes[rivals])])
-            fits = np.append(offsets[rivals] - free_from[:-1] >= sizes[i], True)
-            offsets[i] = self.buffers[index].offset = int(free_from[fits.argmax()])
-        return int((offsets + sizes).max(initial=0))
+        for i in range(len(sizes)):
+            alive_together = np.flatnonzero((first[:i] <= last[i]) & (last[:i] >= first[i]))
+            offsets[i] = _lowest_gap(offsets[alive_together], sizes[alive_together], sizes[i])
+        arena_bytes = int((offsets + sizes).max(initial=0))
+        return Placement(dict(zip(self._buffers, offsets.tolist(), strict=True)), arena_bytes)
+
+
+def _lowest_gap(offsets: np.ndarray, sizes: np.ndarray, wanted: int) -> int:
+    """Returns the lowest offset at which `wanted` bytes overlap none of the given buffers."""
+    order = np.argsort(offsets)
+    starts, ends = offsets[order], (offsets + sizes)[order]
+    gap_starts = np.concatenate([[0], np.maximum.accumulate(ends)])  # one below each buffer, and one above them all
+    is_wide_enough = np.append(starts - gap_starts[:-1] >= wanted, True)
+    return int(gap_starts[is_wide_enough.argmax()])

@@ -1,86 +1,111 @@
-"""How a request is divided: exact bands, a model's own tiles and windows, or an approximate grid."""
+"""How a request is divided among the ranks: into bands that exchange halos, or into a grid of independent tiles.
 
-from collections.abc import Callable
-from functools import partial
+Requests, engine builds and estimates all ask this module, so they cannot disagree about what a rank runs.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from halovae.bundle.manifest import Manifest
-from halovae.bundle.traits import PartName, Traits
 from halovae.errors import InputError
-from halovae.runtime.execution.executor import Executor
-from halovae.runtime.planning.footprint import UNFUSED, Footprint
 from halovae.runtime.planning.geometry import Geometry
-from halovae.runtime.planning.grids import Grid, blended_grid, model_grid, patch_grid
-from halovae.runtime.planning.planner import Job, Plan, Planner
-from halovae.runtime.requests.band_runner import BandWorker, Gather, Worker
-from halovae.runtime.requests.inputs import check_size
-from halovae.runtime.requests.tile_runner import MAX_BATCH, JobWorker, largest_batch
-from halovae.runtime.requests.timeline import Timeline
-from halovae.runtime.requests.windows import DecoderWindows, EncoderWindows
+from halovae.runtime.planning.grids import Grid, Tile, blended_grid, model_grid, patch_grid
 
 STRATEGIES = ("exact", "tile", "patch")
+MAX_TILE_BATCH = 4
 
 
-def check_strategy(manifest: Manifest, strategy: str, tiles: int, ranks: int) -> None:
-    traits = manifest.traits
-    if strategy not in STRATEGIES:
-        raise InputError(f"unknown strategy {strategy!r}; choose from {', '.join(STRATEGIES)}")
-    if strategy != "exact" and traits.sample_size is None:
-        raise InputError(f"the {strategy} strategy is for image VAEs; {traits.title} runs with the exact one")
-    banded = all(part.banded for part in manifest.parts.values())
-    if strategy == "exact" and not banded and traits.windows is None and tiles * ranks > 1:
-        raise InputError("a bundle exported with --whole runs as one band; export it without, to use tiles or ranks")
+class ItemTile(NamedTuple):
+    """One tile of one batch item."""
+
+    item: int
+    tile: Tile
 
 
-def _grid(traits: Traits, strategy: str, cores: int) -> Callable[[tuple[int, int]], Grid] | None:
-    if traits.windows is not None:
-        return partial(model_grid, traits)
-    if strategy == "exact" or traits.sample_size is None:
-        return None
-    side = max(traits.sample_size // traits.stride, 1)
-    return partial(blended_grid, side) if strategy == "tile" else partial(patch_grid, side, count=cores)
+@dataclass(frozen=True)
+class Division:
+    """The fields are the caller's options. Every `size` is a frame's latent rows and columns."""
+
+    manifest: Manifest
+    strategy: str = "exact"
+    ranks: int = 1
+    tiles: int | None = None
+
+    def __post_init__(self) -> None:
+        traits = self.manifest.traits
+        if self.strategy not in STRATEGIES:
+            raise InputError(f"unknown strategy {self.strategy!r}; choose from {', '.join(STRATEGIES)}")
+        if self.strategy != "exact" and traits.sample_size is None:
+            raise InputError(f"the {self.strategy} strategy is for image VAEs; {traits.title} runs with the exact one")
+        banded = all(part.banded for part in self.manifest.parts.values())
+        if not banded and not self.uses_grid and self._pieces > 1:
+            raise InputError(
+                "a bundle exported with --whole runs as one band; export it without, to use tiles or ranks"
+            )
+
+    @property
+    def uses_grid(self) -> bool:
+        return self.manifest.traits.tiling is not None or self.strategy != "exact"
+
+    @property
+    def bands_per_rank(self) -> int | None:
+        """None leaves the number to the planner. The patch strategy spends `tiles` on its grid instead."""
+        return None if self.strategy == "patch" else self.tiles
+
+    @property
+    def max_tile_batch(self) -> int:
+        """Only the graphs of a model that is defined on tiles have a batch axis."""
+        return 1 if self.manifest.traits.tiling is None else MAX_TILE_BATCH
+
+    @property
+    def _pieces(self) -> int:
+        return self.ranks * (self.tiles or 1)
+
+    def frame_geometry(self, size: tuple[int, int], rank: int) -> Geometry:
+        """Returns a frame that the ranks share in bands, as `rank` sees it."""
+        full, across = self.manifest.oriented(*size)
+        return Geometry(full, across, rank, self.ranks)
+
+    def tile_geometry(self, size: tuple[int, int], batch: int) -> Geometry:
+        """Returns a batch of tiles of this size, which one rank computes alone."""
+        full, across = self.manifest.oriented(*size)
+        return Geometry(full, across, batch=batch)
+
+    def grid(self, size: tuple[int, int]) -> Grid:
+        traits = self.manifest.traits
+        if traits.tiling is not None:
+            return model_grid(traits.tiling, traits.stride, size)
+        assert traits.sample_size is not None
+        side = max(traits.sample_size // traits.stride, 1)
+        if self.strategy == "tile":
+            return blended_grid(side, size)
+        return patch_grid(side, size, self._pieces)
+
+    def tiles_by_rank(self, grid: Grid, items: int) -> list[list[ItemTile]]:
+        """Returns each rank's tiles, the largest first."""
+        tiles = [ItemTile(item, tile) for item in range(items) for tile in grid.tiles]
+        areas = [math.prod(tile.size) for _, tile in tiles]
+        return [[tiles[index] for index in indices] for indices in balance(areas, self.ranks)]
+
+    def busiest_geometry(self, size: tuple[int, int]) -> Geometry:
+        """Returns the most that any rank runs at once. Engines and memory that suffice for it suffice for all ranks."""
+        if not self.uses_grid:
+            by_rank = [self.frame_geometry(size, rank) for rank in range(self.ranks)]
+            return max(by_rank, key=lambda geometry: (len(geometry.own_share), geometry.rank))
+        grid = self.grid(size)
+        rows = max(len(tile.rows.read) for tile in grid.tiles)
+        columns = max(len(tile.columns.read) for tile in grid.tiles)
+        most_tiles = max(len(tiles) for tiles in self.tiles_by_rank(grid, items=1))
+        return self.tile_geometry((rows, columns), min(most_tiles, self.max_tile_batch))
 
 
-def make_timeline(traits: Traits, part: PartName) -> Timeline:
-    if traits.windows is not None:
-        return EncoderWindows(traits) if part == "encoder" else DecoderWindows(traits)
-    return Timeline(traits.time_stride or 1 if part == "encoder" else 1)
-
-
-def make_worker(executor: Executor, part: PartName, strategy: str, gather: Gather, still: bool) -> Worker:
-    grid = _grid(executor.manifest.traits, strategy, executor.link.size * (executor.tiles or 1))
-    if grid is None:
-        return BandWorker(executor, part, gather, still)
-    return JobWorker(executor, part, gather, grid, None if strategy == "patch" else executor.tiles)
-
-
-def plan_for(
-    manifest: Manifest,
-    part: PartName,
-    size: tuple[int, int],
-    ranks: int = 1,
-    tiles: int | None = None,
-    budget: int | None = None,
-    strategy: str = "exact",
-    footprint: Footprint = UNFUSED,
-) -> Plan:
-    """What the busiest rank would do at `size` pixels, which are rounded up as the command line pads them.
-
-    For a grid, this is the plan of its largest batch of jobs.
-    """
-    check_strategy(manifest, strategy, tiles or 1, ranks)
-    traits, planner = manifest.traits, Planner(manifest)
-    rows, columns = traits.latent_size(size)
-    check_size(manifest, part, rows * traits.stride, columns * traits.stride)
-    make_grid = _grid(traits, strategy, ranks * (tiles or 1))
-    if make_grid is None:
-        full, across = manifest.oriented(rows, columns)
-        job = Job(part, Geometry(full, across, min(ranks, full) - 1, ranks), footprint=footprint)
-        return planner.choose(job, tiles, budget)
-    grid = make_grid((rows, columns))
-    lines = manifest.oriented(*(max(len(tile[axis].read) for tile in grid.tiles) for axis in (0, 1)))
-
-    def plan(batch: int) -> Plan:
-        job = Job(part, Geometry(*lines, batch=batch), footprint=footprint)
-        return planner.choose(job, None if strategy == "patch" else tiles, budget)
-
-    return largest_batch(1 if traits.windows is None else min(MAX_BATCH, -(-len(grid.tiles) // ranks)), plan)
+def balance(costs: list[int], ranks: int) -> list[list[int]]:
+    """Returns the indices that each rank takes. The greatest cost goes first, to the rank that has least so far."""
+    indices_by_rank: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        rank = loads.index(min(loads))
+        indices_by_rank[rank].append(index)
+        loads[rank] += costs[index]
+    return indices_by_rank

@@ -1,4 +1,4 @@
-"""What a backend needs for a stage besides the stage's inputs and outputs."""
+"""What a backend needs for a stage, besides the stage's inputs and outputs."""
 
 from collections.abc import Iterable
 
@@ -13,26 +13,27 @@ class Footprint:
     needs_slices = True  # a sliced stage must be given a few lines at a time, or its scratch would be too large
 
     def scratch_bytes(self, stage: Stage, sizes: Sizes) -> int:
-        """The most that is alive inside the stage at once."""
+        """Returns the most that is alive inside the stage at once."""
         return max(evaluate(size, sizes) for size in stage.scratch)
 
     def largest_tensor(self, stage: Stage, sizes: Sizes) -> int:
-        """In elements."""
+        """Returns the elements of the stage's largest tensor."""
         return max(evaluate(size, sizes) for size in stage.largest)
 
     def weight_bytes(self, stages: Iterable[Stage]) -> int:
-        """On the device, with all of these stages loaded."""
+        """Returns what the weights take on the device when all of these stages are loaded."""
         return sum(stage.weight_bytes for stage in stages)
 
 
 class SharedWeights(Footprint):
-    """For a backend that holds each weight file once, however many stages read it."""
+    """The footprint of a backend that holds each weight file once, however many stages read it."""
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
 
     def weight_bytes(self, stages: Iterable[Stage]) -> int:
-        return sum(map(self.bundle.file_size, {name for stage in stages for name in stage.weights}))
+        files = {name for stage in stages for name in stage.weights}
+        return sum(self.bundle.file_size(name) for name in files)
 
 
 UNFUSED = Footprint()

@@ -1,26 +1,34 @@
-"""How a frame is divided among ranks and tiles. Lengths are in latent lines."""
+"""How a frame is divided: into one share for each rank, and each share into bands. Lengths are in latent lines."""
 
 from dataclasses import dataclass
 from itertools import pairwise
 
 from halovae.bundle.manifest import Manifest
 from halovae.bundle.sizes import Sizes
+from halovae.bundle.traits import PartName
+from halovae.errors import InputError
+
+MAX_SIDE = 16384  # pixels
 
 
-def divide(lines: range, parts: int) -> list[range]:
-    """At most `parts` runs, none empty, as even as they can be."""
-    parts = min(parts, len(lines))
-    cuts = [lines.start + index * len(lines) // parts for index in range(parts + 1)] if parts else []
-    return [range(start, stop) for start, stop in pairwise(cuts)]
+def divide(lines: range, count: int) -> list[range]:
+    """Divides `lines` into at most `count` ranges, none of them empty, as evenly as it can."""
+    count = min(count, len(lines))
+    if count == 0:
+        return []
+    borders = [lines.start + index * len(lines) // count for index in range(count + 1)]
+    return [range(start, stop) for start, stop in pairwise(borders)]
 
 
 @dataclass(frozen=True)
 class Geometry:
-    full: int  # along the axis that bands divide
-    across: int
+    """A frame, as one rank sees it."""
+
+    full: int  # the frame's lines along the axis that bands divide
+    across: int  # the length of each line
     rank: int = 0
     ranks: int = 1
-    batch: int = 1
+    batch: int = 1  # tiles that run together, for a model that is defined on tiles
 
     @property
     def shares(self) -> list[range]:
@@ -32,9 +40,23 @@ class Geometry:
         return shares[rank] if rank < len(shares) else range(self.full, self.full)
 
     @property
-    def own(self) -> range:
+    def own_share(self) -> range:
         return self.share(self.rank)
 
+    def bands(self, bands_per_rank: int) -> list[range]:
+        """Returns this rank's bands."""
+        return divide(self.own_share, bands_per_rank)
+
     def sizes(self, manifest: Manifest, lines: int) -> Sizes:
-        """The values of the manifest's symbols for a band of `lines`."""
+        """Returns the values of the manifest's symbols for a band of `lines`."""
         return manifest.sizes(lines, self.across, self.full, self.batch)
+
+
+def check_size(manifest: Manifest, part: PartName, height: int, width: int) -> None:
+    """Raises InputError unless the part can run on frames of this many pixels."""
+    stride = manifest.traits.stride
+    min_side = stride * manifest.parts[part].min_side
+    if height % stride or width % stride:
+        raise InputError(f"height and width must be multiples of {stride}, found {height}x{width}; pad or crop")
+    if min(height, width) < min_side or max(height, width) > MAX_SIDE:
+        raise InputError(f"{height}x{width} pixels is beyond the limits of {min_side} to {MAX_SIDE} a side")

@@ -1,32 +1,37 @@
-"""What a rank does for one chunk, as data: the planner measures these lists, and the executor runs them."""
+"""What a rank does for one chunk, as data. The planner measures lists of these, and the executor runs them."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
+from halovae._util.arithmetic import ceil_div
 from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.manifest import Run, TensorSpec
 
 ALIGNMENT = 256  # bytes; TensorRT requires it of every address
 
+# A buffer is in the device's arena or the host's for part of one chunk, or in a stream's bank between chunks.
 Home: TypeAlias = Literal["device", "host", "bank"]
-CacheKey: TypeAlias = tuple[str, int]  # the cache's name, and its band's first line
+
+
+class CacheKey(NamedTuple):
+    name: str
+    first_line: int  # of the band that the cache belongs to
 
 
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Buffer:
-    """Memory in the device's arena or the host's, for part of one chunk; or in a stream's bank, between chunks."""
+    """Room for one tensor. It has no address yet, and two buffers of the same shape are still two buffers."""
 
     spec: TensorSpec
     shape: tuple[int, ...]
     home: Home = "device"
-    cache: CacheKey | None = None
-    offset: int = 0
+    cache: CacheKey | None = None  # for a buffer in the bank
 
     @property
     def nbytes(self) -> int:
@@ -34,7 +39,7 @@ class Buffer:
 
 
 class Lines(NamedTuple):
-    """Some lines of a buffer, along the banded axis."""
+    """Some lines of a buffer, along the banded axis. They are the buffer's own lines, not latent ones."""
 
     buffer: Buffer
     start: int
@@ -43,16 +48,18 @@ class Lines(NamedTuple):
 
 @dataclass(eq=False)
 class Call:
-    step: Run
+    """Runs a stage."""
+
+    run: Run
     lines: range  # of the frame, in latent lines
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
-    spent: Sequence[Buffer] = ()  # caches that the bank takes back afterwards
+    expired_caches: Sequence[CacheKey] = ()  # no later call reads these, so the bank can reuse their room
 
 
 @dataclass(eq=False)
 class Load:
-    """From the chunk, whose `start` is in its own lines."""
+    """Fills a buffer from the chunk's input, from line `start` on."""
 
     target: Buffer
     start: int
@@ -60,7 +67,7 @@ class Load:
 
 @dataclass(eq=False)
 class Store:
-    """Into this rank's share of the result."""
+    """Copies a buffer into this rank's share of the result, from line `start` of that share on."""
 
     source: Buffer
     start: int
@@ -80,7 +87,7 @@ class Fill:
 
 @dataclass(eq=False)
 class Merge:
-    """Moments of several runs of lines into those of their union."""
+    """Combines the means and variances of several bands, which have `lengths` lines, into those of their union."""
 
     target: Buffer
     sources: Sequence[Buffer]
@@ -88,8 +95,8 @@ class Merge:
 
 
 @dataclass(eq=False)
-class Send:
-    """Start one batch of messages, as (peer, buffer). Messages between two ranks match by order."""
+class Communicate:
+    """Starts one batch of messages, each a (peer, buffer). The messages between two ranks are matched by order."""
 
     title: str
     sends: list[tuple[int, Buffer]] = field(default_factory=list)
@@ -98,21 +105,31 @@ class Send:
 
 @dataclass(eq=False)
 class Transfer:
-    """Start copies, as (target, source), on the copy stream."""
+    """Starts copies of whole buffers, each a (target, source), which run beside the stages on a stream of their own."""
 
-    pairs: list[tuple[Buffer, Buffer]]
+    pairs: list[tuple[Buffer, Buffer]] = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class Wait:
-    started: Send | Transfer
+    started: Communicate | Transfer
 
 
-Instruction: TypeAlias = Call | Load | Store | Copy | Fill | Merge | Send | Transfer | Wait
+Instruction: TypeAlias = Call | Load | Store | Copy | Fill | Merge | Communicate | Transfer | Wait
+
+
+def communication_of(instruction: Instruction) -> Communicate | None:
+    """Returns the messages that an instruction starts or waits for, if it involves other ranks."""
+    match instruction:
+        case Communicate():
+            return instruction
+        case Wait(Communicate() as started):
+            return started
+    return None
 
 
 def buffers(instruction: Instruction) -> Iterator[Buffer]:
-    """What an instruction touches. Work that is in flight touches its buffers until it is waited for."""
+    """Yields what an instruction touches. Work that is in flight touches its buffers until it is waited for."""
     match instruction:
         case Call(inputs=inputs, outputs=outputs):
             yield from (*inputs, *outputs)
@@ -122,7 +139,7 @@ def buffers(instruction: Instruction) -> Iterator[Buffer]:
             yield from (target.buffer, source.buffer)
         case Merge(target, sources):
             yield from (target, *sources)
-        case Send(sends=sends, receives=receives):
+        case Communicate(sends=sends, receives=receives):
             yield from (buffer for _, buffer in (*sends, *receives))
         case Transfer(pairs):
             yield from (buffer for pair in pairs for buffer in pair)

@@ -1,171 +1,190 @@
-"""Unrolls a program over one rank's bands into a list of instructions. Nothing here touches a tensor."""
+"""Unrolls a program over one rank's bands into a schedule: the list of instructions for one chunk."""
 
-from dataclasses import dataclass
-from functools import cache
-from typing import Literal
+from collections.abc import Sequence
 
+from halovae._util.arithmetic import ceil_div
 from halovae.bundle.manifest import Exchange, Manifest, Part, Program, Run
+from halovae.runtime.planning.arrangement import Arrangement
 from halovae.runtime.planning.exchanges import ExchangeWriter
 from halovae.runtime.planning.geometry import Geometry, divide
-from halovae.runtime.planning.instructions import (
-    Buffer,
-    Call,
-    Copy,
-    Fill,
-    Instruction,
-    Lines,
-    Load,
-    Store,
-    Transfer,
-    Wait,
-)
-
-
-@dataclass(frozen=True)
-class Arrangement:
-    """How a rank fits its share into memory. Every arrangement computes the same thing.
-
-    Caches are "bound" (stages read and write them in the bank), "copied" (to and from a bank on the device, so that no
-    stage's addresses ever change), on the "host", or "dropped" (no chunk follows).
-    """
-
-    tiles: int
-    slice_lines: int
-    caches: Literal["bound", "copied", "host", "dropped"] = "bound"
-    park: bool = False  # tiles that wait their turn keep their activations on the host
-
-    def __str__(self) -> str:
-        offloaded = ["caches"] * (self.caches == "host") + ["waiting activations"] * self.park
-        where = f"{' and '.join(offloaded)} on the host" if offloaded else "all resident"
-        return f"{self.tiles} tile{'s' * (self.tiles != 1)}, {where}"
+from halovae.runtime.planning.instructions import Buffer, CacheKey, Call, Copy, Fill, Instruction, Lines, Load, Store
+from halovae.runtime.planning.turns import Turn, overlap_transfers
 
 
 def unroll(
     manifest: Manifest, part: Part, program: Program, geometry: Geometry, arrangement: Arrangement
 ) -> list[Instruction]:
-    return _Unroller(manifest, part, program, geometry, arrangement).unroll() if geometry.own else []
+    if not geometry.own_share:
+        return []
+    return _Unroller(manifest, part, program, geometry, arrangement).unroll()
 
 
 class _Unroller:
     def __init__(
         self, manifest: Manifest, part: Part, program: Program, geometry: Geometry, arrangement: Arrangement
     ) -> None:
-        self.part, self.program, self.geometry, self.arrangement = part, program, geometry, arrangement
-        self.dim = manifest.band_dim
-        self.bands = divide(geometry.own, arrangement.tiles)
-        self.shape = cache(lambda name, lines: program.tensors[name].resolve(geometry.sizes(manifest, lines)))
-        self.instructions: list[Instruction] = []
-        self.held: dict[tuple[str, range], Buffer] = {}
-        self.caches = {
-            tensor: name for side in (program.caches_in, program.caches_out) for name, tensor in side.items()
-        }
-        self.last_reader = {name: step for step in program.steps if isinstance(step, Run) for name in step.inputs}
-        self.writers: dict[int, ExchangeWriter] = {}
-        self.readers: dict[str, list[ExchangeWriter]] = {}
+        self.manifest, self.part, self.program = manifest, part, program
+        self.geometry, self.arrangement = geometry, arrangement
+        self.band_dim = manifest.band_dim
+        self.bands = geometry.bands(arrangement.bands_per_rank)
+        self.shapes: dict[tuple[str, int], tuple[int, ...]] = {}  # by tensor and latent lines
+        self.buffers: dict[tuple[str, range], Buffer] = {}  # where each band's copy of each tensor is now
+        self.cache_names = {tensor: name for name, tensor in [*program.caches_in.items(), *program.caches_out.items()]}
+        self.last_reader = {name: run for run in program.runs for name in run.inputs}
+
+        self.writer_at_step: dict[int, ExchangeWriter] = {}
+        self.writers_that_read: dict[str, list[ExchangeWriter]] = {}
         for index, step in enumerate(program.steps):
             if isinstance(step, Exchange):
-                following = next(later for later in program.steps[index:] if isinstance(later, Run))
-                title = part.stages[following.stage].title
-                self.writers[index] = ExchangeWriter(step, title, geometry, self.bands, self.dim, self.allocate)
-                for name in {*(halo.source for halo in step.halos), *step.moments, *step.gathers}:
-                    self.readers.setdefault(name, []).append(self.writers[index])
-        self.previous_turn = 0  # where the previous band's turn began; prefetches go there
-        self.leaving: list[Instruction] = []  # waits for the previous turn's outgoing transfer
+                self.add_exchange_writer(index, step)
 
-    def allocate(self, name: str, lines: int) -> Buffer:
-        return Buffer(self.program.tensors[name], self.shape(name, lines))
+    def add_exchange_writer(self, index: int, exchange: Exchange) -> None:
+        next_run = next(step for step in self.program.steps[index:] if isinstance(step, Run))
+        title = self.part.stages[next_run.stage].title
+        writer = ExchangeWriter(exchange, title, self.geometry, self.bands, self.band_dim, self.new_buffer)
+        self.writer_at_step[index] = writer
+        for name in set(exchange.inputs):
+            self.writers_that_read.setdefault(name, []).append(writer)
 
     def unroll(self) -> list[Instruction]:
-        program, emit = self.program, self.instructions
-        for band in self.bands:
-            source = self.allocate(program.input, len(band))
-            emit.append(Load(source, band.start * source.shape[self.dim] // len(band)))
-            self.produced(program.input, band, source)
-            if program.mask is not None:
-                mask = self.held[program.mask, band] = self.allocate(program.mask, len(band))
-                emit += [
-                    Fill(Lines(mask, 0, 1), band.start > 0),
-                    Fill(Lines(mask, 1, 1), band.stop < self.geometry.full),
-                ]
-        # The outer bands go first, so that their edges can travel while the inner ones are computed.
-        order = [self.bands[0], *self.bands[:0:-1]] if self.geometry.ranks > 1 else self.bands
-        for index, step in enumerate(program.steps):
+        loads = [instruction for band in self.bands for instruction in self.load(band)]
+        turns: list[Turn] = []
+        for index, step in enumerate(self.program.steps):
             if isinstance(step, Run):
-                following = self.writers.get(index + 1)
-                for band in order:
-                    self.turn(step, band)
-                    if following is not None and not following.started and following.ready:
-                        emit += following.start()
-            else:
-                writer = self.writers[index]
-                emit += [*([] if writer.started else writer.start()), *writer.finish()]
-                self.held |= writer.result
-        return emit + self.leaving
+                turns += self.run_on_all_bands(step, next_exchange=self.writer_at_step.get(index + 1))
+            elif turns:
+                turns[-1].exchange += self.finish_exchange(self.writer_at_step[index])
+            else:  # an exchange of the chunk's input
+                loads += self.finish_exchange(self.writer_at_step[index])
+        return overlap_transfers(loads, turns)
 
-    def produced(self, name: str, band: range, buffer: Buffer) -> None:
-        self.held[name, band] = buffer
-        for writer in self.readers.get(name, ()):
-            self.instructions += writer.offer(name, band, buffer)
-        if name == self.program.output:
-            scale = buffer.shape[self.dim] // len(band)
-            self.instructions.append(Store(buffer, (band.start - self.geometry.own.start) * scale))
+    def load(self, band: range) -> list[Instruction]:
+        """Loads a band's lines of the chunk's input, and tells it on which sides it has a neighbour."""
+        source = self.new_buffer(self.program.input, len(band))
+        instructions: list[Instruction] = [Load(source, band.start * self.scale(source, band))]
+        instructions += self.publish(self.program.input, band, source)
+        if self.program.mask is not None:
+            mask = self.new_buffer(self.program.mask, len(band))
+            self.buffers[self.program.mask, band] = mask
+            instructions.append(Fill(Lines(mask, 0, 1), band.start > 0))
+            instructions.append(Fill(Lines(mask, 1, 1), band.stop < self.geometry.full))
+        return instructions
 
-    def in_bank(self, name: str, band: range) -> Buffer:
-        return Buffer(self.program.tensors[name], self.shape(name, len(band)), "bank", (self.caches[name], band.start))
+    def run_on_all_bands(self, run: Run, next_exchange: ExchangeWriter | None) -> list[Turn]:
+        order = self.bands
+        if self.geometry.ranks > 1:
+            # The two outer bands go first, so that their edges can travel while the inner ones are computed.
+            order = [self.bands[0], *reversed(self.bands[1:])]
+        turns = []
+        for band in order:
+            turn = self.run_on_band(run, band)
+            if next_exchange is not None and not next_exchange.started and next_exchange.can_start_early:
+                turn.exchange += next_exchange.start()
+            turns.append(turn)
+        return turns
 
-    def turn(self, step: Run, band: range) -> None:
-        """One stage on one band, with the transfers that it needs."""
-        bound = self.arrangement.caches == "bound"
-        inputs = [self.in_bank(name, band) if name in self.caches else self.held[name, band] for name in step.inputs]
-        arriving = Transfer([])
-        for position, buffer in enumerate(inputs):
-            if buffer.home == "host" or (buffer.home == "bank" and not bound):
-                inputs[position] = Buffer(buffer.spec, buffer.shape)
-                arriving.pairs.append((inputs[position], buffer))
-        if arriving.pairs:
-            self.instructions.insert(self.previous_turn, arriving)
-        self.previous_turn = len(self.instructions)
-        if arriving.pairs:
-            self.instructions.append(Wait(arriving))
+    def finish_exchange(self, writer: ExchangeWriter) -> list[Instruction]:
+        instructions = [] if writer.started else writer.start()
+        self.buffers |= writer.outputs
+        return instructions + writer.finish()
 
-        outputs = [
-            self.in_bank(name, band) if bound and name in self.caches else self.allocate(name, len(band))
-            for name in step.outputs
-        ]
-        if self.part.stages[step.stage].sliced and len(band) > self.arrangement.slice_lines:
-            self.call_in_slices(step, band, inputs, outputs)
+    def run_on_band(self, run: Run, band: range) -> Turn:
+        turn = Turn()
+        inputs = [self.input_buffer(name, band, turn) for name in run.inputs]
+        outputs = [self.output_buffer(name, band) for name in run.outputs]
+        if self.part.stages[run.stage].sliced and len(band) > self.arrangement.slice_lines:
+            turn.work += self.call_in_slices(run, band, inputs, outputs)
         else:
-            last = [b for name, b in zip(step.inputs, inputs, strict=True) if self.last_reader[name] is step]
-            self.instructions.append(Call(step, band, inputs, outputs, [b for b in last if b.home == "bank"]))
+            turn.work.append(Call(run, band, inputs, outputs, self.expired_caches(run, inputs)))
+        for name, buffer in zip(run.outputs, outputs, strict=True):
+            turn.work += self.publish(name, band, buffer)
+            self.write_back_if_needed(name, band, buffer, turn)
+        return turn
 
-        departing = Transfer([])
-        for name, buffer in zip(step.outputs, outputs, strict=True):
-            self.produced(name, band, buffer)
-            if name in self.caches:
-                if self.arrangement.caches in ("copied", "host"):
-                    departing.pairs.append((self.in_bank(name, band), buffer))
-            elif self.arrangement.park and len(self.bands) > 1 and name in self.last_reader and self.has_lines(name):
-                self.held[name, band] = Buffer(buffer.spec, buffer.shape, "host")
-                departing.pairs.append((self.held[name, band], buffer))
-        self.instructions += self.leaving + ([departing] if departing.pairs else [])
-        self.leaving = [Wait(departing)] if departing.pairs else []
+    def input_buffer(self, name: str, band: range, turn: Turn) -> Buffer:
+        """Returns the buffer that a stage reads. If the tensor is out of the stage's reach, the turn fetches it."""
+        stored = self.bank_buffer(name, band) if name in self.cache_names else self.buffers[name, band]
+        if stored.home == "device" or (stored.home == "bank" and self.arrangement.caches == "in-place"):
+            return stored
+        fetched = Buffer(stored.spec, stored.shape)
+        turn.fetch.pairs.append((fetched, stored))
+        return fetched
 
-    def has_lines(self, name: str) -> bool:
+    def output_buffer(self, name: str, band: range) -> Buffer:
+        if name in self.cache_names and self.arrangement.caches == "in-place":
+            return self.bank_buffer(name, band)
+        return self.new_buffer(name, len(band))
+
+    def expired_caches(self, run: Run, inputs: list[Buffer]) -> list[CacheKey]:
+        return [
+            buffer.cache
+            for name, buffer in zip(run.inputs, inputs, strict=True)
+            if buffer.cache is not None and self.last_reader[name] is run
+        ]
+
+    def publish(self, name: str, band: range, buffer: Buffer) -> list[Instruction]:
+        """Makes a new tensor known to later stages, to the exchanges that read it, and to the chunk's result."""
+        self.buffers[name, band] = buffer
+        instructions = []
+        for writer in self.writers_that_read.get(name, ()):
+            instructions += writer.offer(name, band, buffer)
+        if name == self.program.output:
+            start_in_share = band.start - self.geometry.own_share.start
+            instructions.append(Store(buffer, start_in_share * self.scale(buffer, band)))
+        return instructions
+
+    def write_back_if_needed(self, name: str, band: range, buffer: Buffer, turn: Turn) -> None:
+        if name in self.cache_names:
+            if self.arrangement.caches in ("copied", "host"):
+                turn.write_back.pairs.append((self.bank_buffer(name, band), buffer))
+            return
+        other_bands_run_meanwhile = len(self.bands) > 1 and name in self.last_reader
+        if self.arrangement.offload_activations and other_bands_run_meanwhile and self.grows_with_band(name):
+            self.buffers[name, band] = Buffer(buffer.spec, buffer.shape, "host")
+            turn.write_back.pairs.append((self.buffers[name, band], buffer))
+
+    def call_in_slices(self, run: Run, band: range, inputs: list[Buffer], outputs: list[Buffer]) -> list[Instruction]:
+        """Calls the stage on a few lines at a time. Each slice is copied out of the band, and its result back in."""
+        instructions: list[Instruction] = []
+        for lines in divide(band, ceil_div(len(band), self.arrangement.slice_lines)):
+            slice_inputs, input_pairs = self.slice_buffers(run.inputs, inputs, band, lines)
+            slice_outputs, output_pairs = self.slice_buffers(run.outputs, outputs, band, lines)
+            instructions += [Copy(in_slice, in_band) for in_slice, in_band in input_pairs]
+            instructions.append(Call(run, lines, slice_inputs, slice_outputs))
+            instructions += [Copy(in_band, in_slice) for in_slice, in_band in output_pairs]
+        return instructions
+
+    def slice_buffers(
+        self, names: Sequence[str], band_buffers: list[Buffer], band: range, lines: range
+    ) -> tuple[list[Buffer], list[tuple[Lines, Lines]]]:
+        """Returns the buffers of one slice, and for each new one its lines paired with the same lines of the band."""
+        buffers, pairs = [], []
+        for name, band_buffer in zip(names, band_buffers, strict=True):
+            if not self.grows_with_band(name):  # such as gathered keys, all of which every slice reads
+                buffers.append(band_buffer)
+                continue
+            buffer = self.new_buffer(name, len(lines))
+            length = buffer.shape[self.band_dim]
+            start = (lines.start - band.start) * self.scale(buffer, lines)
+            buffers.append(buffer)
+            pairs.append((Lines(buffer, 0, length), Lines(band_buffer, start, length)))
+        return buffers, pairs
+
+    def new_buffer(self, name: str, lines: int) -> Buffer:
+        return Buffer(self.program.tensors[name], self.shape(name, lines))
+
+    def bank_buffer(self, name: str, band: range) -> Buffer:
+        key = CacheKey(self.cache_names[name], band.start)
+        return Buffer(self.program.tensors[name], self.shape(name, len(band)), "bank", key)
+
+    def shape(self, name: str, lines: int) -> tuple[int, ...]:
+        if (name, lines) not in self.shapes:
+            self.shapes[name, lines] = self.program.tensors[name].resolve(self.geometry.sizes(self.manifest, lines))
+        return self.shapes[name, lines]
+
+    def grows_with_band(self, name: str) -> bool:
         return self.shape(name, 1) != self.shape(name, 2)
 
-    def call_in_slices(self, step: Run, band: range, inputs: list[Buffer], outputs: list[Buffer]) -> None:
-        for lines in divide(band, -(-len(band) // self.arrangement.slice_lines)):
-            sides = []
-            for names, wholes in ((step.inputs, inputs), (step.outputs, outputs)):
-                pieces, pairs = list(wholes), []
-                for position, (name, whole) in enumerate(zip(names, wholes, strict=True)):
-                    if self.has_lines(name):
-                        piece = pieces[position] = self.allocate(name, len(lines))
-                        length = piece.shape[self.dim]
-                        start = (lines.start - band.start) * length // len(lines)
-                        pairs.append((Lines(piece, 0, length), Lines(whole, start, length)))
-                sides.append((pieces, pairs))
-            (sliced_inputs, cut), (sliced_outputs, joined) = sides
-            self.instructions += [Copy(piece, whole) for piece, whole in cut]
-            self.instructions.append(Call(step, lines, sliced_inputs, sliced_outputs))
-            self.instructions += [Copy(whole, piece) for piece, whole in joined]
+    def scale(self, buffer: Buffer, latent_lines: range) -> int:
+        """Returns the buffer's lines for each latent line that it holds."""
+        return buffer.shape[self.band_dim] // len(latent_lines)

@@ -1,6 +1,6 @@
-"""Talking to the other ranks: batches of messages, and the round in which ranks agree on what comes next.
+"""Talks to the other ranks: batches of messages, and the round in which the ranks agree on what comes next.
 
-Only what is legal under NCCL is used, also over gloo: flat contiguous messages, no tags, and one order on all ranks.
+It uses only what is legal under NCCL, over gloo too: flat contiguous messages, no tags, and one order on all ranks.
 """
 
 import json
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -19,47 +19,59 @@ from torch import Tensor
 
 from halovae.errors import HalovaeError, InputError, RankError
 
-Messages: TypeAlias = Sequence[tuple[int, Tensor]]
+Messages: TypeAlias = Sequence[tuple[int, Tensor]]  # each is a peer and a tensor
 
-_NOTE_BYTES = 2048
+_AGREEMENT = "the agreement before a chunk"
+_NOTE_BYTES = 2048  # every note is padded to this, so that a rank knows how much to receive
+_ERROR_CHARACTERS = 330  # of an error's text in a note; JSON may take six bytes for each
 
 
 @dataclass
-class _Channel:
-    """What all users of one group in this process share."""
+class _GroupState:
+    """What all users of one process group in this process share."""
 
     lock: threading.RLock = field(default_factory=threading.RLock)
-    rounds: int = 0
-    broken: str | None = None
+    agreements: int = 0
+    why_broken: str | None = None
 
 
-_CHANNELS: weakref.WeakKeyDictionary[Any, _Channel] = weakref.WeakKeyDictionary()
+_GROUP_STATES: weakref.WeakKeyDictionary[Any, _GroupState] = weakref.WeakKeyDictionary()
 
 
 @dataclass
 class InFlight:
+    """A batch of messages that has been started."""
+
     title: str
     works: list[Any]
-    peers: list[int]
+    peers: list[int]  # of each message
     tensors: list[Tensor]  # kept alive until the wait
 
 
 def transport(group: dist.ProcessGroup, device_type: str) -> str | None:
-    """The backend by which `group` sends tensors of this device type. gloo sends no CUDA tensors point to point."""
-    backend = dict(entry.split(":") for entry in dist.get_backend_config(group).split(",")).get(device_type)
-    return None if (device_type, backend) == ("cuda", "gloo") else backend
+    """Returns the library by which `group` sends this device type's tensors from one rank to another, if any."""
+    entries = dist.get_backend_config(group).split(",")  # such as "cpu:gloo,cuda:nccl"
+    library = dict(entry.split(":") for entry in entries).get(device_type)
+    if device_type == "cuda" and library == "gloo":
+        return None  # gloo takes CUDA tensors only in collectives
+    return library
 
 
 class Link:
-    """With no group, a link of one rank that sends nothing."""
+    """With no group, it is a link of one rank that sends nothing."""
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device, timeout: float) -> None:
         self.group, self.device, self.timeout = group, device, timeout
-        self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+        if group is None:
+            self.rank, self.size = 0, 1
+            self._state = _GroupState()
+        else:
+            self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+            self._state = _GROUP_STATES.setdefault(group, _GroupState())
+        self.lock = self._state.lock
         self.peers = [rank for rank in range(self.size) if rank != self.rank]
-        self.bytes_sent = self.rounds = 0
-        self._channel = _Channel() if group is None else _CHANNELS.setdefault(group, _Channel())
-        self.lock = self._channel.lock
+        self.rounds = 0
+        self.bytes_sent = 0
         if group is not None and self.peers and transport(group, device.type) is None:
             raise InputError(
                 f"the process group ({dist.get_backend(group)}) cannot send {device.type} tensors; "
@@ -68,8 +80,8 @@ class Link:
 
     @property
     def agreements(self) -> int:
-        """The same on every rank, so it can name a stream."""
-        return self._channel.rounds
+        """The agreements so far. Every rank has the same count, so it can serve as a stream's name."""
+        return self._state.agreements
 
     def connect(self) -> None:
         """NCCL wants every rank in a group's first operation, which a batch of messages does not promise."""
@@ -79,34 +91,37 @@ class Link:
                 dist.all_reduce(token, group=self.group)
             self.to_host("the first contact", token)
 
+    # Messages
+
     def start(self, title: str, sends: Messages, receives: Messages) -> InFlight:
         assert self.group is not None
         operations, peers, tensors = [], [], []
         for function, messages in ((dist.irecv, receives), (dist.isend, sends)):
             for peer, tensor in messages:
-                flat = tensor.as_strided((tensor.numel(),), (1,))  # dense in some order, the same on both ends
+                flat = tensor.as_strided((tensor.numel(),), (1,))  # it is dense, in the same order on both ends
                 operations.append(dist.P2POp(function, flat, dist.get_global_rank(self.group, peer), self.group))
                 peers.append(peer)
                 tensors.append(flat)
         self.rounds += 1
         self.bytes_sent += sum(tensor.nbytes for _, tensor in sends)
         with self._guard(title, peers):
-            return InFlight(title, dist.batch_isend_irecv(operations) if operations else [], peers, tensors)
+            works = dist.batch_isend_irecv(operations) if operations else []
+        return InFlight(title, works, peers, tensors)
 
     def wait(self, batch: InFlight) -> None:
-        """On a GPU this makes the current stream wait, not the host."""
+        """On a GPU this makes the current stream wait, and not the host."""
         deadline = time.monotonic() + self.timeout
+        one_work_per_message = len(batch.works) == len(batch.peers)  # NCCL has one for the whole batch
         for index, work in enumerate(batch.works):
-            with self._guard(
-                batch.title, [batch.peers[index]] if len(batch.works) == len(batch.peers) else batch.peers
-            ):
+            peers = [batch.peers[index]] if one_work_per_message else batch.peers
+            with self._guard(batch.title, peers):
                 if self.device.type == "cuda":
                     work.wait()
                 else:
                     work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.001)))
 
     def to_host(self, title: str, tensor: Tensor) -> Tensor:
-        """`tensor.cpu()`, but giving up after the timeout if the stream is stuck behind a silent peer."""
+        """Does `tensor.cpu()`, but gives up after the timeout if the stream is stuck behind a silent peer."""
         if self.peers and self.device.type == "cuda":
             done, started = torch.cuda.Event(), time.monotonic()
             done.record()
@@ -118,24 +133,11 @@ class Link:
                     time.sleep(min(waited / 100, 0.01))
         return tensor.cpu()
 
-    def share(self, title: str, note: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """Every rank's note, in one round. Notes travel as JSON."""
-        if not self.peers:
-            return [dict(note)]
-        text = json.dumps(note, ensure_ascii=False).encode(errors="replace").ljust(_NOTE_BYTES)
-        assert len(text) == _NOTE_BYTES
-        notes = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(self.device).repeat(self.size, 1)
-        sends = [(peer, notes[self.rank]) for peer in self.peers]
-        self.wait(self.start(title, sends, [(peer, notes[peer]) for peer in self.peers]))
-        return [json.loads(row.numpy().tobytes()) for row in self.to_host(title, notes)]
+    # Agreements. Each rank calls either `agree` or `fail`. Whatever the outcome, the group stays usable.
 
-    def agree(self, intent: Mapping[str, Any], error: Exception | None = None) -> None:
-        """Return if all ranks have the same intent and no error. Otherwise all raise, and the group stays usable."""
-        problem = None if error is None else f"{error or type(error).__name__}"[:350]
-        notes = self.share("the agreement before a chunk", {"error": problem, **intent})
-        self._channel.rounds += 1
-        if error is not None:
-            raise self.named(error)
+    def agree(self, intent: Mapping[str, Any]) -> None:
+        """Returns if all ranks have the same intent. Otherwise it raises, as it does on all the others."""
+        notes = self._share_notes({"error": None, **intent})
         for rank, note in enumerate(notes):
             if note["error"] is not None:
                 raise RankError(f"rank {rank} failed: {note['error']}")
@@ -147,26 +149,51 @@ class Link:
                         "every rank must make the same calls, in the same order, with the same input"
                     )
 
-    def named(self, error: Exception) -> Exception:
-        """This rank's own error, saying which rank it is."""
+    def fail(self, error: Exception) -> NoReturn:
+        """Tells the other ranks of `error`, and raises it."""
+        self._share_notes({"error": (str(error) or type(error).__name__)[:_ERROR_CHARACTERS]})
+        raise self.with_rank(error)
+
+    def _share_notes(self, note: dict[str, Any]) -> list[dict[str, Any]]:
+        """Returns every rank's note, after one round. Notes travel as JSON."""
+        notes = [note]
+        if self.peers:
+            text = json.dumps(note, ensure_ascii=False).encode(errors="replace")
+            if len(text) > _NOTE_BYTES:
+                raise RuntimeError(f"a note to the other ranks may take {_NOTE_BYTES} bytes, found {len(text)}")
+            own_row = torch.frombuffer(bytearray(text.ljust(_NOTE_BYTES)), dtype=torch.uint8)
+            rows = own_row.to(self.device).repeat(self.size, 1)
+            sends = [(peer, rows[self.rank]) for peer in self.peers]
+            receives = [(peer, rows[peer]) for peer in self.peers]
+            self.wait(self.start(_AGREEMENT, sends, receives))
+            notes = [json.loads(row.numpy().tobytes()) for row in self.to_host(_AGREEMENT, rows)]
+        self._state.agreements += 1
+        return notes
+
+    # Errors
+
+    def with_rank(self, error: Exception) -> Exception:
+        """Returns this rank's own error, with a message that says which rank it is."""
         if not self.peers or not isinstance(error, HalovaeError):
             return error
         return type(error)(f"rank {self.rank}: {error}").with_traceback(error.__traceback__)
 
     def abandon(self, reason: str) -> None:
-        """Refuse all further messages: this rank has left an exchange half done."""
-        if self.peers:
-            self._channel.broken = self._channel.broken or reason
+        """Refuses all further messages, because this rank has left an exchange half done."""
+        if self.peers and self._state.why_broken is None:
+            self._state.why_broken = reason
 
     @contextmanager
     def _guard(self, title: str, peers: Sequence[int]) -> Iterator[None]:
-        if self._channel.broken is not None:
-            raise RankError(f"the process group is unusable, because {self._channel.broken}; make a new group")
+        """Turns torch's error for a lost or silent peer into a RankError."""
+        if self._state.why_broken is not None:
+            raise RankError(f"the process group is unusable, because {self._state.why_broken}; make a new group")
         try:
             yield
         except RuntimeError as error:
-            who = " or ".join(map(str, sorted(set(peers))))
-            silent = "timed out" in str(error).lower()
-            reason = f"rank {who} {f'did not answer within {self.timeout:g} s' if silent else 'was lost'} at {title}"
+            who = " or ".join(str(peer) for peer in sorted(set(peers)))
+            timed_out = "timed out" in str(error).lower()
+            what = f"did not answer within {self.timeout:g} s" if timed_out else "was lost"
+            reason = f"rank {who} {what} at {title}"
             self.abandon(reason)
             raise RankError(f"{reason}, as seen from rank {self.rank}; restart the job") from error

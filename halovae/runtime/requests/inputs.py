@@ -1,55 +1,93 @@
-"""Checks of the tensors that callers pass, made before any work."""
+"""Checks the tensors that callers pass, before any work is done."""
 
+import math
 import zlib
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from halovae.bundle.manifest import Manifest
-from halovae.bundle.traits import PartName
+from halovae.bundle.traits import PartName, Traits
 from halovae.errors import InputError
+from halovae.runtime.planning.geometry import check_size
 
-MAX_SIDE = 16384  # pixels
+_INPUT_NAMES = {"encoder": "pixels", "decoder": "latents"}
+_INTEGERS_BY_BYTES = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def as_clip(manifest: Manifest, part: PartName, x: object, may_be_empty: bool = False) -> Tensor:
-    """`x` as (B, C, T, H, W), if the part can take it."""
-    what = "pixels" if part == "encoder" else "latents"
+def checked_input(manifest: Manifest, part: PartName, x: object, allow_no_frames: bool = False) -> Tensor:
+    """Returns `x` as (B, C, T, H, W), or raises InputError if the part cannot take it."""
+    name = _INPUT_NAMES[part]
     if not isinstance(x, Tensor):
-        raise InputError(f"{what} must be a torch.Tensor, found {type(x).__name__}")
+        raise InputError(f"{name} must be a torch.Tensor, found {type(x).__name__}")
     if not x.is_floating_point() or x.is_meta or x.layout != torch.strided:
-        raise InputError(f"{what} must be dense floating-point values, found {x.dtype} ({x.layout}) on {x.device}")
+        raise InputError(f"{name} must be dense floating-point values, found {x.dtype} ({x.layout}) on {x.device}")
     if x.ndim not in (4, 5):
-        raise InputError(f"{what} must be (B, C, T, H, W), or (B, C, H, W) for images; found {tuple(x.shape)}")
+        raise InputError(f"{name} must be (B, C, T, H, W), or (B, C, H, W) for images; found {tuple(x.shape)}")
+
     clip = x.detach() if x.ndim == 5 else x.detach().unsqueeze(2)
-    batch, channels, frames, *size = clip.shape
-    if 0 in (batch, *size) or (frames == 0 and not may_be_empty):
-        raise InputError(f"{what} have an empty axis: {tuple(x.shape)}")
-    if channels != (expected := manifest.traits.input_channels(part)):
-        owners = [name for name, count in manifest.released.items() if count == channels and part == "decoder"]
-        hint = f"; latents of {channels} channels belong to {' or '.join(owners)}" if owners else ""
-        raise InputError(f"this {manifest.traits.title} takes {what} of {expected} channels, found {channels}{hint}")
-    check_size(manifest, part, *(side * manifest.traits.output_scale(part) for side in size))
-    if frames:
-        low, high = torch.stack(clip.aminmax()).tolist()
-        if not abs(low) + abs(high) < float("inf"):
-            raise InputError(f"{what} hold NaN or infinity")
-        if max(-low, high) > torch.finfo(getattr(torch, manifest.dtype)).max:
-            raise InputError(f"{what} reach {max(-low, high):g}, which overflows {manifest.dtype}")
+    batch, channels, frames, rows, columns = clip.shape
+    if 0 in (batch, rows, columns) or (frames == 0 and not allow_no_frames):
+        raise InputError(f"{name} have an empty axis: {tuple(x.shape)}")
+    _check_channels(manifest, part, channels)
+    pixels_per_line = manifest.traits.stride // manifest.traits.input_scale(part)
+    check_size(manifest, part, rows * pixels_per_line, columns * pixels_per_line)
+    if frames > 0:
+        _check_values(name, clip, manifest.dtype)
     return clip
 
 
-def check_size(manifest: Manifest, part: PartName, height: int, width: int) -> None:
-    stride = manifest.traits.stride
-    least = stride * manifest.parts[part].min_side
-    if height % stride or width % stride:
-        raise InputError(f"height and width must be multiples of {stride}, found {height}x{width}; pad or crop")
-    if not least <= min(height, width) <= max(height, width) <= MAX_SIDE:
-        raise InputError(f"{height}x{width} pixels is beyond the limits of {least} to {MAX_SIDE} a side")
+def _check_channels(manifest: Manifest, part: PartName, channels: int) -> None:
+    expected = manifest.traits.input_channels(part)
+    if channels == expected:
+        return
+    message = f"this {manifest.traits.title} takes {_INPUT_NAMES[part]} of {expected} channels, found {channels}"
+    other_vaes = [title for title, latent_channels in manifest.released.items() if latent_channels == channels]
+    if part == "decoder" and other_vaes:
+        message += f"; latents of {channels} channels belong to {' or '.join(other_vaes)}"
+    raise InputError(message)
+
+
+def _check_values(name: str, clip: Tensor, dtype: str) -> None:
+    low, high = torch.stack(clip.aminmax()).tolist()
+    if not (math.isfinite(low) and math.isfinite(high)):
+        raise InputError(f"{name} hold NaN or infinity")
+    largest = max(-low, high)
+    if largest > torch.finfo(getattr(torch, dtype)).max:
+        raise InputError(f"{name} reach {largest:g}, which overflows {dtype}")
+
+
+class CheckedStream:
+    """The tensors that a caller passes to a stream, each checked as it is taken and given as (B, C, T, H, W)."""
+
+    def __init__(self, manifest: Manifest, part: PartName, tensors: Iterable[Tensor]) -> None:
+        self._manifest, self._part, self._tensors = manifest, part, tensors
+        self.has_images = False  # the last tensor was (B, C, H, W) for an image model, so the results should be too
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if isinstance(self._tensors, Tensor):
+            raise InputError("a stream is an iterable of chunks, not one tensor; pass `tensor.split(n, dim=2)`")
+        first_shape = None
+        for tensor in self._tensors:
+            frames = checked_input(self._manifest, self._part, tensor, allow_no_frames=True)
+            shape = (len(frames), *frames.shape[3:])
+            if first_shape is None:
+                first_shape = shape
+            if shape != first_shape:
+                raise InputError(f"a stream's (batch, height, width) must stay {first_shape}, found {shape}")
+            self.has_images = tensor.ndim == 4 and self._manifest.traits.time_stride is None
+            yield frames
+
+
+def latent_size_of(traits: Traits, part: PartName, x: Tensor) -> tuple[int, int]:
+    """Returns the latent rows and columns of a part's input."""
+    scale = traits.input_scale(part)
+    return x.shape[-2] // scale, x.shape[-1] // scale
 
 
 def checksum(chunk: Tensor) -> str:
-    """Of the sums of the bit patterns along rows and along columns, which no order of summation changes."""
-    bits = chunk.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[chunk.dtype.itemsize])
+    """Hashes the sums of the values' bit patterns along rows and columns. Integer sums are the same on every device."""
+    bits = chunk.view(_INTEGERS_BY_BYTES[chunk.dtype.itemsize])
     sums = torch.cat([bits.sum(axis, dtype=torch.int64).flatten() for axis in (-1, -2)])
     return f"{zlib.crc32(sums.cpu().numpy().data):08x}"

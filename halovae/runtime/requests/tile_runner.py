@@ -1,126 +1,153 @@
-"""Computing a chunk as independent tiles, dealt out to the ranks."""
+"""Computes a stream's chunks as grids of independent tiles, which the ranks share out."""
 
 import math
-from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
+from halovae.bundle.manifest import Program
 from halovae.bundle.traits import PartName
-from halovae.errors import MemoryLimitError
 from halovae.runtime.execution.executor import Executor, explained
+from halovae.runtime.planning.division import Division, ItemTile
 from halovae.runtime.planning.geometry import Geometry
-from halovae.runtime.planning.grids import Grid, Span, deal, scaled
-from halovae.runtime.planning.planner import Plan
-from halovae.runtime.ranks.gathering import Parcel
-from halovae.runtime.requests.band_runner import Gather
-
-MAX_BATCH = 4
-
-
-def largest_batch(most: int, plan: Callable[[int], Plan]) -> Plan:
-    """The plan of as many jobs at once as fit."""
-    try:
-        return plan(most)
-    except MemoryLimitError:
-        if most == 1:
-            raise
-        return largest_batch(most // 2, plan)
+from halovae.runtime.planning.grids import Grid, Tile
+from halovae.runtime.planning.plan import RankPlan
+from halovae.runtime.planning.planner import plan_largest_batch
+from halovae.runtime.ranks.gathering import Gather, ResultPieces
+from halovae.runtime.requests.blending import scaled, stitch
+from halovae.runtime.requests.inputs import latent_size_of
 
 
-class JobWorker:
-    """A job is one tile of one batch item, through all of the chunk's frames. No state outlives a chunk."""
+@dataclass
+class _TileBatch:
+    """Tiles of one size that run together."""
 
-    def __init__(
-        self,
-        executor: Executor,
-        part: PartName,
-        gather: Gather,
-        grid: Callable[[tuple[int, int]], Grid],
-        tiles: int | None,
-    ) -> None:
-        self.executor, self.part, self.gather, self.make_grid, self.tiles = executor, part, gather, grid, tiles
-        self.manifest = executor.manifest
-        self.inward, self.outward = self.manifest.traits.input_scale(part), self.manifest.traits.output_scale(part)
-        # Of the chunk at hand:
-        self.jobs: list[tuple[int, tuple[Span, Span]]] = []  # batch item and tile
-        self.shapes: list[tuple[int, ...]] = []  # of each job's result
-        self.steps: list[tuple[int, int]] = []  # frames into and out of each program that a job runs
-        self.batches: list[tuple[Plan, list[int]]] = []  # this rank's jobs
+    plan: RankPlan
+    tiles: list[ItemTile]
 
-    def reserve(self, chunk: Tensor) -> Parcel:
-        link, part, dim = self.executor.link, self.manifest.parts[self.part], self.manifest.band_dim
-        size = (chunk.shape[-2] // self.inward, chunk.shape[-1] // self.inward)
-        grid = self.make_grid(size)
-        self.jobs = [(item, tile) for item in range(len(chunk)) for tile in grid.tiles]
-        sides = [(len(down.read), len(right.read)) for _, (down, right) in self.jobs]
-        hands = deal([rows * columns for rows, columns in sides], link.size)
 
-        self.steps = [part.program(0).frames]
-        while sum(frames for frames, _ in self.steps) < chunk.shape[2]:
-            self.steps.append(part.program(len(self.steps)).frames)
-        frames, channels = sum(frames for _, frames in self.steps), self.manifest.traits.output_channels(self.part)
-        shapes = self.shapes = [(channels, frames, *(n * self.outward for n in side)) for side in sides]
-        runs = groupby(hands[link.rank], sides.__getitem__)
-        self.batches = [batch for side, run in runs for batch in self._batches(side, list(run))]
-        if self.batches:  # the first is the largest
-            with closing(self.executor.open(self.batches[0][0])) as clip:
-                self.executor.prepare(clip)
-        band = Geometry(size[dim], 0, link.rank, link.size).own if self.gather == "none" else range(size[dim])
+@dataclass
+class _ChunkLayout:
+    """Which rank computes which tile of a chunk. A rank's piece is the results of its tiles, flat and end to end."""
 
-        def assemble(parts: list[Tensor]) -> Tensor:
-            tiles: dict[int, Tensor] = {}
-            for hand, flat in zip(hands, parts, strict=True):
-                pieces = flat.split([math.prod(shapes[job]) for job in hand] or [0])
-                tiles |= {job: piece.view(shapes[job]) for job, piece in zip(hand, pieces, strict=False)}
-            count = len(grid.tiles)
-            items = [[tiles[job] for job in range(first, first + count)] for first in range(0, len(tiles), count)]
-            whole = torch.stack([grid.stitch(item, self.outward) for item in items])
-            return whole.narrow(dim, band.start * self.outward, len(band) * self.outward)
+    grid: Grid
+    items: int
+    tiles_by_rank: list[list[ItemTile]]
+    programs: list[Program]  # that take a tile through the chunk's frames
+    channels: int  # of the result
+    scale: int  # the result's lines for each latent line
 
-        counts = [(sum(math.prod(shapes[job]) for job in hand),) for hand in hands]
-        receivers = [0] if self.gather == "rank0" else range(link.size)  # blending needs the neighbours' tiles
-        return Parcel(chunk.new_empty(counts[link.rank]), counts, receivers, assemble)
+    def result_shape(self, tile: Tile) -> tuple[int, ...]:
+        frames = sum(program.output_frames for program in self.programs)
+        rows, columns = tile.size
+        return (self.channels, frames, rows * self.scale, columns * self.scale)
 
-    def _batches(self, side: tuple[int, int], jobs: list[int]) -> Iterator[tuple[Plan, list[int]]]:
-        lines = self.manifest.oriented(*side)
+    def elements(self, tiles: list[ItemTile]) -> int:
+        return sum(math.prod(self.result_shape(tile)) for _, tile in tiles)
 
-        def plan(batch: int) -> Plan:
-            return self.executor.plan(self.part, Geometry(*lines, batch=batch), self.tiles, still=len(self.steps) == 1)
+    def assemble(self, pieces: list[Tensor]) -> Tensor:
+        results: dict[ItemTile, Tensor] = {}
+        for tiles, piece in zip(self.tiles_by_rank, pieces, strict=True):
+            start = 0
+            for item_tile in tiles:
+                shape = self.result_shape(item_tile.tile)
+                results[item_tile] = piece.narrow(0, start, math.prod(shape)).view(shape)
+                start += math.prod(shape)
+        by_item = [[results[ItemTile(item, tile)] for tile in self.grid.tiles] for item in range(self.items)]
+        return torch.stack([stitch(self.grid, tiles, self.scale) for tiles in by_item])
 
-        limits = self.executor.backend.limits(self.part, Geometry(*lines))
-        most = 1 if self.manifest.traits.windows is None else limits.batch if limits else MAX_BATCH
-        while jobs:
-            chosen = largest_batch(min(most, len(jobs)), plan)
-            most = chosen.job.geometry.batch
-            yield chosen, jobs[:most]
-            jobs = jobs[most:]
+
+class TileRunner:
+    """A ChunkRunner that takes each tile through all of the chunk's frames. No state outlives a chunk."""
+
+    def __init__(self, executor: Executor, division: Division, part: PartName, gather: Gather) -> None:
+        self._executor, self._division, self._part, self._gather = executor, division, part, gather
+        self._manifest = executor.manifest
+        self._layout: _ChunkLayout  # of the chunk that was reserved last
+        self._batches: list[_TileBatch] = []  # this rank's, of that chunk
+
+    def reserve(self, chunk: Tensor) -> ResultPieces:
+        link, traits = self._executor.link, self._manifest.traits
+        size = latent_size_of(traits, self._part, chunk)
+        grid = self._division.grid(size)
+        layout = self._layout = _ChunkLayout(
+            grid,
+            items=len(chunk),
+            tiles_by_rank=self._division.tiles_by_rank(grid, len(chunk)),
+            programs=self._manifest.parts[self._part].programs_for(chunk.shape[2]),
+            channels=traits.output_channels(self._part),
+            scale=traits.output_scale(self._part),
+        )
+        self._batches = []
+        for tile_size, tiles in groupby(layout.tiles_by_rank[link.rank], lambda item_tile: item_tile.tile.size):
+            self._batches += self._plan_batches(tile_size, list(tiles))
+        if self._batches:
+            with closing(self._executor.open(self._batches[0].plan)) as state:  # the first batch is the largest
+                self._executor.prepare(state)
+
+        shapes = [(layout.elements(tiles),) for tiles in layout.tiles_by_rank]
+        # With gather="none", every rank still needs the tiles around its share, to blend them.
+        receivers = [0] if self._gather == "rank0" else range(link.size)
+        assemble = partial(self._assemble_own_share, layout, size) if self._gather == "none" else layout.assemble
+        return ResultPieces(chunk.new_empty(shapes[link.rank]), shapes, receivers, assemble)
 
     def compute(self, chunk: Tensor, own: Tensor, not_finite: Tensor, failure: Exception | None) -> Exception | None:
-        results = own.split([len(jobs) * math.prod(self.shapes[jobs[0]]) for _, jobs in self.batches] or [0])
-        for (plan, jobs), result in zip(self.batches, results, strict=False):
+        start = 0
+        for batch in self._batches:
+            if failure is not None:
+                break  # tiles exchange nothing, so no other rank is waiting for this one
+            elements = self._layout.elements(batch.tiles)
             try:
-                tiles = result.view(len(jobs), *self.shapes[jobs[0]])
-                failure = failure or self._run(plan, jobs, chunk, tiles, not_finite)
+                failure = self._run_batch(batch, chunk, own.narrow(0, start, elements), not_finite)
             except Exception as error:
-                failure = explained(error, self.executor.device)
-        return failure
-
-    def _run(self, plan: Plan, jobs: list[int], chunk: Tensor, result: Tensor, not_finite: Tensor) -> Exception | None:
-        tiles = [self.jobs[job] for job in jobs]
-        source = torch.stack(
-            [chunk[i, ..., scaled(a.read, self.inward), scaled(b.read, self.inward)] for i, (a, b) in tiles]
-        )
-        inputs, outputs = (
-            x.split(lengths, dim=2) for x, lengths in zip((source, result), zip(*self.steps, strict=True), strict=True)
-        )
-        failure = None
-        with closing(self.executor.open(plan)) as clip:
-            for frames, target in zip(inputs, outputs, strict=True):
-                failure = self.executor.run(clip, frames, target, not_finite, failure)
+                failure = explained(error, self._executor.device)
+            start += elements
         return failure
 
     def close(self) -> None:
-        self.batches = []
+        self._batches = []
+
+    def _plan_batches(self, tile_size: tuple[int, int], tiles: list[ItemTile]) -> list[_TileBatch]:
+        """Divides tiles of one size into batches that are as large as the engines and the memory allow."""
+        batch = self._division.max_tile_batch
+        limits = self._executor.backend.limits(self._part, self._division.tile_geometry(tile_size, batch=1))
+        if limits is not None:
+            batch = min(batch, limits.batch)
+        batches = []
+        while tiles:
+            geometry = self._division.tile_geometry(tile_size, min(batch, len(tiles)))
+            plan = plan_largest_batch(geometry, self._plan)
+            batch = plan.geometry.batch
+            batches.append(_TileBatch(plan, tiles[:batch]))
+            tiles = tiles[batch:]
+        return batches
+
+    def _plan(self, geometry: Geometry) -> RankPlan:
+        request = self._executor.plan_request(self._part, geometry, still=len(self._layout.programs) == 1)
+        return self._executor.plan(request, self._division.bands_per_rank)
+
+    def _run_batch(self, batch: _TileBatch, chunk: Tensor, flat_result: Tensor, not_finite: Tensor) -> Exception | None:
+        scale, programs = self._manifest.traits.input_scale(self._part), self._layout.programs
+        source = torch.stack(
+            [
+                chunk[item, ..., scaled(tile.rows.read, scale), scaled(tile.columns.read, scale)]
+                for item, tile in batch.tiles
+            ]
+        )
+        result = flat_result.view(len(batch.tiles), *self._layout.result_shape(batch.tiles[0].tile))
+        inputs = source.split([program.input_frames for program in programs], dim=2)
+        outputs = result.split([program.output_frames for program in programs], dim=2)
+        failure = None
+        with closing(self._executor.open(batch.plan)) as state:
+            for frames_in, frames_out in zip(inputs, outputs, strict=True):
+                failure = self._executor.run(state, frames_in, frames_out, not_finite, failure)
+        return failure
+
+    def _assemble_own_share(self, layout: _ChunkLayout, size: tuple[int, int], pieces: list[Tensor]) -> Tensor:
+        share = self._division.frame_geometry(size, self._executor.link.rank).own_share
+        frames = layout.assemble(pieces)
+        return frames.narrow(self._manifest.band_dim, share.start * layout.scale, len(share) * layout.scale)

@@ -1,76 +1,40 @@
-"""`halovae.validate`: a bundle against the plain whole-clip eager model in float32."""
+"""`halovae.validate`: compares a bundle with the plain whole-clip eager model in float32."""
 
 import os
 import tempfile
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 from torch import Tensor
 
 from halovae.bundle.folder import Bundle
-from halovae.bundle.traits import PARTS, PartName
-from halovae.errors import CheckpointError, InputError, NonFiniteError
+from halovae.bundle.manifest import Manifest
+from halovae.bundle.traits import PartName
+from halovae.errors import NonFiniteError
+from halovae.models import Autoencoder
 from halovae.models.checkpoints.readers import Source
-from halovae.models.nn.autoencoder import Autoencoder
-from halovae.models.registry import load_model
-from halovae.runtime.backends.torch.backend import full_precision
-from halovae.runtime.planning.geometry import Geometry, divide
-from halovae.runtime.requests.timeline import pad_frames
+from halovae.runtime.facts import Info
+from halovae.runtime.planning.division import Division
 from halovae.runtime.vae import VAE, load
 from halovae.tools.environment import describe_host
-from halovae.tools.validation.diagnose import Diagnosis, diagnose
-from halovae.tools.validation.metrics import TOLERANCES, Metrics, measure
+from halovae.tools.parts import run_part
+from halovae.tools.validation.diagnose import diagnose
+from halovae.tools.validation.metrics import TOLERANCES, measure
+from halovae.tools.validation.reference import load_reference, run_reference
+from halovae.tools.validation.report import Comparison, Report
+from halovae.tools.validation.samples import sample_pixels
 
 
 @dataclass
-class Comparison:
+class _Outcome:
+    """What the bundle made of one part's input."""
+
     part: PartName
     source: Tensor
     result: Tensor | None  # None if it was not finite
-    bands: int
-    borders: list[int]
-    reference: Tensor = field(init=False)
-    metrics: Metrics | None = None
-    passed: bool = False
-    diagnosis: Diagnosis | str | None = None
-
-
-@dataclass
-class Report:
-    setup: dict[str, Any]
-    tolerance: float
-    comparisons: list[Comparison]
-
-    @property
-    def passed(self) -> bool:
-        return all(comparison.passed for comparison in self.comparisons)
-
-    def to_json(self) -> str:
-        parts = {
-            c.part: {"passed": c.passed, "input": c.source.shape, "metrics": c.metrics, "diagnosis": c.diagnosis}
-            for c in self.comparisons
-        }
-        content = {"passed": self.passed, "tolerance": self.tolerance, **self.setup, "parts": parts}
-        return msgspec.json.format(msgspec.json.encode(content, enc_hook=list)).decode()
-
-    def __str__(self) -> str:
-        lines = [", ".join(f"{key} {self.setup[key]}" for key in ("dtype", "backend", "device", "ranks", "strategy"))]
-        for c in self.comparisons:
-            verdict = f"{c.part}: {'pass' if c.passed else 'MISS'} on {'x'.join(map(str, c.source.shape[2:]))}"
-            if (m := c.metrics) is None:
-                lines.append(f"{verdict}: the result holds NaN or infinity")
-            else:
-                border = "" if m.border_error is None else f", at band borders {m.border_error:.1e}"
-                lines.append(
-                    f"{verdict}: relative error {m.relative_error:.1e} (tolerance {self.tolerance:.0e}), "
-                    f"largest {m.largest_error:.1e}, worst frame {m.worst_frame_psnr:.1f} dB{border}"
-                )
-            lines += [f"  {c.diagnosis}"] * (c.diagnosis is not None)
-        return "\n".join(lines)
+    bands: list[range]  # of all ranks, in latent lines
 
 
 def validate(
@@ -83,123 +47,95 @@ def validate(
     report: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Report | None:
-    """Compare a bundle with its checkpoint, on the start of a media file or on seeded noise.
+    """Compares a bundle with its checkpoint, on the start of a media file or on seeded noise.
 
-    `options` go to `halovae.load`. With a group, rank 0 gets the report and the others None. `report` is a folder for
-    a page of pictures and plots.
+    `options` go to `halovae.load`. With a group, rank 0 gets the report, and the others get None. `report` is a folder
+    for a page of pictures and plots.
     """
     opened = Bundle(bundle)
     manifest = opened.manifest
-    model = _reference_model(opened, checkpoint)
-    pixels = _pixels(opened, input, size, frames)
+    model = load_reference(opened, checkpoint)
+    pixels = sample_pixels(Info.of(manifest), input, size, frames)
     with load(bundle, **{**options, "gather": "all"}) as vae:
-        comparisons = _run_parts(vae, model, pixels, natural=input is not None)
-    if vae._link.rank != 0:
+        outcomes = _run_parts(vae, manifest, model, pixels, decode_their_latents=input is not None)
+    if vae.rank != 0:
         return None
 
-    tolerance, strategy = TOLERANCES[manifest.dtype], vae._strategy
+    tolerance = TOLERANCES[manifest.dtype]
     folder = Path(report or Path(tempfile.gettempdir(), f"halovae-{opened.id[:8]}"))
-    for c in comparisons:
-        c.reference = _eager(model, c.part, c.source, vae.device)
-        if c.result is not None:
-            c.metrics = measure(manifest.traits, c.part, c.result, c.reference, manifest.band_dim, c.borders)
-            c.passed = c.metrics.within(tolerance)
-        if not c.passed and strategy != "exact":
-            c.diagnosis = f"the {strategy} strategy is approximate; this is its distance from the exact result"
-        elif not c.passed:
-            alone: dict[str, Any] = {**options, "group": None, "device": vae.device, "tiles": c.bands, "memory": None}
-            with load(bundle, **alone) as again, full_precision():
-                c.diagnosis = diagnose(again, model, c.part, c.source, tolerance, folder)
-            c.diagnosis = c.diagnosis or "no stage diverges on one rank: suspect the other ranks, or the link to them"
-    setup = {"vae": manifest.traits.title, "dtype": manifest.dtype, "backend": vae.backend, "device": str(vae.device)}
-    result = Report(
-        {**setup, "ranks": vae._link.size, "strategy": strategy, **describe_host(vae.device)}, tolerance, comparisons
-    )
+    comparisons = []
+    for outcome in outcomes:
+        comparison = _compare(manifest, outcome, run_reference(model, outcome.part, outcome.source, vae.device))
+        if not comparison.passed and vae.strategy != "exact":
+            comparison.diagnosis = (
+                f"the {vae.strategy} strategy is approximate; this is its distance from the exact result"
+            )
+        elif not comparison.passed:
+            same_bands_alone = {"group": None, "device": vae.device, "tiles": len(outcome.bands), "memory": None}
+            with load(bundle, **{**options, **same_bands_alone, "gather": "all"}) as alone:
+                comparison.diagnosis = diagnose(alone, opened, model, outcome.part, outcome.source, folder)
+        comparisons.append(comparison)
+
+    setup = {
+        "vae": manifest.traits.title,
+        "dtype": manifest.dtype,
+        "backend": vae.backend,
+        "device": str(vae.device),
+        "ranks": vae.ranks,
+        "strategy": vae.strategy,
+        **describe_host(vae.device),
+    }
+    result = Report(setup, tolerance, comparisons)
     if report is not None:
-        from halovae.tools.validation.page import write_page
+        from halovae.tools.validation.page import write_page  # only the page needs Pillow
 
         write_page(folder, manifest, result)
     return result
 
 
-def _reference_model(bundle: Bundle, checkpoint: Source | None) -> Autoencoder:
-    origin = bundle.manifest.checkpoint
-    if checkpoint is None:
-        if origin.hub_id is None:
-            raise InputError(f"{bundle.quoted} was exported from a local checkpoint; name it with --checkpoint")
-        checkpoint = f"{origin.hub_id}@{origin.revision}"
-    model = load_model(checkpoint, config=origin.overrides)
-    if (found := model.fingerprint()) != origin.sha256:
-        raise CheckpointError(
-            f"this is not the checkpoint that {bundle.quoted} was exported from: "
-            f"its weights hash to {found[:12]}, not {origin.sha256[:12]}"
-        )
-    with torch.device("meta"):  # a copy, so that a caller's live model keeps its type and its device
-        reference = type(model)(model.config)
-    reference.load_state_dict({key: value.float() for key, value in model.state_dict().items()}, assign=True)
-    return reference.requires_grad_(False)
-
-
-def _pixels(
-    bundle: Bundle, path: str | os.PathLike[str] | None, size: tuple[int, int] | None, frames: int | None
-) -> Tensor:
-    """By default, enough frames to run every program and to join two windows."""
-    traits = bundle.manifest.traits
-    if frames is None:
-        latents = traits.windows.span + traits.windows.latents if traits.windows else 4 if traits.time_stride else 1
-        frames = traits.pixel_frames(latents)
-    if frames < 1:
-        raise InputError(f"`frames` must be at least 1, found {frames}")
-    if path is None:
-        size = size or ((traits.tiling.side + 32, 96) if traits.tiling else (128, 96))
-        shape = (1, traits.pixel_channels[0], frames, *(lines * traits.stride for lines in traits.latent_size(size)))
-        pixels = torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
-    else:
-        from halovae.io.encoding import to_pixels
-        from halovae.io.media import read_clip
-
-        info, pictures = read_clip(Path(path))
-        rows, columns = size or (info.height, info.width)
-        top, left = max(info.height - rows, 0) // 2, max(info.width - columns, 0) // 2
-        pixels = to_pixels(
-            bundle.manifest, [p[top : top + rows, left : left + columns] for p in islice(pictures, frames)]
-        )
-    return pad_frames(pixels, traits.pixel_frames(traits.latent_frames(pixels.shape[2])))
-
-
-def _run_parts(vae: VAE, model: Autoencoder, pixels: Tensor, natural: bool) -> list[Comparison]:
-    """The decoder gets the latents of `pixels` if those are `natural`, and noise otherwise."""
-    manifest, traits = vae._manifest, vae._manifest.traits
-    rows, columns = (side // traits.stride for side in pixels.shape[3:])
-    geometry = Geometry(*manifest.oriented(rows, columns), ranks=vae._link.size)
-    comparisons: list[Comparison] = []
-    for part in (part for part in PARTS if part in manifest.parts):
-        if part == "encoder":
-            source = pixels
-        elif natural:
-            encoded = comparisons[0].result if comparisons else None
-            source = (_eager(model, "encoder", pixels, vae.device) if encoded is None else encoded).chunk(2, dim=1)[0]
+def _run_parts(
+    vae: VAE, manifest: Manifest, model: Autoencoder, pixels: Tensor, decode_their_latents: bool
+) -> list[_Outcome]:
+    """The encoder gets `pixels`. The decoder gets their latents if those are a real picture's, and otherwise noise."""
+    traits = manifest.traits
+    latent_size = traits.latent_size((pixels.shape[3], pixels.shape[4]))
+    outcomes, moments = [], None
+    if "encoder" in manifest.parts:
+        outcomes.append(_run_part(vae, manifest, "encoder", pixels, latent_size))
+        moments = outcomes[0].result
+    if "decoder" in manifest.parts:
+        if decode_their_latents:
+            if moments is None:
+                moments = run_reference(model, "encoder", pixels, vae.device)
+            latents = moments[:, : traits.latent_channels]
         else:
-            shape = (1, traits.latent_channels, traits.latent_frames(pixels.shape[2]), rows, columns)
-            source = torch.randn(shape, generator=torch.Generator().manual_seed(1))
-        try:
-            result = vae._whole(part, source, "cpu").float()
-        except NonFiniteError:
-            result = None
-        plan = vae._executor.last_plan
-        banded = manifest.parts[part].banded and vae._strategy == "exact"
-        shares = geometry.shares if banded else [range(geometry.full)]
-        bands = [band for share in shares for band in divide(share, plan.arrangement.tiles if plan and banded else 1)]
-        borders = [band.start * traits.output_scale(part) for band in bands[1:]]
-        comparisons.append(Comparison(part, source, result, len(bands), borders))
-    return comparisons
+            shape = traits.input_shape("decoder", traits.latent_frames(pixels.shape[2]), latent_size)
+            latents = torch.randn(shape, generator=torch.Generator().manual_seed(1))
+        outcomes.append(_run_part(vae, manifest, "decoder", latents, latent_size))
+    return outcomes
 
 
-def _eager(model: Autoencoder, part: PartName, x: Tensor, device: torch.device) -> Tensor:
+def _run_part(vae: VAE, manifest: Manifest, part: PartName, source: Tensor, latent_size: tuple[int, int]) -> _Outcome:
     try:
-        with full_precision():
-            return model.to(device).run(part, x.to(device)).cpu()
-    except torch.OutOfMemoryError as error:
-        raise InputError(
-            f"the eager model does not fit on {device} at {tuple(x.shape[2:])}; lower --size or --frames"
-        ) from error
+        result = run_part(vae, part, source, torch.device("cpu")).float()
+    except NonFiniteError:
+        result = None
+    return _Outcome(part, source, result, _bands_of_last_request(vae, manifest, latent_size))
+
+
+def _bands_of_last_request(vae: VAE, manifest: Manifest, latent_size: tuple[int, int]) -> list[range]:
+    """It takes every rank to have as many bands as this one. A grid of tiles counts as one band."""
+    division = Division(manifest, vae.strategy, vae.ranks)
+    geometries = [division.frame_geometry(latent_size, rank) for rank in range(vae.ranks)]
+    if division.uses_grid or vae.last_plan is None:
+        return [range(geometries[0].full)]
+    return [band for geometry in geometries for band in geometry.bands(vae.last_plan.tiles)]
+
+
+def _compare(manifest: Manifest, outcome: _Outcome, reference: Tensor) -> Comparison:
+    if outcome.result is None:
+        return Comparison(outcome.part, outcome.source, reference, result=None, metrics=None, passed=False)
+    borders = [band.start * manifest.traits.output_scale(outcome.part) for band in outcome.bands[1:]]
+    metrics = measure(manifest.traits, outcome.part, outcome.result, reference, manifest.band_dim, borders)
+    passed = metrics.within(TOLERANCES[manifest.dtype])
+    return Comparison(outcome.part, outcome.source, reference, outcome.result, metrics, passed)

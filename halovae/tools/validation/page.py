@@ -15,7 +15,7 @@ from halovae.bundle.manifest import Manifest
 from halovae.tools.validation.pictures import difference_picture, grey_picture, picture
 
 if TYPE_CHECKING:
-    from halovae.tools.validation.compare import Comparison, Report
+    from halovae.tools.validation.report import Comparison, Report
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; color: #1c2330 }

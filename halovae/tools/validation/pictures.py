@@ -4,7 +4,7 @@ from PIL import Image
 from torch import Tensor
 
 from halovae.bundle.traits import Traits
-from halovae.io.encoding import to_frames
+from halovae.io.pixels import to_frames
 
 
 def picture(traits: Traits, pixels: Tensor) -> Image.Image:

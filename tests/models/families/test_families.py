@@ -1,6 +1,7 @@
 """Every family through a float32 bundle, against diffusers' own classes."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -10,10 +11,11 @@ from support import error, noise, run_on_rank, run_part, shared_vae, stream_part
 import halovae
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import read_inlined
-from halovae.bundle.traits import Windows
+from halovae.bundle.traits import Tiling
 from halovae.errors import InputError
 from halovae.models import load_model
-from halovae.runtime.planning.grids import deal, patch_grid
+from halovae.runtime.planning.division import balance
+from halovae.runtime.planning.grids import patch_grid
 
 BANDED = [name for name in CONFIGS if name != "h3"]
 
@@ -99,11 +101,11 @@ def test_h3_batches_its_tiles_and_cuts_heavy_stages(tmp_path, monkeypatch):
             x = sample("h3", part, 7, 17, 17)
             assert error(run_part(vae, part, x), expected("h3", part, x)) < 1e-4
             plan = vae._executor.last_plan
-            assert plan.job.geometry.batch == 4 and len(plan.programs[-1].steps) > 1
+            assert plan.geometry.batch == 4 and len(plan.programs[-1].steps) > 1
 
 
 def test_h3_tile_origins():
-    origins = {n: [16 * tile.start for tile in Windows(256, 64, 17, 5, 3).tiles(n // 16, 16)] for n in (480, 768, 1344)}
+    origins = {n: [16 * tile.start for tile in Tiling(256, 64).tiles(n // 16, 16)] for n in (480, 768, 1344)}
     assert origins == {480: [0, 112, 224], 768: [0, 160, 336, 512], 1344: [0, 176, 352, 528, 704, 896, 1088]}
 
 
@@ -127,9 +129,9 @@ def test_the_patch_strategy_cuts_its_margins_off(family_bundle, ranks):
         assert error(result, torch.cat(rows, dim=-2)) < 1e-4
 
 
-def test_jobs_are_balanced_by_area():
-    assert deal([1, 5, 3, 3, 2], 2) == [[1, 4], [2, 3, 0]]
-    busiest = [max(len(a.read) * len(b.read) for a, b in patch_grid(128, (128, 128), n).tiles) / 128**2 for n in (2, 4)]
+def test_tiles_are_balanced_by_area():
+    assert balance([1, 5, 3, 3, 2], 2) == [[1, 4], [2, 3, 0]]
+    busiest = [max(math.prod(tile.size) for tile in patch_grid(128, (128, 128), n).tiles) / 128**2 for n in (2, 4)]
     assert busiest == [0.75, 0.5625]
 
 

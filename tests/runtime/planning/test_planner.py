@@ -1,14 +1,12 @@
-"""The planner tells the truth, and every arrangement gives the same result."""
+"""The executor takes what the planner lays out, and every arrangement gives the same result."""
 
 import pytest
 import torch
-from support import error, noise, run_part, shared_vae
+from support import error, noise, plan_for, run_part, shared_vae
 
-from halovae._util.units import parse_bytes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.sizes import evaluate
-from halovae.errors import InputError, MemoryLimitError
-from halovae.runtime.planning.division import plan_for
+from halovae.errors import MemoryLimitError
 from halovae.runtime.planning.instructions import Call, Transfer, Wait
 
 INPUTS = {"encoder": noise(1, 3, 13, 192, 96), "decoder": noise(1, 4, 4, 24, 12)}
@@ -17,43 +15,46 @@ INPUTS = {"encoder": noise(1, 3, 13, 192, 96), "decoder": noise(1, 4, 4, 24, 12)
 def run_within(vae, part, x, budget):
     """The result, the plan, and the peaks of the device's pool and the host's."""
     executor = vae._executor
-    executor.trim()
+    executor.release_buffers()
     for pool in executor.pools.values():
-        pool.peak = 0
-    executor.memory = budget
+        pool.peak_bytes = 0
+    executor.budget = budget
     try:
         result = run_part(vae, part, x)
     finally:
-        executor.memory = None
-    return result, executor.last_plan, *(pool.peak for pool in executor.pools.values())
+        executor.budget = None
+    return result, executor.last_plan, *(pool.peak_bytes for pool in executor.pools.values())
 
 
 @pytest.mark.parametrize("part", INPUTS)
 def test_offload_changes_nothing_and_keeps_the_budget(model, exported, part):
     vae = shared_vae(exported(parts=(part,)), tiles=6)
     resident, plan, device, host = run_within(vae, part, INPUTS[part], None)
-    assert error(resident, model.run(part, INPUTS[part])) < 1e-4 and (device, host) == (plan.pooled, 0)
-    for park in (False, True):
-        budget = plan.device - 1
+    assert error(resident, model.run(part, INPUTS[part])) < 1e-4 and (device, host) == (plan.pooled_bytes, 0)
+    for offload in (False, True):
+        budget = plan.device_bytes - 1
         result, plan, device, host = run_within(vae, part, INPUTS[part], budget)
-        assert (plan.arrangement.caches, plan.arrangement.park) == ("host", park)
+        assert (plan.arrangement.caches, plan.arrangement.offload_activations) == ("host", offload)
         assert torch.equal(result, resident)
-        assert device == plan.pooled <= budget - plan.weights - plan.scratch and host == plan.host > 0
+        assert (
+            device == plan.pooled_bytes <= budget - plan.weight_bytes - plan.scratch_bytes
+            and host == plan.host_bytes > 0
+        )
     with pytest.raises(MemoryLimitError, match=r"needs at least .* more GPUs.* tiles"):
-        run_within(vae, part, INPUTS[part], plan.at_least - 1)
+        run_within(vae, part, INPUTS[part], plan.min_device_bytes - 1)
 
 
-def run_parked(group, bundle, x):
+def run_offloaded(group, bundle, x):
     vae = shared_vae(bundle, group, tiles=4)
     _, plan, *_ = run_within(vae, "decoder", x, None)
     for _ in range(2):
-        result, plan, *_ = run_within(vae, "decoder", x, plan.device - 1)
-    assert plan.arrangement.park
+        result, plan, *_ = run_within(vae, "decoder", x, plan.device_bytes - 1)
+    assert plan.arrangement.offload_activations
     return result
 
 
 def test_offload_over_ranks(model, exported, ranks):
-    for result in ranks.run(2, run_parked, exported(parts=("decoder",)), INPUTS["decoder"]):
+    for result in ranks.run(2, run_offloaded, exported(parts=("decoder",)), INPUTS["decoder"]):
         assert error(result, model.decode(INPUTS["decoder"])) < 1e-4
 
 
@@ -62,15 +63,21 @@ def test_a_falling_budget_takes_tiles_then_caches_then_activations(bundle):
     with pytest.raises(MemoryLimitError):
         while True:
             plan = plan_for(manifest, "decoder", (96, 512), budget=budget)
-            steps.append((plan.arrangement.park, plan.arrangement.caches == "host", plan.arrangement.tiles))
-            budget = plan.device - 1
+            steps.append(
+                (
+                    plan.arrangement.offload_activations,
+                    plan.arrangement.caches == "host",
+                    plan.arrangement.bands_per_rank,
+                )
+            )
+            budget = plan.device_bytes - 1
     assert steps == sorted(steps) and steps[:2] == [(False, False, 1), (False, False, 2)]
     assert {step[:2] for step in steps} == {(False, False), (False, True), (True, True)}
 
 
 def test_transfers_start_a_stage_before_they_are_needed(bundle):
     manifest = Bundle(bundle).manifest
-    budget = plan_for(manifest, "decoder", (96, 96), tiles=4).device - 1
+    budget = plan_for(manifest, "decoder", (96, 96), tiles=4).device_bytes - 1
     schedule = plan_for(manifest, "decoder", (96, 96), tiles=4, budget=budget).schedules[-1]
     waits = [i for i, step in enumerate(schedule) if isinstance(step, Wait) and isinstance(step.started, Transfer)]
     exposed = [
@@ -81,39 +88,37 @@ def test_transfers_start_a_stage_before_they_are_needed(bundle):
 
 @pytest.mark.parametrize("name", ["wan2.1", "wan2.2", "sdxl"])
 @pytest.mark.parametrize("tiles", [1, 3])
-def test_the_pool_is_as_predicted_from_the_manifest(family_bundle, name, tiles):
+def test_a_request_takes_the_pool_that_is_planned_offline(family_bundle, name, tiles):
     vae = shared_vae(family_bundle(name), tiles=tiles)
-    traits = vae._manifest.traits
+    traits = vae.info.traits
     *_, device, _ = run_within(vae, "decoder", noise(1, traits.latent_channels, 4, 5, 3), None)
-    assert device == plan_for(vae._manifest, "decoder", (5 * traits.stride, 3 * traits.stride), tiles=tiles).pooled
+    assert (
+        device
+        == plan_for(
+            Bundle(family_bundle(name)).manifest, "decoder", (5 * traits.stride, 3 * traits.stride), tiles=tiles
+        ).pooled_bytes
+    )
 
 
 def test_one_bank_and_no_growth_over_a_long_stream(model, bundle):
     vae, z = shared_vae(bundle, tiles=3), noise(1, 4, 40, 3, 1)
     pool = vae._executor.pools["device"]
-    chunks, used = zip(*((chunk, pool.held) for chunk in vae.decode_stream(z.split(1, dim=2))), strict=True)
+    chunks, used = zip(*((chunk, pool.held_bytes) for chunk in vae.decode_stream(z.split(1, dim=2))), strict=True)
     assert error(torch.cat(chunks, dim=2), model.decode(z)) < 1e-4 and len(set(used)) == 1
     plan = vae._executor.last_plan
-    assert plan.bank < 1.15 * sum(plan.slots.values())
+    assert plan.bank_bytes < 1.15 * sum(plan.cache_sizes.values())
 
 
 def test_a_still_keeps_no_caches(bundle):
     _, plan, device, _ = run_within(shared_vae(bundle), "decoder", noise(1, 4, 4, 4), None)
-    assert plan.bank == 0 and device == plan.activations
+    assert plan.bank_bytes == 0 and device == plan.activation_bytes
 
 
 def test_full_size_seedvr2_fits_24_gib(hollow):
     manifest = hollow("seedvr2").manifest
     for size, offloads in (((1080, 1920), False), ((2160, 3840), True)):
         plan = plan_for(manifest, "decoder", size, budget=24 * 2**30)
-        assert plan.device <= 24 * 2**30 and bool(plan.host) == offloads
+        assert plan.device_bytes <= 24 * 2**30 and bool(plan.host_bytes) == offloads
         for call in (step for step in plan.schedules[-1] if isinstance(step, Call)):
             sizes = manifest.sizes(len(call.lines), size[1] // 8, size[0] // 8)
-            assert max(evaluate(count, sizes) for count in plan.stages[call.step.stage].largest) < 2**31
-
-
-def test_amounts_of_memory():
-    assert [parse_bytes(text) for text in ("20GiB", "1.5 gb", "512M", 4096)] == [20 * 2**30, 15 * 10**8, 2**29, 4096]
-    for text in ("", "-1GiB", "0", "20 apples"):
-        with pytest.raises(InputError):
-            parse_bytes(text)
+            assert max(evaluate(count, sizes) for count in plan.stages[call.run.stage].largest) < 2**31

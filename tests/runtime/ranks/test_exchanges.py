@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 from support import noise, run_part, shared_vae
 
-from halovae.runtime.planning.instructions import Call, Send, Wait
+from halovae.runtime.planning.instructions import Call, Communicate, Wait
 
 
 def logged(group, bundle, part, x, tiles=None, **options):
@@ -68,7 +68,7 @@ def overlapped_calls(group, bundle):
     vae.decode(noise(1, 4, 3, 8, 2))
     count, in_flight = 0, False
     for instruction in vae._executor.last_plan.schedules[-1]:
-        in_flight = isinstance(instruction, Send) or (in_flight and not isinstance(instruction, Wait))
+        in_flight = isinstance(instruction, Communicate) or (in_flight and not isinstance(instruction, Wait))
         count += in_flight and isinstance(instruction, Call)
     return count
 

@@ -8,38 +8,33 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 
 import numpy as np
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from support import TINY, Ranks, error, noise, run_on_rank, shared_vae
+from support import TINY, Ranks, error, noise, overflow_the_result, run_on_rank, shared_vae
 
 import halovae
 from halovae.errors import BundleError, InputError, MemoryLimitError, NonFiniteError, RankError
-from halovae.runtime.planning.instructions import Call
 
 Z = noise(1, 4, 3, 6, 2)
 
 
 def sabotage(vae, act):
-    """Call `act(outputs)` at one stage in the middle of the second chunk."""
+    """Within this context, `act()` is called at one stage in the middle of the second chunk."""
 
-    def observe(clip, instruction, run):
-        tensors = run()
-        if (
-            isinstance(instruction, Call)
-            and clip.index == 1
-            and "up_blocks.1.resnets.1.conv1" in clip.plan.stages[instruction.step.stage].title
-        ):
-            act(tensors[1])
+    def hook(step):
+        if step.kind == "stage" and step.chunk == 1 and "up_blocks.1.resnets.1.conv1" in step.title:
+            act()
 
-    vae._executor.observer = observe
+    return vae.trace(hook)
 
 
 def raising(error):
-    def act(_):
+    def act(*_):
         raise error
 
     return act
@@ -56,12 +51,24 @@ def other_chunk(vae, odd):
 
 
 def without_memory(vae, odd):
-    vae._executor.memory = 1000 if odd else None
+    vae._executor.budget = 1000 if odd else None
     vae.decode(Z)
 
 
 def sabotaged(act):
-    return lambda vae, odd: (odd and sabotage(vae, act), vae.decode(Z))
+    def request(vae, odd):
+        with sabotage(vae, act) if odd else contextlib.nullcontext():
+            vae.decode(Z)
+
+    return request
+
+
+def cancelled_by_progress(vae, odd):
+    def progress(done, total):
+        if odd and done == 4:  # in the second item, while its first chunk waits to be gathered
+            raise InputError("cancelled by the user")
+
+    vae.decode(torch.cat([Z, Z]), progress=progress)
 
 
 # What rank 1 does differently; its error; the other ranks' error; and what all of them say.
@@ -79,6 +86,7 @@ FAULTS = {
     "early end": (other_chunk, RankError, RankError, "the stream ended"),
     "bad input": (lambda vae, odd: vae.decode(Z / (1 - odd)), InputError, RankError, "NaN"),
     "bad chunk": (lambda vae, odd: list(vae.decode_stream([Z, Z[:, odd:]])), InputError, RankError, "channels"),
+    "cancelled": (cancelled_by_progress, InputError, RankError, "cancelled by the user"),
     "no memory": (without_memory, MemoryLimitError, RankError, "needs at least"),
     "memory lost midway": (sabotaged(raising(torch.OutOfMemoryError())), MemoryLimitError, RankError, "out of memory"),
 }
@@ -89,7 +97,7 @@ def commit(group, bundle, fault):
     try:
         FAULTS[fault][0](vae, int(dist.get_rank(group) == 1))
     finally:
-        vae._executor.observer = vae._executor.memory = None
+        vae._executor.budget = None
 
 
 def assert_usable(ranks, model, bundle):
@@ -108,22 +116,8 @@ def test_all_raise_naming_the_rank_and_the_group_stays_usable(model, bundle, ran
 
 def overflow(group, bundle):
     vae = shared_vae(bundle, group, gather="none")
-
-    def observe(clip, instruction, run):
-        tensors = run()
-        if (
-            dist.get_rank(group) == 2
-            and isinstance(instruction, Call)
-            and clip.plan.programs[0].output in instruction.step.outputs
-        ):
-            for output in tensors[1]:
-                output.fill_(torch.inf)
-
-    vae._executor.observer = observe
-    try:
+    with vae.trace(overflow_the_result(bundle)) if vae.rank == 2 else contextlib.nullcontext():
         vae.decode(Z[:, :, :1])
-    finally:
-        vae._executor.observer = None
 
 
 def test_output_that_is_not_finite_on_one_rank_raises_on_all(model, bundle, ranks):
@@ -184,13 +178,12 @@ def vanish(world, bundle, how):
     vae = halovae.load(bundle, group=dist.new_group([0, 1]), device="cpu", backend="torch", timeout=120)
     vae.decode(Z)
     vae._link.timeout = 1.5
-    if dist.get_rank() == 1:
-        if how == "never calls":
-            return time.sleep(3)
-        sabotage(vae, lambda _: os._exit(1) if how == "dies" else time.sleep(3))
+    if vae.rank == 1 and how == "never calls":
+        return time.sleep(3)
+    stop = partial(os._exit, 1) if how == "dies" else partial(time.sleep, 3)
     messages = []
     for _ in range(2):
-        with pytest.raises(RankError) as raised:
+        with sabotage(vae, stop) if vae.rank == 1 else contextlib.nullcontext(), pytest.raises(RankError) as raised:
             vae.decode(Z)
         messages.append(str(raised.value))
     return messages

@@ -6,12 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import TINY, error, noise, shared_vae
+from support import TINY, error, noise, overflow_the_result, shared_vae
 
 import halovae
 from halovae.errors import BackendError, BundleError, InputError, MemoryLimitError, NonFiniteError
 from halovae.models import load_model
-from halovae.runtime.planning.instructions import Call
 
 Z = noise(1, 4, 4, 3, 2)
 
@@ -22,8 +21,7 @@ def vae(bundle):
 
 
 def banks(vae):
-    executor = vae._executor
-    return executor.pools["device"].used - len(executor._arenas["device"])
+    return vae._executor.open_bank_bytes("device")
 
 
 def test_streams_interleave_with_each_other_and_with_whole_calls(model, vae):
@@ -163,30 +161,19 @@ def test_float16_overflow_raises_and_suggests_a_dtype(tmp_path):
         halovae.load(tmp_path, backend="torch").decode(Z * 9)
 
 
-def test_a_clamp_does_not_hide_an_infinity(family_bundle, monkeypatch):
+def test_a_clamp_does_not_hide_an_infinity(family_bundle):
     vae = shared_vae(family_bundle("wan2.1"))
-
-    def overflow(clip, instruction, run):
-        tensors = run()
-        if isinstance(instruction, Call) and clip.plan.programs[0].output in instruction.step.outputs:
-            for output in tensors[1]:
-                output.fill_(torch.inf)
-
-    monkeypatch.setattr(vae._executor, "observer", overflow)
-    with pytest.raises(NonFiniteError):
+    with vae.trace(overflow_the_result(family_bundle("wan2.1"))), pytest.raises(NonFiniteError):
         vae.decode(Z[:, :, :1])
 
 
-def test_running_out_of_memory_leaves_it_usable(model, vae, monkeypatch):
-    def exhaust(clip, instruction, run):
-        if clip.index == 2 and isinstance(instruction, Call):
+def test_running_out_of_memory_leaves_it_usable(model, vae):
+    def exhaust(step):
+        if step.chunk == 2 and step.kind == "stage":
             raise torch.OutOfMemoryError
-        run()
 
-    with monkeypatch.context() as patch:
-        patch.setattr(vae._executor, "observer", exhaust)
-        with pytest.raises(MemoryLimitError):
-            vae.decode(Z)
+    with vae.trace(exhaust), pytest.raises(MemoryLimitError):
+        vae.decode(Z)
     assert banks(vae) == 0 and error(vae.decode(Z), model.decode(Z)) < 1e-4
 
 
@@ -202,9 +189,9 @@ def test_warmup_release_close_and_counters(model, exported):
         stream = vae.decode_stream(Z.split(1, dim=2))
         first = next(stream)
         vae.release()
-        assert executor.pools["device"].held == banks(vae) > 0 and executor.backend.weight_bytes() == 0
+        assert executor.pools["device"].held_bytes == banks(vae) > 0 and executor.backend.weight_bytes() == 0
         assert error(torch.cat([first, next(stream)], dim=2), model.decode(Z[:, :, :2])) < 1e-4
-    assert executor.pools["device"].held == executor.backend.weight_bytes() == 0
+    assert executor.pools["device"].held_bytes == executor.backend.weight_bytes() == 0
     for request in (lambda: next(stream), lambda: vae.decode(Z)):
         with pytest.raises(InputError, match="closed"):
             request()
