@@ -84,7 +84,7 @@ def test_a_layer_imports_only_those_below_it(layer):
 
 
 def find_cycle(edges):
-    """An import counts between the two children of the deepest folder that holds both ends, be they files or folders."""
+    """An import counts between two children, files or folders, of the deepest folder that holds both its ends."""
     graph = defaultdict(set)
     for source, target in edges:
         source, target = source.split("."), target.split(".")
@@ -123,9 +123,9 @@ def test_nothing_imports_a_family():
 def private_accesses(tree):
     """Each `x._name`, unless x is the object or class whose method it is in."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__"):
-            if ast.unparse(node.value) not in ("self", "cls", "super()"):
-                yield node.attr
+        is_private = isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
+        if is_private and ast.unparse(node.value) not in ("self", "cls", "super()"):
+            yield node.attr
 
 
 def test_only_the_runtime_uses_a_private_member_of_the_vae(bundle):

@@ -44,7 +44,7 @@ def test_an_estimate_keeps_to_the_budget_and_takes_no_memory(exported):
         assert vae.estimate("decoder", size) < unbounded
         assert vae.last_plan is None and vae._executor.pools["device"].peak_bytes == 0
         for arguments, kind in (
-            (("decoder", (16384, 16384)), MemoryLimitError),
+            (("decoder", (8, 16384)), MemoryLimitError),
             (("decoder", (0, 8)), InputError),
             (("decode", size), InputError),
             (("encoder", size), BundleError),
