@@ -473,4 +473,4 @@ def test_frames_are_not_retained(tmp_path, name):
 
 def test_torch_is_not_imported():
     code = "import sys, halovae.io.media; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[3]).returncode == 0
