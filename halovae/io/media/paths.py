@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from halovae.errors import InputError, NonFiniteError, OutputError
-from halovae.io.media import pictures, video
+from halovae.io.media import picture_reader as pictures
+from halovae.io.media import video_reader as video
 from halovae.io.media.frames import ClipInfo, check_size
 
 DEFAULT_RATE = Fraction(24)

@@ -17,7 +17,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from halovae.errors import InputError, NonFiniteError, OutputError
-from halovae.io.media import ClipInfo, read_clip, video, write_clip
+from halovae.io.media import ClipInfo, read_clip, write_clip
+from halovae.io.media import video_reader as video
 
 # RGB -> YPbPr as the standards print it, by the code that tags it.
 BT709, UNTAGGED, BT601, BT2020 = 1, 2, 6, 9
