@@ -1,55 +1,67 @@
-"""Reading and writing on a second thread, through a short queue, so that video coding overlaps compute."""
+"""Reading and writing on a second thread, so that video coding overlaps compute."""
 
 import queue
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
-_DEPTH = 2
-_END, _ABORT = object(), object()
+_QUEUE_LENGTH = 2
+_POLL_SECONDS = 0.05  # how often a producer that waits for room checks that the consumer is still there
+
+# Markers that take the place of an item.
+_END = object()
+_PRODUCER_FAILED = object()
 
 
-class _Aborted(BaseException):
-    """The producer failed, so the consumer must not take what it has for the whole."""
+class _ProducerFailedError(BaseException):
+    """Stops the consumer, which would otherwise take the items that it has for all of them.
+
+    It is no `Exception`, so that the consumer's own handlers let it through.
+    """
 
 
 def read_ahead(items: Iterable[Item]) -> Iterator[Item]:
-    """`items`, each fetched while the one before it is in use."""
+    """Yields the items, and fetches each on another thread while the one before it is in use."""
     source = iter(items)
-    with ThreadPoolExecutor(1) as thread:
-        upcoming: Any = thread.submit(next, source, _END)
+    with ThreadPoolExecutor(max_workers=1) as executor:
+        upcoming: Future[Any] = executor.submit(next, source, _END)
         while (item := upcoming.result()) is not _END:
-            upcoming = thread.submit(next, source, _END)
+            upcoming = executor.submit(next, source, _END)
             yield item
 
 
 def write_behind(consume: Callable[[Iterator[Item]], object], items: Iterable[Item]) -> None:
-    """`consume(items)` on another thread, while this one produces them. A failure of either stops both."""
-    pending: queue.Queue[Any] = queue.Queue(_DEPTH)
-
-    def received() -> Iterator[Item]:
-        while (item := pending.get()) is not _END:
-            if item is _ABORT:
-                raise _Aborted
-            yield item
-
-    with ThreadPoolExecutor(1) as thread:
-        consumer = thread.submit(consume, received())
-
-        def send(item: object) -> bool:
-            while not consumer.done():
-                with suppress(queue.Full):
-                    pending.put(item, timeout=0.05)
-                    return True
-            return False
-
+    """Runs `consume(items)` on another thread, while this one produces the items. A failure of either stops both."""
+    pending: queue.Queue[Any] = queue.Queue(_QUEUE_LENGTH)
+    with ThreadPoolExecutor(max_workers=1) as executor:
+        consumer = executor.submit(consume, _receive(pending))
         try:
-            all(map(send, items))
+            for item in items:
+                delivered = _send(item, pending, consumer)
+                if not delivered:
+                    break
         except BaseException:
-            send(_ABORT)
+            _send(_PRODUCER_FAILED, pending, consumer)
             raise
-        send(_END)
-        consumer.result()
+        _send(_END, pending, consumer)
+        consumer.result()  # raises the consumer's error, if it had one
+
+
+def _send(item: object, pending: queue.Queue[Any], consumer: Future[object]) -> bool:
+    """Queues the item once there is room. Returns False if the consumer has ended before that."""
+    while not consumer.done():
+        try:
+            pending.put(item, timeout=_POLL_SECONDS)
+        except queue.Full:
+            continue
+        return True
+    return False
+
+
+def _receive(pending: queue.Queue[Any]) -> Iterator[Any]:
+    while (item := pending.get()) is not _END:
+        if item is _PRODUCER_FAILED:
+            raise _ProducerFailedError
+        yield item

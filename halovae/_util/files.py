@@ -12,6 +12,10 @@ from pathlib import Path
 
 from halovae.errors import OutputError
 
+# Linux's constants for renameat2.
+_AT_FDCWD = -100  # a relative path starts at the working directory
+_RENAME_EXCHANGE = 2
+
 
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
@@ -19,8 +23,9 @@ def sha256(path: Path) -> str:
 
 
 def temporary_name(path: Path) -> Path:
-    """A hidden sibling of `path`. It keeps the suffix, from which writers infer the format."""
-    return path.with_name(f".{path.stem[:80]}.{secrets.token_hex(4)}.partial{path.suffix}")
+    """Returns a new hidden name beside `path`. It keeps the suffix, from which writers infer the format."""
+    stem = path.stem[:80]  # leaves room for the rest within the limit on a name's length
+    return path.with_name(f".{stem}.{secrets.token_hex(4)}.partial{path.suffix}")
 
 
 def flush_to_disk(path: Path) -> None:
@@ -28,18 +33,25 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def system_reason(error: OSError) -> str:
+    """Returns the cause, such as "Permission denied", without the number and the path that `str` would add."""
+    if error.strerror:
+        return error.strerror
+    return str(error)
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Report the operating system's refusals (a full disk, no permission) as errors about `path`."""
+    """Reports the operating system's refusals (a full disk, no permission) as errors about `path`."""
     try:
         yield
     except OSError as error:
-        raise OutputError(f"cannot write {path}: {error.strerror or error}") from error
+        raise OutputError(f"cannot write {path}: {system_reason(error)}") from error
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which becomes `path` if the block ends without an error."""
+    """Yields a temporary path, which becomes `path` if the block ends without an error."""
     if path.is_dir():
         raise OutputError(f"cannot write {path}: it is a folder; name a file")
     partial = temporary_name(path)
@@ -60,7 +72,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yield a temporary folder, which replaces the folder `path` if the block ends without an error."""
+    """Yields a temporary folder, which replaces the folder `path` if the block ends without an error."""
     target = path.resolve()
     partial = temporary_name(target)
     with writing(path):
@@ -70,18 +82,29 @@ def atomic_folder(path: Path) -> Iterator[Path]:
             for file in partial.rglob("*"):
                 if file.is_file():
                     flush_to_disk(file)
-            if not target.exists():
-                partial.rename(target)
-            elif not _swap(partial, target):
-                aside = target.rename(temporary_name(target))
-                partial.rename(target)
-                partial = aside
+            _move_into_place(partial, target)
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            shutil.rmtree(partial, ignore_errors=True)  # the unfinished folder or, after a swap, the old one
+
+
+def _move_into_place(new: Path, target: Path) -> None:
+    """Gives the folder `new` the name `target`. The folder that had that name is deleted, or left at `new`."""
+    if not target.exists():
+        new.rename(target)
+        return
+    swapped = _swap(new, target)
+    if not swapped:
+        old = target.rename(temporary_name(target))
+        new.rename(target)
+        shutil.rmtree(old, ignore_errors=True)
 
 
 def _swap(a: Path, b: Path) -> bool:
-    """Exchange two paths in one step, where the system can (Linux, on most local file systems)."""
-    at_cwd, exchange = -100, 2
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    return rename is not None and rename(at_cwd, os.fsencode(a), at_cwd, os.fsencode(b), exchange) == 0
+    """Exchanges two paths in one step. Returns False where the system cannot: it takes Linux and a local disk."""
+    if sys.platform != "linux":
+        return False
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return False
+    status = renameat2(_AT_FDCWD, os.fsencode(a), _AT_FDCWD, os.fsencode(b), _RENAME_EXCHANGE)
+    return status == 0

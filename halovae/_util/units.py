@@ -1,31 +1,48 @@
-"""Sizes as people write them."""
+"""Amounts of memory and sizes of frames, as people write them."""
 
 import re
 
 from halovae.errors import InputError
 
-_PREFIXES = "KMGT"
+_POWERS = {"K": 1, "M": 2, "G": 3, "T": 4}
+_AMOUNT = re.compile(
+    r"""
+    (?P<number> \d+ (\.\d+)? ) \s*
+    (
+        (?P<prefix> [KMGT] ) (?P<ending> I?B? )  # GiB, GB, Gi or G, in upper case
+        | B?                                     # bytes
+    )
+    """,
+    re.VERBOSE,
+)
+_SIZE = re.compile(r"(?P<height>[1-9]\d*)\s*[xX\N{MULTIPLICATION SIGN}]\s*(?P<width>[1-9]\d*)")
 
 
 def parse_bytes(amount: int | str) -> int:
-    """A number of bytes, or text such as "20GiB", "1.5 GB" or "512M". A bare prefix is binary."""
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?B?)|B?)\s*", str(amount).upper())
-    if match is None or float(match[1]) == 0:
+    """Returns the bytes in a number, or in text such as "20GiB", "1.5 GB" or "512M". "M" alone means MiB."""
+    match = _AMOUNT.fullmatch(str(amount).strip().upper())
+    if match is None or float(match["number"]) == 0:
         raise InputError(f"cannot read {amount!r} as an amount of memory; write it like 20GiB")
-    power = _PREFIXES.index(match[2]) + 1 if match[2] else 0
-    return int(float(match[1]) * (1000 if match[3] == "B" else 1024) ** power)
+    number = float(match["number"])
+    if match["prefix"] is None:
+        return int(number)
+    base = 1000 if match["ending"] == "B" else 1024
+    return int(number * base ** _POWERS[match["prefix"]])
 
 
 def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if count < 1024:
-            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.2f} GiB"
+    if count < 1024:
+        return f"{count:.0f} B"
+    if count < 1024**2:
+        return f"{count / 1024:.1f} KiB"
+    if count < 1024**3:
+        return f"{count / 1024**2:.1f} MiB"
+    return f"{count / 1024**3:.2f} GiB"
 
 
 def parse_size(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*([1-9]\d*)\s*[xX\u00d7]\s*([1-9]\d*)\s*", text)
+    """Returns the height and the width in text such as "1080x1920"."""
+    match = _SIZE.fullmatch(text.strip())
     if match is None:
         raise InputError(f"cannot read {text!r} as a size; write height x width, like 1080x1920")
-    return int(match[1]), int(match[2])
+    return int(match["height"]), int(match["width"])

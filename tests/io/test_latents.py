@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import threading
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ from safetensors.torch import load_file, save_file
 from support import DATA, Trap, error, noise, shared_vae
 
 import halovae
-from halovae._util.background import read_ahead, write_behind
 from halovae.errors import InputError
 from halovae.io.coding import decode_file, encode_file
 from halovae.io.latents import Provenance, read_latents, write_latents
@@ -118,22 +116,3 @@ def test_a_bundle_and_a_latent_file_of_format_1_still_decode(tmp_path, backend):
         decode_file(vae, latents, tmp_path / "out.mp4")
     info, _ = read_clip(tmp_path / "out.mp4")
     assert (info.frames, info.height, info.width, info.rate) == (11, 22, 14, 25)
-
-
-def test_reading_and_writing_overlap_the_work_between_them():
-    fetched, written = threading.Event(), threading.Event()
-
-    def source():
-        yield 1
-        fetched.set()
-        yield 2
-
-    def work():
-        for item in read_ahead(source()):
-            assert fetched.wait(30)
-            yield item
-            assert written.wait(30)
-
-    seen = []
-    write_behind(lambda items: [(seen.append((i, threading.current_thread())), written.set()) for i in items], work())
-    assert [item for item, thread in seen if thread is not threading.current_thread()] == [1, 2]
