@@ -1,4 +1,4 @@
-"""What every reader and writer agrees on."""
+"""The description of a clip, and the check that its frames are of one size."""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -13,13 +13,14 @@ class ClipInfo:
     height: int
     width: int
     rate: Fraction | None  # frames per second; None for a still or a folder
-    frames: int | None  # the container's count, if it has one: a hint for progress bars only
+    frames: int | None  # the count that the file states, if any; it can be wrong, so only progress bars use it
 
 
-def check_size(frame: np.ndarray, height: int, width: int, name: str) -> np.ndarray:
-    if frame.shape[:2] != (height, width):
+def check_size(frame: np.ndarray, height: int, width: int, subject: str) -> None:
+    """Raises an error that starts with `subject` unless the frame is of the given size."""
+    frame_height, frame_width = frame.shape[:2]
+    if (frame_height, frame_width) != (height, width):
         raise InputError(
-            f"{name} is {frame.shape[1]}x{frame.shape[0]}, but the clip began at {width}x{height}; "
+            f"{subject} is {frame_width}x{frame_height}, but the clip began at {width}x{height}; "
             "scale all frames to one size"
         )
-    return frame

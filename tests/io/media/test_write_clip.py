@@ -1,0 +1,184 @@
+"""Writing videos, pictures and folders of pictures."""
+
+import errno
+import os
+import resource
+import subprocess
+import sys
+import tracemalloc
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from media_files import (
+    BT709,
+    COLOURS,
+    MATRICES,
+    assert_pixels,
+    flat,
+    noise,
+    read,
+)
+from numpy.testing import assert_allclose
+
+from halovae.errors import InputError, NonFiniteError, OutputError
+from halovae.io.media import read_clip, write_clip
+from halovae.io.media.video_writer import VIDEO_ENCODERS, Encoder
+
+VIDEOS = [".mp4", ".mov", ".mkv", ".webm"]
+DESTINATIONS = ["out.mp4", "out.mkv", "out.webm", "out.png", "out"]
+
+
+@pytest.mark.parametrize("suffix", VIDEOS)
+@pytest.mark.parametrize(("height", "width", "pixel_format"), [(16, 32, "yuv420p"), (17, 32, "yuv444p")])
+def test_video_is_limited_range_bt709(tmp_path, suffix, height, width, pixel_format):
+    path = tmp_path / f"a{suffix}"
+    for colour in COLOURS[1:3]:
+        assert write_clip(path, [flat(colour, height, width)], None) == 1
+        with av.open(str(path)) as container:
+            (frame,) = container.decode(video=0)
+        assert (frame.height, frame.width, frame.format.name) == (height, width, pixel_format)
+        assert (frame.colorspace, frame.color_primaries, frame.color_trc, frame.color_range) == (1, 1, 1, 1)
+        codes = np.rint(MATRICES[BT709] @ colour * [219, 224, 224] + [16, 128, 128])
+        assert_allclose([bytes(plane)[0] for plane in frame.planes], codes, atol=1)  # the codec is lossy
+
+
+@pytest.mark.parametrize(
+    ("suffix", "lossless", "bias"), [(".mp4", False, 0.2), (".webm", False, 0.2), (".mp4", True, 0.02)]
+)
+@pytest.mark.parametrize(("height", "width"), [(96, 128), (95, 127)])
+def test_round_trip_has_no_bias(tmp_path, monkeypatch, suffix, lossless, bias, height, width):
+    if lossless:  # what remains is the colour conversion
+        monkeypatch.setitem(VIDEO_ENCODERS, suffix, Encoder("libx264", {"qp": "0"}))
+    y, x = np.mgrid[:height, :width]
+    frame = np.dstack([0.1 + x / 160, 0.1 + y / 120, 0.9 - (x + y) / 280]).astype(np.float32)
+    write_clip(tmp_path / f"a{suffix}", [frame] * 3, None)
+    error = (read(tmp_path / f"a{suffix}")[1] - frame) * 255
+    assert np.abs(error.mean(axis=(0, 1, 2))).max() < bias
+    assert np.abs(error).mean() < 1
+
+
+@pytest.mark.parametrize("suffix", VIDEOS)
+@pytest.mark.parametrize("rate", [None, "25/2", "2997/100", "24000/1001", "30000/1001", "60000/1001", "120000/1001"])
+def test_rate_survives(tmp_path, suffix, rate):
+    given = None if rate is None else Fraction(rate)
+    expected = Fraction(24) if rate is None else Fraction(rate)
+    if suffix in (".mkv", ".webm"):  # FFmpeg reads Matroska's rate as a fraction whose terms are at most 30000
+        expected = {"60000/1001": Fraction(19001, 317), "120000/1001": Fraction(29011, 242)}.get(rate, expected)
+    for count in (1, 11):
+        assert write_clip(tmp_path / f"a{suffix}", [flat(0.5)] * count, given) == count
+        info, clip = read(tmp_path / f"a{suffix}")
+        assert (info.rate, len(clip)) == (expected, count)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.webp", "a.tif", "a.TIFF", "a.bmp", "a"])
+def test_pictures_are_clamped_and_rounded(tmp_path, name):
+    frame = np.array([[[-9, 300, 0.49], [0.51, 127.6, 254.4]]], np.float32) / 255
+    assert write_clip(tmp_path / name, [frame], None) == 1
+    assert_pixels(read(tmp_path / name)[1], [[[[0, 255, 0], [1, 128, 254]]]])
+
+
+def test_folder_of_numbered_pngs(tmp_path):
+    clip = noise(3, 5, 7, 3)
+    assert write_clip(tmp_path, clip / np.float32(255), None) == 3
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["000001.png", "000002.png", "000003.png"]
+    assert_pixels(read(tmp_path)[1], clip)
+
+
+@pytest.mark.parametrize("name", ["new été/Mon Café.MP4", "take:1.MKV", "file:a.mov", "a%d.webm", "a%03d.JPG", "a:%d"])
+def test_names_are_taken_literally(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    write_clip(Path(name), [flat(1)], None)
+    assert list((tmp_path / name).parent.iterdir()) == [tmp_path / name]
+    assert_allclose(read(Path(name))[1], 1, atol=1 / 219)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("a.gif", "unknown suffix .gif"),
+        ("folder.mp4", "it is a folder"),
+        ("full", "not an empty folder"),
+        ("full/file", "not an empty folder"),
+        ("full/file/a.mp4", "File exists"),
+        ("full/file/a.png", "File exists"),
+        ("full/file/a", "Not a directory"),
+    ],
+)
+def test_destination_is_checked_before_the_first_frame(tmp_path, name, cause):
+    (tmp_path / "folder.mp4").mkdir()
+    (tmp_path / "full").mkdir()
+    (tmp_path / "full/file").write_text("old")
+    frames = iter([flat(0)])
+    with pytest.raises(OutputError, match=cause):
+        write_clip(tmp_path / name, frames, None)
+    assert len(list(frames)) == 1 and (tmp_path / "full/file").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("name", "frames", "kind", "cause"),
+    [
+        ("a.png", [flat(0)] * 2, OutputError, r"name a video \(a.mp4\) or a folder \(a\)"),
+        ("a.mp4", [], InputError, "no frames"),
+        ("a", [], InputError, "no frames"),
+        ("a.mp4", [flat(0), flat(0, 8, 8)], InputError, "frame 2 is 8x8"),
+        ("a.mp4", [noise(8, 8, 3)], InputError, "uint8"),
+        ("a.mp4", [flat(0).T], InputError, r"\(3, 16, 16\)"),
+        ("a", [flat(0), flat(np.nan)], NonFiniteError, "frame 2"),
+        ("a.mp4", [flat(0, 2, 20000)], OutputError, "refused 20000x2"),
+        ("a.webp", [flat(0, 2, 20000)], OutputError, "name a .png"),
+    ],
+)
+def test_bad_frames_leave_nothing(tmp_path, name, frames, kind, cause):
+    with pytest.raises(kind, match=cause):
+        write_clip(tmp_path / name, frames, None)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", DESTINATIONS)
+@pytest.mark.parametrize("kind", [OSError, ValueError, KeyboardInterrupt])
+def test_an_error_of_the_source_passes_unchanged(tmp_path, name, kind):
+    error, path = kind("from the source"), tmp_path / name
+    old = {path: b"old"} if path.suffix else {}
+    if old:
+        path.write_bytes(b"old")
+
+    def frames():
+        yield from [flat(0.5)] * (80 if path.suffix in VIDEOS else 1)  # enough to pass the encoder's lookahead
+        raise error
+
+    with pytest.raises(kind) as caught:
+        write_clip(path, frames(), None)
+    assert caught.value is error and error.__context__ is None
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == old
+
+
+@pytest.mark.parametrize("name", [*DESTINATIONS, "out.jpg"])
+def test_a_disk_that_takes_no_more(tmp_path, name):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OutputError, match=os.strerror(errno.EFBIG)):
+            write_clip(tmp_path / name, noise(1, 64, 64, 3) / np.float32(255), None)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a"])
+def test_frames_are_not_retained(tmp_path, name):
+    tracemalloc.start()
+    try:
+        write_clip(tmp_path / name, (flat(0.5, 128, 128) for _ in range(60)), None)
+        count = write_clip(tmp_path / "copy.mkv", read_clip(tmp_path / name)[1], None)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert count == 60 and peak < 20 * flat(0, 128, 128).nbytes
+
+
+def test_torch_is_not_imported():
+    code = "import sys, halovae.io.media; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[3]).returncode == 0
