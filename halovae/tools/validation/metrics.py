@@ -1,4 +1,4 @@
-"""How far a result is from its reference."""
+"""Measures of how far a result is from its reference."""
 
 import math
 from collections.abc import Sequence
@@ -12,48 +12,72 @@ from halovae.bundle.traits import PartName, Traits
 # Relative L2 error. docs/validation.md gives the reasons.
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2}
 
+_LOCAL_ALLOWANCE = 3  # a single frame or line may be off by this many tolerances
+_TINY = 1e-30  # takes the place of a divisor of zero
+
 
 class Metrics(Struct):
-    """Relative errors are root mean squares, over that of the whole reference."""
+    """Each relative error is the root mean square of some differences, divided by that of the whole reference."""
 
     relative_error: float
-    largest_error: float
+    largest_error: float  # absolute
     worst_frame_psnr: float
-    border_error: float | None  # of the worst line beside a band border
-    by_frame: list[float]
-    by_line: list[float]
-    borders: list[int]
+    border_error: float | None  # the relative error of the worst line beside a band border; None for one band
+    by_frame: list[float]  # relative errors
+    by_line: list[float]  # relative errors of the rows or the columns, whichever the bands divide
+    borders: list[int]  # the first line of each band but the first
 
     def within(self, tolerance: float) -> bool:
-        """One bad frame or line would vanish in the mean of a long clip, so they are held to a bound too."""
-        return self.relative_error <= tolerance and all(e <= 3 * tolerance for e in (*self.by_frame, *self.by_line))
+        """Returns whether the clip passes. Each frame and line must too, since one bad one would vanish in the mean."""
+        local_errors = self.by_frame + self.by_line
+        locally_within = all(error <= _LOCAL_ALLOWANCE * tolerance for error in local_errors)
+        return self.relative_error <= tolerance and locally_within
 
 
 def relative_error(result: Tensor, reference: Tensor) -> float:
-    """Infinite if `result` is not finite."""
-    error = float((result.double() - reference.double()).norm() / reference.double().norm().clamp_min(1e-30))
+    """Returns the relative L2 error, or infinity if `result` is not finite."""
+    result, reference = result.double(), reference.double()
+    error = float((result - reference).norm() / reference.norm().clamp_min(_TINY))
     return error if math.isfinite(error) else math.inf
 
 
 def measure(
     traits: Traits, part: PartName, result: Tensor, reference: Tensor, dim: int, borders: Sequence[int]
 ) -> Metrics:
-    """Both are (B, C, T, H, W). `borders` are lines along `dim`."""
+    """Compares two (B, C, T, H, W) tensors. Bands divide the axis `dim`, and meet at the lines `borders`."""
     difference = result.float() - reference
-    # A trained encoder's log-variance is many times its mean, and would hide the mean's errors.
-    groups = reference.chunk(2 if part == "encoder" else 1, dim=1)
-    power = torch.cat([group.square().mean().expand(group.shape[1]) for group in groups]).clamp_min(1e-30)
     squares = difference.square()
-    relative = squares / power.view(-1, 1, 1, 1)
-    by_line = relative.movedim(dim, 0).flatten(1).mean(1).sqrt().tolist()
-    peak = 1 / max(traits.pixel_std) if part == "decoder" else float(reference.max() - reference.min())
-    worst = float(squares.mean((1, 3, 4)).max())
+    relative_squares = squares / _mean_square_by_channel(part, reference).view(-1, 1, 1, 1)
+    by_frame = relative_squares.mean(dim=(0, 1, 3, 4)).sqrt().tolist()
+    by_line = relative_squares.movedim(dim, 0).flatten(1).mean(dim=1).sqrt().tolist()
+
+    beside_borders = []
+    for border in borders:
+        beside_borders += [by_line[border - 1], by_line[border]]
     return Metrics(
-        relative_error=float(relative.mean().sqrt()),
+        relative_error=float(relative_squares.mean().sqrt()),
         largest_error=float(difference.abs().max()),
-        worst_frame_psnr=10 * math.log10(peak**2 / worst) if worst else math.inf,
-        border_error=max((by_line[line] for border in borders for line in (border - 1, border)), default=None),
-        by_frame=relative.mean((0, 1, 3, 4)).sqrt().tolist(),
+        worst_frame_psnr=_worst_frame_psnr(traits, part, squares, reference),
+        border_error=max(beside_borders, default=None),
+        by_frame=by_frame,
         by_line=by_line,
         borders=list(borders),
     )
+
+
+def _mean_square_by_channel(part: PartName, reference: Tensor) -> Tensor:
+    """Returns (C,): the mean square that each channel's errors are relative to."""
+    # An encoder's channels are the mean, then the log-variance. Each half gets its own scale, since a trained
+    # encoder's log-variance is many times its mean, and would hide the mean's errors.
+    groups = reference.chunk(2, dim=1) if part == "encoder" else (reference,)
+    by_group = [group.square().mean().expand(group.shape[1]) for group in groups]
+    return torch.cat(by_group).clamp_min(_TINY)
+
+
+def _worst_frame_psnr(traits: Traits, part: PartName, squares: Tensor, reference: Tensor) -> float:
+    worst_mean_square = float(squares.mean(dim=(1, 3, 4)).max())
+    if worst_mean_square == 0:
+        return math.inf
+    # A decoder's peak is the step from black to white, in its own units. Latents have no fixed range.
+    peak = 1 / max(traits.pixel_std) if part == "decoder" else float(reference.max() - reference.min())
+    return 10 * math.log10(peak**2 / worst_mean_square)

@@ -1,109 +1,153 @@
-"""A validation report as one HTML page that needs nothing else."""
+"""A validation report as one self-contained HTML page. Its markup is in page.html.jinja."""
 
 import base64
 import io
 import math
 from collections.abc import Sequence
-from html import escape
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+import jinja2
 from PIL import Image
 
 from halovae._util.files import write_atomically
 from halovae.bundle.manifest import Manifest
+from halovae.bundle.traits import Traits
 from halovae.tools.validation.pictures import difference_picture, grey_picture, picture
 
 if TYPE_CHECKING:
     from halovae.tools.validation.compare import Comparison, Report
 
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; color: #1c2330 }
-h2 { margin-top: 1.6em } th { text-align: left; padding-right: 2em; font-weight: 500; color: #566 }
-.pass { color: #117a3d } .miss { color: #c01c28 } pre { white-space: pre-wrap; background: #f3f4f6; padding: 1em }
-.row { display: flex; gap: 12px; margin-top: 1em } figure { margin: 0; flex: 1; min-width: 0 }
-img { width: 100%; image-rendering: pixelated } figcaption { color: #566 } svg text { font-size: 12px; fill: #566 }
-"""
+
+class _Rectangle(NamedTuple):
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+
+_PLOT_AREA = _Rectangle(left=44, top=8, right=530, bottom=158)  # in SVG units, where y grows downwards
+_SMALLEST_PLOTTED_ERROR = 1e-9  # a logarithmic scale has no zero
+
+
+class _Gridline(NamedTuple):
+    exponent: int  # it marks an error of 10 to this power
+    y: float
+
+
+class _Step(NamedTuple):
+    """The level stretch of a plot's curve that shows the error of one frame or line."""
+
+    left: float
+    right: float
+    y: float
+
+
+@dataclass(frozen=True)
+class _Plot:
+    steps: list[_Step]
+    gridlines: list[_Gridline]
+    border_xs: list[float]
+    tolerance_y: float
+
+
+@dataclass(frozen=True)
+class _Figures:
+    """What the page shows of one comparison: three pictures of its worst frame, and two plots."""
+
+    worst_frame: int
+    in_colour: bool  # if not, the pictures show channel 0
+    reference: Image.Image
+    result: Image.Image
+    difference: Image.Image
+    largest_difference: float
+    by_frame: _Plot
+    by_line: _Plot
 
 
 def write_page(folder: Path, manifest: Manifest, report: "Report") -> None:
-    title = f"{escape(manifest.traits.title)} validation"
-    sections = "".join(_section(manifest, comparison, report.tolerance) for comparison in report.comparisons)
-    page = (
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>'
-        f"<h1>{title}: {_verdict(report.passed)}</h1>{_table(report.setup)}{sections}</html>"
+    """Writes index.html and report.json into `folder`."""
+    sections = []
+    for comparison in report.comparisons:
+        sections.append((comparison, _figures(manifest.traits, comparison, report.tolerance)))
+    page = _template().render(
+        title=manifest.traits.title,
+        report=report,
+        sections=sections,
+        line_name="row" if manifest.axis == "height" else "column",
+        area=_PLOT_AREA,
     )
-    write_atomically(folder / "index.html", page.encode())
+    write_atomically(folder / "index.html", page.lstrip().encode())
     write_atomically(folder / "report.json", report.to_json().encode())
 
 
-def _verdict(passed: bool) -> str:
-    return '<span class="pass">pass</span>' if passed else '<span class="miss">miss</span>'
-
-
-def _table(rows: dict[str, object]) -> str:
-    return "<table>" + "".join(f"<tr><th>{escape(k)}<td>{escape(str(v))}" for k, v in rows.items()) + "</table>"
-
-
-def _section(manifest: Manifest, c: "Comparison", tolerance: float) -> str:
-    head = f"<h2>{c.part}: {_verdict(c.passed)}</h2>" + (
-        f"<pre>{escape(str(c.diagnosis))}</pre>" if c.diagnosis else ""
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    if c.metrics is None or c.result is None:
-        return f"{head}<p>The result holds NaN or infinity.</p>"
-    m = c.metrics
-    worst = m.by_frame.index(max(m.by_frame))
-    eager, ours = c.reference[0, :, worst], c.result[0, :, worst]
-    if c.part == "decoder" and manifest.traits.pixel_channels == (3, 3):
-        shown, what = [picture(manifest.traits, frame) for frame in (eager, ours)], f"frame {worst}, the worst"
+    environment.filters["png_base64"] = _png_base64
+    return environment.get_template("page.html.jinja")
+
+
+def _png_base64(image: Image.Image) -> str:
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _figures(traits: Traits, comparison: "Comparison", tolerance: float) -> _Figures | None:
+    """Returns None if the result was not finite."""
+    metrics = comparison.metrics
+    if metrics is None or comparison.result is None:
+        return None
+    worst_frame = metrics.by_frame.index(max(metrics.by_frame))
+    reference = comparison.reference[0, :, worst_frame]  # (C, H, W)
+    result = comparison.result[0, :, worst_frame]
+
+    in_colour = comparison.part == "decoder" and traits.pixel_channels == (3, 3)
+    if in_colour:
+        reference_picture = picture(traits, reference)
+        result_picture = picture(traits, result)
     else:
-        low, high = float(eager[0].min()), float(eager[0].max())
-        shown, what = [grey_picture(frame[0], low, high) for frame in (eager, ours)], f"channel 0 of frame {worst}"
-    difference, largest = difference_picture(ours, eager)
-    captions = [f"eager PyTorch: {what}", "halovae", f"difference: white is {largest:.1e}"]
-    figures = "".join(map(_figure, [*shown, difference], captions))
-    line = "row" if manifest.axis == "height" else "column"
-    plots = _plot(m.by_frame, (), tolerance, "relative error by frame")
-    plots += _plot(m.by_line, m.borders, tolerance, f"relative error by {line}; orange lines are band borders")
-    facts: dict[str, object] = {
-        "input (frames x height x width)": " x ".join(map(str, c.source.shape[2:])),
-        "relative error": f"{m.relative_error:.1e} (tolerance {tolerance:.0e})",
-        "largest error": f"{m.largest_error:.1e}",
-        "worst frame": f"{m.worst_frame_psnr:.1f} dB",
-        "error at band borders": "one band" if m.border_error is None else f"{m.border_error:.1e}",
-    }
-    return f'{head}{_table(facts)}<div class="row">{figures}</div><div class="row">{plots}</div>'
+        black, white = float(reference[0].min()), float(reference[0].max())
+        reference_picture = grey_picture(reference[0], black, white)
+        result_picture = grey_picture(result[0], black, white)
+    difference, largest_difference = difference_picture(result, reference)
+    return _Figures(
+        worst_frame=worst_frame,
+        in_colour=in_colour,
+        reference=reference_picture,
+        result=result_picture,
+        difference=difference,
+        largest_difference=largest_difference,
+        by_frame=_plot(metrics.by_frame, tolerance, borders=[]),
+        by_line=_plot(metrics.by_line, tolerance, borders=metrics.borders),
+    )
 
 
-def _figure(image: Image.Image, caption: str) -> str:
-    data = io.BytesIO()
-    image.save(data, "PNG")
-    source = f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"
-    return f'<figure><img src="{source}" alt="{caption}"><figcaption>{caption}</figcaption></figure>'
+def _plot(errors: Sequence[float], tolerance: float, borders: Sequence[int]) -> _Plot:
+    """Lays the errors out from left to right, on a logarithmic scale that includes the tolerance."""
+    exponents = [math.log10(max(error, _SMALLEST_PLOTTED_ERROR)) for error in errors]
+    tolerance_exponent = math.log10(tolerance)
+    lowest = math.floor(min(tolerance_exponent, *exponents))
+    highest = math.floor(max(tolerance_exponent, *exponents)) + 1
+    width = _PLOT_AREA.right - _PLOT_AREA.left
+    height = _PLOT_AREA.bottom - _PLOT_AREA.top
 
+    def x(index: int) -> float:
+        return round(_PLOT_AREA.left + width * index / len(errors), 1)
 
-def _plot(values: Sequence[float], borders: Sequence[int], tolerance: float, caption: str) -> str:
-    """On a logarithmic scale that includes the tolerance."""
-    left, width, top, height = 44, 486, 8, 150
-    levels = [math.log10(max(value, 1e-9)) for value in (*values, tolerance)]
-    low, high = math.floor(min(levels)), math.floor(max(levels)) + 1
+    def y(exponent: float) -> float:
+        return round(_PLOT_AREA.top + height * (highest - exponent) / (highest - lowest), 1)
 
-    def x(position: float) -> float:
-        return left + width * position / len(values)
-
-    def y(level: float) -> float:
-        return top + height * (high - level) / (high - low)
-
-    def line(x1: float, y1: float, x2: float, y2: float, style: str) -> str:
-        return f'<path d="M{x1:.1f} {y1:.1f}L{x2:.1f} {y2:.1f}" {style}/>'
-
-    marks = [line(left, y(n), left + width, y(n), 'stroke="#dde"') for n in range(low, high + 1)]
-    marks += [f'<text x="0" y="{y(n) + 4:.1f}">1e{n}</text>' for n in range(low, high + 1)]
-    marks += [line(x(border), top, x(border), top + height, 'stroke="#e8871e"') for border in borders]
-    marks.append(line(left, y(levels[-1]), left + width, y(levels[-1]), 'stroke="#c01c28" stroke-dasharray="5 4"'))
-    marks.append(f'<text x="{left + 4}" y="{y(levels[-1]) - 4:.1f}">tolerance</text>')
-    marks.append(f'<text x="{left}" y="176">0</text><text x="530" y="176" text-anchor="end">{len(values) - 1}</text>')
-    steps = " ".join(f"{x(i + side):.1f},{y(level):.1f}" for i, level in enumerate(levels[:-1]) for side in (0, 1))
-    marks.append(f'<polyline points="{steps}" fill="none" stroke="#1c5fc0" stroke-width="1.5"/>')
-    svg = f'<svg viewBox="0 0 534 180" role="img">{"".join(marks)}</svg>'
-    return f"<figure>{svg}<figcaption>{caption}</figcaption></figure>"
+    return _Plot(
+        steps=[_Step(x(index), x(index + 1), y(exponent)) for index, exponent in enumerate(exponents)],
+        gridlines=[_Gridline(exponent, y(exponent)) for exponent in range(lowest, highest + 1)],
+        border_xs=[x(border) for border in borders],
+        tolerance_y=y(tolerance_exponent),
+    )
