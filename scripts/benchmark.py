@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -25,77 +26,143 @@ from halovae.tools.bench import seconds
 from halovae.tools.environment import describe_host
 from halovae.tools.validation.metrics import TOLERANCES, relative_error
 
+DEFAULT_FRAMES = 17
+DEFAULT_FRAMES_BY_MODEL = {"flux": 1, "qwen-image": 1, "h3": 22}
+
+
+@dataclass
+class Measurement:
+    """What was measured of one arm."""
+
+    spec: str  # its name and options, as on the command line
+    error: float
+    first_seconds: float | None  # None if it was already warm
+    warm_seconds: list[float] = field(default_factory=list)
+
 
 def default_arms(device: str) -> list[str]:
     peers = [name for name in ARMS if name != "halovae"]
     if device == "cpu":
         return [*peers, "halovae,backend=onnxruntime"]
+    backends = ["triton", "torch", "torch,compile=1", "onnxruntime"]
     # Polygraphy serves one TensorRT per process.
-    engines = [name for name in ("tensorrt", "tensorrt-rtx") if importlib.util.find_spec(name.replace("-", "_"))][:1]
-    backends = ("triton", "torch", "torch,compile=1", "onnxruntime", *engines)
-    return [*peers, *(f"halovae,backend={name}" for name in backends)]
+    if importlib.util.find_spec("tensorrt"):
+        backends.append("tensorrt")
+    elif importlib.util.find_spec("tensorrt_rtx"):
+        backends.append("tensorrt-rtx")
+    return peers + [f"halovae,backend={backend}" for backend in backends]
+
+
+def eager_arm_is_reference(case: Case) -> bool:
+    return case.device == "cpu" and case.dtype == "float32"
 
 
 def reference(case: Case) -> torch.Tensor:
-    """In float32. On a GPU the whole clip would not fit, and the eager model's chunks give the same."""
-    if (case.device, case.dtype) == ("cpu", "float32"):
+    """Returns the eager model's result in float32."""
+    if eager_arm_is_reference(case):
         return eager(case)()
-    model = copy.deepcopy(case.models()[0]).to(case.device)
+    shared_model, _ = case.models()
+    model = copy.deepcopy(shared_model).to(case.device)
+    x = case.input().float()
     with full_precision():
         if model.traits.windows is not None:
-            return model.run(case.part, case.input().float())
-        return in_chunks(functools.partial(model.run_chunk, case.part), case.chunks(case.input().float()))
+            return model.run(case.part, x)
+        # The whole clip would not fit on a GPU, and its chunks give the same result.
+        return in_chunks(functools.partial(model.run_chunk, case.part), case.chunks(x))
+
+
+def parse_spec(spec: str) -> tuple[str, dict[str, int | str]]:
+    """Returns the name and the options in text such as halovae,backend=torch,tiles=4."""
+    name, *settings = spec.split(",")
+    options: dict[str, int | str] = {}
+    for setting in settings:
+        key, value = setting.split("=")
+        options[key] = int(value) if value.isdigit() else value
+    return name, options
+
+
+def prepare(case: Case, spec: str, expected: torch.Tensor) -> tuple[Run, Measurement]:
+    """Sets an arm up, and times and checks its first run."""
+    device = torch.device(case.device)
+    name, options = parse_spec(spec)
+    run = ARMS[name](case, **options)
+    if spec == "eager" and eager_arm_is_reference(case):  # it has just run, to give `expected`
+        return run, Measurement(spec, error=0.0, first_seconds=None)
+    started = time.perf_counter()
+    error = relative_error(run().to(device), expected)
+    first_seconds = time.perf_counter() - started
+    release_gpu_memory(run, device)
+    return run, Measurement(spec, error, first_seconds)
+
+
+def release_gpu_memory(run: Run, device: torch.device) -> None:
+    """Makes room for the next arm. One that keeps memory between its runs has a `rest` method that frees it."""
+    if device.type != "cuda":
+        return
+    if hasattr(run, "rest"):
+        run.rest()
+    torch.cuda.empty_cache()
+
+
+def time_once(run: Run, device: torch.device) -> float:
+    if device.type == "cuda":
+        run()  # not timed, since it allocates the memory that was released
+    elapsed = seconds(run, device)
+    release_gpu_memory(run, device)
+    return elapsed
+
+
+def slower_peers(arms: list[Measurement]) -> list[str]:
+    """Returns the specs of all arms but the first, halovae's, and the fastest of the others."""
+    peers = [arm for arm in arms[1:] if not arm.spec.startswith("halovae")]
+    peers.sort(key=lambda arm: min(arm.warm_seconds))
+    return [arm.spec for arm in peers[1:]]
+
+
+def print_table(case: Case, arms: list[Measurement]) -> None:
+    host = describe_host(torch.device(case.device))
+    height, width = case.size
+    print(f"\n{case.model} {case.part}, {case.frames}x{height}x{width}, {case.dtype}, {host['hardware']}")
+    print(f"{host['versions']}\n")
+    print("| Arm | First s | Runs | Median s | Range | Speed | Error |")
+    print("|---|---|---|---|---|---|---|")
+    for arm in arms:
+        first = "" if arm.first_seconds is None else f"{arm.first_seconds:.1f}"
+        median = statistics.median(arm.warm_seconds)
+        spread = f"{min(arm.warm_seconds):.3f}-{max(arm.warm_seconds):.3f}"
+        speed = statistics.median(arms[0].warm_seconds) / median
+        error = f"{arm.error:.1e}"
+        if arm.error > TOLERANCES[case.dtype]:
+            error += " WRONG"
+        print(f"| {arm.spec} | {first} | {len(arm.warm_seconds)} | {median:.3f} | {spread} | {speed:.2f}x | {error} |")
 
 
 def compare(case: Case, specs: list[str], repeats: int, screen: bool) -> bool:
-    """Print the table. True if every arm that ran was right."""
-    device, expected = torch.device(case.device), reference(case)
+    """Times the arms and prints their table. Returns whether every arm that ran was right."""
+    expected = reference(case)
     runs: dict[str, Run] = {}
-    errors, first_seconds, skipped = {}, {}, {}
+    measurements: dict[str, Measurement] = {}
+    reasons_not_run: dict[str, str] = {}
     for spec in specs:
-        name, *settings = spec.split(",")
-        options = {key: int(v) if v.isdigit() else v for key, v in (setting.split("=") for setting in settings)}
         try:
-            run = ARMS[name](case, **options)
-            is_reference = spec == "eager" and (case.device, case.dtype) == ("cpu", "float32")  # and so already warm
-            started = time.perf_counter()
-            errors[spec] = 0.0 if is_reference else relative_error(run().to(device), expected)
-            first_seconds[spec] = "" if is_reference else f"{time.perf_counter() - started:.1f}"
-            runs[spec] = run
-            _rest(run, device)
+            runs[spec], measurements[spec] = prepare(case, spec, expected)
         except (Unavailable, ImportError, BackendError) as error:
-            skipped[spec] = str(error)
+            reasons_not_run[spec] = str(error)
         print(f"prepared {spec}", file=sys.stderr, flush=True)
-    times: dict[str, list[float]] = {spec: [] for spec in runs}
+
     for _ in range(repeats):
         for spec, run in runs.items():
-            if device.type == "cuda":
-                run()  # takes its memory again
-            times[spec].append(seconds(run, device))
-            _rest(run, device)
+            measurements[spec].warm_seconds.append(time_once(run, torch.device(case.device)))
         if screen:
-            peers = [spec for spec in list(runs)[1:] if not spec.startswith("halovae")]
-            for spec in sorted(peers, key=lambda spec: min(times[spec]))[1:]:
+            for spec in slower_peers([measurements[spec] for spec in runs]):
                 del runs[spec]
 
-    host = describe_host(device)
-    print(f"\n{case.model} {case.part}, {case.frames}x{case.size[0]}x{case.size[1]}, {case.dtype}, {host['hardware']}")
-    print(f"{host['versions']}\n\n| Arm | First s | Runs | Median s | Range | Speed | Error |\n{'|---' * 7}|")
-    medians = {spec: statistics.median(spent) for spec, spent in times.items()}
-    for spec, median in medians.items():
-        speed = next(iter(medians.values())) / median
-        verdict = f"{errors[spec]:.1e}" + " WRONG" * (errors[spec] > TOLERANCES[case.dtype])
-        spread = f"{min(times[spec]):.3f}-{max(times[spec]):.3f}"
-        timing = f"{first_seconds[spec]} | {len(times[spec])} | {median:.3f} | {spread}"
-        print(f"| {spec} | {timing} | {speed:.2f}x | {verdict} |")
-    print("".join(f"\nNot run: {spec} ({reason})." for spec, reason in skipped.items()), flush=True)
-    return all(error <= TOLERANCES[case.dtype] for error in errors.values())
-
-
-def _rest(run: Run, device: torch.device) -> None:
-    if device.type == "cuda":
-        getattr(run, "rest", lambda: None)()
-        torch.cuda.empty_cache()
+    arms = list(measurements.values())
+    print_table(case, arms)
+    print(flush=True)
+    for spec, reason in reasons_not_run.items():
+        print(f"Not run: {spec} ({reason}).", flush=True)
+    return all(arm.error <= TOLERANCES[case.dtype] for arm in arms)
 
 
 def main() -> int:
@@ -114,13 +181,15 @@ def main() -> int:
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     torch._dynamo.config.recompile_limit = 64  # diffusers' caches change shape over the first chunks
-    frames = args.frames or {"flux": 1, "qwen-image": 1, "h3": 22}.get(args.model, 17)
+    frames = args.frames if args.frames else DEFAULT_FRAMES_BY_MODEL.get(args.model, DEFAULT_FRAMES)
+    specs = default_arms(args.device) if args.arms is None else args.arms
     with tempfile.TemporaryDirectory() as temporary:
         os.environ["TRITON_CACHE_DIR"] = str(Path(temporary, "triton"))  # so that a first call compiles its kernels
-        folder = (args.keep or Path(temporary)).absolute()
+        folder = Path(temporary) if args.keep is None else args.keep.absolute()
         folder.mkdir(parents=True, exist_ok=True)
         case = Case(args.model, args.part, frames, args.size, args.device, args.dtype, folder)
-        return 0 if compare(case, args.arms or default_arms(args.device), args.repeats, args.screen) else 1
+        all_right = compare(case, specs, args.repeats, args.screen)
+    return 0 if all_right else 1
 
 
 if __name__ == "__main__":

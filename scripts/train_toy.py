@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
 from halovae._util.files import atomic_file
 from halovae.demo import TOY
@@ -18,11 +19,13 @@ from halovae.models.nn.layers import FrameAttention, ShuffleUp
 from halovae.runtime.requests.posterior import Posterior
 
 CONFIG = SeedVR2Config(channels=(16, 24, 32, 32), groups=4, latent_channels=16)
+WARMUP_STEPS = 50
+KL_WEIGHT = 1e-5
 
 
 @torch.no_grad()
 def start_as_resampler(model: SeedVR2) -> SeedVR2:
-    """It trains sooner from resnets that do nothing, upsamplers that repeat pixels, and a narrow posterior."""
+    """Sets weights that train sooner: blocks that do nothing, upsamplers that repeat pixels, a narrow posterior."""
     for layer in model.modules():
         if isinstance(layer, Resnet):
             layer.conv2.weight.zero_()
@@ -30,10 +33,24 @@ def start_as_resampler(model: SeedVR2) -> SeedVR2:
             layer.get_parameter("to_out.0.weight").zero_()
         elif isinstance(layer, ShuffleUp):
             identity = torch.eye(len(layer.conv.weight))
-            layer.upscale_conv.weight.mul_(0.2)[:, :, 0, 0, 0] += identity.repeat(4 * layer.rate, 1)
-            layer.conv.weight.mul_(0.2)[:, :, -1, 1, 1] += identity
-    model.get_parameter("encoder.conv_out.bias")[CONFIG.latent_channels :] = -10
+            copies = 4 * layer.rate  # a pixel becomes 2x2 pixels in each of `rate` frames
+            layer.upscale_conv.weight.mul_(0.2)
+            layer.upscale_conv.weight[:, :, 0, 0, 0] += identity.repeat(copies, 1)
+            layer.conv.weight.mul_(0.2)
+            layer.conv.weight[:, :, -1, 1, 1] += identity  # the centre of the newest frame
+    model.get_parameter("encoder.conv_out.bias")[CONFIG.latent_channels :] = -10  # the log-variance
     return model
+
+
+def learning_rate(peak: float, step: int, fraction_done: float) -> float:
+    """Returns a rate that warms up linearly, and falls to zero along a cosine."""
+    warmup = min(step / WARMUP_STEPS, 1)
+    return peak * warmup * (1 + math.cos(math.pi * fraction_done)) / 2
+
+
+def kl_divergence(posterior: Posterior) -> Tensor:
+    """Returns the mean divergence from a standard normal distribution."""
+    return (posterior.mean.square() + posterior.logvar.exp() - posterior.logvar - 1).mean() / 2
 
 
 def main() -> None:
@@ -48,16 +65,17 @@ def main() -> None:
     generator = torch.Generator(args.device).manual_seed(0)
     model = start_as_resampler(SeedVR2(CONFIG)).to(args.device)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
-    started, step = time.monotonic(), 0
-    while (done := (time.monotonic() - started) / args.seconds) < 1:
+    started = time.monotonic()
+    step = 0
+    while (fraction_done := (time.monotonic() - started) / args.seconds) < 1:
         step += 1
-        optimizer.param_groups[0]["lr"] = args.rate * min(step / 50, 1) * (1 + math.cos(math.pi * done)) / 2
-        clips = scenes(12, 9, (64, 64), generator)
+        optimizer.param_groups[0]["lr"] = learning_rate(args.rate, step, fraction_done)
+        clips = scenes(count=12, frames=9, size=(64, 64), generator=generator)
         posterior = Posterior(model.encode(clips))
-        divergence = (posterior.mean.square() + posterior.logvar.exp() - posterior.logvar - 1).mean() / 2
+        divergence = kl_divergence(posterior)
         error = (model.decode(posterior.sample(generator)) - clips).abs().mean()
         optimizer.zero_grad()
-        (error + 1e-5 * divergence).backward()
+        (error + KL_WEIGHT * divergence).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         if step % 250 == 0:
