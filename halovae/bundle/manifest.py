@@ -13,6 +13,7 @@ FORMAT = 2
 
 Axis: TypeAlias = Literal["height", "width"]
 Layout: TypeAlias = Literal["planar", "channels-last"]
+SomeSizes: TypeAlias = Annotated[tuple[Size, ...], Meta(min_length=1)]
 
 
 def input_port(index: int) -> str:
@@ -55,8 +56,8 @@ class Stage(Struct, frozen=True):
     outputs: tuple[TensorSpec, ...]
     conv_multiplications: Size
     matmul_multiplications: Size
-    largest: tuple[Size, ...]  # no tensor in the graph has more elements than the greatest of these
-    scratch: tuple[Size, ...]  # likewise for the bytes alive inside the graph at once, with nothing fused
+    largest: SomeSizes  # no tensor in the graph has more elements than the greatest of these
+    scratch: SomeSizes  # likewise for the bytes alive inside the graph at once, with nothing fused
     sliced: bool = False  # its lines are independent, so a band goes through it in slices
 
     @property
@@ -181,7 +182,7 @@ class Manifest(Struct, frozen=True):
     dtype: str
     axis: Axis
     rewrites: tuple[str, ...]
-    parts: dict[PartName, Part]
+    parts: Annotated[dict[PartName, Part], Meta(min_length=1)]
     released: dict[str, int]  # latent channels of every known VAE, to tell whose latents a wrong input holds
     files: dict[str, str]  # path to SHA-256
     layout: Layout | None = None  # of the memory that the graphs are written for; format 1 does not state it

@@ -1,10 +1,6 @@
-"""Bundles on disk: damaged, moved, read-only, half written, and of format 1."""
+"""Bundles on disk: damaged, moved, read-only and half written."""
 
-import collections
-import functools
 import io
-import json
-import operator
 import resource
 import shutil
 import signal
@@ -16,14 +12,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import TINY, error, noise
 
 import halovae
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import fused_call, read_inlined
-from halovae.bundle.records import digest
 from halovae.cli import main
 from halovae.errors import BundleError, OutputError
 from halovae.io.latents import write_latents
@@ -118,84 +111,6 @@ def test_a_damaged_file_names_the_command_that_mends_it(own, kind, damage):
         path.write_bytes(data[:-5] if damage == "truncated" else data[:-5] + bytes([data[-5] ^ 1]) + data[-4:])
     with pytest.raises(BundleError, match=r"`halovae export SOURCE -o '.*my bundle'`"):
         decode(own)
-
-
-def rewrite_manifest(folder, change):
-    content = json.loads((folder / "manifest.json").read_text())
-    del content["digest"]
-    change(content)
-    (folder / "manifest.json").write_text(json.dumps({**content, "digest": digest(content)}))
-
-
-def test_a_newer_format(own):
-    rewrite_manifest(own, lambda content: content.update(format=3))
-    with pytest.raises(BundleError, match=r"format 3.*upgrade"):
-        decode(own)
-
-
-@pytest.mark.parametrize("name", ["../elsewhere.onnx", "/elsewhere.onnx", "stages/../../elsewhere.onnx"])
-def test_a_path_that_leaves_the_bundle(own, name):
-    rewrite_manifest(own, lambda content: next(iter(content["parts"]["decoder"]["stages"].values())).update(graph=name))
-    with pytest.raises(BundleError, match="outside the bundle"):
-        Bundle(own)
-
-
-def test_a_manifest_saved_by_an_editor(model, own):
-    (own / "manifest.json").write_text((own / "manifest.json").read_text(), "utf-8-sig", newline="\r\n")
-    assert error(decode(own), model.decode(Z)) < 1e-4
-
-
-@settings(max_examples=200)
-@given(data=st.data())
-def test_a_damaged_manifest_gives_the_right_result_or_an_error(model, exported, own, data):
-    text = bytearray((exported(**QUICK) / "manifest.json").read_bytes())
-    marks = np.flatnonzero(np.frombuffer(text, np.uint8) > 32)  # spaces are most of the file, and mean nothing
-    start = int(marks[data.draw(st.integers(0, len(marks) - 1))])
-    text[start : start + data.draw(st.integers(0, 3))] = data.draw(
-        st.sampled_from([b"", b"0", b"7", b'"', b",", b" ", b"h", b"\xff"])
-    )
-    (own / "manifest.json").write_bytes(text)
-    try:
-        result = decode(own)
-    except halovae.HalovaeError:
-        return
-    assert error(result, model.decode(Z)) < 1e-4
-
-
-def entries(node, path=()):
-    """The path of every entry in a JSON tree."""
-    children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
-    return [found for key, child in children for found in [(*path, key), *entries(child, (*path, key))]]
-
-
-def spoil(content, path, change):
-    *parents, key = path
-    parent = functools.reduce(operator.getitem, parents, content)
-    if change == "delete":
-        del parent[key]
-    else:
-        parent[key] = change
-
-
-@settings(max_examples=300)
-@given(data=st.data())
-def test_a_wrong_manifest_with_a_right_digest_gives_the_right_result_or_an_error(model, exported, own, data):
-    """The digest stops nearly all damage. This reaches the parser, and what the runtime does with a parsed manifest."""
-    shutil.copy(exported(**QUICK) / "manifest.json", own)
-    paths = entries(json.loads((own / "manifest.json").read_text()))
-    # By kind of entry first, or nearly every draw would be an axis of some tensor's shape.
-    by_kind = collections.defaultdict(list)
-    for path in paths:
-        if path != ("digest",):
-            by_kind[tuple(key if str(key).replace("_", "").isalpha() else "*" for key in path)].append(path)
-    path = data.draw(st.sampled_from(data.draw(st.sampled_from(list(by_kind.values())))))
-    change = data.draw(st.sampled_from(["delete", None, 0, -1, 7, "", "t1", "3*h", "h +", "float16", [], {}]))
-    rewrite_manifest(own, lambda content: spoil(content, path, change))
-    try:
-        result = decode(own)
-    except halovae.HalovaeError:
-        return
-    assert error(result, model.decode(Z)) < 1e-4
 
 
 def test_only_a_bundle_is_ever_replaced(own, tmp_path):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 from PIL import Image
@@ -15,9 +15,7 @@ from halovae._util.files import write_atomically
 from halovae.bundle.manifest import Manifest
 from halovae.bundle.traits import Traits
 from halovae.tools.validation.pictures import difference_picture, grey_picture, picture
-
-if TYPE_CHECKING:
-    from halovae.tools.validation.report import Comparison, Report
+from halovae.tools.validation.report import Comparison, Report
 
 
 class _Rectangle(NamedTuple):
@@ -66,7 +64,7 @@ class _Figures:
     by_line: _Plot
 
 
-def write_page(folder: Path, manifest: Manifest, report: "Report") -> None:
+def write_page(folder: Path, manifest: Manifest, report: Report) -> None:
     """Writes index.html and report.json into `folder`."""
     sections = []
     for comparison in report.comparisons:
@@ -100,7 +98,7 @@ def _png_base64(image: Image.Image) -> str:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _figures(traits: Traits, comparison: "Comparison", tolerance: float) -> _Figures | None:
+def _figures(traits: Traits, comparison: Comparison, tolerance: float) -> _Figures | None:
     """Returns None if the result was not finite."""
     metrics = comparison.metrics
     if metrics is None or comparison.result is None:
