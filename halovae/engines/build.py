@@ -25,7 +25,7 @@ from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, InputError, optional_dependencies
 from halovae.runtime.backends.base import require
 from halovae.runtime.backends.names import TENSORRT_MODULES
-from halovae.runtime.backends.tensorrt import gpu_name, logger_for, ports, tensor_format
+from halovae.runtime.backends.tensorrt.backend import gpu_name, logger_for, ports, tensor_format
 from halovae.runtime.planning.planner import Plan
 from halovae.runtime.requests.strategies import plan_for
 

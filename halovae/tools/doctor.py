@@ -14,7 +14,7 @@ from halovae.demo import TOY
 from halovae.errors import EXTRAS, BackendError, HalovaeError
 from halovae.runtime.backends.base import require
 from halovae.runtime.backends.names import TENSORRT_MODULES
-from halovae.runtime.backends.tensorrt import gpu_name
+from halovae.runtime.backends.tensorrt.backend import gpu_name
 from halovae.runtime.backends.triton.backend import Triton, require_triton
 from halovae.tools.environment import describe_host
 

@@ -24,7 +24,7 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.sizes import evaluate
 from halovae.engines.build import _Builder, _prepare_polygraphy, profile
 from halovae.errors import BackendError, InputError, MemoryLimitError, OutputError
-from halovae.runtime.backends.tensorrt import logger_for, ports
+from halovae.runtime.backends.tensorrt.backend import logger_for, ports
 from halovae.runtime.requests.strategies import plan_for
 
 trt = pytest.importorskip("tensorrt_rtx")

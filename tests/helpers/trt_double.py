@@ -17,7 +17,7 @@ import onnxruntime
 import tensorrt_rtx as trt
 
 from halovae.engines.build import _Builder
-from halovae.runtime.backends.tensorrt import TensorRT, ports, tensor_format
+from halovae.runtime.backends.tensorrt.backend import TensorRT, ports, tensor_format
 
 ALIGNMENT = 256
 STREAM = 0x5EED

@@ -8,7 +8,7 @@ from halovae.bundle.folder import Bundle
 from halovae.errors import BackendError, InputError
 from halovae.runtime.backends.base import Backend
 from halovae.runtime.backends.onnxruntime import OnnxRuntime
-from halovae.runtime.backends.tensorrt import TensorRT
+from halovae.runtime.backends.tensorrt.backend import TensorRT
 from halovae.runtime.backends.torch.backend import Torch
 from halovae.runtime.backends.triton.backend import Triton
 from halovae.runtime.backends.triton.errors import KernelCheckError

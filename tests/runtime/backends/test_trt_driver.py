@@ -16,7 +16,7 @@ from halovae.bundle.folder import Bundle
 from halovae.cli import main
 from halovae.errors import BackendError, InputError
 from halovae.runtime.backends import choice
-from halovae.runtime.backends.tensorrt import logger_for
+from halovae.runtime.backends.tensorrt.backend import logger_for
 from halovae.runtime.planning.geometry import Geometry
 from halovae.tools.validation.metrics import TOLERANCES
 

@@ -1,0 +1,1 @@
+"""TensorRT and TensorRT-RTX, which run the engines that `halovae build` made. One backend drives both."""
