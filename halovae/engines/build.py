@@ -25,7 +25,7 @@ from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, InputError, optional_dependencies
 from halovae.runtime.backends.base import require
 from halovae.runtime.backends.names import TENSORRT_MODULES
-from halovae.runtime.backends.tensorrt.backend import gpu_name, logger_for, ports, tensor_format
+from halovae.runtime.backends.tensorrt.library import gpu_name, logger_for, tensor_format
 from halovae.runtime.planning.planner import Plan
 from halovae.runtime.requests.strategies import plan_for
 
@@ -117,7 +117,7 @@ class _Builder:
         self.gpu = None if self.rtx else gpu_name(torch.device("cuda"))
 
     def engine(self, stage: Stage, shapes: Profile) -> Engine:
-        formats = {name: tensor_format(self.trt, spec).name for name, spec in ports(stage).items()}
+        formats = {name: tensor_format(self.trt, spec).name for name, spec in stage.ports.items()}
         key = digest([stage.graph, shapes, formats, _OPTIONS, self.version, self.gpu])[:20]
         for path in self.folder.glob(f"{key}-*.engine"):
             if path.stem == f"{key}-{(content := sha256(path))[:12]}":
@@ -152,7 +152,7 @@ class _Builder:
         try:
             builder, network = polygraphy.create_network(strongly_typed=True)
             parser = self.trt.OnnxParser(network, logger_for(self.trt))
-            path, specs = self.bundle.graph(stage), ports(stage)
+            path, specs = self.bundle.graph(stage), stage.ports
             # TensorRT would inline the functions itself, but warn of the names that they repeat.
             if not parser.parse(ir.to_proto(read_inlined(path)).SerializeToString(), str(path)):
                 raise PolygraphyException("; ".join(str(parser.get_error(i)) for i in range(parser.num_errors)))

@@ -3,82 +3,137 @@
 import importlib.util
 import shutil
 import tempfile
+from collections.abc import Callable
 from importlib import metadata
 
 import torch
 import torch.distributed as dist
 
-import halovae
 from halovae.bundle.folder import Bundle
 from halovae.demo import TOY
-from halovae.errors import EXTRAS, BackendError, HalovaeError
-from halovae.runtime.backends.base import require
-from halovae.runtime.backends.names import TENSORRT_MODULES
-from halovae.runtime.backends.tensorrt.backend import gpu_name
-from halovae.runtime.backends.triton.backend import Triton, require_triton
+from halovae.errors import EXTRAS, BackendError, HalovaeError, optional_dependencies
+from halovae.runtime.backends.base import Backend
+from halovae.runtime.backends.choice import BACKENDS
+from halovae.runtime.backends.names import TRITON
+from halovae.runtime.backends.tensorrt.backend import TensorRT
+from halovae.runtime.backends.tensorrt.library import gpu_name
+from halovae.runtime.backends.triton.backend import Triton
 from halovae.tools.environment import describe_host
+
+_NAME_WIDTH = 14
 
 
 def examine() -> str:
-    gpus = [gpu_name(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
-    host = describe_host(torch.device("cpu"))
-    rows = {"versions": host["versions"], "cpu": host["hardware"], "gpus": ", ".join(gpus) or _why_no_gpu()}
-    transports = [name for name in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(name)]
-    rows["ranks over"] = ", ".join(transports) or "nothing: this torch has no distributed support"
-    lines = [f"{name:<14}{text}" for name, text in rows.items()] + ["", "backends"]
-    for backend in (*TENSORRT_MODULES, "triton", "onnxruntime", "torch"):
-        try:
-            state = _backend(backend, bool(gpus))
-        except HalovaeError as error:
-            state = f"no: {error}"
-        lines.append(f"  {backend:<14}{state}")
+    """Returns the text that the command prints."""
+    devices = [torch.device("cpu")]
+    if torch.cuda.device_count() > 0:
+        devices.append(torch.device("cuda", torch.cuda.current_device()))
+
+    lines = [_row(name, fact) for name, fact in _host_facts().items()]
+    lines += ["", "backends"]
+    for name in BACKENDS:
+        lines.append("  " + _row(name, _backend_state(name, devices)))
     lines += ["", "extras"]
-    absent = [module for module in EXTRAS if importlib.util.find_spec(module) is None]
     for extra in dict.fromkeys(EXTRAS.values()):
-        missing = [module for module in absent if EXTRAS[module] == extra]
-        state = f"no: {', '.join(missing)} missing; install halovae with its [{extra}] extra" if missing else "ready"
-        lines.append(f"  {extra:<14}{state}")
+        lines.append("  " + _row(extra, _extra_state(extra)))
     return "\n".join(lines)
 
 
-def _why_no_gpu() -> str:
-    if torch.version.cuda is None:
-        driver = ", though there is an NVIDIA driver; install a CUDA build" if shutil.which("nvidia-smi") else ""
-        return f"none: torch {torch.__version__} is built without CUDA{driver}"
-    return f"none: torch is built for CUDA {torch.version.cuda}, and finds no device, or no driver that new"
+def _row(name: str, text: str) -> str:
+    return name.ljust(_NAME_WIDTH) + text
 
 
-def _backend(name: str, has_gpu: bool) -> str:
-    if name == "torch":
-        require("onnx_ir", "torch")
-        return f"ready on {'cpu and cuda' if has_gpu else 'cpu'}"
-    if name == "triton":
-        return _triton(torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu"))
-    if name in TENSORRT_MODULES:
-        require(TENSORRT_MODULES[name], name)
-        if has_gpu:
-            return "ready on cuda, once `halovae build` has made a bundle's engines"
-        return "builds engines, but needs a GPU to run them" if name == "tensorrt-rtx" else "no: it needs a GPU"
-    installed = {"onnxruntime", "onnxruntime-gpu"} & {
-        (d.name or "").replace("_", "-") for d in metadata.distributions()
-    }
-    if len(installed) > 1:
-        raise BackendError("onnxruntime and onnxruntime-gpu overwrite each other; uninstall both, then install one")
-    providers = require("onnxruntime", "onnxruntime-gpu" if has_gpu else "onnxruntime").get_available_providers()
-    if has_gpu and "CUDAExecutionProvider" in providers:
-        return "ready on cpu and cuda"
-    return "ready on cpu" + "; for cuda, replace it with onnxruntime-gpu" * has_gpu
+def _host_facts() -> dict[str, str]:
+    host = describe_host(torch.device("cpu"))
+    facts = {"versions": host["versions"], "cpu": host["hardware"], "gpus": _gpus(), "ranks over": _transports()}
+    installed = {distribution.name.replace("_", "-") for distribution in metadata.distributions() if distribution.name}
+    if "onnxruntime" in installed and "onnxruntime-gpu" in installed:
+        facts["conflict"] = "onnxruntime and onnxruntime-gpu overwrite each other; uninstall both, then install one"
+    return facts
 
 
-def _triton(device: torch.device) -> str:
-    """Run the check that `load` runs, on the toy model's operators."""
-    require_triton(device)
+def _gpus() -> str:
+    names = [gpu_name(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
+    if names:
+        return ", ".join(names)
+    if torch.version.cuda is not None:
+        return f"none: torch is built for CUDA {torch.version.cuda}, and finds no device, or no driver that new"
+    reason = f"none: torch {torch.__version__} is built without CUDA"
+    if shutil.which("nvidia-smi"):
+        reason += ", though there is an NVIDIA driver; install a CUDA build"
+    return reason
+
+
+def _transports() -> str:
+    names = [name for name in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(name)]
+    return ", ".join(names) if names else "nothing: this torch has no distributed support"
+
+
+def _extra_state(extra: str) -> str:
+    modules = [module for module in EXTRAS if EXTRAS[module] == extra]
+    missing = [module for module in modules if importlib.util.find_spec(module) is None]
+    if missing:
+        return f"no: {', '.join(missing)} missing; install halovae with its [{extra}] extra"
+    return "ready"
+
+
+def _backend_state(name: str, devices: list[torch.device]) -> str:
+    """Says on which of the devices a backend is ready. If the last and fastest is not among them, it says why."""
+    backend = BACKENDS[name]
+    ready, refusals = [], {}
+    for device in devices:
+        try:
+            backend.require_ready(name, device)
+        except BackendError as error:
+            refusals[device] = error
+        else:
+            ready.append(device)
+
+    fastest = devices[-1]
+    if not ready:
+        return f"no: {refusals[fastest]}"
+    describe = _DESCRIPTIONS.get(backend, _describe_ready)
+    try:
+        state = describe(ready)
+    except HalovaeError as error:
+        return f"no: {error}"
+    if fastest in refusals:
+        state += f"; not on {fastest.type}: {refusals[fastest]}"
+    return state
+
+
+def _describe_ready(devices: list[torch.device]) -> str:
+    return "ready on " + " and ".join(device.type for device in devices)
+
+
+def _describe_tensorrt(devices: list[torch.device]) -> str:
+    return f"{_describe_ready(devices)}, once `halovae build` has made a bundle's engines"
+
+
+def _describe_triton(devices: list[torch.device]) -> str:
+    """Runs the check of the kernels that `load` runs, on the toy model. Raises KernelCheckError if one fails."""
+    (device,) = devices  # one process has either Triton's compiler or its interpreter
     with tempfile.TemporaryDirectory() as folder:
         try:
-            bundle = Bundle(halovae.export(TOY, folder, dtype="float16", parts=["decoder"]))
+            bundle = _export_toy_decoder(folder)
         except HalovaeError as error:
             return f"installed, but its kernels are checked here on a model that could not be exported: {error}"
-        errors = Triton("triton", bundle, device).kernel_errors
-    where = "on cuda" if device.type == "cuda" else "on cpu, in Triton's slow interpreter"
-    checked = ", ".join(f"{name} {error:.0e}" for name, error in errors.items())
-    return f"ready {where}; in float16 its kernels match their definitions ({checked})"
+        errors = Triton(TRITON, bundle, device).kernel_errors
+    state = _describe_ready(devices)
+    if device.type == "cpu":
+        state += ", in Triton's slow interpreter"
+    measured = ", ".join(f"{name} {error:.0e}" for name, error in errors.items())
+    return f"{state}; in float16 its kernels match their definitions ({measured})"
+
+
+def _export_toy_decoder(folder: str) -> Bundle:
+    with optional_dependencies():
+        from halovae.exporters.export import export
+    return Bundle(export(TOY, folder, dtype="float16", parts=["decoder"]))
+
+
+# The backends that have more to say than where they are ready.
+_DESCRIPTIONS: dict[type[Backend], Callable[[list[torch.device]], str]] = {
+    TensorRT: _describe_tensorrt,
+    Triton: _describe_triton,
+}

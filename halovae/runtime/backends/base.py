@@ -4,7 +4,7 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,11 +18,17 @@ from halovae.errors import BackendError
 from halovae.runtime.planning.footprint import UNFUSED, Footprint
 from halovae.runtime.planning.geometry import Geometry
 
-# Enqueues a stage on the backend's stream: (inputs, outputs, scratch, the values of the manifest's symbols).
+# Enqueues a stage on the backend's stream. It takes (inputs, outputs, scratch, the values of the manifest's symbols).
 StageFunction: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor, Sizes], None]
 
 
+class _LoadedStage(NamedTuple):
+    function: StageFunction
+    stage: Stage
+
+
 def require(module: str, extra: str) -> ModuleType:
+    """Imports an optional package, or raises BackendError with the extra of halovae that installs it."""
     try:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:
@@ -30,54 +36,80 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 class Backend(ABC):
-    """The constructor raises BackendError if the backend cannot run this bundle on this device."""
+    """One way to run a bundle's stages. The constructor raises BackendError if it cannot run them on this device."""
 
-    fixed_addresses = False  # it wants each call's tensors at the same addresses in every chunk
-    footprint: Footprint = UNFUSED
+    fixed_addresses = False  # whether each call's tensors must be at the same addresses in every chunk
 
     def __init__(self, name: str, bundle: Bundle, device: torch.device) -> None:
-        self.name, self.bundle, self.device = name, bundle, device
-        # Never the default stream, on which TensorRT may synchronise the whole device.
+        self.require_ready(name, device)
+        self.name = name
+        self.bundle = bundle
+        self.device = device
+        self.footprint = self.footprint_for(bundle)
+        # On the default stream TensorRT may synchronise the whole device, so a backend has a stream of its own.
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._loaded: dict[tuple[str, Limits | None], tuple[StageFunction, Stage]] = {}
+        self._loaded: dict[tuple[str, Limits | None], _LoadedStage] = {}  # by the stage's key and its engine's limits
+
+    @classmethod
+    @abstractmethod
+    def require_ready(cls, name: str, device: torch.device) -> None:
+        """Raises BackendError, with the remedy, if the backend cannot run on `device` here, whatever the bundle."""
+
+    @classmethod
+    def footprint_for(cls, bundle: Bundle) -> Footprint:
+        """Returns how to count the backend's memory. It needs no GPU, so a plan can be made on any machine."""
+        return UNFUSED
 
     @abstractmethod
-    def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction: ...
+    def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
+        """Makes the function that runs a stage. Callers use `stage_function`, which loads each stage only once."""
 
     def channels_last(self, spec: TensorSpec) -> bool:
         """Whether the stages want this tensor with its channels last in memory."""
         return False
 
     def store(self, result: Tensor, band: Tensor, clamp: tuple[float, float] | None, not_finite: Tensor) -> None:
-        """Copy a band of the last stage's output, clamped. First set `not_finite` to 1 if it holds NaN or infinity."""
-        not_finite.masked_fill_(~torch.stack(band.aminmax()).isfinite().all(), 1)
+        """Copies a band of the last stage's output into `result`, and clamps it.
+
+        It sets `not_finite` to 1 if the band holds NaN or infinity before the clamp.
+        """
+        extremes = torch.stack(band.aminmax())  # a NaN or an infinity anywhere shows in these two
+        not_finite.masked_fill_(~extremes.isfinite().all(), 1)  # an `if` would make the host wait for the device
         result.copy_(band)
         if clamp is not None:
             result.clamp_(*clamp)
 
     def limits(self, part: PartName, geometry: Geometry) -> Limits | None:
-        """The limits of the engines that will serve this size, if the backend has any."""
+        """Returns the limits of the engines that will serve this size, or None if the backend has no engines."""
         return None
 
     def scratch(self, stages: Mapping[str, Stage], limits: Limits | None) -> int | None:
-        """The bytes of scratch that these stages want from the pool, or None if the backend finds its own."""
+        """Returns the bytes of scratch that the executor must give these stages, or None if they allocate their own."""
         return None
 
     def stage_function(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
         if (key, limits) not in self._loaded:
-            self._loaded[key, limits] = self.load(key, stage, limits), stage
-        return self._loaded[key, limits][0]
+            self._loaded[key, limits] = _LoadedStage(self.load(key, stage, limits), stage)
+        return self._loaded[key, limits].function
 
     def stage_functions(self, stages: Mapping[str, Stage], limits: Limits | None) -> dict[str, StageFunction]:
         return {key: self.stage_function(key, stage, limits) for key, stage in stages.items()}
 
     def weight_bytes(self, besides: tuple[Mapping[str, Stage], Limits | None] = ({}, None)) -> int:
-        """What the loaded stages hold beyond what the stages `besides` need."""
-        wanted, limits = besides
-        others = [stage for (key, own), (_, stage) in self._loaded.items() if key not in wanted or own != limits]
-        return self.footprint.weight_bytes([*others, *wanted.values()]) - self.footprint.weight_bytes(wanted.values())
+        """Returns the bytes of the loaded stages' weights.
+
+        `besides` is some stages and their limits. The weights that those need are left out of the count.
+        """
+        excluded, excluded_limits = besides
+        stages = list(excluded.values())
+        for (key, limits), loaded in self._loaded.items():
+            if key not in excluded or limits != excluded_limits:
+                stages.append(loaded.stage)
+        # This is a difference because the other stages may share weights with the excluded ones.
+        return self.footprint.weight_bytes(stages) - self.footprint.weight_bytes(excluded.values())
 
     def release(self) -> None:
+        """Unloads all stages, once the device has finished with them."""
         if self.stream is not None:
             self.stream.synchronize()
         self._loaded.clear()

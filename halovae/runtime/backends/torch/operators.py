@@ -1,4 +1,8 @@
-"""A stage's ONNX graph as a PyTorch module. It covers the operators that the exporter writes, as it writes them."""
+"""Translates a stage's ONNX graph into a PyTorch module.
+
+It covers the operators that the exporter writes, and only in the forms that it writes them. Each function here takes
+an ONNX operator's inputs by position and its attributes by keyword, so the keywords have ONNX's names.
+"""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -34,31 +38,41 @@ def transpose(x: Tensor, perm: Sequence[int]) -> Tensor:
     return x.permute(*perm)
 
 
-def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **given: Any) -> Tensor:
-    top, left, bottom, right = given["pads"]
-    if (top, left) != (bottom, right):
-        x, top, left = functional.pad(x, (left, right, top, bottom)), 0, 0
-    return functional.conv2d(x, weight, bias, given["strides"], (top, left), groups=given["group"])
+def conv(x: Tensor, filters: Tensor, bias: Tensor | None = None, **attributes: Any) -> Tensor:
+    top, left, bottom, right = attributes["pads"]
+    padding = (top, left)
+    if padding != (bottom, right):  # conv2d pads only symmetrically
+        x = functional.pad(x, (left, right, top, bottom))
+        padding = (0, 0)
+    return functional.conv2d(x, filters, bias, attributes["strides"], padding, groups=attributes["group"])
 
 
 def depth_to_space(x: Tensor, blocksize: int) -> Tensor:
     count, channels, rows, columns = x.shape
-    blocks = x.permute(0, 2, 3, 1).unflatten(3, (blocksize, blocksize, -1)).transpose(2, 3)
-    return blocks.reshape(count, rows * blocksize, columns * blocksize, channels // blocksize**2).permute(0, 3, 1, 2)
+    blocks = x.permute(0, 2, 3, 1).unflatten(3, (blocksize, blocksize, -1))  # (count, rows, columns, dy, dx, channels)
+    blocks = blocks.transpose(2, 3)  # (count, rows, dy, columns, dx, channels)
+    pixels = blocks.reshape(count, rows * blocksize, columns * blocksize, channels // blocksize**2)
+    return pixels.permute(0, 3, 1, 2)
 
 
 def pad(x: Tensor, pads: Sequence[int], value: float = 0.0, *, mode: str) -> Tensor:
-    pairs = [n for axis in reversed(range(x.ndim)) for n in (pads[axis], pads[x.ndim + axis])]
+    # ONNX lists the padding before each axis, and then after each. torch takes pairs, from the last axis backwards.
+    before, after = pads[: x.ndim], pads[x.ndim :]
+    pairs: list[int] = []
+    for axis in reversed(range(x.ndim)):
+        pairs += [before[axis], after[axis]]
     if mode == "constant":
         return functional.pad(x, pairs, value=value)
-    return functional.pad(x, pairs[:4], "replicate" if mode == "edge" else mode)
+    columns_and_rows = pairs[:4]
+    return functional.pad(x, columns_and_rows, "replicate" if mode == "edge" else mode)
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return x.reshape([size or x.shape[axis] for axis, size in enumerate(shape)])
+    """Reshapes as ONNX does, where a size of 0 means that the axis keeps its size."""
+    return x.reshape([x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)])
 
 
-def take(x: Tensor, starts: Sequence[int], stops: Sequence[int], axes: Sequence[int]) -> Tensor:
+def take_slice(x: Tensor, starts: Sequence[int], stops: Sequence[int], axes: Sequence[int]) -> Tensor:
     index = [slice(None)] * x.ndim
     for start, stop, axis in zip(starts, stops, axes, strict=True):
         index[axis] = slice(start, stop)
@@ -73,11 +87,12 @@ def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
     return x.mean(list(axes), keepdim=True)
 
 
-def resize(x: Tensor, _: None, scales: Sequence[float], **modes: str) -> Tensor:
+def resize(x: Tensor, region: None, scales: Sequence[float], **modes: str) -> Tensor:
+    """Repeats the nearest pixel, which is the only mode that bundles use."""
     return functional.interpolate(x, scale_factor=tuple(scales[2:]))
 
 
-def extent(x: Tensor, start: int, end: int) -> list[int]:
+def shape_of(x: Tensor, start: int, end: int) -> list[int]:
     return list(x.shape[start:end])
 
 
@@ -86,7 +101,12 @@ def join_sizes(*parts: Sequence[int]) -> list[int]:
 
 
 def combine_sizes(a: Sequence[int], b: Sequence[int], op: str) -> list[int]:
-    return [a[0] + b[0] if op == "Add" else a[0] * b[0] if op == "Mul" else a[0] // b[0]]
+    """Computes Add, Mul or Div on two lists that each hold one size."""
+    if op == "Add":
+        return [a[0] + b[0]]
+    if op == "Mul":
+        return [a[0] * b[0]]
+    return [a[0] // b[0]]
 
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -111,18 +131,23 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Pad": pad,
     "ReduceMean": mean,
     "Reshape": reshape,
-    "Resize": resize,  # in format 1
-    "Shape": extent,
-    "Slice": take,
+    "Resize": resize,  # only format 1 has it
+    "Shape": shape_of,
+    "Slice": take_slice,
     "Softmax": softmax,
     "Transpose": transpose,
 }
 
 
 def operator_for(node: ir.Node, on_sizes: bool) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The function that computes a standard operator from its inputs, and its keyword arguments."""
+    """Returns the function that computes a standard operator from its inputs, and its keyword arguments.
+
+    `on_sizes` says that the inputs are sizes, which are Python lists and not tensors.
+    """
+    if on_sizes and node.op_type == "Concat":
+        return join_sizes, {}
     if on_sizes:
-        return (join_sizes, {}) if node.op_type == "Concat" else (combine_sizes, {"op": node.op_type})
+        return combine_sizes, {"op": node.op_type}
     if node.op_type not in _OPERATORS:
         raise BackendError(f"this halovae has no {node.op_type} operator; upgrade it")
     attributes = attributes_of(node)
@@ -132,37 +157,54 @@ def operator_for(node: ir.Node, on_sizes: bool) -> tuple[Callable[..., Any], dic
 
 
 def is_python_value(constant: ir.TensorProtocol) -> bool:
-    """Sizes become Python lists, and scalars become numbers."""
+    """Whether a constant is sizes, which become a Python list, or a scalar, which becomes a number."""
     return constant.dtype == ir.DataType.INT64 or not constant.shape
 
 
 def translate(source: ir.Graph) -> tuple[fx.GraphModule, list[ir.TensorProtocol]]:
-    """A module of (weights..., inputs...) that returns the outputs, and its weights.
+    """Returns a module that takes (weights..., inputs...) and returns the outputs, and the weights to call it with.
 
-    Stages that differ only in weights get the same code.
+    Since weights are arguments, stages that differ only in their weights get the same code.
     """
     graph = fx.Graph()
     nodes = [node for node in source if node.op_type != "Constant"]
-    values: dict[ir.Value | None, Any] = {None: None}
-    sizes: set[ir.Value | None] = set()
+    # Each ONNX value as an fx node or a Python value. An optional input that is left out is None on both sides.
+    translated: dict[ir.Value | None, Any] = {None: None}
+    size_values: set[ir.Value | None] = set()
     weights: list[ir.TensorProtocol] = []
-    scales = {node.inputs[2] for node in nodes if node.op_type == "Resize"}
-    for value in dict.fromkeys(value for node in nodes for value in node.inputs if value is not None):
-        if (constant := ir.convenience.get_const_tensor(value)) is None:
-            continue
+
+    resize_scales = {node.inputs[2] for node in nodes if node.op_type == "Resize"}  # torch wants them as numbers
+    for value, constant in _constants_read_by(nodes).items():
         if constant.dtype == ir.DataType.INT64:
-            sizes.add(value)
-        if is_python_value(constant) or value in scales:
-            values[value] = read_tensor(constant).tolist()
+            size_values.add(value)
+        if is_python_value(constant) or value in resize_scales:
+            translated[value] = read_tensor(constant).tolist()
         else:
-            values[value] = graph.placeholder(f"weight{len(weights)}")
+            translated[value] = graph.placeholder(f"weight{len(weights)}")
             weights.append(constant)
-    values |= {port: graph.placeholder(f"in{index}") for index, port in enumerate(source.inputs)}
+    for index, value in enumerate(source.inputs):
+        translated[value] = graph.placeholder(f"in{index}")
+
     for node in nodes:
-        on_sizes = node.inputs[0] in sizes
-        if node.op_type == "Shape" or on_sizes:
-            sizes.add(node.outputs[0])
+        output = node.outputs[0]
+        on_sizes = node.inputs[0] in size_values
+        if on_sizes or node.op_type == "Shape":
+            size_values.add(output)
         function, keywords = operator_for(node, on_sizes)
-        values[node.outputs[0]] = graph.call_function(function, tuple(values[v] for v in node.inputs), keywords)
-    graph.output([values[port] for port in source.outputs])
+        arguments = tuple(translated[value] for value in node.inputs)
+        translated[output] = graph.call_function(function, arguments, keywords)
+    graph.output([translated[value] for value in source.outputs])
     return fx.GraphModule(torch.nn.Module(), graph), weights
+
+
+def _constants_read_by(nodes: Sequence[ir.Node]) -> dict[ir.Value, ir.TensorProtocol]:
+    """Returns the constants among the nodes' inputs, in the order of their first use."""
+    constants = {}
+    for node in nodes:
+        for value in node.inputs:
+            if value is None or value in constants:
+                continue
+            constant = ir.convenience.get_const_tensor(value)
+            if constant is not None:
+                constants[value] = constant
+    return constants

@@ -1,4 +1,4 @@
-"""A graph's constants as tensors. A weight that several stages share is put on the device once."""
+"""Reads a graph's constants as tensors, and puts its weights on the device."""
 
 import onnx_ir as ir
 import torch
@@ -20,13 +20,18 @@ def read_tensor(constant: ir.TensorProtocol) -> Tensor:
 
 
 class DeviceWeights:
+    """The weights on one device. A file that several stages read is put there only once.
+
+    With `channels_last`, the filters of convolutions have their channels last in memory.
+    """
+
     def __init__(self, device: torch.device, channels_last: bool) -> None:
-        """`channels_last` is for the filters of convolutions."""
-        self._device, self._channels_last = device, channels_last
+        self._device = device
+        self._channels_last = channels_last
         self._by_file: dict[tuple[str, ir.DataType, tuple[int, ...]], Tensor] = {}
 
     def get(self, constant: ir.TensorProtocol) -> Tensor:
-        if not isinstance(constant, ir.ExternalTensor):
+        if not isinstance(constant, ir.ExternalTensor):  # it is stored inside the graph's own file
             return self._placed(constant)
         key = (constant.path, constant.dtype, constant.shape.numpy())  # a file is named by its content
         if key not in self._by_file:
@@ -38,5 +43,6 @@ class DeviceWeights:
 
     def _placed(self, constant: ir.TensorProtocol) -> Tensor:
         tensor = read_tensor(constant)
-        layout = torch.channels_last if self._channels_last and tensor.ndim == 4 else torch.contiguous_format
+        is_filter = tensor.ndim == 4
+        layout = torch.channels_last if self._channels_last and is_filter else torch.contiguous_format
         return tensor.to(self._device, memory_format=layout)

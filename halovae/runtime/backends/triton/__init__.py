@@ -1,1 +1,4 @@
-"""Hand-written Triton kernels for the fused operators, around cuDNN's and cuBLAS' products."""
+"""The triton backend: Triton kernels run the fused operators, and cuDNN and cuBLAS do the products between them.
+
+Each kernel has a file, which holds the kernel and then its launcher. docs/triton.md gives an overview.
+"""

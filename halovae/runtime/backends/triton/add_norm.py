@@ -1,4 +1,4 @@
-"""AddNorm in one pass. A program takes some whole tokens."""
+"""The AddNorm kernel. Each program adds and normalises some whole tokens in one pass."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ import triton.language as tl
 from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import AddNorm
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, grown, start
+from halovae.runtime.backends.triton.common import Launch, grown_if_interpreted, run_kernel
 from halovae.runtime.backends.triton.copy import dense
 
 
@@ -29,32 +29,38 @@ def add_norm_kernel(
     token = tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
     channel = tl.arange(0, BLOCK_WIDTH)[None, :]
     valid = (token < tokens) & (channel < WIDTH)
-    at = token.to(tl.int64) * WIDTH + channel
-    value = tl.load(x + at, valid, 0.0).to(tl.float32)
+    offset = token.to(tl.int64) * WIDTH + channel
+    value = tl.load(x + offset, valid, 0.0).to(tl.float32)
     if branch is not None:
-        value += tl.load(branch + at, valid, 0.0).to(tl.float32) * tl.load(scale + channel, channel < WIDTH, 0.0)
-        tl.store(total + at, value, valid)
+        value += tl.load(branch + offset, valid, 0.0).to(tl.float32) * tl.load(scale + channel, channel < WIDTH, 0.0)
+        tl.store(total + offset, value, valid)
     if NORM != "none":
-        if NORM == "layer":
+        if NORM == "layer":  # a layer norm is the RMS norm of the deviations from the mean
             value = tl.where(valid, value - tl.sum(value, 1)[:, None] / WIDTH, 0.0)
         value *= tl.rsqrt(tl.sum(value * value, 1)[:, None] / WIDTH + EPS)
         if gamma is not None:
             value *= tl.load(gamma + channel, channel < WIDTH, 0.0)
         if beta is not None:
             value += tl.load(beta + channel, channel < WIDTH, 0.0)
-        tl.store(y + at, value.to(y.dtype.element_ty), valid)
+        tl.store(y + offset, value.to(y.dtype.element_ty), valid)
 
 
 def add_norm(operator: AddNorm, launch: Launch) -> None:
     inputs = {name: dense(tensor, channels_last=False) for name, tensor in launch.inputs.items()}
-    width = inputs["x"].shape[-1]
-    tokens, block_width = inputs["x"].numel() // width, blocks.power_of_two(width)
-    block_tokens = grown(blocks.rows_per_block(block_width, tensors=2))
-    start(
+    x = inputs["x"]
+    width = x.shape[-1]
+    tokens = x.numel() // width
+    block_width = blocks.next_power_of_two(width)
+    block_tokens = grown_if_interpreted(blocks.rows_per_block(block_width, tensors=2))
+    run_kernel(
         add_norm_kernel,
         (ceil_div(tokens, block_tokens),),
-        inputs["x"].device,
-        *map(inputs.get, ("x", "branch", "scale", "gamma", "beta")),
+        x.device,
+        x,
+        inputs.get("branch"),
+        inputs.get("scale"),
+        inputs.get("gamma"),
+        inputs.get("beta"),
         launch.outputs.get("total"),
         launch.outputs.get("y"),
         tokens,

@@ -1,6 +1,7 @@
-"""The triton backend. Triton itself is imported only once a bundle is known to suit it."""
+"""The triton backend. Triton and onnx_ir are optional, so the modules that need them are imported where used."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,26 +11,31 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Stage, TensorSpec
 from halovae.errors import BackendError
 from halovae.runtime.backends.base import Backend, StageFunction, require
-from halovae.runtime.backends.torch.backend import full_precision
+from halovae.runtime.backends.torch.backend import without_tf32
+
+if TYPE_CHECKING:
+    from halovae.runtime.backends.triton.footprint import FusedFootprint
 
 _OLDEST_TRITON = (3, 6)
 
 
 def require_triton(device: torch.device) -> None:
-    """Raise BackendError unless Triton can run kernels on `device`."""
-    require("onnx_ir", "triton")
+    """Raises BackendError unless Triton can run kernels on `device`."""
+    require("onnx_ir", extra="triton")
     try:
         import triton
     except ImportError as error:
         raise BackendError(
             f"cannot import triton ({error}); on Linux it comes with a CUDA build of torch, or run `pip install triton`"
         ) from error
-    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+    major, minor = triton.__version__.split(".")[:2]
+    if (int(major), int(minor)) < _OLDEST_TRITON:
         raise BackendError(f"Triton 3.6 or later is needed, found {triton.__version__}; upgrade torch, which brings it")
     interpreted = triton.knobs.runtime.interpret
     if device.type == "cuda" and interpreted:
         raise BackendError("TRITON_INTERPRET is set, so the kernels would run on the CPU; unset it")
-    if device.type != "cuda" and not (device.type == "cpu" and interpreted):
+    in_interpreter = device.type == "cpu" and interpreted
+    if device.type != "cuda" and not in_interpreter:
         raise BackendError(
             f"triton needs a CUDA device, and this is {device}; on a CPU use onnxruntime, "
             "or set TRITON_INTERPRET=1 to try the kernels in Triton's slow interpreter"
@@ -45,35 +51,46 @@ def require_fused_operators(bundle: Bundle) -> None:
 
 
 class Triton(Backend):
+    footprint: "FusedFootprint"
+
     def __init__(self, name: str, bundle: Bundle, device: torch.device) -> None:
-        require_fused_operators(bundle)
-        require_triton(device)
+        require_fused_operators(bundle)  # this comes first, since no installation can make up for it
+        super().__init__(name, bundle, device)
         from halovae.runtime.backends.torch.weights import DeviceWeights
         from halovae.runtime.backends.triton.check import check_kernels
+
+        self._graphs = self.footprint.graphs  # shared, so that each graph is read once
+        self._weights = DeviceWeights(device, channels_last=True)
+        self.kernel_errors = check_kernels(self._graphs, device)
+
+    @classmethod
+    def require_ready(cls, name: str, device: torch.device) -> None:
+        require_triton(device)
+
+    @classmethod
+    def footprint_for(cls, bundle: Bundle) -> "FusedFootprint":
         from halovae.runtime.backends.triton.footprint import FusedFootprint
 
-        super().__init__(name, bundle, device)
-        self.footprint: FusedFootprint = FusedFootprint(bundle)
-        self._weights = DeviceWeights(device, channels_last=True)
-        self.kernel_errors = check_kernels(self.footprint.graphs, device)
+        require_fused_operators(bundle)
+        return FusedFootprint(bundle)
 
     def channels_last(self, spec: TensorSpec) -> bool:
         return len(spec.shape) == 4
 
     def stage_functions(self, stages: Mapping[str, Stage], limits: Limits | None) -> dict[str, StageFunction]:
-        from halovae.runtime.backends.triton.compiling import compile_side_by_side
+        from halovae.runtime.backends.triton.compiling import compile_in_parallel
 
         if self.device.type == "cuda":
-            new = (stage for key, stage in stages.items() if (key, limits) not in self._loaded)
-            compile_side_by_side(map(self.footprint.graphs.of, new))
+            new_stages = [stage for key, stage in stages.items() if (key, limits) not in self._loaded]
+            compile_in_parallel(self._graphs.of(stage) for stage in new_stages)
         return super().stage_functions(stages, limits)
 
     def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
         from halovae.runtime.backends.triton.stage import FusedStage
 
-        self.bundle.graph(stage)  # checks the weights' files
-        function = FusedStage(self.footprint.graphs.of(stage), self._weights, self.device)
-        return full_precision()(function) if self.bundle.manifest.dtype == "float32" and self.stream else function
+        self.bundle.graph(stage)  # called for its check of the weights' files
+        function = FusedStage(self._graphs.of(stage), self._weights, self.device)
+        return without_tf32(function, self.bundle.manifest.dtype, self.device)
 
     def store(self, result: Tensor, band: Tensor, clamp: tuple[float, float] | None, not_finite: Tensor) -> None:
         from halovae.runtime.backends.triton.copy import store_result

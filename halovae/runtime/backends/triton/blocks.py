@@ -1,38 +1,66 @@
-"""How much one program of a kernel takes on. It depends on channels and frames, and never on a frame's size."""
+"""The size of a block, which is the data that one program of a kernel works on.
+
+A block is some rows (pixels or tokens) of some lanes (channels, padded to a power of two). Its size depends on the
+counts of channels and frames, and never on a frame's size, so that a new size needs no new compilation.
+"""
+
+from typing import NamedTuple
 
 from halovae.bundle.operators import Epilogue, Matrix
 
-WARPS = 8
-SCORES_AT_ONCE = 2**26  # of attention within a frame
+WARPS = 8  # of each program
+SCORES_AT_ONCE = 2**26  # that attention within a frame holds in memory
 
-_ONE_LOAD_EACH = WARPS * 32 * 8  # 16-bit elements, if every thread loads 16 bytes
+_THREADS = WARPS * 32
+_ELEMENTS_PER_LOAD = _THREADS * 8  # if every thread loads 16 bytes of a 16-bit type
 
 
-def power_of_two(count: int) -> int:
-    """The least that is not below `count`."""
+class UsedColumns(NamedTuple):
+    indices: tuple[int, ...]
+    mix: Matrix  # with only those columns
+
+
+class EpilogueBlock(NamedTuple):
+    pixels: int
+    groups: int  # padded to a power of two
+    group_lanes: int  # the channels of one group, padded likewise
+
+
+def next_power_of_two(count: int) -> int:
+    """Returns the least power of two that is not below `count`."""
     return 1 << (count - 1).bit_length()
 
 
 def rows_per_block(width: int, tensors: int) -> int:
-    """Pixels or tokens of `width` lanes. A thread holds its share of all `tensors` in registers at once."""
-    loads = 2 if tensors <= 3 and width > 16 else 1  # in narrow rows, each element may need an address of its own
-    return max(loads * _ONE_LOAD_EACH // width, 1)
+    """Returns how many rows of `width` lanes a block has, if a program holds `tensors` blocks in registers at once."""
+    # Narrow rows take more registers, since each of their elements may need an address of its own.
+    has_registers_to_spare = tensors <= 3 and width > 16
+    loads_per_thread = 2 if has_registers_to_spare else 1
+    return max(loads_per_thread * _ELEMENTS_PER_LOAD // width, 1)
 
 
-def used_columns(mix: Matrix) -> tuple[tuple[int, ...], Matrix]:
-    """The columns that are not all zeros, and the matrix of those alone."""
-    columns = tuple(index for index, column in enumerate(zip(*mix, strict=True)) if any(column))
-    return columns, tuple(tuple(row[index] for index in columns) for row in mix)
+def used_columns(mix: Matrix) -> UsedColumns:
+    """Returns the columns of `mix` that are not all zeros. A kernel does not load what the others would multiply."""
+    columns = zip(*mix, strict=True)
+    indices = tuple(index for index, column in enumerate(columns) if any(column))
+    rows = [tuple(row[index] for index in indices) for row in mix]
+    return UsedColumns(indices, tuple(rows))
 
 
-def epilogue_block(operator: Epilogue) -> tuple[int, int, int]:
-    """Pixels, groups and lanes per group. Without moments, all channels count as one group."""
-    groups = operator.groups or 1
-    group_lanes = power_of_two(operator.channels // groups)
-    width = power_of_two(groups) * group_lanes
-    return rows_per_block(width, len(used_columns(operator.mix)[0])), power_of_two(groups), group_lanes
+def epilogue_block(operator: Epilogue) -> EpilogueBlock:
+    groups = epilogue_groups(operator)
+    block_groups = next_power_of_two(groups)
+    group_lanes = next_power_of_two(operator.channels // groups)
+    pixels = rows_per_block(block_groups * group_lanes, tensors=len(used_columns(operator.mix).indices))
+    return EpilogueBlock(pixels, block_groups, group_lanes)
+
+
+def epilogue_groups(operator: Epilogue) -> int:
+    """Returns the groups that the kernel divides the channels into. If it takes no moments, they are all one group."""
+    return max(operator.groups, 1)
 
 
 def queries_at_once(keys: int) -> int:
-    """A multiple of 8 where it can be, which keeps the blocks aligned for cuBLAS."""
-    return max(SCORES_AT_ONCE // keys // 8 * 8, 1)
+    """Returns how many queries attention takes at a time: a multiple of 8 if possible, which cuBLAS finds aligned."""
+    queries = SCORES_AT_ONCE // keys
+    return max(queries - queries % 8, 1)

@@ -12,30 +12,31 @@ from torch import Tensor
 from halovae.bundle.sizes import Sizes
 from halovae.runtime.backends.triton.blocks import WARPS
 
-# The interpreter's time goes by the number of programs, and it has no registers to run out of.
+# The interpreter gets larger blocks: its time depends on the number of programs, and it has no registers to run out of.
 BLOCK_GROWTH = 8 if triton.knobs.runtime.interpret else 1
 
 
 @dataclass(frozen=True)
 class Launch:
-    """The tensors of one call of a fused operator, by name. The outputs are there to be filled."""
+    """The tensors of one call of a fused operator, by the operator's names for them. A launcher fills `outputs`."""
 
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, Tensor]
     sizes: Sizes
 
 
-def start(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **constants: Any) -> None:
-    """Launch a kernel on the current stream. For tensors on the meta device, only compile it."""
+def run_kernel(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **constants: Any) -> None:
+    """Launches a kernel on the current stream. For tensors on the meta device, it only compiles the kernel."""
     kernel.run(*args, grid=grid, warmup=device.type == "meta", num_warps=WARPS, enable_fp_fusion=True, **constants)
 
 
-def grown(rows: int) -> int:
-    """The rows of a block, where it runs."""
+def grown_if_interpreted(rows: int) -> int:
+    """Returns the rows that a block has in this process, given those that it has on a GPU."""
     return rows * BLOCK_GROWTH
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, channels_last: bool) -> Tensor:
+    """Returns a new tensor. `channels_last` applies only to one of four axes."""
     layout = torch.channels_last if channels_last and len(shape) == 4 else torch.contiguous_format
     return torch.empty(shape, dtype=dtype, device=device, memory_format=layout)
 
@@ -47,13 +48,13 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def clamp(x: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
-    """NaN stays NaN."""
+    """Limits `x` to a range, and leaves NaN as it is."""
     return tl.where(x < low, low, tl.where(x > high, high, x))
 
 
 @triton.jit
 def weighted_sum(terms: tl.tuple, MIX: tl.constexpr, ROW: tl.constexpr) -> tl.tensor:
-    """One row of a matrix times a tuple of blocks. Zeros in the row cost nothing."""
+    """Sums blocks in float32, weighted by one row of a matrix. The terms with a weight of 0 are not compiled."""
     total = tl.full(terms[0].shape, 0.0, tl.float32)
     for column in tl.static_range(len(terms)):
         if MIX[ROW][column] != 0:

@@ -1,4 +1,4 @@
-"""Compiles a part's kernels on several cores before its first chunk, which would compile them one after another."""
+"""Compiles a part's kernels on several cores. Otherwise its first chunk would compile them one after another."""
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,26 +11,34 @@ from torch import Tensor
 
 from halovae.bundle.graphs import spec_of
 from halovae.runtime.backends.triton.common import empty
-from halovae.runtime.backends.triton.graph import StageGraph
-from halovae.runtime.backends.triton.stage import KERNELS, launch_fused
+from halovae.runtime.backends.triton.graph import StageGraph, Step
+from halovae.runtime.backends.triton.stage import has_kernel, launch_fused
 
 _ANY_SIZES = {"h": 2, "w": 2, "full": 2, "n": 2}  # no kernel depends on them
 
 
-def compile_side_by_side(graphs: Iterable[StageGraph]) -> None:
-    """Kernels that Triton already has, in memory or on disk, cost next to nothing."""
-    copy_context().run(_compile, graphs)  # after an error or an interrupt, Triton's mode would stay on in this context
+def compile_in_parallel(graphs: Iterable[StageGraph]) -> None:
+    """Compiles the graphs' kernels. Those that Triton already has, in memory or on disk, cost next to nothing."""
+    # After an error or an interrupt, Triton leaves its asynchronous mode on in the context. So it gets a copy of ours.
+    copy_context().run(_compile_graphs, graphs)
 
 
-def _compile(graphs: Iterable[StageGraph]) -> None:
+def _compile_graphs(graphs: Iterable[StageGraph]) -> None:
     with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
-        for step in (step for graph in graphs for step in graph.steps):
-            if step.call is not None and type(step.call.operator) in KERNELS:
-                inputs = [_stand_in(value, step.channels_last) for value in step.call.inputs.values()]
-                outputs = [_stand_in(value, step.channels_last) for value in step.call.outputs.values()]
-                launch_fused(step.call, inputs, outputs, _ANY_SIZES)
+        for graph in graphs:
+            for step in graph.steps:
+                _compile_step(step)
 
 
-def _stand_in(value: ir.Value, channels_last: bool) -> Tensor:
+def _compile_step(step: Step) -> None:
+    """Launches the step's kernel, if it has one, on the meta device. That compiles it and runs nothing."""
+    if step.call is None or not has_kernel(step.call):
+        return
+    inputs = [_meta_tensor(value, step.channels_last) for value in step.call.inputs.values()]
+    outputs = [_meta_tensor(value, step.channels_last) for value in step.call.outputs.values()]
+    launch_fused(step.call, inputs, outputs, _ANY_SIZES)
+
+
+def _meta_tensor(value: ir.Value, channels_last: bool) -> Tensor:
     spec = spec_of(value)
     return empty(spec.resolve(_ANY_SIZES), getattr(torch, spec.dtype), torch.device("meta"), channels_last)

@@ -1,6 +1,8 @@
-"""The kernel that moves data between any two layouts: for Rearrange, for joins and casts, and for the result.
+"""The kernel that moves data between any two layouts: for Rearrange, Concat and Cast, and for a chunk's result.
 
-Triton would specialise on the values in a tuple of sizes, so sizes and strides reach this kernel in a small table.
+It sees the target as a matrix, whose columns are the last few axes and whose rows are all the others. Any further axes
+of the source are averaged. Sizes and strides reach the kernel in a small table on the device, because Triton would
+compile the kernel anew for other values in a tuple.
 """
 
 import math
@@ -17,16 +19,16 @@ from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import Rearrange
 from halovae.bundle.sizes import evaluate
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, clamp, empty, grown, start
+from halovae.runtime.backends.triton.common import Launch, clamp, empty, grown_if_interpreted, run_kernel
 
-Table: TypeAlias = tuple[tuple[int, int, int], ...]
+_Table: TypeAlias = tuple[tuple[int, int, int], ...]  # for each axis: (size, stride in the source, in the target)
 
 _WIDEST_BLOCK = 256
 
 
 @triton.jit
 def _offsets(index: tl.tensor, table: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
-    """Where a flat index over some of the table's axes lies in the source and in the target."""
+    """Turns a flat index over COUNT of the table's axes, from FIRST on, into offsets in the source and the target."""
     in_source = (index * 0).to(tl.int64)
     in_target = in_source
     for axis in tl.static_range(FIRST + COUNT - 1, FIRST - 1, -1):
@@ -42,17 +44,17 @@ def _offsets(index: tl.tensor, table: tl.tensor, FIRST: tl.constexpr, COUNT: tl.
 def copy_kernel(
     source: tl.tensor,
     target: tl.tensor,
-    not_finite: tl.tensor,
+    not_finite: tl.tensor,  # if given, it is set to 1 when the source holds NaN or infinity
     table: tl.tensor,  # for each axis: its size, its stride in the source, and its stride in the target
     rows: tl.int32,
-    run: tl.int32,  # elements that each result is the mean of
+    run: tl.int32,  # how many elements of the source are averaged for each one of the target
     ROW_AXES: tl.constexpr,
     COLUMN_AXES: tl.constexpr,
     MEAN_AXES: tl.constexpr,
     COLUMNS: tl.constexpr,
     SOURCE_ALIGNED: tl.constexpr,  # so that it can be read 16 bytes at a time
     TARGET_ALIGNED: tl.constexpr,
-    CLAMP: tl.constexpr,
+    CLAMP: tl.constexpr,  # (low, high), or ()
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
@@ -62,6 +64,7 @@ def copy_kernel(
     row_in_source, row_in_target = _offsets(row, table, 0, ROW_AXES)
     column_in_source, column_in_target = _offsets(column, table, ROW_AXES, COLUMN_AXES)
     source_rows, target_rows = source + row_in_source, target + row_in_target
+    # In an aligned row the elements are adjacent. Saying so lets the compiler move 16 bytes at a time.
     if SOURCE_ALIGNED:
         source_rows, column_in_source = tl.multiple_of(source_rows, 16), column
     if TARGET_ALIGNED:
@@ -71,7 +74,7 @@ def copy_kernel(
 
     value = tl.load(sources, valid, 0.0).to(tl.float32)
     if MEAN_AXES > 0:
-        step = run * 0 + 1
+        step = run * 0 + 1  # 1, with the type of `run`
         while step < run:
             offset, _ = _offsets(step, table, ROW_AXES + COLUMN_AXES, MEAN_AXES)
             value += tl.load(sources + offset, valid, 0.0).to(tl.float32)
@@ -86,27 +89,36 @@ def copy_kernel(
 
 
 def rearrange(operator: Rearrange, launch: Launch) -> None:
+    """Views both tensors with one dimension for each axis of the pattern, in the same order, and copies."""
     x, y = launch.inputs["x"], launch.outputs["y"]
     sizes = {axis: evaluate(size, launch.sizes) for axis, size in zip(operator.axes, operator.sizes, strict=True)}
-    source_strides, target_strides = _strides(x, operator.source, sizes), _strides(y, operator.target, sizes)
-    groups = [group.split() for group in operator.target]
-    channels = groups.pop(1 if operator.makes_frames else -1)
-    kept = [axis for group in (*groups, channels) for axis in group]
-    read = [*kept, *(axis for axis in source_strides if axis not in target_strides)]
-    source = x.as_strided([sizes[axis] for axis in read], [source_strides.get(axis, 0) for axis in read])
-    target = y.as_strided([sizes[axis] for axis in kept], [target_strides[axis] for axis in kept])
-    _launch(target, source, len(channels))
+    source_strides = _axis_strides(x, operator.source, sizes)
+    target_strides = _axis_strides(y, operator.target, sizes)
+
+    # The target's channels are adjacent in memory, so their axes go last and become the kernel's columns.
+    dimensions = [dimension.split() for dimension in operator.target]
+    column_axes = dimensions.pop(1 if operator.makes_frames else -1)
+    row_axes = [axis for dimension in dimensions for axis in dimension]
+    mean_axes = [axis for axis in source_strides if axis not in target_strides]
+    target_axes = row_axes + column_axes
+    source_axes = target_axes + mean_axes
+
+    # Along an axis that the source lacks, a stride of 0 repeats it.
+    source = x.as_strided([sizes[axis] for axis in source_axes], [source_strides.get(axis, 0) for axis in source_axes])
+    target = y.as_strided([sizes[axis] for axis in target_axes], [target_strides[axis] for axis in target_axes])
+    _launch(target, source, column_axes=len(column_axes))
 
 
 def copy(target: Tensor, source: Tensor) -> None:
-    """`target.copy_(source)`, with the target's channels as the kernel's columns."""
-    if target.ndim == 4 and target.stride(-1) != 1:
+    """Does what `target.copy_(source)` does. The target's channels become the kernel's columns."""
+    is_channels_last = target.ndim == 4 and target.stride(-1) != 1
+    if is_channels_last:
         target, source = target.movedim(1, -1), source.movedim(1, -1)
-    _launch(target, source, column_axes=min(target.ndim, 1))
+    _launch(target, source, column_axes=1 if target.ndim > 0 else 0)
 
 
 def dense(x: Tensor, channels_last: bool = True) -> Tensor:
-    """`x` aligned and with no gaps, as the other kernels address it. What they made themselves already is."""
+    """Returns `x` aligned and with no gaps, as the other kernels need it. Their own outputs need no copy for that."""
     layout = torch.channels_last if channels_last else torch.contiguous_format
     if x.is_contiguous(memory_format=layout) and x.data_ptr() % 16 == 0:
         return x
@@ -116,14 +128,20 @@ def dense(x: Tensor, channels_last: bool = True) -> Tensor:
 
 
 def store_result(result: Tensor, band: Tensor, bounds: tuple[float, float] | None, not_finite: Tensor) -> None:
-    """A chunk's last kernel. Both tensors are (T, B, C, H, W)."""
-    _launch(result.movedim(2, -1), band.movedim(2, -1), 1, bounds or (), not_finite)
+    """Does the work of `Backend.store` in one launch. Both tensors are (T, B, C, H, W)."""
+    clamp_to = () if bounds is None else bounds
+    _launch(result.movedim(2, -1), band.movedim(2, -1), column_axes=1, bounds=clamp_to, not_finite=not_finite)
 
 
-def _strides(tensor: Tensor, groups: Sequence[str], sizes: dict[str, int]) -> dict[str, int]:
+def release_tables() -> None:
+    _upload.cache_clear()
+
+
+def _axis_strides(tensor: Tensor, dimensions: Sequence[str], sizes: dict[str, int]) -> dict[str, int]:
+    """Returns the stride of each axis of a pattern. `dimensions` names the axes in each of the tensor's, as "h dy"."""
     strides = {}
-    for group, stride in zip(groups, tensor.stride(), strict=True):
-        for axis in reversed(group.split()):
+    for dimension, stride in zip(dimensions, tensor.stride(), strict=True):
+        for axis in reversed(dimension.split()):
             strides[axis] = stride
             stride *= sizes[axis]
     return strides
@@ -132,14 +150,20 @@ def _strides(tensor: Tensor, groups: Sequence[str], sizes: dict[str, int]) -> di
 def _launch(
     target: Tensor, source: Tensor, column_axes: int, bounds: tuple[float, ...] = (), not_finite: Tensor | None = None
 ) -> None:
-    """The source has the target's axes, and after them any that are to be averaged."""
-    row_axes, mean_axes = target.ndim - column_axes, source.ndim - target.ndim
-    rows, columns = math.prod(target.shape[:row_axes]), math.prod(target.shape[row_axes:])
-    table = tuple(zip(source.shape, source.stride(), (*target.stride(), *[0] * mean_axes), strict=True))
-    block_columns = min(blocks.power_of_two(columns), _WIDEST_BLOCK)
-    block_rows = grown(blocks.rows_per_block(block_columns, tensors=4))  # a gather holds two addresses per element
-    may_align = not_finite is None  # the result is planar, and its channels are adjacent only by chance
-    start(
+    """Launches the kernel. The source has the target's axes, and after them any that are to be averaged."""
+    row_axes = target.ndim - column_axes
+    mean_axes = source.ndim - target.ndim
+    rows = math.prod(target.shape[:row_axes])
+    columns = math.prod(target.shape[row_axes:])
+    elements_per_mean = math.prod(source.shape[target.ndim :])
+    target_strides = target.stride() + (0,) * mean_axes
+    table = tuple(zip(source.shape, source.stride(), target_strides, strict=True))
+    block_columns = min(blocks.next_power_of_two(columns), _WIDEST_BLOCK)
+    # A gather holds two addresses for each element, so it counts as four tensors.
+    block_rows = grown_if_interpreted(blocks.rows_per_block(block_columns, tensors=4))
+    # A chunk's result is planar, and its channels are adjacent only at some sizes, which must not specialise a kernel.
+    may_align = not_finite is None
+    run_kernel(
         copy_kernel,
         (ceil_div(rows, block_rows), ceil_div(columns, block_columns)),
         target.device,
@@ -148,12 +172,12 @@ def _launch(
         not_finite,
         _on_device(table, target.device),
         rows,
-        math.prod(source.shape[target.ndim :]),
+        elements_per_mean,
         ROW_AXES=row_axes,
         COLUMN_AXES=column_axes,
         MEAN_AXES=mean_axes,
         COLUMNS=columns,
-        SOURCE_ALIGNED=may_align and not mean_axes and _has_aligned_rows(source, row_axes),
+        SOURCE_ALIGNED=may_align and mean_axes == 0 and _has_aligned_rows(source, row_axes),
         TARGET_ALIGNED=may_align and _has_aligned_rows(target, row_axes),
         CLAMP=bounds,
         BLOCK_ROWS=block_rows,
@@ -163,21 +187,27 @@ def _launch(
 
 def _has_aligned_rows(x: Tensor, row_axes: int) -> bool:
     """Whether a row's elements are adjacent, and every row starts at a multiple of 16 bytes."""
-    sizes, strides = x.shape[row_axes:], x.stride()[row_axes:]
-    adjacent = all(stride == math.prod(sizes[axis + 1 :]) for axis, stride in enumerate(strides))
-    steps = [stride for size, stride in zip(x.shape[:row_axes], x.stride(), strict=False) if size > 1]
-    return adjacent and x.data_ptr() % 16 == 0 and all(step % 8 == 0 for step in (math.prod(sizes), *steps))
+    if x.data_ptr() % 16 != 0:
+        return False
+    shape, strides = x.shape, x.stride()
+    row_length = 1
+    for axis in reversed(range(row_axes, x.ndim)):
+        if strides[axis] != row_length:
+            return False
+        row_length *= shape[axis]
+    row_strides = [strides[axis] for axis in range(row_axes) if shape[axis] > 1]
+    return row_length % 8 == 0 and all(stride % 8 == 0 for stride in row_strides)  # 8 elements have 16 bytes or more
 
 
-def _on_device(table: Table, device: torch.device) -> Tensor:
-    return _uploaded(table, device, torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None)
+def _on_device(table: _Table, device: torch.device) -> Tensor:
+    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+    return _upload(table, device, stream)
 
 
 @lru_cache(maxsize=4096)
-def _uploaded(table: Table, device: torch.device, stream: int | None) -> Tensor:
-    """The host must not wait for a stream that another rank can hold up. So the copy is ordered on one stream only."""
+def _upload(table: _Table, device: torch.device, stream: int | None) -> Tensor:
+    """Copies a table to the device without waiting, since another rank can hold the stream up.
+
+    Only later work on the same stream is sure to see the copy, so `stream` is part of the cache's key.
+    """
     return torch.tensor(table, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
-
-
-def release_tables() -> None:
-    _uploaded.cache_clear()

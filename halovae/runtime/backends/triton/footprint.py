@@ -1,4 +1,4 @@
-"""The memory that this backend really takes inside a stage, counted over the steps that it runs."""
+"""Counts the memory that the triton backend takes inside a stage, over the steps that it runs. It needs no Triton."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import onnx_ir as ir
 from halovae._util.arithmetic import ceil_div
 from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.folder import Bundle
-from halovae.bundle.graphs import spec_of
+from halovae.bundle.graphs import FusedCall, spec_of
 from halovae.bundle.manifest import Stage, TensorSpec
 from halovae.bundle.operators import Epilogue, FrameAttention
 from halovae.bundle.sizes import Sizes
@@ -19,7 +19,7 @@ from halovae.runtime.planning.footprint import SharedWeights
 
 @dataclass
 class _Snapshot:
-    """A step, and the tensors of the stage's own that exist while it runs."""
+    """A step, and the tensors that the stage has allocated and still holds while that step runs."""
 
     step: Step
     alive: list[TensorSpec]
@@ -31,19 +31,26 @@ class FusedFootprint(SharedWeights):
     def __init__(self, bundle: Bundle) -> None:
         super().__init__(bundle)
         self.graphs = StageGraphs(bundle)
+        # The planner asks about many sizes, so what does not depend on the size is kept, by the stage's graph.
         self._snapshots: dict[str, list[_Snapshot]] = {}
+        self._distinct_specs: dict[str, set[TensorSpec]] = {}
 
     def scratch_bytes(self, stage: Stage, sizes: Sizes) -> int:
         if stage.graph not in self._snapshots:
             self._snapshots[stage.graph] = _snapshots(self.graphs.of(stage))
-        return max(
-            sum(_bytes(spec, sizes) for spec in snapshot.alive) + _bytes_inside(snapshot.step, sizes)
-            for snapshot in self._snapshots[stage.graph]
-        )
+        peak = 0
+        for snapshot in self._snapshots[stage.graph]:
+            held = sum(spec.nbytes(sizes) for spec in snapshot.alive)
+            peak = max(peak, held + _launcher_bytes(snapshot.step, sizes))
+        return peak
 
     def largest_tensor(self, stage: Stage, sizes: Sizes) -> int:
-        inner = (spec for step in self.graphs.of(stage).steps for spec in step.specs)
-        return max(math.prod(spec.resolve(sizes)) for spec in {*stage.inputs, *inner})
+        if stage.graph not in self._distinct_specs:
+            specs = set(stage.inputs)
+            for step in self.graphs.of(stage).steps:
+                specs.update(step.output_specs)
+            self._distinct_specs[stage.graph] = specs
+        return max(math.prod(spec.resolve(sizes)) for spec in self._distinct_specs[stage.graph])
 
 
 def _snapshots(graph: StageGraph) -> list[_Snapshot]:
@@ -54,28 +61,40 @@ def _snapshots(graph: StageGraph) -> list[_Snapshot]:
         for value in step.node.outputs:
             if step.kind == "view" and step.node.inputs[0] in owners:
                 owners[value] = owners[step.node.inputs[0]]
-            elif step.kind == "makes" or (step.kind == "fills" and not step.fills_in_place(value)):
+            elif step.allocates(value):
                 owners[value] = value
-        snapshots.append(_Snapshot(step, [spec_of(value) for value in set(owners.values())]))
-        for value in step.spent:
+        alive = set(owners.values())
+        snapshots.append(_Snapshot(step, [spec_of(value) for value in alive]))
+        for value in step.last_uses:
             owners.pop(value, None)
     return snapshots
 
 
-def _bytes(spec: TensorSpec, sizes: Sizes) -> int:
-    return math.prod(spec.resolve(sizes)) * item_bytes(spec.dtype)
-
-
-def _bytes_inside(step: Step, sizes: Sizes) -> int:
-    """What a launcher takes for itself: the moments of an epilogue's blocks, or scores and their softmax."""
+def _launcher_bytes(step: Step, sizes: Sizes) -> int:
+    """Returns what the step's launcher allocates for its own use, besides the step's outputs."""
     if step.call is None:
         return 0
     operator = step.call.operator
     if isinstance(operator, Epilogue) and operator.groups:
-        frames, _, rows, columns = step.specs[0].resolve(sizes)
-        block_count = ceil_div(rows * columns, blocks.epilogue_block(operator)[0])
-        return frames * operator.groups * block_count * 2 * item_bytes("float32")
+        return _partial_moments_bytes(operator, step.output_specs[0], sizes)
     if isinstance(operator, FrameAttention):
-        queries, keys = (math.prod(spec_of(step.call.inputs[name]).resolve(sizes)[2:]) for name in ("queries", "keys"))
-        return 2 * min(queries, blocks.queries_at_once(keys)) * keys * item_bytes(step.specs[0].dtype)
+        return _scores_bytes(step.call, step.output_specs[0].dtype, sizes)
     return 0
+
+
+def _partial_moments_bytes(operator: Epilogue, y: TensorSpec, sizes: Sizes) -> int:
+    frames, _, rows, columns = y.resolve(sizes)
+    block_count = ceil_div(rows * columns, blocks.epilogue_block(operator).pixels)
+    return frames * operator.groups * block_count * 2 * item_bytes("float32")  # a mean and a sum of squares each
+
+
+def _scores_bytes(call: FusedCall, dtype: str, sizes: Sizes) -> int:
+    queries = _pixels_per_frame(call.inputs["queries"], sizes)
+    keys = _pixels_per_frame(call.inputs["keys"], sizes)
+    scores = min(queries, blocks.queries_at_once(keys)) * keys
+    return 2 * scores * item_bytes(dtype)  # the scores, and their softmax
+
+
+def _pixels_per_frame(value: ir.Value, sizes: Sizes) -> int:
+    _, _, rows, columns = spec_of(value).resolve(sizes)
+    return rows * columns

@@ -1,4 +1,4 @@
-"""Gate in one pass. Its inputs are usually the two halves of one projection, and are read where they lie."""
+"""The Gate kernel. Its inputs are usually the two halves of one projection, so it takes strides and needs no copy."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ import triton.language as tl
 from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import Gate
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, grown, silu, start
+from halovae.runtime.backends.triton.common import Launch, grown_if_interpreted, run_kernel, silu
 
 _WIDEST_BLOCK = 1024
 
@@ -27,23 +27,25 @@ def gate_kernel(
     channel = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
     valid = (token < tokens) & (channel < WIDTH)
     value = tl.load(x + token * X_STRIDES[0] + channel * X_STRIDES[1], valid, 0.0).to(tl.float32)
-    opening = tl.load(gate + token * GATE_STRIDES[0] + channel * GATE_STRIDES[1], valid, 0.0).to(tl.float32)
-    tl.store(y + token * WIDTH + channel, (value * silu(opening)).to(y.dtype.element_ty), valid)
+    gate_value = tl.load(gate + token * GATE_STRIDES[0] + channel * GATE_STRIDES[1], valid, 0.0).to(tl.float32)
+    tl.store(y + token * WIDTH + channel, (value * silu(gate_value)).to(y.dtype.element_ty), valid)
 
 
 def gate(operator: Gate, launch: Launch) -> None:
     width = launch.inputs["x"].shape[-1]
-    x, gates = (launch.inputs[name].reshape(-1, width) for name in ("x", "gate"))
-    block_width = min(blocks.power_of_two(width), _WIDEST_BLOCK)
-    block_tokens = grown(blocks.rows_per_block(block_width, tensors=2))
-    start(
+    x = launch.inputs["x"].reshape(-1, width)
+    gates = launch.inputs["gate"].reshape(-1, width)
+    tokens = len(x)
+    block_width = min(blocks.next_power_of_two(width), _WIDEST_BLOCK)
+    block_tokens = grown_if_interpreted(blocks.rows_per_block(block_width, tensors=2))
+    run_kernel(
         gate_kernel,
-        (ceil_div(len(x), block_tokens), ceil_div(width, block_width)),
+        (ceil_div(tokens, block_tokens), ceil_div(width, block_width)),
         x.device,
         x,
         gates,
         launch.outputs["y"],
-        len(x),
+        tokens,
         WIDTH=width,
         X_STRIDES=x.stride(),
         GATE_STRIDES=gates.stride(),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import onnx_ir as ir
 
@@ -13,24 +13,39 @@ from halovae.bundle.manifest import Stage, TensorSpec
 
 _VIEWS = ("Expand", "Reshape", "Slice", "Transpose")
 _COPIES = ("Cast", "Concat", "Identity")
-_ON_FRAMES = (operators.Prologue, operators.Epilogue, operators.FrameAttention)
+_OPERATORS_ON_FRAMES = (operators.Prologue, operators.Epilogue, operators.FrameAttention)
+
+StepKind: TypeAlias = Literal[
+    "fills",  # it writes into outputs that it is given
+    "makes",  # it is a torch operator that allocates its own output
+    "view",  # its output is a view of its first input
+    "sizes",  # its output is a Python list of sizes
+]
 
 
 @dataclass
 class Step:
-    """A step "fills" outputs that it is given, "makes" its own, is a "view" of its first input, or computes "sizes"."""
+    """One node of a stage's graph."""
 
     node: ir.Node
-    call: FusedCall | None
-    kind: Literal["fills", "makes", "view", "sizes"]
-    specs: list[TensorSpec]  # of the outputs
-    channels_last: bool  # how it fills outputs of four axes
-    spent: list[ir.Value] = field(default_factory=list)  # what no later step reads
+    call: FusedCall | None  # None for a standard operator
+    kind: StepKind
+    output_specs: list[TensorSpec]
+    channels_last: bool = False  # whether it fills outputs of four axes with their channels last
+    last_uses: list[ir.Value] = field(default_factory=list)  # its inputs and outputs that no later step reads
 
-    def fills_in_place(self, value: ir.Value) -> bool:
-        """Whether this output goes straight into the stage's own, which has its channels last if it has four axes."""
-        suits = self.channels_last or len(spec_of(value).shape) != 4
-        return self.kind == "fills" and value.is_graph_output() and suits
+    def fills_in_place(self, output: ir.Value) -> bool:
+        """Whether the step writes this output straight into one of the stage's output buffers."""
+        if self.kind != "fills" or not output.is_graph_output():
+            return False
+        # A buffer of four axes always has its channels last, so the step must write that layout.
+        return self.channels_last or len(spec_of(output).shape) != 4
+
+    def allocates(self, output: ir.Value) -> bool:
+        """Whether this output takes new memory."""
+        if self.kind == "fills":
+            return not self.fills_in_place(output)
+        return self.kind == "makes"
 
 
 @dataclass
@@ -46,45 +61,58 @@ class StageGraphs:
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
-        self._read: dict[str, StageGraph] = {}
+        self._by_file: dict[str, StageGraph] = {}
 
     def of(self, stage: Stage) -> StageGraph:
-        if stage.graph not in self._read:
-            self._read[stage.graph] = read_stage_graph(self.bundle.graph_alone(stage))
-        return self._read[stage.graph]
+        if stage.graph not in self._by_file:
+            self._by_file[stage.graph] = read_stage_graph(self.bundle.graph_alone(stage))
+        return self._by_file[stage.graph]
 
 
 def read_stage_graph(path: Path) -> StageGraph:
     model = ir.load(path)
     graph = model.graph
     steps = [_step(node, fused_call(model, node)) for node in graph]
-    last_step = {
-        value: step for step in steps for value in (*step.node.inputs, *step.node.outputs) if value is not None
-    }
-    for value, step in last_step.items():
-        step.spent.append(value)
+    _note_last_uses(steps)
     return StageGraph(list(graph.inputs), list(graph.outputs), list(graph.initializers.values()), steps)
+
+
+def _note_last_uses(steps: list[Step]) -> None:
+    last_step: dict[ir.Value, Step] = {}
+    for step in steps:
+        for value in (*step.node.inputs, *step.node.outputs):
+            if value is not None:
+                last_step[value] = step
+    for value, step in last_step.items():
+        step.last_uses.append(value)
 
 
 def _step(node: ir.Node, call: FusedCall | None) -> Step:
     specs = [spec_of(value) for value in node.outputs]
     if call is not None:
-        operator = call.operator
-        if isinstance(operator, operators.Attention):
-            return Step(node, call, "makes", specs, False)
-        on_frames = (
-            operator.makes_frames if isinstance(operator, operators.Rearrange) else isinstance(operator, _ON_FRAMES)
-        )
-        return Step(node, call, "fills", specs, on_frames)
+        if isinstance(call.operator, operators.Attention):
+            return Step(node, call, "makes", specs)
+        return Step(node, call, "fills", specs, channels_last=_makes_frames(call.operator))
     if specs[0].dtype == "int64":
-        return Step(node, None, "sizes", specs, False)
+        return Step(node, None, "sizes", specs)
     if node.op_type in _COPIES or _is_pointwise_conv(node):
-        return Step(node, None, "fills", specs, True)
-    return Step(node, None, "view" if node.op_type in _VIEWS else "makes", specs, False)
+        return Step(node, None, "fills", specs, channels_last=True)
+    if node.op_type in _VIEWS:
+        return Step(node, None, "view", specs)
+    return Step(node, None, "makes", specs)
+
+
+def _makes_frames(operator: operators.Operator) -> bool:
+    """Whether the operator's result is frames and not tokens. Either can have four axes."""
+    if isinstance(operator, operators.Rearrange):
+        return operator.makes_frames
+    return isinstance(operator, _OPERATORS_ON_FRAMES)
 
 
 def _is_pointwise_conv(node: ir.Node) -> bool:
     if node.op_type != "Conv":
         return False
-    given = attributes_of(node)
-    return {*given["kernel_shape"], *given["strides"], given["group"]} == {1}
+    attributes = attributes_of(node)
+    is_1x1 = all(size == 1 for size in attributes["kernel_shape"])
+    has_unit_stride = all(stride == 1 for stride in attributes["strides"])
+    return is_1x1 and has_unit_stride and attributes["group"] == 1

@@ -10,31 +10,43 @@ from halovae.runtime.backends.triton.copy import dense
 
 
 def linear(operator: Linear, launch: Launch) -> None:
-    x, y = dense(launch.inputs["x"], channels_last=False), launch.outputs["y"]
+    x = dense(launch.inputs["x"], channels_last=False)
+    y = launch.outputs["y"]
     _multiply(y.view(-1, y.shape[-1]), x.view(-1, x.shape[-1]), launch.inputs["weight"], launch.inputs.get("bias"))
 
 
-def pointwise_conv(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
-    """With channels last, a 1x1 convolution is a product of the matrix of pixels."""
-    _multiply(_pixels(y).flatten(0, 1), _pixels(dense(x)).flatten(0, 1), weight.flatten(1).T, bias)
+def pointwise_conv(y: Tensor, x: Tensor, filters: Tensor, bias: Tensor | None = None) -> None:
+    """Computes a 1x1 convolution. With channels last, that is a matrix product with a row for each pixel."""
+    x_rows = _as_pixels(dense(x)).flatten(0, 1)
+    y_rows = _as_pixels(y).flatten(0, 1)
+    _multiply(y_rows, x_rows, filters.flatten(1).T, bias)
 
 
 def frame_attention(operator: FrameAttention, launch: Launch) -> None:
-    """Heads this wide are beyond flash attention, so some rows of scores at a time go through memory."""
-    inputs = {name: _pixels(dense(tensor)) for name, tensor in launch.inputs.items()}
-    frames = (_pixels(launch.outputs["y"]), inputs["queries"], inputs["keys"], inputs.get("values", inputs["keys"]))
-    for results, queries, keys, values in zip(*frames, strict=True):
-        step = blocks.queries_at_once(len(keys))
-        for some_results, some_queries in zip(results.split(step), queries.split(step), strict=True):
-            torch.mm(torch.mm(some_queries, keys.T).softmax(-1), values, out=some_results)  # softmax sums in float32
+    """Computes attention with its scores in memory, some queries at a time. Flash attention takes no head this wide."""
+    inputs = {name: _as_pixels(dense(tensor)) for name, tensor in launch.inputs.items()}
+    queries, keys = inputs["queries"], inputs["keys"]
+    values = inputs.get("values", keys)
+    y = _as_pixels(launch.outputs["y"])
+    for frame_y, frame_queries, frame_keys, frame_values in zip(y, queries, keys, values, strict=True):
+        _attend(frame_y, frame_queries, frame_keys, frame_values)
 
 
-def _pixels(frames: Tensor) -> Tensor:
-    """A view of dense frames as (frames, pixels, channels)."""
+def _attend(y: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> None:
+    """Computes one frame's attention. Each tensor is (pixels, channels)."""
+    count = blocks.queries_at_once(len(keys))
+    for some_y, some_queries in zip(y.split(count), queries.split(count), strict=True):
+        # The scores have no name, so they are freed before the next ones are made. Softmax sums in float32.
+        torch.mm(torch.mm(some_queries, keys.T).softmax(-1), values, out=some_y)
+
+
+def _as_pixels(frames: Tensor) -> Tensor:
+    """Returns a view of dense frames as (frames, pixels, channels)."""
     return frames.permute(0, 2, 3, 1).view(len(frames), -1, frames.shape[1])
 
 
 def _multiply(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """Writes `x @ weight + bias` into `y`."""
     if bias is None:
         torch.mm(x, weight, out=y)
     else:

@@ -1,4 +1,4 @@
-"""Rotary in one pass. A program takes some whole heads."""
+"""The Rotary kernel. A row is one head of one token, and each program turns some whole rows in one pass."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ import triton.language as tl
 from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import Rotary
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, grown, start
+from halovae.runtime.backends.triton.common import Launch, grown_if_interpreted, run_kernel
 from halovae.runtime.backends.triton.copy import dense
 
 
@@ -18,7 +18,7 @@ def rotary_kernel(
     y: tl.tensor,
     rows: tl.int32,  # batch * tokens * heads
     tokens: tl.int32,
-    table_batch: tl.int32,  # each size of the table is that of `x`, or 1
+    table_batch: tl.int32,  # of `cos` and `sin`, whose batch, tokens and heads are each that of `x`, or 1
     table_tokens: tl.int32,
     TABLE_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -34,43 +34,49 @@ def rotary_kernel(
     channel = tl.arange(0, BLOCK_WIDTH)[None, :]
     valid = (row < rows) & (channel < WIDTH)
     turns = valid & (channel < 2 * PAIRS)
+    # A channel turns together with its partner. `leads` marks the first of the two, and `pair` numbers the angle.
     if INTERLEAVED:
         leads = channel % 2 == 0
         partner, pair = channel ^ 1, channel // 2
     else:
         leads = channel < PAIRS
         partner, pair = channel + tl.where(leads, PAIRS, -PAIRS), channel - tl.where(leads, 0, PAIRS)
-        if PAIRS % 8 == 0:  # then both run on in steps of eight channels, which the compiler does not see
+        if PAIRS % 8 == 0:  # then both come in aligned runs of eight, which the compiler cannot see by itself
             partner = tl.max_contiguous(tl.multiple_of(partner, (1, 8)), (1, 8))
             pair = tl.max_contiguous(tl.multiple_of(pair, (1, 8)), (1, 8))
 
-    head = row.to(tl.int64) * WIDTH
-    value = tl.load(x + head + channel, valid, 0.0).to(tl.float32)
-    other = tl.load(x + head + partner, turns, 0.0).to(tl.float32)
+    row_start = row.to(tl.int64) * WIDTH
+    value = tl.load(x + row_start + channel, valid, 0.0).to(tl.float32)
+    other = tl.load(x + row_start + partner, turns, 0.0).to(tl.float32)
     item, token = row // HEADS // tokens, row // HEADS % tokens
     table_row = (item % table_batch * table_tokens + token % table_tokens) * TABLE_HEADS + row % TABLE_HEADS
-    at = table_row.to(tl.int64) * PAIRS + pair
-    turned = value * tl.load(cos + at, turns, 1.0) + tl.where(leads, -other, other) * tl.load(sin + at, turns, 0.0)
+    angle = table_row.to(tl.int64) * PAIRS + pair
+    turned = value * tl.load(cos + angle, turns, 1.0) + tl.where(leads, -other, other) * tl.load(
+        sin + angle, turns, 0.0
+    )
     if NORM:  # a turn is linear, so the norm's factor can come after it
         turned *= tl.rsqrt(tl.sum(value * value, 1)[:, None] / WIDTH + EPS)
-    tl.store(y + head + channel, turned.to(y.dtype.element_ty), valid)
+    tl.store(y + row_start + channel, turned.to(y.dtype.element_ty), valid)
 
 
 def rotary(operator: Rotary, launch: Launch) -> None:
-    x, cos, sin = (dense(launch.inputs[name], channels_last=False) for name in ("x", "cos", "sin"))
+    x = dense(launch.inputs["x"], channels_last=False)
+    cos = dense(launch.inputs["cos"], channels_last=False)
+    sin = dense(launch.inputs["sin"], channels_last=False)
     batch, tokens, heads, width = x.shape
     table_batch, table_tokens, table_heads, pairs = cos.shape
-    block_width = blocks.power_of_two(width)
-    block_rows = grown(blocks.rows_per_block(block_width, tensors=4))
-    start(
+    rows = batch * tokens * heads
+    block_width = blocks.next_power_of_two(width)
+    block_rows = grown_if_interpreted(blocks.rows_per_block(block_width, tensors=4))
+    run_kernel(
         rotary_kernel,
-        (ceil_div(batch * tokens * heads, block_rows),),
+        (ceil_div(rows, block_rows),),
         x.device,
         x,
         cos,
         sin,
         launch.outputs["y"],
-        batch * tokens * heads,
+        rows,
         tokens,
         table_batch,
         table_tokens,

@@ -24,8 +24,10 @@ from halovae.runtime.backends.triton.graph import StageGraph, Step
 from halovae.runtime.backends.triton.prologue import prologue
 from halovae.runtime.backends.triton.rotary import rotary
 
-Launcher: TypeAlias = Callable[[Any, Launch], None]
+Launcher: TypeAlias = Callable[[Any, Launch], None]  # it takes its own kind of operator
+_Values: TypeAlias = dict[ir.Value | None, Any]  # a tensor, a list of sizes or a number for each value of a graph
 
+# The fused operators that a Triton kernel runs.
 KERNELS: dict[type[operators.Operator], Launcher] = {
     operators.Prologue: prologue,
     operators.Epilogue: epilogue,
@@ -34,6 +36,7 @@ KERNELS: dict[type[operators.Operator], Launcher] = {
     operators.Rotary: rotary,
     operators.Gate: gate,
 }
+# All fused operators that fill their outputs. That leaves Attention, which is torch's.
 LAUNCHERS: dict[type[operators.Operator], Launcher] = {
     **KERNELS,
     operators.Linear: products.linear,
@@ -41,81 +44,105 @@ LAUNCHERS: dict[type[operators.Operator], Launcher] = {
 }
 
 
+def has_kernel(call: FusedCall) -> bool:
+    return type(call.operator) in KERNELS
+
+
+def launch_fused(call: FusedCall, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> None:
+    named_inputs = dict(zip(call.inputs, inputs, strict=True))
+    named_outputs = dict(zip(call.outputs, outputs, strict=True))
+    launcher = LAUNCHERS[type(call.operator)]
+    launcher(call.operator, Launch(named_inputs, named_outputs, sizes))
+
+
 class FusedStage:
-    """Inner tensors come from torch's allocator, and each goes back after its last use."""
+    """The StageFunction of one graph. Inner tensors come from torch's allocator, and go back after their last use."""
 
     def __init__(self, graph: StageGraph, weights: DeviceWeights, device: torch.device) -> None:
-        self._graph, self._device = graph, device
-        self._constants: dict[ir.Value | None, Any] = {}
+        self._graph = graph
+        self._constants: _Values = {}
         for value in graph.constants:
             constant = value.const_value
             assert constant is not None
-            self._constants[value] = (
-                read_tensor(constant).tolist() if is_python_value(constant) else weights.get(constant)
-            )
-        self._steps = [_BoundStep(step) for step in graph.steps]
+            if is_python_value(constant):
+                self._constants[value] = read_tensor(constant).tolist()
+            else:
+                self._constants[value] = weights.get(constant)
+        self._runners = [_StepRunner(step, device) for step in graph.steps]
 
     def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor, sizes: Sizes) -> None:
         values = self._constants | dict(zip(self._graph.inputs, inputs, strict=True))
-        ports = dict(zip(self._graph.outputs, outputs, strict=True))
-        for step in self._steps:
-            step.run(values, ports, sizes, self._device)
-            for value in step.spent:
+        output_buffers = dict(zip(self._graph.outputs, outputs, strict=True))
+        for runner in self._runners:
+            runner.run(values, output_buffers, sizes)
+            for value in runner.step.last_uses:
                 del values[value]
 
 
-class _BoundStep:
-    def __init__(self, step: Step) -> None:
-        self.spent = step.spent
-        self._step, self._inputs, self._outputs = step, step.node.inputs, step.node.outputs
-        self._in_place = {value for value in self._outputs if step.fills_in_place(value)}
-        self._function = _filling(step) if step.kind == "fills" else _returning(step)
+class _StepRunner:
+    """Runs one step. What is the same in every call is worked out once."""
 
-    def run(
-        self, values: dict[ir.Value | None, Any], ports: dict[ir.Value, Tensor], sizes: Sizes, device: torch.device
-    ) -> None:
-        step, inputs = self._step, [values[value] for value in self._inputs]
-        if step.kind == "fills":
-            results = [
-                ports[value]
-                if value in self._in_place
-                else empty(spec.resolve(sizes), getattr(torch, spec.dtype), device, step.channels_last)
-                for value, spec in zip(self._outputs, step.specs, strict=True)
-            ]
+    def __init__(self, step: Step, device: torch.device) -> None:
+        self.step = step
+        self._device = device
+        self._inputs = step.node.inputs
+        self._outputs = step.node.outputs
+        self._filled_in_place = {value for value in self._outputs if step.fills_in_place(value)}
+        self._function = _filling_function(step) if step.kind == "fills" else _returning_function(step)
+
+    def run(self, values: _Values, output_buffers: dict[ir.Value, Tensor], sizes: Sizes) -> None:
+        """Adds the step's outputs to `values`. Those that are the stage's outputs also go into their buffers."""
+        inputs = [values[value] for value in self._inputs]
+        if self.step.kind == "fills":
+            results = self._tensors_to_fill(output_buffers, sizes)
             self._function(inputs, results, sizes)
         else:
             results = [self._function(*inputs)]
         for value, result in zip(self._outputs, results, strict=True):
             values[value] = result
-            if value in ports and value not in self._in_place:
-                copy(ports[value], result)
+            if value in output_buffers and value not in self._filled_in_place:
+                copy(output_buffers[value], result)
+
+    def _tensors_to_fill(self, output_buffers: dict[ir.Value, Tensor], sizes: Sizes) -> list[Tensor]:
+        tensors = []
+        for value, spec in zip(self._outputs, self.step.output_specs, strict=True):
+            if value in self._filled_in_place:
+                tensors.append(output_buffers[value])
+            else:
+                dtype = getattr(torch, spec.dtype)
+                tensors.append(empty(spec.resolve(sizes), dtype, self._device, self.step.channels_last))
+        return tensors
 
 
-def _returning(step: Step) -> Callable[..., Any]:
-    """A function of the step's inputs."""
+def _returning_function(step: Step) -> Callable[..., Any]:
+    """Returns a function that takes the step's inputs one by one, and returns its output."""
     if step.call is not None:  # Attention is the one fused operator that makes its own output
         return functional.scaled_dot_product_attention
-    function, keywords = operator_for(step.node, on_sizes=step.kind == "sizes" and step.node.op_type != "Shape")
+    reads_sizes = step.kind == "sizes" and step.node.op_type != "Shape"  # Shape makes sizes, but reads a tensor
+    function, keywords = operator_for(step.node, on_sizes=reads_sizes)
     return partial(function, **keywords)
 
 
-def _filling(step: Step) -> Callable[..., Any]:
-    """A function of the step's inputs, its outputs and the symbols' values."""
+def _filling_function(step: Step) -> Callable[..., Any]:
+    """Returns a function that takes (inputs, outputs, the symbols' values), and fills the outputs."""
     if step.call is not None:
         return partial(launch_fused, step.call)
     if step.node.op_type == "Conv":
-        return lambda inputs, outputs, sizes: products.pointwise_conv(*outputs, *inputs)
+        return _fill_with_pointwise_conv
     if step.node.op_type == "Concat":
-        return partial(_join, step.node.attributes["axis"].as_int())
-    return lambda inputs, outputs, sizes: copy(*outputs, *inputs)
+        return partial(_fill_with_concat, step.node.attributes["axis"].as_int())
+    return _fill_with_copy  # Cast or Identity
 
 
-def launch_fused(call: FusedCall, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> None:
-    launch = Launch(dict(zip(call.inputs, inputs, strict=True)), dict(zip(call.outputs, outputs, strict=True)), sizes)
-    LAUNCHERS[type(call.operator)](call.operator, launch)
+def _fill_with_pointwise_conv(inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> None:
+    products.pointwise_conv(outputs[0], *inputs)
 
 
-def _join(axis: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> None:
-    (joined,) = outputs
-    for target, part in zip(joined.split([part.shape[axis] for part in inputs], axis), inputs, strict=True):
+def _fill_with_concat(axis: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> None:
+    targets = outputs[0].split([part.shape[axis] for part in inputs], axis)
+    for target, part in zip(targets, inputs, strict=True):
         copy(target, part)
+
+
+def _fill_with_copy(inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> None:
+    copy(outputs[0], inputs[0])

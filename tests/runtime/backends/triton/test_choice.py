@@ -9,6 +9,7 @@ import torch
 from support import DATA, needs_interpreter
 
 import halovae
+from halovae.bundle.folder import Bundle
 from halovae.bundle.operators import Epilogue
 from halovae.cli import main
 from halovae.errors import BackendError
@@ -18,6 +19,8 @@ from halovae.runtime.backends.triton.backend import require_triton
 
 pytestmark = needs_interpreter
 
+REAL_EPILOGUE = stage.LAUNCHERS[Epilogue]
+
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch, caplog):
@@ -26,13 +29,13 @@ def as_on_a_gpu(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "halovae")
 
 
-def drops_a_pixel(operator, launch, right=stage.LAUNCHERS[Epilogue]):
-    right(operator, launch)
+def drops_a_pixel(operator, launch):
+    REAL_EPILOGUE(operator, launch)
     launch.outputs["y"][-1, :, -1, -1] = 0
 
 
-def leaves_moments_unwritten(operator, launch, right=stage.LAUNCHERS[Epilogue]):
-    right(operator, launch)
+def leaves_moments_unwritten(operator, launch):
+    REAL_EPILOGUE(operator, launch)
     launch.outputs["moments"][1, 0, 0] = torch.nan
 
 
@@ -69,9 +72,8 @@ def test_a_kernel_that_fails_the_check(as_on_a_gpu, exported, monkeypatch, caplo
     ],
 )
 def test_released_architectures_pass_the_check_of_each_kernel_that_they_use(hollow, name, kernels):
-    assert halovae.load(hollow(name).path, backend="triton")._executor.backend.kernel_errors.keys() == kernels | {
-        "result"
-    }
+    backend = choice.open_backend("triton", hollow(name), torch.device("cpu"), compile=False, cuda_graphs=False)
+    assert backend.kernel_errors.keys() == kernels | {"result"}
 
 
 def test_format_1_keeps_its_backend(as_on_a_gpu, tmp_path, caplog):
@@ -80,6 +82,8 @@ def test_format_1_keeps_its_backend(as_on_a_gpu, tmp_path, caplog):
     assert "a new export is faster" in caplog.text
     with pytest.raises(BackendError, match=r"format 1.*`halovae export"):
         halovae.load(tmp_path, backend="triton")
+    with pytest.raises(BackendError, match=r"format 1.*`halovae export"):
+        choice.footprint_of("triton", Bundle(tmp_path))
 
 
 def test_a_cpu_never_takes_the_interpreter_by_itself(bundle):
