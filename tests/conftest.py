@@ -88,6 +88,6 @@ def triton_device(request):
 
 
 @pytest.fixture
-def gpu(monkeypatch):
+def fake_tensorrt(monkeypatch):
     """The double of TensorRT's runtime, in place of the real one."""
     return pytest.importorskip("trt_double").install(monkeypatch)

@@ -24,7 +24,7 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.sizes import evaluate
 from halovae.engines.build import _Builder, _prepare_polygraphy, profile
 from halovae.errors import BackendError, InputError, MemoryLimitError, OutputError
-from halovae.runtime.backends.tensorrt.backend import logger_for, ports
+from halovae.runtime.backends.tensorrt.library import logger_for
 from halovae.runtime.requests.strategies import plan_for
 
 trt = pytest.importorskip("tensorrt_rtx")
@@ -91,7 +91,7 @@ def test_what_the_builder_is_told(copy, monkeypatch):
     stage = next(iter(plan_for(Bundle(path).manifest, "encoder", (64, 48)).stages.values()))
     linear, hwc8 = 1 << int(trt.TensorFormat.LINEAR), 1 << int(trt.TensorFormat.HWC8)
     (formats,) = raised.value.args
-    assert formats == {name: hwc8 if spec.channels_last else linear for name, spec in ports(stage).items()}
+    assert formats == {name: hwc8 if spec.channels_last else linear for name, spec in stage.ports.items()}
     assert set(formats.values()) == {linear, hwc8}
 
 
@@ -153,24 +153,24 @@ def test_what_regular_tensorrt_needs(bundle, monkeypatch, version, reason):
 @pytest.mark.parametrize(
     ("options", "band"), [({}, 10), ({"gpus": 3}, 4), ({"tiles": 2}, 5), ({"gpus": 2, "tiles": 2}, 3)], ids=str
 )
-def test_profiles_follow_gpus_and_tiles(gpu, copy, options, band):
+def test_profiles_follow_gpus_and_tiles(fake_tensorrt, copy, options, band):
     path = copy()
     build(path, (75, 48), **options)
     assert {(own.full, own.across, own.band) for own in limits(path).values()} == {(10, 6, band)}
-    _, shapes = gpu.built[0]
+    _, shapes = fake_tensorrt.built[0]
     assert ((1, 3, 8, 8), (1, 3, 8 * band, 48)) in shapes.values()
 
 
-def test_profiles_follow_memory(gpu, copy):
+def test_profiles_follow_memory(fake_tensorrt, copy):
     path = copy()
     with pytest.raises(MemoryLimitError, match="needs at least"):
         build(path, (256, 256), memory="1KiB")
-    assert gpu.built == []
+    assert fake_tensorrt.built == []
     build(path, (256, 256), memory=plan_for(Bundle(path).manifest, "decoder", (256, 256)).device - 1)
     assert limits(path)["decoder"].band < 32
 
 
-def test_a_huge_frame_gets_more_tiles(gpu, copy):
+def test_a_huge_frame_gets_more_tiles(fake_tensorrt, copy):
     path = copy()
     build(path, (8192, 8192), tiles=1)
     manifest = Bundle(path).manifest
@@ -181,19 +181,19 @@ def test_a_huge_frame_gets_more_tiles(gpu, copy):
             assert max(evaluate(size, sizes) for size in stage.largest) < 2**31
 
 
-def test_a_huge_whole_frame_is_refused_before_any_build(gpu, copy):
+def test_a_huge_whole_frame_is_refused_before_any_build(fake_tensorrt, copy):
     path = copy(whole=True, parts=("decoder",))
     with pytest.raises(InputError, match=r"2\^31 elements.*without --whole"):
         build(path, (8192, 8192))
-    assert gpu.built == []
+    assert fake_tensorrt.built == []
     assert not (path / "engines").exists()
 
 
-def test_a_build_resumes_with_what_is_missing_or_damaged(gpu, copy, monkeypatch):
+def test_a_build_resumes_with_what_is_missing_or_damaged(fake_tensorrt, copy, monkeypatch):
     path, fake = copy(), _Builder._build
 
     def interrupted(*args):
-        if len(gpu.built) == 5:
+        if len(fake_tensorrt.built) == 5:
             raise KeyboardInterrupt
         return fake(*args)
 
@@ -202,13 +202,13 @@ def test_a_build_resumes_with_what_is_missing_or_damaged(gpu, copy, monkeypatch)
         build(path)
     assert read_builds(Bundle(path), RTX) == []
     build(path)
-    files, first = engine_files(path), list(gpu.built)
+    files, first = engine_files(path), list(fake_tensorrt.built)
     assert len(first) == len(files)
 
     files[1].unlink()
     files[7].write_bytes(files[7].read_bytes()[:-1])
     build(path)
-    assert gpu.built[len(first) :] == [first[1], first[7]]
+    assert fake_tensorrt.built[len(first) :] == [first[1], first[7]]
     assert engine_files(path) == files
 
 
@@ -255,7 +255,7 @@ def test_a_killed_build_and_then_two_at_once(copy):
 @pytest.mark.parametrize(
     ("function", "code"), [("mkdir", errno.EROFS), ("open", errno.EACCES), ("fsync", errno.ENOSPC)]
 )
-def test_a_destination_that_cannot_be_written(gpu, copy, monkeypatch, function, code):
+def test_a_destination_that_cannot_be_written(fake_tensorrt, copy, monkeypatch, function, code):
     def refuse(*args, **kwargs):
         raise OSError(code, os.strerror(code))
 

@@ -1,6 +1,10 @@
-"""TensorRT's runtime without a GPU: it keeps the real one's rules, and computes through the addresses it is given.
+"""TensorRT's runtime without a GPU. It keeps the real one's rules, and computes through the addresses that it is given.
 
-Only `Runtime` and what it creates are replaced. Enums and the logger's base class are the real ones.
+`Runtime` and what it creates are replaced, and an engine is a JSON description of its graph. Enums and the logger's
+base class are the real ones.
+
+It takes no layout from the code under test. A port's type comes from the ONNX file, its format from what the real
+builder is told, and its strides from NVIDIA's definition of that format.
 """
 
 import ctypes
@@ -8,69 +12,153 @@ import functools
 import json
 import math
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
+import onnx
 import onnxruntime
 import tensorrt_rtx as trt
 
 from halovae.engines.build import _Builder
-from halovae.runtime.backends.tensorrt.backend import TensorRT, ports, tensor_format
+from halovae.runtime.backends.tensorrt import backend
 
 ALIGNMENT = 256
 STREAM = 0x5EED
 _DEFAULT_STREAMS = (0, 1, 2)  # null, legacy and per-thread
 _DATA_TYPES = {"float32": trt.DataType.FLOAT, "float16": trt.DataType.HALF}
-_REAL = {"Runtime": trt.Runtime, "ICudaEngine": trt.ICudaEngine, "IExecutionContext": trt.IExecutionContext}
+_REAL_CLASSES = {"Runtime": trt.Runtime, "ICudaEngine": trt.ICudaEngine, "IExecutionContext": trt.IExecutionContext}
+_REAL_BUILD = _Builder._build
+
+# Both go by the name of a graph's file. That is a hash of its content, so copies of a bundle share the entries.
+_PORTS = {}
 _SESSIONS = {}
 
 
+class Port(NamedTuple):
+    dtype: str
+    format: str  # its name in trt.TensorFormat
+
+
+class Span(NamedTuple):
+    address: int
+    nbytes: int
+
+    def overlaps(self, other):
+        return self.address < other.address + other.nbytes and other.address < self.address + self.nbytes
+
+
 @dataclass
-class Gpu:
+class FakeTensorRT:
     """What a test can set and see."""
 
-    name: str = "Double (sm89)"
-    failing: str | None = None  # the name of a method
-    built: list = field(default_factory=list)  # (stage, profile)
+    gpu_name: str = "Double (sm89)"
+    failing: str | None = None  # the name of a method that is to fail
+    built: list = field(default_factory=list)  # (stage, profile) of each engine
     errors: list = field(default_factory=list)
-    scratches: set = field(default_factory=set)  # (address, size), of every run that needed one
+    scratches: set = field(default_factory=set)  # the Span of every run that needed one
+    layouts: set = field(default_factory=set)  # (dtype, channels, format) of every tensor of four axes that was bound
     runtimes: weakref.WeakSet = field(default_factory=weakref.WeakSet)
 
 
 def install(monkeypatch):
-    gpu = Gpu()
+    fake = FakeTensorRT()
 
     def build(builder, stage, shapes):
-        gpu.built.append((stage, shapes))
+        fake.built.append((stage, shapes))
         return serialize(builder, stage, shapes)
 
     monkeypatch.setattr(_Builder, "_build", build)
-    monkeypatch.setattr(trt, "Runtime", functools.partial(Runtime, gpu))
-    monkeypatch.setattr(TensorRT, "_identify", lambda *_: gpu.name)
-    monkeypatch.setattr(TensorRT, "stream_handle", lambda _: STREAM)
-    return gpu
+    monkeypatch.setattr(trt, "Runtime", functools.partial(Runtime, fake))
+    monkeypatch.setattr(backend, "gpu_name", lambda device: fake.gpu_name)
+    monkeypatch.setattr(backend.TensorRT, "require_ready", lambda *_: None)
+    monkeypatch.setattr(backend.TensorRT, "stream_handle", lambda _: STREAM)
+    return fake
 
 
 def serialize(builder, stage, shapes):
     """Stands in for `_Builder._build`. As with real engines, scratch follows the profile, and some need none."""
+    graph = builder.bundle.graph(stage)
+    if graph.name not in _PORTS:
+        dtypes = _dtypes_in_file(graph)
+        if "float16" in dtypes.values():
+            masks = _masks_given_to_the_builder(builder, stage, shapes)
+            ports = {name: Port(dtype, _format_of(name, dtype, masks[name])) for name, dtype in dtypes.items()}
+        else:  # HWC8 exists only for 16-bit types, so there is no need to ask the builder, which is slow
+            ports = {name: Port(dtype, "LINEAR") for name, dtype in dtypes.items()}
+        _PORTS[graph.name] = ports
     plan = {
-        "graph": str(builder.bundle.graph(stage)),
+        "graph": str(graph),
         "profile": shapes,
-        "ports": {name: (spec.dtype, tensor_format(trt, spec).name) for name, spec in ports(stage).items()},
+        "ports": _PORTS[graph.name],
         "scratch": sum(math.prod(most) for _, most in shapes.values()) if stage.weights else 0,
     }
     return json.dumps(plan).encode()
 
 
+def _dtypes_in_file(path):
+    graph = onnx.load(path, load_external_data=False).graph
+    return {
+        port.name: onnx.helper.tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type).name
+        for port in (*graph.input, *graph.output)
+    }
+
+
+class _Stopped(Exception):
+    pass
+
+
+def _masks_given_to_the_builder(builder, stage, shapes):
+    """Runs the real build up to where TensorRT would compile, and returns each port's `allowed_formats`."""
+    masks = {}
+
+    def note_and_stop(trt_builder, network, config):
+        inputs = [network.get_input(index) for index in range(network.num_inputs)]
+        outputs = [network.get_output(index) for index in range(network.num_outputs)]
+        for tensor in inputs + outputs:
+            masks[tensor.name] = tensor.allowed_formats
+        raise _Stopped
+
+    with mock.patch.object(trt.Builder, "build_serialized_network", note_and_stop), suppress(_Stopped):
+        _REAL_BUILD(builder, stage, shapes)
+    return masks
+
+
+def _format_of(name, dtype, mask):
+    """Given several formats, TensorRT would choose for itself. So a mask must allow exactly one."""
+    if mask == 1 << int(trt.TensorFormat.LINEAR):
+        return "LINEAR"
+    assert mask == 1 << int(trt.TensorFormat.HWC8), f"{name} must be LINEAR or HWC8, and its mask is {mask:#b}"
+    assert dtype == "float16", f"{name} is {dtype}, and HWC8 exists only for 16-bit types"
+    return "HWC8"
+
+
+def memory_layout(tensor_format, shape):
+    """Returns a tensor's strides and the memory that it takes, both in elements. A shape is NCHW in any format."""
+    if tensor_format == "LINEAR":  # row-major
+        return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))], math.prod(shape)
+    # HWC8 has the channels last, padded to a multiple of 8.
+    count, channels, rows, columns = shape
+    pixel = 8 * math.ceil(channels / 8)
+    row = columns * pixel
+    frame = rows * row
+    return [frame, 1, row, pixel], count * frame
+
+
 def _compute(graph, inputs):
-    key = Path(graph).name  # a hash of its content, so copies of a bundle share sessions
+    key = Path(graph).name
     if key not in _SESSIONS:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level, options.enable_cpu_mem_arena = 1, 4, False
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4  # fatal
+        options.enable_cpu_mem_arena = False
         _SESSIONS[key] = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-    return {f"out{index}": output for index, output in enumerate(_SESSIONS[key].run(None, inputs))}
+    names = [output.name for output in _SESSIONS[key].get_outputs()]
+    return dict(zip(names, _SESSIONS[key].run(names, inputs), strict=True))
 
 
 class _Refused(Exception):
@@ -83,18 +171,18 @@ def _require(condition, message):
 
 
 def _fails_with(result):
-    """A refusal is logged, and the method returns `result`."""
+    """Makes a method fail as TensorRT's do: it logs the reason, and returns `result`."""
 
     def decorate(method):
         @functools.wraps(method)
         def guarded(self, *args, **kwargs):
             try:
-                _require(self._gpu.failing != method.__name__, "injected failure")
+                _require(self._fake.failing != method.__name__, "injected failure")
                 _require(self._owners_alive(), "its owner was destroyed first")
                 return method(self, *args, **kwargs)
             except _Refused as refusal:
-                self._gpu.errors.append(f"{method.__name__}: {refusal}")
-                self._logger.log(trt.ILogger.Severity.ERROR, self._gpu.errors[-1])
+                self._fake.errors.append(f"{method.__name__}: {refusal}")
+                self._logger.log(trt.ILogger.Severity.ERROR, self._fake.errors[-1])
                 return result
 
         return guarded
@@ -102,18 +190,23 @@ def _fails_with(result):
     return decorate
 
 
-class Specced:
-    """A subclass has no public name that the real class of its name lacks. It does not keep its owner alive."""
+class StandIn:
+    """Stands in for the real class of the same name, and may have no public name that the real one lacks.
+
+    Like the real objects, it does not keep alive the owner that made it.
+    """
 
     _owner = None
 
     def __init_subclass__(cls):
         for name in vars(cls):
             if not name.startswith("_"):
-                getattr(_REAL[cls.__name__], name)
+                getattr(_REAL_CLASSES[cls.__name__], name)
 
     def __init__(self, owner):
-        self._owner, self._gpu, self._logger = weakref.ref(owner), owner._gpu, owner._logger
+        self._owner = weakref.ref(owner)
+        self._fake = owner._fake
+        self._logger = owner._logger
 
     def __setattr__(self, name, value):
         if not name.startswith("_"):
@@ -121,20 +214,25 @@ class Specced:
         super().__setattr__(name, value)
 
     def _owners_alive(self):
-        return self._owner is None or (self._owner() is not None and self._owner()._owners_alive())
+        if self._owner is None:  # a runtime has none
+            return True
+        owner = self._owner()
+        return owner is not None and owner._owners_alive()
 
     def __del__(self):
         if not self._owners_alive():
-            self._gpu.errors.append(f"an {type(self).__name__} outlived its owner")
+            self._fake.errors.append(f"an {type(self).__name__} outlived its owner")
 
 
-class Runtime(Specced):
-    def __init__(self, gpu, logger):
+class Runtime(StandIn):
+    def __init__(self, fake, logger):
         if not isinstance(logger, trt.ILogger):
             raise TypeError("a runtime takes an ILogger")
+        self._fake = fake
         # While one runtime lives, TensorRT ignores the loggers of the others.
-        self._gpu, self._logger = gpu, next((other._logger for other in gpu.runtimes), logger)
-        gpu.runtimes.add(self)
+        living = list(fake.runtimes)
+        self._logger = living[0]._logger if living else logger
+        fake.runtimes.add(self)
 
     @_fails_with(None)
     def deserialize_cuda_engine(self, serialized_engine):
@@ -145,20 +243,21 @@ class Runtime(Specced):
         return ICudaEngine(self, plan)
 
 
-class ICudaEngine(Specced):
+class ICudaEngine(StandIn):
     def __init__(self, runtime, plan):
         super().__init__(runtime)
         self._plan = plan
+        self._ports = {name: Port(*fields) for name, fields in plan["ports"].items()}
 
     @property
     def device_memory_size_v2(self):
         return self._plan["scratch"]
 
     def get_tensor_dtype(self, name):
-        return _DATA_TYPES[self._plan["ports"][name][0]]
+        return _DATA_TYPES[self._ports[name].dtype]
 
     def get_tensor_format(self, name):
-        return getattr(trt.TensorFormat, self._plan["ports"][name][1])
+        return getattr(trt.TensorFormat, self._ports[name].format)
 
     @_fails_with(None)
     def create_execution_context(self, strategy=trt.ExecutionContextAllocationStrategy.STATIC):
@@ -166,19 +265,24 @@ class ICudaEngine(Specced):
         return IExecutionContext(self)
 
 
-class IExecutionContext(Specced):
+class IExecutionContext(StandIn):
     def __init__(self, engine):
         super().__init__(engine)
-        self._plan, self._scratch = engine._plan, None
-        self._inputs, self._outputs, self._addresses = {}, {}, {}
+        self._plan = engine._plan
+        self._ports = engine._ports
+        self._scratch = None
+        self._input_shapes = {}
+        self._output_shapes = {}
+        self._addresses = {}
 
     @_fails_with(False)
     def set_input_shape(self, name, shape):
         _require(name in self._plan["profile"], f"{name} is not an input")
         least, most = self._plan["profile"][name]
-        inside = len(shape) == len(most) and all(a <= n <= b for a, n, b in zip(least, shape, most, strict=True))
+        inside = len(shape) == len(most) and all(least[axis] <= size <= most[axis] for axis, size in enumerate(shape))
         _require(inside, f"{shape} is outside the profile")
-        self._inputs[name], self._outputs = tuple(shape), {}
+        self._input_shapes[name] = tuple(shape)
+        self._output_shapes = {}
         return True
 
     @_fails_with(trt.Dims())
@@ -190,11 +294,11 @@ class IExecutionContext(Specced):
         _require(memory or not size, "the scratch is null")
         _require(memory % ALIGNMENT == 0, "the scratch is misaligned")
         _require(size >= self._plan["scratch"], "the scratch is too small")
-        self._scratch = memory, size
+        self._scratch = Span(memory, size)
 
     @_fails_with(False)
     def set_tensor_address(self, name, memory):
-        _require(name in self._plan["ports"], f"{name} is not a tensor")
+        _require(name in self._ports, f"{name} is not a tensor")
         _require(memory, f"{name} is null")
         _require(memory % ALIGNMENT == 0, f"{name} is misaligned")
         self._addresses[name] = memory
@@ -203,34 +307,39 @@ class IExecutionContext(Specced):
     @_fails_with(False)
     def execute_async_v3(self, stream_handle):
         _require(stream_handle not in _DEFAULT_STREAMS, "this is a default stream")
-        _require(self._addresses.keys() == self._plan["ports"].keys(), "an address is not set")
+        _require(self._addresses.keys() == self._ports.keys(), "an address is not set")
         _require(self._scratch or not self._plan["scratch"], "the scratch is not set")
-        views, spans = {}, {"the scratch": self._scratch} if self._plan["scratch"] else {}
-        for name, shape in self._shapes().items():
-            views[name], size = self._view(name, shape)
-            spans[name] = self._addresses[name], size
-        for (a, (a_start, a_size)), (b, (b_start, b_size)) in combinations(spans.items(), 2):
-            apart = a_start + a_size <= b_start or b_start + b_size <= a_start
-            _require(apart or {a, b} <= self._inputs.keys(), f"{a} overlaps {b}")
+        views, spans = {}, {}
         if self._plan["scratch"]:
-            self._gpu.scratches.add(self._scratch)
-            ctypes.memset(self._scratch[0], 0xFF, self._scratch[1])  # NaN in every float type
-        for name, output in _compute(self._plan["graph"], {name: views[name].copy() for name in self._inputs}).items():
+            spans["the scratch"] = self._scratch
+        for name, shape in self._shapes().items():
+            views[name], spans[name] = self._view(name, shape)
+        for a, b in combinations(spans, 2):
+            both_inputs = a in self._input_shapes and b in self._input_shapes
+            _require(both_inputs or not spans[a].overlaps(spans[b]), f"{a} overlaps {b}")
+        if self._plan["scratch"]:
+            self._fake.scratches.add(self._scratch)
+            ctypes.memset(self._scratch.address, 0xFF, self._scratch.nbytes)  # NaN in every float type
+        inputs = {name: views[name].copy() for name in self._input_shapes}
+        for name, output in _compute(self._plan["graph"], inputs).items():
             views[name][...] = output
         return True
 
     def _shapes(self):
-        """The outputs' shapes come from the graph itself, not from the manifest that the driver reads."""
-        _require(self._inputs.keys() == self._plan["profile"].keys(), "an input's shape is not set")
-        if not self._outputs:
-            zeros = {name: np.zeros(shape, self._plan["ports"][name][0]) for name, shape in self._inputs.items()}
-            self._outputs = {name: output.shape for name, output in _compute(self._plan["graph"], zeros).items()}
-        return self._inputs | self._outputs
+        """The outputs' shapes come from the graph itself, not from the manifest that the backend reads."""
+        _require(self._input_shapes.keys() == self._plan["profile"].keys(), "an input's shape is not set")
+        if not self._output_shapes:
+            zeros = {name: np.zeros(shape, self._ports[name].dtype) for name, shape in self._input_shapes.items()}
+            self._output_shapes = {name: output.shape for name, output in _compute(self._plan["graph"], zeros).items()}
+        return self._input_shapes | self._output_shapes
 
     def _view(self, name, shape):
-        """The memory at a tensor's address, in its logical order, and the bytes that it spans."""
-        dtype, layout = self._plan["ports"][name]
-        stored = shape if layout == "LINEAR" else (shape[0], *shape[2:], -(-shape[1] // 8) * 8)
-        size = math.prod(stored) * np.dtype(dtype).itemsize
-        array = np.frombuffer((ctypes.c_char * size).from_address(self._addresses[name]), dtype).reshape(stored)
-        return array if layout == "LINEAR" else np.moveaxis(array[..., : shape[1]], -1, 1), size
+        """Returns the memory at a tensor's address as an array of its shape, and the span of that memory."""
+        port = self._ports[name]
+        if len(shape) == 4:
+            self._fake.layouts.add((port.dtype, shape[1], port.format))
+        strides, elements = memory_layout(port.format, shape)
+        item_bytes = np.dtype(port.dtype).itemsize
+        span = Span(self._addresses[name], elements * item_bytes)
+        memory = (ctypes.c_char * span.nbytes).from_address(span.address)
+        return np.ndarray(shape, port.dtype, memory, strides=[stride * item_bytes for stride in strides]), span

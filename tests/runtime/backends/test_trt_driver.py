@@ -1,4 +1,4 @@
-"""The engine driver against a double of TensorRT's runtime, and the double against the rules."""
+"""The TensorRT backend against a double of TensorRT's runtime, and the double against TensorRT's rules."""
 
 import logging
 import re
@@ -16,7 +16,7 @@ from halovae.bundle.folder import Bundle
 from halovae.cli import main
 from halovae.errors import BackendError, InputError
 from halovae.runtime.backends import choice
-from halovae.runtime.backends.tensorrt.backend import logger_for
+from halovae.runtime.backends.tensorrt.library import logger_for
 from halovae.runtime.planning.geometry import Geometry
 from halovae.tools.validation.metrics import TOLERANCES
 
@@ -26,9 +26,11 @@ trt_double = pytest.importorskip("trt_double")
 RTX = "tensorrt-rtx"
 LATENTS = noise(1, 4, 1, 3, 2)
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")  # Polygraphy makes them
+
 
 @pytest.fixture
-def small(gpu, exported, tmp_path):
+def small(fake_tensorrt, exported, tmp_path):
     """A bundle of few stages, with no engines yet."""
     return shutil.copytree(exported(whole=True, parts=("decoder",)), tmp_path / "a bundle")
 
@@ -44,7 +46,7 @@ def load(path, backend=RTX, **options):
 
 
 def mend(raised):
-    """Run the command that an error names."""
+    """Runs the command that an error names."""
     assert main(shlex.split(re.search("`halovae (.*)`", str(raised.value))[1])) == 0
 
 
@@ -54,11 +56,9 @@ def decodes(model, path, latents=LATENTS):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_results_match_the_eager_model(gpu, model, exported, tmp_path, dtype):
+def test_results_match_the_eager_model(fake_tensorrt, model, exported, tmp_path, dtype):
     path = shutil.copytree(exported(dtype=dtype), tmp_path / "bundle")
     halovae.build(path, backend=RTX, max_size=(40, 32))
-    layouts = {spec.channels_last for stage, _ in gpu.built for spec in stage.inputs}
-    assert layouts == {False, dtype == "float16"}
     with load(path) as vae:
         for tiles, latents, rows, columns in [(1, 3, 5, 4), (2, 3, 5, 3), (3, 1, 3, 4), (1, 2, 1, 1)]:
             vae._executor.tiles = tiles
@@ -67,28 +67,43 @@ def test_results_match_the_eager_model(gpu, model, exported, tmp_path, dtype):
                 assert error(run_part(vae, part, x), model.run(part, x)) < TOLERANCES[dtype]
         x = noise(2, 4, 3, 2, 2)
         assert error(stream_part(vae, "decoder", x, [2, 1]), model.decode(x)) < TOLERANCES[dtype]
-    assert gpu.errors == []
+    assert fake_tensorrt.errors == []
+    channels_by_format = {"LINEAR": set(), "HWC8": set()}
+    for tensor_dtype, channels, tensor_format in fake_tensorrt.layouts:
+        if tensor_dtype == dtype:  # which leaves out the float32 masks of a float16 bundle
+            channels_by_format[tensor_format].add(channels)
+    if dtype == "float16":
+        assert channels_by_format == {"LINEAR": {3, 4, 12, 28}, "HWC8": {8, 16, 32}}
+    else:
+        assert channels_by_format["HWC8"] == set()
 
 
-def test_bands_keep_to_the_profile_and_share_one_scratch(gpu, model, bundle, tmp_path):
+def test_bands_keep_to_the_profile_and_share_one_scratch(fake_tensorrt, model, bundle, tmp_path):
     path = shutil.copytree(bundle, tmp_path / "bundle")
     halovae.build(path, backend=RTX, max_size=(48, 16), tiles=3)
     x = noise(1, 4, 2, 6, 2)
     with load(path, tiles=1) as vae:
         assert error(vae.decode(x), model.decode(x)) < 1e-4
         assert vae._executor.last_plan.arrangement.tiles == 3
-        needs = [engine.scratch_bytes for engine, _ in vae._executor.backend._loaded.values()]
-    ((_, size),) = gpu.scratches
-    assert min(needs) == 0 < max(needs) <= size < max(needs) + trt_double.ALIGNMENT
+        needs = [loaded.function.scratch_bytes for loaded in vae._executor.backend._loaded.values()]
+    (scratch,) = fake_tensorrt.scratches
+    assert min(needs) == 0 < max(needs) <= scratch.nbytes < max(needs) + trt_double.ALIGNMENT
 
 
-def test_the_nearest_gpu_count_wins_and_then_the_tightest_size(gpu, bundle, tmp_path):
+def test_the_nearest_gpu_count_wins_and_then_the_tightest_size(fake_tensorrt, bundle, tmp_path):
     path = shutil.copytree(bundle, tmp_path / "bundle")
     for side, gpus in [(32, 1), (64, 1), (96, 4)]:
         halovae.build(path, backend=RTX, max_size=(side, side), gpus=gpus)
     backend = load(path)._executor.backend
-    for (full, across, ranks), side in {(4, 4, 1): 4, (4, 5, 1): 8, (4, 4, 2): 4, (4, 4, 3): 12, (9, 1, 1): 12}.items():
-        assert backend.limits("decoder", Geometry(full, across, ranks=ranks)).full == side
+
+    def chosen_side(full, across, ranks):
+        return backend.limits("decoder", Geometry(full, across, ranks=ranks)).full
+
+    assert chosen_side(4, 4, ranks=1) == 4
+    assert chosen_side(4, 5, ranks=1) == 8
+    assert chosen_side(4, 4, ranks=2) == 4
+    assert chosen_side(4, 4, ranks=3) == 12
+    assert chosen_side(9, 1, ranks=1) == 12
 
 
 def test_each_size_runs_on_its_own_build(model, built):
@@ -98,12 +113,12 @@ def test_each_size_runs_on_its_own_build(model, built):
             assert error(vae.decode(x), model.decode(x)) < 1e-4
 
 
-def test_engines_are_destroyed_before_their_runtime(gpu, built):
+def test_engines_are_destroyed_before_their_runtime(fake_tensorrt, built):
     backend = choice.open_backend(RTX, Bundle(built), torch.device("cpu"), False, False)
     assert backend.scratch(backend.bundle.part("decoder").stages, backend.limits("decoder", Geometry(1, 1))) > 0
     del backend
-    assert not gpu.runtimes
-    assert gpu.errors == []
+    assert not fake_tensorrt.runtimes
+    assert fake_tensorrt.errors == []
 
 
 @pytest.mark.parametrize(
@@ -118,12 +133,12 @@ def test_engines_are_destroyed_before_their_runtime(gpu, built):
         "execute_async_v3",
     ],
 )
-def test_a_failing_call_raises_with_tensorrts_message(gpu, model, built, method):
+def test_a_failing_call_raises_with_tensorrts_message(fake_tensorrt, model, built, method):
     with load(built), load(built) as vae:  # the first one's logger is the one that TensorRT keeps
-        gpu.failing = method
+        fake_tensorrt.failing = method
         with pytest.raises(BackendError, match=f"could not .*: {method}: injected failure"):
             vae.decode(LATENTS)
-        gpu.failing = None
+        fake_tensorrt.failing = None
         assert error(vae.decode(LATENTS), model.decode(LATENTS)) < 1e-4
 
 
@@ -131,6 +146,34 @@ def test_an_engine_with_another_layout_is_refused(built, monkeypatch):
     monkeypatch.setattr(trt_double.ICudaEngine, "get_tensor_format", lambda *_: trt.TensorFormat.CHW32)
     with pytest.raises(BackendError, match=r"in0 .*LINEAR.*CHW32.*delete .* and run `halovae build"):
         load(built).decode(LATENTS)
+
+
+def aligned_bytes(count):
+    block = torch.zeros(count + trt_double.ALIGNMENT, dtype=torch.uint8)
+    start = -block.data_ptr() % trt_double.ALIGNMENT
+    return block[start : start + count]
+
+
+def test_bad_buffers_never_reach_tensorrt(fake_tensorrt, built):
+    """The real TensorRT may not notice them, and would then write to memory that is not its own."""
+    backend = choice.open_backend(RTX, Bundle(built), torch.device("cpu"), False, False)
+    key, stage = next(iter(backend.bundle.part("decoder").stages.items()))
+    function = backend.stage_function(key, stage, backend.limits("decoder", Geometry(1, 1)))
+    sizes = backend.bundle.manifest.sizes(1, 1, 1)
+
+    def buffers(specs, offset=0):
+        blocks = [aligned_bytes(offset + spec.nbytes(sizes))[offset:] for spec in specs]
+        return [block.view(torch.float32).view(spec.resolve(sizes)) for block, spec in zip(blocks, specs, strict=True)]
+
+    inputs, outputs, scratch = buffers(stage.inputs), buffers(stage.outputs), aligned_bytes(function.scratch_bytes)
+    with pytest.raises(RuntimeError, match=f"needs {len(scratch)} bytes of scratch, and was given {len(scratch) - 1}"):
+        function(inputs, outputs, scratch[:-1], sizes)
+    with pytest.raises(RuntimeError, match=r"in0 of .* must start at a multiple of 256 bytes"):
+        function(buffers(stage.inputs, offset=128), outputs, scratch, sizes)
+    with pytest.raises(RuntimeError, match=r"out0 of .* must start at a multiple of 256 bytes"):
+        function(inputs, buffers(stage.outputs, offset=128), scratch, sizes)
+    function(inputs, outputs, scratch, sizes)
+    assert fake_tensorrt.errors == []
 
 
 def test_an_engine_deleted_after_loading(model, built):
@@ -152,7 +195,8 @@ def test_a_size_beyond_the_engines(model, built, size):
 
 
 def damage(path, kind, monkeypatch):
-    engine, record = (next(path.glob(f"engines/*/*.{suffix}")) for suffix in ("engine", "json"))
+    engine = next(path.glob("engines/*/*.engine"))
+    record = next(path.glob("engines/*/*.json"))
     match kind:
         case "version":
             monkeypatch.setattr(trt, "__version__", "99.0")
@@ -204,33 +248,34 @@ def test_a_damaged_build_does_not_spoil_another(model, built, monkeypatch, caplo
     assert "truncated or altered" in caplog.text
 
 
-def test_engines_from_another_gpu(gpu, small, monkeypatch):
+def test_engines_from_another_gpu(fake_tensorrt, small, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt", trt)
     monkeypatch.setattr(trt, "__version__", "11.1.0")
     with monkeypatch.context() as building:
         building.setattr(torch.cuda, "is_available", lambda: True)
-        building.setattr("halovae.engines.build.gpu_name", lambda _: gpu.name)
+        building.setattr("halovae.engines.build.gpu_name", lambda _: fake_tensorrt.gpu_name)
         halovae.build(small, backend="tensorrt", max_size=(32, 24))
     assert load(small, "tensorrt").backend == "tensorrt"
-    gpu.name = "Other (sm90)"
+    fake_tensorrt.gpu_name = "Other (sm90)"
     with pytest.raises(BackendError, match=r"for Double \(sm89\).* on Other \(sm90\); run `halovae build .* 32x24`"):
         load(small, "tensorrt")
 
 
-def test_the_real_driver_wants_a_cuda_device(bundle):
+def test_the_real_backend_wants_a_cuda_device(bundle):
     with pytest.raises(BackendError, match="needs a CUDA device"):
         load(bundle)
 
 
 @pytest.fixture
-def call(gpu, built):
+def call(fake_tensorrt, built):
     """A legal call of an engine with several outputs, as parts that a test can spoil before `run`."""
     backend = load(built)._executor.backend
     (build,) = backend._builds
     key, stage = next(iter(backend.bundle.part("decoder").stages.items()))
     runtime = trt.Runtime(logger_for(trt))
     engine = runtime.deserialize_cuda_engine((built / build.engines["decoder"][key].path).read_bytes())
-    names, step = list(engine._plan["ports"]), 2**18
+    names = list(stage.ports)
+    step = 2**18  # bytes from one tensor to the next
     block = torch.zeros((len(names) + 2) * step, dtype=torch.uint8)
     start = block.data_ptr() + -block.data_ptr() % step
     return SimpleNamespace(
@@ -255,9 +300,9 @@ def run(call):
     return call.context.execute_async_v3(call.stream)
 
 
-def test_the_double_runs_a_legal_call_and_poisons_the_scratch(gpu, call):
+def test_the_double_runs_a_legal_call_and_poisons_the_scratch(fake_tensorrt, call):
     assert run(call) is True
-    assert gpu.errors == []
+    assert fake_tensorrt.errors == []
     assert call.block[call.scratch[0] - call.block.data_ptr() :][: call.scratch[1]].eq(0xFF).all()
 
 
@@ -281,24 +326,30 @@ VIOLATIONS = {
 
 
 @pytest.mark.parametrize("violation", VIOLATIONS)
-def test_the_double_refuses(gpu, call, violation):
+def test_the_double_refuses(fake_tensorrt, call, violation):
     VIOLATIONS[violation](call)
     assert run(call) is False
-    assert violation in gpu.errors[0]
-    assert logger_for(trt).errors[-1] == gpu.errors[-1]
+    assert violation in fake_tensorrt.errors[0]
+    assert logger_for(trt).errors[-1] == fake_tensorrt.errors[-1]
 
 
-def test_the_double_refuses_bad_engines_and_lifetimes(gpu, call):
+def test_the_double_refuses_bad_engines_and_lifetimes(fake_tensorrt, call):
     assert call.runtime.deserialize_cuda_engine(b"vtrt") is None
     assert call.engine.create_execution_context() is None
     del call.runtime, call.engine
-    assert [message.split(": ")[-1] for message in gpu.errors] == [
+    assert [message.split(": ")[-1] for message in fake_tensorrt.errors] == [
         "not an engine",
         "it would own its scratch",
         "an ICudaEngine outlived its owner",
     ]
 
 
+def test_the_double_lays_tensors_out_as_tensorrt_does():
+    assert trt_double.memory_layout("LINEAR", (2, 12, 3, 5)) == ([180, 15, 5, 1], 360)
+    assert trt_double.memory_layout("HWC8", (2, 8, 3, 5)) == ([120, 1, 40, 8], 240)
+    assert trt_double.memory_layout("HWC8", (2, 12, 3, 5)) == ([240, 1, 80, 16], 480)
+
+
 def test_the_double_has_only_the_real_names():
     with pytest.raises(AttributeError, match="execute_async_v2"):
-        type("IExecutionContext", (trt_double.Specced,), {"execute_async_v2": lambda self: True})
+        type("IExecutionContext", (trt_double.StandIn,), {"execute_async_v2": lambda self: True})
