@@ -1,4 +1,4 @@
-"""`halovae inspect --stage`: a stage's graph as text, an operator a line."""
+"""`halovae inspect --stage`: a stage's graph as text, one operator after another."""
 
 import os
 import textwrap
@@ -8,18 +8,20 @@ import onnx_ir as ir
 
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import attributes_of, fused_call, spec_of
-from halovae.bundle.manifest import Run, Stage
+from halovae.bundle.manifest import Stage
 from halovae.errors import InputError
+
+_LINE_WIDTH = 120
 
 
 def list_stages(path: str | os.PathLike[str], name: str) -> dict[str, list[str]]:
-    """By hash, the lines of each stage whose title holds `name`, or whose hash starts with it."""
+    """Returns the lines of each stage whose title holds `name`, or whose hash starts with it. The keys are hashes."""
     bundle = Bundle(path)
     stages: dict[str, Stage] = {}
-    programs: dict[str, list[str]] = {}
+    programs: dict[str, list[str]] = {}  # those that run each stage
     for part_name, part in bundle.manifest.parts.items():
         for program in part.programs:
-            for key in dict.fromkeys(step.stage for step in program.steps if isinstance(step, Run)):
+            for key in dict.fromkeys(run.stage for run in program.runs):
                 stages[key] = part.stages[key]
                 programs.setdefault(key, []).append(f"{part_name} {program.name}")
     chosen = [key for key, stage in stages.items() if name in stage.title or key.startswith(name)]
@@ -32,30 +34,40 @@ def list_stages(path: str | os.PathLike[str], name: str) -> dict[str, list[str]]
 def _listing(bundle: Bundle, stage: Stage, programs: list[str]) -> list[str]:
     model = ir.load(bundle.graph_alone(stage))
     lines = [f"{stage.title} ({stage.graph}), in {', '.join(programs)}"]
-    lines += [f"  {_declared(value)}" for value in model.graph.inputs]
+    lines += [f"  {_declaration(value)}" for value in model.graph.inputs]
     for node in model.graph:
-        if call := fused_call(model, node):
-            name, attributes = type(call.operator).__name__, call.operator.attributes()
-            arguments = [f"{role}={_argument(value)}" for role, value in call.inputs.items()]
-            results = [f"{role} {_declared(value)}" for role, value in call.outputs.items()]
-        else:
-            name, attributes = node.op_type, attributes_of(node)
-            arguments = [_argument(value) for value in node.inputs]
-            results = [_declared(value) for value in node.outputs]
-        lines += _wrapped(f"{name}({', '.join(arguments)})", indent=2)
-        described = " ".join(f"{key}={_attribute(value)}" for key, value in attributes.items())
-        lines += _wrapped(described, indent=6)
-        lines += [f"    -> {result}" for result in results]
+        lines += _node_lines(model, node)
+    return lines
+
+
+def _node_lines(model: ir.Model, node: ir.Node) -> list[str]:
+    """Returns the operator with its arguments, then its attributes, and then a line for each result."""
+    call = fused_call(model, node)
+    if call is None:
+        name, attributes = node.op_type, attributes_of(node)
+        arguments = [_argument(value) for value in node.inputs]
+        results = [_declaration(value) for value in node.outputs]
+    else:
+        name, attributes = type(call.operator).__name__, call.operator.attributes()
+        arguments = [f"{role}={_argument(value)}" for role, value in call.inputs.items()]
+        results = [f"{role} {_declaration(value)}" for role, value in call.outputs.items()]
+    settings = [f"{key}={_literal(value)}" for key, value in attributes.items()]
+    lines = _wrapped(f"{name}({', '.join(arguments)})", indent=2)
+    lines += _wrapped(" ".join(settings), indent=6)
+    lines += [f"    -> {result}" for result in results]
     return lines
 
 
 def _wrapped(text: str, indent: int) -> list[str]:
-    return textwrap.wrap(text, 120, initial_indent=" " * indent, subsequent_indent=" " * 6, break_on_hyphens=False)
+    return textwrap.wrap(
+        text, _LINE_WIDTH, initial_indent=" " * indent, subsequent_indent=" " * 6, break_on_hyphens=False
+    )
 
 
-def _declared(value: ir.Value) -> str:
-    """Format 1 states no types for the tensors inside a graph."""
-    return str(value.name) if value.shape is None else f"{value.name}: {_type(value)}"
+def _declaration(value: ir.Value) -> str:
+    if value.shape is None:  # format 1 states no types for the tensors inside a graph
+        return str(value.name)
+    return f"{value.name}: {_type(value)}"
 
 
 def _type(value: ir.Value) -> str:
@@ -64,18 +76,22 @@ def _type(value: ir.Value) -> str:
 
 
 def _argument(value: ir.Value | None) -> str:
-    """A tensor by its name, a weight by its type, and sizes and scalars by their values."""
-    if value is None:
+    """Shows a tensor by its name, a weight by its type, and sizes and scalars by their values."""
+    if value is None:  # an optional input that is left out
         return "_"
-    if value.const_value is None:
+    constant = value.const_value
+    if constant is None:
         return str(value.name)
-    if value.dtype == ir.DataType.INT64 or not value.const_value.shape:
-        return _attribute(value.const_value.numpy().tolist())
+    if constant.dtype == ir.DataType.INT64 or not constant.shape:
+        return _literal(constant.numpy().tolist())
     return _type(value)
 
 
-def _attribute(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        separator = ", " if value and isinstance(value[0], list | tuple) else ","  # a matrix may wrap between rows
-        return f"[{separator.join(map(_attribute, value))}]"
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
+def _literal(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    if not isinstance(value, list | tuple):
+        return str(value)
+    is_matrix = len(value) > 0 and isinstance(value[0], list | tuple)
+    separator = ", " if is_matrix else ","  # lines wrap at spaces, and so only between a matrix's rows
+    return f"[{separator.join(map(_literal, value))}]"
