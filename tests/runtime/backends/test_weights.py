@@ -10,9 +10,15 @@ from halovae.runtime.planning.geometry import Geometry
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=needs_interpreter)])
 def test_programs_share_their_weights(exported, monkeypatch, backend):
-    placed, place = [], DeviceWeights._placed
+    placed = []
+    place = DeviceWeights._placed
+
+    def note_and_place(weights, constant):
+        placed.append(constant)
+        return place(weights, constant)
+
     with halovae.load(exported("float16"), backend=backend, device="cpu") as vae:
-        monkeypatch.setattr(DeviceWeights, "_placed", lambda self, c: placed.append(c) or place(self, c))
+        monkeypatch.setattr(DeviceWeights, "_placed", note_and_place)
         executor = vae._executor
         plan = executor.plan("decoder", Geometry(2, 2), None, still=False)
         executor.backend.stage_functions(plan.stages, None)

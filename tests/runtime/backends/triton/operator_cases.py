@@ -22,6 +22,7 @@ class Case(Struct):
     wide: tuple = WIDE  # the inputs in float32
 
     def step(self, dtype, folder):
+        """Writes the operator as a stage in `folder`, and returns the one Step that the backend reads from it."""
         graph = Graph(InlineStore(), getattr(torch, dtype), batch=n)
         inputs = {
             name: Value(graph.wide if name in self.wide else graph.dtype, tuple(map(dim, shape)))
@@ -38,7 +39,9 @@ def dense_mix(rows, columns):
 
 
 def selection(*frames, among):
-    return tuple(identity(among)[frame] if frame is not None else (0.0,) * among for frame in frames)
+    """Returns a mix whose rows each pick one of `among` frames, or zeros for None."""
+    zeros = (0.0,) * among
+    return tuple(zeros if frame is None else identity(among)[frame] for frame in frames)
 
 
 def prologue(channels, frames=1, past=0, groups=0, masked=False, **fields):
@@ -53,7 +56,8 @@ def prologue(channels, frames=1, past=0, groups=0, masked=False, **fields):
         shapes["gamma"] = (channels, 1, 1)
     if operator.halo_axis:
         along_rows = operator.halo_axis == 2
-        shapes["halo"] = (frames * n, channels, *((top + bottom, w) if along_rows else (h, left + right)))
+        halo_size = (top + bottom, w) if along_rows else (h, left + right)
+        shapes["halo"] = (frames * n, channels, *halo_size)
         if masked:
             shapes["mask"] = (1, 1, 2, 1) if along_rows else (1, 1, 1, 2)
     if past:
@@ -62,7 +66,7 @@ def prologue(channels, frames=1, past=0, groups=0, masked=False, **fields):
 
 
 def epilogue(channels, products, mix, bias=True, residual=False, **fields):
-    """`products` holds each one's frames and parts."""
+    """`products` holds (frames, parts) for each product."""
     operator = op.Epilogue(channels, tuple(frames for frames, _ in products), mix, **fields)
     phases, extra, scale = (4, 1, 2) if operator.shuffle else (1, 0, 1)
     shapes = {
@@ -78,9 +82,13 @@ def epilogue(channels, products, mix, bias=True, residual=False, **fields):
 
 def rearrange(source, target, shape, like=False, **sizes):
     sizes = {"b": "n", "h": "h", "w": "w", **sizes}
-    source, target = (tuple(side.split(", ")) for side in (source, target))
+    source = tuple(source.split(", "))
+    target = tuple(target.split(", "))
     operator = op.Rearrange(tuple(sizes), tuple(map(str, sizes.values())), source, target, len(target) == 4)
-    return Case(operator, {"x": shape, **({"like": (n, 1, h, w)} if like else {})})
+    shapes = {"x": shape}
+    if like:
+        shapes["like"] = (n, 1, h, w)
+    return Case(operator, shapes)
 
 
 def rotary(width, table, **fields):

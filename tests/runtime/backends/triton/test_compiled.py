@@ -1,4 +1,4 @@
-"""Every kernel at every released width, compiled for three generations of GPU with none at hand."""
+"""Every kernel at every released width, compiled for three generations of GPU. It needs no GPU."""
 
 import json
 import os
@@ -15,7 +15,7 @@ KERNELS = {f"{name}_kernel" for name in ("prologue", "epilogue", "moments", "cop
 
 @pytest.fixture(scope="module")
 def reports():
-    """In processes of their own, since this one may have Triton's interpreter in place of its compiler."""
+    """Compiles in other processes, since this one may have Triton's interpreter in place of its compiler."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "benchmarks.kernels", "--sm", "80", "90", "120", "--heaviest", "--json", "--dtype"]
     processes = {
@@ -43,9 +43,11 @@ def test_a_new_size_makes_no_new_specialisation(report):
 
 
 def activations_read(kernel, constants):
-    """The 16-bit elements that a program reads at least, or None if they do not lie in runs of eight."""
-    if kernel in ("prologue_kernel", "epilogue_kernel") and constants["CHANNELS"] % 8 == 0:
-        lanes = constants.get("BLOCK_CHANNELS") or constants["BLOCK_GROUPS"] * constants["GROUP_LANES"]
+    """Returns how many 16-bit elements a program reads at least, or None if they do not lie in runs of eight."""
+    if kernel == "prologue_kernel" and constants["CHANNELS"] % 8 == 0:
+        return len(constants["SOURCES"]) * constants["BLOCK_PIXELS"] * constants["BLOCK_CHANNELS"]
+    if kernel == "epilogue_kernel" and constants["CHANNELS"] % 8 == 0:
+        lanes = constants["BLOCK_GROUPS"] * constants["GROUP_LANES"]
         return len(constants["SOURCES"]) * constants["BLOCK_PIXELS"] * lanes
     if kernel in ("add_norm_kernel", "gate_kernel"):
         return 2 * constants["BLOCK_TOKENS"] * constants["BLOCK_WIDTH"]

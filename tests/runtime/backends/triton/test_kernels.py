@@ -93,35 +93,39 @@ def test_the_last_kernel_checks_before_it_clamps(triton_device, monkeypatch, val
     ],
 )
 def test_offsets_are_64_bit(tmp_path, monkeypatch, name):
-    """The last program of a launch on tensors of over 2^31 elements, which are files with nothing in them."""
+    """Runs only the last program of a launch, on tensors of over 2^31 elements that are mapped from sparse files."""
     step, sizes = CASES[name].step("float16", tmp_path), {"h": 16384, "w": 16384 - 8, "full": 1, "n": 2}
     if name == "gate":
         sizes |= {"h": 1024, "w": 1024}
 
-    def sparse(shape, dtype):
-        with (tmp_path / f"{len(list(tmp_path.iterdir()))}.bin").open("wb") as file:
-            file.truncate(math.prod(shape) * dtype.itemsize)
+    tensors = []  # all that a kernel may touch
+    stored = []  # the addresses that it wrote
+
+    def sparse(value):
+        spec = spec_of(value)
+        shape, dtype = spec.resolve(sizes), getattr(torch, spec.dtype)
+        with (tmp_path / f"{len(tensors)}.bin").open("wb") as file:
+            file.truncate(spec.nbytes(sizes))
         flat = torch.from_file(file.name, shared=True, size=math.prod(shape), dtype=dtype)
         tensors.append(flat)
         return flat.as_strided(shape, common.empty(shape, dtype, "meta", step.channels_last).stride())
 
-    tensors, stored = [], []
-    inputs, outputs = (
-        [sparse(spec.resolve(sizes), getattr(torch, spec.dtype)) for spec in map(spec_of, side.values())]
-        for side in (step.call.inputs, step.call.outputs)
-    )
+    inputs = [sparse(value) for value in step.call.inputs.values()]
+    outputs = [sparse(value) for value in step.call.outputs.values()]
     assert outputs[0].numel() > 2**31
     builder = interpreter.InterpreterBuilder
-    run, load, store = interpreter.InterpretedFunction.run, builder.create_masked_load, builder.create_masked_store
+    run = interpreter.InterpretedFunction.run
+    load, store = builder.create_masked_load, builder.create_masked_store
 
     def last_program(kernel, *args, grid, **options):
         tensors.extend(arg for arg in args if isinstance(arg, torch.Tensor))
-        full = (*grid, 1, 1)[:3]
-        monkeypatch.setattr(builder, "set_grid_dim", lambda self, *_: setattr(self, "grid_dim", full))
-        monkeypatch.setattr(builder, "set_grid_idx", lambda self, *_: setattr(self, "grid_idx", [n - 1 for n in full]))
+        full_grid = (*grid, 1, 1)[:3]
+        last_index = [count - 1 for count in full_grid]
+        monkeypatch.setattr(builder, "set_grid_dim", lambda self, *_: setattr(self, "grid_dim", full_grid))
+        monkeypatch.setattr(builder, "set_grid_idx", lambda self, *_: setattr(self, "grid_idx", last_index))
         run(kernel, *args, grid=(1,), **options)
 
-    def inside(pointers, mask):
+    def checked_addresses(pointers, mask):
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
         storages = [tensor.untyped_storage() for tensor in tensors]
         hits = [(s.data_ptr() <= addresses) & (addresses < s.data_ptr() + s.nbytes()) for s in storages]
@@ -129,11 +133,11 @@ def test_offsets_are_64_bit(tmp_path, monkeypatch, name):
         return addresses.tolist()
 
     def checked_load(self, pointers, mask, *rest):
-        inside(pointers, mask)
+        checked_addresses(pointers, mask)
         return load(self, pointers, mask, *rest)
 
     def checked_store(self, pointers, value, mask, *rest):
-        stored.extend(inside(pointers, mask))
+        stored.extend(checked_addresses(pointers, mask))
         return store(self, pointers, value, mask, *rest)
 
     monkeypatch.setattr(interpreter.InterpretedFunction, "run", last_program)
@@ -142,5 +146,7 @@ def test_offsets_are_64_bit(tmp_path, monkeypatch, name):
     monkeypatch.setattr(builder, "create_masked_store", checked_store)
     monkeypatch.setattr(moments, "_BLOCKS_AT_ONCE", 2**17)
     launch_fused(step.call, inputs, outputs, sizes)
-    for output in (output for output in outputs if output.numel() > 2**31):
-        assert output.data_ptr() + output.nbytes - output.element_size() in stored
+    for output in outputs:
+        if output.numel() > 2**31:
+            last_element = output.data_ptr() + output.nbytes - output.element_size()
+            assert last_element in stored

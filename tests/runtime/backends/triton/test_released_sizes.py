@@ -39,10 +39,11 @@ def test_torch_moves_no_activation(hollow, name, part):
     """Besides products it loads the chunk, fills halos, and computes the tables of a rotary embedding."""
     for load, *others in DryRun(hollow(name)).launches(part, (256, 256), batch=2 if name == "h3" else 1):
         assert load.name == "copy_"
-        for launch in (launch for launch in others if launch.kernel is None):
+        torch_launches = [launch for launch in others if launch.kernel is None]
+        for launch in torch_launches:
             if launch.name == "convolution":
-                x, weight, bias = launch.args[:3]
-                assert bias is None and all(t.is_contiguous(memory_format=torch.channels_last) for t in (x, weight))
+                x, filters, bias = launch.args[:3]
+                assert bias is None and all(t.is_contiguous(memory_format=torch.channels_last) for t in (x, filters))
             elif launch.name == "fill_":
                 assert launch.result.shape[2] <= 2
             elif launch.name not in ("mm", "addmm", "_softmax", "attention"):
@@ -58,7 +59,7 @@ def test_the_copy_kernel_adds_no_hidden_pass(hollow, name, rearrangements):
 
 
 class Allocations(TorchDispatchMode):
-    """The most bytes that new tensors hold at once."""
+    """Counts the bytes that new tensors hold, now and at their peak."""
 
     def __init__(self):
         super().__init__()
@@ -84,11 +85,12 @@ class Allocations(TorchDispatchMode):
 def test_the_stated_scratch_is_what_each_stage_takes(hollow, name, part):
     backend = DryRun(hollow(name)).backend
     sizes = {"h": 16, "w": 16, "full": 16, "n": 4} if name == "h3" else {"h": 45, "w": 160, "full": 90, "n": 1}
+
+    def buffers(specs):
+        return [common.empty(spec.resolve(sizes), getattr(torch, spec.dtype), backend.device, True) for spec in specs]
+
     for key, stage in hollow(name).part(part).stages.items():
-        inputs, outputs = (
-            [common.empty(spec.resolve(sizes), getattr(torch, spec.dtype), backend.device, True) for spec in side]
-            for side in (stage.inputs, stage.outputs)
-        )
+        inputs, outputs = buffers(stage.inputs), buffers(stage.outputs)
         function, allocations = backend.stage_function(key, stage, None), Allocations()
         with noting(lambda launch: None), allocations:
             function(inputs, outputs, None, sizes)

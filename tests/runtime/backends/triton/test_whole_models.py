@@ -18,6 +18,8 @@ from halovae.tools.validation.metrics import TOLERANCES
 NAMES = ["seedvr2", *families.CONFIGS]
 DISTINCT = ["seedvr2", "wan2.1", "wan2.2", "flux2", "h3"]  # the others have the layers of one of these
 PARTS = ["encoder", "decoder"]
+ONE_BAND = [(name, 1) for name in NAMES]
+THREE_BANDS = [(name, 3) for name in DISTINCT if name != "h3"]  # H3 has tiles of its own, and no bands
 
 
 @contextmanager
@@ -38,14 +40,14 @@ def run(group, bundle, part, x, device="cpu", **options):
 
 @pytest.fixture
 def case(model, exported, family_bundle):
-    """A family's bundle, an input that runs every program, and the reference's result."""
+    """Makes a family's bundle, an input that runs every program, and the reference's result."""
 
     def make(name, part, dtype="float32"):
         if name == "seedvr2":
             x = noise(1, 3, 5, 24, 16) if part == "encoder" else noise(1, 4, 3, 3, 2)
             return exported(dtype), x, model.run(part, x)
         if name == "h3":  # two tiles, as one batch or on two ranks
-            x = families.sample(name, part, *((2, 17, 2) if part == "encoder" else (7, 17, 2)))
+            x = families.sample(name, part, 2 if part == "encoder" else 7, 17, 2)
         else:
             x = families.sample(name, part, 2 if part == "encoder" else 3, 3, 2)
         return family_bundle(name, dtype), x, families.expected(name, part, x)
@@ -54,9 +56,8 @@ def case(model, exported, family_bundle):
 
 
 @pytest.mark.parametrize("part", PARTS)
-@pytest.mark.parametrize(("name", "tiles"), [*((n, 1) for n in NAMES), *((n, 3) for n in DISTINCT if n != "h3")])
+@pytest.mark.parametrize(("name", "tiles"), ONE_BAND + THREE_BANDS)
 def test_float32(case, triton_device, name, part, tiles):
-    """H3 has tiles of its own, and is never divided into bands."""
     bundle, x, expected = case(name, part)
     assert error(run(None, bundle, part, x, triton_device, tiles=tiles), expected) < 1e-4
 
@@ -92,8 +93,8 @@ def test_validate(case, triton_device, name, dtype):
 @pytest.mark.parametrize(("space", "time"), [("zeros", "replicate"), ("reflect", "zeros"), ("replicate", "replicate")])
 def test_every_padding_mode_on_both_axes(tmp_path, triton_device, space, time, axis, dtype):
     def make():
-        first, *downs = (Conv(12, 12, stride=s, space=space, time=time) for s in ((1, 1), (2, 2), (2, 1)))
-        return Chain(Conv(2, 12, space=space), GroupNorm(4, 12), first, *downs, PixelNorm(12), Conv(12, 2, space=space))
+        convs = [Conv(12, 12, stride=stride, space=space, time=time) for stride in ((1, 1), (2, 2), (2, 1))]
+        return Chain(Conv(2, 12, space=space), GroupNorm(4, 12), *convs, PixelNorm(12), Conv(12, 2, space=space))
 
     model, bundle = layer_vae(tmp_path, make, (2, 2), "encoder", stride=2, rewrites=REWRITES, dtype=dtype, axis=axis)
     x = noise(1, 2, 5, 6, 6)
@@ -122,10 +123,15 @@ def test_a_whole_bundle(model, exported, triton_device):
 
 def test_offload_changes_nothing(tmp_path, triton_device):
     def make():
-        return Chain(*(layer for _ in range(4) for layer in (Conv(8, 8), GroupNorm(2, 8), nn.SiLU())))
+        layers = []
+        for _ in range(4):
+            layers += [Conv(8, 8), GroupNorm(2, 8), nn.SiLU()]
+        return Chain(*layers)
 
     model, bundle = layer_vae(tmp_path, make, (8, 8), time_stride=1, dtype="float16")
-    x, memory, arrangements, results = noise(1, 8, 2, 24, 16), None, [], []
+    x = noise(1, 8, 2, 24, 16)
+    memory = None  # each later turn gets one byte less than the turn before needed
+    arrangements, results = [], []
     for _ in range(3):
         with (
             buffers_of_nan(),
