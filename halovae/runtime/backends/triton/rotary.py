@@ -50,10 +50,8 @@ def rotary_kernel(
     other = tl.load(x + row_start + partner, turns, 0.0).to(tl.float32)
     item, token = row // HEADS // tokens, row // HEADS % tokens
     table_row = (item % table_batch * table_tokens + token % table_tokens) * TABLE_HEADS + row % TABLE_HEADS
-    angle = table_row.to(tl.int64) * PAIRS + pair
-    turned = value * tl.load(cos + angle, turns, 1.0) + tl.where(leads, -other, other) * tl.load(
-        sin + angle, turns, 0.0
-    )
+    at = table_row.to(tl.int64) * PAIRS + pair  # the offset in `cos` and `sin`
+    turned = value * tl.load(cos + at, turns, 1.0) + tl.where(leads, -other, other) * tl.load(sin + at, turns, 0.0)
     if NORM:  # a turn is linear, so the norm's factor can come after it
         turned *= tl.rsqrt(tl.sum(value * value, 1)[:, None] / WIDTH + EPS)
     tl.store(y + row_start + channel, turned.to(y.dtype.element_ty), valid)
