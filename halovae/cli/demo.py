@@ -17,7 +17,7 @@ from halovae.demo.strip import write_strip
 from halovae.io.encoding import encode_file
 from halovae.io.media import write_clip
 from halovae.io.pixels import to_frames
-from halovae.runtime.backends.names import TENSORRT_MODULES
+from halovae.runtime.backends.names import TENSORRT_MODULES, TENSORRT_RTX
 from halovae.tools.validation.pictures import difference_picture, picture
 from halovae.tools.validation.report import Report
 
@@ -54,7 +54,7 @@ def run_demo(out: Path) -> int:
     _write_picture(out / "demo.png", vae.info.traits, report)
 
     if can_build():
-        halovae.build(bundle, backend="tensorrt-rtx", max_size=SIZE, gpus=2)
+        halovae.build(bundle, backend=TENSORRT_RTX, max_size=SIZE, gpus=2)
     else:
         log.info("tensorrt-rtx is not installed, so no engines are built")
     print(f"wrote {decoded} and {out / 'demo.png'}")
@@ -62,7 +62,7 @@ def run_demo(out: Path) -> int:
 
 
 def can_build() -> bool:
-    return importlib.util.find_spec(TENSORRT_MODULES["tensorrt-rtx"]) is not None
+    return importlib.util.find_spec(TENSORRT_MODULES[TENSORRT_RTX]) is not None
 
 
 def _write_picture(path: Path, traits: Traits, report: Report) -> None:

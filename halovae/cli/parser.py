@@ -11,7 +11,7 @@ from halovae._util.units import parse_bytes, parse_size
 from halovae._util.version import __version__
 from halovae.bundle.dtypes import EXPORT_DTYPES
 from halovae.errors import InputError
-from halovae.runtime.backends.names import BACKEND_NAMES, TENSORRT_MODULES
+from halovae.runtime.backends.names import BACKEND_NAMES, TENSORRT_MODULES, TORCH, TRITON
 
 _OVERVIEW = """examples:
   halovae demo
@@ -133,7 +133,7 @@ def make_parser() -> argparse.ArgumentParser:
         "inspect", "show a bundle's work, exchanges and memory", "seedvr2 --size 2160x3840 --memory 24GiB"
     )
     add_division_flags(inspect)
-    inspect.add_argument("--backend", choices=("triton", "torch"), help="count memory as this backend takes it")
+    inspect.add_argument("--backend", choices=(TRITON, TORCH), help="count memory as this backend takes it")
     inspect.add_argument("--stage", metavar="NAME", help="print the stages with this in their title, or with this hash")
     bench = command("bench", "time a bundle", "seedvr2 --size 720x1280 --frames 33")
     for sub in (validate, inspect, bench):

@@ -24,8 +24,8 @@ from halovae.bundle.records import digest, write_record
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, InputError, optional_dependencies
 from halovae.runtime.backends.base import require
-from halovae.runtime.backends.names import TENSORRT_MODULES
-from halovae.runtime.backends.tensorrt import gpu_name, logger_for, tensor_format
+from halovae.runtime.backends.names import TENSORRT_MODULES, TENSORRT_RTX
+from halovae.runtime.backends.tensorrt.library import gpu_name, logger_for, tensor_format
 from halovae.runtime.planning.division import Division
 from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.planning.planner import plan_offline
@@ -120,7 +120,7 @@ def profile(manifest: Manifest, part: Part, stage: Stage, limits: Limits) -> Pro
 
 class _Builder:
     def __init__(self, bundle: Bundle, backend: str) -> None:
-        self.bundle, self.backend, self.rtx = bundle, backend, backend == "tensorrt-rtx"
+        self.bundle, self.backend, self.rtx = bundle, backend, backend == TENSORRT_RTX
         self.folder = bundle.path / ENGINES / backend
         self.trt = require(TENSORRT_MODULES[backend], backend)
         self.version: str = self.trt.__version__

@@ -11,6 +11,7 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import NonFiniteError
 from halovae.models import Autoencoder
+from halovae.runtime.backends.names import TORCH
 from halovae.runtime.backends.torch.backend import Torch, full_precision
 from halovae.runtime.execution.tracing import StageCall, Step
 from halovae.runtime.vae import VAE
@@ -50,7 +51,7 @@ class _StageChecker:
         self._part = bundle.part(part)
         self._tolerance = TOLERANCES[bundle.manifest.dtype]
         self._chunk_count = len(self._part.programs_for(x.shape[2]))
-        self._torch_backend = Torch("torch", bundle, torch.device("cpu"))
+        self._torch_backend = Torch(TORCH, bundle, torch.device("cpu"))
         layers = {layer for program in self._part.programs for layer in program.probes.values()}
         self._eager_result, self._eager_layer_inputs = _run_eagerly(model, part, x, layers)
 

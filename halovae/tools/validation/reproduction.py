@@ -10,14 +10,14 @@ from torch import Tensor
 from halovae._util.files import atomic_file
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Stage
-from halovae.runtime.backends.names import TENSORRT_MODULES
+from halovae.runtime.backends.names import ONNXRUNTIME, TENSORRT_MODULES, TENSORRT_RTX, TRITON
 from halovae.runtime.vae import VAE
 from halovae.tools.validation.metrics import TOLERANCES
 
 
 def save_reproduction(vae: VAE, bundle: Bundle, stage: Stage, inputs: Sequence[Tensor], folder: Path) -> str | None:
     """Returns the command, or None for the triton backend, whose kernels Polygraphy cannot run."""
-    if vae.backend == "triton":
+    if vae.backend == TRITON:
         return None
     try:
         from polygraphy.json import save_json
@@ -37,7 +37,7 @@ def save_reproduction(vae: VAE, bundle: Bundle, stage: Stage, inputs: Sequence[T
     tolerance = f"{TOLERANCES[bundle.manifest.dtype]:g}"
     words = ["polygraphy", "run", str(bundle.path / stage.graph), *_runner_flags(vae), "--load-inputs", str(path)]
     words += ["--input-shapes", *shapes, "--validate", "--rtol", tolerance, "--atol", tolerance]
-    if vae.backend == "tensorrt-rtx":
+    if vae.backend == TENSORRT_RTX:
         return f"POLYGRAPHY_USE_TENSORRT_RTX=1 {shlex.join(words)}"
     return shlex.join(words)
 
@@ -45,6 +45,6 @@ def save_reproduction(vae: VAE, bundle: Bundle, stage: Stage, inputs: Sequence[T
 def _runner_flags(vae: VAE) -> list[str]:
     if vae.backend in TENSORRT_MODULES:
         return ["--trt", "--strongly-typed", "--onnxrt"]
-    if vae.backend == "onnxruntime" and vae.device.type == "cuda":
+    if vae.backend == ONNXRUNTIME and vae.device.type == "cuda":
         return ["--onnxrt", "--providers", "cuda"]
     return ["--onnxrt"]
