@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from halovae.bundle.dtypes import DTYPES
-from halovae.bundle.manifest import Manifest, Part, Program, Run, Stage
+from halovae.bundle.manifest import Manifest, Part, Program, Run, Stage, TensorSpec
 from halovae.bundle.sizes import Size, is_well_formed
 from halovae.bundle.traits import PartName, Traits
 
@@ -21,7 +21,9 @@ def parse_manifest(content: dict[str, Any]) -> Manifest:
             _check_stage(stage)
         for program in part.programs:
             _check_steps(part, program)
-            _check_input_and_output(manifest.traits, name, program)
+            _check_input_and_output(manifest, name, program)
+        _check_caches(part)
+        _check_frames(manifest.traits, name, part)
     return manifest
 
 
@@ -80,14 +82,37 @@ def _check_run(part: Part, program: Program, run: Run) -> None:
         raise ValueError(f"the tensors of the {program.name} program do not fit the stage {stage.title}")
 
 
-def _check_input_and_output(traits: Traits, part: PartName, program: Program) -> None:
+def _check_input_and_output(manifest: Manifest, part: PartName, program: Program) -> None:
+    traits = manifest.traits
     sizes = {"h": 1, "w": 1, "full": 1, "n": 1}
     ends = (
         (program.input, program.input_frames, traits.input_channels(part), traits.input_scale(part)),
         (program.output, program.output_frames, traits.output_channels(part), traits.output_scale(part)),
     )
     for name, frames, channels, scale in ends:
-        expected = (frames, channels, scale, scale)
-        found = program.tensors[name].resolve(sizes)
+        spec = program.tensors[name]
+        expected = (manifest.dtype, frames, channels, scale, scale)
+        found = (spec.dtype, *spec.resolve(sizes))
         if found != expected:
             raise ValueError(f"{name!r} in the {part}'s {program.name} program must be {expected}, found {found}")
+
+
+def _check_caches(part: Part) -> None:
+    """Each chunk must read just the caches that the chunk before it leaves. The last program also follows itself."""
+    left: dict[str, TensorSpec] = {}
+    for chunk in range(len(part.programs) + 1):
+        program = part.program(chunk)
+        read = {cache: program.tensors[name] for cache, name in program.caches_in.items()}
+        if read != left:
+            raise ValueError(f"the {program.name} program does not read the caches that the chunk before it leaves")
+        left = {cache: program.tensors[name] for cache, name in program.caches_out.items()}
+
+
+def _check_frames(traits: Traits, name: PartName, part: Part) -> None:
+    if traits.windows is not None:
+        return  # a window's result is cut and blended, so its programs' frames do not add up to the clip's
+    frames_in = sum(program.input_frames for program in part.programs)
+    frames_out = sum(program.output_frames for program in part.programs)
+    expected = traits.output_frames(name, frames_in)
+    if frames_out != expected:
+        raise ValueError(f"the {name}'s programs must make {expected} frames of {frames_in}, found {frames_out}")

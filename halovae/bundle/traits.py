@@ -123,6 +123,9 @@ class Traits(Struct, frozen=True):
         whole_windows, rest = divmod(latents, self.windows.latents)
         return whole_windows * self.windows.frames + self._causal_frames(rest)
 
+    def output_frames(self, part: PartName, input_frames: int) -> int:
+        return self.latent_frames(input_frames) if part == "encoder" else self.pixel_frames(input_frames)
+
     def is_causal(self, part: PartName) -> bool:
         """Whether a part runs chunk by chunk, with caches. A windowed decoder sees each window all at once."""
         return self.time_stride is not None and (self.windows is None or part == "encoder")

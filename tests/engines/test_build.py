@@ -90,7 +90,8 @@ def test_what_the_builder_is_told(copy, monkeypatch):
     stage = next(iter(plan_for(Bundle(path).manifest, "encoder", (64, 48)).stages.values()))
     linear, hwc8 = 1 << int(trt.TensorFormat.LINEAR), 1 << int(trt.TensorFormat.HWC8)
     (formats,) = raised.value.args
-    assert formats == {name: hwc8 if spec.channels_last else linear for name, spec in stage.ports.items()}
+    in_eights = {name for name, spec in stage.ports.items() if len(spec.shape) == 4 and spec.shape[1] % 8 == 0}
+    assert formats == {name: hwc8 if name in in_eights else linear for name in stage.ports}
     assert set(formats.values()) == {linear, hwc8}
 
 

@@ -137,8 +137,7 @@ class RequestHandler:
         if self.gather == "none":
             geometry = self.division.frame_geometry((rows, columns), self._link.rank)
             rows, columns = self._manifest.oriented(len(geometry.own_share), geometry.across)
-        length, scale = clips.shape[2], traits.output_scale(part)
-        frames = traits.latent_frames(length) if part == "encoder" else traits.pixel_frames(length)
+        frames, scale = traits.output_frames(part, clips.shape[2]), traits.output_scale(part)
         shape = (len(clips), traits.output_channels(part), frames, rows * scale, columns * scale)
         return torch.empty(shape, dtype=getattr(torch, self._manifest.dtype), device=device)
 
