@@ -1,4 +1,4 @@
-"""PyTorch definitions of the VAEs. Tensors are (B, C, T, H, W); an image is a clip of one frame."""
+"""Defines the VAEs in PyTorch, on tensors of shape (B, C, T, H, W), and loads their checkpoints."""
 
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.registry import load_model

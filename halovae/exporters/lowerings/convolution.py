@@ -9,11 +9,11 @@ _BEST_FIRST = (narrow_output.REWRITE, first_frame.REWRITE, winograd.FOUR_FRAMES,
 
 
 def lower_conv(tracer: Tracer, layer: Conv, x: Traced, past: Traced | None = None) -> tuple[Traced, Traced | None]:
-    if not layer.causal and layer.kernel[0] > 1 and tracer.options.chunked:
+    if not layer.causal and layer.filter_size.time > 1 and tracer.options.chunked:
         raise NotImplementedError("it is centred in time, so its model cannot be run in chunks")
-    padded, pads = tracer.padded(x, layer.margins, layer.space)
-    filter = Filter(layer.weight.double(), layer.bias.double(), pads, layer.stride, layer.time == "zeros")
-    return convolve(Site(filter, padded, past, layer.time_padding(x.shape[2]), layer.memory))
+    padded, pads = tracer.padded(x, layer.margins, layer.space_mode)
+    filter = Filter(layer.weight.double(), layer.bias.double(), pads, layer.stride, layer.time_mode == "zeros")
+    return convolve(Site(filter, padded, past, layer.time_padding(x.shape[2]), layer.history_frames))
 
 
 def convolve(site: Site) -> tuple[Traced, Traced | None]:

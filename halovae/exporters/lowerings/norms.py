@@ -18,4 +18,4 @@ def lower_group_norm(tracer: Tracer, layer: GroupNorm, x: Traced) -> Traced:
 
 def lower_pixel_norm(tracer: Tracer, layer: PixelNorm, x: Traced) -> Traced:
     gamma = tracer.graph.constant(layer.gamma.view(-1, 1, 1), tracer.graph.wide)
-    return x.then({"gamma": gamma}, norm="pixel", eps=layer.floor * x.shape[1] ** -0.5)
+    return x.then({"gamma": gamma}, norm="pixel", eps=layer.min_length * x.shape[1] ** -0.5)

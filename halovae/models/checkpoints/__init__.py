@@ -1,1 +1,1 @@
-"""Reads checkpoints, whatever their family."""
+"""Reads checkpoints of any family from files, folders, the Hugging Face hub and live modules."""

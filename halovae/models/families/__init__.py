@@ -1,1 +1,1 @@
-"""One module for each family of VAEs. The registry finds them by itself."""
+"""Holds one module for each family of VAEs, which the registry finds by scanning this folder."""

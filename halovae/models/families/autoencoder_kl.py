@@ -1,24 +1,34 @@
 """AutoencoderKL: the image VAE of Stable Diffusion 1.5, SDXL and 3, and of FLUX.1 and FLUX.2."""
 
 import re
+from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
 from halovae.bundle.traits import LatentSpace, Traits
-from halovae.models.checkpoints.checkpoint import LDM_LEVEL_NAMES, OLD_ATTENTION_NAMES, QUANT_CONV_NAMES, Checkpoint
+from halovae.models.checkpoints.checkpoint import Checkpoint
+from halovae.models.checkpoints.key_names import LDM_LEVEL_NAMES, OLD_ATTENTION_NAMES, QUANT_CONV_NAMES
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.blocks import Style, ldm_decoder, ldm_encoder
 from halovae.models.nn.layers import Chain, Conv, GroupNorm, NearestUp
 
-# A single file has no config. In a whole checkpoint, what lies beside the VAE tells which model it belongs to.
-_BY_NEIGHBOUR: dict[tuple[int, str], dict[str, Any]] = {
-    (4, "cond_stage_model."): {"scaling_factor": 0.18215, "sample_size": 512, "force_upcast": False},
-    (4, "conditioner."): {"scaling_factor": 0.13025},
-    (16, "joint_blocks."): {"scaling_factor": 1.5305, "shift_factor": 0.0609},
-    (16, "double_blocks."): {"scaling_factor": 0.3611, "shift_factor": 0.1159},
-}
+
+class _Pipeline(NamedTuple):
+    """A released pipeline, as it shows in a single file that holds all its models and no config."""
+
+    latent_channels: int
+    marker: str  # a part of the keys of the pipeline's other models
+    config: dict[str, Any]
+
+
+_PIPELINES = (
+    _Pipeline(4, "cond_stage_model.", {"scaling_factor": 0.18215, "sample_size": 512, "force_upcast": False}),  # SD 1.5
+    _Pipeline(4, "conditioner.", {"scaling_factor": 0.13025}),  # SDXL
+    _Pipeline(16, "joint_blocks.", {"scaling_factor": 1.5305, "shift_factor": 0.0609}),  # SD3
+    _Pipeline(16, "double_blocks.", {"scaling_factor": 0.3611, "shift_factor": 0.1159}),  # FLUX.1
+)
 
 
 class KLConfig(Struct, frozen=True):
@@ -50,11 +60,50 @@ class KLConfig(Struct, frozen=True):
     def space(self) -> LatentSpace | None:
         if self.batch_norm_mean and self.batch_norm_variance:
             std = tuple((variance + self.batch_norm_eps) ** 0.5 for variance in self.batch_norm_variance)
-            return LatentSpace(mean=self.batch_norm_mean, std=std, pack=round((len(std) / self.latent_channels) ** 0.5))
+            pixels_per_pack = len(std) / self.latent_channels
+            return LatentSpace(mean=self.batch_norm_mean, std=std, pack=round(pixels_per_pack**0.5))
         if self.scaling_factor is None:
             return None
-        mean, std = self.latents_mean or (0.0,), self.latents_std or (1.0,)
-        return LatentSpace(self.scaling_factor, self.shift_factor or 0.0, mean, std)
+        return LatentSpace(
+            scale=self.scaling_factor,
+            shift=self.shift_factor if self.shift_factor else 0.0,
+            mean=self.latents_mean if self.latents_mean else (0.0,),
+            std=self.latents_std if self.latents_std else (1.0,),
+        )
+
+
+def _style(config: KLConfig) -> Style:
+    return Style(conv=partial(Conv, filter_size=(1, 3)), norm=partial(GroupNorm, config.norm_num_groups))
+
+
+def _encoder(config: KLConfig) -> Chain:
+    moments = 2 * config.latent_channels  # a mean and a log-variance for each
+    body = ldm_encoder(
+        _style(config),
+        inputs=config.in_channels,
+        outputs=moments,
+        widths=config.block_out_channels,
+        depth=config.layers_per_block,
+        downsampler=lambda level, width: Conv(width, width, filter_size=(1, 3), stride=(1, 2)),
+        attention=config.mid_block_add_attention,
+    )
+    quant_conv = Conv(moments, moments, filter_size=(1, 1)) if config.use_quant_conv else None
+    return Chain(body=body, quant_conv=quant_conv)
+
+
+def _decoder(config: KLConfig) -> Chain:
+    latents = config.latent_channels
+    post_quant_conv = Conv(latents, latents, filter_size=(1, 1)) if config.use_post_quant_conv else None
+    body = ldm_decoder(
+        _style(config),
+        inputs=latents,
+        outputs=config.out_channels,
+        widths=config.decoder_block_out_channels,
+        depth=config.layers_per_block,
+        upsampler=lambda level, width: NearestUp(width, width),
+        attention=config.mid_block_add_attention,
+    )
+    return Chain(post_quant_conv=post_quant_conv, body=body)
 
 
 class AutoencoderKL(Autoencoder):
@@ -74,72 +123,53 @@ class AutoencoderKL(Autoencoder):
             pixel_channels=(config.in_channels, config.out_channels),
             sample_size=config.sample_size if isinstance(config.sample_size, int) else config.sample_size[0],
         )
-        style = Style(partial(Conv, kernel=(1, 3)), partial(GroupNorm, config.norm_num_groups))
-        depth, attention, latents = config.layers_per_block, config.mid_block_add_attention, config.latent_channels
-
-        def down(level: int, width: int) -> Conv:
-            return Conv(width, width, (1, 3), (1, 2))
-
-        def up(level: int, width: int) -> NearestUp:
-            return NearestUp(width, width)
-
-        self.encoder = Chain(
-            body=ldm_encoder(style, self.traits.channels("encoder"), config.block_out_channels, depth, down, attention),
-            quant_conv=Conv(2 * latents, 2 * latents, (1, 1)) if config.use_quant_conv else None,
-        )
-        self.decoder = Chain(
-            post_quant_conv=Conv(latents, latents, (1, 1)) if config.use_post_quant_conv else None,
-            body=ldm_decoder(
-                style, self.traits.channels("decoder"), config.decoder_block_out_channels, depth, up, attention
-            ),
-        )
+        self.encoder = _encoder(config)
+        self.decoder = _decoder(config)
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        first = checkpoint.tensors.get("decoder.conv_in.weight")
-        return (
-            first is not None
-            and first.ndim == 4
-            and checkpoint.has(r"decoder\.(mid_block\.resnets\.0|mid\.block_1)\.norm1\.bias")
-        )
+        is_2d = checkpoint.has_tensor("decoder.conv_in.weight", ndim=4)
+        return is_2d and checkpoint.has(r"decoder\.(mid_block\.resnets\.0|mid\.block_1)\.norm1\.bias")
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> tuple[KLConfig, Checkpoint]:
-        last = checkpoint.count("decoder.up") - 1
-
-        def reverse(match: re.Match[str]) -> str:
-            return f"decoder.up_blocks.{last - int(match[1])}."
-
-        checkpoint = checkpoint.without(r"loss\.|model_ema\.").renamed(
-            [(r"^decoder\.up\.(\d+)\.", reverse), *_LDM_NAMES, *OLD_ATTENTION_NAMES, *_OWN_NAMES]
-        )
-        latents = checkpoint.size("decoder.body.conv_in.weight", 1)
-        defaults = next(
-            (
-                values
-                for (channels, mark), values in _BY_NEIGHBOUR.items()
-                if channels == latents and any(mark in key for key in checkpoint.neighbours)
-            ),
-            {"scaling_factor": 0.18215} if "_class_name" in checkpoint.config else {},  # diffusers' own default
-        )
-        running = {"batch_norm_mean": "bn.running_mean", "batch_norm_variance": "bn.running_var"}
+        checkpoint = _with_own_names(checkpoint)
+        latent_channels = checkpoint.size("decoder.body.conv_in.weight", axis=1)
         config = checkpoint.configure(
             KLConfig,
-            defaults,
-            in_channels=checkpoint.size("encoder.body.conv_in.weight", 1),
+            defaults=_defaults(checkpoint, latent_channels),
+            in_channels=checkpoint.size("encoder.body.conv_in.weight", axis=1),
             out_channels=checkpoint.size("decoder.body.conv_out.weight"),
-            latent_channels=latents,
+            latent_channels=latent_channels,
             block_out_channels=checkpoint.widths("encoder.body.down_blocks"),
             decoder_block_out_channels=checkpoint.widths("decoder.body.up_blocks")[::-1],
             layers_per_block=checkpoint.count("encoder.body.down_blocks.0.resnets"),
             use_quant_conv=checkpoint.has(r"encoder\.quant_conv"),
             use_post_quant_conv=checkpoint.has(r"decoder\.post_quant_conv"),
             mid_block_add_attention=checkpoint.has(r"decoder\.body\.mid_block\.attentions"),
-            **{name: checkpoint.tensors[key].tolist() for name, key in running.items() if key in checkpoint.tensors},
+            **_batch_norm_statistics(checkpoint),
         )
         return config, checkpoint.without(r"bn\.")
 
 
+def _defaults(checkpoint: Checkpoint, latent_channels: int) -> Mapping[str, Any]:
+    """Returns what the checkpoint's origin implies for the fields that its config leaves out."""
+    for pipeline in _PIPELINES:
+        has_marker = any(pipeline.marker in key for key in checkpoint.neighbours)
+        if has_marker and pipeline.latent_channels == latent_channels:
+            return pipeline.config
+    if "_class_name" in checkpoint.config:  # diffusers wrote this config, so its own default applies
+        return {"scaling_factor": 0.18215}
+    return {}
+
+
+def _batch_norm_statistics(checkpoint: Checkpoint) -> dict[str, list[float]]:
+    """Returns FLUX.2's running statistics as fields of the config. Other checkpoints have none."""
+    keys = {"batch_norm_mean": "bn.running_mean", "batch_norm_variance": "bn.running_var"}
+    return {field: checkpoint.tensors[key].tolist() for field, key in keys.items() if key in checkpoint.tensors}
+
+
+# From the latent-diffusion code's names to diffusers'.
 _LDM_NAMES = (
     *LDM_LEVEL_NAMES,
     (r"\.mid\.block_(\d)\.", lambda match: f".mid_block.resnets.{int(match[1]) - 1}."),
@@ -149,8 +179,20 @@ _LDM_NAMES = (
     (r"\.mid\.attn_1\.", ".mid_block.attentions.0."),
     (r"\.norm_out\.", ".conv_norm_out."),
 )
-# FLUX.2's original file already has its quant convs inside the encoder and the decoder.
-_OWN_NAMES = (
+# From diffusers' names to the model's. All of a part moves into its `body`, except the quant convs, which FLUX.2's
+# original file already has inside the encoder and the decoder.
+_DIFFUSERS_NAMES = (
     (r"^(\w+coder)\.(?!(post_)?quant_conv)", r"\1.body."),
     *QUANT_CONV_NAMES,
 )
+
+
+def _with_own_names(checkpoint: Checkpoint) -> Checkpoint:
+    last_level = checkpoint.count("decoder.up") - 1
+
+    def reverse_level(match: re.Match[str]) -> str:
+        """The latent-diffusion code numbers the decoder's levels from its output, and diffusers from its input."""
+        return f"decoder.up_blocks.{last_level - int(match[1])}."
+
+    rules = [(r"^decoder\.up\.(\d+)\.", reverse_level), *_LDM_NAMES, *OLD_ATTENTION_NAMES, *_DIFFUSERS_NAMES]
+    return checkpoint.without(r"loss\.|model_ema\.").renamed(rules)

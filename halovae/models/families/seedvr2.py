@@ -7,7 +7,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from halovae.bundle.traits import LatentSpace, Traits
-from halovae.models.checkpoints.checkpoint import OLD_ATTENTION_NAMES, Checkpoint
+from halovae.models.checkpoints.checkpoint import Checkpoint
+from halovae.models.checkpoints.key_names import OLD_ATTENTION_NAMES
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.blocks import Style, ldm_decoder, ldm_encoder
 from halovae.models.nn.layers import Conv, GroupNorm, ShuffleUp
@@ -21,6 +22,18 @@ class SeedVR2Config(Struct, frozen=True):
     out_channels: int = 3
     layers_per_block: int = 2
     scaling_factor: float = 0.9152
+
+
+def _downsampler(level: int, width: int) -> Conv:
+    """Returns a convolution that halves space, and after the first level halves time too."""
+    if level == 0:
+        return Conv(width, width, filter_size=(1, 3), stride=(1, 2))
+    return Conv(width, width, filter_size=(3, 3), stride=(2, 2))
+
+
+def _upsampler(level: int, width: int) -> ShuffleUp:
+    """Returns a layer that doubles space, and in the first two levels doubles time too."""
+    return ShuffleUp(width, rate=2 if level < 2 else 1)
 
 
 class SeedVR2(Autoencoder):
@@ -39,17 +52,23 @@ class SeedVR2(Autoencoder):
             space=LatentSpace(scale=config.scaling_factor),
             pixel_channels=(config.in_channels, config.out_channels),
         )
-        style = Style(Conv, partial(GroupNorm, config.groups))
-        shape = (config.channels, config.layers_per_block)
-
-        def down(level: int, width: int) -> Conv:
-            return Conv(width, width, (3, 3), (2, 2)) if level else Conv(width, width, (1, 3), (1, 2))
-
-        def up(level: int, width: int) -> ShuffleUp:
-            return ShuffleUp(width, rate=2 if level < 2 else 1)
-
-        self.encoder = ldm_encoder(style, self.traits.channels("encoder"), *shape, down)
-        self.decoder = ldm_decoder(style, self.traits.channels("decoder"), *shape, up)
+        style = Style(conv=Conv, norm=partial(GroupNorm, config.groups))
+        self.encoder = ldm_encoder(
+            style,
+            inputs=config.in_channels,
+            outputs=2 * config.latent_channels,
+            widths=config.channels,
+            depth=config.layers_per_block,
+            downsampler=_downsampler,
+        )
+        self.decoder = ldm_decoder(
+            style,
+            inputs=config.latent_channels,
+            outputs=config.out_channels,
+            widths=config.channels,
+            depth=config.layers_per_block,
+            upsampler=_upsampler,
+        )
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
@@ -62,9 +81,10 @@ class SeedVR2(Autoencoder):
             checkpoint = replace(checkpoint, config={"groups": groups, **checkpoint.config})
         config = checkpoint.configure(
             SeedVR2Config,
+            defaults={},
             channels=checkpoint.widths("encoder.down_blocks"),
-            latent_channels=checkpoint.size("decoder.conv_in.weight", 1),
-            in_channels=checkpoint.size("encoder.conv_in.weight", 1),
+            latent_channels=checkpoint.size("decoder.conv_in.weight", axis=1),
+            in_channels=checkpoint.size("encoder.conv_in.weight", axis=1),
             out_channels=checkpoint.size("decoder.conv_out.weight"),
             layers_per_block=checkpoint.count("encoder.down_blocks.0.resnets"),
         )

@@ -3,17 +3,17 @@
 import re
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 
 import torch
 from msgspec import Struct
 from torch import Tensor, nn
 
 from halovae.bundle.traits import LatentSpace, Traits
-from halovae.models.checkpoints.checkpoint import QUANT_CONV_NAMES, Checkpoint
+from halovae.models.checkpoints.checkpoint import Checkpoint
+from halovae.models.checkpoints.key_names import QUANT_CONV_NAMES
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.blocks import Mid, Style, resnets
-from halovae.models.nn.layers import Causal, Chain, Conv, NearestUp, PixelNorm, State
+from halovae.models.nn.layers import Causal, Chain, Conv, NearestUp, PixelNorm, State, TimeSpace, state_of
 from halovae.models.nn.ops import average, rearrange, repeat
 
 # The released VAEs' latent statistics, by channel count. Their single files do not hold them.
@@ -48,10 +48,10 @@ class WanConfig(Struct, frozen=True):
     decoder_widths: tuple[int, ...]
     z_dim: int
     num_res_blocks: int
-    temperal_downsample: tuple[bool, ...]
+    temperal_downsample: tuple[bool, ...]  # whether each level but the last halves time; diffusers' spelling
     in_channels: int
     out_channels: int
-    is_residual: bool
+    is_residual: bool  # whether levels have Wan 2.2's shortcuts
     patch_size: int | None
     scale_factor_spatial: int
     scale_factor_temporal: int
@@ -60,48 +60,60 @@ class WanConfig(Struct, frozen=True):
 
 
 class TimeDown(Causal):
-    """Halves the frames after the first, which passes through and starts the history."""
+    """Halves the number of frames after a clip's first, which passes through and starts the history."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.conv = Conv(channels, channels, (3, 1), (2, 1))
+        self.conv = Conv(channels, channels, filter_size=(3, 1), stride=(2, 1))
 
     def forward(self, x: Tensor, past: State = None) -> tuple[Tensor, State]:
         if past is not None:
             return self.conv(x, past)
         first, rest = x[:, :, :1], x[:, :, 1:]
-        if not rest.shape[2]:
+        if rest.shape[2] == 0:
             return first, first
         y, state = self.conv(rest, first)
         return torch.cat([first, y], dim=2), state
 
 
 class TimeUp(Causal):
-    """Doubles the frames after the first, which passes through and never enters the history."""
+    """Doubles the number of frames after a clip's first, which passes through and never enters the history.
+
+    The state is a dictionary, so that it differs from None even while the convolution has no history.
+    """
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.conv = Conv(channels, 2 * channels, (3, 1), time="zeros")
+        self.conv = Conv(channels, 2 * channels, filter_size=(3, 1), time="zeros")
 
     def forward(self, x: Tensor, past: State = None) -> tuple[Tensor, State]:
-        skipped = int(past is None)
+        starts_clip = past is None
+        skipped = 1 if starts_clip else 0
         if x.shape[2] == skipped:
             return x, {"conv": None}
-        y, state = self.conv(x[:, :, skipped:], past and past["conv"])
+        y, state = self.conv(x[:, :, skipped:], state_of(past, "conv"))
         y = rearrange(y, "b (dt c) t h w -> b c (t dt) h w", dt=2)
-        return torch.cat([x[:, :, :1], y], dim=2) if skipped else y, {"conv": state}
+        if starts_clip:
+            y = torch.cat([x[:, :, :1], y], dim=2)
+        return y, {"conv": state}
 
 
 class DownLevel(Chain):
-    """With Wan 2.2's shortcut: blocks of `factors` (time, space) move into channels, and runs of those are averaged."""
+    """An encoder's level with Wan 2.2's shortcut.
 
-    def __init__(self, outputs: int, factors: tuple[int, int], **layers: nn.Module | None) -> None:
+    The shortcut moves blocks of the size `stride` into channels, and averages runs of those down to `outputs`.
+    """
+
+    def __init__(self, outputs: int, stride: TimeSpace, **layers: nn.Module | None) -> None:
         super().__init__(**layers)
-        self.outputs, self.factors = outputs, factors
+        self.outputs = outputs
+        self.stride = stride
 
     def forward(self, x: Tensor, past: State = None) -> tuple[Tensor, State]:
-        rate, side = self.factors
-        padded = torch.cat([torch.zeros_like(x[:, :, :1]), x], dim=2) if past is None and rate > 1 else x
+        rate, side = self.stride
+        padded = x
+        if past is None and rate > 1:  # a clip's first frame makes a block with a frame of zeros
+            padded = torch.cat([torch.zeros_like(x[:, :, :1]), x], dim=2)
         blocks = rearrange(padded, "b c (t dt) (h dy) (w dx) -> b (c dt dy dx) t h w", dt=rate, dy=side, dx=side)
         shortcut = average(blocks, "b (c run) t h w -> b c t h w", c=self.outputs)
         y, state = super().forward(x, past)
@@ -109,7 +121,7 @@ class DownLevel(Chain):
 
 
 class UpLevel(Chain):
-    """With Wan 2.2's shortcut: channels are repeated, and spread over blocks of `rate` x 2 x 2."""
+    """A decoder's level with Wan 2.2's shortcut, which repeats channels and spreads them over `rate` x 2 x 2 blocks."""
 
     def __init__(self, rate: int, **layers: nn.Module | None) -> None:
         super().__init__(**layers)
@@ -117,24 +129,42 @@ class UpLevel(Chain):
 
     def forward(self, x: Tensor, past: State = None) -> tuple[Tensor, State]:
         y, state = super().forward(x, past)
-        copies = repeat(x, "b c t h w -> b (c n) t h w", n=y.shape[1] * self.rate * 4 // x.shape[1])
+        block_channels = y.shape[1] * self.rate * 2 * 2
+        copies = repeat(x, "b c t h w -> b (c n) t h w", n=block_channels // x.shape[1])
         shortcut = rearrange(copies, "b (c dt dy dx) t h w -> b c (t dt) (h dy) (w dx)", dt=self.rate, dy=2, dx=2)
-        return y + (shortcut[:, :, self.rate - 1 :] if past is None else shortcut), state
+        if past is None:  # a clip's first frame stays one frame
+            shortcut = shortcut[:, :, self.rate - 1 :]
+        return y + shortcut, state
 
 
-_STYLE = Style(partial(Conv, time="zeros"), PixelNorm)
+_STYLE = Style(conv=partial(Conv, time="zeros"), norm=PixelNorm)
+
+
+def _encoder_level(config: WanConfig, level: int, inputs: int) -> Chain:
+    width = config.encoder_widths[level]
+    blocks = resnets(_STYLE, inputs, width, config.num_res_blocks)
+    if level == len(config.encoder_widths) - 1:
+        stride = TimeSpace(time=1, space=1)
+        downsampler = None
+    else:
+        halves_time = config.temperal_downsample[level]
+        stride = TimeSpace(time=2 if halves_time else 1, space=2)
+        downsampler = Chain(
+            resample=Conv(width, width, filter_size=(1, 3), stride=(1, 2)),
+            time_conv=TimeDown(width) if halves_time else None,
+        )
+    if config.is_residual:
+        return DownLevel(width, stride, resnets=blocks, downsampler=downsampler)
+    return Chain(resnets=blocks, downsampler=downsampler)
 
 
 def _encoder(config: WanConfig) -> Chain:
-    widths, levels = config.encoder_widths, []
-    for level, (before, width) in enumerate(pairwise([widths[0], *widths])):
-        last = level == len(widths) - 1
-        temporal = not last and config.temperal_downsample[level]
-        down = Chain(resample=Conv(width, width, (1, 3), (1, 2)), time_conv=TimeDown(width) if temporal else None)
-        kind = partial(DownLevel, width, (1 + temporal, 2 - last)) if config.is_residual else Chain
-        levels.append(
-            kind(resnets=resnets(_STYLE, before, width, config.num_res_blocks), downsampler=None if last else down)
-        )
+    widths = config.encoder_widths
+    levels = []
+    previous_width = widths[0]
+    for level, width in enumerate(widths):
+        levels.append(_encoder_level(config, level, inputs=previous_width))
+        previous_width = width
     return Chain(
         conv_in=_STYLE.conv(config.in_channels, widths[0]),
         down_blocks=Chain(*levels),
@@ -142,23 +172,27 @@ def _encoder(config: WanConfig) -> Chain:
         norm_out=PixelNorm(widths[-1]),
         activation=nn.SiLU(),
         conv_out=_STYLE.conv(widths[-1], 2 * config.z_dim),
-        quant_conv=Conv(2 * config.z_dim, 2 * config.z_dim, (1, 1)),
+        quant_conv=Conv(2 * config.z_dim, 2 * config.z_dim, filter_size=(1, 1)),
     )
 
 
 def _decoder(config: WanConfig) -> Chain:
-    widths, levels = config.decoder_widths, []
-    before = widths[0]
-    for width, temporal in zip(widths, (*reversed(config.temperal_downsample), None), strict=True):
-        blocks = resnets(_STYLE, before, width, config.num_res_blocks + 1)
-        if temporal is None:
-            levels.append(Chain(resnets=blocks))
-            break
-        before = width if config.is_residual else width // 2
-        up = Chain(time_conv=TimeUp(width) if temporal else None, resample=NearestUp(width, before))
-        levels.append((partial(UpLevel, 1 + temporal) if config.is_residual else Chain)(resnets=blocks, upsampler=up))
+    widths = config.decoder_widths
+    depth = config.num_res_blocks + 1
+    levels: list[Chain] = []
+    inputs = widths[0]
+    for width, doubles_time in zip(widths[:-1], reversed(config.temperal_downsample), strict=True):
+        blocks = resnets(_STYLE, inputs, width, depth)
+        outputs = width if config.is_residual else width // 2
+        upsampler = Chain(time_conv=TimeUp(width) if doubles_time else None, resample=NearestUp(width, outputs))
+        if config.is_residual:
+            levels.append(UpLevel(rate=2 if doubles_time else 1, resnets=blocks, upsampler=upsampler))
+        else:
+            levels.append(Chain(resnets=blocks, upsampler=upsampler))
+        inputs = outputs
+    levels.append(Chain(resnets=resnets(_STYLE, inputs, widths[-1], depth)))
     return Chain(
-        post_quant_conv=Conv(config.z_dim, config.z_dim, (1, 1)),
+        post_quant_conv=Conv(config.z_dim, config.z_dim, filter_size=(1, 1)),
         conv_in=_STYLE.conv(config.z_dim, widths[0]),
         mid_block=Mid(_STYLE, widths[0]),
         up_blocks=Chain(*levels),
@@ -174,18 +208,20 @@ class Wan(Autoencoder):
 
     def __init__(self, config: WanConfig) -> None:
         super().__init__()
-        self.config, self.patch = config, config.patch_size or 1
-        stated = len(config.latents_mean) == len(config.latents_std) == config.z_dim
+        self.config = config
+        self.patch = config.patch_size if config.patch_size else 1
+        has_statistics = len(config.latents_mean) == len(config.latents_std) == config.z_dim
         self.traits = Traits(
             "Wan 2.2" if config.is_residual else "Wan 2.1 or Qwen-Image",
             config.z_dim,
             stride=config.scale_factor_spatial,
             time_stride=config.scale_factor_temporal,
             half="float16",
-            space=LatentSpace(mean=config.latents_mean, std=config.latents_std) if stated else None,
+            space=LatentSpace(mean=config.latents_mean, std=config.latents_std) if has_statistics else None,
             pixel_channels=(config.in_channels // self.patch**2, config.out_channels // self.patch**2),
         )
-        self.encoder, self.decoder = _encoder(config), _decoder(config)
+        self.encoder = _encoder(config)
+        self.decoder = _decoder(config)
 
     def encode_chunk(self, pixels: Tensor, past: State = None) -> tuple[Tensor, State]:
         patches = rearrange(pixels, "b c t (h dy) (w dx) -> b (c dx dy) t h w", dy=self.patch, dx=self.patch)
@@ -198,55 +234,66 @@ class Wan(Autoencoder):
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        first = [checkpoint.tensors.get(f"decoder.{name}.weight") for name in ("conv_in", "conv1")]
-        causal = any(weight is not None and weight.ndim == 5 for weight in first)
-        return causal and checkpoint.has(r"decoder\.(mid_block\.attentions\.0|middle\.1)\.to_qkv\.")
+        # Each check takes diffusers' name or the original one.
+        is_3d = any(checkpoint.has_tensor(f"decoder.{name}.weight", ndim=5) for name in ("conv_in", "conv1"))
+        return is_3d and checkpoint.has(r"decoder\.(mid_block\.attentions\.0|middle\.1)\.to_qkv\.")
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> tuple[WanConfig, Checkpoint]:
-        residual = checkpoint.has(r"decoder\.(upsamples\.0\.upsamples|up_blocks\.0\.upsampler)\.")
-        checkpoint = _own_names(checkpoint)
-        widths, latents = checkpoint.widths("encoder.down_blocks"), checkpoint.size("decoder.conv_in.weight", 1)
-        temporal = [
-            checkpoint.has(rf"encoder\.down_blocks\.{i}\.downsampler\.time_conv") for i in range(len(widths) - 1)
+        is_residual = checkpoint.has(r"decoder\.(upsamples\.0\.upsamples|up_blocks\.0\.upsampler)\.")
+        checkpoint = _with_own_names(checkpoint)
+        widths = checkpoint.widths("encoder.down_blocks")
+        downsamplers = len(widths) - 1
+        halves_time = [
+            checkpoint.has(rf"encoder\.down_blocks\.{level}\.downsampler\.time_conv") for level in range(downsamplers)
         ]
-        inputs = checkpoint.size("encoder.conv_in.weight", 1)
+        latent_channels = checkpoint.size("decoder.conv_in.weight", axis=1)
+        in_channels = checkpoint.size("encoder.conv_in.weight", axis=1)
+
         # Shapes cannot tell 12 colours from 3 in patches of 2x2; the released Wan 2.2 has the latter.
-        patch = checkpoint.config.get("patch_size", 2 if residual and inputs % 4 == 0 and inputs > 4 else None)
+        looks_patched = is_residual and in_channels % 4 == 0 and in_channels > 4
+        patch_size = checkpoint.config.get("patch_size", 2 if looks_patched else None)
+        stride = 2**downsamplers
+        if isinstance(patch_size, int):
+            stride *= patch_size
+
         config = checkpoint.configure(
             WanConfig,
-            _STATISTICS.get(latents),
+            defaults=_STATISTICS.get(latent_channels, {}),
             encoder_widths=widths,
             decoder_widths=checkpoint.widths("decoder.up_blocks"),
-            z_dim=latents,
+            z_dim=latent_channels,
             num_res_blocks=checkpoint.count("encoder.down_blocks.0.resnets"),
-            temperal_downsample=temporal,
-            in_channels=inputs,
+            temperal_downsample=halves_time,
+            in_channels=in_channels,
             out_channels=checkpoint.size("decoder.conv_out.weight"),
-            is_residual=residual,
-            patch_size=patch,
-            scale_factor_spatial=2 ** len(temporal) * (patch if isinstance(patch, int) else 1),
-            scale_factor_temporal=2 ** sum(temporal),
+            is_residual=is_residual,
+            patch_size=patch_size,
+            scale_factor_spatial=stride,
+            scale_factor_temporal=2 ** halves_time.count(True),
         )
         return config, checkpoint
 
 
+# From the original code's names to diffusers'.
 _ORIGINAL_NAMES = (
     (r"^conv1\.", "quant_conv."),
     (r"^conv2\.", "post_quant_conv."),
     (r"^(\w+coder)\.conv1\.", r"\1.conv_in."),
     (r"\.head\.0\.", ".norm_out."),
     (r"\.head\.2\.", ".conv_out."),
+    (r"\.middle\.0\.", ".mid_block.resnets.0."),
     (r"\.middle\.1\.", ".mid_block.attentions.0."),
-    (r"\.middle\.([02])\.", lambda match: f".mid_block.resnets.{int(match[1]) // 2}."),
-    (
-        r"\.residual\.([0236])\.",
-        lambda match: "." + {"0": "norm1", "2": "conv1", "3": "norm2", "6": "conv2"}[match[1]] + ".",
-    ),
+    (r"\.middle\.2\.", ".mid_block.resnets.1."),
+    (r"\.residual\.0\.", ".norm1."),
+    (r"\.residual\.2\.", ".conv1."),
+    (r"\.residual\.3\.", ".norm2."),
+    (r"\.residual\.6\.", ".conv2."),
     (r"\.shortcut\.", ".conv_shortcut."),
     (r"\.(down|up)samples\.(\d+)\.\1samples\.", r".\1_blocks.\2.resnets."),  # Wan 2.2 nests its levels
     (r"\.(down|up)samples\.", r".\1_blocks."),
 )
+# From diffusers' names to the model's.
 _DIFFUSERS_NAMES = (
     (r"\.(down|up)_blocks\.(\d+)\.(resnets\.\d+|upsamplers\.0)\.(?=resample|time_conv)", r".\1_blocks.\2.\1sampler."),
     (r"downsampler\.resample\.1\.", "downsampler.resample."),
@@ -258,19 +305,36 @@ _DIFFUSERS_NAMES = (
 )
 
 
-def _own_names(checkpoint: Checkpoint) -> Checkpoint:
+def _with_own_names(checkpoint: Checkpoint) -> Checkpoint:
     checkpoint = checkpoint.renamed(_ORIGINAL_NAMES)
-    for blocks in (r"encoder\.down_blocks", r"decoder\.up_blocks"):
-        # Wan 2.1 numbers resnets and resamplers in one flat list, each level ending in its resampler.
-        ends = [int(match[1]) for key in checkpoint.tensors if (match := re.match(blocks + r"\.(\d+)\.resample", key))]
-        if ends:
+    checkpoint = _with_nested_levels(checkpoint, "encoder.down_blocks")
+    checkpoint = _with_nested_levels(checkpoint, "decoder.up_blocks")
+    return _with_separate_projections(checkpoint.renamed(_DIFFUSERS_NAMES))
 
-            def nest(match: re.Match[str], period: int = min(ends) + 1) -> str:
-                return "{}.{}.resnets.{}.".format(match[1], *divmod(int(match[2]), period))
 
-            checkpoint = checkpoint.renamed([(rf"^({blocks})\.(\d+)\.", nest)])
+def _with_nested_levels(checkpoint: Checkpoint, prefix: str) -> Checkpoint:
+    """Groups into levels the layers that Wan 2.1 numbers in one flat list, where each level ends in its resampler."""
+    numbered_layer = rf"^{re.escape(prefix)}\.(\d+)\."
+    matches = [re.match(numbered_layer + "resample", key) for key in checkpoint.tensors]
+    resampler_numbers = [int(match[1]) for match in matches if match]
+    if not resampler_numbers:  # the levels are nested already
+        return checkpoint
+    layers_per_level = min(resampler_numbers) + 1
+
+    def nest(match: re.Match[str]) -> str:
+        level, index = divmod(int(match[1]), layers_per_level)
+        return f"{prefix}.{level}.resnets.{index}."  # _DIFFUSERS_NAMES then takes the resamplers out of `resnets`
+
+    return checkpoint.renamed([(numbered_layer, nest)])
+
+
+def _with_separate_projections(checkpoint: Checkpoint) -> Checkpoint:
+    """Splits attention's one projection into those of queries, keys and values."""
     tensors: dict[str, Tensor] = {}
-    for key, tensor in checkpoint.renamed(_DIFFUSERS_NAMES).tensors.items():
-        names = [key.replace("to_qkv", f"to_{part}") for part in "qkv"] if "to_qkv" in key else [key]
-        tensors |= dict(zip(names, tensor.chunk(3) if len(names) == 3 else [tensor], strict=True))
+    for key, tensor in checkpoint.tensors.items():
+        if "to_qkv" in key:
+            for name, third in zip(("to_q", "to_k", "to_v"), tensor.chunk(3), strict=True):
+                tensors[key.replace("to_qkv", name)] = third
+        else:
+            tensors[key] = tensor
     return replace(checkpoint, tensors=tensors)

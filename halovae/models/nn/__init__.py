@@ -1,1 +1,1 @@
-"""The base class and the layers that a family is made of."""
+"""Provides the base class and the layers that a family is made of."""

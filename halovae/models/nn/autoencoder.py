@@ -1,4 +1,8 @@
-"""What a family provides."""
+"""The base class of every family of VAEs.
+
+A clip is all the frames of a video, and an image is a clip of one frame. A chunk is the part of a clip that one call
+takes.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -13,7 +17,7 @@ from halovae.models.nn.layers import State
 
 
 class Autoencoder(nn.Module):
-    """A VAE. A subclass in any module of this package is a family; `load_model` finds it."""
+    """A VAE. A direct subclass in a module of `halovae.models.families` is a family, which `load_model` finds."""
 
     family: ClassVar[str]
     released: ClassVar[Mapping[str, int]]  # the family's released VAEs and their latent channels
@@ -25,16 +29,16 @@ class Autoencoder(nn.Module):
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        """Whether the keys and shapes are this family's."""
+        """Returns whether the checkpoint's keys and shapes are this family's."""
         raise NotImplementedError
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> tuple[Any, Checkpoint]:
-        """The config of a recognised checkpoint, and its tensors under the model's own names."""
+        """Returns the config of a recognised checkpoint, and its tensors under the model's own names."""
         raise NotImplementedError
 
     def encode_chunk(self, pixels: Tensor, past: State = None) -> tuple[Tensor, State]:
-        """Mean and log-variance, joined along channels."""
+        """Returns the mean and the log-variance, joined along channels, and the state for the next chunk."""
         return self.encoder(pixels, past)
 
     def decode_chunk(self, latents: Tensor, past: State = None) -> tuple[Tensor, State]:
@@ -44,18 +48,20 @@ class Autoencoder(nn.Module):
         return self.encode_chunk(x, past) if part == "encoder" else self.decode_chunk(x, past)
 
     def encode(self, pixels: Tensor) -> Tensor:
-        """The whole clip in one call."""
-        return self.encode_chunk(pixels)[0]
+        """Encodes a clip in one call."""
+        moments, _ = self.encode_chunk(pixels)
+        return moments
 
     def decode(self, latents: Tensor) -> Tensor:
-        """The whole clip in one call."""
-        return self.decode_chunk(latents)[0]
+        """Decodes a clip in one call."""
+        pixels, _ = self.decode_chunk(latents)
+        return pixels
 
     def run(self, part: PartName, x: Tensor) -> Tensor:
         return self.encode(x) if part == "encoder" else self.decode(x)
 
     def fingerprint(self) -> str:
-        """A SHA-256 of the weights' names and values, the same for every lossless repack."""
+        """Returns a SHA-256 of the weights' names and values, which is the same for every lossless repack."""
         digest = hashlib.sha256()
         for name, tensor in sorted(self.state_dict().items()):
             digest.update(name.encode())
@@ -64,12 +70,14 @@ class Autoencoder(nn.Module):
 
     @torch.no_grad()
     def seed(self, seed: int = 0) -> Self:
-        """Draw every parameter at random, biases and norms included, at a scale that keeps activations near one."""
+        """Draws every parameter at random, biases and norms included, at a scale that keeps activations near one."""
         generator = torch.Generator().manual_seed(seed)
         for name, parameter in self.named_parameters():
             parameter.normal_(generator=generator)
             if parameter.ndim > 1:
-                parameter.mul_(parameter[0].numel() ** -0.5)
+                fan_in = parameter[0].numel()
+                parameter.mul_(fan_in**-0.5)
             else:
-                parameter.mul_(0.1).add_(1.0 if name.endswith(("weight", "gamma")) else 0.0)
+                is_norm_gain = name.endswith(("weight", "gamma"))
+                parameter.mul_(0.1).add_(1.0 if is_norm_gain else 0.0)
         return self.requires_grad_(False).eval()

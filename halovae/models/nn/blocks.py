@@ -1,101 +1,129 @@
-"""Blocks that several families share, under diffusers' names."""
+"""Blocks that several families share. Their layers have diffusers' names."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-from halovae.models.nn.layers import Causal, Chain, Conv, FrameAttention, State
+from halovae.models.nn.layers import Causal, Chain, Conv, FrameAttention, State, state_of
 
 
 @dataclass(frozen=True)
 class Style:
     """A family's choice of convolution and norm."""
 
-    conv: Callable[[int, int], Conv]
-    norm: Callable[[int], nn.Module]
+    conv: Callable[[int, int], Conv]  # takes the input and the output channels
+    norm: Callable[[int], nn.Module]  # takes the channels
 
 
 class Resnet(Causal):
     def __init__(self, style: Style, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = style.norm(inputs), style.conv(inputs, outputs)
-        self.norm2, self.conv2 = style.norm(outputs), style.conv(outputs, outputs)
-        self.conv_shortcut = Conv(inputs, outputs, (1, 1)) if inputs != outputs else None
+        self.norm1 = style.norm(inputs)
+        self.conv1 = style.conv(inputs, outputs)
+        self.norm2 = style.norm(outputs)
+        self.conv2 = style.conv(outputs, outputs)
+        self.conv_shortcut = Conv(inputs, outputs, filter_size=(1, 1)) if inputs != outputs else None
 
     def forward(self, x: Tensor, past: State = None) -> tuple[Tensor, State]:
-        y, first = self.conv1(functional.silu(self.norm1(x)), past and past["conv1"])
-        if self.conv_shortcut is not None:  # here, so that the wider `x` need not outlive conv1's stage
+        state = {}
+        y, state["conv1"] = self.conv1(functional.silu(self.norm1(x)), state_of(past, "conv1"))
+        # The shortcut runs between the two convolutions, so that a wider `x` need not outlive conv1's stage.
+        if self.conv_shortcut is not None:
             x, _ = self.conv_shortcut(x)
-        y, second = self.conv2(functional.silu(self.norm2(y)), past and past["conv2"])
-        return x + y, {"conv1": first, "conv2": second}
+        y, state["conv2"] = self.conv2(functional.silu(self.norm2(y)), state_of(past, "conv2"))
+        return x + y, state
 
 
 def resnets(style: Style, inputs: int, outputs: int, count: int) -> Chain:
-    return Chain(*(Resnet(style, outputs if index else inputs, outputs) for index in range(count)))
+    """Returns `count` resnets in a row, of which the first changes the width."""
+    blocks = []
+    width = inputs
+    for _ in range(count):
+        blocks.append(Resnet(style, width, outputs))
+        width = outputs
+    return Chain(*blocks)
 
 
 class Mid(Causal):
+    """Two resnets at the lowest resolution, with attention between them."""
+
     def __init__(self, style: Style, channels: int, attention: bool = True) -> None:
         super().__init__()
         self.resnets = nn.ModuleList(Resnet(style, channels, channels) for _ in range(2))
-        self.attentions = nn.Sequential(*([FrameAttention(channels, style.norm(channels))] if attention else []))
+        self.attentions = nn.Sequential()
+        if attention:
+            self.attentions.append(FrameAttention(channels, style.norm(channels)))
 
     def forward(self, x: Tensor, past: State = None) -> tuple[Tensor, State]:
-        x, first = self.resnets[0](x, past and past["0"])
-        x, second = self.resnets[1](self.attentions(x), past and past["1"])
-        return x, {"0": first, "1": second}
+        state = {}
+        x, state["0"] = self.resnets[0](x, state_of(past, "0"))
+        x = self.attentions(x)
+        x, state["1"] = self.resnets[1](x, state_of(past, "1"))
+        return x, state
 
 
 def ldm_encoder(
     style: Style,
-    channels: tuple[int, int],
+    *,
+    inputs: int,
+    outputs: int,
     widths: Sequence[int],
     depth: int,
-    down: Callable[[int, int], Conv],
+    downsampler: Callable[[int, int], Conv],
     attention: bool = True,
 ) -> Chain:
-    """The latent-diffusion encoder. `down(level, width)` ends each level but the last."""
-    levels = [
-        Chain(
-            resnets=resnets(style, before, width, depth),
-            downsamplers=Chain(Chain(conv=down(level, width))) if level < len(widths) - 1 else None,
-        )
-        for level, (before, width) in enumerate(pairwise([widths[0], *widths]))
-    ]
+    """Returns the latent-diffusion encoder, with a level of `depth` resnets for each width.
+
+    `downsampler(level, width)` makes the layer that ends each level but the last.
+    """
+    levels = []
+    previous_width = widths[0]
+    for level, width in enumerate(widths):
+        blocks = resnets(style, previous_width, width, depth)
+        is_last = level == len(widths) - 1
+        downsamplers = None if is_last else Chain(Chain(conv=downsampler(level, width)))
+        levels.append(Chain(resnets=blocks, downsamplers=downsamplers))
+        previous_width = width
     return Chain(
-        conv_in=style.conv(channels[0], widths[0]),
+        conv_in=style.conv(inputs, widths[0]),
         down_blocks=Chain(*levels),
         mid_block=Mid(style, widths[-1], attention),
         conv_norm_out=style.norm(widths[-1]),
         activation=nn.SiLU(),
-        conv_out=style.conv(widths[-1], channels[1]),
+        conv_out=style.conv(widths[-1], outputs),
     )
 
 
 def ldm_decoder(
     style: Style,
-    channels: tuple[int, int],
+    *,
+    inputs: int,
+    outputs: int,
     widths: Sequence[int],
     depth: int,
-    up: Callable[[int, int], Causal],
+    upsampler: Callable[[int, int], Causal],
     attention: bool = True,
 ) -> Chain:
-    """The latent-diffusion decoder, with `widths` and `depth` as the encoder has them."""
-    levels = [
-        Chain(
-            resnets=resnets(style, before, width, depth + 1),
-            upsamplers=Chain(up(level, width)) if level < len(widths) - 1 else None,
-        )
-        for level, (before, width) in enumerate(pairwise([widths[-1], *reversed(widths)]))
-    ]
+    """Returns the latent-diffusion decoder.
+
+    `widths` and `depth` are stated as for the encoder: the decoder takes the widths in reverse, and has one more resnet
+    in each level. `upsampler(level, width)` makes the layer that ends each level but the last.
+    """
+    levels = []
+    previous_width = widths[-1]
+    for level, width in enumerate(reversed(widths)):
+        blocks = resnets(style, previous_width, width, depth + 1)
+        is_last = level == len(widths) - 1
+        upsamplers = None if is_last else Chain(upsampler(level, width))
+        levels.append(Chain(resnets=blocks, upsamplers=upsamplers))
+        previous_width = width
     return Chain(
-        conv_in=style.conv(channels[0], widths[-1]),
+        conv_in=style.conv(inputs, widths[-1]),
         mid_block=Mid(style, widths[-1], attention),
         up_blocks=Chain(*levels),
         conv_norm_out=style.norm(widths[0]),
         activation=nn.SiLU(),
-        conv_out=style.conv(widths[0], channels[1]),
+        conv_out=style.conv(widths[0], outputs),
     )

@@ -1,10 +1,10 @@
 """The layers that every family is built from.
 
 State is explicit. A `Causal` layer takes what it returned for the previous chunk, or None at the start of a clip, and
-returns its new state beside its output. Calling it once on a whole clip gives the same result as calling it on chunks.
+returns its new state beside its output. Calling it once on a clip gives the same result as calling it on each chunk.
 """
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -16,24 +16,37 @@ from halovae.models.nn.ops import rearrange, traceable, widen
 State: TypeAlias = Any  # None, a tensor, or a dictionary of states
 
 
+def state_of(past: State, name: str) -> State:
+    """Returns one child's entry in its parent's state, or None at the start of a clip."""
+    return None if past is None else past[name]
+
+
+class TimeSpace(NamedTuple):
+    """A size or a stride: one number along time, and one for both height and width."""
+
+    time: int
+    space: int
+
+
 class Causal(nn.Module):
     """A layer whose `forward(x, past)` returns `(y, state)`."""
 
 
 class Chain(Causal):
-    """Layers run in turn; the state holds an entry for each causal one."""
+    """Runs layers in turn, and leaves out those that are None. Its state holds an entry for each causal layer."""
 
     def __init__(self, *numbered: nn.Module, **named: nn.Module | None) -> None:
         super().__init__()
-        for name, layer in (*enumerate(numbered), *named.items()):
+        layers = {str(index): layer for index, layer in enumerate(numbered)} | named
+        for name, layer in layers.items():
             if layer is not None:
-                self.add_module(str(name), layer)
+                self.add_module(name, layer)
 
     def forward(self, x: Tensor, past: State = None) -> tuple[Tensor, State]:
         state = {}
         for name, layer in self.named_children():
             if isinstance(layer, Causal):
-                x, state[name] = layer(x, past and past[name])
+                x, state[name] = layer(x, state_of(past, name))
             else:
                 x = layer(x)
         return x, state
@@ -42,16 +55,18 @@ class Chain(Causal):
 class Conv(Causal):
     """A convolution that keeps the size, or divides it by its stride.
 
-    `kernel` and `stride` are (time, space). With stride 2 in space, only the bottom and the right are padded.
+    `filter_size` and `stride` are (time, space), and `space` and `time` say what the padding holds. With stride 2 in
+    space, only the bottom and the right are padded.
+
     The state is the input frames that the next chunk's first output reads. With `causal=False` the clip is padded at
-    both ends, there is no state, and the clip must come whole.
+    both ends, there is no state, and the clip must come in one chunk.
     """
 
     def __init__(
         self,
         inputs: int,
         outputs: int,
-        kernel: tuple[int, int] = (3, 3),
+        filter_size: tuple[int, int] = (3, 3),
         stride: tuple[int, int] = (1, 1),
         *,
         space: Padding = "zeros",
@@ -59,48 +74,68 @@ class Conv(Causal):
         causal: bool = True,
     ) -> None:
         super().__init__()
-        if not {*kernel} <= {1, 3}:
-            raise ValueError(f"a kernel is 1 or 3 along each axis, got {kernel}")
-        self.kernel, self.stride, self.space, self.time, self.causal = kernel, stride, space, time, causal
-        self.weight = nn.Parameter(torch.empty(outputs, inputs, kernel[0], kernel[1], kernel[1]))
+        if any(size not in (1, 3) for size in filter_size):
+            raise ValueError(f"a filter's size is 1 or 3 along each axis, got {filter_size}")
+        self.filter_size = TimeSpace(*filter_size)
+        self.stride = TimeSpace(*stride)
+        self.space_mode = space
+        self.time_mode = time
+        self.causal = causal
+        taps, side = self.filter_size
+        self.weight = nn.Parameter(torch.empty(outputs, inputs, taps, side, side))
         self.bias = nn.Parameter(torch.zeros(outputs))
         nn.init.kaiming_uniform_(self.weight, nonlinearity="linear")
 
     @property
     def margins(self) -> tuple[int, int]:
-        """Lines of padding before and after, along height and along width."""
-        reach = self.kernel[1] // 2
-        return (reach if self.stride[1] == 1 else 0), reach
+        """The lines of padding before and after, which are the same along height and along width."""
+        reach = self.filter_size.space // 2
+        before = reach if self.stride.space == 1 else 0
+        return before, reach
 
     @property
-    def memory(self) -> int:
-        """Frames of state."""
-        return max(self.kernel[0] - self.stride[0], 0) if self.causal else 0
+    def history_frames(self) -> int:
+        """The number of frames in the state."""
+        if not self.causal:
+            return 0
+        return max(self.filter_size.time - self.stride.time, 0)
 
     def time_padding(self, frames: int) -> tuple[int, int]:
-        """Frames of padding before and after a clip. A still is padded in front, whatever the mode."""
-        total = self.kernel[0] - 1
-        return (total, 0) if self.causal or frames == 1 else (total // 2, total // 2)
+        """Returns the frames of padding before and after a clip. A still is padded in front, even if not causal."""
+        total = self.filter_size.time - 1
+        if self.causal or frames == 1:
+            return total, 0
+        return total // 2, total // 2
 
     @traceable
     def forward(self, x: Tensor, past: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         if past is not None:
             x = torch.cat([past, x], dim=2)
-        elif self.kernel[0] > 1:
-            before, after = self.time_padding(x.shape[2])
-            ends = (x[:, :, :1], x[:, :, -1:]) if self.time == "replicate" else (torch.zeros_like(x[:, :, :1]),) * 2
-            x = torch.cat([ends[0]] * before + [x] + [ends[1]] * after, dim=2)
-        state = x[:, :, -self.memory :].clone() if self.memory else None
+        elif self.filter_size.time > 1:
+            x = self._padded_in_time(x)
+        state = x[:, :, -self.history_frames :].clone() if self.history_frames else None
+
         before, after = self.margins
-        if self.space != "zeros" or before != after:
-            x = functional.pad(x, (before, after) * 2 + (0, 0), "constant" if self.space == "zeros" else self.space)
-            before = 0
-        stride = (self.stride[0], self.stride[1], self.stride[1])
-        return functional.conv3d(x, self.weight, self.bias, stride, (0, before, before)), state
+        if self.space_mode == "zeros" and before == after:  # the only padding that conv3d can add by itself
+            padding = (0, before, before)
+        else:
+            mode = "constant" if self.space_mode == "zeros" else self.space_mode
+            x = functional.pad(x, (before, after, before, after, 0, 0), mode)
+            padding = (0, 0, 0)
+        stride = (self.stride.time, self.stride.space, self.stride.space)
+        return functional.conv3d(x, self.weight, self.bias, stride, padding), state
+
+    def _padded_in_time(self, x: Tensor) -> Tensor:
+        before, after = self.time_padding(x.shape[2])
+        if self.time_mode == "replicate":
+            leading, trailing = x[:, :, :1], x[:, :, -1:]
+        else:
+            leading = trailing = torch.zeros_like(x[:, :, :1])
+        return torch.cat([leading] * before + [x] + [trailing] * after, dim=2)
 
 
 class GroupNorm(nn.GroupNorm):
-    """Group normalisation of each frame on its own."""
+    """Normalises the groups of each frame on its own."""
 
     def __init__(self, groups: int, channels: int, eps: float = 1e-6) -> None:
         super().__init__(groups, channels, eps)
@@ -114,7 +149,7 @@ class GroupNorm(nn.GroupNorm):
 class PixelNorm(nn.Module):
     """Scales each pixel's channels to a root mean square of one, then by `gamma`."""
 
-    floor = 1e-12
+    min_length = 1e-12  # a pixel's vector of channels is divided by its length, or by this if that is shorter
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -122,17 +157,20 @@ class PixelNorm(nn.Module):
 
     @traceable
     def forward(self, x: Tensor) -> Tensor:
-        unit = functional.normalize(widen(x), dim=1, eps=self.floor).to(x.dtype)
-        return unit * (self.gamma * len(self.gamma) ** 0.5)[:, None, None, None]
+        unit = functional.normalize(widen(x), dim=1, eps=self.min_length).to(x.dtype)
+        gain = self.gamma * len(self.gamma) ** 0.5  # a unit vector's root mean square is 1 / sqrt(channels)
+        return unit * gain[:, None, None, None]
 
 
 class FrameAttention(nn.Module):
-    """One head of self-attention over the pixels of each frame, added to its input."""
+    """Applies one head of self-attention to the pixels of each frame, and adds the result to its input."""
 
     def __init__(self, channels: int, norm: nn.Module) -> None:
         super().__init__()
         self.group_norm = norm
-        self.to_q, self.to_k, self.to_v = (nn.Linear(channels, channels) for _ in range(3))
+        self.to_q = nn.Linear(channels, channels)
+        self.to_k = nn.Linear(channels, channels)
+        self.to_v = nn.Linear(channels, channels)
         self.to_out = nn.Sequential(nn.Linear(channels, channels))
 
     @traceable
@@ -147,7 +185,7 @@ class NearestUp(Causal):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.conv = Conv(inputs, outputs, (1, 3))
+        self.conv = Conv(inputs, outputs, filter_size=(1, 3))
 
     @traceable
     def forward(self, x: Tensor, past: None = None) -> tuple[Tensor, None]:
@@ -165,7 +203,7 @@ class ShuffleUp(Causal):
     def __init__(self, channels: int, rate: int) -> None:
         super().__init__()
         self.rate = rate
-        self.upscale_conv = Conv(channels, 4 * rate * channels, (1, 1))
+        self.upscale_conv = Conv(channels, 4 * rate * channels, filter_size=(1, 1))
         self.conv = Conv(channels, channels)
 
     @traceable

@@ -1,4 +1,4 @@
-"""Functions that a tracer sees whole, through torch's `__torch_function__` protocol."""
+"""Functions that the exporter's tracer sees as one call, through torch's `__torch_function__` protocol."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -8,12 +8,16 @@ import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
-F = TypeVar("F", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def traceable(function: F) -> F:
-    """Hand calls to any argument that is a stand-in for a tensor. Real tensors run `function` as it is."""
-    return cast(F, wrap_torch_function(lambda *args, **kwargs: args)(function))
+def traceable(function: Function) -> Function:
+    """Hands a call to the tracer if a positional argument stands in for a tensor. Real tensors run `function`."""
+
+    def arguments_to_inspect(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        return args
+
+    return cast(Function, wrap_torch_function(arguments_to_inspect)(function))
 
 
 @traceable
@@ -33,19 +37,22 @@ def average(x: Tensor, pattern: str, **sizes: int) -> Tensor:
 
 @traceable
 def widen(x: Tensor) -> Tensor:
-    """`x` in float32, or wider if it already is."""
+    """Returns `x` in float32, or as it is if its type is wider."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 @traceable
 def append_rows(x: Tensor, rows: Tensor) -> Tensor:
-    """Constant `rows` (n, width) after those of every (..., rows, width) in `x`."""
+    """Appends the constant `rows` (n, width) to every matrix of `x` (..., rows, width)."""
     return torch.cat([x, rows.to(x).expand(*x.shape[:-2], -1, -1)], dim=-2)
 
 
 @traceable
 def centred_angles(like: Tensor, count: int, rates: Sequence[float]) -> Tensor:
-    """(count, rates): the centres of `count` equal cells between -1 and 1, times each rate. At least float32."""
+    """Returns (count, rates): the centres of `count` equal cells between -1 and 1, times each rate.
+
+    The result is on the device of `like`, in at least float32.
+    """
     dtype = torch.promote_types(like.dtype, torch.float32)
     centres = (2 * torch.arange(count, dtype=dtype, device=like.device) + 1) / count - 1
     return torch.outer(centres, centres.new_tensor(rates))
