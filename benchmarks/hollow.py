@@ -9,32 +9,73 @@ from torch import Tensor
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Origin
 from halovae.bundle.traits import PARTS, PartName
-from halovae.exporters.export import layout_for, write_bundle
+from halovae.exporters.bundles import write_bundle
 from halovae.exporters.ir.weights import Weight, WeightStore
-from halovae.exporters.lowerings.table import REWRITES
+from halovae.exporters.options import ExportOptions, layout_for
+from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.families.autoencoder_kl import AutoencoderKL, KLConfig
 from halovae.models.families.minimax_h3 import H3Config, MiniMaxH3
 from halovae.models.families.seedvr2 import SeedVR2, SeedVR2Config
 from halovae.models.families.wan import Wan, WanConfig
 from halovae.models.nn.autoencoder import Autoencoder
 
-_LDM_WIDTHS = (128, 256, 512, 512)
-_HALVES_TIME = (False, True, True)
+_WAN_2_1 = WanConfig(
+    encoder_widths=(96, 192, 384, 384),
+    decoder_widths=(384, 384, 192, 96),
+    z_dim=16,
+    num_res_blocks=2,
+    temperal_downsample=(False, True, True),
+    in_channels=3,
+    out_channels=3,
+    is_residual=False,
+    patch_size=None,
+    scale_factor_spatial=8,
+    scale_factor_temporal=4,
+)
+_WAN_2_2 = WanConfig(
+    encoder_widths=(160, 320, 640, 640),
+    decoder_widths=(1024, 1024, 512, 256),
+    z_dim=48,
+    num_res_blocks=2,
+    temperal_downsample=(False, True, True),
+    in_channels=12,
+    out_channels=12,
+    is_residual=True,
+    patch_size=2,
+    scale_factor_spatial=16,
+    scale_factor_temporal=4,
+)
+_FLUX = KLConfig(
+    in_channels=3,
+    out_channels=3,
+    latent_channels=16,
+    block_out_channels=(128, 256, 512, 512),
+    decoder_block_out_channels=(128, 256, 512, 512),
+    layers_per_block=2,
+    use_quant_conv=False,
+    use_post_quant_conv=False,
+    mid_block_add_attention=True,
+)
+_H3 = H3Config(
+    in_channels=3,
+    out_channels=3,
+    latent_channels=24,
+    block_out_channels=(128, 256, 256, 512, 512, 1024),
+    layers_per_block=2,
+    decoder_num_layers=36,
+    decoder_width=2048,
+    decoder_ffn_width=8192,
+    decoder_num_register_tokens=4,
+    spatial_downsample_factors=(2, 2, 2, 2, 1, 1),
+    temporal_downsample_factors=(1, 2, 2, 1, 1, 1),
+)
 
 MODELS: dict[str, Callable[[], Autoencoder]] = {
     "seedvr2": lambda: SeedVR2(SeedVR2Config()),
-    "wan2.1": lambda: Wan(
-        WanConfig((96, 192, 384, 384), (384, 384, 192, 96), 16, 2, _HALVES_TIME, 3, 3, False, None, 8, 4)
-    ),
-    "wan2.2": lambda: Wan(
-        WanConfig((160, 320, 640, 640), (1024, 1024, 512, 256), 48, 2, _HALVES_TIME, 12, 12, True, 2, 16, 4)
-    ),
-    "flux": lambda: AutoencoderKL(KLConfig(3, 3, 16, _LDM_WIDTHS, _LDM_WIDTHS, 2, False, False, True)),
-    "h3": lambda: MiniMaxH3(
-        H3Config(
-            3, 3, 24, (128, 256, 256, 512, 512, 1024), 2, 36, 2048, 8192, 4, (2, 2, 2, 2, 1, 1), (1, 2, 2, 1, 1, 1)
-        )
-    ),
+    "wan2.1": lambda: Wan(_WAN_2_1),
+    "wan2.2": lambda: Wan(_WAN_2_2),
+    "flux": lambda: AutoencoderKL(_FLUX),
+    "h3": lambda: MiniMaxH3(_H3),
 }
 
 
@@ -61,6 +102,6 @@ def hollow_model(name: str) -> Autoencoder:
 
 def hollow_bundle(name: str, dtype: str, folder: Path, parts: Sequence[PartName] = PARTS) -> Bundle:
     folder.mkdir(parents=True, exist_ok=True)
-    store, layout = _ZeroWeights(folder), layout_for(dtype)
-    write_bundle(hollow_model(name), store, dtype, layout, list(parts), list(REWRITES), "height", False, Origin(""), {})
+    options = ExportOptions(dtype=dtype, layout=layout_for(dtype), parts=tuple(parts), rewrites=REWRITES)
+    write_bundle(hollow_model(name), _ZeroWeights(folder), options, origin=Origin(sha256=""), stated_config={})
     return Bundle(folder)

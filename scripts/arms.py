@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 import halovae
 from halovae.bundle.traits import PartName
-from halovae.exporters.lowerings.table import REWRITES
+from halovae.exporters.rewrites.table import REWRITES
 from halovae.models import Autoencoder
 
 Run = Callable[[], Tensor]

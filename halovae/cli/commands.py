@@ -23,7 +23,7 @@ def run(args: Namespace, argv: Sequence[str]) -> int:
 
 
 def export(args: Namespace) -> int:
-    from halovae.exporters.lowerings.table import REWRITES
+    from halovae.exporters.rewrites.table import REWRITES
     from halovae.models.checkpoints.readers import read_json
 
     off = REWRITES if "all" in args.no_rewrite else args.no_rewrite

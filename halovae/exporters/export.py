@@ -1,29 +1,27 @@
-"""`halovae.export`: from a checkpoint to a bundle."""
+"""`halovae.export`, which checks its arguments, loads the checkpoint and has the bundle written."""
 
 import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
-import msgspec
 import torch
 
 from halovae._util.files import atomic_folder
-from halovae._util.progress import progress
-from halovae._util.version import __version__
-from halovae.bundle.dtypes import EXPORT_DTYPES, is_half
+from halovae.bundle.dtypes import EXPORT_DTYPES
 from halovae.bundle.folder import ENGINES, MANIFEST, STAGES
-from halovae.bundle.manifest import FORMAT, Axis, Layout, Manifest, Origin
-from halovae.bundle.records import write_record
+from halovae.bundle.manifest import Axis, Origin
 from halovae.bundle.traits import PARTS, PartName
 from halovae.errors import InputError, OutputError
+from halovae.exporters.bundles import write_bundle
+from halovae.exporters.ir.graph import dtype_name
 from halovae.exporters.ir.weights import WeightStore
-from halovae.exporters.lowerings.table import REWRITES
-from halovae.exporters.programs import export_part
+from halovae.exporters.options import ExportOptions, layout_for
+from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.checkpoints.readers import Source, read_checkpoint
 from halovae.models.nn.autoencoder import Autoencoder
-from halovae.models.registry import families, from_checkpoint
+from halovae.models.registry import from_checkpoint
 
 log = logging.getLogger("halovae")
 
@@ -40,104 +38,81 @@ def export(
     rewrites: Iterable[str] | Mapping[str, bool] | None = None,
     config: Mapping[str, Any] | None = None,
 ) -> Path:
-    """Export a checkpoint, a Hugging Face id or a live module as a bundle, and return the bundle's path.
+    """Exports a checkpoint, a Hugging Face id or a live module as a bundle, and returns the bundle's path.
 
     `rewrites` is the names to apply (by default, all), or a mapping such as {"winograd-4": False} that switches some
     off. `config` overrides the checkpoint's own, for what shapes cannot tell.
     """
     out = Path(out).expanduser()
-    parts = [parts] if isinstance(parts, str) else list(parts)
-    name = None if dtype is None else str(dtype).removeprefix("torch.")
-    _check("dtype", [] if name is None else [name], EXPORT_DTYPES)
-    _check("part", parts or [""], PARTS)
-    _check("axis", [axis], get_args(Axis))
-    switches = _switches(rewrites)
+    if dtype is not None:
+        _check_choice("dtype", dtype_name(dtype), EXPORT_DTYPES)
+    chosen_parts = _chosen_parts(parts)
+    _check_choice("axis", axis, get_args(Axis))
+    chosen_rewrites = _chosen_rewrites(rewrites)
     _check_destination(out)
 
     if isinstance(source, Autoencoder):
-        model, stated, origin = source, {}, Origin(source.fingerprint())
+        model = source
+        origin = Origin(model.fingerprint())
+        stated_config = {}
     else:
+        overrides = {} if config is None else dict(config)
         checkpoint = read_checkpoint(source)
-        model = from_checkpoint(checkpoint, family, config)
-        stated = {key: value for key, value in checkpoint.config.items() if key != "_name_or_path"}
-        origin = Origin(model.fingerprint(), checkpoint.hub_id, checkpoint.revision, dict(config or {}))
-    name = name or model.traits.half
-    chosen = [rewrite for rewrite in REWRITES if switches.get(rewrite, True)]
-    log.info("exporting %s in %s, with rewrites: %s", model.traits.title, name, ", ".join(chosen) or "none")
+        model = from_checkpoint(checkpoint, family, overrides)
+        origin = Origin(model.fingerprint(), checkpoint.hub_id, checkpoint.revision, overrides)
+        stated_config = {key: value for key, value in checkpoint.config.items() if key != "_name_or_path"}
+
+    chosen_dtype = model.traits.half if dtype is None else dtype_name(dtype)
+    options = ExportOptions(
+        dtype=chosen_dtype,
+        layout=layout_for(chosen_dtype),
+        parts=chosen_parts,
+        rewrites=chosen_rewrites,
+        axis=cast(Axis, axis),
+        uncut=whole,
+    )
+    listed_rewrites = ", ".join(chosen_rewrites) if chosen_rewrites else "none"
+    log.info("exporting %s in %s, with rewrites: %s", model.traits.title, chosen_dtype, listed_rewrites)
     with atomic_folder(out) as folder:
-        wanted = [part for part in PARTS if part in parts]
-        layout = layout_for(name)
-        banded_axis: Axis = "width" if axis == "width" else "height"
-        write_bundle(model, WeightStore(folder), name, layout, wanted, chosen, banded_axis, whole, origin, stated)
+        write_bundle(model, WeightStore(folder), options, origin=origin, stated_config=stated_config)
     return out
 
 
-def layout_for(dtype: str) -> Layout:
-    """The 16-bit types are for GPUs, whose convolutions want channels last. The wider ones are for CPUs."""
-    return "channels-last" if is_half(dtype) else "planar"
+def _chosen_parts(parts: Iterable[str]) -> tuple[PartName, ...]:
+    names = _checked_names("part", parts, PARTS)
+    if not names:
+        raise InputError(f"there is no part to export; choose from {', '.join(PARTS)}")
+    return tuple(part for part in PARTS if part in names)
 
 
-def write_bundle(
-    model: Autoencoder,
-    store: WeightStore,
-    dtype: str,
-    layout: Layout,
-    parts: list[PartName],
-    rewrites: list[str],
-    axis: Axis,
-    whole: bool,
-    origin: Origin,
-    stated: Mapping[str, Any],
-) -> None:
-    folder = store.root
-    assert folder is not None
-    exported = {}
-    with progress("export", len(parts), "parts") as advance:
-        for part in parts:
-            exported[part] = export_part(
-                model, part, store, getattr(torch, dtype), layout, frozenset(rewrites), axis, whole
-            )
-            advance(1)
-    used = {name for part in exported.values() for s in part.stages.values() for name in (s.graph, *s.weights)}
-    for name in store.files.keys() - used:
-        (folder / name).unlink()
-    manifest = Manifest(
-        FORMAT,
-        __version__,
-        model.family,
-        {**stated, **msgspec.to_builtins(model.config)},
-        model.traits,
-        origin,
-        dtype,
-        axis,
-        tuple(rewrites),
-        exported,
-        released={title: count for kind in families().values() for title, count in kind.released.items()},
-        files={name: store.files[name] for name in sorted(used)},
-        layout=layout,
-    )
-    write_record(folder / MANIFEST, manifest)
-
-
-def _switches(rewrites: Iterable[str] | Mapping[str, bool] | None) -> Mapping[str, bool]:
+def _chosen_rewrites(rewrites: Iterable[str] | Mapping[str, bool] | None) -> tuple[str, ...]:
     if rewrites is None:
-        return {}
-    names = [rewrites] if isinstance(rewrites, str) else list(rewrites)
-    _check("rewrite", names, REWRITES)
-    return rewrites if isinstance(rewrites, Mapping) else {name: name in names for name in REWRITES}
+        return REWRITES
+    names = _checked_names("rewrite", rewrites, REWRITES)
+    if isinstance(rewrites, Mapping):
+        return tuple(name for name in REWRITES if rewrites.get(name, True))
+    return tuple(name for name in REWRITES if name in names)
 
 
-def _check(what: str, given: Iterable[str], allowed: tuple[str, ...]) -> None:
-    for value in given:
-        if value not in allowed:
-            raise InputError(f"unknown {what} {value!r}; choose from {', '.join(allowed)}")
+def _checked_names(what: str, given: Iterable[str], allowed: tuple[str, ...]) -> list[str]:
+    """Returns one name, or several, as a list."""
+    names = [given] if isinstance(given, str) else list(given)
+    for name in names:
+        _check_choice(what, name, allowed)
+    return names
+
+
+def _check_choice(what: str, given: str, allowed: tuple[str, ...]) -> None:
+    if given not in allowed:
+        raise InputError(f"unknown {what} {given!r}; choose from {', '.join(allowed)}")
 
 
 def _check_destination(out: Path) -> None:
-    """Only an empty folder, or one that holds a bundle and nothing else, may be replaced."""
+    """Refuses to replace anything but an empty folder, or one that holds a bundle and nothing else."""
     if out.is_dir():
         found = {path.name for path in out.iterdir()} - {".DS_Store"}
-        foreign = found - {MANIFEST, STAGES, ENGINES} if {MANIFEST, STAGES} <= found else found
+        is_bundle = MANIFEST in found and STAGES in found
+        foreign = found - {MANIFEST, STAGES, ENGINES} if is_bundle else found
         if foreign:
             raise OutputError(f"{out} holds files that are not a bundle's ({min(foreign)}); choose another folder")
     elif out.exists():

@@ -14,8 +14,8 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import read_inlined
 from halovae.bundle.manifest import Run
 from halovae.bundle.sizes import evaluate
-from halovae.exporters.lowerings.table import REWRITES
 from halovae.exporters.rewrites import winograd
+from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.nn.layers import Chain, Conv, FrameAttention, GroupNorm, NearestUp, PixelNorm, ShuffleUp
 from halovae.tools.inspect import describe
 
@@ -100,7 +100,7 @@ def test_exact_in_float64(tmp_path, name, layers, program, gain, layout):
 
 @pytest.mark.parametrize("size", [2, 4])
 def test_winograds_input_transform_cannot_overflow(size):
-    assert winograd.matrices(size)[0].abs().sum(1).max() <= 1 + 1e-12
+    assert winograd.transforms(size).inputs.abs().sum(1).max() <= 1 + 1e-12
 
 
 @pytest.mark.parametrize(("norm", "convolutions"), [(lambda: PixelNorm(8), 6), (nn.SiLU, 1)])

@@ -1,16 +1,17 @@
-"""A few layers as a bundle of their own, in float64 if need be, so that one lowering can be tested alone."""
+"""Exports a few layers as a bundle of their own, in float64 if need be, so that one lowering can be tested alone."""
 
 from msgspec import Struct
 
 import halovae
 from halovae.bundle.manifest import Origin
 from halovae.bundle.traits import Traits
-from halovae.exporters.export import layout_for, write_bundle
+from halovae.exporters.bundles import write_bundle
 from halovae.exporters.ir.weights import WeightStore
+from halovae.exporters.options import ExportOptions, layout_for
 from halovae.models.nn.autoencoder import Autoencoder
 
 
-class Nothing(Struct, frozen=True):
+class EmptyConfig(Struct, frozen=True):
     pass
 
 
@@ -26,7 +27,12 @@ def layer_vae(
     axis="height",
     layout=None,
 ):
-    """`make()` as the `part` of a model, and the bundle of it. `channels` is (in, out)."""
+    """Returns a model whose `part` is `make()`, and the folder of its bundle. `channels` is the part's (in, out)."""
+    inputs, outputs = channels
+    if part == "decoder":
+        latent_channels, pixel_channels = inputs, outputs
+    else:  # an encoder gives a mean and a log-variance for each latent channel
+        latent_channels, pixel_channels = outputs // 2, inputs
 
     class Probe(Autoencoder):
         family = "probe"
@@ -34,14 +40,23 @@ def layer_vae(
         def __init__(self, config):
             super().__init__()
             self.config = config
-            latents, pixels = channels if part == "decoder" else (channels[1] // 2, channels[0])
-            self.traits = Traits("probe", latents, stride, time_stride, "float16", None, (pixels, pixels))
+            self.traits = Traits(
+                "probe",
+                latent_channels,
+                stride=stride,
+                time_stride=time_stride,
+                half="float16",
+                space=None,
+                pixel_channels=(pixel_channels, pixel_channels),
+            )
             setattr(self, part, make())
 
-    model = Probe(Nothing()).double().seed()
+    model = Probe(EmptyConfig()).double().seed()
     folder.mkdir(exist_ok=True)
-    layout = layout or layout_for(dtype)
-    write_bundle(model, WeightStore(folder), dtype, layout, [part], list(rewrites), axis, False, Origin(""), {})
+    if layout is None:
+        layout = layout_for(dtype)
+    options = ExportOptions(dtype=dtype, layout=layout, parts=(part,), rewrites=tuple(rewrites), axis=axis)
+    write_bundle(model, WeightStore(folder), options, origin=Origin(sha256=""), stated_config={})
     return model, folder
 
 

@@ -1,1 +1,1 @@
-"""The fused operators' bodies in standard ONNX operators, and what a graph costs."""
+"""Represents a graph under construction: its values and sizes, the bodies of fused operators, and its cost."""

@@ -12,34 +12,36 @@ def silu(graph: Graph, x: Value) -> Value:
     return graph.binary("Mul", x, graph.unary("Sigmoid", x))
 
 
-def mean_square(graph: Graph, x: Value, *axes: int) -> Value:
-    return graph.mean(graph.binary("Mul", x, x), *axes)
+def mean_square(graph: Graph, x: Value, axes: Sequence[int]) -> Value:
+    return graph.mean(graph.binary("Mul", x, x), axes)
 
 
-def root(graph: Graph, x: Value, eps: float) -> Value:
+def sqrt_with_eps(graph: Graph, x: Value, eps: float) -> Value:
     return graph.unary("Sqrt", graph.binary("Add", x, eps))
 
 
 def as_matrix(rows: Tensor) -> Matrix:
-    return tuple(map(tuple, rows.tolist()))
+    return tuple(tuple(row) for row in rows.tolist())
 
 
 def identity(size: int) -> Matrix:
-    return tuple(tuple(float(row == column) for column in range(size)) for row in range(size))
+    return tuple(tuple(1.0 if row == column else 0.0 for column in range(size)) for row in range(size))
 
 
-def selects(row: Sequence[float]) -> bool:
-    """Whether a row of a mixing matrix copies one frame, or makes zeros."""
-    return [factor for factor in row if factor] in ([], [1.0])
+def needs_arithmetic(row: Sequence[float]) -> bool:
+    """Returns whether a row of a mixing matrix does more than copy one frame or make zeros."""
+    factors = [factor for factor in row if factor != 0]
+    return factors not in ([], [1.0])
 
 
-def weighted_sum(graph: Graph, row: Sequence[float], terms: Sequence[Value]) -> Value:
-    """Elementwise, which a GPU compiler fuses with its neighbours, whatever the layout."""
-    scaled = [
-        term if factor == 1 else graph.binary("Mul", term, factor)
-        for factor, term in zip(row, terms, strict=True)
-        if factor
-    ]
+def weighted_sum(graph: Graph, factors: Sequence[float], terms: Sequence[Value]) -> Value:
+    """Sums with elementwise operators, which a GPU compiler fuses with their neighbours in any layout."""
+    scaled = []
+    for factor, term in zip(factors, terms, strict=True):
+        if factor == 1:
+            scaled.append(term)
+        elif factor != 0:
+            scaled.append(graph.binary("Mul", term, factor))
     total = scaled[0]
     for term in scaled[1:]:
         total = graph.binary("Add", total, term)

@@ -7,24 +7,30 @@ from halovae.exporters.ir.graph import Graph, Value
 
 
 def define_on_tokens(graph: Graph, operator: Attention, inputs: Mapping[str, Value]) -> dict[str, Value]:
-    scaled = graph.binary("Mul", inputs["queries"], inputs["queries"].shape[-1] ** -0.5)
-    return {"y": _attend(graph, scaled, inputs["keys"], inputs["values"])}
+    width = inputs["queries"].shape[-1]
+    queries = graph.binary("Mul", inputs["queries"], width**-0.5)
+    return {"y": _attend(graph, queries, inputs["keys"], inputs["values"])}
 
 
 def define_on_frames(graph: Graph, operator: FrameAttention, inputs: Mapping[str, Value]) -> dict[str, Value]:
-    def tokens(frames: Value) -> Value:
-        count, channels, rows, columns = frames.shape
-        return graph.reshape(graph.transpose(frames, 0, 2, 3, 1), (count, rows * columns, channels))
-
-    keys = tokens(inputs["keys"])
-    mixed = _attend(graph, tokens(inputs["queries"]), keys, tokens(inputs["values"]) if "values" in inputs else keys)
+    keys = _pixels_as_tokens(graph, inputs["keys"])
+    queries = _pixels_as_tokens(graph, inputs["queries"])
+    values = _pixels_as_tokens(graph, inputs["values"]) if "values" in inputs else keys
+    mixed = _attend(graph, queries, keys, values)
     count, channels, rows, columns = inputs["queries"].shape
-    return {"y": graph.transpose(graph.reshape(mixed, (count, rows, columns, channels)), 0, 3, 1, 2)}
+    channels_last = graph.reshape(mixed, (count, rows, columns, channels))
+    return {"y": graph.transpose(channels_last, (0, 3, 1, 2))}
+
+
+def _pixels_as_tokens(graph: Graph, frames: Value) -> Value:
+    count, channels, rows, columns = frames.shape
+    channels_last = graph.transpose(frames, (0, 2, 3, 1))
+    return graph.reshape(channels_last, (count, rows * columns, channels))
 
 
 def _attend(graph: Graph, queries: Value, keys: Value, values: Value) -> Value:
-    """Over (..., tokens, width). The queries are already scaled."""
-    rank = len(keys.shape)
-    scores = graph.matmul(queries, graph.transpose(keys, *range(rank - 2), rank - 1, rank - 2))
+    """Attends over tensors of shape (..., tokens, width). The queries are already scaled."""
+    *leading_axes, token_axis, width_axis = range(len(keys.shape))
+    scores = graph.matmul(queries, graph.transpose(keys, (*leading_axes, width_axis, token_axis)))
     weights = graph.unary("Softmax", graph.cast(scores, graph.wide), axis=-1)
     return graph.matmul(graph.cast(weights, graph.dtype), values)

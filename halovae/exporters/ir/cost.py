@@ -1,52 +1,76 @@
-"""The work and the memory of a list of operators, for a backend that fuses nothing."""
+"""Counts the work and the memory of a list of operators, for a backend that fuses nothing."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from halovae.exporters.ir.dims import Dim, dim, volume
 from halovae.exporters.ir.graph import Node, Value
 
 
 def inlined(nodes: Sequence[Node]) -> list[Node]:
-    """The nodes with each fused operator's body in its place."""
+    """Returns the nodes with each fused operator replaced by its body."""
     standard = []
     for node in nodes:
         if node.body is None:
             standard.append(node)
             continue
+        # Many calls share one body, so each of its values is mapped to a value of this call's own.
         actual = dict(zip(node.body.inputs.values(), node.inputs, strict=True))
         actual.update(zip(node.body.outputs.values(), node.outputs, strict=True))
         for inner in node.body.nodes:
-            output = actual.setdefault(inner.output, Value(inner.output.dtype, inner.output.shape))
-            inputs = [actual.get(value, value) for value in inner.inputs]
-            standard.append(Node(inner.op, inputs, [output], inner.attributes, node.layer))
+            if inner.output not in actual:
+                actual[inner.output] = Value(inner.output.dtype, inner.output.shape)
+            inputs = [actual.get(value, value) for value in inner.inputs]  # constants stay as they are
+            standard.append(Node(inner.op, inputs, [actual[inner.output]], inner.attributes, node.layer))
     return standard
 
 
-def multiplications(nodes: Sequence[Node], op: str) -> Dim:
-    def each(node: Node) -> Dim:
-        return volume(node.inputs[1].shape[1:]) if op == "Conv" else node.inputs[0].shape[-1]
+def multiplications(nodes: Sequence[Node], op: Literal["Conv", "MatMul"]) -> Dim:
+    """Returns the multiplications in all nodes of one kind."""
+    counts = [volume((*node.output.shape, _multiplications_per_element(node))) for node in nodes if node.op == op]
+    return dim(sum(counts))
 
-    return dim(sum(volume((*node.output.shape, each(node))) for node in nodes if node.op == op))
+
+def _multiplications_per_element(node: Node) -> Dim:
+    x, weight = node.inputs[:2]
+    if node.op == "Conv":
+        return volume(weight.shape[1:])
+    return x.shape[-1]
 
 
 def live_bytes(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Dim]:
-    """The bytes of inner tensors alive at each standard operator. Reshapes share their input's memory."""
-
-    def nbytes(value: Value) -> Dim:
-        return volume((value.dtype.itemsize, *value.shape)) if value.dtype.is_floating_point else 0
-
-    owner = {node.output: node.output for node in nodes}
-    for node in nodes:
-        if node.op == "Reshape":
-            owner[node.output] = owner.get(node.inputs[0], node.inputs[0])
-    last = {owner[value]: node for node in nodes if node.op != "Shape" for value in node.inputs if value in owner}
-    live: dict[Value, Dim] = {}
-    peaks = []
+    """Returns, for each standard operator, the bytes of the graph's inner tensors that are alive while it runs."""
+    last_readers = _last_readers(nodes)
+    alive: dict[Value, Dim] = {}
+    totals = []
     for node in nodes:
         if node.op != "Reshape" and node.output not in outputs:
-            live[node.output] = nbytes(node.output)
-        # A convolution kernel may want its operands in a layout of its own.
-        copies = (nbytes(node.output),) if node.op == "Conv" else ()
-        peaks.append(dim(sum((*live.values(), *copies))))
-        live = {value: size for value, size in live.items() if value in last and last[value] is not node}
-    return peaks
+            alive[node.output] = _nbytes(node.output)
+        sizes = list(alive.values())
+        if node.op == "Conv":  # a library may convolve in a layout of its own, which takes a second copy
+            sizes.append(_nbytes(node.output))
+        totals.append(dim(sum(sizes)))
+        for value in list(alive):
+            if value not in last_readers or last_readers[value] is node:
+                del alive[value]
+    return totals
+
+
+def _last_readers(nodes: Sequence[Node]) -> dict[Value, Node]:
+    """Returns the last node that reads the memory of each value. A Reshape's result shares its input's memory."""
+    owners: dict[Value, Value] = {}
+    last_readers: dict[Value, Node] = {}
+    for node in nodes:
+        owners_of_inputs = [owners.get(value, value) for value in node.inputs]
+        if node.op == "Reshape":
+            owners[node.output] = owners_of_inputs[0]
+        if node.op != "Shape":  # it reads no data
+            for owner in owners_of_inputs:
+                last_readers[owner] = node
+    return last_readers
+
+
+def _nbytes(value: Value) -> Dim:
+    if not value.dtype.is_floating_point:  # a vector of sizes, which is too small to count
+        return 0
+    return volume((value.dtype.itemsize, *value.shape))

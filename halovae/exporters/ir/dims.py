@@ -1,4 +1,4 @@
-"""Symbolic sizes: whole numbers, or polynomials in the symbols that halovae.bundle.manifest defines."""
+"""Symbolic sizes: integers, or polynomials in the symbols that a bundle's manifest uses."""
 
 import math
 from collections.abc import Iterable
@@ -12,12 +12,14 @@ from halovae.bundle.sizes import Size, evaluate
 Dim: TypeAlias = Any  # an int, or an expanded sympy polynomial
 Shape: TypeAlias = tuple[Dim, ...]
 
-ROWS, COLUMNS, FULL, BATCH = sympy.symbols("h w full n")
+# They stand for a band's latent rows and columns, the frame's latent lines along the banded axis, and the batch.
+_SYMBOLS = sympy.symbols("h w full n")
+ROWS, COLUMNS, FULL, BATCH = _SYMBOLS
 
 
 @cache
 def dim(expression: Dim) -> Dim:
-    """The canonical form, in which equal sizes compare equal."""
+    """Returns the canonical form of a size, in which equal sizes compare equal."""
     expanded = sympy.expand(expression)
     return int(expanded) if expanded.is_Integer else expanded
 
@@ -27,48 +29,61 @@ def volume(shape: Shape) -> Dim:
     return dim(math.prod(shape))
 
 
+def resized(shape: Shape, axis: int, size: Dim) -> Shape:
+    """Returns `shape` with another size along one axis."""
+    sizes = list(shape)
+    sizes[axis] = dim(size)
+    return tuple(sizes)
+
+
 @cache
 def quotient(total: Dim, part: Dim) -> Dim:
+    """Returns `total / part`, which must leave no remainder."""
     result = dim(sympy.cancel(sympy.sympify(total) / part))
-    if not all(factor.is_Integer for factor in terms(result).values()):
+    if not all(coefficient.is_Integer for coefficient in terms(result).values()):
         raise ValueError(f"{total} is not a multiple of {part}")
     return result
 
 
 @cache
 def terms(size: Dim) -> dict[Any, Any]:
-    """Monomial to coefficient."""
+    """Returns the coefficient of each monomial. For 2*h + 3 that is {h: 2, 1: 3}."""
     return dict(sympy.sympify(size).as_coefficients_dict())
 
 
 @cache
 def as_size(size: Dim) -> Size:
-    """The manifest's spelling."""
+    """Returns a size as the manifest spells it, such as "2*h*h + w"."""
     size = dim(size)
     if isinstance(size, int):
         return size
-    spelled = []
-    for powers, factor in sympy.Poly(size, ROWS, COLUMNS, FULL, BATCH).terms():
-        symbols = [str(s) for s, power in zip((ROWS, COLUMNS, FULL, BATCH), powers, strict=True) for _ in range(power)]
-        spelled.append("*".join(symbols if factor == 1 and symbols else [str(factor), *symbols]))
-    return " + ".join(spelled)
+    products = []
+    for powers, coefficient in sympy.Poly(size, *_SYMBOLS).terms():
+        factors = []
+        for symbol, power in zip(_SYMBOLS, powers, strict=True):
+            factors += [str(symbol)] * power
+        if coefficient != 1 or not factors:
+            factors.insert(0, str(coefficient))
+        products.append("*".join(factors))
+    return " + ".join(products)
 
 
 def from_size(size: Size) -> Dim:
-    """The inverse of `as_size`."""
-    return dim(evaluate(size, {str(symbol): symbol for symbol in (ROWS, COLUMNS, FULL, BATCH)}))
+    """Reads a size as the manifest spells it."""
+    return dim(evaluate(size, {str(symbol): symbol for symbol in _SYMBOLS}))
 
 
 def maxima(sizes: Iterable[Dim]) -> tuple[Size, ...]:
-    """Those of `sizes` that no other exceeds in every term: whatever the symbols' values, one is the greatest."""
+    """Drops each size that is `at_most` another. Whatever the symbols' values, the greatest is among the rest."""
     kept: list[Dim] = []
     for size in dict.fromkeys(sizes):
         if not any(at_most(size, other) for other in kept):
-            kept = [other for other in kept if not at_most(other, size)] + [size]
-    return tuple(map(as_size, kept))
+            kept = [other for other in kept if not at_most(other, size)]
+            kept.append(size)
+    return tuple(as_size(size) for size in kept)
 
 
 @cache
 def at_most(smaller: Dim, larger: Dim) -> bool:
-    """In every term, and so for all values of the symbols."""
-    return all(factor >= 0 for factor in terms(dim(larger - smaller)).values())
+    """Returns whether `smaller <= larger` holds in every term, and so for all values of the symbols."""
+    return all(coefficient >= 0 for coefficient in terms(dim(larger - smaller)).values())

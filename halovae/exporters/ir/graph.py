@@ -1,9 +1,9 @@
 """A graph of ONNX operators under construction, with a symbolic shape on every value."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,22 +11,30 @@ from torch import Tensor
 from halovae.bundle.graphs import DATA_TYPES
 from halovae.bundle.manifest import TensorSpec
 from halovae.bundle.operators import Operator
-from halovae.exporters.ir.dims import Dim, Shape, as_size, at_most, dim, quotient, terms, volume
+from halovae.exporters.ir.dims import Dim, Shape, as_size, at_most, dim, quotient, resized, terms, volume
 from halovae.exporters.ir.weights import Weight, WeightStore
 
-_END = 2**31 - 1  # "to the end" in a Slice
+# These numbers have special meanings in ONNX's Slice and Reshape.
+_TO_THE_END = 2**31 - 1
+_COPY_SIZE = 0
+_INFER_SIZE = -1
+
+
+def dtype_name(dtype: torch.dtype | str) -> str:
+    """Returns the bundle's name for a type, such as "float16"."""
+    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(eq=False)
 class Value:
     dtype: torch.dtype
     shape: Shape
-    weight: Weight | None = None
+    weight: Weight | None = None  # if it is a constant
     layer: str | None = None  # the eager layer that takes this value as its input
 
     @property
     def spec(self) -> TensorSpec:
-        return TensorSpec(str(self.dtype).removeprefix("torch."), tuple(map(as_size, self.shape)))
+        return TensorSpec(dtype_name(self.dtype), tuple(as_size(size) for size in self.shape))
 
 
 @dataclass(eq=False)
@@ -64,17 +72,41 @@ class Body:
     outputs: dict[str, Value]
 
 
+class Span(NamedTuple):
+    """The positions from `start` up to, but not including, `stop` along an axis."""
+
+    axis: int
+    start: Dim
+    stop: Dim
+
+    @property
+    def length(self) -> Dim:
+        return dim(self.stop - self.start)
+
+
+class Pads(NamedTuple):
+    """The lines of zeros that a convolution adds around each frame, in ONNX's order."""
+
+    top: int
+    left: int
+    bottom: int
+    right: int
+
+
+NO_PADS = Pads(0, 0, 0, 0)
+
+
 @dataclass
 class Graph:
-    """Each method appends standard operators to `nodes`, and returns their result."""
+    """Builds a list of nodes. Most methods append standard operators to `nodes`, and return their result."""
 
     store: WeightStore
     dtype: torch.dtype
     batch: Dim = 1
     planar: bool = False  # the target holds frames channel by channel, and there is no batch between them
     nodes: list[Node] = field(default_factory=list)
-    layer: str = ""
-    source: Value | None = None  # the graph's input, where any size can be read
+    layer: str = ""  # the eager layer that is being lowered
+    source: Value | None = None  # the graph's input, from whose shape any size can be read at run time
 
     @property
     def wide(self) -> torch.dtype:
@@ -89,52 +121,69 @@ class Graph:
         dtype: torch.dtype | None = None,
         **attributes: Any,
     ) -> Value:
-        output = Value(dtype or inputs[0].dtype, tuple(map(dim, shape)))
+        """Appends an operator whose result has this shape, and by default the type of its first input."""
+        if dtype is None:
+            dtype = inputs[0].dtype
+        output = Value(dtype, tuple(dim(size) for size in shape))
         self.nodes.append(Node(op, inputs, [output], attributes, self.layer))
         return output
 
     def producer(self, x: Value) -> Node | None:
-        """The node that makes `x`, if it is in the stage at hand."""
-        return next((node for node in reversed(self.nodes) if x in node.outputs), None)
+        """Returns the node that makes `x`, if that node is in the current stage."""
+        for node in reversed(self.nodes):
+            if x in node.outputs:
+                return node
+        return None
 
     def constant(self, data: Tensor | float, dtype: torch.dtype | None = None) -> Value:
         tensor = data if isinstance(data, Tensor) else torch.tensor(data, dtype=torch.float64)
-        dtype = dtype or self.dtype
+        if dtype is None:
+            dtype = self.dtype
         return Value(dtype, tuple(tensor.shape), self.store.add(tensor, dtype, self.layer))
 
     def ints(self, sizes: Sequence[Dim]) -> Value:
-        """A vector of sizes, read at run time where they are symbolic."""
-        if all(isinstance(dim(size), int) for size in sizes):
-            return self.constant(torch.tensor([dim(size) for size in sizes]), torch.int64)
-        return self.concat([self._size(dim(size)) for size in sizes], 0)
+        """Returns a vector of sizes. The symbolic ones are computed at run time."""
+        sizes = [dim(size) for size in sizes]
+        if all(isinstance(size, int) for size in sizes):
+            return self.constant(torch.tensor(sizes), torch.int64)
+        return self.concat([self._size(size) for size in sizes], axis=0)
 
     def _size(self, size: Dim) -> Value:
+        """Returns a vector that holds one size: read from a tensor that has it, or else computed from its symbols."""
         if isinstance(size, int):
             return self.ints([size])
         assert self.source is not None
-        nearby = [value for node in reversed(self.nodes) for value in node.inputs]
-        for value in (*nearby, self.source):
+        # A value that this stage reads anyway is better than the source, which would become one more input of it.
+        recent = [value for node in reversed(self.nodes) for value in node.inputs]
+        for value in (*recent, self.source):
             if size in value.shape:
                 return self._extent(value, value.shape.index(size))
         if size.is_Symbol:
-            axis = next(i for i, extent in enumerate(self.source.shape) if size in terms(extent))
-            factors, extent = terms(self.source.shape[axis]), self._extent(self.source, axis)
-            if offset := factors.get(1):
-                extent = self.binary("Add", extent, self.ints([-offset]))
-            return self.binary("Div", extent, self.ints([factors[size]]))
-        first, *rest = (size.base,) * size.exp if size.is_Pow else size.args
-        result = self._size(dim(first))
-        for operand in rest:
-            result = self.binary("Add" if size.is_Add else "Mul", result, self._size(dim(operand)))
+            return self._symbol(size, self.source)
+        operands = [size.base] * size.exp if size.is_Pow else size.args
+        op = "Add" if size.is_Add else "Mul"
+        result = self._size(dim(operands[0]))
+        for operand in operands[1:]:
+            result = self.binary(op, result, self._size(dim(operand)))
         return result
 
+    def _symbol(self, symbol: Dim, source: Value) -> Value:
+        """Returns a symbol's value, solved from the axis of `source` whose length is `factor * symbol + offset`."""
+        axis = next(axis for axis, length in enumerate(source.shape) if symbol in terms(length))
+        coefficients = terms(source.shape[axis])
+        factor, offset = coefficients[symbol], coefficients.get(1, 0)
+        extent = self._extent(source, axis)
+        if offset != 0:
+            extent = self.binary("Add", extent, self.ints([-offset]))
+        return self.binary("Div", extent, self.ints([factor]))
+
     def _extent(self, x: Value, axis: int) -> Value:
-        return self.emit("Shape", [x], [1], torch.int64, start=axis, end=axis + 1)
+        return self.emit("Shape", [x], shape=[1], dtype=torch.int64, start=axis, end=axis + 1)
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
         if x.dtype == dtype:
             return x
-        return self.emit("Cast", [x], x.shape, dtype, to=int(DATA_TYPES[str(dtype).removeprefix("torch.")]))
+        return self.emit("Cast", [x], x.shape, dtype, to=int(DATA_TYPES[dtype_name(dtype)]))
 
     def zeros(self, shape: Shape, dtype: torch.dtype) -> Value:
         return self.emit("Expand", [self.constant(torch.zeros(1), dtype), self.ints(shape)], shape)
@@ -146,124 +195,183 @@ class Graph:
         return self.emit(op, [x], x.shape, **attributes)
 
     def binary(self, op: str, a: Value, b: Value | Tensor | float) -> Value:
-        """With broadcasting, in the wider of the two types. A tensor or a number takes the type of `a`."""
-        b = b if isinstance(b, Value) else self.constant(b, a.dtype)
+        """Applies `op` with broadcasting, in the wider of the two types. A tensor or a number takes the type of `a`."""
+        if not isinstance(b, Value):
+            b = self.constant(b, a.dtype)
         dtype = torch.promote_types(a.dtype, b.dtype)
-        shape = [y if x == 1 else x for x, y in zip_longest(a.shape[::-1], b.shape[::-1], fillvalue=1)]
-        return self.emit(op, [self.cast(a, dtype), self.cast(b, dtype)], shape[::-1])
+        return self.emit(op, [self.cast(a, dtype), self.cast(b, dtype)], _broadcast(a.shape, b.shape))
 
-    def mean(self, x: Value, *axes: int) -> Value:
-        axes = tuple(axis % len(x.shape) for axis in axes)
-        return self.emit("ReduceMean", [x, self.ints(axes)], [1 if i in axes else n for i, n in enumerate(x.shape)])
+    def mean(self, x: Value, axes: Sequence[int]) -> Value:
+        """Averages over `axes`, which stay in the shape with length 1."""
+        axes = [axis % len(x.shape) for axis in axes]
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        return self.emit("ReduceMean", [x, self.ints(axes)], shape)
 
     def reshape(self, x: Value, shape: Sequence[Dim]) -> Value:
-        shape = tuple(map(dim, shape))
-        assert volume(shape) == volume(x.shape), (x.shape, shape)
+        shape = tuple(dim(size) for size in shape)
+        if volume(shape) != volume(x.shape):
+            raise ValueError(f"a tensor of shape {x.shape} cannot take the shape {shape}, which has another size")
         if shape == x.shape:
             return x
-        # 0 copies the input's size, and -1 takes the remainder: neither needs a Shape operator.
-        target = [0 if not isinstance(n, int) and x.shape[i : i + 1] == (n,) else n for i, n in enumerate(shape)]
-        symbolic = [i for i, n in enumerate(target) if not isinstance(n, int)]
-        known = {n for node in self.nodes for value in node.inputs for n in value.shape} if len(symbolic) > 1 else ()
-        if symbolic:
-            target[min(symbolic, key=lambda i: target[i] in known)] = -1
+        # A symbolic size needs no operators of its own if Reshape can copy it from the input, or infer it.
+        target = list(shape)
+        not_copied = []
+        for axis, size in enumerate(shape):
+            if isinstance(size, int):
+                continue
+            if axis < len(x.shape) and x.shape[axis] == size:
+                target[axis] = _COPY_SIZE
+            else:
+                not_copied.append(axis)
+        if not_copied:
+            target[self._axis_to_infer(shape, not_copied)] = _INFER_SIZE
         return self.emit("Reshape", [x, self.ints(target)], shape)
 
-    def transpose(self, x: Value, *order: int) -> Value:
-        if order == tuple(range(len(order))):
+    def _axis_to_infer(self, shape: Shape, candidates: Sequence[int]) -> int:
+        """Chooses the one size that Reshape infers: if possible, one that no tensor at hand has."""
+        if len(candidates) > 1:
+            readable = {size for node in self.nodes for value in node.inputs for size in value.shape}
+            for axis in candidates:
+                if shape[axis] not in readable:
+                    return axis
+        return candidates[0]
+
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        if list(order) == sorted(order):
             return x
-        return self.emit("Transpose", [x], [x.shape[i] for i in order], perm=order)
+        return self.emit("Transpose", [x], [x.shape[axis] for axis in order], perm=tuple(order))
 
     def expand(self, x: Value, shape: Sequence[Dim]) -> Value:
+        # Expand broadcasts, so a 1 keeps a size as it is, and saves computing it.
         target = [1 if old == new else new for old, new in zip(x.shape, shape, strict=True)]
-        return x if set(target) == {1} else self.emit("Expand", [x, self.ints(target)], shape)
+        if all(size == 1 for size in target):
+            return x
+        return self.emit("Expand", [x, self.ints(target)], shape)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         if len(parts) == 1:
             return parts[0]
-        return self.emit("Concat", parts, resized(parts[0].shape, axis, sum(p.shape[axis] for p in parts)), axis=axis)
+        length = sum(part.shape[axis] for part in parts)
+        return self.emit("Concat", parts, resized(parts[0].shape, axis, length), axis=axis)
 
-    def slice(self, x: Value, *ranges: tuple[int, Dim, Dim]) -> Value:
-        """Keep [start, stop) of each (axis, start, stop)."""
-        if len(ranges) == 1 and (inner := self._within_concat(x, *ranges[0])) is not None:
-            return inner
-        shape, bounds = x.shape, []
-        for axis, start, stop in ranges:
-            if dim(stop - start) != x.shape[axis]:
-                shape = resized(shape, axis, stop - start)
-                bounds.append((_bound(start, x.shape[axis]), _bound(stop, x.shape[axis]), axis % len(shape)))
-        return self.emit("Slice", [x, *map(self.ints, zip(*bounds, strict=True))], shape) if bounds else x
+    def slice(self, x: Value, *spans: Span) -> Value:
+        narrowing = [span for span in spans if span.length != x.shape[span.axis]]
+        if not narrowing:
+            return x
+        if len(spans) == 1 and (shortcut := self._slice_before_concat(x, spans[0])) is not None:
+            return shortcut
+        shape = x.shape
+        for span in narrowing:
+            shape = resized(shape, span.axis, span.length)
+        starts = self.ints([_slice_bound(span.start, x.shape[span.axis]) for span in narrowing])
+        stops = self.ints([_slice_bound(span.stop, x.shape[span.axis]) for span in narrowing])
+        axes = self.ints([span.axis % len(shape) for span in narrowing])
+        return self.emit("Slice", [x, starts, stops, axes], shape)
 
-    def _within_concat(self, x: Value, axis: int, start: Dim, stop: Dim) -> Value | None:
-        """The slice made from the operands that this stage has just joined into `x`. That join may then be dead."""
+    def _slice_before_concat(self, x: Value, span: Span) -> Value | None:
+        """Takes a slice from the parts that this stage has joined into `x`, so that the join may be dropped.
+
+        Returns None unless the span lies within one part, or covers some parts exactly.
+        """
+        axis, start, stop = span
         join = self.producer(x)
-        if join is None or join.op != "Concat" or join.attributes["axis"] != axis or dim(stop - start) == x.shape[axis]:
+        if join is None or join.op != "Concat" or join.attributes["axis"] != axis:
             return None
-        whole = []
-        for part in join.inputs:
+        covered = []
+        for part in join.inputs:  # `start` and `stop` count from the start of this part
             length = part.shape[axis]
             if at_most(0, start) and at_most(stop, length):
-                return self.slice(part, (axis, start, stop))
-            if at_most(start, 0) and at_most(length, stop):
-                whole.append(part)
-            elif not (at_most(length, start) or at_most(stop, 0)):
+                return self.slice(part, Span(axis, start, stop))
+            is_covered = at_most(start, 0) and at_most(length, stop)
+            is_outside = at_most(length, start) or at_most(stop, 0)
+            if is_covered:
+                covered.append(part)
+            elif not is_outside:
                 return None
             start, stop = start - length, stop - length
-        return self.concat(whole, axis)
+        return self.concat(covered, axis)
 
-    def count(self, x: Value) -> int:
-        """The frames in (frames * batch, C, H, W)."""
+    def frame_count(self, x: Value) -> int:
+        """Returns the number of frames in (frames * batch, C, H, W)."""
         return quotient(x.shape[0], self.batch)
 
-    def frames(self, x: Value, start: int, stop: int) -> Value:
-        return self.slice(x, (0, start * self.batch, stop * self.batch))
+    def slice_frames(self, x: Value, start: int, stop: int) -> Value:
+        return self.slice(x, Span(axis=0, start=start * self.batch, stop=stop * self.batch))
+
+    def each_frame(self, x: Value) -> Iterable[Value]:
+        for index in range(self.frame_count(x)):
+            yield self.slice_frames(x, index, index + 1)
 
     def split(self, x: Value, axis: int, count: int) -> list[Value]:
-        step = quotient(x.shape[axis], count)
-        return [self.slice(x, (axis, i * step, (i + 1) * step)) for i in range(count)]
+        """Divides `x` into `count` equal parts."""
+        length = quotient(x.shape[axis], count)
+        return [self.slice(x, Span(axis, index * length, (index + 1) * length)) for index in range(count)]
 
-    def pad(self, x: Value, margins: dict[int, tuple[int, int]], mode: str, value: float = 0.0) -> Value:
-        pairs = [margins.get(axis, (0, 0)) for axis in range(len(x.shape))]
-        inputs = [x, self.ints([pair[side] for side in (0, 1) for pair in pairs])]
-        inputs += [self.constant(value, x.dtype)] if mode == "constant" else []
-        return self.emit("Pad", inputs, [n + sum(pair) for n, pair in zip(x.shape, pairs, strict=True)], mode=mode)
+    def pad(self, x: Value, margins: Mapping[int, tuple[int, int]], mode: str, fill: float = 0.0) -> Value:
+        """Pads in one of ONNX's modes. `margins` maps an axis to the lines that are added before and after."""
+        rank = len(x.shape)
+        befores, afters, shape = [0] * rank, [0] * rank, list(x.shape)
+        for axis, (before, after) in margins.items():
+            befores[axis], afters[axis] = before, after
+            shape[axis] += before + after
+        inputs = [x, self.ints(befores + afters)]
+        if mode == "constant":
+            inputs.append(self.constant(fill, x.dtype))
+        return self.emit("Pad", inputs, shape, mode=mode)
 
     def matmul(self, a: Value, b: Value) -> Value:
         return self.emit("MatMul", [a, b], [*a.shape[:-1], b.shape[-1]])
 
     def conv(
-        self, x: Value, weight: Tensor, bias: Tensor | None, stride: int, pads: Sequence[int], groups: int = 1
+        self,
+        x: Value,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        stride: int = 1,
+        pads: Pads = NO_PADS,
+        groups: int = 1,
     ) -> Value:
-        """A 2D convolution. `pads` is zeros at the (top, left, bottom, right)."""
-        size = [quotient(x.shape[2 + i] + pads[i] + pads[2 + i] - weight.shape[2 + i], stride) + 1 for i in (0, 1)]
-        inputs = [x, self.constant(weight), *([] if bias is None else [self.constant(bias)])]
-        attributes: dict[str, Any] = {
-            "kernel_shape": tuple(weight.shape[2:]),
-            "strides": (stride, stride),
-            "pads": pads,
-            "group": groups,
-        }
-        return self.emit("Conv", inputs, [x.shape[0], weight.shape[0], *size], **attributes)
+        """Applies a 2D convolution."""
+        frames, _, rows, columns = x.shape
+        channels, _, filter_rows, filter_columns = weight.shape
+        rows = quotient(pads.top + rows + pads.bottom - filter_rows, stride) + 1
+        columns = quotient(pads.left + columns + pads.right - filter_columns, stride) + 1
+        inputs = [x, self.constant(weight)]
+        if bias is not None:
+            inputs.append(self.constant(bias))
+        return self.emit(
+            "Conv",
+            inputs,
+            shape=[frames, channels, rows, columns],
+            kernel_shape=(filter_rows, filter_columns),
+            strides=(stride, stride),
+            pads=tuple(pads),
+            group=groups,
+        )
 
 
 def needed_nodes(nodes: Sequence[Node], wanted: Iterable[Value]) -> list[Node]:
-    """Those of `nodes` that the wanted values depend on."""
-    needed, kept = set(wanted), []
+    """Returns those of `nodes` that the wanted values depend on, in their order."""
+    needed = set(wanted)
+    kept = []
     for node in reversed(nodes):
-        if not needed.isdisjoint(node.outputs):
+        if any(value in needed for value in node.outputs):
             needed.update(node.inputs)
             kept.append(node)
     return kept[::-1]
 
 
-def resized(shape: Shape, axis: int, size: Dim) -> Shape:
-    axis %= len(shape)
-    return (*shape[:axis], dim(size), *shape[axis + 1 :])
+def _broadcast(a: Shape, b: Shape) -> Shape:
+    pairs_from_the_end = zip_longest(reversed(a), reversed(b), fillvalue=1)
+    sizes = [size_b if size_a == 1 else size_a for size_a, size_b in pairs_from_the_end]
+    return tuple(reversed(sizes))
 
 
-def _bound(position: Dim, length: Dim) -> Dim:
-    """A position as a constant where it can be one, counted from the start or from the end."""
-    position, from_end = dim(position), dim(position - length)
+def _slice_bound(position: Dim, length: Dim) -> Dim:
+    """Returns a position as a constant if it can be one, counted from the start or from the end of its axis."""
+    position = dim(position)
+    from_end = dim(position - length)
     if isinstance(position, int) or not isinstance(from_end, int):
         return position
-    return from_end or _END
+    return _TO_THE_END if from_end == 0 else from_end

@@ -5,56 +5,80 @@ from collections.abc import Mapping
 import torch
 
 from halovae.bundle.operators import Matrix, Prologue
-from halovae.exporters.ir.arithmetic import mean_square, root, selects, silu, weighted_sum
+from halovae.exporters.ir.arithmetic import mean_square, needs_arithmetic, silu, sqrt_with_eps, weighted_sum
 from halovae.exporters.ir.dims import volume
-from halovae.exporters.ir.graph import Graph, Value
+from halovae.exporters.ir.graph import Graph, Span, Value
 
 _ONNX_PADDING = {"zeros": "constant", "reflect": "reflect", "replicate": "edge"}
 
 
 def define(graph: Graph, operator: Prologue, inputs: Mapping[str, Value]) -> dict[str, Value]:
-    current = _bordered(graph, operator, inputs)
-    window = graph.concat([inputs["past"], current], 0) if "past" in inputs else current
-    mixer = _Mixer(graph, window)
-    # The history comes first, so that a backend that fuses nothing can free the window sooner.
-    history = {"history": mixer.frames(operator.history)} if operator.history else {}
-    outputs, start = {}, 0
+    sources = _bordered(graph, operator, inputs)
+    if "past" in inputs:
+        sources = graph.concat([inputs["past"], sources], axis=0)
+    mixer = _Mixer(graph, sources)
+    # The history is computed first, so that a backend that fuses nothing can free the sources sooner.
+    history = mixer.frames(operator.history) if operator.history else None
+    outputs = {}
+    start = 0
     for index, (frames, taps) in enumerate(operator.operands):
-        outputs[f"operand{index}"] = mixer.side_by_side(operator.mix[start : start + frames * taps], taps)
-        start += frames * taps
-    return outputs | history
+        stop = start + frames * taps
+        outputs[f"operand{index}"] = mixer.side_by_side(operator.mix[start:stop], taps)
+        start = stop
+    if history is not None:
+        outputs["history"] = history
+    return outputs
 
 
 def _bordered(graph: Graph, operator: Prologue, inputs: Mapping[str, Value]) -> Value:
-    """The chunk's frames after the steps on pixels, with their halo and their padding."""
+    """Returns the chunk's frames after the steps on pixels, with their halo and their padding."""
     steps = _PixelSteps(graph, operator, inputs)
     frames = steps.apply(inputs["x"])
     top, left, bottom, right = operator.margins
     margins = {2: (top, bottom), 3: (left, right)}
-    if axis := operator.halo_axis:
-        before, _ = margins.pop(axis)
+    if operator.halo_axis != 0:
+        lines_before, _ = margins.pop(operator.halo_axis)
         halo = steps.apply(inputs["halo"])
-        if "mask" in inputs:
-            halo = graph.binary("Mul", halo, graph.cast(graph.slice(inputs["mask"], (axis, 1 - before, 2)), halo.dtype))
-        *above, below = graph.split(halo, axis, 1 + before)
-        frames = graph.concat([*above, frames, below], axis)
-    if any(sum(pair) for pair in margins.values()):
+        frames = _with_halo(graph, frames, halo, inputs.get("mask"), operator.halo_axis, has_before=lines_before > 0)
+    if any(margin != (0, 0) for margin in margins.values()):
         frames = graph.pad(frames, margins, _ONNX_PADDING[operator.edge])
     return frames
 
 
+def _with_halo(graph: Graph, band: Value, halo: Value, mask: Value | None, axis: int, has_before: bool) -> Value:
+    """Joins a band with its halo, which holds the line before it, if `has_before`, and then the line after it."""
+    if mask is not None:
+        if not has_before:  # the mask always has an entry for both lines
+            mask = graph.slice(mask, Span(axis, start=1, stop=2))
+        halo = graph.binary("Mul", halo, graph.cast(mask, halo.dtype))
+    if not has_before:
+        return graph.concat([band, halo], axis)
+    line_before, line_after = graph.split(halo, axis, count=2)
+    return graph.concat([line_before, band, line_after], axis)
+
+
 class _PixelSteps:
-    """The norm, the activation, the clamp and the channels of ones, for the band's pixels and for its halo's."""
+    """Applies the norm, the activation, the clamp and the channels of ones, to a band's pixels and to its halo's."""
 
     def __init__(self, graph: Graph, operator: Prologue, inputs: Mapping[str, Value]) -> None:
-        self.graph, self.operator, self.inputs = graph, operator, inputs
+        self.graph = graph
+        self.operator = operator
+        self.inputs = inputs
         if operator.norm == "group":
-            count, channels = inputs["x"].shape[:2]
-            moments = graph.split(inputs["moments"], 0, 2)
-            mean, variance = (graph.reshape(part, (*part.shape[1:], 1)) for part in moments)
-            scale = graph.binary("Div", inputs["gamma"], root(graph, variance, operator.eps))
-            shift = graph.binary("Sub", inputs["beta"], graph.binary("Mul", mean, scale))
-            self.scale, self.shift = (graph.reshape(part, (count, channels, 1, 1)) for part in (scale, shift))
+            self.scale, self.shift = self._group_scale_and_shift()
+
+    def _group_scale_and_shift(self) -> tuple[Value, Value]:
+        """Returns the group norm as `x * scale + shift`, each of shape (frames, channels, 1, 1)."""
+        graph, inputs = self.graph, self.inputs
+        _, frames, groups = inputs["moments"].shape
+        mean, variance = graph.split(inputs["moments"], axis=0, count=2)
+        mean = graph.reshape(mean, (frames, groups, 1))
+        variance = graph.reshape(variance, (frames, groups, 1))
+        # gamma and beta are (groups, channels of a group)
+        scale = graph.binary("Div", inputs["gamma"], sqrt_with_eps(graph, variance, self.operator.eps))
+        shift = graph.binary("Sub", inputs["beta"], graph.binary("Mul", mean, scale))
+        per_channel = (*inputs["x"].shape[:2], 1, 1)
+        return graph.reshape(scale, per_channel), graph.reshape(shift, per_channel)
 
     def apply(self, pixels: Value) -> Value:
         graph, operator = self.graph, self.operator
@@ -63,7 +87,7 @@ class _PixelSteps:
         if operator.norm == "group":
             pixels = graph.binary("Add", graph.binary("Mul", pixels, self.scale), self.shift)
         if operator.norm == "pixel":
-            size = graph.unary("Sqrt", mean_square(graph, pixels, 1))
+            size = graph.unary("Sqrt", mean_square(graph, pixels, axes=[1]))
             factor = graph.unary("Reciprocal", graph.binary("Max", size, operator.eps))
             pixels = graph.binary("Mul", graph.binary("Mul", pixels, factor), self.inputs["gamma"])
         if operator.activation == "silu":
@@ -72,41 +96,50 @@ class _PixelSteps:
             pixels = graph.clamp(pixels, *operator.clamp)
         pixels = graph.cast(pixels, graph.dtype)
         if operator.ones:
-            pixels = graph.pad(pixels, {1: (0, operator.ones)}, "constant", 1.0)
+            pixels = graph.pad(pixels, {1: (0, operator.ones)}, "constant", fill=1.0)
         return pixels
 
 
 class _Mixer:
-    """Makes frames from those of a window, each by a row of a matrix."""
+    """Makes new frames as weighted sums of the source frames. A row of a matrix holds the weights of one new frame."""
 
-    def __init__(self, graph: Graph, window: Value) -> None:
-        self.graph, self.window = graph, window
-        self.wide = [graph.cast(graph.frames(window, i, i + 1), graph.wide) for i in range(graph.count(window))]
+    def __init__(self, graph: Graph, sources: Value) -> None:
+        self.graph = graph
+        self.sources = sources
+        self.wide_frames = [graph.cast(frame, graph.wide) for frame in graph.each_frame(sources)]
 
     def side_by_side(self, rows: Matrix, taps: int) -> Value:
-        """Each run of `taps` frames becomes the channels of one frame."""
-        graph, (_, channels, *size) = self.graph, self.window.shape
+        """Returns the frames of `rows`, with each run of `taps` frames joined into the channels of one."""
+        graph = self.graph
         if not graph.planar:
-            return graph.concat([self.frames(rows[tap::taps]) for tap in range(taps)], 1)
-        # In planar memory a reshape is free, and any mix of whole frames is one matrix product.
-        if all(map(selects, rows)):
-            mixed = self.frames(rows)
-        else:
-            flat = graph.reshape(self.window, (len(self.wide), volume((channels, *size))))
+            return graph.concat([self.frames(rows[tap::taps]) for tap in range(taps)], axis=1)
+        # In planar memory a reshape is free, and any mix of frames is one matrix product.
+        _, channels, height, width = self.sources.shape
+        if any(needs_arithmetic(row) for row in rows):
+            flat = graph.reshape(self.sources, (len(self.wide_frames), volume((channels, height, width))))
             mixed = graph.matmul(graph.constant(torch.tensor(rows, dtype=torch.float64)), flat)
-        return graph.reshape(mixed, (len(rows) // taps, taps * channels, *size))
+        else:
+            mixed = self.frames(rows)
+        return graph.reshape(mixed, (len(rows) // taps, taps * channels, height, width))
 
     def frames(self, rows: Matrix) -> Value:
+        """Returns a frame for each row."""
         graph = self.graph
-        pieces: list[Value | range] = []  # copies of consecutive frames stay one slice
+        pieces: list[Value | range] = []  # a range stands for copies of consecutive sources, which take one slice
         for row in rows:
-            if not selects(row):
-                pieces.append(graph.cast(weighted_sum(graph, row, self.wide), graph.dtype))
+            if needs_arithmetic(row):
+                pieces.append(graph.cast(weighted_sum(graph, row, self.wide_frames), graph.dtype))
             elif not any(row):
-                pieces.append(graph.zeros((graph.batch, *self.window.shape[1:]), graph.dtype))
-            elif pieces and isinstance(pieces[-1], range) and pieces[-1].stop == row.index(1):
-                pieces[-1] = range(pieces[-1].start, pieces[-1].stop + 1)
+                pieces.append(graph.zeros((graph.batch, *self.sources.shape[1:]), graph.dtype))
             else:
-                pieces.append(range(row.index(1), row.index(1) + 1))
-        values = [graph.frames(self.window, p.start, p.stop) if isinstance(p, range) else p for p in pieces]
-        return graph.concat(values, 0)
+                source = row.index(1)
+                previous = pieces[-1] if pieces else None
+                if isinstance(previous, range) and previous.stop == source:
+                    pieces[-1] = range(previous.start, source + 1)
+                else:
+                    pieces.append(range(source, source + 1))
+        values = [
+            graph.slice_frames(self.sources, piece.start, piece.stop) if isinstance(piece, range) else piece
+            for piece in pieces
+        ]
+        return graph.concat(values, axis=0)

@@ -1,6 +1,7 @@
 """The body of Rearrange: Reshape, Transpose, ReduceMean and Expand, with as few axes as the pattern allows."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from halovae.bundle.operators import Rearrange
 from halovae.exporters.ir.dims import Dim, from_size, volume
@@ -8,32 +9,46 @@ from halovae.exporters.ir.graph import Graph, Value
 
 
 def define(graph: Graph, operator: Rearrange, inputs: Mapping[str, Value]) -> dict[str, Value]:
-    sizes = dict(zip(operator.axes, map(from_size, operator.sizes), strict=True))
-    source, target = (" ".join(side).split() for side in (operator.source, operator.target))
+    sizes = {name: from_size(size) for name, size in zip(operator.axes, operator.sizes, strict=True)}
 
-    def extents(groups: Sequence[Sequence[str]]) -> list[Dim]:
+    def shape_of(groups: Sequence[Sequence[str]]) -> list[Dim]:
         return [volume(tuple(sizes[name] for name in group)) for group in groups]
 
-    before, after = _runs(source, target), _runs(target, source)
-    value = inputs["x"]
-    if before != after:
-        value = graph.reshape(value, extents(before))
-        kept = [run for run in before if run in after]
-        if averaged := [axis for axis, run in enumerate(before) if run not in after]:
-            mean = graph.mean(graph.cast(value, graph.wide), *averaged)
-            value = graph.reshape(graph.cast(mean, value.dtype), extents(kept))
-        value = graph.transpose(value, *(kept.index(run) for run in after if run in kept))
-        value = graph.reshape(value, extents([run if run in kept else () for run in after]))
-        value = graph.expand(value, extents(after))
-    return {"y": graph.reshape(value, extents([group.split() for group in operator.target]))}
+    source_axes = " ".join(operator.source).split()
+    target_axes = " ".join(operator.target).split()
+    source_runs = _runs(source_axes, other_side=target_axes)
+    target_runs = _runs(target_axes, other_side=source_axes)
+    x = inputs["x"]
+    if source_runs != target_runs:
+        x = graph.reshape(x, shape_of(source_runs))
+
+        # The runs that only the source has are averaged.
+        kept = [run for run in source_runs if run in target_runs]
+        averaged = [axis for axis, run in enumerate(source_runs) if run not in kept]
+        if averaged:
+            mean = graph.mean(graph.cast(x, graph.wide), averaged)
+            x = graph.reshape(graph.cast(mean, x.dtype), shape_of(kept))
+
+        x = graph.transpose(x, [kept.index(run) for run in target_runs if run in kept])
+
+        # The runs that only the target has start with length 1, and are repeated.
+        x = graph.reshape(x, shape_of([run if run in kept else () for run in target_runs]))
+        x = graph.expand(x, shape_of(target_runs))
+    return {"y": graph.reshape(x, shape_of([group.split() for group in operator.target]))}
 
 
-def _runs(names: list[str], others: list[str]) -> list[tuple[str, ...]]:
-    """`names` in runs of axes that are neighbours among `others` too, and so move as one."""
-    merged: list[tuple[str, ...]] = []
-    for name in names:
-        if merged and name in others and others[: others.index(name)][-1:] == [merged[-1][-1]]:
-            merged[-1] += (name,)
+def _runs(axes: list[str], other_side: list[str]) -> list[tuple[str, ...]]:
+    """Groups `axes` into runs that are neighbours on the pattern's other side too, and so move as one axis.
+
+    For "b c h w -> b h w c", the left side's runs are (b), (c) and (h, w).
+    """
+    neighbours = set(pairwise(other_side))
+    runs: list[tuple[str, ...]] = []
+    previous = None
+    for axis in axes:
+        if (previous, axis) in neighbours:
+            runs[-1] += (axis,)
         else:
-            merged.append((name,))
-    return merged
+            runs.append((axis,))
+        previous = axis
+    return runs

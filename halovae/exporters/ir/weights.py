@@ -1,4 +1,4 @@
-"""Constants of the graphs. Large ones go to disk at once, each under the hash of its bytes, so each is stored once."""
+"""Stores the graphs' constants. A large one goes to disk at once, named by its hash, so that it is stored once."""
 
 import hashlib
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ _INLINE_BYTES = 1024
 @dataclass(frozen=True)
 class Weight:
     nbytes: int
-    data: bytes = b""  # if small
-    location: str = ""  # otherwise, relative to the graph
+    data: bytes = b""  # of a small one, which stays inside its graph
+    location: str = ""  # of a large one's file, relative to the graph
 
 
 class WeightStore:
@@ -25,7 +25,7 @@ class WeightStore:
 
     def __init__(self, root: Path | None) -> None:
         self.root = root
-        self.files: dict[str, str] = {}
+        self.files: dict[str, str] = {}  # the SHA-256 of each file written, by its path in the bundle
 
     def add(self, tensor: Tensor, dtype: torch.dtype, layer: str) -> Weight:
         nbytes = tensor.numel() * dtype.itemsize
@@ -37,23 +37,25 @@ class WeightStore:
         return Weight(nbytes, location=self.save("weights/{}.bin", data))
 
     def save(self, pattern: str, data: bytes | memoryview) -> str:
-        """Store `data` under `pattern` filled with its hash, relative to the graphs' folder."""
-        assert self.root is not None
+        """Writes a file into the graphs' folder, and returns its name there: `pattern`, filled in with its hash."""
+        if self.root is None:
+            raise RuntimeError("this store only counts sizes, and has no folder to write into")
         digest = hashlib.sha256(data).hexdigest()
         name = pattern.format(digest[:20])
-        if f"{STAGES}/{name}" not in self.files:
-            path = self.root / STAGES / name
+        path_in_bundle = f"{STAGES}/{name}"
+        if path_in_bundle not in self.files:
+            path = self.root / path_in_bundle
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(data)
-            self.files[f"{STAGES}/{name}"] = digest
+            self.files[path_in_bundle] = digest
         return name
 
 
 class InlineStore(WeightStore):
-    """For the small constants of a fused operator's body, which stay inside its graph."""
+    """Keeps every constant inside its graph. It serves the bodies of fused operators, whose constants are small."""
 
     def __init__(self) -> None:
-        super().__init__(None)
+        super().__init__(root=None)
 
     def add(self, tensor: Tensor, dtype: torch.dtype, layer: str) -> Weight:
         data = _raw_bytes(tensor, dtype, layer).tobytes()

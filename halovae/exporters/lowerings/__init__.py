@@ -1,1 +1,1 @@
-"""What each layer and function of a model becomes in a graph."""
+"""Says which operators each layer and function of a model becomes when no rewrite applies."""

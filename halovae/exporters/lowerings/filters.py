@@ -1,26 +1,48 @@
-"""A filter over frames as a Prologue, 2D convolutions and an Epilogue; and the plain way, which rewrites improve on."""
+"""Lowers a filter over frames to a Prologue, 2D convolutions and an Epilogue.
+
+All work along time is stated as matrices. The frames that a filter can read are its "sources": those of the history,
+and then those of the chunk. A row with a factor for each source describes one frame as a weighted sum of them. The
+Prologue computes such frames as the convolutions' operands, and the Epilogue mixes their results in the same way.
+
+`lower_directly` is the plain way. A rewrite chooses other rows and other weights, and calls the same functions.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from halovae.bundle.operators import Epilogue
+from halovae.bundle.operators import Epilogue, Matrix
 from halovae.exporters.ir.arithmetic import as_matrix, identity
 from halovae.exporters.ir.fused import emit_fused
-from halovae.exporters.ir.graph import Graph, Value
-from halovae.exporters.trace.tracer import NOTHING, Traced
+from halovae.exporters.ir.graph import Graph, Pads, Value
+from halovae.exporters.trace.tracer import Traced, Tracer
+from halovae.models.nn.layers import TimeSpace
+
+# A filter's result, and the frames that the next chunk needs, with their halo.
+OutputAndState: TypeAlias = tuple[Traced, Traced | None]
+
+_NO_STRIDE = TimeSpace(time=1, space=1)
 
 
 @dataclass(frozen=True)
 class Filter:
-    weight: Tensor  # float64 (outputs, inputs, taps, rows, columns)
+    weight: Tensor  # float64 (outputs, inputs, taps, rows, columns); a tap is a position along time
     bias: Tensor
-    pads: Sequence[int]  # zeros at the top, left, bottom and right
-    stride: tuple[int, int] = (1, 1)  # time, space
+    pads: Pads
+    stride: TimeSpace = _NO_STRIDE
     zero_history: bool = False  # before a clip come zeros, not copies of its first frame
     shuffle: bool = False  # the outputs are the four phases of an upsampled result, and share the bias
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[1]
 
     @property
     def taps(self) -> int:
@@ -29,91 +51,116 @@ class Filter:
 
 @dataclass(frozen=True)
 class Site:
-    """A filter where a model applies it. Its sources are the frames of `past`, and then those of `x`."""
+    """A filter at the place where a model applies it. Its sources are the frames of `past`, and then those of `x`."""
 
     filter: Filter
     x: Traced  # with its halo and padding pending
     past: Traced | None = None
-    padding: tuple[int, int] = (0, 0)  # frames before and after a clip, if there is no past
-    memory: int = 0  # frames that the next chunk needs
+    time_padding: tuple[int, int] = (0, 0)  # frames before and after a clip, if there is no past
+    history_frames: int = 0  # frames that the next chunk needs
+
+    @property
+    def tracer(self) -> Tracer:
+        return self.x.tracer
 
     @property
     def graph(self) -> Graph:
-        return self.x.tracer.graph
+        return self.tracer.graph
 
     @property
-    def sources(self) -> Tensor:
+    def past_frames(self) -> int:
+        return 0 if self.past is None else self.past.frame_count
+
+    @property
+    def source_rows(self) -> Tensor:
         """A row for each source, which selects it."""
-        count = self.x.shape[2] + (0 if self.past is None else self.past.shape[2])
-        return torch.eye(count, dtype=torch.float64)
+        return torch.eye(self.past_frames + self.x.frame_count, dtype=torch.float64)
 
     @property
-    def window(self) -> Tensor:
-        """A row for each frame that the filter slides over: it selects a source, or is all zeros."""
-        sources = self.sources
+    def padded_rows(self) -> Tensor:
+        """A row for each frame that the filter slides over: the sources, and at the start of a clip its padding."""
+        rows = self.source_rows
         if self.past is not None:
-            return sources
-        gain = 0 if self.filter.zero_history else 1
-        before, after = self.padding
-        return torch.cat([gain * sources[:1].repeat(before, 1), sources, gain * sources[-1:].repeat(after, 1)])
+            return rows
+        if self.filter.zero_history:
+            leading = trailing = torch.zeros_like(rows[:1])
+        else:
+            leading, trailing = rows[:1], rows[-1:]
+        before, after = self.time_padding
+        return torch.cat([leading.repeat(before, 1), rows, trailing.repeat(after, 1)])
 
 
 @dataclass(frozen=True)
 class Product:
-    """One 2D convolution. Its operand has, for each frame, several mixes of the sources side by side in channels."""
+    """One 2D convolution. Each frame of its operand holds several mixes of the sources, side by side in channels."""
 
-    reads: Tensor  # (frames, taps, sources)
+    reads: Tensor  # (frames, taps, sources): the row of each mix
     weight: Tensor  # (outputs, taps * inputs / groups, rows, columns)
     groups: int = 1
 
 
-def sliding(weight: Tensor, window: Tensor, step: int = 1) -> Product:
-    """A filter (outputs, inputs, taps, rows, columns) over the frames of a window, as one convolution."""
-    return Product(window.unfold(0, weight.shape[2], step).transpose(1, 2), weight.transpose(1, 2).flatten(1, 2))
+def sliding_product(weight: Tensor, rows: Tensor, step: int = 1) -> Product:
+    """Returns one convolution that slides a filter (outputs, inputs, taps, rows, columns) over the frames of `rows`."""
+    taps = weight.shape[2]
+    reads = rows.unfold(0, taps, step).transpose(1, 2)
+    return Product(reads, weight.transpose(1, 2).flatten(1, 2))
 
 
-def direct(site: Site) -> tuple[Traced, Traced | None]:
-    return run_products(site, [sliding(site.filter.weight, site.window, site.filter.stride[0])])
+def lower_filter(site: Site) -> OutputAndState:
+    """Lowers a filter in the best way that this export's rewrites allow."""
+    return site.tracer.options.lowerings.filter(site)
 
 
-def run_products(site: Site, products: Sequence[Product], mix: Tensor | None = None) -> tuple[Traced, Traced | None]:
-    """The filter's result and its state. `mix` is the Epilogue's; by default each part of a product is a frame."""
+def lower_directly(site: Site) -> OutputAndState:
+    return emit_products(site, [sliding_product(site.filter.weight, site.padded_rows, site.filter.stride.time)])
+
+
+def emit_products(site: Site, products: Sequence[Product], mix: Tensor | None = None) -> OutputAndState:
+    """Emits the Prologue, the products, and the Epilogue with this `mix`."""
     graph, filter = site.graph, site.filter
-    operands, state = prepare(site, [product.reads for product in products])
-    if mix is None and products[0].weight.shape[2:] == (1, 1):
-        # A matrix product, which adds its bias at no cost.
-        (product,), (operand,) = products, operands
-        y = graph.conv(operand, product.weight, filter.bias, filter.stride[1], filter.pads)
-        return site.x.tracer.clip(y), state
+    operands, state = emit_prologue(site, [product.reads for product in products])
+    is_pointwise = products[0].weight.shape[2:] == (1, 1)
+    if is_pointwise and mix is None:
+        # This is a matrix product, which adds its bias at no cost, and so needs no Epilogue.
+        (product,) = products
+        y = graph.conv(operands[0], product.weight, filter.bias, stride=filter.stride.space, pads=filter.pads)
+        return site.tracer.as_frames(y), state
     results = [
-        graph.conv(operand, product.weight, None, filter.stride[1], filter.pads, product.groups)
+        graph.conv(operand, product.weight, stride=filter.stride.space, pads=filter.pads, groups=product.groups)
         for operand, product in zip(operands, products, strict=True)
     ]
-    return finish(site, results, mix), state
+    return emit_epilogue(site, results, mix), state
 
 
-def prepare(site: Site, reads: Sequence[Tensor]) -> tuple[list[Value], Traced | None]:
-    """Emit the Prologue, and return its operands and the next chunk's history."""
-    tracer, x = site.x.tracer, site.x
-    operands = tuple((len(each), each.shape[1]) for each in reads)
-    mix = tuple(row for each in reads for row in as_matrix(each.flatten(0, 1)))
-    history = as_matrix(site.window[-site.memory :]) if site.memory else ()
-    unchanged = operands == ((x.shape[2], 1),) and mix == identity(x.shape[2]) and x.value.dtype == site.graph.dtype
-    if unchanged and x.pending == NOTHING and not history:
+def emit_prologue(site: Site, operand_reads: Sequence[Tensor]) -> tuple[list[Value], Traced | None]:
+    """Returns an operand for each tensor of reads (frames, taps, sources), and the next chunk's history."""
+    tracer, x = site.tracer, site.x
+    operand_sizes = tuple((reads.shape[0], reads.shape[1]) for reads in operand_reads)
+    mix: Matrix = ()
+    for reads in operand_reads:
+        mix += as_matrix(reads.flatten(0, 1))
+    history = as_matrix(site.padded_rows[-site.history_frames :]) if site.history_frames else ()
+
+    only_copies_x = operand_sizes == ((x.frame_count, 1),) and mix == identity(x.frame_count) and not history
+    if only_copies_x and not x.has_pending and x.value.dtype == site.graph.dtype:
         return [x.value], None
-    past = None if site.past is None else tracer.settle(site.past)
-    outputs = tracer.prologue(x, past, operands=operands, mix=mix, history=history)
-    state = tracer.clip(outputs.pop("history")) if history else None
+    past = None if site.past is None else tracer.apply_pending(site.past)
+    outputs = tracer.prologue(x, past, operands=operand_sizes, mix=mix, history=history)
+    state = tracer.as_frames(outputs.pop("history")) if history else None
     return list(outputs.values()), state
 
 
-def finish(site: Site, products: Sequence[Value], mix: Tensor | None) -> Traced:
-    """Emit the Epilogue."""
+def emit_epilogue(site: Site, results: Sequence[Value], mix: Tensor | None) -> Traced:
+    """Mixes the parts of the convolutions' results into frames, and adds the bias. With no `mix`, a part is a frame."""
     graph, filter = site.graph, site.filter
-    frames = tuple(map(graph.count, products))
-    width = len(filter.bias) * (4 if filter.shuffle else 1)
-    parts = sum(graph.count(product) * product.shape[1] // width for product in products)
-    operator = Epilogue(len(filter.bias), frames, identity(parts) if mix is None else as_matrix(mix), filter.shuffle)
-    inputs = {f"product{index}": product for index, product in enumerate(products)}
+    channels = len(filter.bias)
+    if mix is None:
+        part_channels = 4 * channels if filter.shuffle else channels
+        matrix = identity(sum(graph.frame_count(result) * result.shape[1] // part_channels for result in results))
+    else:
+        matrix = as_matrix(mix)
+    frames = tuple(graph.frame_count(result) for result in results)
+    operator = Epilogue(channels=channels, frames=frames, mix=matrix, shuffle=filter.shuffle)
+    inputs = {f"product{index}": result for index, result in enumerate(results)}
     outputs = emit_fused(graph, operator, **inputs, bias=graph.constant(filter.bias.view(-1, 1, 1)))
-    return site.x.tracer.clip(outputs["y"])
+    return site.tracer.as_frames(outputs["y"])

@@ -1,4 +1,4 @@
-"""Norms of clips, as steps that wait for the layer that needs them. Statistics are always taken in the wide type."""
+"""Lowers the norms of frames to pending steps. Their statistics are always taken in the wide type."""
 
 from halovae.exporters.lowerings.residuals import with_moments
 from halovae.exporters.trace.tracer import Traced, Tracer
@@ -7,15 +7,17 @@ from halovae.models.nn.layers import GroupNorm, PixelNorm
 
 def lower_group_norm(tracer: Tracer, layer: GroupNorm, x: Traced) -> Traced:
     graph = tracer.graph
-    raw, band_moments = with_moments(graph, tracer.settle(x), layer.num_groups)
+    raw, band_moments = with_moments(graph, tracer.apply_pending(x), layer.num_groups)
     inputs = {
         "moments": tracer.merged(band_moments),
         "gamma": graph.constant(layer.weight.view(layer.num_groups, -1), graph.wide),
         "beta": graph.constant(layer.bias.view(layer.num_groups, -1), graph.wide),
     }
-    return tracer.clip(raw).then(inputs, norm="group", eps=layer.eps)
+    return tracer.as_frames(raw).then(inputs, norm="group", eps=layer.eps)
 
 
 def lower_pixel_norm(tracer: Tracer, layer: PixelNorm, x: Traced) -> Traced:
     gamma = tracer.graph.constant(layer.gamma.view(-1, 1, 1), tracer.graph.wide)
-    return x.then({"gamma": gamma}, norm="pixel", eps=layer.min_length * x.shape[1] ** -0.5)
+    channels = x.shape[1]
+    min_root_mean_square = layer.min_length * channels**-0.5
+    return x.then({"gamma": gamma}, norm="pixel", eps=min_root_mean_square)

@@ -1,1 +1,1 @@
-"""Identities on the weights that save work. Each is exact in real arithmetic, and composed in float64."""
+"""Offers cheaper lowerings, each by an identity on the weights that is exact and is composed in float64."""

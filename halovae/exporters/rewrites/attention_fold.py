@@ -1,31 +1,34 @@
 """One-head attention needs two projections, not four, and its keys and values are the input itself.
 
-The key projection moves to the queries; its bias adds the same to a whole row of scores, which the softmax ignores.
+The key projection moves to the queries; its bias adds the same to every score of a row, which the softmax ignores.
 The value projection moves to the output, because each row of weights sums to one. Bands then gather one raw tensor,
 in the same round as its norm statistics.
 """
 
 from dataclasses import replace
 
-from halovae.exporters.lowerings.attention import affine, attend
-from halovae.exporters.lowerings.residuals import add_clips
+from halovae.exporters.lowerings.attention import Projection, attend, projection_of, query_projection
+from halovae.exporters.lowerings.residuals import add_frames
 from halovae.exporters.rewrites.base import LayerRewrite
 from halovae.exporters.trace.tracer import Traced, Tracer
 from halovae.models.nn.layers import FrameAttention
 
 
 def _lower(tracer: Tracer, layer: FrameAttention, x: Traced) -> Traced:
-    (query, query_bias), (key, _) = affine(layer.to_q, x.shape[1] ** -0.5), affine(layer.to_k)
-    (value, value_bias), (out, out_bias) = affine(layer.to_v), affine(layer.to_out[0])
-    to_query, to_out = (key.T @ query, key.T @ query_bias), (out @ value, out @ value_bias + out_bias)
-    raw = tracer.settle(x)
-    normal = layer.group_norm(tracer.clip(raw))
-    whole = tracer.gathered(raw)
-    with tracer.sliced():
-        own = tracer.settle(normal)
-        frames = own if whole is raw else tracer.settle(replace(normal, value=whole))
-        mixed = attend(tracer.graph, own, frames, None, to_query, to_out)
-    return tracer.clip(add_clips(tracer.graph, raw, mixed))
+    query, key = query_projection(layer), projection_of(layer.to_k)
+    value, out = projection_of(layer.to_v), projection_of(layer.to_out[0])
+    to_query = Projection(weight=key.weight.T @ query.weight, bias=key.weight.T @ query.bias)
+    to_out = Projection(weight=out.weight @ value.weight, bias=out.weight @ value.bias + out.bias)
+
+    raw_band = tracer.apply_pending(x)
+    norm_pending = layer.group_norm(tracer.as_frames(raw_band))
+    raw_frames = tracer.gathered(raw_band)
+    with tracer.sliced_stage():
+        band = tracer.apply_pending(norm_pending)
+        # The same norm applies to the gathered lines. Without bands, those are the lines at hand.
+        frames = tracer.apply_pending(replace(norm_pending, value=raw_frames)) if tracer.options.banded else band
+        mixed = attend(tracer.graph, band, keys=frames, values=None, to_query=to_query, to_out=to_out)
+    return tracer.as_frames(add_frames(tracer.graph, raw_band, mixed))
 
 
 REWRITE = LayerRewrite("attention-fold", FrameAttention.forward, _lower)

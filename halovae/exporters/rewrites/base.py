@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from halovae.exporters.lowerings.filters import Site
-from halovae.exporters.trace.tracer import Traced
+from halovae.exporters.lowerings.filters import OutputAndState, Site
 
 
 @dataclass(frozen=True)
@@ -14,7 +13,7 @@ class FilterRewrite:
 
     name: str
     applies: Callable[[Site], bool]
-    lower: Callable[[Site], tuple[Traced, Traced | None]]
+    lower: Callable[[Site], OutputAndState]
 
 
 @dataclass(frozen=True)

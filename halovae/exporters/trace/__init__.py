@@ -1,1 +1,1 @@
-"""What the tracer checks while it runs a model."""
+"""Runs a model on stand-ins for tensors, and records the stages and exchanges that each chunk needs."""

@@ -1,4 +1,4 @@
-"""Refusing what cannot be exported, with the name of the layer that asked for it."""
+"""Refuses what cannot be exported, with the name of the layer that asked for it."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,7 +18,7 @@ class UnsupportedLayerError(CheckpointError, NotImplementedError):
 
 @contextmanager
 def naming_layers(model: nn.Module, graph: Graph, part: str) -> Iterator[None]:
-    """Keep `graph.layer` at the name of the module that is running, and put that name into any refusal."""
+    """Keeps `graph.layer` at the name of the module that is running, and puts that name into any refusal."""
     names = {module: name for name, module in model.named_modules()}
     callers: list[str] = []
 
@@ -36,6 +36,7 @@ def naming_layers(model: nn.Module, graph: Graph, part: str) -> Iterator[None]:
             hooks.enter_context(module.register_forward_hook(leave))
         try:
             yield
-        # A stand-in lacks most of a tensor's methods and operators, and a lowering most of a function's options.
+        # A stand-in lacks most of a tensor's methods and operators, a lowering lacks most of its function's options,
+        # and a graph raises ValueError for sizes that do not fit.
         except (NotImplementedError, AttributeError, TypeError, ValueError) as error:
             raise UnsupportedLayerError(graph.layer, error) from error

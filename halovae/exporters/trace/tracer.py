@@ -1,9 +1,11 @@
-"""Runs a model's own `forward` on stand-ins for tensors, which write operators and note where bands must talk.
+"""Runs a model's own `forward` on stand-ins for tensors, which emit operators and note where bands must talk.
 
-A clip (B, C, T, H, W) is held with its frames on the batch axis, as (T * B, C, H, W). Steps on single pixels (a norm,
-an activation, a clamp) are not emitted where the model asks for them. They are `pending` until a layer needs their
-result, and then become part of that layer's Prologue. So bands exchange raw rows in the same round as their norm
-statistics, and only the raw tensor crosses a stage border.
+A tensor of five axes, (B, C, T, H, W), holds "frames". The graph stores it as (T * B, C, H, W), so that every
+convolution is 2D. Any other tensor holds "tokens", and is stored as the model shapes it.
+
+Steps on single pixels (a norm, an activation, a clamp) are not emitted where the model asks for them. They are
+`pending` until a layer needs their result, and then become part of that layer's Prologue. So bands exchange raw rows in
+the same round as their norm statistics, and only the raw tensor crosses from one stage to the next.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,48 +20,75 @@ from torch import Tensor, nn
 from halovae.bundle.operators import Prologue
 from halovae.bundle.traits import Padding
 from halovae.exporters.ir.arithmetic import identity, silu
-from halovae.exporters.ir.dims import COLUMNS, FULL, ROWS, Dim, Shape, dim, quotient
+from halovae.exporters.ir.dims import COLUMNS, FULL, ROWS, Dim, Shape, dim, resized
 from halovae.exporters.ir.fused import emit_fused
-from halovae.exporters.ir.graph import Graph, Node, Value, resized
+from halovae.exporters.ir.graph import NO_PADS, Graph, Pads, Value
+from halovae.exporters.trace.stages import HaloTransfer, TracedStage, Transfer
 
-# A stage that needs no exchange is still cut at this size, which bounds the memory of an engine's build.
+# A stage that needs no exchange still ends once its weights pass this size, which bounds the memory of its build.
 STAGE_WEIGHT_BYTES = 400 * 2**20
 
-NOTHING = Prologue()
-_STEPS = ("norm", "activation", "clamp", "ones")  # in the order in which a Prologue takes them
+# These are axes of (T * B, C, H, W).
+ROW_AXIS = 2
+COLUMN_AXIS = 3
+
+_NO_STEPS = Prologue()
+_STEP_ORDER = ("norm", "activation", "clamp", "ones")  # fields of a Prologue, in the order in which it applies them
 
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    """Stands in for a tensor: `value`, after the steps that are `pending`."""
+    """Stands in for the tensor that `value` becomes after the steps that are `pending`."""
 
     tracer: "Tracer"
     value: Value
-    shape: Shape
-    pending: Prologue = NOTHING
+    shape: Shape  # as the model sees it
+    pending: Prologue = _NO_STEPS
     pending_inputs: Mapping[str, Value] = field(default_factory=dict)  # what those steps read besides `value`
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        flat = [item for arg in args for item in (arg if isinstance(arg, list | tuple) else [arg])]
-        return next(arg for arg in flat if isinstance(arg, cls)).tracer.call(function, args, kwargs or {})
+        candidates: list[Any] = []
+        for arg in args:
+            candidates += arg if isinstance(arg, list | tuple) else [arg]  # torch.cat takes its tensors in a list
+        stand_in = next(candidate for candidate in candidates if isinstance(candidate, cls))
+        return stand_in.tracer.call(function, args, {} if kwargs is None else kwargs)
 
     def then(self, inputs: Mapping[str, Value] | None = None, **fields: Any) -> "Traced":
-        """This tensor after one more step, given as fields of a Prologue. Steps that it may not pass are run first."""
-        earliest = next((index for index, step in enumerate(_STEPS) if step in fields), len(_STEPS))
-        in_the_way = any(getattr(self.pending, step) != getattr(NOTHING, step) for step in _STEPS[earliest:])
-        x = Traced(self.tracer, self.tracer.settle(self), self.shape) if in_the_way else self
-        return replace(
-            x, pending=structs.replace(x.pending, **fields), pending_inputs={**x.pending_inputs, **(inputs or {})}
-        )
+        """Returns this tensor with one more step pending, which is given as fields and inputs of a Prologue."""
+        x = self
+        if not self._can_take(fields):
+            x = Traced(self.tracer, self.tracer.apply_pending(self), self.shape)
+        pending_inputs = dict(x.pending_inputs)
+        if inputs is not None:
+            pending_inputs.update(inputs)
+        return replace(x, pending=structs.replace(x.pending, **fields), pending_inputs=pending_inputs)
+
+    def _can_take(self, fields: Mapping[str, Any]) -> bool:
+        """Returns whether a Prologue would apply the step in `fields` after all those that are pending."""
+        for index, step in enumerate(_STEP_ORDER):
+            if step in fields:
+                same_or_later = _STEP_ORDER[index:]
+                return all(getattr(self.pending, other) == getattr(_NO_STEPS, other) for other in same_or_later)
+        return True
 
     @property
-    def is_clip(self) -> bool:
+    def has_pending(self) -> bool:
+        return self.pending != _NO_STEPS
+
+    @property
+    def holds_frames(self) -> bool:
         return len(self.shape) == 5
 
     @property
+    def frame_count(self) -> int:
+        return self.shape[2]
+
+    @property
     def dtype(self) -> torch.dtype:
-        return self.tracer.graph.dtype if self.is_clip and self.pending != NOTHING else self.value.dtype
+        if self.holds_frames and self.has_pending:  # a Prologue's result has the graph's type
+            return self.tracer.graph.dtype
+        return self.value.dtype
 
     def to(self, dtype: torch.dtype) -> Any:
         return self.tracer.call(Tensor.to, (self, dtype), {})
@@ -77,69 +106,78 @@ class Traced:
         return self.tracer.call(torch.mul, (self, other), {})
 
 
-@dataclass
-class Segment:
-    """The operators of one stage, and the exchange that follows them."""
+@dataclass(frozen=True)
+class Lowerings:
+    """What a model's calls become, under one choice of rewrites."""
 
-    nodes: list[Node]
-    sliced: bool = False
-    halos: list[tuple[Value, Value, bool, Padding]] = field(default_factory=list)
-    moments: list[tuple[Value, Value]] = field(default_factory=list)
-    gathers: list[tuple[Value, Value]] = field(default_factory=list)
+    functions: Mapping[Any, Callable[..., Any]]  # for each function, one that takes the tracer and the same arguments
+    filter: Callable[..., Any]  # lowers a filter over frames, given as a `Site`
 
 
 @dataclass(frozen=True)
-class Options:
-    rewrites: frozenset[str]
-    lowerings: Mapping[Any, Callable[..., Any]]
-    axis: int = 2  # of (T * B, C, H, W), the one that bands divide
-    banded: bool = True
-    whole: bool = False  # never cut
+class TraceOptions:
+    lowerings: Lowerings
+    band_axis: int = ROW_AXIS
+    banded: bool = True  # a frame may be divided into bands
+    uncut: bool = False  # everything goes into one stage
     chunked: bool = True  # a clip comes a few frames at a time
 
 
 class Tracer:
-    def __init__(self, graph: Graph, options: Options) -> None:
-        self.graph, self.options = graph, options
-        self.segments = [Segment(graph.nodes)]
-        self.mask = Value(graph.wide, resized((1, 1, 1, 1), options.axis, 2))
+    def __init__(self, graph: Graph, options: TraceOptions) -> None:
+        self.graph = graph
+        self.options = options
+        self.stages = [TracedStage(graph.nodes)]
+        # An input with an entry for the line before a band and for the one after it: 1 inside the frame, 0 outside.
+        self.mask = Value(graph.wide, resized((1, 1, 1, 1), options.band_axis, 2))
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if isinstance(args[0], nn.Module) and args[1].pending == NOTHING and args[1].value.layer is None:
-            args[1].value.layer = self.graph.layer
-        if function in self.options.lowerings:
-            return self.options.lowerings[function](self, *args, **kwargs)
+        if isinstance(args[0], nn.Module):  # `function` is a layer's `forward`
+            self._note_layer_input(args[1])
+        lowering = self.options.lowerings.functions.get(function)
+        if lowering is not None:
+            return lowering(self, *args, **kwargs)
         if hasattr(function, "__wrapped__"):  # a traceable layer that is made of other layers
             return function.__wrapped__(*args, **kwargs)
         raise NotImplementedError(f"{function.__name__} has no lowering; add one to halovae.exporters.lowerings.table")
 
-    def clip(self, value: Value) -> Traced:
-        """The clip that (T * B, C, H, W) holds."""
-        batch = self.graph.batch
-        return Traced(self, value, (batch, value.shape[1], quotient(value.shape[0], batch), *value.shape[2:]))
+    def _note_layer_input(self, x: Traced) -> None:
+        """Records the first layer that takes a value as it is, so that validation can compare the two."""
+        if not x.has_pending and x.value.layer is None:
+            x.value.layer = self.graph.layer
 
-    def tensor(self, value: Value) -> Traced:
+    def as_frames(self, value: Value) -> Traced:
+        """Returns a stand-in for the (B, C, T, H, W) that `value` stores as (T * B, C, H, W)."""
+        _, channels, rows, columns = value.shape
+        return Traced(self, value, (self.graph.batch, channels, self.graph.frame_count(value), rows, columns))
+
+    def as_tokens(self, value: Value) -> Traced:
         return Traced(self, value, value.shape)
 
+    def as_kind_of(self, x: Traced, value: Value) -> Traced:
+        """Returns a stand-in for `value` that holds frames if `x` does, and tokens otherwise."""
+        return self.as_frames(value) if x.holds_frames else self.as_tokens(value)
+
     def check_local(self, extent: Dim, action: str) -> None:
-        """Refuse an action that needs all of an axis, if `extent` counts only the lines of one band."""
+        """Refuses an action that needs all of an axis, if that axis's `extent` counts only the lines of one band."""
         if self.options.banded and self._band_lines in getattr(extent, "free_symbols", ()):
-            lines = "rows" if self.options.axis == 2 else "columns"
+            lines = "rows" if self.options.band_axis == ROW_AXIS else "columns"
             raise NotImplementedError(
                 f"it {action} {lines}, and a band holds only some of them; export with --whole, or with another --axis"
             )
 
     @property
     def _band_lines(self) -> Dim:
-        return ROWS if self.options.axis == 2 else COLUMNS
+        return ROWS if self.options.band_axis == ROW_AXIS else COLUMNS
 
-    def settle(self, x: Traced) -> Value:
-        """The value of `x`, with its pending steps applied."""
-        if x.pending == NOTHING:
+    def apply_pending(self, x: Traced) -> Value:
+        """Emits the pending steps of `x`, and returns their result."""
+        if not x.has_pending:
             return x.value
-        if x.is_clip:
-            count = self.graph.count(x.value)
-            return self.prologue(x, operands=((count, 1),), mix=identity(count))["operand0"]
+        if x.holds_frames:
+            count = self.graph.frame_count(x.value)
+            one_tap_per_frame = (count, 1)
+            return self.prologue(x, operands=(one_tap_per_frame,), mix=identity(count))["operand0"]
         value = self.graph.cast(x.value, self.graph.wide)
         if x.pending.activation == "silu":
             value = silu(self.graph, value)
@@ -148,63 +186,75 @@ class Tracer:
         return self.graph.cast(value, x.value.dtype)
 
     def prologue(self, x: Traced, past: Value | None = None, **fields: Any) -> dict[str, Value]:
-        """Emit the pending steps of a clip, as a Prologue with these further fields."""
-        if any(merged is x.pending_inputs.get("moments") for _, merged in self.segments[-1].moments):
-            self.cut()
-        operator = structs.replace(x.pending, frames=self.graph.count(x.value), **fields)
+        """Emits the pending steps of some frames as a Prologue with these further fields, and returns its outputs."""
+        moments = x.pending_inputs.get("moments")
+        awaits_moments = any(transfer.target is moments for transfer in self.stages[-1].moments)
+        if awaits_moments:
+            self.end_stage()
+        operator = structs.replace(x.pending, frames=self.graph.frame_count(x.value), **fields)
         return emit_fused(self.graph, operator, x=x.value, **x.pending_inputs, past=past)
 
-    def cut(self, sliced: bool = False) -> None:
-        """End the stage; what has been asked of other bands arrives before the next one."""
+    def end_stage(self) -> None:
+        """Ends the stage and starts another. What was asked of other bands arrives between the two."""
         self.graph.nodes = []
-        self.segments.append(Segment(self.graph.nodes, sliced))
+        self.stages.append(TracedStage(self.graph.nodes))
+
+    def end_stage_if_heavy(self) -> None:
+        weights = [value.weight for node in self.graph.nodes for value in node.inputs if value.weight is not None]
+        if not self.options.uncut and sum(weight.nbytes for weight in weights) > STAGE_WEIGHT_BYTES:
+            self.end_stage()
 
     @contextmanager
-    def sliced(self) -> Iterator[None]:
-        """A stage of its own, for work whose output lines are independent of each other."""
+    def sliced_stage(self) -> Iterator[None]:
+        """Gives a stage of its own to work whose output lines are independent of each other."""
         if self.options.banded:
-            self.cut(sliced=True)
+            self.end_stage()
+            self.stages[-1].sliced = True
         yield
         if self.options.banded:
-            self.cut()
-
-    def cut_if_heavy(self) -> None:
-        held = sum(value.weight.nbytes for node in self.graph.nodes for value in node.inputs if value.weight)
-        if held > STAGE_WEIGHT_BYTES and not self.options.whole:
-            self.cut()
+            self.end_stage()
 
     def merged(self, moments: Value) -> Value:
-        """The frame's moments from the band's. Usable after the next cut."""
+        """Returns the frame's moments, given the band's. They can be used once this stage has ended."""
         if not self.options.banded:
-            self.cut_if_heavy()
+            self.end_stage_if_heavy()
             return moments
-        self.segments[-1].moments.append((moments, Value(moments.dtype, moments.shape)))
-        return self.segments[-1].moments[-1][1]
+        merged = Value(moments.dtype, moments.shape)
+        self.stages[-1].moments.append(Transfer(moments, merged))
+        return merged
 
     def gathered(self, x: Value) -> Value:
-        """The whole frames of `x`. Usable after the next cut."""
+        """Returns all lines of the frames of `x`, given the band's. They can be used once this stage has ended."""
         if not self.options.banded:
             return x
-        axis = self.options.axis
+        axis = self.options.band_axis
         lines = dim(x.shape[axis].subs(self._band_lines, FULL))
-        self.segments[-1].gathers.append((x, Value(x.dtype, resized(x.shape, axis, lines))))
-        return self.segments[-1].gathers[-1][1]
+        gathered = Value(x.dtype, resized(x.shape, axis, lines))
+        self.stages[-1].gathers.append(Transfer(x, gathered))
+        return gathered
 
-    def padded(self, x: Traced, margins: tuple[int, int], edge: Padding) -> tuple[Traced, list[int]]:
-        """`x` with its neighbours' lines and its padding pending, and the zeros that are left to Conv's `pads`."""
+    def padded(self, x: Traced, margins: tuple[int, int], edge: Padding) -> tuple[Traced, Pads]:
+        """Prepares `x` for a convolution that reads `margins` lines before and after it, along both axes.
+
+        Returns `x` with its halo and its padding pending, and the zeros that the convolution can add by itself.
+        """
         if margins == (0, 0):
-            return x, [0, 0, 0, 0]
+            return x, NO_PADS
         before, after = margins
-        axis = self.options.axis if self.options.banded else 0
-        # cuDNN pads only with zeros, and only with as many on both sides.
-        left_to_conv = [edge == "zeros" and before == after and other != axis for other in (2, 3)]
-        pads = [margin if by_conv else 0 for margin in margins for by_conv in left_to_conv]
-        own = tuple(0 if by_conv else margin for margin in margins for by_conv in left_to_conv)
+        halo_axis = self.options.band_axis if self.options.banded else 0  # to a Prologue, 0 means no halo
+
+        # cuDNN pads only with zeros, and only with as many on both sides. The Prologue adds all other lines.
+        conv_margin = before if edge == "zeros" and before == after else 0
+        conv_rows = 0 if halo_axis == ROW_AXIS else conv_margin
+        conv_columns = 0 if halo_axis == COLUMN_AXIS else conv_margin
+        conv_pads = Pads(top=conv_rows, left=conv_columns, bottom=conv_rows, right=conv_columns)
+        prologue_margins = (before - conv_rows, before - conv_columns, after - conv_rows, after - conv_columns)
+
         inputs = {}
-        if axis:
-            inputs["halo"] = Value(x.value.dtype, resized(x.value.shape, axis, before + after))
-            self.segments[-1].halos.append((x.value, inputs["halo"], bool(before), edge))
-            self.cut()
-            if x.pending != NOTHING and edge == "zeros":  # the zeros outside the frame come after the pending steps
+        if self.options.banded:
+            inputs["halo"] = Value(x.value.dtype, resized(x.value.shape, halo_axis, before + after))
+            self.stages[-1].halos.append(HaloTransfer(x.value, inputs["halo"], before=before > 0, edge=edge))
+            self.end_stage()
+            if x.has_pending and edge == "zeros":  # the zeros outside the frame come after the pending steps
                 inputs["mask"] = self.mask
-        return x.then(inputs, margins=own, halo_axis=axis, edge=edge), pads
+        return x.then(inputs, margins=prologue_margins, halo_axis=halo_axis, edge=edge), conv_pads

@@ -1,1 +1,1 @@
-"""From graphs to files."""
+"""Writes traced chunks as ONNX files and as the programs and stages of a manifest."""

@@ -1,4 +1,4 @@
-"""A stage's operators as an ONNX model, in which each fused operator is a local function."""
+"""Serialises a stage's operators as an ONNX model, in which each fused operator is a local function."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from halovae.bundle.graphs import DATA_TYPES
+from halovae.bundle.manifest import input_port, output_port
 from halovae.bundle.operators import DOMAIN, Operator
+from halovae.exporters.ir.fused import Parameter, signature
 from halovae.exporters.ir.graph import Body, Node, Value
 
 OPSET = 22  # the first with bfloat16 convolutions
@@ -15,8 +17,8 @@ IR_VERSION = 10
 
 
 def serialised(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> bytes:
-    names = {value: f"in{index}" for index, value in enumerate(inputs)}
-    names |= {value: f"out{index}" for index, value in enumerate(outputs)}
+    names = {value: input_port(index) for index, value in enumerate(inputs)}
+    names |= {value: output_port(index) for index, value in enumerate(outputs)}
     writer = _Writer(names, in_function=False)
     graph = writer.graph(nodes, inputs, outputs)
     if writer.functions:
@@ -32,7 +34,7 @@ class _Writer:
         self.in_function = in_function
         self.values = {value: self._declared(value, name) for value, name in names.items()}
         self.constants: dict[object, ir.Value] = {}
-        self.functions: dict[tuple[Operator, tuple[Any, ...]], ir.Function] = {}
+        self.functions: dict[tuple[Operator, tuple[Parameter, ...]], ir.Function] = {}
         self.nodes: list[ir.Node] = []
 
     def graph(self, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> ir.Graph:
@@ -48,20 +50,21 @@ class _Writer:
         )
 
     def _append(self, node: Node, index: int) -> None:
-        inputs = [self._constant(value) if value.weight else self.values[value] for value in node.inputs]
+        inputs = [self.values[value] if value.weight is None else self._constant(value) for value in node.inputs]
         for value in node.outputs:
             if value not in self.values:
                 self.values[value] = self._declared(value, f"t{len(self.values)}")
-        domain, op, attributes = "", node.op, node.attributes
-        if node.operator is not None and node.body is not None:
-            attributes = _attributes(node.operator)
-            key = (node.operator, tuple((name, v.dtype, v.shape) for name, v in node.body.inputs.items()))
-            if key not in self.functions:
-                self.functions[key] = _function(f"{node.op}_{len(self.functions)}", node.body, attributes)
-            domain, op = DOMAIN, self.functions[key].name
-        name = f"{node.op}_{index}" if self.in_function else f"{node.layer}/{node.op}_{index}"
         outputs = [self.values[value] for value in node.outputs]
-        self.nodes.append(ir.node(op, inputs, attributes, domain=domain, outputs=outputs, name=name))
+        name = f"{node.op}_{index}" if self.in_function else f"{node.layer}/{node.op}_{index}"
+        if node.operator is None or node.body is None:
+            self.nodes.append(ir.node(node.op, inputs, node.attributes, outputs=outputs, name=name))
+            return
+        attributes = _attributes(node.operator)
+        key = (node.operator, signature(node.body.inputs))  # calls that agree in these share one function
+        if key not in self.functions:
+            self.functions[key] = _function(f"{node.op}_{len(self.functions)}", node.body, attributes)
+        function = self.functions[key]
+        self.nodes.append(ir.node(function.name, inputs, attributes, domain=DOMAIN, outputs=outputs, name=name))
 
     def _declared(self, value: Value, name: str) -> ir.Value:
         if self.in_function:
@@ -72,37 +75,43 @@ class _Writer:
         key = (value.weight, value.dtype, value.shape)
         if key not in self.constants:
             name = f"c{len(self.constants)}"
-            self.constants[key] = constant = ir.Value(name=name)
+            constant = ir.Value(name=name)
+            tensor = _tensor(value, name)
             if self.in_function:
-                self.nodes.append(
-                    ir.node("Constant", [], {"value": _tensor(value, name)}, outputs=[constant], name=name)
-                )
+                self.nodes.append(ir.node("Constant", [], {"value": tensor}, outputs=[constant], name=name))
             else:
-                constant.const_value = _tensor(value, name)
+                constant.const_value = tensor
+            self.constants[key] = constant
         return self.constants[key]
 
 
 def _function(name: str, body: Body, attributes: dict[str, Any]) -> ir.Function:
-    names = {value: formal for formal, value in (body.inputs | body.outputs).items()}
-    graph = _Writer(names, in_function=True).graph(body.nodes, [*body.inputs.values()], [*body.outputs.values()])
+    names = {value: formal_name for formal_name, value in (body.inputs | body.outputs).items()}
+    writer = _Writer(names, in_function=True)
+    graph = writer.graph(body.nodes, list(body.inputs.values()), list(body.outputs.values()))
     declared = [ir.Attr(attribute, ir.AttributeType.UNDEFINED, None) for attribute in attributes]
     return ir.Function(DOMAIN, name, graph=graph, attributes=declared)
 
 
 def _attributes(operator: Operator) -> dict[str, Any]:
-    """ONNX has no nested lists and no booleans, so a matrix becomes a tensor and a flag a number."""
+    """Returns an operator's fields in ONNX's types, where a matrix must be a tensor and a flag must be a number."""
     attributes: dict[str, Any] = {}
     for name, value in operator.attributes().items():
         if isinstance(value, tuple) and isinstance(value[0], tuple):
             attributes[name] = ir.Tensor(np.array(value))
+        elif isinstance(value, bool):
+            attributes[name] = int(value)
         else:
-            attributes[name] = int(value) if isinstance(value, bool) else value
+            attributes[name] = value
     return attributes
 
 
 def _tensor(value: Value, name: str) -> ir.TensorProtocol:
-    assert value.weight is not None
-    weight, data_type = value.weight, DATA_TYPES[value.spec.dtype]
+    weight = value.weight
+    assert weight is not None
+    data_type = DATA_TYPES[value.spec.dtype]
     if weight.location:
-        return ir.ExternalTensor(weight.location, 0, weight.nbytes, data_type, shape=ir.Shape(value.shape), name=name)
+        return ir.ExternalTensor(
+            weight.location, offset=0, length=weight.nbytes, dtype=data_type, shape=ir.Shape(value.shape), name=name
+        )
     return ir.Tensor(np.frombuffer(weight.data, data_type.numpy()).reshape(value.shape), data_type, name=name)

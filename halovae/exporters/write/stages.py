@@ -1,4 +1,4 @@
-"""One stage: its file in the bundle, and its entry in the manifest."""
+"""Writes one stage: its file in the bundle, and its entry in the manifest."""
 
 from collections.abc import Sequence
 
@@ -12,23 +12,34 @@ from halovae.exporters.write.onnx_file import serialised
 
 
 def write_stage(
-    store: WeightStore, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value], sliced: bool
+    store: WeightStore, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value], *, sliced: bool
 ) -> tuple[str, Stage]:
-    """The stage and its key, the hash of its file: programs share the stages that they have in common."""
-    name = store.save("{}.onnx", serialised(nodes, inputs, outputs))
-    weights = {value.weight: None for node in nodes for value in node.inputs if value.weight}
-    heavy = [node.layer for node in nodes if node.op in ("Conv", "Linear") and node.layer] or [nodes[0].layer]
-    standard = inlined(nodes)
-    return name.removesuffix(".onnx"), Stage(
-        title=heavy[0] if heavy[0] == heavy[-1] else f"{heavy[0]} .. {heavy[-1]}",
-        graph=f"{STAGES}/{name}",
+    """Returns the stage's key and its entry. The key is the hash of its file, so programs share equal stages."""
+    file_name = store.save("{}.onnx", serialised(nodes, inputs, outputs))
+    constants = [value.weight for node in nodes for value in node.inputs if value.weight is not None]
+    weights = list(dict.fromkeys(constants))  # each once, in order
+    standard_nodes = inlined(nodes)
+    tensors = [*inputs, *[node.output for node in standard_nodes]]
+    stage = Stage(
+        title=_title(nodes),
+        graph=f"{STAGES}/{file_name}",
         weights=tuple(f"{STAGES}/{weight.location}" for weight in weights if weight.location),
         weight_bytes=sum(weight.nbytes for weight in weights),
         inputs=tuple(value.spec for value in inputs),
         outputs=tuple(value.spec for value in outputs),
-        conv_multiplications=as_size(multiplications(standard, "Conv")),
-        matmul_multiplications=as_size(multiplications(standard, "MatMul")),
-        largest=maxima(volume(value.shape) for value in (*inputs, *(node.output for node in standard))),
-        scratch=maxima(live_bytes(standard, outputs)),
+        conv_multiplications=as_size(multiplications(standard_nodes, "Conv")),
+        matmul_multiplications=as_size(multiplications(standard_nodes, "MatMul")),
+        largest=maxima(volume(value.shape) for value in tensors),
+        scratch=maxima(live_bytes(standard_nodes, outputs)),
         sliced=sliced,
     )
+    return file_name.removesuffix(".onnx"), stage
+
+
+def _title(nodes: Sequence[Node]) -> str:
+    """Names a stage after its first and last layers that have a convolution or a linear operator."""
+    layers = [node.layer for node in nodes if node.op in ("Conv", "Linear") and node.layer]
+    if not layers:
+        return nodes[0].layer
+    first, last = layers[0], layers[-1]
+    return first if first == last else f"{first} .. {last}"

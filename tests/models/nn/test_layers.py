@@ -13,11 +13,12 @@ from safetensors.torch import load_file
 from support import DATA, error, noise, run_on_rank
 
 import halovae
+from halovae.bundle.manifest import input_port
 from halovae.exporters.ir.dims import COLUMNS, ROWS
 from halovae.exporters.ir.graph import Graph, Value
 from halovae.exporters.ir.weights import WeightStore
-from halovae.exporters.lowerings.table import REWRITES, lowerings
-from halovae.exporters.trace.tracer import Options, Tracer
+from halovae.exporters.rewrites.table import REWRITES, lowerings_with
+from halovae.exporters.trace.tracer import TraceOptions, Tracer
 from halovae.exporters.write.stages import write_stage
 from halovae.models.nn.layers import Chain, Conv, GroupNorm
 from halovae.models.nn.rotary import Rotary
@@ -27,20 +28,38 @@ PADDING = load_file(DATA / "conv_padding.safetensors")
 ROTARY = load_file(DATA / "rotary.safetensors")
 
 
-def through_onnx(folder, layer, *inputs):
-    """One call of `layer`, lowered uncut and run by ONNX Runtime. A clip's height and width stay symbolic."""
-    graph, rewrites = Graph(WeightStore(folder), torch.float32, planar=True), frozenset(REWRITES)
-    tracer = Tracer(graph, Options(rewrites, lowerings(rewrites), banded=False, whole=True, chunked=False))
-    clip = inputs[0].ndim == 5
-    feeds = [x[0].transpose(0, 1).contiguous() if clip else x.contiguous() for x in inputs]
-    values = [Value(torch.float32, (*x.shape[:2], ROWS, COLUMNS) if clip else tuple(x.shape)) for x in feeds]
-    graph.source = values[0]
-    y = layer(*map(tracer.clip if clip else tracer.tensor, values))
-    outputs = [tracer.settle(y[0] if clip else y)]
-    _, stage = write_stage(graph.store, graph.nodes, values, outputs, False)
-    session = onnxruntime.InferenceSession(folder / stage.graph)
-    result = torch.from_numpy(session.run(None, {f"in{i}": x.numpy() for i, x in enumerate(feeds)})[0])
-    return result.transpose(0, 1)[None] if clip else result
+def uncut_tracer(folder):
+    graph = Graph(WeightStore(folder), torch.float32, planar=True)
+    return Tracer(graph, TraceOptions(lowerings_with(REWRITES), banded=False, uncut=True, chunked=False))
+
+
+def run_in_onnxruntime(y, inputs, tensors):
+    """Returns the traced `y` as ONNX Runtime computes it, with these tensors for the graph's inputs."""
+    graph = y.tracer.graph
+    output = y.tracer.apply_pending(y)
+    _, stage = write_stage(graph.store, graph.nodes, inputs, [output], sliced=False)
+    session = onnxruntime.InferenceSession(graph.store.root / stage.graph)
+    feeds = {input_port(index): tensor.contiguous().numpy() for index, tensor in enumerate(tensors)}
+    (result,) = session.run(None, feeds)
+    return torch.from_numpy(result)
+
+
+def frames_through_onnx(folder, layer, x):
+    """Runs a causal layer on (1, C, T, H, W) through ONNX. Height and width stay symbolic."""
+    tracer = uncut_tracer(folder)
+    frames = x[0].transpose(0, 1)
+    source = Value(torch.float32, (*frames.shape[:2], ROWS, COLUMNS))
+    tracer.graph.source = source
+    y, _ = layer(tracer.as_frames(source))
+    return run_in_onnxruntime(y, [source], [frames]).transpose(0, 1)[None]
+
+
+def tokens_through_onnx(folder, layer, *tensors):
+    tracer = uncut_tracer(folder)
+    inputs = [Value(torch.float32, tuple(tensor.shape)) for tensor in tensors]
+    tracer.graph.source = inputs[0]
+    y = layer(*[tracer.as_tokens(value) for value in inputs])
+    return run_in_onnxruntime(y, inputs, tensors)
 
 
 @pytest.mark.parametrize("key", [key for key in PADDING if key.count(".") == 3])
@@ -50,7 +69,7 @@ def test_padding(tmp_path, key):
     conv.load_state_dict({name: PADDING[name] for name in ("weight", "bias")})
     x = PADDING["x"] if length == "clip" else PADDING["x"][:, :, :1]
     assert error(conv(x)[0], PADDING[key]) < 1e-6
-    assert error(through_onnx(tmp_path, conv, x), PADDING[key]) < 1e-6
+    assert error(frames_through_onnx(tmp_path, conv, x), PADDING[key]) < 1e-6
 
 
 @pytest.mark.parametrize("axis", ["height", "width"])
@@ -61,7 +80,7 @@ def test_every_spatial_mode_is_exact_across_bands(tmp_path, ranks, space, axis):
         return Chain(Conv(2, 4, space=space), GroupNorm(2, 4), *downs, GroupNorm(2, 4), Conv(4, 2, space=space))
 
     model, bundle = layer_vae(
-        tmp_path, make, (2, 2), "encoder", stride=2, rewrites=REWRITES, dtype="float32", axis=axis
+        tmp_path, make, (2, 2), part="encoder", stride=2, rewrites=REWRITES, dtype="float32", axis=axis
     )
     x = noise(1, 2, 9, 6, 6)
     for count, tiles in ((1, 2), (1, 3), (2, 2), (3, 1)):  # the last three have edge bands of one line
@@ -80,9 +99,11 @@ def test_rotary(tmp_path, layout, full_width):
     angle = ROTARY["angle"]
     if full_width:
         angle = angle.repeat_interleave(2, dim=1) if layout == "interleaved" else angle.repeat(1, 2)
-    layer, inputs = Rotary(layout, full_width), (ROTARY["x"], angle.cos(), angle.sin())
-    assert error(layer(*inputs), ROTARY[layout.replace("-", "_")]) < 1e-6
-    assert error(through_onnx(tmp_path, layer, *inputs), ROTARY[layout.replace("-", "_")]) < 1e-6
+    layer = Rotary(layout, full_width)
+    inputs = (ROTARY["x"], angle.cos(), angle.sin())
+    wanted = ROTARY[layout.replace("-", "_")]
+    assert error(layer(*inputs), wanted) < 1e-6
+    assert error(tokens_through_onnx(tmp_path, layer, *inputs), wanted) < 1e-6
 
 
 def test_each_batch_item_has_its_own_table():
@@ -93,24 +114,33 @@ def test_each_batch_item_has_its_own_table():
 
 def test_the_segment_grid(tmp_path):
     with safe_open(DATA / "rotary.safetensors", "pt") as file:
-        segments = [Segment(*map(tuple, segment)) for segment in json.loads(file.metadata()["segments"])]
-    table = segment_table([segments], 25, 32, ROTARY["grid_trainable"])
+        stored = json.loads(file.metadata()["segments"])
+    segments = [Segment(tuple(start), tuple(end), tuple(span)) for start, end, span in stored]
+    table = segment_table([segments], tokens=25, head_width=32, trainable=ROTARY["grid_trainable"])
     assert error(torch.stack(table, dim=-1)[:, :, None], ROTARY["grid_table"]) < 1e-6
-    assert error(Rotary("interleaved")(ROTARY["grid_x"], *table), ROTARY["grid_rotated"]) < 1e-6
-    assert error(through_onnx(tmp_path, Rotary("interleaved"), ROTARY["grid_x"], *table), ROTARY["grid_rotated"]) < 1e-6
+    layer = Rotary("interleaved")
+    assert error(layer(ROTARY["grid_x"], *table), ROTARY["grid_rotated"]) < 1e-6
+    assert error(tokens_through_onnx(tmp_path, layer, ROTARY["grid_x"], *table), ROTARY["grid_rotated"]) < 1e-6
 
 
 def test_wans_table_splits_128_channels_44_42_42():
-    cos, sin = wan_table((2, 3, 4), 128)
-    angles = torch.tensor([p * 10000 ** (-2 * k / d) for p, d in ((1, 44), (2, 42), (3, 42)) for k in range(d // 2)])
-    assert cos.shape == (24, 64) and error(cos[-1], angles.cos()) < 1e-6 and error(sin[-1], angles.sin()) < 1e-6
+    cos, sin = wan_table((2, 3, 4), head_width=128)
+    last_token = []
+    for position, channels in ((1, 44), (2, 42), (3, 42)):
+        last_token += [position * 10000 ** (-2 * pair / channels) for pair in range(channels // 2)]
+    angles = torch.tensor(last_token)
+    assert cos.shape == (24, 64)
+    assert error(cos[-1], angles.cos()) < 1e-6
+    assert error(sin[-1], angles.sin()) < 1e-6
 
 
 def test_items_of_different_lengths_and_tokens_outside_every_segment():
-    short, long = (Segment((0, 0, 0), (n, 1, 1), (n, 1, 1)) for n in (1, 2))
-    after = Segment((5, 0, 0), (6, 1, 1), (1, 1, 1))
-    cos, sin = segment_table([[short, after], [long, after]], 4, 6)
-    assert sin[:, :, 0].tolist() == [pytest.approx([math.sin(t) for t in row]) for row in ([0, 5, 0, 0], [0, 1, 5, 0])]
+    short = Segment(start=(0, 0, 0), end=(1, 1, 1), span=(1, 1, 1))
+    long = Segment(start=(0, 0, 0), end=(2, 1, 1), span=(2, 1, 1))
+    after = Segment(start=(5, 0, 0), end=(6, 1, 1), span=(1, 1, 1))
+    cos, sin = segment_table([[short, after], [long, after]], tokens=4, head_width=6)
+    times_by_item = ([0, 5, 0, 0], [0, 1, 5, 0])
+    assert sin[:, :, 0].tolist() == [pytest.approx([math.sin(time) for time in times]) for times in times_by_item]
     assert (cos[:, 3] == 1).all()
 
 
@@ -125,7 +155,7 @@ def test_items_of_different_lengths_and_tokens_outside_every_segment():
 )
 def test_bad_segments(segment, message):
     with pytest.raises(ValueError, match=message):
-        segment_table([[segment]], 4, 6)
+        segment_table([[segment]], tokens=4, head_width=6)
 
 
 def test_torch_compile_takes_more_sizes_than_torch_allows_one_function(tmp_path, monkeypatch):

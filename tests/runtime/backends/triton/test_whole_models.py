@@ -11,7 +11,7 @@ from torch import nn
 
 import halovae
 from halovae.errors import NonFiniteError
-from halovae.exporters.lowerings.table import REWRITES
+from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.nn.layers import Chain, Conv, FrameAttention, GroupNorm, NearestUp, PixelNorm, ShuffleUp
 from halovae.tools.validation.metrics import TOLERANCES
 

@@ -1,0 +1,65 @@
+"""Exports a model's encoder or decoder: traces its chunks, and writes a program for each."""
+
+from dataclasses import replace
+
+import torch
+
+from halovae.bundle.manifest import Part, Stage
+from halovae.bundle.operators import Prologue
+from halovae.bundle.traits import PartName
+from halovae.exporters.ir.cost import multiplications
+from halovae.exporters.ir.dims import BATCH, as_size
+from halovae.exporters.ir.graph import Graph, Node
+from halovae.exporters.ir.weights import WeightStore
+from halovae.exporters.options import ExportOptions
+from halovae.exporters.rewrites.table import lowerings_with
+from halovae.exporters.trace.chunks import trace_chunks
+from halovae.exporters.trace.tracer import COLUMN_AXIS, ROW_AXIS, TraceOptions
+from halovae.exporters.write.programs import write_program
+from halovae.models.nn.autoencoder import Autoencoder
+
+
+def export_part(model: Autoencoder, part: PartName, store: WeightStore, options: ExportOptions) -> Part:
+    # A model that is defined on tiles of space runs a batch of them at once, and never divides one into bands.
+    is_tiled = model.traits.tiling is not None
+    blank = Graph(
+        store,
+        getattr(torch, options.dtype),
+        batch=BATCH if is_tiled else 1,
+        planar=options.layout == "planar" and not is_tiled,
+    )
+    trace_options = TraceOptions(
+        lowerings_with(options.rewrites),
+        band_axis=ROW_AXIS if options.axis == "height" else COLUMN_AXIS,
+        banded=not options.uncut and not is_tiled,
+        uncut=options.uncut,
+        chunked=model.traits.is_causal(part),
+    )
+    chunks = trace_chunks(model, part, blank, trace_options)
+    programs = []
+    stages: dict[str, Stage] = {}
+    for name, chunk in chunks.items():
+        program, its_stages = write_program(name, chunk, store)
+        programs.append(program)
+        stages |= its_stages
+
+    plain_nodes = _nodes_without_rewrites(model, part, blank, trace_options)
+    reflects = any(isinstance(node.operator, Prologue) and node.operator.edge == "reflect" for node in plain_nodes)
+    return Part(
+        programs=tuple(programs),
+        stages=stages,
+        banded=trace_options.banded,
+        min_side=2 if reflects else 1,
+        clamp=chunks[programs[0].name].clamp,
+        plain_multiplications=as_size(multiplications(plain_nodes, "Conv")),
+    )
+
+
+def _nodes_without_rewrites(model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions) -> list[Node]:
+    """Returns the operators that the last program would have with no rewrites. No weight is read or written."""
+    with torch.device("meta"):
+        weightless = type(model)(model.config)
+    counting_graph = replace(blank, store=WeightStore(root=None))
+    chunks = trace_chunks(weightless, part, counting_graph, replace(options, lowerings=lowerings_with(rewrites=())))
+    last_chunk = list(chunks.values())[-1]
+    return [node for stage in last_chunk.stages for node in stage.nodes]

@@ -1,0 +1,145 @@
+"""Folds ShuffleUp's 1x1 convolution, pixel shuffle and 3x3x3 convolution into filters on its own input frames.
+
+`upsample` explains the fold in space. This module adds time.
+
+The shuffle turns each input frame into `rate` upsampled frames, its time "phases". A clip's first frame keeps only
+phase 0. Each output frame is the sum of three taps, on its own upsampled frame and on the two before it. Before the
+clip come copies of the first frame. At rate 2, with a0 for phase 0 of the input frame a:
+
+    input frames                 a       b        c
+    upsampled frames    a0 a0    a0    b0 b1    c0 c1
+
+    input frame    output frames    the three taps read
+    a, the first   0                a0 a0 a0
+    b, the second  1                a0 a0 b0
+                   2                a0 b0 b1
+    c, a later one 3                b0 b1 c0
+                   4                b1 c0 c1
+
+Each phase is a linear function of one input frame, so a tap and the phase that it reads fold into a filter on that
+frame. Write W0, W1, W2 for the taps, and E0, E1 for what makes the phases. Then
+
+    output 3 = W0 b0 + W1 b1 + W2 c0 = (W0 E0 + W1 E1) b + (W2 E0) c
+
+So all output frames of an input frame come from one filter of two taps, on that frame and on the one before it, and the
+cache is one input frame. The table has three patterns, so there are three such filters: for a clip's first frame, for
+its second, and for all later ones.
+"""
+
+from enum import IntEnum
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from halovae.exporters.lowerings.filters import Filter, Site, emit_products, lower_filter, sliding_product
+from halovae.exporters.rewrites.base import LayerRewrite
+from halovae.exporters.rewrites.upsample import fold_upsample
+from halovae.exporters.trace.tracer import Traced, Tracer
+from halovae.models.nn.layers import ShuffleUp, State
+
+_TAPS = 3
+_ONES = 16  # one constant channel is needed; sixteen keep the width a multiple of what kernels like
+
+
+class _Place(IntEnum):
+    """Where an input frame is in its clip."""
+
+    FIRST = 0
+    SECOND = 1
+    LATER = 2
+
+
+class _Upsampled(NamedTuple):
+    """An upsampled frame, such as b1 above."""
+
+    frame: int  # the input frame that it comes from, among the one or two that a folded filter reads
+    phase: int
+
+
+def _lower(tracer: Tracer, layer: ShuffleUp, x: Traced, past: State = None) -> tuple[Traced, State]:
+    # The 1x1's bias becomes a weight on a channel of ones, which padding zeroes as it would zero the 1x1's output.
+    padded, pads = tracer.padded(x.then(ones=_ONES), margins=(1, 1), edge="zeros")
+    expand = _expansion(layer)
+    weight = layer.conv.weight.double()
+    if layer.rate > 1:
+        return _lower_with_time_phases(Filter(weight, layer.conv.bias, pads, shuffle=True), expand, padded, past)
+
+    # At rate 1 time is left alone. Each tap folds by itself, and the result is an ordinary causal filter.
+    folded = torch.stack([fold_upsample(tap, expand[:, :, 0]) for tap in weight.unbind(2)], dim=2)
+    filter = Filter(folded, layer.conv.bias, pads, shuffle=True)
+    return lower_filter(Site(filter, padded, past, time_padding=(_TAPS - 1, 0), history_frames=_TAPS - 1))
+
+
+def _expansion(layer: ShuffleUp) -> Tensor:
+    """Returns the 1x1 convolution as (row in block, column in block, phase, channels, inputs and ones)."""
+    weight = layer.upscale_conv.weight.double().flatten(1)
+    on_first_one = layer.upscale_conv.bias.double()[:, None]
+    on_other_ones = weight.new_zeros(len(weight), _ONES - 1)
+    channels = weight.shape[1]
+    return torch.cat([weight, on_first_one, on_other_ones], dim=1).view(2, 2, layer.rate, channels, channels + _ONES)
+
+
+def _lower_with_time_phases(filter: Filter, expand: Tensor, x: Traced, past: State) -> tuple[Traced, State]:
+    """Lowers a chunk as one product for each place in the clip that its frames have.
+
+    The state is the chunk's last frame, under the key "first" if that is the clip's first frame, and "later" if not.
+    A change of key makes the exporter trace one more chunk, which is how the second chunk gets its own weights.
+    """
+    if past is None:
+        previous_frame, chunk_start = None, _Place.FIRST
+    elif "first" in past:
+        previous_frame, chunk_start = past["first"], _Place.SECOND
+    else:
+        previous_frame, chunk_start = past["later"], _Place.LATER
+    places = [_Place(min(chunk_start + index, _Place.LATER)) for index in range(x.frame_count)]
+
+    site = Site(filter, x, previous_frame, history_frames=1)
+    products = []
+    start = site.past_frames  # of the frames at the next place, among the sources
+    for place, frames in groupby(places):
+        stop = start + len(list(frames))
+        first_read = start if place == _Place.FIRST else start - 1
+        weight = _folded_filter(filter.weight, expand, place)
+        products.append(sliding_product(weight, site.source_rows[first_read:stop]))
+        start = stop
+
+    y, last_frame = emit_products(site, products)
+    key = "first" if places[-1] == _Place.FIRST else "later"
+    return y, {key: last_frame}
+
+
+def _upsampled_frames(place: _Place, rate: int) -> list[_Upsampled]:
+    """Returns what the taps slide over for one input frame: two earlier upsampled frames, and then its own."""
+    clip_start = _Upsampled(frame=0, phase=0)
+    if place == _Place.FIRST:
+        return [clip_start, clip_start, clip_start]  # a0 a0 a0
+    own = [_Upsampled(frame=1, phase=phase) for phase in range(rate)]
+    if place == _Place.SECOND:
+        return [clip_start, clip_start, *own]  # a0 a0 b0 b1
+    return [_Upsampled(frame=0, phase=rate - 2), _Upsampled(frame=0, phase=rate - 1), *own]  # b0 b1 c0 c1
+
+
+def _folded_filter(weight: Tensor, expand: Tensor, place: _Place) -> Tensor:
+    """Returns the filter for an input frame at `place`: (output frames * 4 * outputs, inputs, input frames, 2, 2)."""
+    outputs = weight.shape[0]
+    _, _, rate, _, inputs = expand.shape
+    input_frames = 1 if place == _Place.FIRST else 2
+    upsampled = _upsampled_frames(place, rate)
+
+    filters = []
+    for output_frame in range(len(upsampled) - _TAPS + 1):
+        # Taps that read the same upsampled frame are added first, which saves folding each.
+        taps_by_read: dict[_Upsampled, Tensor] = {}
+        for tap in range(_TAPS):
+            read = upsampled[output_frame + tap]
+            taps_by_read[read] = taps_by_read.get(read, 0) + weight[:, :, tap]
+        folded = weight.new_zeros(4 * outputs, inputs, input_frames, 2, 2)
+        for read, taps in taps_by_read.items():
+            folded[:, :, read.frame] += fold_upsample(taps, expand[:, :, read.phase])
+        filters.append(folded)
+    return torch.cat(filters)
+
+
+REWRITE = LayerRewrite("shuffle-fold", ShuffleUp.forward, _lower)

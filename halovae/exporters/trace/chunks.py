@@ -1,0 +1,118 @@
+"""Traces a model's encoder or decoder chunk after chunk, until the shapes of its state stop changing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from msgspec import structs
+
+from halovae.bundle.traits import PartName
+from halovae.exporters.ir.dims import COLUMNS, ROWS, Shape, dim
+from halovae.exporters.ir.graph import Graph, Value
+from halovae.exporters.trace.refusals import UnsupportedLayerError, naming_layers
+from halovae.exporters.trace.stages import TracedStage
+from halovae.exporters.trace.tracer import Traced, TraceOptions, Tracer
+from halovae.models.nn.autoencoder import Autoencoder
+from halovae.models.nn.layers import State
+
+_WARM_UP_NAMES = ("first", "second", "third")  # of the programs that may come before the steady one
+_MAX_CHUNKS = len(_WARM_UP_NAMES) + 1
+
+
+@dataclass
+class TracedChunk:
+    """One chunk's work. A cache is one tensor of the model's state, and is named by its path in that state."""
+
+    stages: list[TracedStage]
+    input_frames: int
+    output_frames: int
+    input: Value
+    output: Value
+    mask: Value
+    caches_in: dict[str, Value]
+    caches_out: dict[str, Value]
+    clamp: tuple[float, float] | None  # the bounds, if the model's last step is a clamp
+
+
+def trace_chunks(model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions) -> dict[str, TracedChunk]:
+    """Returns the chunks of a clip in order, by the names of their programs. The last serves all later chunks too.
+
+    Each chunk is traced into a copy of the graph `blank`.
+    """
+    if not options.chunked:
+        chunk, _ = _trace_chunk(model, part, blank, options, index=0, past=None)
+        return {"single": chunk}
+
+    chunks: dict[str, TracedChunk] = {}
+    state = None
+    for index in range(_MAX_CHUNKS):
+        chunk, state = _trace_chunk(model, part, blank, options, index=index, past=state)
+        changed = _caches_that_change_shape(chunk)
+        if index > 0 and not changed:
+            return chunks | {"steady": chunk}
+        if index < len(_WARM_UP_NAMES):
+            chunks[_WARM_UP_NAMES[index]] = chunk
+    raise UnsupportedLayerError(
+        f"{part}.{min(changed)}".rstrip("."),  # a state that is a bare tensor has an empty path
+        f"its state still changes shape after {_MAX_CHUNKS} chunks; state may not grow with the clip",
+    )
+
+
+def _caches_that_change_shape(chunk: TracedChunk) -> list[str]:
+    before: dict[str, Shape] = {path: value.shape for path, value in chunk.caches_in.items()}
+    after: dict[str, Shape] = {path: value.shape for path, value in chunk.caches_out.items()}
+    return [path for path in before | after if before.get(path) != after.get(path)]
+
+
+def _trace_chunk(
+    model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions, *, index: int, past: State
+) -> tuple[TracedChunk, State]:
+    traits = model.traits
+    frames, scale = traits.chunk_frames(part, index), traits.input_scale(part)
+    source = Value(blank.dtype, (dim(frames * blank.batch), traits.input_channels(part), scale * ROWS, scale * COLUMNS))
+    graph = replace(blank, nodes=[], source=source)
+    tracer = Tracer(graph, options)
+    caches_in: dict[str, Value] = {}
+    caches_out: dict[str, Value] = {}
+
+    def as_input(path: str, cache: Traced) -> Traced:
+        caches_in[path] = Value(cache.value.dtype, cache.value.shape)
+        return tracer.as_frames(caches_in[path])
+
+    def as_output(path: str, cache: Traced) -> None:
+        caches_out[path] = tracer.apply_pending(cache)
+
+    # The model's signatures say Tensor, and it gets and returns stand-ins.
+    x: Any = tracer.as_frames(source)
+    y: Any
+    with torch.no_grad(), naming_layers(model, graph, part):
+        y, state = model.run_chunk(part, x, _map_caches(past, as_input))
+
+    clamp = y.pending.clamp if y.pending.clamp else None
+    if not options.uncut:  # the runtime clamps, once it has looked for NaN and infinity
+        y = replace(y, pending=structs.replace(y.pending, clamp=()))
+    output = graph.cast(tracer.apply_pending(y), graph.dtype)
+    _map_caches(state, as_output)
+    chunk = TracedChunk(
+        stages=tracer.stages,
+        input_frames=frames,
+        output_frames=y.frame_count,
+        input=source,
+        output=output,
+        mask=tracer.mask,
+        caches_in=caches_in,
+        caches_out=caches_out,
+        clamp=clamp,
+    )
+    return chunk, state
+
+
+def _map_caches(state: State, function: Callable[[str, Traced], Any], path: str = "") -> State:
+    """Returns `state` with each cache replaced by `function(path, cache)`. A path joins the keys with dots."""
+    if state is None:
+        return None
+    if not isinstance(state, dict):
+        return function(path, state)
+    prefix = f"{path}." if path else ""
+    return {name: _map_caches(inner, function, f"{prefix}{name}") for name, inner in state.items()}
