@@ -31,8 +31,8 @@ def above_zero():
     return Apply(lambda x: torch.clamp(x, min=0.2, max=0.9))
 
 
-def assert_exact(folder, make, **options):
-    model, bundle = layer_vae(folder, make, (4, 4), **{"time_stride": 1, **options})
+def assert_exact(folder, make, time_stride=1, **options):
+    model, bundle = layer_vae(folder, make, channels=(4, 4), time_stride=time_stride, **options)
     x = noise(1, 4, 4, 6, 4).double()
     for tiles in (1, 3):
         assert error(load(bundle, tiles=tiles).decode(x), model.decode(x)) < 1e-13
@@ -98,13 +98,14 @@ OTHER_REFUSALS = {
     "a mean over time": subtract_mean("b c t h w -> b c 1 h w"),
     "a constant per column": lambda x: x * CHANNEL_FACTORS,
     "a constant per frame": lambda x: x * CHANNEL_FACTORS.view(4, 1, 1),
-    "a linear layer on a clip": lambda x: functional.linear(x, torch.eye(4)),
-    "a layer norm on a clip": lambda x: functional.layer_norm(x, [4]),
-    "attention on a clip": lambda x: functional.scaled_dot_product_attention(x, x, x),
+    "a linear layer on frames": lambda x: functional.linear(x, torch.eye(4)),
+    "a layer norm on frames": lambda x: functional.layer_norm(x, [4]),
+    "attention on frames": lambda x: functional.scaled_dot_product_attention(x, x, x),
     "a clamp with one bound": lambda x: torch.clamp(x, min=0.0),
     "an unknown function": torch.erf,
     "an unknown method": lambda x: x.mean(3),
     "a step": lambda x: x[:, ::2],
+    "sizes that do not fit": lambda x: rearrange(x, "b (c n) t h w -> b (n c) t h w", c=2, n=3),
 }
 
 
@@ -112,7 +113,7 @@ def export_with(folder, function, **options):
     def make():
         return Chain(conv=Conv(4, 4), block=Chain(culprit=Apply(function)))
 
-    return layer_vae(folder, make, (4, 4), time_stride=1, **options)
+    return layer_vae(folder, make, channels=(4, 4), time_stride=1, **options)
 
 
 @pytest.mark.parametrize("name", ACROSS_ROWS)
@@ -133,14 +134,20 @@ def test_the_same_work_is_right_along_the_other_axis(tmp_path, name):
 
 
 class Hoarder(Causal):
+    """Keeps every frame that it has seen."""
+
     calls = 0
 
     def forward(self, x, past=None):
         self.calls += 1
         assert self.calls < 50, "the export would never end"
-        return x + x, x if past is None else torch.cat([past, x], dim=2)
+        state = x if past is None else torch.cat([past, x], dim=2)
+        return x + x, state
 
 
 def test_state_that_grows_is_refused(tmp_path):
+    def make():
+        return Chain(conv=Conv(4, 4), block=Chain(keys=Hoarder()))
+
     with pytest.raises(CheckpointError, match=r"decoder\.block\.keys.*grow"):
-        layer_vae(tmp_path, lambda: Chain(conv=Conv(4, 4), block=Chain(keys=Hoarder())), (4, 4), time_stride=1)
+        layer_vae(tmp_path, make, channels=(4, 4), time_stride=1)

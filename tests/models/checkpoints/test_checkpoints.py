@@ -1,4 +1,4 @@
-"""SeedVR2 checkpoints as people have them, and damaged ones."""
+"""SeedVR2 checkpoints load in the forms that people have them, and damaged ones are refused."""
 
 import json
 import shutil
@@ -28,13 +28,17 @@ def assert_same(loaded, model):
     assert (loaded.config, loaded.fingerprint()) == (model.config, model.fingerprint())
 
 
+def old_attention_name(key):
+    return key.replace("to_q", "query").replace("to_out.0", "proj_attn")
+
+
 @pytest.mark.parametrize(
     "pack",
     [
-        lambda t: {key: value.float() for key, value in t.items()},
-        lambda t: {"state_dict": t, "step": 3},
-        lambda t: {f"module.{key}": value for key, value in t.items()},
-        lambda t: {k.replace("to_q", "query").replace("to_out.0", "proj_attn"): v for k, v in t.items()},
+        lambda tensors: {key: value.float() for key, value in tensors.items()},
+        lambda tensors: {"state_dict": tensors, "step": 3},
+        lambda tensors: {f"module.{key}": value for key, value in tensors.items()},
+        lambda tensors: {old_attention_name(key): value for key, value in tensors.items()},
     ],
     ids=["flat", "wrapped", "prefixed", "old attention names"],
 )
@@ -88,12 +92,12 @@ def test_pickled_code_is_never_run(tensors, tmp_path, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t: t.pop("decoder.conv_out.bias"), "lacks decoder.conv_out.bias"),
-        (lambda t: t.update(extra=torch.ones(1)), "unexpected extra"),
-        (lambda t: t.update({"decoder.conv_out.bias": torch.ones(5)}), r"must be \[3\], found \[5\]"),
-        (lambda t: t["decoder.conv_out.bias"].fill_(torch.nan), "NaN"),
-        (lambda t: t.update({"decoder.conv_out.bias": torch.ones(3, dtype=torch.int8)}), "quantised"),
-        (lambda t: t.clear(), "not a supported VAE.*seedvr2"),
+        (lambda tensors: tensors.pop("decoder.conv_out.bias"), "lacks decoder.conv_out.bias"),
+        (lambda tensors: tensors.update(extra=torch.ones(1)), "unexpected extra"),
+        (lambda tensors: tensors.update({"decoder.conv_out.bias": torch.ones(5)}), r"must be \[3\], found \[5\]"),
+        (lambda tensors: tensors["decoder.conv_out.bias"].fill_(torch.nan), "NaN"),
+        (lambda tensors: tensors.update({"decoder.conv_out.bias": torch.ones(3, dtype=torch.int8)}), "quantised"),
+        (lambda tensors: tensors.clear(), "not a supported VAE.*seedvr2"),
     ],
 )
 def test_loading_is_strict(tensors, tmp_path, change, message):
@@ -122,9 +126,12 @@ def test_files_that_are_not_checkpoints(tmp_path, content, message):
 @given(data=st.data())
 def test_a_damaged_header_loads_right_or_is_refused(model, tmp_path, data):
     content = bytearray(TINY.read_bytes())
-    weights_from = content.index(b"}", content.index(b"latent_channels"))  # a changed config is another valid model
-    header = st.integers(0, 7) | st.integers(weights_from, 8 + int.from_bytes(content[:8], "little") - 1)
-    for position in data.draw(st.lists(header, min_size=1, max_size=3)):
+    # The file starts with eight bytes of length and a JSON header. The damage spares the config in that header,
+    # because a changed config is another valid model.
+    header_end = 8 + int.from_bytes(content[:8], "little")
+    config_end = content.index(b"}", content.index(b"latent_channels"))
+    positions = st.integers(0, 7) | st.integers(config_end, header_end - 1)
+    for position in data.draw(st.lists(positions, min_size=1, max_size=3)):
         content[position] = data.draw(st.sampled_from(b'0123456789", []{}.FB\x00\xff'))
     (tmp_path / "damaged.safetensors").write_bytes(content)
     try:

@@ -1,4 +1,4 @@
-"""The eager model, against the reference implementation's outputs."""
+"""The eager model computes what the reference implementation does."""
 
 import json
 

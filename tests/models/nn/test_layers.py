@@ -1,4 +1,4 @@
-"""Padding modes and rotary embeddings against the reference's outputs, in eager and through ONNX."""
+"""Padding modes and rotary embeddings give the reference's outputs, eagerly and through ONNX."""
 
 import functools
 import json
@@ -62,7 +62,7 @@ def tokens_through_onnx(folder, layer, *tensors):
     return run_in_onnxruntime(y, inputs, tensors)
 
 
-@pytest.mark.parametrize("key", [key for key in PADDING if key.count(".") == 3])
+@pytest.mark.parametrize("key", [key for key in PADDING if key.count(".") == 3])  # the others are inputs
 def test_padding(tmp_path, key):
     space, time, mode, length = key.split(".")
     conv = Conv(2, 3, space=space, time=time, causal=mode == "causal").requires_grad_(False)
