@@ -23,7 +23,7 @@ def run_command(args: Namespace, argv: Sequence[str]) -> int:
 
 
 def export(args: Namespace) -> int:
-    from halovae.exporters.lowerings.table import REWRITES
+    from halovae.exporters.rewrites.table import REWRITES
     from halovae.models.checkpoints.readers import read_json
 
     switched_off = REWRITES if "all" in args.no_rewrite else args.no_rewrite
