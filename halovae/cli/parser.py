@@ -66,7 +66,7 @@ def add_export_flags(parser: argparse.ArgumentParser) -> None:
     add("--config", metavar="FILE", type=Path, help="a JSON config, for a single file that comes without one")
 
 
-def add_division_flags(parser: argparse.ArgumentParser) -> None:
+def add_planning_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--gpus", metavar="N", type=COUNT, help="ranks (default: 1, or the torchrun job's)")
     add("--tiles", metavar="N", type=COUNT, help="bands per rank (default: as few as fit)")
@@ -77,14 +77,14 @@ def add_division_flags(parser: argparse.ArgumentParser) -> None:
 def add_build_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", choices=tuple(TENSORRT_MODULES), required=True)
     parser.add_argument("--max-size", metavar="HxW", type=SIZE, required=True, help="the largest frame, in pixels")
-    add_division_flags(parser)
+    add_planning_flags(parser)
 
 
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--backend", metavar="B", help=f"one of {', '.join(BACKEND_NAMES)} (default: the fastest)")
     add("--device", metavar="D", help="cpu, cuda or cuda:N (default: a GPU, if there is one)")
-    add_division_flags(parser)
+    add_planning_flags(parser)
     add("--timeout", metavar="SECONDS", type=_positive(float), default=300.0, help="to wait for another rank")
     add("--compile", action="store_true", help="the torch backend, under torch.compile")
     add("--cuda-graphs", action="store_true", help="the torch backend, replayed as CUDA graphs")
@@ -132,7 +132,7 @@ def make_parser() -> argparse.ArgumentParser:
     inspect = command(
         "inspect", "show a bundle's work, exchanges and memory", "seedvr2 --size 2160x3840 --memory 24GiB"
     )
-    add_division_flags(inspect)
+    add_planning_flags(inspect)
     inspect.add_argument("--backend", choices=(TRITON, TORCH), help="count memory as this backend takes it")
     inspect.add_argument("--stage", metavar="NAME", help="print the stages with this in their title, or with this hash")
     bench = command("bench", "time a bundle", "seedvr2 --size 720x1280 --frames 33")
