@@ -1,4 +1,4 @@
-"""Takes one stream's chunks through the ranks. Each chunk has four steps: reserve, agree, compute and gather.
+"""Takes one stream's chunks through the ranks. Each chunk has four phases: reserve, agree, compute and gather.
 
 Before each chunk the ranks meet in an agreement. A rank on which anything has gone wrong since the last one, even in
 the caller's iterator, goes there to report it, so that all ranks raise together and none is left waiting.
