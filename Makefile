@@ -7,9 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.demo
 	$(BIN)/halovae demo -o demo
 
-# Triton's interpreter uses one core, so its tests run beside the others.
+# Triton's interpreter uses one core, so its tests run beside the others. More threads would only compete with it.
 test: $(VENV)/.dev
-	$(MAKE) --jobs 2 test-backends test-others
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-backends test-others
 
 test-backends: $(VENV)/.dev
 	$(BIN)/pytest tests/runtime/backends

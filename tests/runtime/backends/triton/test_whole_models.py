@@ -141,7 +141,7 @@ def test_offload_changes_nothing(tmp_path, triton_device):
             plan = vae._executor.last_plan
         arrangements.append((plan.arrangement.caches, plan.arrangement.offload_activations))
         memory = plan.device_bytes - 1
-    assert arrangements == [("bound", False), ("host", False), ("host", True)]
+    assert arrangements == [("in-place", False), ("host", False), ("host", True)]
     assert error(results[0], model.decode(x.double())) < TOLERANCES["float16"]
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
