@@ -21,9 +21,8 @@ def stitch(grid: Grid, results: list[Tensor], scale: int) -> Tensor:
             results[index] = result
         kept_rows = scaled(tile.rows.kept, scale, origin=tile.rows.read.start)
         kept_columns = scaled(tile.columns.kept, scale, origin=tile.columns.read.start)
-        frames[..., scaled(tile.rows.kept, scale), scaled(tile.columns.kept, scale)] = result[
-            ..., kept_rows, kept_columns
-        ]
+        kept = result[..., kept_rows, kept_columns]
+        frames[..., scaled(tile.rows.kept, scale), scaled(tile.columns.kept, scale)] = kept
     return frames
 
 
