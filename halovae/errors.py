@@ -1,6 +1,6 @@
 """The errors that a user can act on."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 # The extra of pyproject.toml that brings each optional package.
@@ -49,6 +49,11 @@ class NonFiniteError(HalovaeError):
 
 class RankError(HalovaeError):
     """Another rank failed, disagreed or did not answer."""
+
+
+def check_choice(what: str, given: object, allowed: Collection[str]) -> None:
+    if given not in allowed:
+        raise InputError(f"unknown {what} {given!r}; choose from {', '.join(allowed)}")
 
 
 def brief(error: BaseException) -> str:

@@ -16,6 +16,7 @@ import torch
 from seeded import seeded_input
 
 import halovae
+from halovae.bundle.dtypes import dtype_name
 from halovae.bundle.traits import PARTS, PartName
 from halovae.cli.launch import joined
 from halovae.models import load_model
@@ -78,7 +79,7 @@ def main() -> int:
     quarter = len(memory) // 4
     early, late = (statistics.median(span) / 2**20 for span in (memory[quarter : 2 * quarter], memory[-quarter:]))
     print(f"rank {rank}: {dict(seen)}; worst error {worst:.1e}; memory {early:.0f} MiB, then {late:.0f} MiB")
-    tolerance = TOLERANCES[str(vae.dtype).removeprefix("torch.")]
+    tolerance = TOLERANCES[dtype_name(vae.dtype)]
     return int(worst > tolerance or late > MOST_GROWTH * early)
 
 

@@ -19,6 +19,11 @@ DTYPES = {
 EXPORT_DTYPES = ("float32", "float16", "bfloat16")
 
 
+def dtype_name(dtype: object) -> str:
+    """Returns the name, such as "float16", of a torch.dtype. A name is returned as it is."""
+    return str(dtype).removeprefix("torch.")
+
+
 def item_bytes(dtype: str) -> int:
     return DTYPES[dtype].item_bytes
 

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from halovae._util.files import sha256
+from halovae._util.files import sha256, system_reason
 from halovae.bundle.manifest import Part, Stage
 from halovae.bundle.parsing import parse_manifest
 from halovae.bundle.records import digest, read_record
@@ -59,7 +59,7 @@ class Bundle:
             try:
                 self._file_sizes[name] = path.stat().st_size
             except OSError as error:
-                raise BundleError(f"cannot read {path}: {error.strerror}; {self.export_again}") from error
+                raise BundleError(f"cannot read {path}: {system_reason(error)}; {self.export_again}") from error
         return self._file_sizes[name]
 
     def verified(self, name: str, expected: str | None, remedy: str) -> Path:
@@ -69,7 +69,7 @@ class Bundle:
             try:
                 intact = sha256(path) == expected
             except OSError as error:
-                raise BundleError(f"cannot read {path}: {error.strerror}; {remedy}") from error
+                raise BundleError(f"cannot read {path}: {system_reason(error)}; {remedy}") from error
             if not intact:
                 raise BundleError(f"{path} is truncated or altered; {remedy}")
             self._verified.add(name)

@@ -84,9 +84,6 @@ class Traits(Struct, frozen=True):
         """The encoder gives a mean and a log-variance for each latent channel."""
         return 2 * self.latent_channels if part == "encoder" else self.pixel_channels[1]
 
-    def channels(self, part: PartName) -> tuple[int, int]:
-        return self.input_channels(part), self.output_channels(part)
-
     def input_scale(self, part: PartName) -> int:
         """Returns the lines of a part's input for each latent line."""
         return self.stride if part == "encoder" else 1

@@ -9,13 +9,12 @@ from typing import Any, cast, get_args
 import torch
 
 from halovae._util.files import atomic_folder
-from halovae.bundle.dtypes import EXPORT_DTYPES
+from halovae.bundle.dtypes import EXPORT_DTYPES, dtype_name
 from halovae.bundle.folder import ENGINES, MANIFEST, STAGES
 from halovae.bundle.manifest import Axis, Origin
 from halovae.bundle.traits import PARTS, PartName
-from halovae.errors import InputError, OutputError
+from halovae.errors import InputError, OutputError, check_choice
 from halovae.exporters.bundles import write_bundle
-from halovae.exporters.ir.graph import dtype_name
 from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.options import ExportOptions, layout_for
 from halovae.exporters.rewrites.table import REWRITES
@@ -45,9 +44,9 @@ def export(
     """
     out = Path(out).expanduser()
     if dtype is not None:
-        _check_choice("dtype", dtype_name(dtype), EXPORT_DTYPES)
+        check_choice("dtype", dtype_name(dtype), EXPORT_DTYPES)
     chosen_parts = _chosen_parts(parts)
-    _check_choice("axis", axis, get_args(Axis))
+    check_choice("axis", axis, get_args(Axis))
     chosen_rewrites = _chosen_rewrites(rewrites)
     _check_destination(out)
 
@@ -98,13 +97,8 @@ def _checked_names(what: str, given: Iterable[str], allowed: tuple[str, ...]) ->
     """Returns one name, or several, as a list."""
     names = [given] if isinstance(given, str) else list(given)
     for name in names:
-        _check_choice(what, name, allowed)
+        check_choice(what, name, allowed)
     return names
-
-
-def _check_choice(what: str, given: str, allowed: tuple[str, ...]) -> None:
-    if given not in allowed:
-        raise InputError(f"unknown {what} {given!r}; choose from {', '.join(allowed)}")
 
 
 def _check_destination(out: Path) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from halovae._util.units import parse_bytes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PARTS, PartName
-from halovae.errors import InputError
+from halovae.errors import InputError, check_choice
 from halovae.runtime.backends.choice import open_backend
 from halovae.runtime.execution.executor import Executor
 from halovae.runtime.execution.tracing import TraceHook
@@ -61,8 +61,7 @@ def load(
     try:
         if tiles is not None and (not isinstance(tiles, int) or tiles < 1):
             raise InputError(f"`tiles` must be a whole number of at least 1, found {tiles!r}")
-        if gather not in get_args(Gather):
-            raise InputError(f"unknown gather {gather!r}; choose from {', '.join(get_args(Gather))}")
+        check_choice("gather", gather, get_args(Gather))
         budget = None if memory is None else parse_bytes(memory)
         opened = Bundle(bundle)
         division = Division(opened.manifest, strategy, link.size, tiles)
@@ -160,8 +159,7 @@ class VAE:
         The figure is for the fastest arrangement within the VAE's `memory`, whatever is free at the moment. It is the
         same for a clip of any length, except that `frames=1` needs no caches. No other rank takes part.
         """
-        if part not in PARTS:
-            raise InputError(f"unknown part {part!r}; choose from {', '.join(PARTS)}")
+        check_choice("part", part, PARTS)
         self._handler.bundle.part(part)  # raises if the bundle lacks it
         executor, division = self._executor, self._handler.division
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from halovae.bundle.dtypes import dtype_name
 from halovae.bundle.graphs import DATA_TYPES
 from halovae.bundle.manifest import TensorSpec
 from halovae.bundle.operators import Operator
@@ -18,11 +19,6 @@ from halovae.exporters.ir.weights import Weight, WeightStore
 _TO_THE_END = 2**31 - 1
 _COPY_SIZE = 0
 _INFER_SIZE = -1
-
-
-def dtype_name(dtype: torch.dtype | str) -> str:
-    """Returns the bundle's name for a type, such as "float16"."""
-    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(eq=False)

@@ -1,8 +1,10 @@
 """The names and the metadata in latent files, which the reader and the writer share."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
+
+from halovae.bundle.traits import Positive
 
 FORMAT = 1
 SUFFIXES = (".safetensors", ".latent", ".npy", ".pt")
@@ -14,7 +16,6 @@ COMFY_LATENTS_KEY = "latent_tensor"
 COMFY_MARKER_KEY = "latent_format_version_0"  # an empty tensor, which says that the latents are not scaled
 
 Space = Literal["vae", "diffusion"]
-_Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 
 class Provenance(msgspec.Struct, frozen=True):
@@ -23,7 +24,7 @@ class Provenance(msgspec.Struct, frozen=True):
     format: int
     space: Space
     family: str
-    frames: _Positive
-    height: _Positive
-    width: _Positive
-    rate: tuple[_Positive, _Positive] | None  # frames per second, as a numerator and a denominator
+    frames: Positive
+    height: Positive
+    width: Positive
+    rate: tuple[Positive, Positive] | None  # frames per second, as a numerator and a denominator

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from halovae.bundle.traits import LatentSpace, Traits
+from halovae.bundle.traits import LatentSpace, Positive, Traits
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.key_names import LDM_LEVEL_NAMES, OLD_ATTENTION_NAMES, QUANT_CONV_NAMES
 from halovae.models.nn.autoencoder import Autoencoder
@@ -43,7 +43,7 @@ class KLConfig(Struct, frozen=True):
     use_quant_conv: bool
     use_post_quant_conv: bool
     mid_block_add_attention: bool
-    norm_num_groups: Annotated[int, Meta(gt=0)] = 32
+    norm_num_groups: Positive = 32
     act_fn: Literal["silu", "swish"] = "silu"
     sample_size: int | tuple[int, ...] = 1024
     force_upcast: bool = True

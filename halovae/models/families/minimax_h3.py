@@ -3,14 +3,14 @@
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from msgspec import Meta, Struct
+from msgspec import Struct
 from torch import Tensor, nn
 from torch.nn import functional
 
-from halovae.bundle.traits import LatentSpace, Padding, PartName, Tiling, Traits, Windows
+from halovae.bundle.traits import LatentSpace, Padding, PartName, Positive, Tiling, Traits, Windows
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.key_names import LDM_LEVEL_NAMES, QUANT_CONV_NAMES
 from halovae.models.nn.autoencoder import Autoencoder
@@ -19,8 +19,6 @@ from halovae.models.nn.layers import Causal, Chain, Conv, GroupNorm, TimeSpace
 from halovae.models.nn.ops import append_rows, rearrange, widen
 from halovae.models.nn.rotary import Rotary
 from halovae.models.nn.rotary_tables import Table, tile_table
-
-_Positive = Annotated[int, Meta(gt=0)]
 
 # fmt: off
 _STATISTICS = {  # of the released VAE, rounded; a checkpoint's own config comes first
@@ -48,19 +46,19 @@ class H3Config(Struct, frozen=True):
     decoder_width: int
     decoder_ffn_width: int
     decoder_num_register_tokens: int
-    spatial_downsample_factors: tuple[_Positive, ...]
-    temporal_downsample_factors: tuple[_Positive, ...]
-    decoder_attention_head_dim: _Positive = 64
-    norm_num_groups: _Positive = 32
+    spatial_downsample_factors: tuple[Positive, ...]
+    temporal_downsample_factors: tuple[Positive, ...]
+    decoder_attention_head_dim: Positive = 64
+    norm_num_groups: Positive = 32
     norm_eps: float = 1e-6
     spatial_padding_mode: Padding = "reflect"
     decoder_rope_theta: float = 100.0
     decoder_rope_dim_ratio: float = 0.75
     decoder_norm_eps: float = 1e-5
-    clip_length: _Positive = 17  # the frames of a window
-    token_drop: _Positive = 3  # the latent frames that are cut from the end of an encoded clip
-    tile_size: _Positive = 256
-    tile_overlap: _Positive = 64
+    clip_length: Positive = 17  # the frames of a window
+    token_drop: Positive = 3  # the latent frames that are cut from the end of an encoded clip
+    tile_size: Positive = 256
+    tile_overlap: Positive = 64
     latents_mean: tuple[float, ...] = ()
     latents_std: tuple[float, ...] = ()
 

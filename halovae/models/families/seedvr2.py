@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from halovae.bundle.traits import LatentSpace, Traits
+from halovae.bundle.traits import LatentSpace, Positive, Traits
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.key_names import OLD_ATTENTION_NAMES
 from halovae.models.nn.autoencoder import Autoencoder
@@ -16,7 +15,7 @@ from halovae.models.nn.layers import Conv, GroupNorm, ShuffleUp
 
 class SeedVR2Config(Struct, frozen=True):
     channels: tuple[int, int, int, int] = (128, 256, 512, 512)
-    groups: Annotated[int, Meta(gt=0)] = 32
+    groups: Positive = 32
     latent_channels: int = 16
     in_channels: int = 3
     out_channels: int = 3

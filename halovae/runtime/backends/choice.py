@@ -5,7 +5,7 @@ import logging
 import torch
 
 from halovae.bundle.folder import Bundle
-from halovae.errors import BackendError, InputError
+from halovae.errors import BackendError, InputError, check_choice
 from halovae.runtime.backends.base import Backend
 from halovae.runtime.backends.names import BACKEND_NAMES, ONNXRUNTIME, TENSORRT, TENSORRT_RTX, TORCH, TRITON
 from halovae.runtime.backends.onnxruntime import OnnxRuntime
@@ -36,7 +36,7 @@ _FASTEST_FIRST = {  # by the type of device; only torch runs on any other
 def open_backend(name: str | None, bundle: Bundle, device: torch.device, compile: bool, cuda_graphs: bool) -> Backend:
     """Opens the backend of this name, or with no name the fastest that can run the bundle on the device."""
     if name is not None:
-        _check_name(name)
+        check_choice("backend", name, BACKENDS)
     if compile or cuda_graphs:
         if name not in (None, TORCH):
             raise InputError(f"compile and cuda_graphs are options of the torch backend, not of {name}")
@@ -48,13 +48,8 @@ def open_backend(name: str | None, bundle: Bundle, device: torch.device, compile
 
 def footprint_of(name: str, bundle: Bundle) -> Footprint:
     """Returns how to count a backend's memory for this bundle. The backend need not be able to run here."""
-    _check_name(name)
+    check_choice("backend", name, BACKENDS)
     return BACKENDS[name].footprint_for(bundle)
-
-
-def _check_name(name: str) -> None:
-    if name not in BACKENDS:
-        raise InputError(f"unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
 
 
 def _open_fastest(bundle: Bundle, device: torch.device) -> Backend:

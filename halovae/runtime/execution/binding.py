@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -89,6 +90,10 @@ class Binder:
     def band_dim(self) -> int:
         return self.plan.manifest.band_dim
 
+    @cached_property
+    def scratch(self) -> Tensor:
+        return self.arenas["device"][self.plan.activation_bytes : self.plan.device_arena_bytes]
+
     def offset(self, buffer: Buffer) -> int:
         placements = self.plan.device_placements if buffer.home == "device" else self.plan.host_placements
         return placements[self.program_index].offsets[buffer]
@@ -103,7 +108,7 @@ class Binder:
         function = self.stage_functions[call.run.stage]
         # A cache moves around its ring from chunk to chunk. All other tensors stay where they are.
         fixed = {buffer: self.tensor(buffer) for buffer in (*call.inputs, *call.outputs) if buffer.cache is None}
-        scratch = self.arenas["device"][self.plan.activation_bytes : self.plan.device_arena_bytes]
+        scratch = self.scratch
         sizes = self.plan.geometry.sizes(self.plan.manifest, len(call.lines))
         channels_last = self.backend.channels_last
 

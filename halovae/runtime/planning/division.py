@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from halovae.bundle.manifest import Manifest
-from halovae.errors import InputError
+from halovae.errors import InputError, check_choice
 from halovae.runtime.planning.geometry import Geometry
 from halovae.runtime.planning.grids import Grid, Tile, blended_grid, model_grid, patch_grid
 
@@ -34,8 +34,7 @@ class Division:
 
     def __post_init__(self) -> None:
         traits = self.manifest.traits
-        if self.strategy not in STRATEGIES:
-            raise InputError(f"unknown strategy {self.strategy!r}; choose from {', '.join(STRATEGIES)}")
+        check_choice("strategy", self.strategy, STRATEGIES)
         if self.strategy != "exact" and traits.sample_size is None:
             raise InputError(f"the {self.strategy} strategy is for image VAEs; {traits.title} runs with the exact one")
         banded = all(part.banded for part in self.manifest.parts.values())

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from halovae._util.files import system_reason
 from halovae.bundle.engine_records import Build, Limits, build_command
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Stage, TensorSpec
@@ -62,7 +63,8 @@ class TensorRT(Backend):
         try:
             engine = self._runtime.load_engine(path, stage)
         except OSError as error:
-            raise BackendError(f"cannot read {path}: {error.strerror}; run {build.command(self.bundle)}") from error
+            reason = system_reason(error)
+            raise BackendError(f"cannot read {path}: {reason}; run {build.command(self.bundle)}") from error
         except BackendError as error:  # the file matches its hash, so a new build would keep it unless it is deleted
             raise BackendError(f"{error}; delete {path.parent} and run {build.command(self.bundle)}") from error
         return EngineFunction(self._runtime, stage, engine, self.stream_handle())

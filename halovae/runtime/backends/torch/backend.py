@@ -60,7 +60,6 @@ class Torch(Backend):
             log.info("the torch backend is about three times as fast on a GPU with --compile (compile=True)")
         self.fixed_addresses = cuda_graphs  # a CUDA graph replays its kernels on the addresses that it captured
         self._compile = compile
-        self._cuda_graphs = cuda_graphs
         self._graph_pool: Any = None  # stages run in turn, so all CUDA graphs share one pool of memory
         self._weights = DeviceWeights(device, channels_last=is_half(bundle.manifest.dtype))
 
@@ -87,7 +86,7 @@ class Torch(Backend):
         _write_to_arguments(module, len(stage.outputs))
         function = compiled_function(module, weights) if self._compile else _eager_function(module, weights)
         function = without_tf32(function, self.bundle.manifest.dtype, self.device)
-        return self._as_cuda_graphs(function) if self._cuda_graphs else function
+        return self._as_cuda_graphs(function) if self.fixed_addresses else function
 
     def release(self) -> None:
         super().release()
