@@ -17,7 +17,7 @@ def export_and_build(args: argparse.Namespace) -> int:
 
 
 def validate_command(args: argparse.Namespace) -> list[str]:
-    height, width = (min(wanted, most) for wanted, most in zip(args.validate_size, args.max_size, strict=True))
+    height, width = (min(wanted, most) for wanted, most in zip(args.validate_size, args.max_size[0], strict=True))
     words = ["validate", str(args.out), f"--checkpoint={args.source}", f"--size={height}x{width}"]
     words.append("--device=cpu" if args.validate_on_cpu else f"--backend={args.backend}")
     for name in ("strategy", "gpus", "tiles", "memory"):

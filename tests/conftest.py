@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 
 import pytest
 import torch
@@ -88,6 +89,19 @@ def triton_device(request):
 
 
 @pytest.fixture
-def fake_tensorrt(monkeypatch):
+def fake_tensorrt(monkeypatch, tmp_path):
     """The double of TensorRT's runtime, in place of the real one."""
-    return pytest.importorskip("trt_double").install(monkeypatch)
+    return pytest.importorskip("trt_double").install(monkeypatch, tmp_path / "cache")
+
+
+@pytest.fixture
+def small(fake_tensorrt, exported, tmp_path):
+    """A bundle of few stages, with no engines yet."""
+    return shutil.copytree(exported(whole=True, parts=("decoder",)), tmp_path / "a bundle")
+
+
+@pytest.fixture
+def built(small):
+    """That bundle, with the double's engines."""
+    halovae.build(small, backend="tensorrt-rtx", max_size=(32, 24), memory="1GiB")
+    return small

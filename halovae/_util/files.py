@@ -1,20 +1,15 @@
 """Hashing, and writing so that a path holds either its old content or the whole new one."""
 
-import ctypes
 import hashlib
 import os
 import secrets
-import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from halovae.errors import OutputError
 
-# Linux's constants for renameat2.
-_AT_FDCWD = -100  # a relative path starts at the working directory
-_RENAME_EXCHANGE = 2
+PARTIAL_FILES = ".*.partial*"  # a glob pattern for the names that `temporary_name` gives
 
 
 def sha256(path: Path) -> str:
@@ -65,46 +60,22 @@ def atomic_file(path: Path) -> Iterator[Path]:
             partial.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
     with atomic_file(path) as partial:
         partial.write_bytes(content)
 
 
-@contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yields a temporary folder, which replaces the folder `path` if the block ends without an error."""
-    target = path.resolve()
-    partial = temporary_name(target)
-    with writing(path):
-        partial.mkdir(parents=True)
-        try:
-            yield partial
-            for file in partial.rglob("*"):
-                if file.is_file():
-                    flush_to_disk(file)
-            _move_into_place(partial, target)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)  # the unfinished folder or, after a swap, the old one
+def visible_names(folder: Path) -> set[str]:
+    """Returns what a user would see in a folder that is about to be written, and that need not exist yet."""
+    with writing(folder):
+        if not folder.exists():
+            return set()
+        if not folder.is_dir():
+            raise OutputError(f"{folder} is a file, and an export is a folder; choose another name")
+        names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
+    return names - {"lost+found"}  # the root of a file system has it
 
 
-def _move_into_place(new: Path, target: Path) -> None:
-    """Gives the folder `new` the name `target`. The folder that had that name is deleted, or left at `new`."""
-    if not target.exists():
-        new.rename(target)
-        return
-    swapped = _swap(new, target)
-    if not swapped:
-        old = target.rename(temporary_name(target))
-        new.rename(target)
-        shutil.rmtree(old, ignore_errors=True)
-
-
-def _swap(a: Path, b: Path) -> bool:
-    """Exchanges two paths in one step. Returns False where the system cannot: it takes Linux and a local disk."""
-    if sys.platform != "linux":
-        return False
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
-    if renameat2 is None:
-        return False
-    status = renameat2(_AT_FDCWD, os.fsencode(a), _AT_FDCWD, os.fsencode(b), _RENAME_EXCHANGE)
-    return status == 0
+def cache_folder() -> Path:
+    """Returns the folder for what halovae can make again. It need not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "halovae"

@@ -40,6 +40,15 @@ def format_bytes(count: float) -> str:
     return f"{count / 1024**3:.2f} GiB"
 
 
+def exact_bytes(count: int) -> str:
+    """Returns text, such as "20GiB", that `parse_bytes` reads as exactly this amount."""
+    for prefix in "GMK":
+        units, rest = divmod(count, 1024 ** _POWERS[prefix])
+        if rest == 0:
+            return f"{units}{prefix}iB"
+    return str(count)
+
+
 def parse_size(text: str) -> tuple[int, int]:
     """Returns the height and the width in text such as "1080x1920"."""
     match = _SIZE.fullmatch(text.strip())

@@ -1,12 +1,16 @@
 """The record of one `halovae build`: which engines serve which sizes, on what."""
 
 from functools import partial
+from pathlib import Path
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from halovae._util.units import exact_bytes
 from halovae.bundle.folder import ENGINES, Bundle
+from halovae.bundle.manifest import Axis, Manifest, Stage
 from halovae.bundle.records import read_record
+from halovae.bundle.sizes import Sizes
 from halovae.bundle.traits import PartName
 
 
@@ -19,17 +23,23 @@ class Limits(Struct, frozen=True):
     slice: int  # of a band, in a stage that takes it in slices
     batch: int  # in tiles
 
+    def sizes(self, manifest: Manifest, stage: Stage) -> Sizes:
+        """Returns the values of the manifest's symbols in the largest call of a stage."""
+        lines = self.slice if stage.sliced else self.band
+        return manifest.sizes(lines, self.across, self.full, self.batch)
+
 
 class Engine(Struct, frozen=True):
     path: str
     sha256: str
+    scratch: int | None = None  # the bytes that the builder stated for the largest call; format 1 has none
 
 
 class Build(Struct, frozen=True):
     format: int
     backend: str
     version: str
-    gpu: str | None  # None if the engines are compiled for the GPU when they are loaded
+    gpu: str | None  # a model of GPU; an architecture, such as "sm89"; or None for Ampere and all later ones
     max_size: tuple[int, int]
     gpus: int
     tiles: int | None
@@ -37,36 +47,64 @@ class Build(Struct, frozen=True):
     strategy: str
     limits: dict[PartName, Limits]
     engines: dict[PartName, dict[str, Engine]]  # by stage; parts that share a stage still have limits of their own
+    workspace: int | None = None
+    optimization_level: int | None = None
+    portable: bool = False
+    axis: Axis | None = None  # that the limits' bands divide; format 1 does not state it
 
-    def command(self, bundle: Bundle) -> str:
-        """Returns the command that makes this build again."""
-        return build_command(bundle, self.backend, self.max_size, self.gpus, self.tiles, self.memory, self.strategy)
+    @property
+    def target(self) -> str:
+        """The GPUs that the engines run on, in words."""
+        return "Ampere or later" if self.gpu is None else self.gpu
+
+    def engines_for(self, manifest: Manifest) -> list[Engine]:
+        """Returns the engines of the manifest's stages. Any others are from an earlier export."""
+        found = []
+        for name, part in manifest.parts.items():
+            found += [engine for key, engine in self.engines.get(name, {}).items() if key in part.stages]
+        return found
+
+    def fits(self, manifest: Manifest) -> bool:
+        """Whether it has an engine for every stage. After a new export into the same folder, it may not."""
+        stage_count = sum(len(part.stages) for part in manifest.parts.values())
+        return len(self.engines_for(manifest)) == stage_count and self.axis in (None, manifest.axis)
+
+    def command(self, bundle: Bundle, **changes: object) -> str:
+        """Returns the command that makes this build again, with some of its fields changed."""
+        build = structs.replace(self, **changes)
+        flags = []
+        if build.tiles is not None:
+            flags.append(f"--tiles {build.tiles}")
+        if build.memory is not None:
+            flags.append(f"--memory {exact_bytes(build.memory)}")
+        if build.strategy != "exact":
+            flags.append(f"--strategy {build.strategy}")
+        if build.workspace is not None:
+            flags.append(f"--workspace {exact_bytes(build.workspace)}")
+        if build.optimization_level is not None:
+            flags.append(f"--optimization-level {build.optimization_level}")
+        if build.portable:
+            flags.append("--portable")
+        return build_command(bundle, build.backend, build.max_size, build.gpus, *flags)
 
 
-def build_command(
-    bundle: Bundle,
-    backend: str,
-    size: tuple[int, int] | None = None,
-    gpus: int = 1,
-    tiles: int | None = None,
-    memory: int | None = None,
-    strategy: str = "exact",
-) -> str:
-    """Returns a `halovae build` command for a message. It leaves out the flags that have their default."""
+def build_command(bundle: Bundle, backend: str, size: tuple[int, int] | None = None, gpus: int = 1, *flags: str) -> str:
+    """Returns a `halovae build` command for a message."""
     max_size = "HxW" if size is None else f"{size[0]}x{size[1]}"
-    command = f"halovae build {bundle.quoted} --backend {backend} --max-size {max_size}"
+    words = [f"halovae build {bundle.quoted} --backend {backend} --max-size {max_size}"]
     if gpus != 1:
-        command += f" --gpus {gpus}"
-    if tiles is not None:
-        command += f" --tiles {tiles}"
-    if memory is not None:
-        command += f" --memory {memory}"
-    if strategy != "exact":
-        command += f" --strategy {strategy}"
-    return f"`{command}`"
+        words.append(f"--gpus {gpus}")
+    return f"`{' '.join([*words, *flags])}`"
 
 
-def read_builds(bundle: Bundle, backend: str) -> list[Build]:
-    paths = sorted((bundle.path / ENGINES / backend).glob("[!.]*.json"))  # a hidden file is still being written
-    remedy = f"delete it and run {build_command(bundle, backend)}"
-    return [read_record(path, partial(msgspec.convert, type=Build), remedy) for path in paths]
+def read_builds(bundle: Bundle, backend: str = "*") -> list[Build]:
+    """Returns the builds for one backend, or for all."""
+    return list(builds_by_path(bundle, backend).values())
+
+
+def builds_by_path(bundle: Bundle, backend: str = "*") -> dict[Path, Build]:
+    builds = {}
+    for path in sorted((bundle.path / ENGINES).glob(f"{backend}/[!.]*.json")):  # a hidden file is still being written
+        remedy = f"delete it and run {build_command(bundle, path.parent.name)}"
+        builds[path] = read_record(path, partial(msgspec.convert, type=Build), remedy)
+    return builds

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import halovae
+from halovae._util.units import format_bytes
 from halovae.cli.exits import VALIDATION_MISSED
 from halovae.cli.launch import in_job, joined, launch
 
@@ -50,7 +51,18 @@ def build(args: Namespace) -> int:
         tiles=args.tiles,
         memory=args.memory,
         strategy=args.strategy,
+        workspace=args.workspace,
+        optimization_level=args.optimization_level,
+        portable=args.portable,
     )
+    return 0
+
+
+def prune(args: Namespace) -> int:
+    from halovae.engines.prune import prune
+
+    pruned = prune(args.bundle)
+    print(f"deleted {pruned.files} unused files, {format_bytes(pruned.nbytes)} in all")
     return 0
 
 
@@ -123,5 +135,5 @@ def bench(args: Namespace, options: dict[str, Any]) -> int:
     return 0
 
 
-_IN_ONE_PROCESS = {command.__name__: command for command in (export, build, demo, doctor, inspect)}
+_IN_ONE_PROCESS = {command.__name__: command for command in (export, build, prune, demo, doctor, inspect)}
 _ON_RANKS = {command.__name__: command for command in (encode, decode, validate, bench)}

@@ -11,7 +11,7 @@ from halovae._util.units import parse_bytes, parse_size
 from halovae._util.version import __version__
 from halovae.bundle.dtypes import EXPORT_DTYPES
 from halovae.errors import InputError
-from halovae.runtime.backends.names import BACKEND_NAMES, TENSORRT_MODULES, TORCH, TRITON
+from halovae.runtime.backends.names import BACKEND_NAMES, OPTIMIZATION_LEVELS, TENSORRT_MODULES, TORCH, TRITON
 
 _OVERVIEW = """examples:
   halovae demo
@@ -50,6 +50,7 @@ def _positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 SIZE = _argument_type(parse_size)
+BYTES = _argument_type(parse_bytes)
 COUNT = _positive(int)
 
 
@@ -70,14 +71,18 @@ def add_planning_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--gpus", metavar="N", type=COUNT, help="ranks (default: 1, or the torchrun job's)")
     add("--tiles", metavar="N", type=COUNT, help="bands per rank (default: as few as fit)")
-    add("--memory", metavar="20GiB", type=_argument_type(parse_bytes), help="the budget on each device")
+    add("--memory", metavar="20GiB", type=BYTES, help="the budget on each device")
     add("--strategy", metavar="S", default="exact", help="exact (default), or the approximate tile or patch")
 
 
 def add_build_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", choices=tuple(TENSORRT_MODULES), required=True)
-    parser.add_argument("--max-size", metavar="HxW", type=SIZE, required=True, help="the largest frame, in pixels")
+    add = parser.add_argument
+    add("--backend", choices=tuple(TENSORRT_MODULES), required=True)
+    add("--max-size", metavar="HxW", type=SIZE, action="append", required=True, help="the largest frame; repeatable")
     add_planning_flags(parser)
+    add("--workspace", metavar="4GiB", type=BYTES, help="the most scratch that one layer may take (default: no limit)")
+    add("--optimization-level", metavar="N", type=int, choices=OPTIMIZATION_LEVELS, help="0 to 5 (default: 3)")
+    add("--portable", action="store_true", help="for any GPU from Ampere on, not just for the visible one")
 
 
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
@@ -114,6 +119,7 @@ def make_parser() -> argparse.ArgumentParser:
     demo.add_argument("-o", "--out", metavar="DIR", type=Path, default=Path("demo"))
     add_export_flags(command("export", "turn a checkpoint into a bundle", "ema_vae.pth -o seedvr2 --dtype float16"))
     add_build_flags(command("build", "build TensorRT engines", "seedvr2 --backend tensorrt --max-size 1080x1920"))
+    command("prune", "delete the files that neither the bundle nor any of its builds uses", "seedvr2")
 
     encode = command("encode", "a video, picture or folder of frames to latents", "seedvr2 in.mp4 -o in.safetensors")
     decode = command("decode", "latents to a video, picture or folder of frames", "seedvr2 in.safetensors -o out.mp4")
@@ -133,7 +139,8 @@ def make_parser() -> argparse.ArgumentParser:
         "inspect", "show a bundle's work, exchanges and memory", "seedvr2 --size 2160x3840 --memory 24GiB"
     )
     add_planning_flags(inspect)
-    inspect.add_argument("--backend", choices=(TRITON, TORCH), help="count memory as this backend takes it")
+    counted = (*TENSORRT_MODULES, TRITON, TORCH)
+    inspect.add_argument("--backend", choices=counted, help="count memory as this backend takes it")
     inspect.add_argument("--stage", metavar="NAME", help="print the stages with this in their title, or with this hash")
     bench = command("bench", "time a bundle", "seedvr2 --size 720x1280 --frames 33")
     for sub in (validate, inspect, bench):

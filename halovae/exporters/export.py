@@ -8,13 +8,15 @@ from typing import Any, cast, get_args
 
 import torch
 
-from halovae._util.files import atomic_folder
+from halovae._util.units import format_bytes
 from halovae.bundle.dtypes import EXPORT_DTYPES, dtype_name
-from halovae.bundle.folder import ENGINES, MANIFEST, STAGES
+from halovae.bundle.engine_records import read_builds
+from halovae.bundle.folder import Bundle
+from halovae.bundle.leftovers import unused_stage_files
 from halovae.bundle.manifest import Axis, Origin
 from halovae.bundle.traits import PARTS, PartName
-from halovae.errors import InputError, OutputError, check_choice
-from halovae.exporters.bundles import write_bundle
+from halovae.errors import BundleError, InputError, check_choice
+from halovae.exporters.bundles import check_destination, write_bundle
 from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.options import ExportOptions, layout_for
 from halovae.exporters.rewrites.table import REWRITES
@@ -48,7 +50,7 @@ def export(
     chosen_parts = _chosen_parts(parts)
     check_choice("axis", axis, get_args(Axis))
     chosen_rewrites = _chosen_rewrites(rewrites)
-    _check_destination(out)
+    check_destination(out)
 
     if isinstance(source, Autoencoder):
         model = source
@@ -72,9 +74,27 @@ def export(
     )
     listed_rewrites = ", ".join(chosen_rewrites) if chosen_rewrites else "none"
     log.info("exporting %s in %s, with rewrites: %s", model.traits.title, chosen_dtype, listed_rewrites)
-    with atomic_folder(out) as folder:
-        write_bundle(model, WeightStore(folder), options, origin=origin, stated_config=stated_config)
+    write_bundle(model, WeightStore(out), options, origin=origin, stated_config=stated_config)
+    _report_leftovers(Bundle(out))
     return out
+
+
+def _report_leftovers(bundle: Bundle) -> None:
+    """Says what an earlier export into the same folder has left behind that no longer fits."""
+    unused_bytes = sum(path.stat().st_size for path in unused_stage_files(bundle))
+    if unused_bytes:
+        log.info(
+            "%s of an earlier export stay, for processes that have it open; `halovae prune %s` removes them",
+            format_bytes(unused_bytes),
+            bundle.quoted,
+        )
+    try:
+        outdated = [build for build in read_builds(bundle) if not build.fits(bundle.manifest)]
+    except BundleError as error:  # the export itself is whole
+        log.warning("%s", error)
+        return
+    for build in outdated:
+        log.warning("engines that were built for an earlier export do not fit this one; run %s", build.command(bundle))
 
 
 def _chosen_parts(parts: Iterable[str]) -> tuple[PartName, ...]:
@@ -99,15 +119,3 @@ def _checked_names(what: str, given: Iterable[str], allowed: tuple[str, ...]) ->
     for name in names:
         check_choice(what, name, allowed)
     return names
-
-
-def _check_destination(out: Path) -> None:
-    """Refuses to replace anything but an empty folder, or one that holds a bundle and nothing else."""
-    if out.is_dir():
-        found = {path.name for path in out.iterdir()} - {".DS_Store"}
-        is_bundle = MANIFEST in found and STAGES in found
-        foreign = found - {MANIFEST, STAGES, ENGINES} if is_bundle else found
-        if foreign:
-            raise OutputError(f"{out} holds files that are not a bundle's ({min(foreign)}); choose another folder")
-    elif out.exists():
-        raise OutputError(f"{out} is a file, and a bundle is a folder; choose another name")

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Self, cast, get_args
 
 import torch
@@ -165,9 +166,10 @@ class VAE:
 
         def make_plan(geometry: Geometry) -> RankPlan:
             request = executor.plan_request(part, geometry, still=frames == 1)
+            request = replace(request, footprint=executor.backend.predicted_footprint(part, request.limits))
             return executor.planner.choose(request, division.bands_per_rank, executor.budget)
 
-        with self._link.lock, executor.on_stream():  # TensorRT loads its engines, to ask them for their scratch
+        with self._link.lock:
             self._handler.check_open()
             return plan_busiest_rank(division, part, size, make_plan).device_bytes
 

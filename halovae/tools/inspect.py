@@ -1,20 +1,25 @@
 """`halovae inspect`: a bundle's work, exchanges and memory, without running it."""
 
 import os
+from collections.abc import Collection
 from typing import Any
 
 from halovae._util.units import format_bytes
-from halovae.bundle.engine_records import Build, read_builds
+from halovae.bundle.engine_records import Build, builds_by_path
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Exchange
+from halovae.bundle.manifest import Exchange, Manifest
 from halovae.bundle.sizes import evaluate
 from halovae.runtime.backends.choice import footprint_of
 from halovae.runtime.backends.names import TENSORRT_MODULES
+from halovae.runtime.backends.tensorrt.builds import best_build
 from halovae.runtime.planning.division import Division
+from halovae.runtime.planning.engine_scratch import RecordedScratch
 from halovae.runtime.planning.footprint import UNFUSED
+from halovae.runtime.planning.geometry import Geometry
 from halovae.runtime.planning.instructions import Communicate
 from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.planning.planner import plan_offline
+from halovae.tools.build_listing import describe_build, render_builds, title_of
 
 DEFAULT_SIZE = (720, 1280)
 
@@ -30,9 +35,19 @@ def describe(
 ) -> dict[str, Any]:
     bundle, size = Bundle(path), size or DEFAULT_SIZE
     manifest = bundle.manifest
-    builds = [build for name in TENSORRT_MODULES for build in read_builds(bundle, name)]
-    footprint = UNFUSED if backend is None else footprint_of(backend, bundle)
     division = Division(manifest, strategy, gpus, tiles)
+    geometry = division.busiest_geometry(manifest.traits.latent_size(size))
+    builds = builds_by_path(bundle)
+    counted_build = _build_to_count(manifest, builds.values(), backend, geometry)
+
+    parts = {}
+    for part in manifest.parts:
+        footprint = UNFUSED if backend is None else footprint_of(backend, bundle)
+        limits = None
+        if counted_build is not None:
+            footprint = RecordedScratch.of(counted_build, manifest, part)
+            limits = counted_build.limits[part]
+        parts[part] = _describe_plan(plan_offline(division, part, size, memory, footprint, limits))
     return {
         "vae": manifest.traits.title,
         "family": manifest.family,
@@ -41,19 +56,36 @@ def describe(
         "layout": manifest.layout,
         "checkpoint": manifest.checkpoint.hub_id or manifest.checkpoint.sha256,
         "rewrites": manifest.rewrites,
-        "engines": [_describe_build(build) for build in builds],
+        "engines": [title_of(build) for build in builds.values()],
+        "builds": [describe_build(bundle, path, build, geometry) for path, build in builds.items()],
         "size": size,
         "gpus": gpus,
         "backend": backend,
-        "parts": {
-            part: _describe_plan(plan_offline(division, part, size, memory, footprint)) for part in manifest.parts
-        },
+        "counted_for": _counted_for(manifest, counted_build, backend),
+        "parts": parts,
     }
 
 
-def _describe_build(build: Build) -> str:
-    height, width = build.max_size
-    return f"{build.backend} {build.version}, {height}x{width} on {build.gpus} x {build.gpu or 'any GPU'}"
+def _build_to_count(
+    manifest: Manifest, builds: Collection[Build], backend: str | None, geometry: Geometry
+) -> Build | None:
+    """Returns the build that a run would use, on a GPU that all of the bundle's builds suit."""
+    any_part = next(iter(manifest.parts))  # the parts of a build take the same frames
+    for name in TENSORRT_MODULES:
+        candidates = [build for build in builds if build.backend == name and build.fits(manifest)]
+        if backend in (None, name) and (best := best_build(candidates, any_part, geometry)):
+            return best
+    return None
+
+
+def _counted_for(manifest: Manifest, build: Build | None, backend: str | None) -> str:
+    if build is not None:
+        if all(engine.scratch is None for engine in build.engines_for(manifest)):
+            return "a backend that fuses nothing, since the build does not record its scratch"
+        return f"the engines of {title_of(build)}"
+    if backend in TENSORRT_MODULES:
+        return f"a backend that fuses nothing, since no {backend} build covers this size"
+    return "a backend that fuses nothing; see --backend" if backend is None else backend
 
 
 def _describe_plan(plan: RankPlan) -> dict[str, Any]:
@@ -91,8 +123,8 @@ def render(facts: dict[str, Any]) -> str:
     lines = [
         f"{facts['vae']} in {facts['dtype']}, format {facts['format']}, from {facts['checkpoint']}",
         f"rewrites: {', '.join(facts['rewrites']) or 'none'}",
-        f"engines: {'; '.join(facts['engines']) or 'none'}",
-        f"memory: as counted for {facts['backend'] or 'a backend that fuses nothing; see --backend'}",
+        *render_builds(facts["builds"], facts["size"]),
+        f"memory: as counted for {facts['counted_for']}",
     ]
     height, width = facts["size"]
     gpus = "1 GPU" if facts["gpus"] == 1 else f"{facts['gpus']} GPUs"

@@ -14,7 +14,7 @@ from pathlib import Path
 import onnx
 import pytest
 import torch
-from support import TINY, plan_for
+from support import TINY
 
 import halovae
 import halovae._util.files
@@ -22,8 +22,8 @@ from halovae._util.files import sha256
 from halovae.bundle.engine_records import read_builds
 from halovae.bundle.folder import Bundle
 from halovae.bundle.sizes import evaluate
-from halovae.engines.build import _Builder, _prepare_polygraphy, profile
-from halovae.errors import BackendError, InputError, MemoryLimitError, OutputError
+from halovae.engines.compiler import Compiler, _prepare_polygraphy, profile
+from halovae.errors import BackendError, InputError, OutputError
 from halovae.runtime.backends.tensorrt.library import logger_for
 
 trt = pytest.importorskip("tensorrt_rtx")
@@ -32,8 +32,6 @@ trt_double = pytest.importorskip("trt_double")
 RTX = "tensorrt-rtx"
 MAGIC = b"vtrt"  # how a real engine starts
 SCRIPT = Path(__file__).parents[2] / "scripts" / "export_engines.py"
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")  # Polygraphy makes them
 
 
 @pytest.fixture
@@ -84,10 +82,12 @@ def test_what_the_builder_is_told(copy, monkeypatch):
         raise Seen({tensor.name: tensor.allowed_formats for tensor in tensors})
 
     path = copy(dtype="float16")
+    compile, compiled = Compiler.compile, []
+    monkeypatch.setattr(Compiler, "compile", lambda *args: compiled.append(args[1]) or compile(*args))
     monkeypatch.setattr(trt.Builder, "build_serialized_network", look)
     with pytest.raises(Seen) as raised:
         build(path)
-    stage = next(iter(plan_for(Bundle(path).manifest, "encoder", (64, 48)).stages.values()))
+    (stage,) = compiled
     linear, hwc8 = 1 << int(trt.TensorFormat.LINEAR), 1 << int(trt.TensorFormat.HWC8)
     (formats,) = raised.value.args
     in_eights = {name for name, spec in stage.ports.items() if len(spec.shape) == 4 and spec.shape[1] % 8 == 0}
@@ -110,7 +110,7 @@ def test_a_failure_gives_tensorrts_reason_in_one_line(copy, tmp_path, monkeypatc
     if fault == "graph":
         monkeypatch.setattr(Bundle, "graph", unknown_operator)
     else:
-        monkeypatch.setattr("halovae.engines.build.profile", wrong_channels)
+        monkeypatch.setattr("halovae.engines.fitting.profile", wrong_channels)
     capfd.readouterr()
     with pytest.raises(BackendError, match=f"could not build encoder.*{reason}") as raised:
         build(path)
@@ -157,17 +157,7 @@ def test_profiles_follow_gpus_and_tiles(fake_tensorrt, copy, options, band):
     path = copy()
     build(path, (75, 48), **options)
     assert {(own.full, own.across, own.band) for own in limits(path).values()} == {(10, 6, band)}
-    _, shapes = fake_tensorrt.built[0]
-    assert ((1, 3, 8, 8), (1, 3, 8 * band, 48)) in shapes.values()
-
-
-def test_profiles_follow_memory(fake_tensorrt, copy):
-    path = copy()
-    with pytest.raises(MemoryLimitError, match="needs at least"):
-        build(path, (256, 256), memory="1KiB")
-    assert fake_tensorrt.built == []
-    build(path, (256, 256), memory=plan_for(Bundle(path).manifest, "decoder", (256, 256)).device_bytes - 1)
-    assert limits(path)["decoder"].band < 32
+    assert any(((1, 3, 8, 8), (1, 3, 8 * band, 48)) in shapes.values() for _, shapes in fake_tensorrt.built)
 
 
 def test_a_huge_frame_gets_more_tiles(fake_tensorrt, copy):
@@ -190,7 +180,7 @@ def test_a_huge_whole_frame_is_refused_before_any_build(fake_tensorrt, copy):
 
 
 def test_a_build_resumes_with_what_is_missing_or_damaged(fake_tensorrt, copy, monkeypatch):
-    path, fake = copy(), _Builder._build
+    path, fake = copy(), Compiler.compile
 
     def interrupted(*args):
         if len(fake_tensorrt.built) == 5:
@@ -198,7 +188,7 @@ def test_a_build_resumes_with_what_is_missing_or_damaged(fake_tensorrt, copy, mo
         return fake(*args)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_Builder, "_build", interrupted)
+        patch.setattr(Compiler, "compile", interrupted)
         build(path)
     assert read_builds(Bundle(path), RTX) == []
     build(path)
@@ -226,7 +216,7 @@ def build_in_process(path, barrier, count, killed_at=None):
             partial.write_bytes(b"half")
             os.kill(os.getpid(), signal.SIGKILL)
 
-    _Builder._build, halovae._util.files.flush_to_disk = slowly, flush
+    Compiler.compile, halovae._util.files.flush_to_disk = slowly, flush
     barrier.wait(120)
     build(path)
 

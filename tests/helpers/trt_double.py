@@ -24,15 +24,24 @@ import onnx
 import onnxruntime
 import tensorrt_rtx as trt
 
-from halovae.engines.build import _Builder
+from halovae.engines import target
+from halovae.engines.compiler import Compiled, Compiler
 from halovae.runtime.backends.tensorrt import backend
+from halovae.runtime.backends.tensorrt.library import Gpu
 
 ALIGNMENT = 256
 STREAM = 0x5EED
 _DEFAULT_STREAMS = (0, 1, 2)  # null, legacy and per-thread
 _DATA_TYPES = {"float32": trt.DataType.FLOAT, "float16": trt.DataType.HALF}
-_REAL_CLASSES = {"Runtime": trt.Runtime, "ICudaEngine": trt.ICudaEngine, "IExecutionContext": trt.IExecutionContext}
-_REAL_BUILD = _Builder._build
+_REAL_CLASSES = {
+    name: getattr(trt, name)
+    for name in ("Runtime", "ICudaEngine", "IExecutionContext", "IRuntimeConfig", "IRuntimeCache")
+}
+_REAL_COMPILE = Compiler.compile
+_HEADER_BYTES = 64
+
+ADA = Gpu("Double", (8, 9), 24 * 2**30)
+TURING = Gpu("Old double", (7, 5), 8 * 2**30)
 
 # Both go by the name of a graph's file. That is a hash of its content, so copies of a bundle share the entries.
 _PORTS = {}
@@ -56,32 +65,41 @@ class Span(NamedTuple):
 class FakeTensorRT:
     """What a test can set and see."""
 
-    gpu_name: str = "Double (sm89)"
+    gpu: Gpu = ADA
+    builder_sees_gpu: bool = False
+    scratch_factor: int = 1  # bytes of scratch for each element of the inputs
+    scratch_shrinks: bool = True  # whether an engine asks for less on shapes below its largest
+    validity: tuple | None = None  # in place of what `get_engine_validity` would say
     failing: str | None = None  # the name of a method that is to fail
     built: list = field(default_factory=list)  # (stage, profile) of each engine
+    loaded: int = 0  # engines that have been deserialized
+    compiled: list = field(default_factory=list)  # as TensorRT-RTX would: each graph and shapes that no cache had
+    specialization: set = field(default_factory=set)  # the strategies that contexts were made with
     errors: list = field(default_factory=list)
     scratches: set = field(default_factory=set)  # the Span of every run that needed one
     layouts: set = field(default_factory=set)  # (dtype, channels, format) of every tensor of four axes that was bound
     runtimes: weakref.WeakSet = field(default_factory=weakref.WeakSet)
 
 
-def install(monkeypatch):
+def install(monkeypatch, cache_home):
     fake = FakeTensorRT()
 
-    def build(builder, stage, shapes):
+    def compile(compiler, stage, shapes):
         fake.built.append((stage, shapes))
-        return serialize(builder, stage, shapes)
+        return serialize(compiler, stage, shapes, fake.scratch_factor)
 
-    monkeypatch.setattr(_Builder, "_build", build)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache_home))
+    monkeypatch.setattr(Compiler, "compile", compile)
     monkeypatch.setattr(trt, "Runtime", functools.partial(Runtime, fake))
-    monkeypatch.setattr(backend, "gpu_name", lambda device: fake.gpu_name)
+    monkeypatch.setattr(target, "visible_gpu", lambda: fake.gpu if fake.builder_sees_gpu else None)
+    monkeypatch.setattr(backend, "gpu_of", lambda device: fake.gpu)
     monkeypatch.setattr(backend.TensorRT, "require_ready", lambda *_: None)
     monkeypatch.setattr(backend.TensorRT, "stream_handle", lambda _: STREAM)
     return fake
 
 
-def serialize(builder, stage, shapes):
-    """Stands in for `_Builder._build`. As with real engines, scratch follows the profile, and some need none."""
+def serialize(builder, stage, shapes, scratch_factor=1):
+    """Stands in for `Compiler.compile`. As with real engines, scratch follows the shapes, and some need none."""
     graph = builder.bundle.graph(stage)
     if graph.name not in _PORTS:
         dtypes = _dtypes_in_file(graph)
@@ -95,9 +113,14 @@ def serialize(builder, stage, shapes):
         "graph": str(graph),
         "profile": shapes,
         "ports": _PORTS[graph.name],
-        "scratch": sum(math.prod(most) for _, most in shapes.values()) if stage.weights else 0,
+        "scratch_factor": scratch_factor if stage.weights else 0,
     }
-    return json.dumps(plan).encode()
+    plan["scratch"] = _scratch_for(plan, [most for _, most in shapes.values()])
+    return Compiled(json.dumps(plan).encode(), [f"Total Activation Memory: {plan['scratch']} bytes"])
+
+
+def _scratch_for(plan, input_shapes):
+    return plan["scratch_factor"] * sum(math.prod(shape) for shape in input_shapes)
 
 
 def _dtypes_in_file(path):
@@ -124,7 +147,7 @@ def _masks_given_to_the_builder(builder, stage, shapes):
         raise _Stopped
 
     with mock.patch.object(trt.Builder, "build_serialized_network", note_and_stop), suppress(_Stopped):
-        _REAL_BUILD(builder, stage, shapes)
+        _REAL_COMPILE(builder, stage, shapes)
     return masks
 
 
@@ -209,7 +232,8 @@ class StandIn:
         self._logger = owner._logger
 
     def __setattr__(self, name, value):
-        if not name.startswith("_"):
+        is_property = isinstance(getattr(type(self), name, None), property)
+        if not name.startswith("_") and not is_property:
             raise AttributeError(f"the double cannot set {name}")
         super().__setattr__(name, value)
 
@@ -240,7 +264,17 @@ class Runtime(StandIn):
             plan = json.loads(bytes(memoryview(serialized_engine)))
         except ValueError:
             raise _Refused("not an engine") from None
+        self._fake.loaded += 1
         return ICudaEngine(self, plan)
+
+    @property
+    def engine_header_size(self):
+        return _HEADER_BYTES
+
+    def get_engine_validity(self, buffer):
+        if len(buffer) < _HEADER_BYTES or not buffer.startswith(b'{"graph"'):
+            return trt.EngineValidity.INVALID, int(trt.EngineInvalidityDiagnostics.MALFORMED_ENGINE)
+        return self._fake.validity or (trt.EngineValidity.VALID, 0)
 
 
 class ICudaEngine(StandIn):
@@ -260,14 +294,72 @@ class ICudaEngine(StandIn):
         return getattr(trt.TensorFormat, self._ports[name].format)
 
     @_fails_with(None)
+    def create_runtime_config(self):
+        return IRuntimeConfig(self)
+
+    @_fails_with(None)
     def create_execution_context(self, strategy=trt.ExecutionContextAllocationStrategy.STATIC):
+        config = strategy if isinstance(strategy, IRuntimeConfig) else None
+        if config is not None:
+            _require(config._owner() is self, "the config is another engine's")
+            self._fake.specialization.add(config._specialization.name)
+            strategy = config._allocation
         _require(strategy == trt.ExecutionContextAllocationStrategy.USER_MANAGED, "it would own its scratch")
-        return IExecutionContext(self)
+        return IExecutionContext(self, config)
+
+
+class IRuntimeConfig(StandIn):
+    def __init__(self, engine):
+        super().__init__(engine)
+        self._allocation = trt.ExecutionContextAllocationStrategy.STATIC
+        self._specialization = trt.DynamicShapesKernelSpecializationStrategy.LAZY
+        self._cache = None
+
+    @property
+    def dynamic_shapes_kernel_specialization_strategy(self):
+        return self._specialization
+
+    @dynamic_shapes_kernel_specialization_strategy.setter
+    def dynamic_shapes_kernel_specialization_strategy(self, strategy):
+        self._specialization = strategy
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        self._allocation = strategy
+
+    @_fails_with(None)
+    def create_runtime_cache(self):
+        return IRuntimeCache(self)
+
+    @_fails_with(False)
+    def set_runtime_cache(self, cache):
+        self._cache = weakref.ref(cache)  # the real one does not keep it alive either, and crashes without it
+        return True
+
+
+class IRuntimeCache(StandIn):
+    def __init__(self, config):
+        super().__init__(config)
+        self._kernels = set()
+
+    @_fails_with(None)
+    def serialize(self):
+        return memoryview(json.dumps(sorted(self._kernels)).encode())
+
+    @_fails_with(False)
+    def deserialize(self, blob):
+        try:
+            self._kernels.update(json.loads(blob))
+        except ValueError:
+            raise _Refused("not a cache") from None
+        return True
 
 
 class IExecutionContext(StandIn):
-    def __init__(self, engine):
-        super().__init__(engine)
+    def __init__(self, engine, config):
+        super().__init__(engine if config is None else config)
+        self._cache = None if config is None else config._cache
+        self._own_kernels = set()
+        self._needed_scratch = engine._plan["scratch"]  # until it is laid out for other shapes
         self._plan = engine._plan
         self._ports = engine._ports
         self._scratch = None
@@ -283,7 +375,26 @@ class IExecutionContext(StandIn):
         _require(inside, f"{shape} is outside the profile")
         self._input_shapes[name] = tuple(shape)
         self._output_shapes = {}
+        self._needed_scratch = self._plan["scratch"]
         return True
+
+    @_fails_with(0)
+    def update_device_memory_size_for_shapes(self):
+        _require(self._input_shapes.keys() == self._plan["profile"].keys(), "an input's shape is not set")
+        if self._fake.scratch_shrinks:
+            self._needed_scratch = _scratch_for(self._plan, self._input_shapes.values())
+        return self._needed_scratch
+
+    def _owners_alive(self):
+        cache_alive = self._cache is None or (self._cache() is not None and self._cache()._owners_alive())
+        return cache_alive and super()._owners_alive()
+
+    def _compile_kernels(self):
+        kernels = self._own_kernels if self._cache is None else self._cache()._kernels
+        key = f"{Path(self._plan['graph']).name} {self._input_shapes}"
+        if key not in kernels:
+            kernels.add(key)
+            self._fake.compiled.append(key)
 
     @_fails_with(trt.Dims())
     def get_tensor_shape(self, name):
@@ -293,7 +404,7 @@ class IExecutionContext(StandIn):
     def set_device_memory(self, memory, size):
         _require(memory or not size, "the scratch is null")
         _require(memory % ALIGNMENT == 0, "the scratch is misaligned")
-        _require(size >= self._plan["scratch"], "the scratch is too small")
+        _require(size >= self._needed_scratch, "the scratch is too small")
         self._scratch = Span(memory, size)
 
     @_fails_with(False)
@@ -318,8 +429,10 @@ class IExecutionContext(StandIn):
             both_inputs = a in self._input_shapes and b in self._input_shapes
             _require(both_inputs or not spans[a].overlaps(spans[b]), f"{a} overlaps {b}")
         if self._plan["scratch"]:
+            _require(self._scratch.nbytes >= self._needed_scratch, "the scratch is too small")
             self._fake.scratches.add(self._scratch)
             ctypes.memset(self._scratch.address, 0xFF, self._scratch.nbytes)  # NaN in every float type
+        self._compile_kernels()
         inputs = {name: views[name].copy() for name in self._input_shapes}
         for name, output in _compute(self._plan["graph"], inputs).items():
             views[name][...] = output

@@ -1,12 +1,14 @@
 """Stores the graphs' constants. A large one goes to disk at once, named by its hash, so that it is stored once."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from halovae._util.files import sha256, write_atomically
 from halovae.bundle.folder import STAGES
 from halovae.errors import CheckpointError
 
@@ -25,7 +27,8 @@ class WeightStore:
 
     def __init__(self, root: Path | None) -> None:
         self.root = root
-        self.files: dict[str, str] = {}  # the SHA-256 of each file written, by its path in the bundle
+        self.files: dict[str, str] = {}  # the SHA-256 of each file saved, by its path in the bundle
+        self._new_files: set[str] = set()  # those that no earlier export had left there
 
     def add(self, tensor: Tensor, dtype: torch.dtype, layer: str) -> Weight:
         nbytes = tensor.numel() * dtype.itemsize
@@ -45,10 +48,18 @@ class WeightStore:
         path_in_bundle = f"{STAGES}/{name}"
         if path_in_bundle not in self.files:
             path = self.root / path_in_bundle
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(data)
+            if not path.exists():
+                self._new_files.add(path_in_bundle)
+            if path_in_bundle in self._new_files or sha256(path) != digest:
+                write_atomically(path, data)
             self.files[path_in_bundle] = digest
         return name
+
+    def discard(self, names: Iterable[str]) -> None:
+        """Deletes those of the files that this store added. The others may belong to a bundle that is in use."""
+        for name in self._new_files.intersection(names):
+            assert self.root is not None
+            (self.root / name).unlink(missing_ok=True)
 
 
 class InlineStore(WeightStore):

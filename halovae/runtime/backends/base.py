@@ -83,9 +83,16 @@ class Backend(ABC):
         """Returns the limits of the engines that will serve this size, or None if the backend has no engines."""
         return None
 
-    def scratch(self, stages: Mapping[str, Stage], limits: Limits | None) -> int | None:
-        """Returns the bytes of scratch that the executor must give these stages, or None if they allocate their own."""
-        return None
+    def footprint_within(self, part: PartName, limits: Limits | None) -> Footprint:
+        """Returns how to count the memory of a part that is about to run. Using it may load the part's stages."""
+        return self.footprint
+
+    def predicted_footprint(self, part: PartName, limits: Limits | None) -> Footprint:
+        """Returns the nearest to `footprint_within` that loads nothing."""
+        return self.footprint
+
+    def end_chunk(self) -> None:  # noqa: B027 (most backends have nothing to do)
+        """Is called once all of a chunk's work has been enqueued. It must not raise."""
 
     def stage_function(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
         if (key, limits) not in self._loaded:

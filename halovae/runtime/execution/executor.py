@@ -4,7 +4,6 @@ import logging
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import NoReturn, TypeAlias
 
@@ -76,17 +75,16 @@ class Executor:
 
     def plan_request(self, part: PartName, geometry: Geometry, still: bool, streams: int = 1) -> PlanRequest:
         """Adds what the planner must know of the backend."""
-        request = PlanRequest(
+        limits = self.backend.limits(part, geometry)
+        return PlanRequest(
             part,
             geometry,
             still,
             streams,
-            limits=self.backend.limits(part, geometry),
+            limits=limits,
             fixed_addresses=self.backend.fixed_addresses,
-            footprint=self.backend.footprint,
+            footprint=self.backend.footprint_within(part, limits),
         )
-        scratch_bytes = self.backend.scratch(request.stages(self.manifest), request.limits)
-        return replace(request, pooled_scratch_bytes=scratch_bytes)
 
     def plan(self, request: PlanRequest, bands_per_rank: int | None) -> RankPlan:
         """Returns the fastest arrangement that fits beside the streams that are already open."""
@@ -175,6 +173,7 @@ class Executor:
             if self.stream is not None and self._copy_stream is not None:
                 self.stream.wait_stream(self._copy_stream)
         state.end_chunk()
+        self.backend.end_chunk()
         return failure
 
     def _run_instruction(

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from halovae._util.arithmetic import ceil_div
+from halovae.runtime.planning.geometry import divide
+
 # Where a stream's caches are between two chunks:
 #   in-place  in a bank on the device, which the stages read and write directly
 #   copied    in a bank on the device; stages work on copies, so that their addresses never change (for CUDA graphs)
@@ -17,6 +20,10 @@ class Arrangement:
     slice_lines: int  # the most lines that a sliced stage, such as attention, takes in one call
     caches: CachePlace = "in-place"
     offload_activations: bool = False  # a band keeps its activations on the host while the other bands run
+
+    def slices(self, band: range) -> list[range]:
+        """Returns the lines of each call of a sliced stage."""
+        return divide(band, ceil_div(len(band), self.slice_lines))
 
     def __str__(self) -> str:
         """Users know the bands of one rank as its tiles."""

@@ -11,6 +11,7 @@ class Footprint:
     """The manifest's estimate, which is for a backend that fuses nothing and gives each stage weights of its own."""
 
     needs_slices = True  # a sliced stage must be given a few lines at a time, or its scratch would be too large
+    pooled_scratch = False  # the stages allocate no scratch of their own, so the executor must give it to them
 
     def scratch_bytes(self, stage: Stage, sizes: Sizes) -> int:
         """Returns the most that is alive inside the stage at once."""
@@ -23,6 +24,10 @@ class Footprint:
     def weight_bytes(self, stages: Iterable[Stage]) -> int:
         """Returns what the weights take on the device when all of these stages are loaded."""
         return sum(stage.weight_bytes for stage in stages)
+
+    def scratch_remedy(self, budget: int) -> str | None:
+        """Returns what the user can do if it is the scratch that does not fit, apart from what helps any backend."""
+        return None
 
 
 class SharedWeights(Footprint):

@@ -1,7 +1,7 @@
 """One rank's plan: its schedules, and the memory that they take.
 
-The executor allocates its buffers by these very figures. What a stage needs inside, and what its weights take, is an
-estimate that comes from the backend's footprint.
+The executor allocates its buffers by these very figures. What a stage needs inside, and what its weights take, comes
+from the backend's footprint.
 """
 
 from dataclasses import dataclass
@@ -27,7 +27,6 @@ class PlanRequest:
     still: bool = False  # the clip is one chunk, so it needs no caches
     streams: int = 1  # that are open together: one for each item of a batch
     limits: Limits | None = None  # of the engines, if the backend has any
-    pooled_scratch_bytes: int | None = None  # if the backend states its scratch, and takes it from the pool
     fixed_addresses: bool = False  # the backend wants a call's tensors at the same addresses in every chunk
     footprint: Footprint = UNFUSED
 
@@ -52,9 +51,13 @@ class RankPlan:
         self.weight_bytes = request.footprint.weight_bytes(self.stages.values())
 
     @cached_property
+    def _bands(self) -> list[range]:
+        return self.geometry.bands(self.arrangement.bands_per_rank)
+
+    @cached_property
     def band_lines(self) -> int:
         """The latent lines of the tallest band."""
-        return max(map(len, self.geometry.bands(self.arrangement.bands_per_rank)), default=0)
+        return max(map(len, self._bands), default=0)
 
     @property
     def slice_lines(self) -> int:
@@ -125,20 +128,22 @@ class RankPlan:
     @cached_property
     def attention_bytes(self) -> int:
         """The scratch of the sliced stages. It is part of `scratch_bytes`, not in addition to it."""
-        return self._estimate_scratch([stage for stage in self.stages.values() if stage.sliced], self.slice_lines)
+        sliced = [stage for stage in self.stages.values() if stage.sliced]
+        return self._scratch_for(sliced, [lines for band in self._bands for lines in self.arrangement.slices(band)])
 
     @cached_property
     def scratch_bytes(self) -> int:
-        if self.request.pooled_scratch_bytes is not None:
-            return aligned(self.request.pooled_scratch_bytes)
         unsliced = [stage for stage in self.stages.values() if not stage.sliced]
-        return max(self.attention_bytes, self._estimate_scratch(unsliced, self.band_lines))
+        return max(self.attention_bytes, self._scratch_for(unsliced, self._bands))
 
-    def _estimate_scratch(self, stages: list[Stage], lines: int) -> int:
-        if lines == 0:
-            return 0
-        sizes = self.geometry.sizes(self.manifest, lines)
-        return max((self.request.footprint.scratch_bytes(stage, sizes) for stage in stages), default=0)
+    def _scratch_for(self, stages: list[Stage], calls: list[range]) -> int:
+        """Every length of `calls` counts, since an engine may need more for a band that is one line shorter."""
+        most = 0
+        for lines in {len(call) for call in calls}:
+            sizes = self.geometry.sizes(self.manifest, lines)
+            for stage in stages:
+                most = max(most, self.request.footprint.scratch_bytes(stage, sizes))
+        return most
 
     # Totals
 
@@ -154,9 +159,9 @@ class RankPlan:
     @property
     def device_arena_bytes(self) -> int:
         """The device's arena holds the activations, and after them any scratch that the backend takes from the pool."""
-        if self.request.pooled_scratch_bytes is None:
-            return self.activation_bytes
-        return self.activation_bytes + self.scratch_bytes
+        if self.request.footprint.pooled_scratch:
+            return self.activation_bytes + self.scratch_bytes
+        return self.activation_bytes
 
     @property
     def pooled_bytes(self) -> int:

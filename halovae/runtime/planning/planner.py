@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from halovae._util.arithmetic import ceil_div
 from halovae._util.units import format_bytes
+from halovae.bundle.engine_records import Limits
 from halovae.bundle.manifest import Manifest, Stage
 from halovae.bundle.traits import PartName
 from halovae.errors import InputError, MemoryLimitError
@@ -42,7 +43,12 @@ class Planner:
         device_budget: int | None,
         host_budget: int | None = None,
     ) -> RankPlan:
-        """Returns the first arrangement that fits. It keeps `bands_per_rank`, unless bands that tall cannot run."""
+        """Returns the first arrangement that fits.
+
+        It keeps `bands_per_rank` and the batch of tiles, unless bands that tall or a batch that large cannot run.
+        """
+        if request.limits is not None and request.geometry.batch > request.limits.batch:
+            request = replace(request, geometry=replace(request.geometry, batch=request.limits.batch))
         too_large = []
         for arrangement in self._arrangements(request, bands_per_rank):
             plan = self._plan(request, arrangement)
@@ -121,17 +127,27 @@ class Planner:
             if host_budget is not None:
                 has += f" and {format_bytes(host_budget)}"
 
-        remedies = ["give it more memory", "use more GPUs", "use a smaller frame"]
+        remedies = self._remedies(smallest, bands_per_rank, device_budget)
+        return MemoryLimitError(
+            f"{self._describe(smallest.request)} needs at least {needs} ({smallest.arrangement}), and has {has}; "
+            + ", or ".join(remedies)
+        )
+
+    def _remedies(self, smallest: RankPlan, bands_per_rank: int | None, device_budget: int) -> list[str]:
+        remedies = ["give it more memory"]
+        scratch_remedy = smallest.request.footprint.scratch_remedy(device_budget)
+        fits_without_scratch = smallest.device_bytes - smallest.scratch_bytes <= device_budget
+        if scratch_remedy is not None and fits_without_scratch and smallest.device_bytes > device_budget:
+            remedies.insert(0, f"{format_bytes(smallest.scratch_bytes)} of that is scratch: {scratch_remedy}")
+        else:
+            remedies += ["use more GPUs", "use a smaller frame"]
         if bands_per_rank is not None:
             remedies.append("leave the number of tiles to the planner")
         if self.manifest.dtype == "float32":
             remedies.append("export in a 16-bit type")
         if not smallest.part.banded and self.manifest.traits.tiling is None:
             remedies.append("export without --whole")
-        return MemoryLimitError(
-            f"{self._describe(smallest.request)} needs at least {needs} ({smallest.arrangement}), and has {has}; "
-            + ", or ".join(remedies)
-        )
+        return remedies
 
     def _describe(self, request: PlanRequest) -> str:
         rows, columns = self.manifest.oriented(request.geometry.full, request.geometry.across)
@@ -170,11 +186,13 @@ def plan_offline(
     pixel_size: tuple[int, int],
     budget: int | None = None,
     footprint: Footprint = UNFUSED,
+    limits: Limits | None = None,
 ) -> RankPlan:
     """Plans for the busiest rank with no backend at hand, as `build` and `inspect` must."""
     planner = Planner(division.manifest)
 
     def make_plan(geometry: Geometry) -> RankPlan:
-        return planner.choose(PlanRequest(part, geometry, footprint=footprint), division.bands_per_rank, budget)
+        request = PlanRequest(part, geometry, limits=limits, footprint=footprint)
+        return planner.choose(request, division.bands_per_rank, budget)
 
     return plan_busiest_rank(division, part, pixel_size, make_plan)

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from halovae._util.arithmetic import ceil_div
 from halovae.bundle.manifest import Exchange, Manifest, Part, Program, Run
 from halovae.runtime.planning.arrangement import Arrangement
 from halovae.runtime.planning.exchanges import ExchangeWriter
-from halovae.runtime.planning.geometry import Geometry, divide
+from halovae.runtime.planning.geometry import Geometry
 from halovae.runtime.planning.instructions import Buffer, CacheKey, Call, Copy, Fill, Instruction, Lines, Load, Store
 from halovae.runtime.planning.turns import Turn, overlap_transfers
 
@@ -146,7 +145,7 @@ class _Unroller:
     def call_in_slices(self, run: Run, band: range, inputs: list[Buffer], outputs: list[Buffer]) -> list[Instruction]:
         """Calls the stage on a few lines at a time. Each slice is copied out of the band, and its result back in."""
         instructions: list[Instruction] = []
-        for lines in divide(band, ceil_div(len(band), self.arrangement.slice_lines)):
+        for lines in self.arrangement.slices(band):
             slice_inputs, input_pairs = self.slice_buffers(run.inputs, inputs, band, lines)
             slice_outputs, output_pairs = self.slice_buffers(run.outputs, outputs, band, lines)
             instructions += [Copy(in_slice, in_band) for in_slice, in_band in input_pairs]

@@ -114,9 +114,6 @@ class TileRunner:
     def _plan_batches(self, tile_size: tuple[int, int], tiles: list[ItemTile]) -> list[_TileBatch]:
         """Divides tiles of one size into batches that are as large as the engines and the memory allow."""
         batch = self._division.max_tile_batch
-        limits = self._executor.backend.limits(self._part, self._division.tile_geometry(tile_size, batch=1))
-        if limits is not None:
-            batch = min(batch, limits.batch)
         batches = []
         while tiles:
             geometry = self._division.tile_geometry(tile_size, min(batch, len(tiles)))

@@ -1,21 +1,27 @@
 """The tensorrt and tensorrt-rtx backends."""
 
-from collections.abc import Mapping
+import weakref
 from pathlib import Path
 
 import torch
 
-from halovae._util.files import system_reason
+from halovae._util.files import cache_folder, system_reason
 from halovae.bundle.engine_records import Build, Limits, build_command
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Stage, TensorSpec
+from halovae.bundle.records import digest
+from halovae.bundle.sizes import Sizes
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, InputError
 from halovae.runtime.backends.base import Backend, StageFunction, require
 from halovae.runtime.backends.names import TENSORRT_MODULES, TENSORRT_RTX
 from halovae.runtime.backends.tensorrt.builds import best_build, usable_builds
-from halovae.runtime.backends.tensorrt.engine import EngineFunction, Runtime
-from halovae.runtime.backends.tensorrt.library import gpu_name
+from halovae.runtime.backends.tensorrt.engine import EngineFunction
+from halovae.runtime.backends.tensorrt.library import gpu_of
+from halovae.runtime.backends.tensorrt.rtx import RtxRuntime
+from halovae.runtime.backends.tensorrt.runtime import Runtime
+from halovae.runtime.planning.engine_scratch import RecordedScratch
+from halovae.runtime.planning.footprint import Footprint
 from halovae.runtime.planning.geometry import Geometry
 
 
@@ -23,8 +29,16 @@ class TensorRT(Backend):
     def __init__(self, name: str, bundle: Bundle, device: torch.device) -> None:
         super().__init__(name, bundle, device)
         trt = require(TENSORRT_MODULES[name], extra=name)
-        self._builds = usable_builds(bundle, name, trt.__version__, gpu_name(device))
-        self._runtime = Runtime(name, trt)
+        gpu = gpu_of(device)
+        no_gpu = -1
+        with torch.cuda.device(device if device.type == "cuda" else no_gpu):  # TensorRT looks at the current one
+            if name == TENSORRT_RTX:
+                cache_name = digest([bundle.id, trt.__version__, str(gpu)])[:20]
+                self._runtime: Runtime = RtxRuntime(trt, cache_folder() / name / f"{cache_name}.cache")
+            else:
+                self._runtime = Runtime(name, trt)
+            self._builds = usable_builds(bundle, name, self._runtime, gpu)
+        self._footprints: dict[tuple[PartName, Limits | None], Footprint] = {}  # the planner knows each by identity
 
     @classmethod
     def require_ready(cls, name: str, device: torch.device) -> None:
@@ -50,13 +64,23 @@ class TensorRT(Backend):
             raise self._beyond_the_engines(geometry)
         return build.limits[part]
 
-    def scratch(self, stages: Mapping[str, Stage], limits: Limits | None) -> int:
-        """Returns the most that any of the engines needs, since they run in turn. It loads them to ask."""
-        needs = []
-        for function in self.stage_functions(stages, limits).values():
-            assert isinstance(function, EngineFunction)
-            needs.append(function.scratch_bytes)
-        return max(needs)
+    def footprint_within(self, part: PartName, limits: Limits | None) -> Footprint:
+        if (part, limits) not in self._footprints:
+            self._footprints[part, limits] = _AskedScratch(self, self._build_with(part, limits), part)
+        return self._footprints[part, limits]
+
+    def predicted_footprint(self, part: PartName, limits: Limits | None) -> Footprint:
+        return RecordedScratch.of(self._build_with(part, limits), self.bundle.manifest, part)
+
+    def _build_with(self, part: PartName, limits: Limits | None) -> Build:
+        return next(build for build in self._builds if build.limits[part] == limits)
+
+    def end_chunk(self) -> None:
+        self._runtime.save_kernels()
+
+    def release(self) -> None:
+        super().release()
+        self._runtime.release()
 
     def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
         build, path = self._find_engine(key, limits)
@@ -72,9 +96,9 @@ class TensorRT(Backend):
     def _find_engine(self, key: str, limits: Limits | None) -> tuple[Build, Path]:
         """Returns the build that has this stage's engine with these limits, and the engine's file."""
         for build in self._builds:
-            for part, engines in build.engines.items():
-                if build.limits[part] == limits and key in engines:
-                    return build, self.bundle.path / engines[key].path
+            for part in self.bundle.manifest.parts:
+                if build.limits[part] == limits and key in build.engines[part]:
+                    return build, self.bundle.path / build.engines[part][key].path
         raise LookupError(f"no build has an engine for stage {key} with {limits}")
 
     def _beyond_the_engines(self, geometry: Geometry) -> InputError:
@@ -89,3 +113,23 @@ class TensorRT(Backend):
             f"{height}x{width} is beyond the engines, which were built for {', '.join(built_for)}; "
             f"run {build_command(self.bundle, self.name, (height, width), geometry.ranks)}"
         )
+
+
+class _AskedScratch(Footprint):
+    """The scratch that the engines themselves state for each size of call. The first question loads them."""
+
+    pooled_scratch = True
+
+    def __init__(self, backend: TensorRT, build: Build, part: PartName) -> None:
+        # The planner keeps this in a cycle, and the garbage collector would destroy the engines in any order.
+        self._backend = weakref.proxy(backend)
+        self._build = build
+        self._limits = build.limits[part]
+        self._keys = {stage.graph: key for key, stage in backend.bundle.part(part).stages.items()}
+
+    def scratch_bytes(self, stage: Stage, sizes: Sizes) -> int:
+        function: EngineFunction = self._backend.stage_function(self._keys[stage.graph], stage, self._limits)
+        return function.scratch_bytes(sizes)
+
+    def scratch_remedy(self, budget: int) -> str:
+        return f"build for this budget with {self._build.command(self._backend.bundle, memory=budget, tiles=None)}"

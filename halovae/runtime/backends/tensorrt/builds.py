@@ -7,29 +7,31 @@ from halovae.bundle.engine_records import Build, build_command, read_builds
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, BundleError
+from halovae.runtime.backends.tensorrt.library import Gpu
+from halovae.runtime.backends.tensorrt.runtime import Runtime
 from halovae.runtime.planning.geometry import Geometry
 
 log = logging.getLogger("halovae")
 
 
-def usable_builds(bundle: Bundle, backend: str, version: str, gpu: str) -> list[Build]:
-    """Returns the intact builds for this version of TensorRT and this GPU. Raises BackendError if there are none.
+def usable_builds(bundle: Bundle, backend: str, runtime: Runtime, gpu: Gpu) -> list[Build]:
+    """Returns the intact builds that can run here, portable ones last. Raises BackendError if there are none.
 
     The engines' files are checked now and not on first use, while there is still time to choose another backend.
     """
-    usable, damage_reports = [], []
-    for build in _matching_builds(bundle, backend, version, gpu):
+    usable, refusals = [], []
+    for build in _matching_builds(bundle, backend, runtime.trt.__version__, gpu):
         try:
-            _verify_engines(bundle, build)
-        except BundleError as error:
-            damage_reports.append(str(error))
+            _verify_engines(bundle, build, runtime)
+        except (BundleError, BackendError) as error:
+            refusals.append(str(error))
         else:
             usable.append(build)
     if not usable:
-        raise BackendError(damage_reports[0])
-    for report in damage_reports:
-        log.warning("passing over a build: %s", report)
-    return usable
+        raise BackendError(refusals[0])
+    for refusal in refusals:
+        log.warning("passing over a build: %s", refusal)
+    return sorted(usable, key=lambda build: build.gpu is None)
 
 
 def best_build(builds: Sequence[Build], part: PartName, geometry: Geometry) -> Build | None:
@@ -42,38 +44,49 @@ def best_build(builds: Sequence[Build], part: PartName, geometry: Geometry) -> B
         limits = build.limits[part]
         return abs(build.gpus - geometry.ranks), limits.full * limits.across
 
-    large_enough = [build for build in builds if _covers(build, part, geometry)]
+    large_enough = [build for build in builds if covers(build, part, geometry)]
     return min(large_enough, key=mismatch, default=None)
 
 
-def _matching_builds(bundle: Bundle, backend: str, version: str, gpu: str) -> list[Build]:
-    """Returns the builds for this version and GPU, intact or not. Raises BackendError if there are none."""
+def covers(build: Build, part: PartName, geometry: Geometry) -> bool:
+    """Whether the engines take frames of this size. The planner keeps the bands and the batch within their limits."""
+    limits = build.limits[part]
+    return geometry.full <= limits.full and geometry.across <= limits.across
+
+
+def _matching_builds(bundle: Bundle, backend: str, version: str, gpu: Gpu) -> list[Build]:
+    """Returns the builds for this export, version and GPU, intact or not. Raises BackendError if there are none."""
     try:
         builds = read_builds(bundle, backend)
     except BundleError as error:
         raise BackendError(str(error)) from error
     if not builds:
         raise BackendError(f"{bundle.quoted} has no {backend} engines; run {build_command(bundle, backend)}")
-    matching = [build for build in builds if build.version == version and build.gpu in (None, gpu)]
+    current = [build for build in builds if build.fits(bundle.manifest)]
+    if not current:
+        raise BackendError(f"the engines were built for an earlier export; run {_command_here(bundle, builds[0], gpu)}")
+    matching = [build for build in current if build.version == version and _runs_on(build, gpu)]
     if not matching:
-        other = builds[0]
-        other_gpu = "any GPU" if other.gpu is None else other.gpu
+        other = current[0]
         raise BackendError(
-            f"the engines were built with {backend} {other.version} for {other_gpu}, "
-            f"and this is {version} on {gpu}; run {other.command(bundle)}"
+            f"the engines were built with {backend} {other.version} for {other.target}, "
+            f"and this is {version} on {gpu}; run {_command_here(bundle, other, gpu)}"
         )
     return matching
 
 
-def _verify_engines(bundle: Bundle, build: Build) -> None:
+def _runs_on(build: Build, gpu: Gpu) -> bool:
+    if build.gpu is None:
+        return gpu.is_ampere_or_later
+    return build.gpu in (str(gpu), gpu.architecture)
+
+
+def _command_here(bundle: Bundle, build: Build, gpu: Gpu) -> str:
+    """Returns the command that makes a build again, so that it runs on this GPU."""
+    return build.command(bundle, portable=build.portable and gpu.is_ampere_or_later)
+
+
+def _verify_engines(bundle: Bundle, build: Build, runtime: Runtime) -> None:
     remedy = f"run {build.command(bundle)}"
-    for engines in build.engines.values():
-        for engine in engines.values():
-            bundle.verified(engine.path, engine.sha256, remedy)
-
-
-def _covers(build: Build, part: PartName, geometry: Geometry) -> bool:
-    if part not in build.limits:
-        return False
-    limits = build.limits[part]
-    return geometry.full <= limits.full and geometry.across <= limits.across and geometry.batch <= limits.batch
+    paths = [bundle.verified(engine.path, engine.sha256, remedy) for engine in build.engines_for(bundle.manifest)]
+    runtime.check_engines(paths, build.command(bundle, portable=False))

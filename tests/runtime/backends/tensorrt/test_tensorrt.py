@@ -1,58 +1,23 @@
-"""The TensorRT backend against a double of TensorRT's runtime, and the double against TensorRT's rules."""
+"""The TensorRT backend, against a double of TensorRT's runtime."""
 
 import logging
 import re
-import shlex
 import shutil
-import sys
-from types import SimpleNamespace
 
 import pytest
+import tensorrt_rtx as trt
 import torch
+import trt_double
 from support import error, noise, run_part, set_tiles, stream_part
+from trt_support import LATENTS, RTX, decodes, load, mend, pretend_regular_tensorrt
 
 import halovae
+from halovae.bundle.engine_records import read_builds
 from halovae.bundle.folder import Bundle
-from halovae.cli import main
 from halovae.errors import BackendError, InputError
 from halovae.runtime.backends import choice
-from halovae.runtime.backends.tensorrt.library import logger_for
 from halovae.runtime.planning.geometry import Geometry
 from halovae.tools.validation.metrics import TOLERANCES
-
-trt = pytest.importorskip("tensorrt_rtx")
-trt_double = pytest.importorskip("trt_double")
-
-RTX = "tensorrt-rtx"
-LATENTS = noise(1, 4, 1, 3, 2)
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")  # Polygraphy makes them
-
-
-@pytest.fixture
-def small(fake_tensorrt, exported, tmp_path):
-    """A bundle of few stages, with no engines yet."""
-    return shutil.copytree(exported(whole=True, parts=("decoder",)), tmp_path / "a bundle")
-
-
-@pytest.fixture
-def built(small):
-    halovae.build(small, backend=RTX, max_size=(32, 24), memory="1GiB")
-    return small
-
-
-def load(path, backend=RTX, **options):
-    return halovae.load(path, backend=backend, device="cpu", **options)
-
-
-def mend(raised):
-    """Runs the command that an error names."""
-    assert main(shlex.split(re.search("`halovae (.*)`", str(raised.value))[1])) == 0
-
-
-def decodes(model, path, latents=LATENTS):
-    with load(path) as vae:
-        return error(vae.decode(latents), model.decode(latents)) < 1e-4
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -85,9 +50,11 @@ def test_bands_keep_to_the_profile_and_share_one_scratch(fake_tensorrt, model, b
     with load(path, tiles=1) as vae:
         assert error(vae.decode(x), model.decode(x)) < 1e-4
         assert vae._executor.last_plan.arrangement.bands_per_rank == 3
-        needs = [loaded.function.scratch_bytes for loaded in vae._executor.backend._loaded.values()]
+        plan = vae._executor.last_plan
     (scratch,) = fake_tensorrt.scratches
-    assert min(needs) == 0 < max(needs) <= scratch.nbytes < max(needs) + trt_double.ALIGNMENT
+    (build,) = read_builds(Bundle(path), RTX)
+    needs = [engine.scratch for engine in build.engines["decoder"].values()]
+    assert min(needs) == 0 < max(needs) == plan.scratch_bytes == scratch.nbytes
 
 
 def test_the_nearest_gpu_count_wins_and_then_the_tightest_size(fake_tensorrt, bundle, tmp_path):
@@ -113,9 +80,15 @@ def test_each_size_runs_on_its_own_build(model, built):
             assert error(vae.decode(x), model.decode(x)) < 1e-4
 
 
-def test_engines_are_destroyed_before_their_runtime(fake_tensorrt, built):
-    backend = choice.open_backend(RTX, Bundle(built), torch.device("cpu"), False, False)
-    assert backend.scratch(backend.bundle.part("decoder").stages, backend.limits("decoder", Geometry(1, 1))) > 0
+@pytest.mark.parametrize("name", [RTX, "tensorrt"])
+def test_engines_are_destroyed_before_their_runtime(fake_tensorrt, small, monkeypatch, name):
+    pretend_regular_tensorrt(fake_tensorrt, monkeypatch)
+    halovae.build(small, backend=name, max_size=(32, 24))
+    backend = choice.open_backend(name, Bundle(small), torch.device("cpu"), False, False)
+    limits = backend.limits("decoder", Geometry(1, 1))
+    footprint = backend.footprint_within("decoder", limits)  # it outlives the backend, as in a planner
+    for stage in backend.bundle.part("decoder").stages.values():
+        assert footprint.scratch_bytes(stage, backend.bundle.manifest.sizes(1, 1, 1)) > 0
     del backend
     assert not fake_tensorrt.runtimes
     assert fake_tensorrt.errors == []
@@ -125,9 +98,13 @@ def test_engines_are_destroyed_before_their_runtime(fake_tensorrt, built):
     "method",
     [
         "deserialize_cuda_engine",
+        "create_runtime_config",
+        "create_runtime_cache",
+        "set_runtime_cache",
         "create_execution_context",
         "set_input_shape",
         "get_tensor_shape",
+        "update_device_memory_size_for_shapes",
         "set_device_memory",
         "set_tensor_address",
         "execute_async_v3",
@@ -165,7 +142,8 @@ def test_bad_buffers_never_reach_tensorrt(fake_tensorrt, built):
         blocks = [aligned_bytes(offset + spec.nbytes(sizes))[offset:] for spec in specs]
         return [block.view(torch.float32).view(spec.resolve(sizes)) for block, spec in zip(blocks, specs, strict=True)]
 
-    inputs, outputs, scratch = buffers(stage.inputs), buffers(stage.outputs), aligned_bytes(function.scratch_bytes)
+    inputs, outputs = buffers(stage.inputs), buffers(stage.outputs)
+    scratch = aligned_bytes(function.scratch_bytes(sizes))
     with pytest.raises(RuntimeError, match=f"needs {len(scratch)} bytes of scratch, and was given {len(scratch) - 1}"):
         function(inputs, outputs, scratch[:-1], sizes)
     with pytest.raises(RuntimeError, match=r"in0 of .* must start at a multiple of 256 bytes"):
@@ -236,7 +214,7 @@ def test_unusable_engines_are_an_error_or_are_passed_over(model, built, monkeypa
     with pytest.raises(BackendError, match=f"{reason}.*run `halovae build '.*' --backend {RTX} --max-size") as raised:
         load(built)
     if "record" not in kind:
-        assert str(raised.value).endswith(f"32x24 --memory {2**30}`")
+        assert str(raised.value).endswith("32x24 --memory 1GiB`")
         mend(raised)
         assert decodes(model, built)
 
@@ -248,108 +226,18 @@ def test_a_damaged_build_does_not_spoil_another(model, built, monkeypatch, caplo
     assert "truncated or altered" in caplog.text
 
 
-def test_engines_from_another_gpu(fake_tensorrt, small, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tensorrt", trt)
-    monkeypatch.setattr(trt, "__version__", "11.1.0")
-    with monkeypatch.context() as building:
-        building.setattr(torch.cuda, "is_available", lambda: True)
-        building.setattr("halovae.engines.build.gpu_name", lambda _: fake_tensorrt.gpu_name)
-        halovae.build(small, backend="tensorrt", max_size=(32, 24))
-    assert load(small, "tensorrt").backend == "tensorrt"
-    fake_tensorrt.gpu_name = "Other (sm90)"
-    with pytest.raises(BackendError, match=r"for Double \(sm89\).* on Other \(sm90\); run `halovae build .* 32x24`"):
+def test_engines_from_another_gpu(fake_tensorrt, model, small, monkeypatch):
+    pretend_regular_tensorrt(fake_tensorrt, monkeypatch)
+    halovae.build(small, backend="tensorrt", max_size=(32, 24))
+    assert error(load(small, "tensorrt").decode(LATENTS), model.decode(LATENTS)) < 1e-4
+    fake_tensorrt.gpu = fake_tensorrt.gpu._replace(model="Other")
+    with pytest.raises(BackendError, match=r"for Double \(sm89\).* on Other \(sm89\); run `halovae build .* 32x24`"):
         load(small, "tensorrt")
+    halovae.build(small, backend="tensorrt", max_size=(32, 24), portable=True)
+    fake_tensorrt.gpu = fake_tensorrt.gpu._replace(capability=(12, 0))
+    assert load(small, "tensorrt").backend == "tensorrt"
 
 
 def test_the_real_backend_wants_a_cuda_device(bundle):
     with pytest.raises(BackendError, match="needs a CUDA device"):
         load(bundle)
-
-
-@pytest.fixture
-def call(fake_tensorrt, built):
-    """A legal call of an engine with several outputs, as parts that a test can spoil before `run`."""
-    backend = load(built)._executor.backend
-    (build,) = backend._builds
-    key, stage = next(iter(backend.bundle.part("decoder").stages.items()))
-    runtime = trt.Runtime(logger_for(trt))
-    engine = runtime.deserialize_cuda_engine((built / build.engines["decoder"][key].path).read_bytes())
-    names = list(stage.ports)
-    step = 2**18  # bytes from one tensor to the next
-    block = torch.zeros((len(names) + 2) * step, dtype=torch.uint8)
-    start = block.data_ptr() + -block.data_ptr() % step
-    return SimpleNamespace(
-        block=block,
-        runtime=runtime,
-        engine=engine,
-        context=engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED),
-        shapes={"in0": stage.inputs[0].resolve(backend.bundle.manifest.sizes(1, 1, 1))},
-        addresses={name: start + index * step for index, name in enumerate(names, 1)},
-        scratch=[start, engine.device_memory_size_v2],
-        stream=trt_double.STREAM,
-    )
-
-
-def run(call):
-    for name, shape in call.shapes.items():
-        call.context.set_input_shape(name, shape)
-    for name, address in call.addresses.items():
-        call.context.set_tensor_address(name, address)
-    if call.scratch:
-        call.context.set_device_memory(*call.scratch)
-    return call.context.execute_async_v3(call.stream)
-
-
-def test_the_double_runs_a_legal_call_and_poisons_the_scratch(fake_tensorrt, call):
-    assert run(call) is True
-    assert fake_tensorrt.errors == []
-    assert call.block[call.scratch[0] - call.block.data_ptr() :][: call.scratch[1]].eq(0xFF).all()
-
-
-VIOLATIONS = {
-    "shape is not set": lambda c: c.shapes.clear(),
-    "outside the profile": lambda c: c.shapes.update(in0=(1, 4, 5, 1)),
-    "address is not set": lambda c: c.addresses.pop("out0"),
-    "in0 is null": lambda c: c.addresses.update(in0=0),
-    "in0 is misaligned": lambda c: c.addresses.update(in0=c.addresses["in0"] + 128),
-    "in0 overlaps out0": lambda c: c.addresses.update(in0=c.addresses["out0"]),
-    "out0 overlaps out1": lambda c: c.addresses.update(out1=c.addresses["out0"]),
-    "scratch overlaps out0": lambda c: c.addresses.update(out0=c.scratch[0]),
-    "scratch overlaps in0": lambda c: c.addresses.update(in0=c.scratch[0]),
-    "scratch is not set": lambda c: c.scratch.clear(),
-    "scratch is null": lambda c: setattr(c, "scratch", [0, c.scratch[1]]),
-    "scratch is misaligned": lambda c: setattr(c, "scratch", [c.scratch[0] + 128, c.scratch[1]]),
-    "scratch is too small": lambda c: setattr(c, "scratch", [c.scratch[0], c.scratch[1] - 1]),
-    "default stream": lambda c: setattr(c, "stream", 0),
-    "owner was destroyed first": lambda c: delattr(c, "runtime"),
-}
-
-
-@pytest.mark.parametrize("violation", VIOLATIONS)
-def test_the_double_refuses(fake_tensorrt, call, violation):
-    VIOLATIONS[violation](call)
-    assert run(call) is False
-    assert violation in fake_tensorrt.errors[0]
-    assert logger_for(trt).errors[-1] == fake_tensorrt.errors[-1]
-
-
-def test_the_double_refuses_bad_engines_and_lifetimes(fake_tensorrt, call):
-    assert call.runtime.deserialize_cuda_engine(b"vtrt") is None
-    assert call.engine.create_execution_context() is None
-    del call.runtime, call.engine
-    assert [message.split(": ")[-1] for message in fake_tensorrt.errors] == [
-        "not an engine",
-        "it would own its scratch",
-        "an ICudaEngine outlived its owner",
-    ]
-
-
-def test_the_double_lays_tensors_out_as_tensorrt_does():
-    assert trt_double.memory_layout("LINEAR", (2, 12, 3, 5)) == ([180, 15, 5, 1], 360)
-    assert trt_double.memory_layout("HWC8", (2, 8, 3, 5)) == ([120, 1, 40, 8], 240)
-    assert trt_double.memory_layout("HWC8", (2, 12, 3, 5)) == ([240, 1, 80, 16], 480)
-
-
-def test_the_double_has_only_the_real_names():
-    with pytest.raises(AttributeError, match="execute_async_v2"):
-        type("IExecutionContext", (trt_double.StandIn,), {"execute_async_v2": lambda self: True})

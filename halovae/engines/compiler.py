@@ -1,0 +1,178 @@
+"""Turns one stage into an engine, with TensorRT's builder as Polygraphy drives it."""
+
+import logging
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import torch
+
+from halovae.bundle.engine_records import Limits
+from halovae.bundle.folder import ENGINES, Bundle
+from halovae.bundle.graphs import read_inlined
+from halovae.bundle.manifest import Manifest, Part, Stage
+from halovae.bundle.records import digest
+from halovae.engines.target import choose_target
+from halovae.errors import BackendError, optional_dependencies
+from halovae.runtime.backends.base import require
+from halovae.runtime.backends.names import TENSORRT_MODULES, TENSORRT_RTX
+from halovae.runtime.backends.tensorrt.library import logger_for, tensor_format
+
+log = logging.getLogger("halovae")
+
+Profile = dict[str, tuple[tuple[int, ...], tuple[int, ...]]]  # each input's least and greatest shape
+
+# One stream lets an engine reuse the most scratch. Without TF32, float32 is float32.
+_OPTIONS = {"max_aux_streams": 0, "tf32": False}
+# With this, an engine asks for less scratch on a band that is smaller than its largest. TensorRT 10.9 lacks it.
+_SHRINKING_SCRATCH = "RUNTIME_ACTIVATION_RESIZE_10_10"
+_SCRATCH_LINE = re.compile(r"Total Activation Memory: (\d+)")
+_LACK_OF_MEMORY = re.compile(r"OutOfMemory|out of memory|insufficient workspace|not find any implementation", re.I)
+
+
+def profile(manifest: Manifest, part: Part, stage: Stage, limits: Limits) -> Profile:
+    fewest_lines = 1 if part.banded else part.min_side
+    least = manifest.sizes(fewest_lines, across=part.min_side, full=part.min_side)
+    most = limits.sizes(manifest, stage)
+    return {port: (spec.resolve(least), spec.resolve(most)) for port, spec in stage.input_ports.items()}
+
+
+class Compiled(NamedTuple):
+    engine: bytes
+    log: list[str]  # all of the builder's messages
+
+    @property
+    def scratch_bytes(self) -> int | None:
+        """What the builder says that the largest call needs, or None if it does not say."""
+        for message in self.log:
+            if match := _SCRATCH_LINE.match(message):
+                return int(match[1])
+        return None
+
+
+class Compiler:
+    def __init__(
+        self,
+        bundle: Bundle,
+        backend: str,
+        *,
+        workspace: int | None = None,
+        optimization_level: int | None = None,
+        portable: bool = False,
+    ) -> None:
+        self.bundle = bundle
+        self.backend = backend
+        self.workspace = workspace
+        self.optimization_level = optimization_level
+        self.portable = portable
+        self.folder = bundle.path / ENGINES / backend
+        self._is_rtx = backend == TENSORRT_RTX
+        self._trt = require(TENSORRT_MODULES[backend], backend)
+        self.version: str = self._trt.__version__
+        self.target = choose_target(self._trt, backend, bundle.manifest.dtype, portable)
+
+    def key(self, stage: Stage, shapes: Profile) -> str:
+        """Returns a hash of all that goes into an engine."""
+        formats = {name: tensor_format(self._trt, spec).name for name, spec in stage.ports.items()}
+        settings = [_OPTIONS, _SHRINKING_SCRATCH, self.workspace, self.optimization_level]
+        return digest([stage.graph, shapes, formats, settings, self.version, self.target.gpu])[:20]
+
+    def compile(self, stage: Stage, shapes: Profile) -> Compiled:
+        """Builds in a thread: on the main one, Ctrl-C would be raised inside the logger, and swallowed there."""
+        logger = logger_for(self._trt)
+        _prepare_polygraphy(self._is_rtx, logger)
+        device = -1 if self._is_rtx else torch.cuda.current_device()  # -1 selects none
+        logger.errors.clear()
+        logger.transcript = []
+        try:
+            with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as thread:
+                engine = thread.submit(self._build, stage, shapes).result()
+            return Compiled(engine, logger.transcript)
+        finally:
+            logger.transcript = None
+
+    def _build(self, stage: Stage, shapes: Profile) -> bytes:
+        from polygraphy.backend import trt as polygraphy
+        from polygraphy.exception import PolygraphyException
+
+        try:
+            builder, network, parser = self._parse(stage)
+            config = self._config(builder, network, shapes)
+            parsed = (builder, network, parser)
+            return bytes(polygraphy.engine_bytes_from_network(parsed, config, save_timing_cache=self._timing_cache))
+        except PolygraphyException as error:
+            reason = "; ".join(dict.fromkeys(logger_for(self._trt).errors)) or " ".join(str(error).split())
+            raise BackendError(f"{self.backend} could not build {stage.title}: {reason}{self._hint(reason)}") from error
+
+    def _parse(self, stage: Stage) -> tuple[Any, Any, Any]:
+        from polygraphy.backend import trt as polygraphy
+        from polygraphy.exception import PolygraphyException
+
+        builder, network = polygraphy.create_network(strongly_typed=True)
+        parser = self._trt.OnnxParser(network, logger_for(self._trt))
+        path, specs = self.bundle.graph(stage), stage.ports
+        # TensorRT would inline the functions itself, but warn of the names that they repeat.
+        if not parser.parse(ir.to_proto(read_inlined(path)).SerializeToString(), str(path)):
+            raise PolygraphyException("; ".join(str(parser.get_error(i)) for i in range(parser.num_errors)))
+        inputs = [network.get_input(index) for index in range(network.num_inputs)]
+        outputs = [network.get_output(index) for index in range(network.num_outputs)]
+        for tensor in inputs + outputs:
+            tensor.allowed_formats = 1 << int(tensor_format(self._trt, specs[tensor.name]))  # a bit mask
+        return builder, network, parser
+
+    def _config(self, builder: Any, network: Any, shapes: Profile) -> Any:
+        from polygraphy.backend import trt as polygraphy
+
+        trt = self._trt
+        ranges = polygraphy.Profile()
+        for name, (least, most) in shapes.items():
+            ranges.add(name, min=least, opt=most, max=most)
+        # For both TensorRTs: Polygraphy's own function for TensorRT-RTX would leave TF32 on.
+        config = polygraphy.create_config(
+            builder, network, profiles=[ranges], load_timing_cache=self._timing_cache, **_OPTIONS
+        )
+        if hasattr(trt.PreviewFeature, _SHRINKING_SCRATCH):
+            config.set_preview_feature(getattr(trt.PreviewFeature, _SHRINKING_SCRATCH), True)
+        if self.workspace is not None:
+            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, self.workspace)
+        if self.optimization_level is not None:
+            config.builder_optimization_level = self.optimization_level
+
+        # By default, TensorRT builds for the visible GPU, and TensorRT-RTX for Ampere and later.
+        gpu = self.target.gpu
+        if not self._is_rtx and gpu is None:
+            config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
+        if self._is_rtx and gpu is not None:
+            config.num_compute_capabilities = 1
+            if not config.set_compute_capability(getattr(trt.ComputeCapability, gpu.upper()), 0):
+                raise BackendError(f"{self.backend} refuses {gpu} as a target; build with --portable")
+        return config
+
+    @property
+    def _timing_cache(self) -> str | None:
+        """TensorRT-RTX times no kernels. A timing cache that is missing or damaged counts as empty."""
+        if self._is_rtx:
+            return None
+        return str(self.folder / f"timing-{digest([self.version, str(self.target.visible)])[:8]}.cache")
+
+    def _hint(self, reason: str) -> str:
+        if not _LACK_OF_MEMORY.search(reason):
+            return ""
+        hint = "; if it lacks memory, build for smaller bands with a lower --memory or more --tiles"
+        return hint if self.workspace is None else f"{hint}, or raise --workspace"
+
+
+def _prepare_polygraphy(rtx: bool, logger: Any) -> None:
+    """Polygraphy chooses between the two TensorRTs once, when it is first imported."""
+    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(rtx))
+    with optional_dependencies():
+        from polygraphy import config
+        from polygraphy.backend.trt import util
+        from polygraphy.logger import G_LOGGER
+    if bool(config.USE_TENSORRT_RTX) != rtx:
+        raise BackendError("Polygraphy is already set up for the other TensorRT; build in a process of its own")
+    util.TRT_LOGGER = logger  # its exceptions say that a build failed, and only the log says why
+    G_LOGGER.use_python_logging_system = True
+    G_LOGGER.module_severity = G_LOGGER.INFO if log.isEnabledFor(logging.DEBUG) else G_LOGGER.CRITICAL + 1
