@@ -11,7 +11,7 @@ from halovae.cli.parser import SIZE, add_build_flags, add_export_flags
 def export_and_build(args: argparse.Namespace) -> int:
     from halovae.cli import commands
 
-    commands.export(args)
+    commands.export(argparse.Namespace(**vars(args), standalone=False))
     commands.build(argparse.Namespace(**vars(args), bundle=args.out))
     return 0
 

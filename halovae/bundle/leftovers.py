@@ -6,6 +6,11 @@ from halovae.bundle.engine_records import builds_by_path
 from halovae.bundle.folder import ENGINES, STAGES, Bundle
 
 
+def partial_manifests(folder: Path) -> list[Path]:
+    """Returns the manifests that exports were writing when they were killed."""
+    return sorted(folder.glob(".manifest.*.partial.json"))
+
+
 def unused_stage_files(bundle: Bundle) -> list[Path]:
     """Returns the graphs and weights that the manifest does not list."""
     folder = bundle.path / STAGES

@@ -38,6 +38,7 @@ def export(args: Namespace) -> int:
         axis=args.axis,
         rewrites=dict.fromkeys(switched_off, False),
         config=None if args.config is None else read_json(args.config),
+        standalone=args.standalone,
     )
     return 0
 

@@ -117,7 +117,9 @@ def make_parser() -> argparse.ArgumentParser:
 
     demo = command("demo", "take a toy model through export, two ranks and validation", "-o demo")
     demo.add_argument("-o", "--out", metavar="DIR", type=Path, default=Path("demo"))
-    add_export_flags(command("export", "turn a checkpoint into a bundle", "ema_vae.pth -o seedvr2 --dtype float16"))
+    export = command("export", "turn a checkpoint into a bundle", "ema_vae.pth -o seedvr2 --dtype float16")
+    add_export_flags(export)
+    export.add_argument("--standalone", action="store_true", help="plain ONNX files for another runtime, not a bundle")
     add_build_flags(command("build", "build TensorRT engines", "seedvr2 --backend tensorrt --max-size 1080x1920"))
     command("prune", "delete the files that neither the bundle nor any of its builds uses", "seedvr2")
 

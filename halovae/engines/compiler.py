@@ -29,7 +29,7 @@ _OPTIONS = {"max_aux_streams": 0, "tf32": False}
 # With this, an engine asks for less scratch on a band that is smaller than its largest. TensorRT 10.9 lacks it.
 _SHRINKING_SCRATCH = "RUNTIME_ACTIVATION_RESIZE_10_10"
 _SCRATCH_LINE = re.compile(r"Total Activation Memory: (\d+)")
-_LACK_OF_MEMORY = re.compile(r"OutOfMemory|out of memory|insufficient workspace|not find any implementation", re.I)
+_LACK_OF_MEMORY = re.compile(r"OutOfMemory|out of memory|not find any implementation", re.I)
 
 
 def profile(manifest: Manifest, part: Part, stage: Stage, limits: Limits) -> Profile:
@@ -158,10 +158,11 @@ class Compiler:
         return str(self.folder / f"timing-{digest([self.version, str(self.target.visible)])[:8]}.cache")
 
     def _hint(self, reason: str) -> str:
-        if not _LACK_OF_MEMORY.search(reason):
-            return ""
-        hint = "; if it lacks memory, build for smaller bands with a lower --memory or more --tiles"
-        return hint if self.workspace is None else f"{hint}, or raise --workspace"
+        """TensorRT reports a lack of memory in many ways, and mostly as a layer for which it has no kernel."""
+        smaller_bands = "build for smaller bands, with a lower --memory or more --tiles"
+        if self.workspace is not None:
+            return f"; if it lacks memory, raise --workspace, or {smaller_bands}"
+        return f"; if it lacks memory, {smaller_bands}" if _LACK_OF_MEMORY.search(reason) else ""
 
 
 def _prepare_polygraphy(rtx: bool, logger: Any) -> None:

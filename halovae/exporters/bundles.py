@@ -12,6 +12,7 @@ from halovae._util.locks import LOCK, exclusive
 from halovae._util.progress import progress
 from halovae._util.version import __version__
 from halovae.bundle.folder import ENGINES, MANIFEST, STAGES
+from halovae.bundle.leftovers import partial_manifests
 from halovae.bundle.manifest import FORMAT, Manifest, Origin, Part
 from halovae.bundle.records import write_record
 from halovae.errors import OutputError
@@ -45,6 +46,8 @@ def write_bundle(
         raise ValueError("a bundle needs a store that has a folder to write into")
     is_new = not folder.exists()
     with writing(folder), exclusive(folder / STAGES):
+        for path in partial_manifests(folder):
+            path.unlink()
         wanted: Iterable[str] = ()  # until there is a manifest
         try:
             manifest = _write_parts(model, store, options, origin, stated_config)

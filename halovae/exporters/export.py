@@ -20,6 +20,7 @@ from halovae.exporters.bundles import check_destination, write_bundle
 from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.options import ExportOptions, layout_for
 from halovae.exporters.rewrites.table import REWRITES
+from halovae.exporters.standalone.folder import README, check_standalone_destination, write_standalone
 from halovae.models.checkpoints.readers import Source, read_checkpoint
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.registry import from_checkpoint
@@ -38,11 +39,13 @@ def export(
     axis: str = "height",
     rewrites: Iterable[str] | Mapping[str, bool] | None = None,
     config: Mapping[str, Any] | None = None,
+    standalone: bool = False,
 ) -> Path:
     """Exports a checkpoint, a Hugging Face id or a live module as a bundle, and returns the bundle's path.
 
     `rewrites` is the names to apply (by default, all), or a mapping such as {"winograd-4": False} that switches some
-    off. `config` overrides the checkpoint's own, for what shapes cannot tell.
+    off. `config` overrides the checkpoint's own, for what shapes cannot tell. With `standalone`, it writes plain ONNX
+    files for another runtime, and not a bundle.
     """
     out = Path(out).expanduser()
     if dtype is not None:
@@ -50,7 +53,10 @@ def export(
     chosen_parts = _chosen_parts(parts)
     check_choice("axis", axis, get_args(Axis))
     chosen_rewrites = _chosen_rewrites(rewrites)
-    check_destination(out)
+    if standalone:
+        check_standalone_destination(out)
+    else:
+        check_destination(out)
 
     if isinstance(source, Autoencoder):
         model = source
@@ -70,12 +76,20 @@ def export(
         parts=chosen_parts,
         rewrites=chosen_rewrites,
         axis=cast(Axis, axis),
-        uncut=whole,
+        uncut=whole or standalone,
     )
     listed_rewrites = ", ".join(chosen_rewrites) if chosen_rewrites else "none"
     log.info("exporting %s in %s, with rewrites: %s", model.traits.title, chosen_dtype, listed_rewrites)
-    write_bundle(model, WeightStore(out), options, origin=origin, stated_config=stated_config)
-    _report_leftovers(Bundle(out))
+
+    def write_bundle_into(folder: Path) -> None:
+        write_bundle(model, WeightStore(folder), options, origin=origin, stated_config=stated_config)
+
+    if standalone:
+        write_standalone(out, write_bundle_into)
+        log.info("%s says how to run the graphs, and has the lines that build TensorRT engines", out / README)
+    else:
+        write_bundle_into(out)
+        _report_leftovers(Bundle(out))
     return out
 
 

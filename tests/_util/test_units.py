@@ -2,7 +2,7 @@
 
 import pytest
 
-from halovae._util.units import parse_bytes
+from halovae._util.units import exact_bytes, parse_bytes
 from halovae.errors import InputError
 
 
@@ -11,3 +11,9 @@ def test_amounts_of_memory():
     for text in ("", "-1GiB", "0", "20 apples"):
         with pytest.raises(InputError):
             parse_bytes(text)
+
+
+def test_exact_amounts_read_back():
+    amounts = [20 * 2**30, 1536 * 2**20, 3072, 10**9 + 1]
+    assert [exact_bytes(amount) for amount in amounts] == ["20GiB", "1536MiB", "3KiB", "1000000001"]
+    assert [parse_bytes(exact_bytes(amount)) for amount in amounts] == amounts

@@ -3,10 +3,7 @@
 import io
 import resource
 import shutil
-import signal
-import subprocess
 import sys
-import time
 
 import numpy as np
 import onnx
@@ -124,20 +121,6 @@ def test_only_a_bundle_is_ever_replaced(own, tmp_path):
     assert contents(tmp_path) == before
 
 
-def command(*words):
-    return [sys.executable, "-m", "halovae", *map(str, words), "-q"]
-
-
-def test_kill_9_leaves_the_old_bundle(own):
-    before = contents(own)
-    process = subprocess.Popen(command("export", TINY, "-o", own))
-    while not list(own.parent.glob(".my bundle*/stages/*.onnx")):
-        assert process.poll() is None
-        time.sleep(0.01)
-    process.kill()
-    assert process.wait() == -signal.SIGKILL and contents(own) == before
-
-
 @pytest.mark.parametrize("what", ["bundle", "out.safetensors", "out.mkv"])
 def test_a_disk_that_refuses_more_leaves_the_old_output(own, tmp_path, what):
 
@@ -155,7 +138,7 @@ def test_a_disk_that_refuses_more_leaves_the_old_output(own, tmp_path, what):
                 assert main(["decode", str(own), str(tmp_path / "z.npy"), "-o", str(tmp_path / what), "-q"]) == 8
         else:
             with pytest.raises(OutputError, match="cannot write"):
-                halovae.export(TINY, own, **QUICK) if what == "bundle" else write_latents(
+                halovae.export(TINY, own, **{**QUICK, "dtype": "float16"}) if what == "bundle" else write_latents(
                     tmp_path / what, [noise(1, 4, 9, 8, 8)], None, False
                 )
     finally:

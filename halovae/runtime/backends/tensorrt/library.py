@@ -4,7 +4,6 @@
 """
 
 import logging
-import re
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,8 +13,8 @@ from halovae.bundle.manifest import TensorSpec
 
 log = logging.getLogger("halovae")
 
-# Some stages take a tensor only to read its shape. TensorRT warns of that, and the engine is as it should be.
-_SHAPE_ONLY_INPUT = re.compile(r"Unused Input|is unused or used only at compile-time")
+# A stage may take a tensor only to read its shape. TensorRT warns of that, and the engine is as it should be.
+_SHAPE_ONLY_INPUT = "is unused or used only at compile-time"
 
 
 def tensor_format(trt: Any, spec: TensorSpec) -> Any:
@@ -69,7 +68,7 @@ def logger_for(trt: Any) -> Any:
             if int(severity) <= int(trt.ILogger.Severity.ERROR):  # a lower number is more severe
                 self.errors.append(" ".join(message.split()))
             elif severity == trt.ILogger.Severity.WARNING:
-                level = logging.DEBUG if _SHAPE_ONLY_INPUT.search(message) else logging.WARNING
+                level = logging.DEBUG if _SHAPE_ONLY_INPUT in message else logging.WARNING
                 log.log(level, "TensorRT: %s", message)
 
     return Logger()

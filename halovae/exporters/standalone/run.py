@@ -1,0 +1,106 @@
+"""Runs a clip or a picture through the graphs in this folder. It needs the packages onnxruntime and onnx.
+
+python run.py decoder latents.npy pixels.npy
+python run.py encoder pixels.npy moments.npy --device cuda
+"""
+
+import argparse
+import ctypes
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnxruntime as ort
+
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+# Each type in NumPy, and its number in ONNX.
+TYPES = {"float32": (np.float32, 1), "float16": (np.float16, 10), "bfloat16": (ml_dtypes.bfloat16, 16)}
+
+
+class Graph:
+    """One program: it turns one chunk of frames, and the caches of the chunk before, into frames and new caches."""
+
+    def __init__(self, path: Path, device: str) -> None:
+        self.device = device
+        self.session = ort.InferenceSession(path, providers=[PROVIDERS[device]], enable_fallback=0)
+        if self.session.get_providers()[0] != PROVIDERS[device]:
+            raise ValueError(f"ONNX Runtime cannot start its {PROVIDERS[device]}")
+        self.metadata = self.session.get_modelmeta().custom_metadata_map
+
+    def run(self, chunk: np.ndarray, past: dict[str, ort.OrtValue]) -> tuple[np.ndarray, dict[str, ort.OrtValue]]:
+        """`chunk` is (frames, channels, height, width). The caches stay on the device."""
+        dtype, onnx_type = TYPES[self.metadata["dtype"]]
+        chunk = np.ascontiguousarray(chunk, dtype)
+        binding = self.session.io_binding()
+        binding.bind_ortvalue_input("input", ort.OrtValue.ortvalue_from_numpy_with_onnx_type(chunk, onnx_type))
+        for name, cache in past.items():
+            binding.bind_ortvalue_input(f"past.{name}", cache)
+        names = [output.name for output in self.session.get_outputs()]
+        for name in names:
+            binding.bind_output(name, "cpu" if name == "output" else self.device)
+        self.session.run_with_iobinding(binding)
+
+        results = dict(zip(names, binding.get_outputs(), strict=True))
+        output = results.pop("output")
+        data = ctypes.string_at(output.data_ptr(), output.tensor_size_in_bytes())  # `numpy()` lacks bfloat16
+        frames = np.frombuffer(data, dtype).reshape(output.shape()).astype(np.float32)
+        return frames, {name.removeprefix("present."): cache for name, cache in results.items()}
+
+
+def load(paths: Iterable[Path], device: str = "cpu") -> list[Graph]:
+    """Opens all of a part's graphs, and returns them in the order in which a clip runs them."""
+    graphs = [Graph(path, device) for path in paths]
+    if not graphs:
+        raise ValueError("there is no graph of this part")
+    if len({(graph.metadata["export"], graph.metadata["part"]) for graph in graphs}) > 1:
+        raise ValueError("the graphs are of different parts or exports")
+    if json.loads(graphs[0].metadata["traits"])["tiling"] is not None:
+        raise ValueError("this model blends overlapping tiles and windows, and a graph computes only one of them")
+    by_program = {graph.metadata["program"]: graph for graph in graphs}
+    programs = graphs[0].metadata["programs"].split(",")
+    if by_program.keys() != set(programs):
+        raise ValueError(f"expected a graph for each of {', '.join(programs)}, found {', '.join(by_program)}")
+    return [by_program[program] for program in programs]
+
+
+def run_chunks(graphs: list[Graph], frames: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields the result of each chunk. Chunk i runs graph i, and the last graph runs all chunks after that."""
+    past: dict[str, ort.OrtValue] = {}
+    index = 0
+    while len(frames) > 0:
+        graph = graphs[min(index, len(graphs) - 1)]
+        count = int(graph.metadata["input_frames"])
+        if len(frames) < count:
+            raise ValueError(f"the last chunk needs {count} frames, found {len(frames)}; trim or pad the clip")
+        result, past = graph.run(frames[:count], past)
+        yield result
+        frames = frames[count:]
+        index += 1
+
+
+def run(graphs: list[Graph], batch: np.ndarray) -> np.ndarray:
+    """Takes and returns (B, C, T, H, W), or (B, C, H, W) for pictures."""
+    if batch.ndim == 4:
+        return run(graphs, batch[:, :, None])[:, :, 0]
+    multiple = int(graphs[0].metadata["input_multiple"])
+    if batch.ndim != 5 or batch.shape[3] % multiple or batch.shape[4] % multiple:
+        raise ValueError(f"expected (B, C, T, H, W), with H and W in multiples of {multiple}, found {batch.shape}")
+    clips = [np.concatenate(list(run_chunks(graphs, frames))) for frames in batch.swapaxes(1, 2)]
+    return np.stack(clips).swapaxes(1, 2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", choices=("encoder", "decoder"))
+    parser.add_argument("input", type=Path, help="a .npy file")
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--device", choices=tuple(PROVIDERS), default="cpu")
+    args = parser.parse_args()
+    graphs = load(Path(__file__).parent.glob(f"{args.part}_*.onnx"), args.device)
+    np.save(args.output, run(graphs, np.load(args.input)))
+
+
+if __name__ == "__main__":
+    main()

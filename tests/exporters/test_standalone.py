@@ -1,0 +1,186 @@
+"""`export --standalone`: the files, the shipped loop in plain ONNX Runtime, and the lines that build engines."""
+
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from families import expected, reference, sample
+from support import error
+
+import halovae
+from halovae.cli import main
+from halovae.errors import OutputError
+from halovae.exporters.standalone import commands, graphs, run
+
+# Runs a shipped script as a user without halovae and torch would.
+ALONE = "import runpy, sys; sys.modules.update(halovae=None, torch=None); del sys.argv[0]; "
+ALONE += "runpy.run_path(sys.argv[0], run_name='__main__')"
+
+
+def script(path, *args):
+    return subprocess.run([sys.executable, "-c", ALONE, path, *map(str, args)], capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def standalone(tmp_path_factory):
+    @functools.cache
+    def export(name, dtype="float32", parts="encoder,decoder"):
+        folder = tmp_path_factory.mktemp(name)
+        reference(name).save_pretrained(folder / "vae")
+        flags = ["--standalone", "--dtype", dtype, "--parts", parts]
+        assert main(["export", str(folder / "vae"), "-o", str(folder / "onnx"), *flags]) == 0
+        return folder / "onnx"
+
+    return export
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_files_and_tensors_have_names(standalone):
+    folder = standalone("wan2.1")
+    programs = ["decoder_first", "decoder_second", "decoder_steady", "encoder_first", "encoder_steady"]
+    assert names(folder) == ["README.md", "commands.py", *(f"{name}.onnx" for name in programs), "run.py"]
+
+    model = onnx.load(folder / "decoder_steady.onnx")
+    onnx.checker.check_model(model, full_check=True)
+    assert not model.functions and [opset.domain for opset in model.opset_import] == [""]
+    (first_input, *past), (first_output, *present) = model.graph.input, model.graph.output
+    assert (first_input.name, first_output.name) == ("input", "output")
+    assert "past.conv_in" in [tensor.name for tensor in past]
+    assert [tensor.name.replace("past.", "present.", 1) for tensor in past] == [tensor.name for tensor in present]
+
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    assert metadata.items() >= {"part": "decoder", "programs": "first,second,steady", "output_frames": "4"}.items()
+    assert json.loads(metadata["traits"])["space"]["std"] == pytest.approx(reference("wan2.1").config.latents_std)
+
+
+@pytest.mark.parametrize("part", ["encoder", "decoder"])
+@pytest.mark.parametrize("name", ["wan2.1", "sdxl"])
+def test_each_file_alone_matches_diffusers(standalone, tmp_path, name, part):
+    folder, copies = standalone(name), []
+    for path in folder.glob(f"{part}_*.onnx"):
+        (tmp_path / path.stem).mkdir()
+        copies.append(Path(shutil.copy(path, tmp_path / path.stem)))
+    x = sample(name, part, 5, 3, 2, batch=2)
+    assert error(torch.from_numpy(run.run(run.load(copies), x.numpy())), expected(name, part, x)) < 1e-4
+
+
+def test_the_shipped_loop_needs_no_halovae(standalone, tmp_path):
+    x = sample("wan2.1", "decoder", 4, 2, 3)
+    np.save(tmp_path / "latents.npy", x.numpy())
+    finished = script(standalone("wan2.1") / "run.py", "decoder", tmp_path / "latents.npy", tmp_path / "pixels.npy")
+    assert finished.returncode == 0, finished.stderr
+    assert error(torch.from_numpy(np.load(tmp_path / "pixels.npy")), expected("wan2.1", "decoder", x)) < 1e-4
+
+
+def test_the_loop_in_float16(standalone):
+    x = sample("sdxl", "decoder", 1, 3, 2)
+    result = run.run(run.load(standalone("sdxl", "float16", "decoder").glob("*.onnx")), x.numpy())
+    assert error(torch.from_numpy(result), expected("sdxl", "decoder", x)) < 1e-2
+
+
+def test_the_loop_carries_bfloat16(tmp_path):
+    """ONNX Runtime has no bfloat16 arithmetic on a CPU, so this graph only passes its input on."""
+    ports = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.BFLOAT16, [3]) for name in ("input", "output")]
+    node = onnx.helper.make_node("Identity", ["input"], ["output"])
+    graph = onnx.helper.make_graph([node], "identity", ports[:1], ports[1:])
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 22)], ir_version=10)
+    onnx.helper.set_model_props(model, {"dtype": "bfloat16"})
+    onnx.save(model, tmp_path / "graph.onnx")
+    x = torch.tensor([1 / 3, -1e30, 7.0])
+    result, _ = run.Graph(tmp_path / "graph.onnx", "cpu").run(x.numpy(), past={})
+    assert result.tolist() == x.bfloat16().tolist()
+
+
+def test_what_the_loop_refuses(standalone):
+    folder = standalone("wan2.1")
+    encoder = run.load(folder.glob("encoder_*.onnx"))
+    with pytest.raises(ValueError, match="needs 4 frames, found 2"):
+        run.run(encoder, np.zeros((1, 3, 3, 8, 8)))
+    with pytest.raises(ValueError, match="multiples of 8"):
+        run.run(encoder, np.zeros((1, 3, 1, 8, 12)))
+    with pytest.raises(ValueError, match="each of first, steady, found first"):
+        run.load([folder / "encoder_first.onnx"])
+    with pytest.raises(ValueError, match="different parts or exports"):
+        run.load([folder / "encoder_first.onnx", standalone("sdxl") / "encoder_single.onnx"])
+    with pytest.raises(ValueError, match="blends overlapping tiles"):
+        run.load(standalone("h3", parts="decoder").glob("*.onnx"))
+
+
+def test_weights_past_the_limit_are_in_one_file_beside_the_graph(tmp_path, monkeypatch):
+    folder = tmp_path / "onnx"
+    with monkeypatch.context() as patch:
+        patch.setattr(graphs, "MAX_FILE_BYTES", 1000)
+        halovae.export(reference("sdxl"), folder, standalone=True, dtype="float32", parts=["decoder"])
+    assert names(folder) == ["README.md", "commands.py", "decoder_single.onnx", "decoder_single.onnx.data", "run.py"]
+    moved, x = folder.rename(tmp_path / "moved"), sample("sdxl", "decoder", 1, 3, 2)
+    result = run.run(run.load(moved.glob("*.onnx")), x.numpy())
+    assert error(torch.from_numpy(result), expected("sdxl", "decoder", x)) < 1e-4
+
+    halovae.export(reference("sdxl"), moved, standalone=True, dtype="float32", parts=["encoder"])
+    assert names(moved) == ["README.md", "commands.py", "encoder_single.onnx", "run.py"]
+
+
+def test_only_an_export_is_ever_replaced(standalone, bundle, tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    for taken in (tmp_path, bundle):
+        with pytest.raises(OutputError, match="choose another folder"):
+            halovae.export(reference("sdxl"), taken, standalone=True)
+    with pytest.raises(OutputError, match="choose another folder"):
+        halovae.export(reference("sdxl"), standalone("sdxl"))
+
+
+def test_a_failure_leaves_the_old_export(standalone, tmp_path, monkeypatch):
+    def fail(*args):
+        raise KeyboardInterrupt
+
+    folder = shutil.copytree(standalone("sdxl"), tmp_path / "onnx")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    monkeypatch.setattr("halovae.exporters.standalone.folder.commands", fail)
+    for out in (folder, tmp_path / "new"):
+        with pytest.raises(KeyboardInterrupt):
+            halovae.export(reference("flux1"), out, standalone=True, parts=["decoder"])
+    assert names(tmp_path) == ["onnx"]
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_the_printed_polygraphy_line_builds_as_written(standalone, tmp_path):
+    folder = shutil.copytree(standalone("wan2.1"), tmp_path / "onnx")
+    printed = script(folder / "commands.py", "64x96").stdout.splitlines()
+    (line,) = [line for line in printed if line.startswith("POLYGRAPHY") and "encoder_steady" in line]
+    assert "'input:[4,3,64,96]'" in line
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    subprocess.run(line, shell=True, cwd=folder, env={**os.environ, "PATH": path}, check=True, capture_output=True)
+    assert (folder / "encoder_steady.engine").read_bytes()[:4] == b"vtrt"
+
+
+def test_the_lines_state_every_input_for_the_size(standalone):
+    folder = standalone("wan2.1")
+    assert commands.commands(folder.glob("*.onnx"), 512, 512) in (folder / "README.md").read_text()
+
+    # The caches' shapes are checked against what the graph before really gives.
+    first = run.Graph(folder / "encoder_first.onnx", "cpu")
+    _, caches = first.run(np.zeros((1, 3, 16, 24)), past={})
+    shapes = ["input:4x3x16x24", *(f"past.{name}:{'x'.join(map(str, c.shape()))}" for name, c in caches.items())]
+    trtexec = commands.commands([folder / "encoder_steady.onnx"], 16, 24).splitlines()[1]
+    assert trtexec.startswith("trtexec --onnx=encoder_steady.onnx") and trtexec.endswith("--shapes=" + ",".join(shapes))
+
+
+def test_sizes_that_no_line_can_build(standalone):
+    path = standalone("wan2.1") / "decoder_steady.onnx"
+    with pytest.raises(ValueError, match="multiples of 8"):
+        commands.input_shapes(path, 100, 96)
+    with pytest.raises(ValueError, match=r"2\^31 elements"):
+        commands.input_shapes(path, 4096, 4096)
+    tile = commands.input_shapes(standalone("h3", parts="decoder") / "decoder_single.onnx", 768, 1344)
+    assert tile == {"input": [7, 6, 16, 16]}
