@@ -1,0 +1,21 @@
+"""ONNX Runtime's provider for the CPU."""
+
+from typing import Any
+
+import torch
+
+from halovae.runtime.backends.onnxruntime.sessions import session_options
+
+_ARENA_BYTES = 2**31 - 2**20
+
+
+def renew_arena(ort: Any) -> None:
+    """Registers a new arena for the sessions to come. The one before is freed with the last session that uses it."""
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    # In one large region freed blocks can merge, and pages that are never touched cost nothing.
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"initial_chunk_size_bytes": _ARENA_BYTES}))
+
+
+def open_session(ort: Any, path: str) -> Any:
+    options = session_options(ort, threads=torch.get_num_threads())
+    return ort.InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=0)
