@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CUDA ?= 13
+GPU_VENV := .venv-cu$(CUDA)
 
 .PHONY: demo test test-backends test-others lint gpu-check
 
@@ -22,8 +24,15 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-gpu-check: $(VENV)/.dev $(VENV)/.bench
-	$(BIN)/python scripts/gpu_check.py -o gpu-report/report.md
+gpu-check: $(GPU_VENV)/.installed
+	$(GPU_VENV)/bin/python scripts/gpu_check.py -o gpu-report/report.md
+
+# An environment of its own, since onnxruntime-gpu cannot share one with onnxruntime. PyPI's torch is for CUDA 13.
+.venv-cu12/.installed: TORCH_INDEX := --extra-index-url https://download.pytorch.org/whl/cu126
+.venv-cu%/.installed: pyproject.toml constraints.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -c constraints.txt $(TORCH_INDEX) -e '.[gpu-check-cu$*]'
+	touch $@
 
 # One stamp per extra of pyproject.toml.
 $(VENV)/.%: pyproject.toml constraints.txt

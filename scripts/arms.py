@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from gpu_backends import build_engines, why_not_applicable
 from seeded import seeded, seeded_input
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
@@ -19,6 +20,7 @@ import halovae
 from halovae.bundle.traits import PartName
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.models import Autoencoder
+from halovae.runtime.backends.names import TENSORRT_MODULES
 from halovae.tools.parts import run_part
 
 Run = Callable[[], Tensor]
@@ -185,11 +187,12 @@ def distvae(case: Case, group: Any = None) -> Run:
 
 def ours(case: Case, off: str = "", ranks: int = 0, group: Any = None, **options: Any) -> Run:
     """With `ranks`, each rank is a process of one thread."""
+    backend = options.get("backend")
+    if case.device != "cpu" and (reason := why_not_applicable(backend, case.dtype)):
+        raise Unavailable(reason)
     bundle = case.bundle(off)
-    if options.get("backend", "").startswith("tensorrt") and group is None:
-        halovae.build(
-            bundle, backend=options["backend"], max_size=case.size, gpus=ranks or 1, tiles=options.get("tiles")
-        )
+    if backend in TENSORRT_MODULES and group is None:
+        build_engines(bundle, backend, case.size, gpus=ranks or 1, tiles=options.get("tiles"))
     if ranks:
         return on_ranks(functools.partial(ours, off=off, **options), case, ranks)
     return _Loaded(halovae.load(bundle, device=case.device, group=group, **options), case.part, case.input())
@@ -232,9 +235,12 @@ def _serve(arm: Callable[..., Run], case: Case, rank: int, count: int, store: Pa
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     os.environ["LOCAL_RANK"] = str(rank)
-    if case.device != "cpu":
-        torch.cuda.set_device(rank)
-    dist.init_process_group("gloo" if case.device == "cpu" else "nccl", store.as_uri(), world_size=count, rank=rank)
+    if case.device == "cpu":
+        dist.init_process_group("gloo", store.as_uri(), world_size=count, rank=rank)
+    else:
+        gpu = torch.device("cuda", rank)
+        torch.cuda.set_device(gpu)
+        dist.init_process_group("nccl", store.as_uri(), world_size=count, rank=rank, device_id=gpu)
     run = arm(case, group=dist.group.WORLD)
     while pipe.recv():
         result = run()

@@ -14,10 +14,11 @@ ROOT = Path(__file__).parent.parent
 # Arguments to python.
 CHECKS = [
     "-m halovae doctor",
-    "-m pytest -m gpu -q --tb=short",
+    "-m pytest -m gpu --require-backends -q --tb=short",
 ]
 BENCHMARKS = [
     "scripts/benchmark.py seedvr2",
+    "scripts/benchmark.py seedvr2 --arms eager halovae,backend=tensorrt-rtx",  # the default arms have one TensorRT
     "scripts/benchmark.py seedvr2 --part encoder",
     "scripts/benchmark.py wan2.1",
     "scripts/benchmark.py flux --size 1024x1024",

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from gpu_skips import NOT_APPLICABLE
 from hypothesis import HealthCheck, settings
 from support import TINY, Ranks
 
@@ -11,6 +12,7 @@ import halovae
 from benchmarks.hollow import hollow_bundle
 from halovae.bundle.traits import PARTS
 from halovae.models import load_model
+from scripts.gpu_backends import why_not_applicable
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
@@ -22,10 +24,15 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    """Skips the GPU tests if there is no GPU, and those whose `backend` or `dtype` this GPU cannot run."""
+    for item in items:
+        if not item.get_closest_marker("gpu"):
+            continue
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        elif reason := why_not_applicable(parameters.get("backend"), parameters.get("dtype")):
+            item.add_marker(pytest.mark.skip(reason=NOT_APPLICABLE + reason))
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import functools
 import multiprocessing
+import os
 import traceback
 from dataclasses import replace
 from datetime import timedelta
@@ -91,9 +92,21 @@ def run_on_rank(group, bundle, part, x, lengths=None, **options):
     return run_part(vae, part, x) if lengths is None else stream_part(vae, part, x, lengths)
 
 
+def _join(rank, size, store, backend):
+    gpu = None
+    if backend == "nccl":
+        gpus = torch.cuda.device_count()
+        # NCCL refuses two ranks on one GPU, unless it takes them for two hosts. It reads these as the group is made.
+        if gpus < size:
+            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        gpu = torch.device("cuda", rank % gpus)
+        torch.cuda.set_device(gpu)
+    dist.init_process_group(backend, f"file://{store}", timedelta(seconds=120), size, rank, device_id=gpu)
+
+
 def _serve(rank, size, store, connection, backend):
     torch.set_num_threads(1)
-    dist.init_process_group(backend, f"file://{store}", timedelta(seconds=120), size, rank)
+    _join(rank, size, store, backend)
     groups = {tuple(range(size)): dist.group.WORLD}
     while (task := connection.recv()) is not None:
         members, function, args, kwargs = task

@@ -1,21 +1,46 @@
 """What only a GPU can show: streams, pinned memory, CUDA graphs, engines' numbers, and NCCL."""
 
-import importlib.util
-import os
+import functools
 import shutil
 
 import pytest
 import torch
 import torch.distributed as dist
+from gpu_skips import NOT_APPLICABLE
 from support import Ranks, error, noise, run_part, stream_part
 
 import halovae
-from halovae.errors import InputError
+from halovae.errors import InputError, RankError
+from halovae.runtime.backends.names import BACKEND_NAMES, TENSORRT_MODULES
 from halovae.tools.validation.metrics import TOLERANCES
+from scripts.gpu_backends import build_engines
 
 pytestmark = pytest.mark.gpu
 
 INPUTS = {"encoder": noise(1, 3, 17, 96, 64), "decoder": noise(1, 4, 5, 12, 8)}
+
+
+def skip_unless_installed(backend):
+    """A backend that is installed, but cannot start, fails its tests instead."""
+    module = pytest.importorskip(TENSORRT_MODULES.get(backend, backend))
+    if backend == "onnxruntime" and "CUDAExecutionProvider" not in module.get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
+
+
+@pytest.fixture(scope="module")
+def bundle_for(exported, tmp_path_factory):
+    """The tiny bundle in a dtype, with engines if the backend needs them."""
+
+    @functools.cache
+    def prepare(backend, dtype):
+        skip_unless_installed(backend)
+        if backend not in TENSORRT_MODULES:
+            return exported(dtype)
+        own = shutil.copytree(exported(dtype), tmp_path_factory.mktemp(backend) / "bundle")
+        build_engines(own, backend, (96, 64), tiles=1)
+        return own
+
+    return prepare
 
 
 def assert_matches(vae, model, dtype):
@@ -26,9 +51,9 @@ def assert_matches(vae, model, dtype):
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("tiles", [1, 3])
-@pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_tiles_and_dtypes(model, exported, backend, dtype, tiles):
-    with halovae.load(exported(dtype), backend=backend, tiles=tiles) as vae:
+@pytest.mark.parametrize("backend", BACKEND_NAMES)
+def test_tiles_and_dtypes(model, bundle_for, backend, dtype, tiles):
+    with halovae.load(bundle_for(backend, dtype), backend=backend, tiles=tiles) as vae:
         assert_matches(vae, model, dtype)
 
 
@@ -58,28 +83,27 @@ def test_stages_are_nvtx_ranges(bundle, monkeypatch):
     assert (titles[0], titles[-1]) == ("decoder.conv_in", "decoder.conv_out")
 
 
-def test_onnxruntime(model, bundle):
-    if "CUDAExecutionProvider" not in pytest.importorskip("onnxruntime").get_available_providers():
-        pytest.skip("needs onnxruntime-gpu")
-    with halovae.load(bundle, backend="onnxruntime", device="cuda", tiles=2) as vae:
-        assert_matches(vae, model, "float32")
+def held_outside_torch():
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES)
-def test_tensorrt(model, exported, tmp_path, dtype):
-    backend = next((n for n in ("tensorrt", "tensorrt-rtx") if importlib.util.find_spec(n.replace("-", "_"))), None)
-    if backend is None:
-        pytest.skip("needs tensorrt or tensorrt-rtx")
-    own = shutil.copytree(exported(dtype), tmp_path / "bundle")
-    halovae.build(own, backend=backend, max_size=(96, 64), tiles=2)
-    with halovae.load(own, backend=backend) as vae:
-        assert_matches(vae, model, dtype)
+@pytest.mark.parametrize("backend", ["onnxruntime"])
+def test_onnxruntimes_arena_stays_within_the_plan(bundle_for, backend):
+    """It reads the whole GPU's free memory, so no other program may be using the GPU."""
+    x = noise(1, 4, 3, 136, 240)
+    with halovae.load(bundle_for(backend, "float16"), backend=backend, tiles=1) as vae:
+        vae.decode(x)  # loads the kernels, which take memory too
+        planned, with_arena = vae._executor.last_plan.scratch_bytes, held_outside_torch()
+        vae._executor.backend.trim_scratch(0)
+        assert 0.9 * planned < with_arena - held_outside_torch() < 1.1 * planned
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_work_is_ordered_with_the_callers_stream(model, bundle, backend):
+@pytest.mark.parametrize("backend", BACKEND_NAMES)
+def test_work_is_ordered_with_the_callers_stream(model, bundle_for, backend):
     x = INPUTS["decoder"]
-    with halovae.load(bundle, backend=backend) as vae, torch.cuda.stream(torch.cuda.Stream()):
+    with halovae.load(bundle_for(backend, "float32"), backend=backend) as vae, torch.cuda.stream(torch.cuda.Stream()):
         vae.decode(x)
         source, late = x.cuda(), torch.zeros_like(x, device="cuda")
         torch.cuda._sleep(500_000_000)
@@ -115,10 +139,7 @@ def test_release_and_close_give_the_memory_back(model, bundle):
 
 
 def on_gpu(group, bundle, part, x, tiles, backend):
-    rank, gpus = dist.get_rank(group), torch.cuda.device_count()
-    if gpus < dist.get_world_size(group):  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts
-        os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    torch.cuda.set_device(rank % gpus)
+    rank = dist.get_rank(group)
     with halovae.load(bundle, backend=backend, group=group, tiles=tiles, timeout=60) as vae:
         with pytest.raises(halovae.HalovaeError, match=r"rank 1.*NaN") as raised:
             run_part(vae, part, x * torch.nan if rank == 1 else x)
@@ -126,9 +147,23 @@ def on_gpu(group, bundle, part, x, tiles, backend):
         return run_part(vae, part, x).cpu(), stream_part(vae, part, x, 2).cpu()
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_nccl(model, exported, tmp_path, backend):
+@pytest.mark.parametrize("backend", BACKEND_NAMES)
+def test_nccl(model, bundle_for, tmp_path, backend):
+    bundles = {dtype: bundle_for(backend, dtype) for dtype in ("float32", "float16")}
     with Ranks(3, tmp_path, "nccl") as ranks:
         for part, dtype, tiles in (("decoder", "float32", 1), ("encoder", "float32", 2), ("decoder", "float16", 3)):
-            for results in ranks.run(3, on_gpu, exported(dtype), part, INPUTS[part], tiles, backend):
+            for results in ranks.run(3, on_gpu, bundles[dtype], part, INPUTS[part], tiles, backend):
                 assert all(error(result, model.run(part, INPUTS[part])) < TOLERANCES[dtype] for result in results)
+
+
+def load_on_the_first_gpu(group, bundle):
+    halovae.load(bundle, backend="torch", device="cuda:0", group=group, timeout=60)
+
+
+def test_a_group_on_another_gpu_is_refused(bundle, tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip(NOT_APPLICABLE + "there is only one GPU")
+    with Ranks(2, tmp_path, "nccl") as ranks:
+        errors = ranks.run(2, load_on_the_first_gpu, bundle)
+    assert [type(raised) for raised in errors] == [RankError, InputError]
+    assert all("bound to cuda:1, but the VAE is on cuda:0" in str(raised) for raised in errors)

@@ -18,10 +18,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halovae.errors import HalovaeError, InputError, RankError
+from halovae.runtime.ranks.bound_gpu import gpu_named_by, stated_gpu
 
 Messages: TypeAlias = Sequence[tuple[int, Tensor]]  # each is a peer and a tensor
 
 _AGREEMENT = "the agreement before a chunk"
+_FIRST_CONTACT = "the first contact"
 _NOTE_BYTES = 2048  # every note is padded to this, so that a rank knows how much to receive
 _ERROR_CHARACTERS = 330  # of an error's text in a note; JSON may take six bytes for each
 
@@ -84,12 +86,41 @@ class Link:
         return self._state.agreements
 
     def connect(self) -> None:
-        """NCCL wants every rank in a group's first operation, which a batch of messages does not promise."""
-        if self.peers and self.device.type == "cuda":
-            token = torch.zeros(1, device=self.device)
-            with self._guard("the first contact", self.peers):
+        """Makes the first contact. If the group is bound to another GPU than this link's, it raises on all ranks."""
+        if not self.peers or self.device.type != "cuda":
+            return
+        assert self.group is not None
+        bound = stated_gpu(self.group)
+        if bound in (None, self.device):
+            bound = self._contact()
+        if bound == self.device:
+            return
+        error = InputError(
+            f"the process group is bound to {bound}, but the VAE is on {self.device}; "
+            f'pass device_id=torch.device("{self.device}") to init_process_group, or load with device="{bound}"'
+        )
+        # The other ranks are waiting, and only the group's own GPU can reach them.
+        messenger = Link(self.group, bound, self.timeout)
+        with torch.cuda.device(bound):
+            messenger._contact()
+            messenger.fail(error)
+
+    def _contact(self) -> torch.device:
+        """NCCL wants every rank in a group's first operation, which a batch of messages does not promise.
+
+        Returns the GPU that the group works on. If that is not this link's, nothing has been sent.
+        """
+        token = torch.zeros(1, device=self.device)
+        with self._guard(_FIRST_CONTACT, self.peers):
+            try:
                 dist.all_reduce(token, group=self.group)
-            self.to_host("the first contact", token)
+            except RuntimeError as error:
+                bound = gpu_named_by(error)
+                if bound is None:
+                    raise
+                return bound
+        self.to_host(_FIRST_CONTACT, token)
+        return self.device
 
     # Messages
 
