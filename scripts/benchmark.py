@@ -21,6 +21,7 @@ from seeded import MODELS
 
 from halovae._util.units import parse_size
 from halovae.errors import BackendError
+from halovae.runtime.backends.names import TENSORRT_MODULES
 from halovae.runtime.backends.torch.backend import full_precision
 from halovae.tools.environment import describe_host
 from halovae.tools.measuring import seconds
@@ -45,11 +46,7 @@ def default_arms(device: str) -> list[str]:
     if device == "cpu":
         return [*peers, "halovae,backend=onnxruntime"]
     backends = ["triton", "torch", "torch,compile=1", "onnxruntime"]
-    # Polygraphy serves one TensorRT per process.
-    if importlib.util.find_spec("tensorrt"):
-        backends.append("tensorrt")
-    elif importlib.util.find_spec("tensorrt_rtx"):
-        backends.append("tensorrt-rtx")
+    backends += [name for name, module in TENSORRT_MODULES.items() if importlib.util.find_spec(module)]
     return peers + [f"halovae,backend={backend}" for backend in backends]
 
 

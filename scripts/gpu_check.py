@@ -18,7 +18,6 @@ CHECKS = [
 ]
 BENCHMARKS = [
     "scripts/benchmark.py seedvr2",
-    "scripts/benchmark.py seedvr2 --arms eager halovae,backend=tensorrt-rtx",  # the default arms have one TensorRT
     "scripts/benchmark.py seedvr2 --part encoder",
     "scripts/benchmark.py wan2.1",
     "scripts/benchmark.py flux --size 1024x1024",

@@ -16,7 +16,7 @@ from halovae.runtime.backends.base import Backend
 from halovae.runtime.backends.choice import BACKENDS
 from halovae.runtime.backends.names import TRITON
 from halovae.runtime.backends.tensorrt.backend import TensorRT
-from halovae.runtime.backends.tensorrt.library import gpu_name
+from halovae.runtime.backends.tensorrt.library import gpu_of
 from halovae.runtime.backends.triton.backend import Triton
 from halovae.tools.environment import describe_host
 
@@ -53,7 +53,7 @@ def _host_facts() -> dict[str, str]:
 
 
 def _gpus() -> str:
-    names = [gpu_name(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
+    names = [str(gpu_of(torch.device("cuda", index))) for index in range(torch.cuda.device_count())]
     if names:
         return ", ".join(names)
     if torch.version.cuda is not None:

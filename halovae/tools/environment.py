@@ -9,7 +9,16 @@ import torch
 
 from halovae._util.version import __version__
 
-_PACKAGES = ("onnx", "onnxruntime", "onnxruntime-gpu", "tensorrt", "tensorrt-rtx", "triton")
+_PACKAGES = (
+    "onnx",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "tensorrt",
+    "tensorrt-cu12",
+    "tensorrt-rtx",
+    "tensorrt-rtx-cu12",
+    "triton",
+)
 
 
 def describe_host(device: torch.device) -> dict[str, str]:

@@ -91,6 +91,13 @@ class Backend(ABC):
         """Returns the nearest to `footprint_within` that loads nothing."""
         return self.footprint
 
+    def held_scratch_bytes(self) -> int:
+        """Returns the scratch that the backend keeps on the device between calls, outside torch's allocator."""
+        return 0
+
+    def trim_scratch(self, most_bytes: int) -> None:  # noqa: B027 (most backends keep none)
+        """Gives that scratch back, if there is more of it than `most_bytes`."""
+
     def end_chunk(self) -> None:  # noqa: B027 (most backends have nothing to do)
         """Is called once all of a chunk's work has been enqueued. It must not raise."""
 

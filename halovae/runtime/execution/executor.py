@@ -90,9 +90,12 @@ class Executor:
         """Returns the fastest arrangement that fits beside the streams that are already open."""
         budget = self._device_budget(request)
         plan = self.planner.choose(request, bands_per_rank, budget, self._host_budget())
-        room_for_arena = budget - (plan.device_bytes - plan.device_arena_bytes)
-        if len(self._arenas["device"]) > room_for_arena:  # a larger request has left it
+        # A larger request may have left more than there is room for.
+        spare_bytes = budget - plan.device_bytes
+        if len(self._arenas["device"]) > plan.device_arena_bytes + spare_bytes:
             self._resize_arena("device", 0)
+        spare_bytes -= max(len(self._arenas["device"]) - plan.device_arena_bytes, 0)
+        self.backend.trim_scratch(plan.scratch_bytes + spare_bytes)
         if plan is not self.last_plan:
             self.last_plan = plan
             log.debug("%s: %s, %s on %s", request.part, plan.arrangement, format_bytes(plan.device_bytes), self.device)
@@ -102,6 +105,7 @@ class Executor:
         total = self.budget
         if total is None:
             already_ours = self.pools["device"].held_bytes + self.backend.weight_bytes()
+            already_ours += self.backend.held_scratch_bytes()
             total = int(_HEADROOM * available_bytes(self.device)) + already_ours
         other_weights = self.backend.weight_bytes(besides=(request.stages(self.manifest), request.limits))
         return total - self.open_bank_bytes("device") - other_weights
@@ -196,6 +200,7 @@ class Executor:
         for home, pool in self.pools.items():
             self._resize_arena(home, 0)
             pool.trim()
+        self.backend.trim_scratch(0)
 
     def release_weights(self) -> None:
         self.backend.release()

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import ort_cuda_double
@@ -9,6 +10,7 @@ import pytest
 import torch
 from support import error, noise, plan_for
 
+import halovae
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import read_inlined
 from halovae.errors import BackendError, MemoryLimitError
@@ -151,3 +153,38 @@ def test_vaes_on_one_gpu_share_the_arenas_stream(ort, bundle):
         call(backend, plan, largest_stage(plan))
     streams = {session.settings["user_compute_stream"] for session in ort.sessions}
     assert streams == {str(backend.stream.cuda_stream) for backend in backends} and len(streams) == 1
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """Makes the backend on a CPU keep scratch between calls, as it does on CUDA. Set `held.nbytes`."""
+    held = SimpleNamespace(nbytes=0)
+
+    def trim(backend, most_bytes):
+        if held.nbytes > most_bytes:
+            held.nbytes = 0
+
+    monkeypatch.setattr(OnnxRuntime, "held_scratch_bytes", lambda backend: held.nbytes)
+    monkeypatch.setattr(OnnxRuntime, "trim_scratch", trim)
+    return held
+
+
+def test_scratch_that_a_larger_request_left_stays_only_within_the_budget(exported, held):
+    budget, latents = 2**26, noise(1, 4, 1, 2, 2)
+    with halovae.load(exported(whole=True, parts=("decoder",)), device="cpu", memory=budget) as vae:
+        for left, kept in ((budget // 2, budget // 2), (budget, 0)):
+            held.nbytes = left
+            vae.decode(latents)
+            assert held.nbytes == kept
+        held.nbytes = 1
+        vae.release(keep_weights=True)
+        assert held.nbytes == 0
+
+
+def test_scratch_that_is_held_counts_as_free(exported, held, monkeypatch):
+    monkeypatch.setattr("halovae.runtime.execution.executor.available_bytes", lambda device: 0)
+    with halovae.load(exported(whole=True, parts=("decoder",)), device="cpu") as vae:
+        with pytest.raises(MemoryLimitError):
+            vae.decode(noise(1, 4, 1, 2, 2))
+        held.nbytes = 2**26
+        vae.decode(noise(1, 4, 1, 2, 2))

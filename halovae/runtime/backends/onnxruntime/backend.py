@@ -79,11 +79,9 @@ class OnnxRuntime(Backend):
         return self._cuda.open_session(path)
 
     def held_scratch_bytes(self) -> int:
-        """Returns the scratch that the backend keeps on the GPU between calls. Torch does not know of it."""
         return 0 if self._cuda is None else self._cuda.region_bytes
 
     def trim_scratch(self, most_bytes: int) -> None:
-        """Gives that scratch back, if there is more of it than `most_bytes`."""
         if self._cuda is not None and self._cuda.region_bytes > most_bytes:
             self._cuda.free_region()
 

@@ -46,10 +46,6 @@ def gpu_of(device: torch.device) -> Gpu:
     return Gpu(properties.name, (properties.major, properties.minor), properties.total_memory)
 
 
-def gpu_name(device: torch.device) -> str:
-    return str(gpu_of(device))
-
-
 @cache
 def logger_for(trt: Any) -> Any:
     """Returns the logger of all builders and runtimes. TensorRT keeps the first that it gets, and ignores any other.
