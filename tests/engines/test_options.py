@@ -6,9 +6,8 @@ import sys
 
 import onnx
 import pytest
-import tensorrt_rtx as trt
 from trt_double import ADA, TURING
-from trt_support import RTX
+from trt_support import RTX, trt
 
 import halovae
 from halovae.bundle.engine_records import read_builds

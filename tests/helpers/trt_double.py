@@ -22,7 +22,7 @@ from unittest import mock
 import numpy as np
 import onnx
 import onnxruntime
-import tensorrt_rtx as trt
+from trt_support import trt
 
 from halovae.engines import target
 from halovae.engines.compiler import Compiled, Compiler

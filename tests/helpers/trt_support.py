@@ -4,11 +4,13 @@ import re
 import shlex
 import sys
 
-import tensorrt_rtx as trt
+import pytest
 from support import error, noise
 
 import halovae
 from halovae.cli import main
+
+trt = pytest.importorskip("tensorrt_rtx")  # without it, every test file that imports this one is skipped
 
 RTX = "tensorrt-rtx"
 LATENTS = noise(1, 4, 1, 3, 2)

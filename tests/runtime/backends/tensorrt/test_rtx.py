@@ -6,11 +6,10 @@ import re
 import shutil
 
 import pytest
-import tensorrt_rtx as trt
 import torch
 import trt_double
 from support import error, noise
-from trt_support import LATENTS, RTX, decodes, load, mend
+from trt_support import LATENTS, RTX, decodes, load, mend, trt
 
 import halovae
 from halovae.errors import BackendError

@@ -5,11 +5,10 @@ import re
 import shutil
 
 import pytest
-import tensorrt_rtx as trt
 import torch
 import trt_double
 from support import error, noise, run_part, set_tiles, stream_part
-from trt_support import LATENTS, RTX, decodes, load, mend, pretend_regular_tensorrt
+from trt_support import LATENTS, RTX, decodes, load, mend, pretend_regular_tensorrt, trt
 
 import halovae
 from halovae.bundle.engine_records import read_builds

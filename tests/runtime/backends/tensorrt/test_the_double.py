@@ -3,10 +3,9 @@
 from types import SimpleNamespace
 
 import pytest
-import tensorrt_rtx as trt
 import torch
 import trt_double
-from trt_support import load
+from trt_support import load, trt
 
 from halovae.runtime.backends.tensorrt.library import logger_for
 
