@@ -67,7 +67,14 @@ def _parts_as_frames(graph: Graph, product: Value, part_channels: int) -> Value:
 def _shuffled(graph: Graph, phases: Value, channels: int) -> Value:
     """Spreads the four quarters of the channels over blocks of 2x2 pixels, and cuts off the outermost lines."""
     count, _, rows, columns = phases.shape
-    y = graph.emit("DepthToSpace", [phases], (count, channels, 2 * rows, 2 * columns), blocksize=2)
+    if graph.planar:
+        y = graph.emit("DepthToSpace", [phases], (count, channels, 2 * rows, 2 * columns), blocksize=2)
+    else:  # ONNX Runtime's CUDA provider has no DepthToSpace in bfloat16
+        blocks = graph.reshape(phases, (count, 2, 2, channels, rows, columns))
+        blocks = graph.transpose(blocks, (0, 4, 1, 5, 2, 3))  # (count, rows, 2, columns, 2, channels)
+        # The reshape copies, and with the channels last it leaves the result in the bundle's layout.
+        pixels = graph.reshape(blocks, (count, 2 * rows, 2 * columns, channels))
+        y = graph.transpose(pixels, (0, 3, 1, 2))
     return graph.slice(y, Span(axis=2, start=1, stop=2 * rows - 1), Span(axis=3, start=1, stop=2 * columns - 1))
 
 
