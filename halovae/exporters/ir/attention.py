@@ -19,13 +19,12 @@ def define_on_frames(graph: Graph, operator: FrameAttention, inputs: Mapping[str
     mixed = _attend(graph, queries, keys, values)
     count, channels, rows, columns = inputs["queries"].shape
     channels_last = graph.reshape(mixed, (count, rows, columns, channels))
-    return {"y": graph.transpose(channels_last, (0, 3, 1, 2))}
+    return {"y": graph.channels_from_last(channels_last)}
 
 
 def _pixels_as_tokens(graph: Graph, frames: Value) -> Value:
     count, channels, rows, columns = frames.shape
-    channels_last = graph.transpose(frames, (0, 2, 3, 1))
-    return graph.reshape(channels_last, (count, rows * columns, channels))
+    return graph.reshape(graph.channels_to_last(frames), (count, rows * columns, channels))
 
 
 def _attend(graph: Graph, queries: Value, keys: Value, values: Value) -> Value:

@@ -41,11 +41,25 @@ def _mixed(graph: Graph, mix: Matrix, products: Sequence[Value], bias: Value | N
         flat = graph.reshape(products[0], (part_count, volume(part_shape)))
         return biased(graph.reshape(graph.matmul(graph.constant(matrix), flat), (frame_count, *part_shape)))
 
-    parts = []
-    for product in products:
-        parts += [graph.cast(part, graph.wide) for part in _parts(graph, product, part_channels)]
-    frames = [graph.cast(biased(weighted_sum(graph, row, parts)), graph.dtype) for row in mix]
-    return graph.concat(frames, axis=0)
+    parts = [part for product in products for part in _parts(graph, product, part_channels)]
+    if graph.dtype == graph.wide:
+        return graph.concat([biased(weighted_sum(graph, row, parts)) for row in mix], axis=0)
+    return _mixed_widely(graph, mix, parts, bias)
+
+
+def _mixed_widely(graph: Graph, mix: Matrix, parts: Sequence[Value], bias: Value | None) -> Value:
+    """Mixes 16-bit parts in float32, and rounds each frame once.
+
+    The transposes move nothing in channels-last memory. Without them, TensorRT pulls each cast and some of the sums
+    into the convolution before it, and so keeps whole frames in float32.
+    """
+    wide_parts = [graph.cast(graph.channels_to_last(part), graph.wide) for part in parts]
+    frames = [weighted_sum(graph, row, wide_parts) for row in mix]
+    if bias is not None:
+        bias = graph.reshape(bias, bias.shape[:1])
+        frames = [graph.binary("Add", frame, bias) for frame in frames]
+    rounded = [graph.cast(frame, graph.dtype) for frame in frames]
+    return graph.channels_from_last(graph.concat(rounded, axis=0))
 
 
 def _parts(graph: Graph, product: Value, part_channels: int) -> list[Value]:
@@ -73,8 +87,7 @@ def _shuffled(graph: Graph, phases: Value, channels: int) -> Value:
         blocks = graph.reshape(phases, (count, 2, 2, channels, rows, columns))
         blocks = graph.transpose(blocks, (0, 4, 1, 5, 2, 3))  # (count, rows, 2, columns, 2, channels)
         # The reshape copies, and with the channels last it leaves the result in the bundle's layout.
-        pixels = graph.reshape(blocks, (count, 2 * rows, 2 * columns, channels))
-        y = graph.transpose(pixels, (0, 3, 1, 2))
+        y = graph.channels_from_last(graph.reshape(blocks, (count, 2 * rows, 2 * columns, channels)))
     return graph.slice(y, Span(axis=2, start=1, stop=2 * rows - 1), Span(axis=3, start=1, stop=2 * columns - 1))
 
 
@@ -93,7 +106,13 @@ def _moments(graph: Graph, y: Value, groups: int) -> Value:
     channel_mean = graph.reshape(channel_mean, grouped)
 
     mean = graph.mean(channel_mean, axes=[2])
-    between_channels = mean_square(graph, graph.binary("Sub", channel_mean, mean), axes=[2])
-    within_channels = graph.mean(channel_variance, axes=[2])
-    variance = graph.binary("Add", within_channels, between_channels)
-    return graph.reshape(graph.concat([mean, variance], axis=0), (2, count, groups))
+    offset = graph.binary("Sub", channel_mean, mean)
+    about_mean = graph.binary("Add", channel_variance, graph.binary("Mul", offset, offset))
+    variance = graph.mean(about_mean, axes=[2])
+    return graph.reshape(_stacked(graph, mean, variance), (2, count, groups))
+
+
+def _stacked(graph: Graph, first: Value, second: Value) -> Value:
+    """Stacks two small tensors by a sum, which TensorRT fuses with the reductions before it. A Concat it would not."""
+    places = torch.eye(2).view(2, 2, *[1] * len(first.shape))
+    return graph.binary("Add", graph.binary("Mul", first, places[0]), graph.binary("Mul", second, places[1]))

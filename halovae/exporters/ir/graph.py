@@ -237,6 +237,14 @@ class Graph:
             return x
         return self.emit("Transpose", [x], [x.shape[axis] for axis in order], perm=tuple(order))
 
+    def channels_to_last(self, frames: Value) -> Value:
+        """Turns (count, C, H, W) into (count, H, W, C)."""
+        return self.transpose(frames, (0, 2, 3, 1))
+
+    def channels_from_last(self, pixels: Value) -> Value:
+        """Turns (count, H, W, C) into (count, C, H, W)."""
+        return self.transpose(pixels, (0, 3, 1, 2))
+
     def expand(self, x: Value, shape: Sequence[Dim]) -> Value:
         # Expand broadcasts, so a 1 keeps a size as it is, and saves computing it.
         target = [1 if old == new else new for old, new in zip(x.shape, shape, strict=True)]
