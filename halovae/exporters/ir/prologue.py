@@ -19,15 +19,25 @@ def define(graph: Graph, operator: Prologue, inputs: Mapping[str, Value]) -> dic
     mixer = _Mixer(graph, sources)
     # The history is computed first, so that a backend that fuses nothing can free the sources sooner.
     history = mixer.frames(operator.history) if operator.history else None
-    outputs = {}
-    start = 0
-    for index, (frames, taps) in enumerate(operator.operands):
-        stop = start + frames * taps
-        outputs[f"operand{index}"] = mixer.side_by_side(operator.mix[start:stop], taps)
-        start = stop
+    operands = _operands(mixer, operator)
+    outputs = {f"operand{index}": operand for index, operand in enumerate(operands)}
     if history is not None:
         outputs["history"] = history
     return outputs
+
+
+def _operands(mixer: "_Mixer", operator: Prologue) -> list[Value]:
+    """Returns the operands, which it computes from the last to the first.
+
+    In that order, TensorRT lets one more of the convolutions write where a spent operand was.
+    """
+    backwards = []
+    stop = len(operator.mix)
+    for frames, taps in reversed(operator.operands):
+        start = stop - frames * taps
+        backwards.append(mixer.side_by_side(operator.mix[start:stop], taps))
+        stop = start
+    return backwards[::-1]
 
 
 def _bordered(graph: Graph, operator: Prologue, inputs: Mapping[str, Value]) -> Value:

@@ -112,7 +112,13 @@ def lower_filter(site: Site) -> OutputAndState:
 
 
 def lower_directly(site: Site) -> OutputAndState:
-    return emit_products(site, [sliding_product(site.filter.weight, site.padded_rows, site.filter.stride.time)])
+    filter = site.filter
+    product = sliding_product(filter.weight, site.padded_rows, filter.stride.time)
+    if filter.shuffle and filter.taps > 1 and not site.graph.planar:
+        # With every tap in the operand and four phases in the result, the two are a decoder's largest tensors.
+        # In halves, the first half of the operand is freed before the second half of the result is made.
+        return emit_products(site, [Product(reads, product.weight) for reads in product.reads.chunk(2)])
+    return emit_products(site, [product])
 
 
 def emit_products(site: Site, products: Sequence[Product], mix: Tensor | None = None) -> OutputAndState:
