@@ -90,14 +90,15 @@ class _PixelSteps:
         per_channel = (*inputs["x"].shape[:2], 1, 1)
         return graph.reshape(scale, per_channel), graph.reshape(shift, per_channel)
 
-    def apply(self, pixels: Value) -> Value:
+    def apply(self, raw: Value) -> Value:
         graph, operator = self.graph, self.operator
+        pixels = raw
         if operator.norm != "none" or operator.activation != "none" or operator.clamp:
             pixels = graph.cast(pixels, graph.wide)
         if operator.norm == "group":
             pixels = graph.binary("Add", graph.binary("Mul", pixels, self.scale), self.shift)
         if operator.norm == "pixel":
-            size = graph.unary("Sqrt", mean_square(graph, pixels, axes=[1]))
+            size = graph.unary("Sqrt", self._mean_square_of_channels(raw))
             factor = graph.unary("Reciprocal", graph.binary("Max", size, operator.eps))
             pixels = graph.binary("Mul", graph.binary("Mul", pixels, factor), self.inputs["gamma"])
         if operator.activation == "silu":
@@ -108,6 +109,14 @@ class _PixelSteps:
         if operator.ones:
             pixels = graph.pad(pixels, {1: (0, operator.ones)}, "constant", fill=1.0)
         return pixels
+
+    def _mean_square_of_channels(self, raw: Value) -> Value:
+        graph = self.graph
+        if raw.dtype == graph.wide:
+            return mean_square(graph, raw, axes=[1])
+        # The reduction widens a view of its own. If it shared the other steps' cast, TensorRT would store that cast.
+        wide = graph.cast(graph.channels_to_last(raw), graph.wide)
+        return graph.channels_from_last(mean_square(graph, wide, axes=[3]))
 
 
 class _Mixer:
