@@ -17,14 +17,13 @@ def define_on_frames(graph: Graph, operator: FrameAttention, inputs: Mapping[str
     queries = _pixels_as_tokens(graph, inputs["queries"])
     values = _pixels_as_tokens(graph, inputs["values"]) if "values" in inputs else keys
     mixed = _attend(graph, queries, keys, values)
-    count, channels, rows, columns = inputs["queries"].shape
-    channels_last = graph.reshape(mixed, (count, rows, columns, channels))
-    return {"y": graph.channels_from_last(channels_last)}
+    return {"y": graph.reshape(graph.transpose(mixed, (0, 2, 1)), inputs["queries"].shape)}
 
 
 def _pixels_as_tokens(graph: Graph, frames: Value) -> Value:
     count, channels, rows, columns = frames.shape
-    return graph.reshape(graph.channels_to_last(frames), (count, rows * columns, channels))
+    # Reshaping first leaves the transpose next to the matrix product, which can absorb it.
+    return graph.transpose(graph.reshape(frames, (count, channels, rows * columns)), (0, 2, 1))
 
 
 def _attend(graph: Graph, queries: Value, keys: Value, values: Value) -> Value:
