@@ -21,7 +21,7 @@ def define(graph: Graph, operator: Epilogue, inputs: Mapping[str, Value]) -> dic
         y = graph.binary("Add", inputs["residual"], y)
     outputs = {"y": y}
     if operator.groups:
-        outputs["moments"] = _moments(graph, y, operator.groups)
+        outputs["moments"] = _moments(graph, y, operator.groups, _first_axes(graph, operator))
     return outputs
 
 
@@ -91,23 +91,35 @@ def _shuffled(graph: Graph, phases: Value, channels: int) -> Value:
     return graph.slice(y, Span(axis=2, start=1, stop=2 * rows - 1), Span(axis=3, start=1, stop=2 * columns - 1))
 
 
-def _moments(graph: Graph, y: Value, groups: int) -> Value:
+def _first_axes(graph: Graph, operator: Epilogue) -> list[int]:
+    """Returns the axes of `y` that the first reduction of its moments covers.
+
+    TensorRT takes both moments of a row in one kernel, whereas for a whole channel it may store `y` in float32. After a
+    shuffle it is the rows that take more scratch.
+    """
+    if graph.dtype == graph.wide or operator.shuffle:
+        return [2, 3]
+    return [3]
+
+
+def _moments(graph: Graph, y: Value, groups: int, first_axes: Sequence[int]) -> Value:
     """Returns the mean and the variance of each frame's groups, as (2, frames, groups).
 
-    They are taken per channel first, which needs no change of layout. The variance comes from squared deviations,
-    because E[x^2] - E[x]^2 would cancel.
+    They are first taken along `first_axes`, for pieces of single channels, which needs no change of layout. The
+    variance comes from squared deviations, because E[x^2] - E[x]^2 would cancel.
     """
-    count, channels = y.shape[:2]
-    grouped = (count, groups, channels // groups)
     wide = graph.cast(y, graph.wide)
-    channel_mean = graph.mean(wide, axes=[2, 3])
-    channel_variance = mean_square(graph, graph.binary("Sub", wide, channel_mean), axes=[2, 3])
-    channel_variance = graph.reshape(channel_variance, grouped)
-    channel_mean = graph.reshape(channel_mean, grouped)
+    piece_mean = graph.mean(wide, first_axes)
+    piece_variance = mean_square(graph, graph.binary("Sub", wide, piece_mean), first_axes)
 
-    mean = graph.mean(channel_mean, axes=[2])
-    offset = graph.binary("Sub", channel_mean, mean)
-    about_mean = graph.binary("Add", channel_variance, graph.binary("Mul", offset, offset))
+    count, channels, pieces_per_channel, _ = piece_mean.shape
+    grouped = (count, groups, channels // groups * pieces_per_channel)
+    piece_variance = graph.reshape(piece_variance, grouped)
+    piece_mean = graph.reshape(piece_mean, grouped)
+
+    mean = graph.mean(piece_mean, axes=[2])
+    offset = graph.binary("Sub", piece_mean, mean)
+    about_mean = graph.binary("Add", piece_variance, graph.binary("Mul", offset, offset))
     variance = graph.mean(about_mean, axes=[2])
     return graph.reshape(_stacked(graph, mean, variance), (2, count, groups))
 
