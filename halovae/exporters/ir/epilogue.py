@@ -81,7 +81,7 @@ def _parts_as_frames(graph: Graph, product: Value, part_channels: int) -> Value:
 def _shuffled(graph: Graph, phases: Value, channels: int) -> Value:
     """Spreads the four quarters of the channels over blocks of 2x2 pixels, and cuts off the outermost lines."""
     count, _, rows, columns = phases.shape
-    if graph.planar:
+    if phases.dtype != torch.bfloat16:
         y = graph.emit("DepthToSpace", [phases], (count, channels, 2 * rows, 2 * columns), blocksize=2)
     else:  # ONNX Runtime's CUDA provider has no DepthToSpace in bfloat16
         blocks = graph.reshape(phases, (count, 2, 2, channels, rows, columns))
