@@ -8,6 +8,7 @@ import pytest
 from trt_support import RTX
 
 import halovae
+from benchmarks.engines import steady_chunk, total
 from halovae.bundle.engine_records import Limits, read_builds
 from halovae.bundle.folder import Bundle
 from halovae.engines import target
@@ -75,3 +76,10 @@ def test_the_prediction_for_a_smaller_band_is_near_the_builders_figure(built_108
     compiled = [compiler.compile(stage, profile(bundle.manifest, part, stage, limits)) for stage in hungriest]
     predicted = decoder(path, size, tiles=tiles)["memory"]["scratch"]
     assert predicted == pytest.approx(max(map(stated_scratch, compiled)), rel=0.1)
+
+
+def test_the_kernels_of_a_steady_chunk_on_two_gpus(hollow):
+    counts = total(steady_chunk(hollow("seedvr2", parts=("decoder",)), "decoder", SIZE, gpus=2))
+    assert 100 < counts.convolutions < counts.kernels <= 240
+    assert counts.scratch_bytes <= 3.5 * GIB
+    assert counts.reformats == 0

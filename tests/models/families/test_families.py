@@ -59,7 +59,10 @@ def test_wans_interleave_and_upsample_need_no_transpose_or_cast(family_bundle):
     ]
     upsampling = {node.op_type for node in nodes if "upsampler.resample" in node.name}
     assert "DepthToSpace" in upsampling and not upsampling & {"Cast", "Resize", "Transpose"}
-    assert all("attentions" in node.name for node in nodes if node.op_type == "Transpose")
+    # Outside attention, a transpose may only take the channels to the end or back, which moves nothing in this layout.
+    transposes = [node for node in nodes if node.op_type == "Transpose" and "attentions" not in node.name]
+    assert all("/Prologue_" in node.name or "/Epilogue_" in node.name for node in transposes)
+    assert {tuple(node.attributes["perm"].value) for node in transposes} == {(0, 2, 3, 1), (0, 3, 1, 2)}
 
 
 @pytest.mark.parametrize(
