@@ -9,15 +9,15 @@ GPU_VENV := .venv-cu$(CUDA)
 demo: $(VENV)/.demo
 	$(BIN)/halovae demo -o demo
 
-# Triton's interpreter uses one core, so its tests run beside the others. More threads would only compete with it.
+# Triton's interpreter and TensorRT's builder use one core, so their tests run beside the others, on one thread each.
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-backends test-others
 
 test-backends: $(VENV)/.dev
-	$(BIN)/pytest tests/runtime/backends
+	$(BIN)/pytest tests/engines tests/runtime/backends
 
 test-others: $(VENV)/.dev
-	$(BIN)/pytest --ignore tests/runtime/backends
+	$(BIN)/pytest --ignore tests/engines --ignore tests/runtime/backends
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,9 @@ def write_bundle(
             # Weights are written while tracing, so even a whole export has some that no program kept.
             store.discard(store.files.keys() - wanted)
             if is_new and not (folder / MANIFEST).exists():
-                shutil.rmtree(folder, ignore_errors=True)
+                shutil.rmtree(folder / STAGES, ignore_errors=True)
+                with suppress(OSError):  # the user has put something there meanwhile
+                    folder.rmdir()
 
 
 def _write_parts(

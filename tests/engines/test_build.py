@@ -128,8 +128,12 @@ def test_ctrl_c_is_not_lost_in_tensorrts_logger(copy, monkeypatch):
             os.kill(os.getpid(), signal.SIGINT)
 
     monkeypatch.setattr(type(logger_for(trt)), "log", log)
-    with pytest.raises(KeyboardInterrupt):
-        build(path)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores the signal
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            build(path)
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def test_one_process_builds_for_one_tensorrt(monkeypatch):

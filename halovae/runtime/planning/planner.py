@@ -134,13 +134,13 @@ class Planner:
         )
 
     def _remedies(self, smallest: RankPlan, bands_per_rank: int | None, device_budget: int) -> list[str]:
-        remedies = ["give it more memory"]
+        remedies = ["give it more memory", "use more GPUs", "use a smaller frame"]
         scratch_remedy = smallest.request.footprint.scratch_remedy(device_budget)
-        fits_without_scratch = smallest.device_bytes - smallest.scratch_bytes <= device_budget
-        if scratch_remedy is not None and fits_without_scratch and smallest.device_bytes > device_budget:
+        is_scratch_the_cause = smallest.device_bytes - smallest.scratch_bytes <= device_budget < smallest.device_bytes
+        if scratch_remedy is not None and is_scratch_the_cause:
+            if smallest.weight_bytes + smallest.scratch_bytes > device_budget:  # no frame would leave any room
+                remedies = ["give it more memory"]
             remedies.insert(0, f"{format_bytes(smallest.scratch_bytes)} of that is scratch: {scratch_remedy}")
-        else:
-            remedies += ["use more GPUs", "use a smaller frame"]
         if bands_per_rank is not None:
             remedies.append("leave the number of tiles to the planner")
         if self.manifest.dtype == "float32":

@@ -78,6 +78,17 @@ def test_engines_that_do_not_shrink_name_the_build_that_fits(fake_tensorrt, mode
             assert error(vae.decode(latents), model.decode(latents)) < 1e-4
 
 
+def test_a_smaller_frame_is_advised_where_it_would_help(fake_tensorrt, hungry):
+    fake_tensorrt.scratch_shrinks = False
+    halovae.build(hungry, backend=RTX, max_size=SIZE)
+    small_clip = noise(1, 4, 3, 1, 1)
+    with load(hungry) as vae:
+        vae.decode(small_clip)
+        budget = vae.last_plan.device_bytes
+    with pytest.raises(MemoryLimitError, match=r"`halovae build .* --memory .* smaller frame"):
+        load(hungry, memory=budget).decode(CLIP)
+
+
 def test_no_build_is_advised_where_none_would_help(hungry):
     halovae.build(hungry, backend=RTX, max_size=SIZE)
     with pytest.raises(MemoryLimitError, match="smaller frame") as raised:
