@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halovae._util.devices import as_current_gpu
 from halovae._util.units import parse_bytes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PARTS, PartName
@@ -82,8 +83,7 @@ def load(
 
 @contextmanager
 def _first_contact(link: Link) -> Iterator[None]:
-    no_gpu = -1
-    with link.lock, torch.cuda.device(link.device if link.device.type == "cuda" else no_gpu):
+    with link.lock, as_current_gpu(link.device):
         link.connect()
         yield
 

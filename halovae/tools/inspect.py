@@ -40,13 +40,13 @@ def describe(
     builds = builds_by_path(bundle)
     counted_build = _build_to_count(manifest, builds.values(), backend, geometry)
 
+    backends_footprint = UNFUSED if backend is None else footprint_of(backend, bundle)
     parts = {}
     for part in manifest.parts:
-        footprint = UNFUSED if backend is None else footprint_of(backend, bundle)
-        limits = None
-        if counted_build is not None:
-            footprint = RecordedScratch.of(counted_build, manifest, part)
-            limits = counted_build.limits[part]
+        if counted_build is None:
+            footprint, limits = backends_footprint, None
+        else:
+            footprint, limits = RecordedScratch.of(counted_build, manifest, part), counted_build.limits[part]
         parts[part] = _describe_plan(plan_offline(division, part, size, memory, footprint, limits))
     return {
         "vae": manifest.traits.title,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from halovae._util.devices import as_current_gpu
 from halovae._util.files import cache_folder, system_reason
 from halovae.bundle.engine_records import Build, Limits, build_command
 from halovae.bundle.folder import Bundle
@@ -30,15 +31,16 @@ class TensorRT(Backend):
         super().__init__(name, bundle, device)
         trt = require(TENSORRT_MODULES[name], extra=name)
         gpu = gpu_of(device)
-        no_gpu = -1
-        with torch.cuda.device(device if device.type == "cuda" else no_gpu):  # TensorRT looks at the current one
+        with as_current_gpu(device):  # TensorRT looks at the current one
             if name == TENSORRT_RTX:
                 cache_name = digest([bundle.id, trt.__version__, str(gpu)])[:20]
                 self._runtime: Runtime = RtxRuntime(trt, cache_folder() / name / f"{cache_name}.cache")
             else:
                 self._runtime = Runtime(name, trt)
             self._builds = usable_builds(bundle, name, self._runtime, gpu)
-        self._footprints: dict[tuple[PartName, Limits | None], Footprint] = {}  # the planner knows each by identity
+        # The planner knows a footprint by its identity, so it can reuse a plan only if it gets the same one again.
+        self._asked: dict[tuple[PartName, Limits | None], Footprint] = {}
+        self._predicted: dict[tuple[PartName, Limits | None], Footprint] = {}
 
     @classmethod
     def require_ready(cls, name: str, device: torch.device) -> None:
@@ -65,12 +67,15 @@ class TensorRT(Backend):
         return build.limits[part]
 
     def footprint_within(self, part: PartName, limits: Limits | None) -> Footprint:
-        if (part, limits) not in self._footprints:
-            self._footprints[part, limits] = _AskedScratch(self, self._build_with(part, limits), part)
-        return self._footprints[part, limits]
+        if (part, limits) not in self._asked:
+            self._asked[part, limits] = _AskedScratch(self, self._build_with(part, limits), part)
+        return self._asked[part, limits]
 
     def predicted_footprint(self, part: PartName, limits: Limits | None) -> Footprint:
-        return RecordedScratch.of(self._build_with(part, limits), self.bundle.manifest, part)
+        if (part, limits) not in self._predicted:
+            build = self._build_with(part, limits)
+            self._predicted[part, limits] = RecordedScratch.of(build, self.bundle.manifest, part)
+        return self._predicted[part, limits]
 
     def _build_with(self, part: PartName, limits: Limits | None) -> Build:
         return next(build for build in self._builds if build.limits[part] == limits)

@@ -8,7 +8,7 @@ from typing import Any
 from halovae._util.files import system_reason, write_atomically
 from halovae.errors import BackendError, HalovaeError
 from halovae.runtime.backends.names import TENSORRT, TENSORRT_RTX, TRITON
-from halovae.runtime.backends.tensorrt.runtime import Context, Runtime
+from halovae.runtime.backends.tensorrt.runtime import Owned, Runtime
 
 log = logging.getLogger("halovae")
 
@@ -25,25 +25,16 @@ _DIAGNOSES = {
 }
 
 
-class _KernelCache:
-    """One runtime cache, which all engines share, and the objects that it was made from."""
-
-    def __init__(self, config: Any, engine: Any, handle: Any) -> None:
-        # Attributes are destroyed in the order in which they are set.
-        self.handle = handle
-        self._config = config
-        self._engine = engine
-
-
 class RtxRuntime(Runtime):
     def __init__(self, trt: Any, cache_path: Path) -> None:
         """`cache_path` is the file that keeps the compiled kernels from one process to the next."""
-        self._cache: _KernelCache | None = None  # set first, so that its engine is destroyed before the runtime
+        # All engines share one cache. It is set first, so that its own engine is destroyed before the runtime.
+        self._cache: Owned | None = None
         super().__init__(TENSORRT_RTX, trt)
         self._cache_path = cache_path
         self._saved = b""  # it also serves after `release`, in case the file could not be written
         self._has_new_kernels = False
-        self._can_save = True
+        self._has_warned = False
 
     def check_engines(self, paths: Sequence[Path], rebuild_command: str) -> None:
         validities = [self._validity(path, rebuild_command) for path in paths]
@@ -65,20 +56,20 @@ class RtxRuntime(Runtime):
             raise self._failure(f"accept {path}")
         raise BackendError(f"{TENSORRT_RTX} refuses {path}: {'; and '.join(reasons)}")
 
-    def create_context(self, engine: Any, title: str) -> Context:
+    def create_context(self, engine: Any, title: str) -> Owned:
         action = f"start {title}"
         config = self.call(action, engine.create_runtime_config)
         config.set_execution_context_allocation_strategy(self.trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         # By default, slower kernels run until the right ones are ready, so that speed and rounding change in mid-clip.
         config.dynamic_shapes_kernel_specialization_strategy = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
         if self._cache is None:
-            self._cache = _KernelCache(config, engine, self.call(action, config.create_runtime_cache))
+            self._cache = Owned(self.call(action, config.create_runtime_cache), owners=[config, engine])
             self._fill(self._cache)
         self.call(action, config.set_runtime_cache, self._cache.handle)
         handle = self.call(action, engine.create_execution_context, config)
-        return Context(handle, owners=[config, self._cache, engine, self])
+        return Owned(handle, owners=[config, self._cache, engine, self])
 
-    def _fill(self, cache: _KernelCache) -> None:
+    def _fill(self, cache: Owned) -> None:
         """Without the saved kernels a run only starts later, so nothing here is an error."""
         if not self._saved:
             try:
@@ -102,9 +93,9 @@ class RtxRuntime(Runtime):
                 self._saved = content
                 write_atomically(self._cache_path, content)
         except HalovaeError as error:
-            if self._can_save:
+            if not self._has_warned:
                 log.warning("%s; the next process will compile the kernels again", error)
-            self._can_save = False
+            self._has_warned = True
 
     def release(self) -> None:
         self.save_kernels()

@@ -10,8 +10,8 @@ from halovae.errors import BackendError
 from halovae.runtime.backends.tensorrt.library import logger_for, tensor_format
 
 
-class Context:
-    """An execution context, and the objects that TensorRT requires to outlive it, each before its own owner."""
+class Owned:
+    """An object of TensorRT's, and the objects that must outlive it, each before its own owner."""
 
     def __init__(self, handle: Any, owners: list[Any]) -> None:
         # Attributes are destroyed in the order in which they are set, and a list's items from the last to the first.
@@ -43,10 +43,10 @@ class Runtime:
                 raise BackendError(f"{port} of {path} must be {expected}, found {found}")
         return engine
 
-    def create_context(self, engine: Any, title: str) -> Context:
+    def create_context(self, engine: Any, title: str) -> Owned:
         """Returns a context that has no scratch of its own."""
         strategy = self.trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        return Context(self.call(f"start {title}", engine.create_execution_context, strategy), owners=[engine, self])
+        return Owned(self.call(f"start {title}", engine.create_execution_context, strategy), owners=[engine, self])
 
     def check_engines(self, paths: Sequence[Path], rebuild_command: str) -> None:
         """Raises BackendError if a build's engines cannot run here. Regular TensorRT cannot tell until they load."""

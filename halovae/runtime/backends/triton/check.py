@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from halovae._util.devices import as_current_gpu
 from halovae.bundle.graphs import FusedCall, spec_of
 from halovae.bundle.sizes import Sizes
 from halovae.errors import brief
@@ -33,11 +34,10 @@ def check_kernels(graphs: StageGraphs, device: torch.device) -> dict[str, float]
         measurements[name] = partial(kernel_error, step, _SMALL_SIZES, device)
     measurements["result"] = partial(_result_error, dtype, device)
 
-    cuda_device = device if device.type == "cuda" else -1  # with -1, torch.cuda.device does nothing
     errors = {}
     for name, measure in measurements.items():
         try:
-            with torch.cuda.device(cuda_device), torch.autocast(device.type, enabled=False):
+            with as_current_gpu(device), torch.autocast(device.type, enabled=False):
                 error = measure()
         except Exception as raised:  # Triton's compiler, a C compiler or the driver: their errors share no base
             raise KernelCheckError(f"the {name} kernel does not run on {device}: {_root_cause(raised)}") from raised

@@ -137,6 +137,12 @@ def test_an_estimate_loads_no_engine(fake_tensorrt, hungry):
         assert estimate == vae.last_plan.device_bytes
 
 
+def test_a_repeated_estimate_makes_no_new_plan(built):
+    with load(built) as vae:
+        assert vae.estimate("decoder", (32, 24)) == vae.estimate("decoder", (32, 24))
+        assert vae._executor.planner._plan.cache_info().misses == 1
+
+
 def test_a_build_of_an_earlier_release_runs_and_is_inspected(model, built):
     (path,) = built.glob("engines/*/*.json")
     record = json.loads(path.read_text())
