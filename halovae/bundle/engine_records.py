@@ -67,9 +67,11 @@ class Build(Struct, frozen=True):
         return found
 
     def fits(self, manifest: Manifest) -> bool:
-        """Whether it has an engine for every stage. After a new export into the same folder, it may not."""
-        stage_count = sum(len(part.stages) for part in manifest.parts.values())
-        return len(self.engines_for(manifest)) == stage_count and self.axis in (None, manifest.axis)
+        """Whether it has every engine that a clip needs. After a new export into the same folder, it may not."""
+        for name, part in manifest.parts.items():
+            if not part.stages_of(part.programs).keys() <= self.engines.get(name, {}).keys():
+                return False
+        return self.axis in (None, manifest.axis)
 
     def command(self, bundle: Bundle, **changes: object) -> str:
         """Returns the command that makes this build again, with some of its fields changed."""

@@ -50,9 +50,12 @@ class Bundle:
 
     def graph(self, stage: Stage) -> Path:
         """Returns the stage's ONNX file, once it and its weights are known to be intact."""
+        self.verify_weights(stage)
+        return self.graph_alone(stage)
+
+    def verify_weights(self, stage: Stage) -> None:
         for name in stage.weights:
             self.verified(name, self.manifest.files.get(name), self.export_again)
-        return self.graph_alone(stage)
 
     def graph_alone(self, stage: Stage) -> Path:
         """Returns the stage's ONNX file, for a reader that leaves its weights alone."""

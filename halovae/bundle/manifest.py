@@ -1,6 +1,7 @@
 """The schema of a bundle's manifest. docs/bundle-format.md describes it."""
 
 import math
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
@@ -10,6 +11,7 @@ from halovae.bundle.sizes import Size, Sizes, evaluate
 from halovae.bundle.traits import Padding, PartName, Traits
 
 FORMAT = 2
+SPATIAL_WINOGRAD = "winograd-space"  # the one rewrite that a backend may apply by itself, if the manifest lists it
 
 Axis: TypeAlias = Literal["height", "width"]
 Layout: TypeAlias = Literal["planar", "channels-last"]
@@ -133,6 +135,11 @@ class Program(Struct, frozen=True):
         return self.frames[1]
 
     @property
+    def takes_batches(self) -> bool:
+        """Whether the symbol `n` may be more than 1."""
+        return isinstance(self.tensors[self.input].shape[0], str)
+
+    @property
     def runs(self) -> list[Run]:
         return [step for step in self.steps if isinstance(step, Run)]
 
@@ -146,21 +153,46 @@ class Part(Struct, frozen=True):
     min_side: int  # in latent lines: reflecting a frame's edge takes two
     clamp: tuple[float, float] | None  # applied after the check for NaN, which a clamp may hide
     plain_multiplications: Size  # of the last program's convolutions, with no rewrites
+    # Each does the work of several chunks of the last program, from the same caches. The shortest comes first.
+    long_programs: tuple[Program, ...] = ()
 
-    def program_index(self, chunk: int) -> int:
-        """Chunk i of a clip runs program i, and the last program runs all chunks after that."""
-        return min(chunk, len(self.programs) - 1)
+    @property
+    def all_programs(self) -> tuple[Program, ...]:
+        return self.programs + self.long_programs
 
-    def program(self, chunk: int) -> Program:
-        return self.programs[self.program_index(chunk)]
+    def length(self, program: Program) -> int:
+        """Returns how many steps a program takes the clip on. A step of a causal model is one latent frame."""
+        return max(program.input_frames // self.programs[-1].input_frames, 1)
 
-    def programs_for(self, input_frames: int) -> list[Program]:
+    def program(self, steps_done: int, frames_at_hand: int = 0, longest: int = 1) -> Program:
+        """Returns a clip's next program: step i runs program i, and the last program runs all steps after that.
+
+        A long program stands in for the last one, if its frames are at hand and its length is at most `longest`.
+        """
+        if steps_done < len(self.programs) - 1:
+            return self.programs[steps_done]
+        for program in reversed(self.long_programs):
+            if program.input_frames <= frames_at_hand and self.length(program) <= longest:
+                return program
+        return self.programs[-1]
+
+    def programs_for(self, input_frames: int, longest: int = 1) -> list[Program]:
         """Returns the program of each chunk of a clip that has this many frames."""
         programs: list[Program] = []
+        steps_done = 0
         while input_frames > 0:
-            programs.append(self.program(len(programs)))
-            input_frames -= programs[-1].input_frames
+            program = self.program(steps_done, input_frames, longest)
+            programs.append(program)
+            steps_done += self.length(program)
+            input_frames -= program.input_frames
         return programs
+
+    def longest_chunk(self, input_frames: int, longest: int) -> int:
+        """Returns the length of the longest program that such a clip runs."""
+        return max(self.length(program) for program in self.programs_for(input_frames, longest))
+
+    def stages_of(self, programs: Iterable[Program]) -> dict[str, Stage]:
+        return {run.stage: self.stages[run.stage] for program in programs for run in program.runs}
 
 
 class Origin(Struct, frozen=True):

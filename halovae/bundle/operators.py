@@ -45,6 +45,7 @@ class Prologue(Operator, frozen=True):
     operands: tuple[tuple[int, int], ...] = ()  # each one's frames, and the taps that lie side by side in its channels
     mix: Matrix = ()  # a row for each operand, frame and tap
     history: Matrix = ()  # a row for each frame that the next chunk needs
+    float16_operands: bool = False  # otherwise they have the bundle's type, as the history always has
 
 
 class Epilogue(Operator, frozen=True):

@@ -5,9 +5,11 @@ from typing import Any
 import msgspec
 
 from halovae.bundle.dtypes import DTYPES
-from halovae.bundle.manifest import Manifest, Part, Program, Run, Stage, TensorSpec
-from halovae.bundle.sizes import Size, is_well_formed
+from halovae.bundle.manifest import Manifest, Part, Program, Run, Stage
+from halovae.bundle.sizes import Size, evaluate, is_well_formed
 from halovae.bundle.traits import PartName, Traits
+
+_UNIT_SIZES = {"h": 1, "w": 1, "full": 1, "n": 1}
 
 
 def parse_manifest(content: dict[str, Any]) -> Manifest:
@@ -19,11 +21,12 @@ def parse_manifest(content: dict[str, Any]) -> Manifest:
         _check_sizes(part.plain_multiplications)
         for stage in part.stages.values():
             _check_stage(stage)
-        for program in part.programs:
+        for program in part.all_programs:
             _check_steps(part, program)
             _check_input_and_output(manifest, name, program)
         _check_caches(part)
         _check_frames(manifest.traits, name, part)
+        _check_long_programs(part)
     return manifest
 
 
@@ -84,7 +87,6 @@ def _check_run(part: Part, program: Program, run: Run) -> None:
 
 def _check_input_and_output(manifest: Manifest, part: PartName, program: Program) -> None:
     traits = manifest.traits
-    sizes = {"h": 1, "w": 1, "full": 1, "n": 1}
     ends = (
         (program.input, program.input_frames, traits.input_channels(part), traits.input_scale(part)),
         (program.output, program.output_frames, traits.output_channels(part), traits.output_scale(part)),
@@ -92,20 +94,41 @@ def _check_input_and_output(manifest: Manifest, part: PartName, program: Program
     for name, frames, channels, scale in ends:
         spec = program.tensors[name]
         expected = (manifest.dtype, frames, channels, scale, scale)
-        found = (spec.dtype, *spec.resolve(sizes))
+        found = (spec.dtype, *spec.resolve(_UNIT_SIZES))
         if found != expected:
             raise ValueError(f"{name!r} in the {part}'s {program.name} program must be {expected}, found {found}")
 
 
 def _check_caches(part: Part) -> None:
     """Each chunk must read just the caches that the chunk before it leaves. The last program also follows itself."""
-    left: dict[str, TensorSpec] = {}
-    for chunk in range(len(part.programs) + 1):
-        program = part.program(chunk)
-        read = {cache: program.tensors[name] for cache, name in program.caches_in.items()}
-        if read != left:
+    last = part.programs[-1]
+    order = [*part.programs, last]
+    for program in part.long_programs:
+        order += [program, last]
+    left: dict[str, tuple[object, ...]] = {}
+    for program in order:
+        if _caches(program, program.caches_in) != left:
             raise ValueError(f"the {program.name} program does not read the caches that the chunk before it leaves")
-        left = {cache: program.tensors[name] for cache, name in program.caches_out.items()}
+        left = _caches(program, program.caches_out)
+
+
+def _caches(program: Program, tensors: dict[str, str]) -> dict[str, tuple[object, ...]]:
+    """Returns each cache's type and shape for one item, since only some of the programs may take batches."""
+    caches: dict[str, tuple[object, ...]] = {}
+    for cache, name in tensors.items():
+        spec = program.tensors[name]
+        caches[cache] = (spec.dtype, evaluate(spec.shape[0], _UNIT_SIZES), *spec.shape[1:])
+    return caches
+
+
+def _check_long_programs(part: Part) -> None:
+    last, shorter = part.programs[-1], 1
+    for program in part.long_programs:
+        length = part.length(program)
+        is_multiple = program.frames == (length * last.input_frames, length * last.output_frames)
+        if not is_multiple or length <= shorter or program.takes_batches != last.takes_batches:
+            raise ValueError(f"the {program.name} program is not a longer form of the {last.name} program")
+        shorter = length
 
 
 def _check_frames(traits: Traits, name: PartName, part: Part) -> None:

@@ -2,7 +2,7 @@
 
 h, w   latent rows and columns of the band that a stage is called on
 full   latent lines of the whole frame, along the axis that bands divide
-n      tiles in a batch, for a model that is defined on tiles
+n      items in a batch: clips, stills, or the tiles of a model that is defined on tiles
 """
 
 import math

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from halovae.bundle.manifest import Part, Stage
+from halovae.bundle.manifest import Part, Program, Stage
 from halovae.bundle.operators import Prologue
 from halovae.bundle.traits import PartName
 from halovae.exporters.ir.cost import multiplications
@@ -12,46 +12,51 @@ from halovae.exporters.ir.dims import BATCH, as_size
 from halovae.exporters.ir.graph import Graph, Node
 from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.options import ExportOptions
+from halovae.exporters.rewrites import winograd
 from halovae.exporters.rewrites.table import lowerings_with
 from halovae.exporters.trace.chunks import trace_chunks
 from halovae.exporters.trace.tracer import COLUMN_AXIS, ROW_AXIS, TraceOptions
 from halovae.exporters.write.programs import write_program
 from halovae.models.nn.autoencoder import Autoencoder
 
+_LONG_CHUNKS = (2, 4)  # in latent frames; with four, even the layers at the latents' rate get F(4,3)
+
 
 def export_part(model: Autoencoder, part: PartName, store: WeightStore, options: ExportOptions) -> Part:
     # A model that is defined on tiles of space runs a batch of them at once, and never divides one into bands.
     is_tiled = model.traits.tiling is not None
-    blank = Graph(
-        store,
-        getattr(torch, options.dtype),
-        batch=BATCH if is_tiled else 1,
-        planar=options.layout == "planar" and not is_tiled,
-    )
+    banded = not options.uncut and not is_tiled
+    # A planar graph mixes frames by reshapes that cost nothing, and a batch between the frames would make them copies.
+    planar = options.layout == "planar" and not is_tiled
+    takes_batches = is_tiled or (banded and not planar)
+    has_long_chunks = banded and not planar and winograd.FOUR_FRAMES.name in options.rewrites
+    blank = Graph(store, getattr(torch, options.dtype), batch=BATCH if takes_batches else 1, planar=planar)
     trace_options = TraceOptions(
         lowerings_with(options.rewrites),
         band_axis=ROW_AXIS if options.axis == "height" else COLUMN_AXIS,
-        banded=not options.uncut and not is_tiled,
+        banded=banded,
         uncut=options.uncut,
         chunked=model.traits.is_causal(part),
+        batched_stills=banded,
+        long_chunks=_LONG_CHUNKS if has_long_chunks else (),
     )
     chunks = trace_chunks(model, part, blank, trace_options)
-    programs = []
+    programs: dict[str, Program] = {}
     stages: dict[str, Stage] = {}
-    for name, chunk in chunks.items():
-        program, its_stages = write_program(name, chunk, store)
-        programs.append(program)
+    for name, chunk in (chunks.in_order | chunks.long).items():
+        programs[name], its_stages = write_program(name, chunk, store)
         stages |= its_stages
 
     plain_nodes = _nodes_without_rewrites(model, part, blank, trace_options)
     reflects = any(isinstance(node.operator, Prologue) and node.operator.edge == "reflect" for node in plain_nodes)
     return Part(
-        programs=tuple(programs),
+        programs=tuple(programs[name] for name in chunks.in_order),
         stages=stages,
         banded=trace_options.banded,
         min_side=2 if reflects else 1,
-        clamp=chunks[programs[0].name].clamp,
+        clamp=next(iter(chunks.in_order.values())).clamp,
         plain_multiplications=as_size(multiplications(plain_nodes, "Conv")),
+        long_programs=tuple(programs[name] for name in chunks.long),
     )
 
 
@@ -60,6 +65,7 @@ def _nodes_without_rewrites(model: Autoencoder, part: PartName, blank: Graph, op
     with torch.device("meta"):
         weightless = type(model)(model.config)
     counting_graph = replace(blank, store=WeightStore(root=None))
-    chunks = trace_chunks(weightless, part, counting_graph, replace(options, lowerings=lowerings_with(rewrites=())))
-    last_chunk = list(chunks.values())[-1]
+    plain_options = replace(options, lowerings=lowerings_with(rewrites=()), long_chunks=())
+    chunks = trace_chunks(weightless, part, counting_graph, plain_options)
+    last_chunk = list(chunks.in_order.values())[-1]
     return [node for stage in last_chunk.stages for node in stage.nodes]

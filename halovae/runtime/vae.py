@@ -26,12 +26,14 @@ from halovae.runtime.planning.division import Division
 from halovae.runtime.planning.geometry import Geometry, check_size
 from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.planning.planner import plan_busiest_rank
+from halovae.runtime.planning.wishes import ANY_LENGTH, wishes_for
 from halovae.runtime.ranks.devices import resolve_device
 from halovae.runtime.ranks.gathering import Gather
 from halovae.runtime.ranks.link import Link
-from halovae.runtime.requests.handler import ProgressHook, RequestHandler
+from halovae.runtime.requests.handler import RequestHandler
 from halovae.runtime.requests.posterior import Posterior
 from halovae.runtime.requests.spaces import from_diffusion, to_diffusion
+from halovae.runtime.requests.whole_clips import ProgressHook
 
 log = logging.getLogger("halovae")
 
@@ -53,8 +55,8 @@ def load(
     """Opens a bundle. With a `group`, every rank makes this call, and every later one, in the same order.
 
     `tiles` is the bands on each rank, and `memory` the budget on the device, such as "20GiB". By default the budget is
-    what is free, and the tiles are as few as fit. `timeout` is the seconds to wait for another rank. `compile` and
-    `cuda_graphs` are options of the torch backend.
+    what is free, and the tiles are as few as fit. `timeout` is the seconds to wait for another rank. `compile` is
+    an option of the torch backend, and `cuda_graphs` of the triton and torch backends.
     """
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise InputError(f"`group` must be a process group that this rank belongs to, found {group!r}")
@@ -69,8 +71,9 @@ def load(
         budget = None if memory is None else parse_bytes(memory)
         opened = Bundle(bundle)
         division = Division(opened.manifest, strategy, link.size, tiles)
-        chosen_backend = open_backend(backend, opened, link.device, compile, cuda_graphs)
-        handler = RequestHandler(opened, Executor(opened.manifest, chosen_backend, link, budget), division, gather)
+        chosen_backend = open_backend(backend, opened, link.device, compile, cuda_graphs, budget)
+        executor = Executor(opened.manifest, chosen_backend, link, budget, cuda_graphs)
+        handler = RequestHandler(opened, executor, division, gather)
         vae = VAE(handler)
     except Exception as error:
         with _first_contact(link):
@@ -141,11 +144,16 @@ class VAE:
         frames = as_count("frames", frames) if frames else None
         for size in [as_size("size", size) for size in sizes]:
             for part in parts:
-                programs = self._handler.bundle.part(part).programs
+                steps = self._steps_through_every_program(part)
                 check_size(self._manifest, part, *size)
-                latent_frames = traits.latent_frames(frames) if frames else len(programs)
+                latent_frames = traits.latent_frames(frames) if frames else steps
                 zeros = torch.zeros(traits.input_shape(part, latent_frames, traits.latent_size(size)))
                 self._handler.run_whole(part, zeros, None, None)
+
+    def _steps_through_every_program(self, name: PartName) -> int:
+        part = self._handler.bundle.part(name)
+        programs = part.all_programs if self._executor.backend.footprint.takes_long_chunks else part.programs
+        return sum(map(part.length, programs))
 
     def to_diffusion(self, latents: Tensor) -> Tensor:
         """Returns the VAE's latents as its diffusion model takes them."""
@@ -160,19 +168,24 @@ class VAE:
     def estimate(self, part: PartName, size: tuple[int, int], *, frames: int | None = None) -> int:
         """Predicts the bytes on the busiest rank's device, for frames of (height, width) pixels.
 
-        The figure is for the fastest arrangement within the VAE's `memory`, whatever is free at the moment. It is the
-        same for a clip of any length, except that `frames=1` needs no caches. No other rank takes part.
+        The figure is for the fastest arrangement within the VAE's `memory`, whatever is free at the moment. It does not
+        grow with the clip, but a short one has shorter chunks, and `frames=1` needs no caches. No other rank takes part.
         """
         check_choice("part", part, PARTS)
         size = as_size("size", size)
         frames = None if frames is None else as_count("frames", frames)
-        self._handler.bundle.part(part)  # raises if the bundle lacks it
+        exported = self._handler.bundle.part(part)  # raises if the bundle lacks it
         executor, division = self._executor, self._handler.division
+        longest = ANY_LENGTH
+        if frames is not None:
+            input_frames = frames if part == "encoder" else self.info.traits.latent_frames(frames)
+            longest = exported.longest_chunk(input_frames, ANY_LENGTH)
 
         def make_plan(geometry: Geometry) -> RankPlan:
             request = executor.plan_request(part, geometry, still=frames == 1)
             request = replace(request, footprint=executor.backend.predicted_footprint(part, request.limits))
-            return executor.planner.choose(request, division.bands_per_rank, executor.budget)
+            wishes = wishes_for(self._manifest, request, longest)
+            return executor.planner.choose(request, division.bands_per_rank, executor.budget, wishes=wishes)
 
         with self._link.lock:
             self._handler.check_open()
@@ -194,7 +207,7 @@ class VAE:
         plan = self._executor.last_plan
         if plan is None:
             return None
-        return PlanSummary(plan.arrangement.bands_per_rank, str(plan.arrangement), plan.device_bytes, plan.host_bytes)
+        return PlanSummary(plan.arrangement.bands_per_rank, str(plan), plan.device_bytes, plan.host_bytes)
 
     @property
     def counters(self) -> Counters:

@@ -40,7 +40,7 @@ def describe(
     builds = builds_by_path(bundle)
     counted_build = _build_to_count(manifest, builds.values(), backend, geometry)
 
-    backends_footprint = UNFUSED if backend is None else footprint_of(backend, bundle)
+    backends_footprint = UNFUSED if backend is None else footprint_of(backend, bundle, memory)
     parts = {}
     for part in manifest.parts:
         if counted_build is None:
@@ -99,13 +99,13 @@ def _describe_plan(plan: RankPlan) -> dict[str, Any]:
         "programs": [each.name for each in plan.programs],
         "stages": len(plan.stages),
         "chunk_frames": program.frames,
-        "conv_multiplications_before": evaluate(plan.part.plain_multiplications, sizes),
+        "conv_multiplications_before": plan.request.chunk_length * evaluate(plan.part.plain_multiplications, sizes),
         "conv_multiplications": sum(evaluate(stage.conv_multiplications, sizes) for stage in stages),
         "matmul_multiplications": sum(evaluate(stage.matmul_multiplications, sizes) for stage in stages),
         "exchanges": exchanges,
-        "rounds": exchanges + 2,  # with the agreement, and the gathering of the result
-        "bytes_sent": sum(buffer.nbytes for step in communications for _, buffer in step.sends),
-        "arrangement": str(plan.arrangement),
+        "rounds": exchanges + 2,  # with the gathering of the result, and of the verdicts
+        "bytes_sent": sum(step.outgoing.buffer.nbytes for step in communications),
+        "arrangement": str(plan),
         "memory": {
             "weights": plan.weight_bytes,
             "caches": plan.device_cache_bytes,

@@ -336,14 +336,14 @@ class Graph:
         pads: Pads = NO_PADS,
         groups: int = 1,
     ) -> Value:
-        """Applies a 2D convolution."""
+        """Applies a 2D convolution, in the type of `x`."""
         frames, _, rows, columns = x.shape
         channels, _, filter_rows, filter_columns = weight.shape
         rows = quotient(pads.top + rows + pads.bottom - filter_rows, stride) + 1
         columns = quotient(pads.left + columns + pads.right - filter_columns, stride) + 1
-        inputs = [x, self.constant(weight)]
+        inputs = [x, self.constant(weight, x.dtype)]
         if bias is not None:
-            inputs.append(self.constant(bias))
+            inputs.append(self.constant(bias, x.dtype))
         return self.emit(
             "Conv",
             inputs,

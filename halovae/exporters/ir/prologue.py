@@ -18,7 +18,7 @@ def define(graph: Graph, operator: Prologue, inputs: Mapping[str, Value]) -> dic
         sources = graph.concat([inputs["past"], sources], axis=0)
     mixer = _Mixer(graph, sources)
     # The history is computed first, so that a backend that fuses nothing can free the sources sooner.
-    history = mixer.frames(operator.history) if operator.history else None
+    history = mixer.frames(operator.history, graph.dtype) if operator.history else None
     operands = _operands(mixer, operator)
     outputs = {f"operand{index}": operand for index, operand in enumerate(operands)}
     if history is not None:
@@ -31,11 +31,12 @@ def _operands(mixer: "_Mixer", operator: Prologue) -> list[Value]:
 
     In that order, TensorRT lets one more of the convolutions write where a spent operand was.
     """
+    dtype = torch.float16 if operator.float16_operands else mixer.graph.dtype
     backwards = []
     stop = len(operator.mix)
     for frames, taps in reversed(operator.operands):
         start = stop - frames * taps
-        backwards.append(mixer.side_by_side(operator.mix[start:stop], taps))
+        backwards.append(mixer.side_by_side(operator.mix[start:stop], taps, dtype))
         stop = start
     return backwards[::-1]
 
@@ -127,29 +128,29 @@ class _Mixer:
         self.sources = sources
         self.wide_frames = [graph.cast(frame, graph.wide) for frame in graph.each_frame(sources)]
 
-    def side_by_side(self, rows: Matrix, taps: int) -> Value:
+    def side_by_side(self, rows: Matrix, taps: int, dtype: torch.dtype) -> Value:
         """Returns the frames of `rows`, with each run of `taps` frames joined into the channels of one."""
         graph = self.graph
         if not graph.planar:
-            return graph.concat([self.frames(rows[tap::taps]) for tap in range(taps)], axis=1)
+            return graph.concat([self.frames(rows[tap::taps], dtype) for tap in range(taps)], axis=1)
         # In planar memory a reshape is free, and any mix of frames is one matrix product.
         _, channels, height, width = self.sources.shape
         if any(needs_arithmetic(row) for row in rows):
             flat = graph.reshape(self.sources, (len(self.wide_frames), volume((channels, height, width))))
             mixed = graph.matmul(graph.constant(torch.tensor(rows, dtype=torch.float64)), flat)
         else:
-            mixed = self.frames(rows)
+            mixed = self.frames(rows, dtype)
         return graph.reshape(mixed, (len(rows) // taps, taps * channels, height, width))
 
-    def frames(self, rows: Matrix) -> Value:
+    def frames(self, rows: Matrix, dtype: torch.dtype) -> Value:
         """Returns a frame for each row."""
         graph = self.graph
         pieces: list[Value | range] = []  # a range stands for copies of consecutive sources, which take one slice
         for row in rows:
             if needs_arithmetic(row):
-                pieces.append(graph.cast(weighted_sum(graph, row, self.wide_frames), graph.dtype))
+                pieces.append(graph.cast(weighted_sum(graph, row, self.wide_frames), dtype))
             elif not any(row):
-                pieces.append(graph.zeros((graph.batch, *self.sources.shape[1:]), graph.dtype))
+                pieces.append(graph.zeros((graph.batch, *self.sources.shape[1:]), dtype))
             else:
                 source = row.index(1)
                 previous = pieces[-1] if pieces else None
@@ -161,4 +162,4 @@ class _Mixer:
             graph.slice_frames(self.sources, piece.start, piece.stop) if isinstance(piece, range) else piece
             for piece in pieces
         ]
-        return graph.concat(values, axis=0)
+        return graph.concat([graph.cast(value, dtype) for value in values], axis=0)

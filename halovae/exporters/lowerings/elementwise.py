@@ -49,9 +49,12 @@ def lower_binary(op: str, tracer: Tracer, x: Traced, other: Traced | Tensor | fl
 
 def _combine_frames(op: str, tracer: Tracer, x: Traced, other: Traced) -> Value:
     graph = tracer.graph
-    if x.frame_count != other.frame_count and graph.batch != 1:
-        raise NotImplementedError("in a batch of tiles, one frame cannot be broadcast over several")
     a, b = tracer.apply_pending(x), tracer.apply_pending(other)
+    if graph.batch != 1:  # frames and batch share an axis, along which ONNX cannot broadcast one frame
+        if x.frame_count == 1:
+            a = graph.concat([a] * other.frame_count, axis=0)
+        if other.frame_count == 1:
+            b = graph.concat([b] * x.frame_count, axis=0)
     if op == "Add" and a.shape == b.shape and a.dtype == b.dtype:
         return add_frames(graph, a, b)
     return graph.binary(op, a, b)

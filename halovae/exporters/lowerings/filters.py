@@ -121,10 +121,12 @@ def lower_directly(site: Site) -> OutputAndState:
     return emit_products(site, [product])
 
 
-def emit_products(site: Site, products: Sequence[Product], mix: Tensor | None = None) -> OutputAndState:
+def emit_products(
+    site: Site, products: Sequence[Product], mix: Tensor | None = None, float16_operands: bool = False
+) -> OutputAndState:
     """Emits the Prologue, the products, and the Epilogue with this `mix`."""
     graph, filter = site.graph, site.filter
-    operands, state = emit_prologue(site, [product.reads for product in products])
+    operands, state = emit_prologue(site, [product.reads for product in products], float16_operands)
     is_pointwise = products[0].weight.shape[2:] == (1, 1)
     if is_pointwise and mix is None:
         # This is a matrix product, which adds its bias at no cost, and so needs no Epilogue.
@@ -138,7 +140,9 @@ def emit_products(site: Site, products: Sequence[Product], mix: Tensor | None = 
     return emit_epilogue(site, results, mix), state
 
 
-def emit_prologue(site: Site, operand_reads: Sequence[Tensor]) -> tuple[list[Value], Traced | None]:
+def emit_prologue(
+    site: Site, operand_reads: Sequence[Tensor], float16_operands: bool = False
+) -> tuple[list[Value], Traced | None]:
     """Returns an operand for each tensor of reads (frames, taps, sources), and the next chunk's history."""
     tracer, x = site.tracer, site.x
     operand_sizes = tuple((reads.shape[0], reads.shape[1]) for reads in operand_reads)
@@ -151,7 +155,9 @@ def emit_prologue(site: Site, operand_reads: Sequence[Tensor]) -> tuple[list[Val
     if only_copies_x and not x.has_pending and x.value.dtype == site.graph.dtype:
         return [x.value], None
     past = None if site.past is None else tracer.apply_pending(site.past)
-    outputs = tracer.prologue(x, past, operands=operand_sizes, mix=mix, history=history)
+    outputs = tracer.prologue(
+        x, past, operands=operand_sizes, mix=mix, history=history, float16_operands=float16_operands
+    )
     state = tracer.as_frames(outputs.pop("history")) if history else None
     return list(outputs.values()), state
 

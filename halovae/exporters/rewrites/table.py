@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from halovae.bundle.manifest import SPATIAL_WINOGRAD
 from halovae.exporters.lowerings.filters import OutputAndState, Site, lower_directly
 from halovae.exporters.lowerings.table import PLAIN_LOWERINGS
 from halovae.exporters.rewrites import attention_fold, first_frame, narrow_output, nearest_fold, shuffle_fold, winograd
@@ -18,6 +19,7 @@ REWRITES: tuple[str, ...] = (
     shuffle_fold.REWRITE.name,
     winograd.FOUR_FRAMES.name,
     winograd.TWO_FRAMES.name,
+    SPATIAL_WINOGRAD,
     narrow_output.REWRITE.name,
     attention_fold.REWRITE.name,
 )

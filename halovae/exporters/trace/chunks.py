@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec import structs
 
 from halovae.bundle.traits import PartName
-from halovae.exporters.ir.dims import COLUMNS, ROWS, Shape, dim
+from halovae.exporters.ir.dims import BATCH, COLUMNS, ROWS, Shape, dim, resized
 from halovae.exporters.ir.graph import Graph, Value
 from halovae.exporters.trace.refusals import UnsupportedLayerError, naming_layers
 from halovae.exporters.trace.stages import TracedStage
@@ -35,22 +35,33 @@ class TracedChunk:
     clamp: tuple[float, float] | None  # the bounds, if the model's last step is a clamp
 
 
-def trace_chunks(model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions) -> dict[str, TracedChunk]:
-    """Returns the chunks of a clip in order, by the names of their programs. The last serves all later chunks too.
+class TracedChunks(NamedTuple):
+    """A part's chunks, by the names of their programs."""
 
-    Each chunk is traced into a copy of the graph `blank`.
-    """
+    in_order: dict[str, TracedChunk]  # as a clip starts; the last serves all later chunks too
+    long: dict[str, TracedChunk]  # each does the work of several of that last one
+
+
+def trace_chunks(model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions) -> TracedChunks:
+    """Traces each chunk into a copy of the graph `blank`."""
+    traits = model.traits
+    first_blank = blank
+    if options.batched_stills:
+        first_blank = replace(blank, batch=BATCH, planar=False)
+    chunk, state = _trace_chunk(model, part, first_blank, options, traits.chunk_frames(part, 0), past=None)
     if not options.chunked:
-        chunk, _ = _trace_chunk(model, part, blank, options, index=0, past=None)
-        return {"single": chunk}
+        return TracedChunks({"single": chunk}, long={})
 
-    chunks: dict[str, TracedChunk] = {}
-    state = None
-    for index in range(_MAX_CHUNKS):
-        chunk, state = _trace_chunk(model, part, blank, options, index=index, past=state)
+    chunks = {_WARM_UP_NAMES[0]: chunk}
+    for index in range(1, _MAX_CHUNKS):
+        chunk, state = _trace_chunk(model, part, blank, options, traits.chunk_frames(part, index), state)
         changed = _caches_that_change_shape(chunk)
-        if index > 0 and not changed:
-            return chunks | {"steady": chunk}
+        if not changed:
+            long = {}
+            for length in options.long_chunks:
+                frames = length * chunk.input_frames
+                long[f"steady-{length}"], _ = _trace_chunk(model, part, blank, options, frames, state)
+            return TracedChunks(chunks | {"steady": chunk}, long)
         if index < len(_WARM_UP_NAMES):
             chunks[_WARM_UP_NAMES[index]] = chunk
     raise UnsupportedLayerError(
@@ -66,10 +77,10 @@ def _caches_that_change_shape(chunk: TracedChunk) -> list[str]:
 
 
 def _trace_chunk(
-    model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions, *, index: int, past: State
+    model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions, frames: int, past: State
 ) -> tuple[TracedChunk, State]:
     traits = model.traits
-    frames, scale = traits.chunk_frames(part, index), traits.input_scale(part)
+    scale = traits.input_scale(part)
     source = Value(blank.dtype, (dim(frames * blank.batch), traits.input_channels(part), scale * ROWS, scale * COLUMNS))
     graph = replace(blank, nodes=[], source=source)
     tracer = Tracer(graph, options)
@@ -77,7 +88,8 @@ def _trace_chunk(
     caches_out: dict[str, Value] = {}
 
     def as_input(path: str, cache: Traced) -> Traced:
-        caches_in[path] = Value(cache.value.dtype, cache.value.shape)
+        shape = resized(cache.value.shape, 0, cache.frame_count * graph.batch)  # the chunk before may take batches
+        caches_in[path] = Value(cache.value.dtype, shape)
         return tracer.as_frames(caches_in[path])
 
     def as_output(path: str, cache: Traced) -> None:

@@ -121,6 +121,8 @@ class TraceOptions:
     banded: bool = True  # a frame may be divided into bands
     uncut: bool = False  # everything goes into one stage
     chunked: bool = True  # a clip comes a few frames at a time
+    batched_stills: bool = False  # the first chunk takes a batch, even if the later ones do not
+    long_chunks: tuple[int, ...] = ()  # further steady chunks are traced, of this many latent frames each
 
 
 class Tracer:

@@ -38,8 +38,6 @@ def require(module: str, extra: str) -> ModuleType:
 class Backend(ABC):
     """One way to run a bundle's stages. The constructor raises BackendError if it cannot run them on this device."""
 
-    fixed_addresses = False  # whether each call's tensors must be at the same addresses in every chunk
-
     def __init__(self, name: str, bundle: Bundle, device: torch.device) -> None:
         self.require_ready(name, device)
         self.name = name
@@ -56,8 +54,8 @@ class Backend(ABC):
         """Raises BackendError, with the remedy, if the backend cannot run on `device` here, whatever the bundle."""
 
     @classmethod
-    def footprint_for(cls, bundle: Bundle) -> Footprint:
-        """Returns how to count the backend's memory. It needs no GPU, so a plan can be made on any machine."""
+    def footprint_for(cls, bundle: Bundle, memory: int | None = None) -> Footprint:
+        """Returns how to count the backend's memory, if it has `memory` bytes. It needs no GPU."""
         return UNFUSED
 
     @abstractmethod
@@ -78,6 +76,27 @@ class Backend(ABC):
         result.copy_(band)
         if clamp is not None:
             result.clamp_(*clamp)
+
+    def merger(self, target: Tensor, sources: Sequence[Tensor], lengths: Sequence[int]) -> Callable[[], None]:
+        """Returns a function that merges the moments of bands, which have `lengths` lines, into those of their union.
+
+        All the tensors are (2, frames, groups), and lie in one arena.
+        """
+        mean, variance = target
+        weights = (mean.new_tensor(lengths) / sum(lengths)).view(-1, 1, 1)
+
+        def merge() -> None:
+            # The union's variance is the weighted mean of: each band's variance, plus its mean's squared deviation.
+            means, variances = torch.stack(list(sources), dim=1)
+            torch.sum(means * weights, dim=0, out=mean)
+            deviations = means - mean
+            torch.sum(variances.addcmul_(deviations, deviations).mul_(weights), dim=0, out=variance)
+
+        return merge
+
+    def cached_tensors(self) -> list[Tensor]:
+        """Returns what the stages have read and the backend may yet drop. A CUDA graph must keep it alive."""
+        return []
 
     def limits(self, part: PartName, geometry: Geometry) -> Limits | None:
         """Returns the limits of the engines that will serve this size, or None if the backend has no engines."""

@@ -1,6 +1,7 @@
 """Chooses a backend: the one that is named, or else the fastest that is ready."""
 
 import logging
+from collections.abc import Sequence
 
 import torch
 
@@ -31,32 +32,46 @@ _FASTEST_FIRST = {  # by the type of device; only torch runs on any other
     "cuda": (TENSORRT, TENSORRT_RTX, TRITON, TORCH, ONNXRUNTIME),
     "cpu": (ONNXRUNTIME, TORCH),
 }
+_WITH_CUDA_GRAPHS = (TRITON, TORCH)
 
 
-def open_backend(name: str | None, bundle: Bundle, device: torch.device, compile: bool, cuda_graphs: bool) -> Backend:
+def open_backend(
+    name: str | None, bundle: Bundle, device: torch.device, compile: bool, cuda_graphs: bool, memory: int | None = None
+) -> Backend:
     """Opens the backend of this name, or with no name the fastest that can run the bundle on the device."""
     if name is not None:
         check_choice("backend", name, BACKENDS)
-    if compile or cuda_graphs:
-        if name not in (None, TORCH):
-            raise InputError(f"compile and cuda_graphs are options of the torch backend, not of {name}")
-        return Torch(TORCH, bundle, device, compile, cuda_graphs)
-    if name is None:
-        return _open_fastest(bundle, device)
+    if compile and name not in (None, TORCH):
+        raise InputError(f"compile is an option of the torch backend, not of {name}")
+    if cuda_graphs and name not in (None, *_WITH_CUDA_GRAPHS):
+        raise InputError(f"cuda_graphs is an option of the triton and torch backends, not of {name}")
+    if cuda_graphs and device.type != "cuda":
+        raise BackendError(f"CUDA graphs need a CUDA device, and this is {device}")
+    if compile:
+        return Torch(TORCH, bundle, device, compile=True)
+    if name is not None:
+        return _open(name, bundle, device, memory)
+    names = _WITH_CUDA_GRAPHS if cuda_graphs else _FASTEST_FIRST.get(device.type, (TORCH,))
+    return _open_first(names, bundle, device, memory)
+
+
+def footprint_of(name: str, bundle: Bundle, memory: int | None = None) -> Footprint:
+    """Returns how to count a backend's memory for this bundle. The backend need not be able to run here."""
+    check_choice("backend", name, BACKENDS)
+    return BACKENDS[name].footprint_for(bundle, memory)
+
+
+def _open(name: str, bundle: Bundle, device: torch.device, memory: int | None) -> Backend:
+    if BACKENDS[name] is Triton:  # the one backend whose weights depend on the memory
+        return Triton(name, bundle, device, memory)
     return BACKENDS[name](name, bundle, device)
 
 
-def footprint_of(name: str, bundle: Bundle) -> Footprint:
-    """Returns how to count a backend's memory for this bundle. The backend need not be able to run here."""
-    check_choice("backend", name, BACKENDS)
-    return BACKENDS[name].footprint_for(bundle)
-
-
-def _open_fastest(bundle: Bundle, device: torch.device) -> Backend:
+def _open_first(names: Sequence[str], bundle: Bundle, device: torch.device, memory: int | None) -> Backend:
     reasons = []
-    for name in _FASTEST_FIRST.get(device.type, (TORCH,)):
+    for name in names:
         try:
-            return BACKENDS[name](name, bundle, device)
+            return _open(name, bundle, device, memory)
         except BackendError as error:
             # It is normal for a backend not to be set up, but a kernel that fails its check is a fault.
             level = logging.WARNING if isinstance(error, KernelCheckError) else logging.INFO

@@ -1,4 +1,4 @@
-"""The two kinds of bank. A bank is the block of memory in which a stream keeps its caches between chunks."""
+"""The three kinds of bank. A bank is the block of memory in which a stream keeps its caches between chunks."""
 
 from collections.abc import Mapping
 
@@ -20,6 +20,33 @@ class Slots:
             offset += size
 
 
+class Alternating:
+    """Two banks that stages read and write in place. A chunk reads one and writes the other, and the next swaps them.
+
+    It has the methods of a Ring, at twice the memory. But every second chunk has the same addresses.
+    """
+
+    def __init__(self, block: Tensor, sizes: Mapping[CacheKey, int]) -> None:
+        self.block = block
+        half = len(block) // 2
+        self._offsets = Slots(block, sizes).offsets
+        self._reading, self._writing = half, 0  # where each bank starts
+
+    def read(self, buffer: Buffer, channels_last: bool) -> Tensor:
+        assert buffer.cache is not None
+        return view(self.block, self._reading + self._offsets[buffer.cache], buffer, channels_last)
+
+    def write(self, buffer: Buffer, channels_last: bool) -> Tensor:
+        assert buffer.cache is not None
+        return view(self.block, self._writing + self._offsets[buffer.cache], buffer, channels_last)
+
+    def free(self, key: CacheKey) -> None:
+        """A cache keeps its two places."""
+
+    def end_chunk(self) -> None:
+        self._reading, self._writing = self._writing, self._reading
+
+
 class Ring:
     """A bank that stages read and write in place.
 
@@ -35,8 +62,9 @@ class Ring:
         self._past_offsets: dict[CacheKey, int] = {}  # of the caches that this chunk reads
         self._next_offsets: dict[CacheKey, int] = {}  # of those that it writes
 
-    def read(self, key: CacheKey) -> Tensor:
-        return self._live[self._past_offsets[key]]
+    def read(self, buffer: Buffer, channels_last: bool) -> Tensor:
+        assert buffer.cache is not None
+        return self._live[self._past_offsets[buffer.cache]]
 
     def write(self, buffer: Buffer, channels_last: bool) -> Tensor:
         """Returns room for a new cache."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from halovae.runtime.backends.base import Backend, StageFunction
-from halovae.runtime.execution.banks import Ring, Slots
+from halovae.runtime.execution.banks import Alternating, Ring, Slots
 from halovae.runtime.execution.pool import view
 from halovae.runtime.planning.instructions import (
     Buffer,
@@ -22,12 +22,13 @@ from halovae.runtime.planning.instructions import (
     Lines,
     Load,
     Merge,
+    Spread,
     Store,
     Transfer,
     Wait,
 )
 from halovae.runtime.planning.plan import RankPlan
-from halovae.runtime.ranks.link import InFlight, Link
+from halovae.runtime.ranks.link import InFlight, Link, Messages
 
 
 @dataclass
@@ -37,9 +38,10 @@ class RunArguments:
     source: Tensor
     result: Tensor
     not_finite: Tensor
-    bank: Any  # a Ring or Slots, whichever the schedule's arrangement needs
+    bank: Any  # of the kind that the schedule's arrangement needs
     messages: dict[Communicate, InFlight] = field(default_factory=dict)  # started, and not yet waited for
     transfers: dict[Transfer, torch.cuda.Event] = field(default_factory=dict)  # likewise
+    has_used_copy_stream: bool = False
 
 
 class CallTensors(NamedTuple):
@@ -77,6 +79,8 @@ class Binder:
             case Fill():
                 target, value = self.lines(instruction.target), instruction.value
                 return lambda _: target.fill_(value)
+            case Spread():
+                return self._spread(instruction)
             case Merge():
                 return self._merge(instruction)
             case Communicate():
@@ -96,32 +100,44 @@ class Binder:
 
     def offset(self, buffer: Buffer) -> int:
         placements = self.plan.device_placements if buffer.home == "device" else self.plan.host_placements
-        return placements[self.program_index].offsets[buffer]
+        start = placements[self.program_index].offsets[buffer.whole]
+        return start if buffer.region is None else start + buffer.region.offset
 
     def tensor(self, buffer: Buffer) -> Tensor:
-        return view(self.arenas[buffer.home], self.offset(buffer), buffer, self.backend.channels_last(buffer.spec))
+        arena, channels_last = self.arenas[buffer.home], self.backend.channels_last(buffer.spec)
+        if buffer.region is None or buffer.region.line_step is None:
+            return view(arena, self.offset(buffer), buffer, channels_last)
+        one_line = list(buffer.shape)
+        one_line[self.band_dim] = 1
+        first_line = view(arena, self.offset(buffer), Buffer(buffer.spec, tuple(one_line)), channels_last)
+        strides = list(first_line.stride())
+        strides[self.band_dim] = buffer.region.line_step // first_line.element_size()
+        return first_line.as_strided(buffer.shape, strides)
 
     def lines(self, lines: Lines) -> Tensor:
         return self.tensor(lines.buffer).narrow(self.band_dim, lines.start, lines.length)
 
     def _call(self, call: Call) -> Action:
         function = self.stage_functions[call.run.stage]
-        # A cache moves around its ring from chunk to chunk. All other tensors stay where they are.
+        # A cache moves around its bank from chunk to chunk. All other tensors stay where they are.
         fixed = {buffer: self.tensor(buffer) for buffer in (*call.inputs, *call.outputs) if buffer.cache is None}
         scratch = self.scratch
         sizes = self.plan.geometry.sizes(self.plan.manifest, len(call.lines))
         channels_last = self.backend.channels_last
 
         def action(arguments: RunArguments) -> CallTensors:
-            ring: Ring = arguments.bank
-            inputs = [fixed[buffer] if buffer.cache is None else ring.read(buffer.cache) for buffer in call.inputs]
+            bank: Ring | Alternating = arguments.bank
+            inputs = [
+                fixed[buffer] if buffer.cache is None else bank.read(buffer, channels_last(buffer.spec))
+                for buffer in call.inputs
+            ]
             outputs = [
-                fixed[buffer] if buffer.cache is None else ring.write(buffer, channels_last(buffer.spec))
+                fixed[buffer] if buffer.cache is None else bank.write(buffer, channels_last(buffer.spec))
                 for buffer in call.outputs
             ]
             function(inputs, outputs, scratch, sizes)
             for key in call.expired_caches:
-                ring.free(key)
+                bank.free(key)
             return CallTensors(inputs, outputs)
 
         return action
@@ -144,26 +160,22 @@ class Binder:
 
         return action
 
+    def _spread(self, spread: Spread) -> Action:
+        targets = [self._raw_bytes(buffer) for buffer in spread.targets]
+        sources = [self._raw_bytes(spread.source)] * len(targets)
+        return lambda _: torch._foreach_copy_(targets, sources)  # one launch for all
+
     def _merge(self, merge: Merge) -> Action:
         sources = [self.tensor(buffer) for buffer in merge.sources]
-        mean, variance = self.tensor(merge.target)
-        weights = (mean.new_tensor(merge.lengths) / sum(merge.lengths)).view(-1, 1, 1)
-
-        def action(_: RunArguments) -> None:
-            # The union's variance is the weighted mean of: each band's variance, plus its mean's squared deviation.
-            means, variances = torch.stack(sources, dim=1)
-            torch.sum(means * weights, dim=0, out=mean)
-            deviations = means - mean
-            torch.sum(variances.addcmul_(deviations, deviations).mul_(weights), dim=0, out=variance)
-
-        return action
+        function = self.backend.merger(self.tensor(merge.target), sources, merge.lengths)
+        return lambda _: function()
 
     def _communicate(self, communicate: Communicate) -> Action:
-        sends = [(peer, self.tensor(buffer)) for peer, buffer in communicate.sends]
-        receives = [(peer, self.tensor(buffer)) for peer, buffer in communicate.receives]
+        outgoing = Messages(self._raw_bytes(communicate.outgoing.buffer), communicate.outgoing.bytes_by_rank)
+        incoming = Messages(self._raw_bytes(communicate.incoming.buffer), communicate.incoming.bytes_by_rank)
 
         def action(arguments: RunArguments) -> None:
-            arguments.messages[communicate] = self.link.start(communicate.title, sends, receives)
+            arguments.messages[communicate] = self.link.start(communicate.title, outgoing, incoming)
 
         return action
 
@@ -177,6 +189,7 @@ class Binder:
             return copy
 
         def copy_beside_the_stages(arguments: RunArguments) -> None:
+            arguments.has_used_copy_stream = True
             copy_stream.wait_stream(torch.cuda.current_stream())  # earlier stages may still be using these bytes
             with torch.cuda.stream(copy_stream):
                 copy(arguments)
@@ -186,10 +199,13 @@ class Binder:
 
     def _bytes(self, buffer: Buffer, bank: Slots) -> Tensor:
         if buffer.cache is None:
-            block, start = self.arenas[buffer.home], self.offset(buffer)
-        else:
-            block, start = bank.block, bank.offsets[buffer.cache]
-        return block[start : start + buffer.nbytes]
+            return self._raw_bytes(buffer)
+        start = bank.offsets[buffer.cache]
+        return bank.block[start : start + buffer.nbytes]
+
+    def _raw_bytes(self, buffer: Buffer) -> Tensor:
+        start = self.offset(buffer)
+        return self.arenas[buffer.home][start : start + buffer.nbytes]
 
     def _wait(self, started: Communicate | Transfer) -> Action:
         if isinstance(started, Communicate):

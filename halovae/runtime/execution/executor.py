@@ -2,7 +2,7 @@
 
 import logging
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NoReturn, TypeAlias
@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from halovae._util.units import format_bytes
-from halovae.bundle.manifest import Manifest
+from halovae.bundle.manifest import Manifest, Program
 from halovae.bundle.traits import PartName
 from halovae.errors import MemoryLimitError, RankError
 from halovae.runtime.backends.base import Backend
 from halovae.runtime.execution.binding import Action, Binder, RunArguments
+from halovae.runtime.execution.graphs import ChunkGraphs
 from halovae.runtime.execution.pool import Pool, available_bytes
 from halovae.runtime.execution.state import StreamState
 from halovae.runtime.execution.tracing import TraceHook, run_traced, title_of
@@ -36,15 +37,19 @@ _HEADROOM = 0.95  # of free memory; allocators round up, and libraries keep work
 class Executor:
     """For each clip, call `plan` and `open`. Then for each of its chunks, call `prepare` and `run`."""
 
-    def __init__(self, manifest: Manifest, backend: Backend, link: Link, budget: int | None) -> None:
+    def __init__(
+        self, manifest: Manifest, backend: Backend, link: Link, budget: int | None, cuda_graphs: bool = False
+    ) -> None:
         """`budget` is the bytes that the caller allows on the device. With None, it is whatever is free."""
         self.manifest, self.backend, self.link, self.budget = manifest, backend, link, budget
         self.device, self.stream = backend.device, backend.stream
+        self.dtype: torch.dtype = getattr(torch, manifest.dtype)
         self.planner = Planner(manifest)
         self.pools: dict[Home, Pool] = {
             "device": Pool(self.device),
             "host": Pool(torch.device("cpu"), pinned=self.stream is not None),
         }
+        self.graphs = ChunkGraphs(backend, link) if cuda_graphs else None
         self.trace_hook: TraceHook | None = None
         self.last_plan: RankPlan | None = None
         self._copy_stream = None if self.stream is None else torch.cuda.Stream(self.device)
@@ -82,23 +87,30 @@ class Executor:
             still,
             streams,
             limits=limits,
-            fixed_addresses=self.backend.fixed_addresses,
+            fixed_addresses=self.graphs is not None,
             footprint=self.backend.footprint_within(part, limits),
+            traced=self.trace_hook is not None,
         )
 
-    def plan(self, request: PlanRequest, bands_per_rank: int | None) -> RankPlan:
+    def plan(self, request: PlanRequest, bands_per_rank: int | None, wishes: Iterable[PlanRequest] = ()) -> RankPlan:
         """Returns the fastest arrangement that fits beside the streams that are already open."""
         budget = self._device_budget(request)
-        plan = self.planner.choose(request, bands_per_rank, budget, self._host_budget())
+        plan = self.planner.choose(request, bands_per_rank, budget, self._host_budget(), wishes)
         # A larger request may have left more than there is room for.
         spare_bytes = budget - plan.device_bytes
+        unused_weights = self.backend.weight_bytes(besides=(plan.stages, request.limits)) - self._other_weights(request)
+        if unused_weights > spare_bytes:
+            self._forget_bindings()
+            self.backend.release()
+        else:
+            spare_bytes -= unused_weights
         if len(self._arenas["device"]) > plan.device_arena_bytes + spare_bytes:
             self._resize_arena("device", 0)
         spare_bytes -= max(len(self._arenas["device"]) - plan.device_arena_bytes, 0)
         self.backend.trim_scratch(plan.scratch_bytes + spare_bytes)
         if plan is not self.last_plan:
             self.last_plan = plan
-            log.debug("%s: %s, %s on %s", request.part, plan.arrangement, format_bytes(plan.device_bytes), self.device)
+            log.debug("%s: %s, %s on %s", request.part, plan, format_bytes(plan.device_bytes), self.device)
         return plan
 
     def _device_budget(self, request: PlanRequest) -> int:
@@ -107,8 +119,13 @@ class Executor:
             already_ours = self.pools["device"].held_bytes + self.backend.weight_bytes()
             already_ours += self.backend.held_scratch_bytes()
             total = int(_HEADROOM * available_bytes(self.device)) + already_ours
-        other_weights = self.backend.weight_bytes(besides=(request.stages(self.manifest), request.limits))
-        return total - self.open_bank_bytes("device") - other_weights
+        return total - self.open_bank_bytes("device") - self._other_weights(request)
+
+    def _other_weights(self, request: PlanRequest) -> int:
+        """Returns the loaded weights that are not the request's, in chunks of any length."""
+        part = self.manifest.parts[request.part]
+        stages = request.stages(self.manifest) | part.stages_of(part.long_programs)
+        return self.backend.weight_bytes(besides=(stages, request.limits))
 
     def _host_budget(self) -> int:
         if self.stream is None and self.budget is None:
@@ -127,16 +144,16 @@ class Executor:
             self.pools["device"].trim()  # this stream will not reuse the bank that an earlier one left
         return StreamState(plan, self.pools["host" if plan.arrangement.caches == "host" else "device"])
 
-    def prepare(self, state: StreamState) -> BoundSchedule:
-        """Loads the stages, and reserves the buffers of the stream's next chunk."""
-        key = (state.plan, state.program_index)
-        if key not in self._bound:
-            schedule = self._bind(state.plan, state.program_index)
-            if len(self._bound) >= _BOUND_SCHEDULES:
-                oldest = next(iter(self._bound))
-                del self._bound[oldest]
-            self._bound[key] = schedule
-        return self._bound[key]
+    def prepare(self, state: StreamState, program: Program) -> BoundSchedule:
+        """Loads the stages, and reserves the buffers of a chunk that runs `program`."""
+        key = (state.plan, state.plan.index_of(program))
+        schedule = self._bound.pop(key, None)
+        if schedule is None:
+            schedule = self._bind(*key)
+        self._bound[key] = schedule  # the one that was used last is the last
+        if len(self._bound) > _BOUND_SCHEDULES:
+            del self._bound[next(iter(self._bound))]
+        return schedule
 
     def _bind(self, plan: RankPlan, program_index: int) -> BoundSchedule:
         # The stages of later programs load too: loading takes memory of its own, and should not stall a stream midway.
@@ -150,7 +167,13 @@ class Executor:
         return [(instruction, binder.bind(instruction)) for instruction in plan.schedules[program_index]]
 
     def run(
-        self, state: StreamState, source: Tensor, result: Tensor, not_finite: Tensor, failure: Exception | None = None
+        self,
+        state: StreamState,
+        program: Program,
+        source: Tensor,
+        result: Tensor,
+        not_finite: Tensor,
+        failure: Exception | None = None,
     ) -> Exception | None:
         """Fills `result`, this rank's share, from the whole frames in `source`. Both are (B, C, T, H, W).
 
@@ -160,38 +183,49 @@ class Executor:
         more, but still sends and receives all of the chunk's messages, so that its peers are not left waiting.
         """
         arguments = RunArguments(source.movedim(2, 0), result.movedim(2, 0), not_finite, state.bank)
+        run_schedule = partial(self._run_schedule, state, program)
         try:
-            for instruction, action in self.prepare(state):
+            if self.graphs is None or self.trace_hook is not None:
+                failure = run_schedule(arguments, failure)
+            else:
+                failure = self.graphs.run(state, state.plan.index_of(program), arguments, run_schedule, failure)
+        except (KeyboardInterrupt, SystemExit):
+            self.link.abandon(f"rank {self.link.rank} was interrupted in a chunk")
+            raise
+        state.end_chunk(program)
+        self.backend.end_chunk()
+        return None if failure is None else explained(failure, self.device)
+
+    def _run_schedule(
+        self, state: StreamState, program: Program, arguments: RunArguments, failure: Exception | None
+    ) -> Exception | None:
+        try:
+            for instruction, action in self.prepare(state, program):
                 if failure is not None and communication_of(instruction) is None:
                     continue
                 try:
-                    self._run_instruction(state, instruction, action, arguments)
+                    self._run_instruction(state, program, instruction, partial(action, arguments))
                 except RankError:
                     raise  # a peer is lost, so nobody is left waiting
                 except Exception as error:
                     failure = explained(error, self.device)
-        except (KeyboardInterrupt, SystemExit):
-            self.link.abandon(f"rank {self.link.rank} was interrupted in a chunk")
-            raise
         finally:
-            if self.stream is not None and self._copy_stream is not None:
+            if arguments.has_used_copy_stream and self.stream is not None and self._copy_stream is not None:
                 self.stream.wait_stream(self._copy_stream)
-        state.end_chunk()
-        self.backend.end_chunk()
         return failure
 
     def _run_instruction(
-        self, state: StreamState, instruction: Instruction, action: Action, arguments: RunArguments
+        self, state: StreamState, program: Program, instruction: Instruction, action: Callable[[], object]
     ) -> None:
         if self.stream is None and self.trace_hook is None:
-            action(arguments)
+            action()
             return
         nvtx_title = None if self.stream is None else title_of(state.plan, instruction)
         with nullcontext() if nvtx_title is None else torch.cuda.nvtx.range("{}", nvtx_title):
             if self.trace_hook is None:
-                action(arguments)
+                action()
             else:
-                self.trace_hook(run_traced(state, instruction, partial(action, arguments), self.device))
+                self.trace_hook(run_traced(state, program, instruction, action, self.device))
 
     # Giving memory back
 
@@ -207,8 +241,13 @@ class Executor:
         if self.stream is not None:
             torch.cuda.empty_cache()
 
+    def _forget_bindings(self) -> None:
+        self._bound.clear()
+        if self.graphs is not None:
+            self.graphs.clear()
+
     def _resize_arena(self, home: Home, nbytes: int) -> None:
-        self._bound.clear()  # they point into the old arena
+        self._forget_bindings()  # they point into the old arena
         if self._copy_stream is not None:
             self._copy_stream.synchronize()  # pinned memory is not freed in stream order
         pool = self.pools[home]
@@ -226,7 +265,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def explained(error: Exception, device: torch.device) -> Exception:
     """Turns running out of memory into our own error. Any other error is returned as it is."""
-    if is_out_of_memory(error):
+    if is_out_of_memory(error) and not isinstance(error, MemoryLimitError):
         traceback.clear_frames(error.__traceback__)  # their tensors would live for as long as the error does
         return MemoryLimitError(f"{device} ran out of memory; free some of it, or state a lower `memory`")
     return error

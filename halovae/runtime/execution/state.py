@@ -1,7 +1,9 @@
 """What a rank remembers of one clip, from one chunk to the next."""
 
+from torch import Tensor
+
 from halovae.bundle.manifest import Program
-from halovae.runtime.execution.banks import Ring, Slots
+from halovae.runtime.execution.banks import Alternating, Ring, Slots
 from halovae.runtime.execution.pool import Pool
 from halovae.runtime.planning.plan import RankPlan
 
@@ -11,29 +13,32 @@ class StreamState:
 
     def __init__(self, plan: RankPlan, pool: Pool) -> None:
         self.plan, self._pool = plan, pool
-        block = pool.take(plan.bank_bytes)
-        in_place = plan.arrangement.caches == "in-place"
-        self.bank = Ring(block, plan.cache_sizes) if in_place else Slots(block, plan.cache_sizes)
+        self.bank = self._empty_bank(pool.take(plan.bank_bytes))
         self.chunk_index = 0  # of the next chunk
+        self.steps_done = 0  # a long chunk takes several
 
-    @property
-    def program_index(self) -> int:
-        return self.plan.part.program_index(self.chunk_index)
+    def restart(self) -> None:
+        """Forgets the clip, so that the same bank can serve another."""
+        self.bank = self._empty_bank(self.bank.block)
+        self.chunk_index = self.steps_done = 0
 
-    @property
-    def program(self) -> Program:
-        """The program of the next chunk."""
-        return self.plan.programs[self.program_index]
+    def _empty_bank(self, block: Tensor) -> Ring | Alternating | Slots:
+        if self.plan.arrangement.caches == "in-place":
+            return Ring(block, self.plan.cache_sizes)
+        if self.plan.arrangement.caches == "alternating":
+            return Alternating(block, self.plan.cache_sizes)
+        return Slots(block, self.plan.cache_sizes)
 
-    def result_shape(self, lines: int) -> tuple[int, ...]:
-        """Returns the (C, T, H, W) that the next chunk makes of `lines` latent lines."""
+    def result_shape(self, program: Program, lines: int) -> tuple[int, ...]:
+        """Returns the (C, T, H, W) that a program makes of `lines` latent lines."""
         sizes = self.plan.geometry.sizes(self.plan.manifest, lines)
-        _, channels, rows, columns = self.program.tensors[self.program.output].resolve(sizes)
-        return (channels, self.program.output_frames, rows, columns)
+        _, channels, rows, columns = program.tensors[program.output].resolve(sizes)
+        return (channels, program.output_frames, rows, columns)
 
-    def end_chunk(self) -> None:
+    def end_chunk(self, program: Program) -> None:
         self.chunk_index += 1
-        if isinstance(self.bank, Ring):
+        self.steps_done += self.plan.part.length(program)
+        if not isinstance(self.bank, Slots):
             self.bank.end_chunk()
 
     def close(self) -> None:

@@ -8,10 +8,12 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from halovae.bundle.manifest import Program
 from halovae.bundle.sizes import Sizes
 from halovae.bundle.traits import PartName
 from halovae.runtime.execution.binding import CallTensors
 from halovae.runtime.execution.state import StreamState
+from halovae.runtime.planning.footprint import without_variant
 from halovae.runtime.planning.instructions import Call, Instruction, communication_of
 from halovae.runtime.planning.plan import RankPlan
 
@@ -37,6 +39,7 @@ class Step:
     chunk: int
     seconds: float
     call: StageCall | None = None  # for a stage
+    latents: range = range(0)  # the clip's latent frames that the chunk covers, for a model that runs chunk by chunk
 
 
 TraceHook: TypeAlias = Callable[[Step], object]
@@ -50,17 +53,21 @@ def title_of(plan: RankPlan, instruction: Instruction) -> str | None:
     return None if communication is None else f"exchange before {communication.title}"
 
 
-def run_traced(state: StreamState, instruction: Instruction, action: Callable[[], Any], device: torch.device) -> Step:
+def run_traced(
+    state: StreamState, program: Program, instruction: Instruction, action: Callable[[], Any], device: torch.device
+) -> Step:
     """Runs an instruction with nothing else on the device, so that its time is its own."""
     started = synchronized_clock(device)
     tensors = action()
     seconds = synchronized_clock(device) - started
 
     title, part = title_of(state.plan, instruction), state.plan.request.part
+    latents = range(state.steps_done, state.steps_done + state.plan.part.length(program))
     if isinstance(instruction, Call):
-        return Step("stage", title, part, state.chunk_index, seconds, _stage_call(state.plan, instruction, tensors))
+        call = _stage_call(state.plan, instruction, tensors)
+        return Step("stage", title, part, state.chunk_index, seconds, call, latents)
     kind: Literal["exchange", "copy"] = "copy" if communication_of(instruction) is None else "exchange"
-    return Step(kind, title, part, state.chunk_index, seconds)
+    return Step(kind, title, part, state.chunk_index, seconds, None, latents)
 
 
 def synchronized_clock(device: torch.device) -> float:
@@ -72,7 +79,7 @@ def synchronized_clock(device: torch.device) -> float:
 
 def _stage_call(plan: RankPlan, call: Call, tensors: CallTensors) -> StageCall:
     return StageCall(
-        call.run.stage,
+        without_variant(call.run.stage),
         call.lines,
         plan.geometry.sizes(plan.manifest, len(call.lines)),
         inputs=dict(zip(call.run.inputs, tensors.inputs, strict=True)),

@@ -23,8 +23,9 @@ class Lifetimes:
         for time, instruction in enumerate(instructions):
             for buffer in buffers(instruction):
                 if buffer.home == home:
-                    first_use.setdefault(buffer, time)
-                    last_use[buffer] = time
+                    whole = buffer.whole
+                    first_use.setdefault(whole, time)
+                    last_use[whole] = time
         self._buffers = sorted(first_use, key=lambda buffer: -aligned(buffer.nbytes))  # the largest first
         self._first = np.array([first_use[buffer] for buffer in self._buffers], dtype=np.int64)
         self._last = np.array([last_use[buffer] for buffer in self._buffers], dtype=np.int64)

@@ -54,7 +54,7 @@ class Division:
 
     @property
     def max_tile_batch(self) -> int:
-        """Only the graphs of a model that is defined on tiles have a batch axis."""
+        """A model's own tiles are small. Those of a strategy are as large as memory allows, and run one by one."""
         return 1 if self.manifest.traits.tiling is None else MAX_TILE_BATCH
 
     @property

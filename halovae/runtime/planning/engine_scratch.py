@@ -30,7 +30,8 @@ class RecordedScratch(Footprint):
     @classmethod
     def of(cls, build: Build, manifest: Manifest, part: PartName) -> Self:
         footprint = cls()
-        for key, stage in manifest.parts[part].stages.items():
+        exported = manifest.parts[part]
+        for key, stage in exported.stages_of(exported.programs).items():
             footprint.add(stage, build.limits[part].sizes(manifest, stage), build.engines[part][key].scratch)
         return footprint
 

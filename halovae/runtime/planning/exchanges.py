@@ -1,14 +1,27 @@
 """The instructions of one exchange. A band's neighbour is a copy away on this rank, or a message away on another.
 
-Ranks trade only what lies at the two ends of their shares, so they need not agree on how many bands each has.
+Ranks trade only what lies at the two ends of their shares, so they need not agree on how many bands each has. All of
+an exchange's messages travel in one call, from one buffer into another.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from enum import IntEnum
 
 from halovae.bundle.manifest import Exchange, Halo
 from halovae.runtime.planning.geometry import Geometry
-from halovae.runtime.planning.instructions import Buffer, Communicate, Copy, Fill, Instruction, Lines, Merge, Wait
+from halovae.runtime.planning.instructions import (
+    Buffer,
+    Communicate,
+    Copy,
+    Fill,
+    Instruction,
+    Lines,
+    Merge,
+    Spread,
+    Wait,
+)
+from halovae.runtime.planning.packets import PacketLayout
 
 
 class Side(IntEnum):
@@ -27,6 +40,17 @@ def _has_line(halo: Halo, side: Side) -> bool:
     return side == Side.AFTER or halo.before
 
 
+def _spread(targets: list[Buffer], source: Buffer) -> list[Instruction]:
+    return [Spread(targets, source)] if targets else []
+
+
+def empty_exchange(title: str, ranks: int) -> list[Instruction]:
+    """Returns what a rank with no lines does. Every rank of a group must take part in each call."""
+    nothing = PacketLayout({}, ranks).packet
+    messages = Communicate(title, nothing, nothing)
+    return [messages, Wait(messages)]
+
+
 class ExchangeWriter:
     """Call `offer` whenever a band makes one of the exchange's inputs, then `start`, then `finish`.
 
@@ -41,6 +65,7 @@ class ExchangeWriter:
         bands: Sequence[range],
         band_dim: int,
         new_buffer: Callable[[str, int], Buffer],
+        strided_halos: bool,
     ) -> None:
         """`new_buffer` takes the name of a program's tensor and a number of latent lines."""
         self.started = False
@@ -48,9 +73,7 @@ class ExchangeWriter:
         self._exchange, self._geometry, self._bands = exchange, geometry, bands
         self._band_dim, self._new_buffer = band_dim, new_buffer
         self._peers = [rank for rank in range(len(geometry.shares)) if rank != geometry.rank]
-        self._messages = Communicate(title)
         self._inputs: dict[tuple[str, range], Buffer] = {}
-        self._outgoing_lines: dict[tuple[Halo, Side], Buffer] = {}
         self._after_arrival: list[Instruction] = []
         self._late_reflections: list[Instruction] = []
 
@@ -59,6 +82,15 @@ class ExchangeWriter:
                 self.outputs[halo.target, band] = new_buffer(halo.target, len(band))
         for target in exchange.gathers.values():
             self._give_to_all_bands(target, new_buffer(target, geometry.full))
+
+        outgoing, incoming = self._lay_out_messages(strided_halos)
+        self._outgoing, self._incoming = outgoing.regions, incoming.regions
+        self._messages = Communicate(title, outgoing.packet, incoming.packet)
+        for halo in exchange.halos:
+            if strided_halos:
+                self._leave_lines_where_they_arrive(halo)
+            else:
+                self._copy_lines_on_arrival(halo)
 
     def offer(self, name: str, band: range, buffer: Buffer) -> list[Instruction]:
         """Copies out what other bands need of `buffer`, at once, so that the buffer need not outlive its readers."""
@@ -86,18 +118,65 @@ class ExchangeWriter:
             instructions += self._trade_moments(source, target)
         for source, target in self._exchange.gathers.items():
             instructions += self._trade_shares(source, target)
-        for halo in self._exchange.halos:
-            self._trade_edge(halo, self._bands[0], Side.BEFORE)
-            self._trade_edge(halo, self._bands[-1], Side.AFTER)
-        if self._peers:
+        if self._geometry.ranks > 1:
             instructions.append(self._messages)
         return instructions
 
     def finish(self) -> list[Instruction]:
-        instructions: list[Instruction] = [Wait(self._messages)] if self._peers else []
+        instructions: list[Instruction] = [Wait(self._messages)] if self._geometry.ranks > 1 else []
         return instructions + self._after_arrival + self._late_reflections
 
+    def _lay_out_messages(self, strided_halos: bool) -> tuple[PacketLayout, PacketLayout]:
+        """Returns the layouts of what this rank sends, and of what it receives."""
+        geometry = self._geometry
+        outgoing: dict[tuple[int, Hashable], Buffer] = {}
+        incoming: dict[tuple[int, Hashable], Buffer] = {}
+        for peer in self._peers:
+            for source in self._exchange.moments:
+                outgoing[peer, source] = incoming[peer, source] = self._new_buffer(source, 0)  # moments have no lines
+            for source in self._exchange.gathers:
+                outgoing[peer, source] = self._new_buffer(source, len(geometry.own_share))
+                incoming[peer, source] = self._new_buffer(source, len(geometry.share(peer)))
+        for halo in self._exchange.halos:
+            line = self._new_line_buffer(halo)
+            for side in Side:
+                peer = geometry.rank + side
+                if peer in self._peers and _has_line(halo, side.opposite):
+                    outgoing[peer, halo] = line
+                if peer in self._peers and _has_line(halo, side):
+                    incoming[peer, halo] = line
+            if strided_halos and halo.before and self._peers:  # room for a halo's other line, if that is made here
+                incoming[-1, halo] = incoming[geometry.ranks, halo] = line
+        return PacketLayout(outgoing, geometry.ranks), PacketLayout(incoming, geometry.ranks)
+
     # Halos
+
+    def _arriving_line(self, halo: Halo, band: range, side: Side) -> Buffer | None:
+        """Returns the line outside `band` on this side, if it comes from another rank."""
+        outer_band = self._bands[0] if side == Side.BEFORE else self._bands[-1]
+        peer = self._geometry.rank + side
+        if band != outer_band or peer not in self._peers:
+            return None
+        return self._incoming.get((peer, halo))
+
+    def _leave_lines_where_they_arrive(self, halo: Halo) -> None:
+        """Makes the outer bands' halos views of the buffer that the messages arrive in."""
+        for band in (self._bands[0], self._bands[-1]):
+            before, after = (self._arriving_line(halo, band, side) for side in Side)
+            if after is not None and not halo.before:
+                self.outputs[halo.target, band] = after
+            elif before is not None or after is not None:
+                first = (before or self._incoming[-1, halo]).region
+                second = (after or self._incoming[self._geometry.ranks, halo]).region
+                assert first is not None and second is not None
+                both = first._replace(line_step=second.offset - first.offset)
+                self.outputs[halo.target, band] = replace(self.outputs[halo.target, band], region=both)
+
+    def _copy_lines_on_arrival(self, halo: Halo) -> None:
+        for band, side in ((self._bands[0], Side.BEFORE), (self._bands[-1], Side.AFTER)):
+            line = self._arriving_line(halo, band, side)
+            if line is not None:
+                self._after_arrival.append(Copy(self._halo_line(halo, band, side), Lines(line, 0, 1)))
 
     def _edges(self, halo: Halo, band: range, buffer: Buffer) -> list[Instruction]:
         """At each end, the band's outermost line goes to its neighbour. Where the frame ends, the band pads itself."""
@@ -124,8 +203,7 @@ class ExchangeWriter:
         if is_on_this_rank:
             target = self._halo_line(halo, self._bands[neighbour], side.opposite)
         else:
-            self._outgoing_lines[halo, side] = self._new_line_buffer(halo)
-            target = Lines(self._outgoing_lines[halo, side], 0, 1)
+            target = Lines(self._outgoing[self._geometry.rank + side, halo], 0, 1)
         return Copy(target, self._line_from_edge(buffer, side, 0))
 
     def _pad(self, halo: Halo, band: range, buffer: Buffer, side: Side) -> list[Instruction]:
@@ -140,17 +218,6 @@ class ExchangeWriter:
         self._late_reflections.append(Copy(target, self._halo_line(halo, band, side.opposite)))
         return []
 
-    def _trade_edge(self, halo: Halo, outer_band: range, side: Side) -> None:
-        peer = self._geometry.rank + side
-        if peer not in self._peers:
-            return
-        if _has_line(halo, side.opposite):
-            self._messages.sends.append((peer, self._outgoing_lines[halo, side]))
-        if _has_line(halo, side):
-            incoming = self._new_line_buffer(halo)
-            self._messages.receives.append((peer, incoming))
-            self._after_arrival.append(Copy(self._halo_line(halo, outer_band, side), Lines(incoming, 0, 1)))
-
     def _line_from_edge(self, buffer: Buffer, side: Side, distance: int) -> Lines:
         if side == Side.BEFORE:
             return Lines(buffer, distance, 1)
@@ -161,7 +228,6 @@ class ExchangeWriter:
         return self._line_from_edge(self.outputs[halo.target, band], side, 0)
 
     def _new_line_buffer(self, halo: Halo) -> Buffer:
-        """A message must be contiguous, and one line of a halo's buffer is not."""
         halo_buffer = self.outputs[halo.target, self._bands[0]]
         shape = list(halo_buffer.shape)
         shape[self._band_dim] = 1
@@ -176,13 +242,11 @@ class ExchangeWriter:
         shares = self._geometry.shares
         by_rank = [own] * len(shares)
         for peer in self._peers:
-            by_rank[peer] = self._new_buffer(source, 0)  # moments have no lines
-            self._messages.sends.append((peer, own))
-            self._messages.receives.append((peer, by_rank[peer]))
+            by_rank[peer] = self._incoming[peer, source]
         of_frame, merge_ranks = self._merged(target, by_rank, shares)
         self._after_arrival += merge_ranks
         self._give_to_all_bands(target, of_frame)
-        return merge_bands
+        return merge_bands + _spread([self._outgoing[peer, source] for peer in self._peers], own)
 
     def _merged(self, name: str, moments: list[Buffer], ranges: Sequence[range]) -> tuple[Buffer, list[Instruction]]:
         if len(moments) == 1:
@@ -203,16 +267,13 @@ class ExchangeWriter:
         """Sends this rank's share of the frame to every peer, and puts theirs in their places."""
         if not self._peers:
             return []
-        frame, own_share = self.outputs[target, self._bands[0]], self._geometry.own_share
-        outgoing = self._new_buffer(source, len(own_share))
+        frame = self.outputs[target, self._bands[0]]
         for peer in self._peers:
-            share = self._geometry.share(peer)
-            incoming, place = self._new_buffer(source, len(share)), self._place_in_frame(frame, share)
-            self._messages.sends.append((peer, outgoing))
-            self._messages.receives.append((peer, incoming))
-            self._after_arrival.append(Copy(place, Lines(incoming, 0, place.length)))
-        own_place = self._place_in_frame(frame, own_share)
-        return [Copy(Lines(outgoing, 0, own_place.length), own_place)]
+            place = self._place_in_frame(frame, self._geometry.share(peer))
+            self._after_arrival.append(Copy(place, Lines(self._incoming[peer, source], 0, place.length)))
+        own_place = self._place_in_frame(frame, self._geometry.own_share)
+        first, *others = (self._outgoing[peer, source] for peer in self._peers)
+        return [Copy(Lines(first, 0, own_place.length), own_place), *_spread(others, first)]
 
     def _place_in_frame(self, frame: Buffer, latent_lines: range) -> Lines:
         scale = frame.shape[self._band_dim] // self._geometry.full

@@ -1,10 +1,17 @@
 """What a backend needs for a stage, besides the stage's inputs and outputs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Stage
+from halovae.bundle.manifest import Program, Stage
 from halovae.bundle.sizes import Sizes, evaluate
+
+VARIANT_MARK = "+"  # in the key and the `graph` of a stage that a backend has made of one of the manifest's
+
+
+def without_variant(name: str) -> str:
+    """Returns a stage's key or `graph` as the manifest has it."""
+    return name.partition(VARIANT_MARK)[0]
 
 
 class Footprint:
@@ -12,6 +19,8 @@ class Footprint:
 
     needs_slices = True  # a sliced stage must be given a few lines at a time, or its scratch would be too large
     pooled_scratch = False  # the stages allocate no scratch of their own, so the executor must give it to them
+    takes_long_chunks = False  # they need every stage again, which is too dear if each stage has weights of its own
+    takes_strided_halos = False  # a stage can read a halo's lines in the messages that brought them
 
     def scratch_bytes(self, stage: Stage, sizes: Sizes) -> int:
         """Returns the most that is alive inside the stage at once."""
@@ -25,13 +34,20 @@ class Footprint:
         """Returns what the weights take on the device when all of these stages are loaded."""
         return sum(stage.weight_bytes for stage in stages)
 
+    def joined(self, program: Program, stages: Mapping[str, Stage]) -> tuple[Program, Mapping[str, Stage]]:
+        """Returns a program and its stages for a rank of one band, where a stage may leave some work to the next."""
+        return program, stages
+
     def scratch_remedy(self, budget: int) -> str | None:
         """Returns what the user can do if it is the scratch that does not fit, apart from what helps any backend."""
         return None
 
 
 class SharedWeights(Footprint):
-    """The footprint of a backend that holds each weight file once, however many stages read it."""
+    """The footprint of a backend that works on torch's tensors, and so holds a weight once for all its stages."""
+
+    takes_long_chunks = True
+    takes_strided_halos = True
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle

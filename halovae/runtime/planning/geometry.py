@@ -1,6 +1,7 @@
 """How a frame is divided: into one share for each rank, and each share into bands. Lengths are in latent lines."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 from halovae.bundle.manifest import Manifest
@@ -28,9 +29,9 @@ class Geometry:
     across: int  # the length of each line
     rank: int = 0
     ranks: int = 1
-    batch: int = 1  # tiles that run together, for a model that is defined on tiles
+    batch: int = 1  # items that run together: clips, stills or tiles
 
-    @property
+    @cached_property
     def shares(self) -> list[range]:
         """The lines of each rank that has any. With more ranks than lines, the last ranks have none."""
         return divide(range(self.full), self.ranks)

@@ -1,7 +1,7 @@
 """What a rank does for one chunk, as data. The planner measures lists of these, and the executor runs them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -24,7 +24,7 @@ def aligned(nbytes: int) -> int:
     return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
     """Room for one tensor. It has no address yet, and two buffers of the same shape are still two buffers."""
 
@@ -32,10 +32,24 @@ class Buffer:
     shape: tuple[int, ...]
     home: Home = "device"
     cache: CacheKey | None = None  # for a buffer in the bank
+    region: "Region | None" = None  # for a buffer that is part of another
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * item_bytes(self.spec.dtype)
+
+    @property
+    def whole(self) -> "Buffer":
+        """The buffer that is given a place in memory: this one, or the one that it is part of."""
+        return self if self.region is None else self.region.whole
+
+
+class Region(NamedTuple):
+    """Where a buffer lies in another, in bytes."""
+
+    whole: Buffer
+    offset: int
+    line_step: int | None = None  # for a halo whose two lines lie apart, each of them dense
 
 
 class Lines(NamedTuple):
@@ -95,12 +109,27 @@ class Merge:
 
 
 @dataclass(eq=False)
+class Spread:
+    """Copies a buffer into several others of its shape."""
+
+    targets: Sequence[Buffer]
+    source: Buffer
+
+
+class Packet(NamedTuple):
+    """One message for each rank, end to end. Any of them may be empty."""
+
+    buffer: Buffer
+    bytes_by_rank: Sequence[int]
+
+
+@dataclass(eq=False)
 class Communicate:
-    """Starts one batch of messages, each a (peer, buffer). The messages between two ranks are matched by order."""
+    """Starts the one call in which all ranks trade an exchange's messages."""
 
     title: str
-    sends: list[tuple[int, Buffer]] = field(default_factory=list)
-    receives: list[tuple[int, Buffer]] = field(default_factory=list)
+    outgoing: Packet
+    incoming: Packet
 
 
 @dataclass(eq=False)
@@ -115,7 +144,7 @@ class Wait:
     started: Communicate | Transfer
 
 
-Instruction: TypeAlias = Call | Load | Store | Copy | Fill | Merge | Communicate | Transfer | Wait
+Instruction: TypeAlias = Call | Load | Store | Copy | Fill | Spread | Merge | Communicate | Transfer | Wait
 
 
 def communication_of(instruction: Instruction) -> Communicate | None:
@@ -128,20 +157,23 @@ def communication_of(instruction: Instruction) -> Communicate | None:
     return None
 
 
-def buffers(instruction: Instruction) -> Iterator[Buffer]:
-    """Yields what an instruction touches. Work that is in flight touches its buffers until it is waited for."""
+def buffers(instruction: Instruction) -> Sequence[Buffer]:
+    """Returns what an instruction touches. Work that is in flight touches its buffers until it is waited for."""
     match instruction:
-        case Call(inputs=inputs, outputs=outputs):
-            yield from (*inputs, *outputs)
+        case Copy():
+            return instruction.target.buffer, instruction.source.buffer
+        case Call():
+            return (*instruction.inputs, *instruction.outputs)
+        case Wait():
+            return buffers(instruction.started)
+        case Transfer():
+            return [buffer for pair in instruction.pairs for buffer in pair]
         case Load(buffer) | Store(buffer) | Fill(Lines(buffer)):
-            yield buffer
-        case Copy(target, source):
-            yield from (target.buffer, source.buffer)
-        case Merge(target, sources):
-            yield from (target, *sources)
-        case Communicate(sends=sends, receives=receives):
-            yield from (buffer for _, buffer in (*sends, *receives))
-        case Transfer(pairs):
-            yield from (buffer for pair in pairs for buffer in pair)
-        case Wait(started):
-            yield from buffers(started)
+            return (buffer,)
+        case Merge():
+            return (instruction.target, *instruction.sources)
+        case Spread():
+            return (*instruction.targets, instruction.source)
+        case Communicate():
+            return instruction.outgoing.buffer, instruction.incoming.buffer
+    raise TypeError(f"{instruction!r} is not an instruction")

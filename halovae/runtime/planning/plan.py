@@ -4,6 +4,7 @@ The executor allocates its buffers by these very figures. What a stage needs ins
 from the backend's footprint.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,9 +13,10 @@ from halovae.bundle.manifest import Manifest, Program, Stage
 from halovae.bundle.traits import PartName
 from halovae.runtime.planning.arena import Lifetimes, Placement
 from halovae.runtime.planning.arrangement import Arrangement
+from halovae.runtime.planning.bounds import least_activation_bytes
 from halovae.runtime.planning.footprint import UNFUSED, Footprint
 from halovae.runtime.planning.geometry import Geometry
-from halovae.runtime.planning.instructions import CacheKey, Call, Instruction, aligned, buffers
+from halovae.runtime.planning.instructions import CacheKey, Instruction, aligned
 from halovae.runtime.planning.schedule import unroll
 
 
@@ -27,16 +29,20 @@ class PlanRequest:
     still: bool = False  # the clip is one chunk, so it needs no caches
     streams: int = 1  # that are open together: one for each item of a batch
     limits: Limits | None = None  # of the engines, if the backend has any
-    fixed_addresses: bool = False  # the backend wants a call's tensors at the same addresses in every chunk
+    fixed_addresses: bool = False  # chunks are to be CUDA graphs, which replay their kernels on the same addresses
     footprint: Footprint = UNFUSED
+    chunk_length: int = 1  # of the longest program, in steps
+    traced: bool = False  # a hook looks at each stage's outputs, so no stage may leave work to the next
 
     def programs(self, manifest: Manifest) -> tuple[Program, ...]:
-        programs = manifest.parts[self.part].programs
-        return programs[:1] if self.still else programs
+        """Returns those that a clip may need. The longest is the last."""
+        part = manifest.parts[self.part]
+        if self.still:
+            return part.programs[:1]
+        return tuple(program for program in part.all_programs if part.length(program) <= self.chunk_length)
 
     def stages(self, manifest: Manifest) -> dict[str, Stage]:
-        stages = manifest.parts[self.part].stages
-        return {run.stage: stages[run.stage] for program in self.programs(manifest) for run in program.runs}
+        return manifest.parts[self.part].stages_of(self.programs(manifest))
 
 
 class RankPlan:
@@ -46,9 +52,28 @@ class RankPlan:
         self.manifest, self.request, self.arrangement = manifest, request, arrangement
         self.geometry = request.geometry
         self.part = manifest.parts[request.part]
-        self.programs = request.programs(manifest)
-        self.stages = request.stages(manifest)
-        self.weight_bytes = request.footprint.weight_bytes(self.stages.values())
+        self.programs: list[Program] = []
+        self.stages: dict[str, Stage] = {}
+        for program in request.programs(manifest):
+            stages: Mapping[str, Stage] = self.part.stages
+            if arrangement.joined:
+                program, stages = request.footprint.joined(program, stages)
+            self.programs.append(program)
+            self.stages |= {run.stage: stages[run.stage] for run in program.runs}
+
+    def __str__(self) -> str:
+        words = [str(self.arrangement)]
+        if self.request.chunk_length > 1:
+            words.append(f"{self.request.chunk_length} latent frames at a time")
+        return ", ".join(words)
+
+    def index_of(self, program: Program) -> int:
+        """Returns the place of one of the manifest's programs in `programs`, and so in `schedules`."""
+        return [own.name for own in self.programs].index(program.name)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return self.request.footprint.weight_bytes(self.stages.values())
 
     @cached_property
     def _bands(self) -> list[range]:
@@ -67,34 +92,58 @@ class RankPlan:
     @cached_property
     def schedules(self) -> list[list[Instruction]]:
         """One for each program."""
-        return [unroll(self.manifest, self.part, program, self.geometry, self.arrangement) for program in self.programs]
+        strided_halos = self.request.footprint.takes_strided_halos
+        return [
+            unroll(self.manifest, self.stages, program, self.geometry, self.arrangement, strided_halos)
+            for program in self.programs
+        ]
+
+    def _tensor_bytes(self, program: Program, lines: int) -> dict[str, int]:
+        """Returns the bytes of each of a program's tensors, in a band of `lines`."""
+        sizes = self.geometry.sizes(self.manifest, lines)
+        by_spec = {spec: spec.nbytes(sizes) for spec in set(program.tensors.values())}
+        return {name: by_spec[spec] for name, spec in program.tensors.items()}
+
+    @cached_property
+    def _bytes_by_band(self) -> list[list[dict[str, int]]]:
+        """For each program and each band, the bytes of each tensor."""
+        by_program = []
+        for program in self.programs:
+            by_lines = {lines: self._tensor_bytes(program, lines) for lines in set(map(len, self._bands))}
+            by_program.append([by_lines[len(band)] for band in self._bands])
+        return by_program
 
     # Caches
 
     @cached_property
     def cache_sizes(self) -> dict[CacheKey, int]:
-        sizes = {}
-        for schedule in self.schedules:
-            for instruction in schedule:
-                for buffer in buffers(instruction):
-                    if buffer.cache is not None:
-                        sizes[buffer.cache] = aligned(buffer.nbytes)
+        sizes: dict[CacheKey, int] = {}
+        if self.arrangement.caches == "dropped":
+            return sizes
+        for program, by_band in zip(self.programs, self._bytes_by_band, strict=True):
+            for band, nbytes in zip(self._bands, by_band, strict=True):
+                for cache, name in program.caches_out.items():
+                    key = CacheKey(cache, band.start)
+                    sizes[key] = max(sizes.get(key, 0), aligned(nbytes[name]))
         return sizes
 
     @cached_property
     def bank_bytes(self) -> int:
         """The bank that holds one stream's caches."""
         total = sum(self.cache_sizes.values())
+        if self.arrangement.caches == "alternating":
+            return 2 * total
         if self.arrangement.caches != "in-place" or not self.cache_sizes:
             return total
         # A stage writes its new caches while its old ones are still alive, and the ring may leave a gap at its end.
-        calls = [step for schedule in self.schedules for step in schedule if isinstance(step, Call)]
-        most_written_at_once = max(self._new_cache_bytes(call) for call in calls)
         largest_gap = max(self.cache_sizes.values())
-        return total + most_written_at_once + largest_gap
+        return total + max(map(self._most_new_cache_bytes, self.programs)) + largest_gap
 
-    def _new_cache_bytes(self, call: Call) -> int:
-        return sum(self.cache_sizes[buffer.cache] for buffer in call.outputs if buffer.cache is not None)
+    def _most_new_cache_bytes(self, program: Program) -> int:
+        """Returns the most that one call of a stage writes into the bank."""
+        first_line = max(self._bands, key=len).start
+        sizes = {name: self.cache_sizes[CacheKey(cache, first_line)] for cache, name in program.caches_out.items()}
+        return max(sum(sizes.get(name, 0) for name in run.outputs) for run in program.runs)
 
     @property
     def device_cache_bytes(self) -> int:
@@ -134,7 +183,9 @@ class RankPlan:
     @cached_property
     def scratch_bytes(self) -> int:
         unsliced = [stage for stage in self.stages.values() if not stage.sliced]
-        return max(self.attention_bytes, self._scratch_for(unsliced, self._bands))
+        most = max(self.attention_bytes, self._scratch_for(unsliced, self._bands))
+        # Graphs keep their scratch in a pool of their own, and each program runs once before it is captured.
+        return 2 * most if self.request.fixed_addresses else most
 
     def _scratch_for(self, stages: list[Stage], calls: list[range]) -> int:
         """Every length of `calls` counts, since an engine may need more for a band that is one line shorter."""
@@ -149,12 +200,17 @@ class RankPlan:
 
     @cached_property
     def chunk_bytes(self) -> int:
-        """One input chunk and three output chunks: this rank's share, the gathered frames, and the chunk before."""
-        program = self.programs[-1]
+        """One input chunk and three output chunks: this rank's share, the result made of it, and the chunk before.
+
+        Several ranks also hold what they send and receive, and each CUDA graph has an input and an output of its own.
+        """
         sizes = self.geometry.sizes(self.manifest, self.geometry.full)
-        input_bytes = program.tensors[program.input].nbytes(sizes)
-        output_bytes = program.tensors[program.output].nbytes(sizes)
-        return (input_bytes + 3 * output_bytes) * self.request.streams
+        inputs = [program.tensors[program.input].nbytes(sizes) for program in self.programs]
+        outputs = [program.tensors[program.output].nbytes(sizes) for program in self.programs]
+        total = inputs[-1] + (3 if self.geometry.ranks == 1 else 6) * outputs[-1]
+        if self.request.fixed_addresses:
+            total += 2 * (sum(inputs) + sum(outputs))  # a program has a graph for each of two banks
+        return total * self.request.streams
 
     @property
     def device_arena_bytes(self) -> int:
@@ -177,6 +233,20 @@ class RankPlan:
         """A lower bound of `device_bytes` that needs no placement, and so is cheaper to find."""
         return self._bytes_besides_activations + max(lifetimes.peak_bytes() for lifetimes in self._device_lifetimes)
 
+    @cached_property
+    def _least_activation_bytes(self) -> int:
+        least = 0
+        for program, by_band in zip(self.programs, self._bytes_by_band, strict=True):
+            symbol = "h" if self.manifest.axis == "height" else "w"
+            growing = {name for name, spec in program.tensors.items() if symbol in str(spec.shape)}
+            least = max(least, least_activation_bytes(program, self.arrangement, by_band, growing))
+        return least
+
+    @property
+    def rough_device_bytes(self) -> int:
+        """A lower bound of `min_device_bytes` that needs no schedule, and so is cheaper still."""
+        return self._bytes_besides_activations + self._least_activation_bytes
+
     @property
     def _bytes_besides_activations(self) -> int:
         return self.weight_bytes + self.device_cache_bytes + self.scratch_bytes + self.chunk_bytes
@@ -189,7 +259,9 @@ class RankPlan:
     def fits(self, device_budget: int, host_budget: int | None) -> bool:
         """Each test is stricter than the one before it, and takes longer."""
         return (
-            self.weight_bytes + self.scratch_bytes <= device_budget
+            self.weight_bytes + self.device_cache_bytes <= device_budget
+            and self.weight_bytes + self.device_cache_bytes + self._least_activation_bytes <= device_budget
+            and self.rough_device_bytes <= device_budget
             and self.min_device_bytes <= device_budget
             and self.device_bytes <= device_budget
             and (host_budget is None or self.host_bytes <= host_budget)

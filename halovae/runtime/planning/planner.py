@@ -1,9 +1,9 @@
 """Picks the fastest arrangement that fits in memory."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple
 
 from halovae._util.arithmetic import ceil_div
@@ -17,10 +17,12 @@ from halovae.runtime.planning.division import Division
 from halovae.runtime.planning.footprint import UNFUSED, Footprint
 from halovae.runtime.planning.geometry import Geometry, check_size
 from halovae.runtime.planning.plan import PlanRequest, RankPlan
+from halovae.runtime.planning.wishes import wishes_for
 
 MAX_ELEMENTS = 2**31 - 1  # of one tensor, in TensorRT
 _SLICE_ELEMENTS = 2**26  # of a sliced stage's largest tensor, such as attention's scores, where one line allows it
 _BAND_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # to try, when fewer bands do not fit
+_REQUESTS_KEPT = 128
 
 
 class _MostLines(NamedTuple):
@@ -33,8 +35,10 @@ class _MostLines(NamedTuple):
 class Planner:
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
-        self._plan = lru_cache(maxsize=64)(partial(RankPlan, manifest))
-        self._most_lines = lru_cache(maxsize=256)(self._find_most_lines)
+        # A plan keeps its figures, so a request that comes again costs a few comparisons, whatever its budget.
+        self._plans_of: Callable[[PlanRequest], dict[Arrangement, RankPlan]]
+        self._plans_of = lru_cache(maxsize=_REQUESTS_KEPT)(lambda request: {})
+        self._most_lines = lru_cache(maxsize=_REQUESTS_KEPT)(self._find_most_lines)
 
     def choose(
         self,
@@ -42,10 +46,14 @@ class Planner:
         bands_per_rank: int | None,
         device_budget: int | None,
         host_budget: int | None = None,
+        wishes: Iterable[PlanRequest] = (),
     ) -> RankPlan:
         """Returns the first arrangement that fits.
 
         It keeps `bands_per_rank` and the batch of tiles, unless bands that tall or a batch that large cannot run.
+
+        `wishes` are forms of the request that do more at once, the best first. The first that fits in that same
+        arrangement takes the request's place: none is worth more bands, or memory on the host.
         """
         if request.limits is not None and request.geometry.batch > request.limits.batch:
             request = replace(request, geometry=replace(request.geometry, batch=request.limits.batch))
@@ -53,30 +61,63 @@ class Planner:
         for arrangement in self._arrangements(request, bands_per_rank):
             plan = self._plan(request, arrangement)
             if device_budget is None or plan.fits(device_budget, host_budget):
-                return plan
+                return self._first_wish_that_fits(plan, wishes, device_budget)
             too_large.append(plan)
         assert device_budget is not None
-        smallest = min(too_large, key=lambda plan: plan.min_device_bytes)
-        raise self._out_of_memory(smallest, bands_per_rank, device_budget, host_budget)
+        raise self._out_of_memory(_smallest(too_large), bands_per_rank, device_budget, host_budget)
+
+    def _plan(self, request: PlanRequest, arrangement: Arrangement) -> RankPlan:
+        plans = self._plans_of(request)
+        if arrangement not in plans:
+            plans[arrangement] = RankPlan(self.manifest, request, arrangement)
+        return plans[arrangement]
+
+    def _first_wish_that_fits(self, plan: RankPlan, wishes: Iterable[PlanRequest], budget: int | None) -> RankPlan:
+        if not plan.arrangement.is_resident:
+            return plan
+        for wish in wishes:
+            most_lines = self._most_lines(wish)
+            if most_lines.band >= plan.band_lines and most_lines.slice > 0:
+                larger = self._plan(wish, replace(plan.arrangement, slice_lines=most_lines.slice))
+                if budget is None or larger.fits(budget, host_budget=None):
+                    return larger
+        return plan
 
     def _arrangements(self, request: PlanRequest, bands_per_rank: int | None) -> Iterator[Arrangement]:
         """Yields the fastest first: more bands cost little, caches on the host more, and activations there the most."""
+        self._check_tensor_sizes(request)
         slice_lines = self._most_lines(request).slice
         band_counts = self._band_counts(request, bands_per_rank)
         cache_places: list[CachePlace]
         if request.still:
             cache_places = ["dropped"]
         elif request.fixed_addresses:
-            cache_places = ["copied", "host"]
+            cache_places = ["alternating", "copied", "host"]
         else:
             cache_places = ["in-place", "host"]
 
         for caches in cache_places:
             for count in band_counts:
+                if count == 1 and self._has_joins(request):
+                    yield Arrangement(count, slice_lines, caches, joined=True)
                 yield Arrangement(count, slice_lines, caches)
         for count in band_counts:
             if count > 1:
                 yield Arrangement(count, slice_lines, cache_places[-1], offload_activations=True)
+
+    def _has_joins(self, request: PlanRequest) -> bool:
+        if request.traced:
+            return False
+        program = request.programs(self.manifest)[-1]
+        joined, _ = request.footprint.joined(program, self.manifest.parts[request.part].stages)
+        return joined.steps != program.steps
+
+    def _check_tensor_sizes(self, request: PlanRequest) -> None:
+        most_lines, banded = self._most_lines(request), self.manifest.parts[request.part].banded
+        shortest_band = 1 if banded else _share_lines(request)
+        if most_lines.slice == 0 or most_lines.band < shortest_band:
+            remedy = "use a smaller frame" if banded else "export without --whole, so that it can be tiled"
+            raise InputError(f"{self._describe(request)} needs a tensor of 2^31 elements or more; {remedy}")
 
     def _band_counts(self, request: PlanRequest, bands_per_rank: int | None) -> list[int]:
         if not self.manifest.parts[request.part].banded:
@@ -98,12 +139,6 @@ class Planner:
         if request.footprint.needs_slices:
             preferred = max(self._lines_within(_SLICE_ELEMENTS, sliced, request), 1)
             slice_lines = min(slice_lines, preferred)
-
-        banded = self.manifest.parts[request.part].banded
-        shortest_band = 1 if banded else _share_lines(request)
-        if slice_lines == 0 or band_lines < shortest_band:
-            remedy = "use a smaller frame" if banded else "export without --whole, so that it can be tiled"
-            raise InputError(f"{self._describe(request)} needs a tensor of 2^31 elements or more; {remedy}")
         if request.limits is not None:
             return _MostLines(min(band_lines, request.limits.band), min(slice_lines, request.limits.slice))
         return _MostLines(band_lines, slice_lines)
@@ -155,6 +190,15 @@ class Planner:
         return f"the {request.part} at {rows * stride}x{columns * stride}"
 
 
+def _smallest(plans: list[RankPlan]) -> RankPlan:
+    """Returns the plan that needs the least of the device. Most can be ruled out without a schedule."""
+    smallest, *others = sorted(plans, key=lambda plan: plan.rough_device_bytes)
+    for plan in others:
+        if plan.rough_device_bytes < smallest.min_device_bytes and plan.min_device_bytes < smallest.min_device_bytes:
+            smallest = plan
+    return smallest
+
+
 def _share_lines(request: PlanRequest) -> int:
     """A rank that has no lines is planned as if it had one."""
     return max(len(request.geometry.own_share), 1)
@@ -193,6 +237,6 @@ def plan_offline(
 
     def make_plan(geometry: Geometry) -> RankPlan:
         request = PlanRequest(part, geometry, limits=limits, footprint=footprint)
-        return planner.choose(request, division.bands_per_rank, budget)
+        return planner.choose(request, division.bands_per_rank, budget, wishes=wishes_for(division.manifest, request))
 
     return plan_busiest_rank(division, part, pixel_size, make_plan)

@@ -1,29 +1,50 @@
 """Unrolls a program over one rank's bands into a schedule: the list of instructions for one chunk."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from halovae.bundle.manifest import Exchange, Manifest, Part, Program, Run
+from halovae.bundle.manifest import Exchange, Manifest, Program, Run, Stage
 from halovae.runtime.planning.arrangement import Arrangement
-from halovae.runtime.planning.exchanges import ExchangeWriter
+from halovae.runtime.planning.exchanges import ExchangeWriter, empty_exchange
 from halovae.runtime.planning.geometry import Geometry
 from halovae.runtime.planning.instructions import Buffer, CacheKey, Call, Copy, Fill, Instruction, Lines, Load, Store
 from halovae.runtime.planning.turns import Turn, overlap_transfers
 
 
 def unroll(
-    manifest: Manifest, part: Part, program: Program, geometry: Geometry, arrangement: Arrangement
+    manifest: Manifest,
+    stages: Mapping[str, Stage],
+    program: Program,
+    geometry: Geometry,
+    arrangement: Arrangement,
+    strided_halos: bool,
 ) -> list[Instruction]:
-    if not geometry.own_share:
-        return []
-    return _Unroller(manifest, part, program, geometry, arrangement).unroll()
+    if geometry.own_share:
+        return _Unroller(manifest, stages, program, geometry, arrangement, strided_halos).unroll()
+    instructions = []
+    for index, step in enumerate(program.steps):
+        if isinstance(step, Exchange):
+            instructions += empty_exchange(_exchange_title(stages, program, index), geometry.ranks)
+    return instructions
+
+
+def _exchange_title(stages: Mapping[str, Stage], program: Program, index: int) -> str:
+    """An exchange is named after the stage that follows it."""
+    next_run = next(step for step in program.steps[index:] if isinstance(step, Run))
+    return stages[next_run.stage].title
 
 
 class _Unroller:
     def __init__(
-        self, manifest: Manifest, part: Part, program: Program, geometry: Geometry, arrangement: Arrangement
+        self,
+        manifest: Manifest,
+        stages: Mapping[str, Stage],
+        program: Program,
+        geometry: Geometry,
+        arrangement: Arrangement,
+        strided_halos: bool,
     ) -> None:
-        self.manifest, self.part, self.program = manifest, part, program
-        self.geometry, self.arrangement = geometry, arrangement
+        self.manifest, self.stages, self.program = manifest, stages, program
+        self.geometry, self.arrangement, self.strided_halos = geometry, arrangement, strided_halos
         self.band_dim = manifest.band_dim
         self.bands = geometry.bands(arrangement.bands_per_rank)
         self.shapes: dict[tuple[str, int], tuple[int, ...]] = {}  # by tensor and latent lines
@@ -38,9 +59,10 @@ class _Unroller:
                 self.add_exchange_writer(index, step)
 
     def add_exchange_writer(self, index: int, exchange: Exchange) -> None:
-        next_run = next(step for step in self.program.steps[index:] if isinstance(step, Run))
-        title = self.part.stages[next_run.stage].title
-        writer = ExchangeWriter(exchange, title, self.geometry, self.bands, self.band_dim, self.new_buffer)
+        title = _exchange_title(self.stages, self.program, index)
+        writer = ExchangeWriter(
+            exchange, title, self.geometry, self.bands, self.band_dim, self.new_buffer, self.strided_halos
+        )
         self.writer_at_step[index] = writer
         for name in set(exchange.inputs):
             self.writers_that_read.setdefault(name, []).append(writer)
@@ -91,7 +113,7 @@ class _Unroller:
         turn = Turn()
         inputs = [self.input_buffer(name, band, turn) for name in run.inputs]
         outputs = [self.output_buffer(name, band) for name in run.outputs]
-        if self.part.stages[run.stage].sliced and len(band) > self.arrangement.slice_lines:
+        if self.stages[run.stage].sliced and len(band) > self.arrangement.slice_lines:
             turn.work += self.call_in_slices(run, band, inputs, outputs)
         else:
             turn.work.append(Call(run, band, inputs, outputs, self.expired_caches(run, inputs)))
@@ -103,14 +125,14 @@ class _Unroller:
     def input_buffer(self, name: str, band: range, turn: Turn) -> Buffer:
         """Returns the buffer that a stage reads. If the tensor is out of the stage's reach, the turn fetches it."""
         stored = self.bank_buffer(name, band) if name in self.cache_names else self.buffers[name, band]
-        if stored.home == "device" or (stored.home == "bank" and self.arrangement.caches == "in-place"):
+        if stored.home == "device" or (stored.home == "bank" and self.arrangement.stages_use_bank):
             return stored
         fetched = Buffer(stored.spec, stored.shape)
         turn.fetch.pairs.append((fetched, stored))
         return fetched
 
     def output_buffer(self, name: str, band: range) -> Buffer:
-        if name in self.cache_names and self.arrangement.caches == "in-place":
+        if name in self.cache_names and self.arrangement.stages_use_bank:
             return self.bank_buffer(name, band)
         return self.new_buffer(name, len(band))
 

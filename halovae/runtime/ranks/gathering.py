@@ -1,28 +1,18 @@
-"""Brings a chunk's result together. Each rank's verdict on its own piece travels too, so that all raise or none."""
+"""Brings a chunk's result together."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Literal, TypeAlias
 
-import torch
 from torch import Tensor
 
-from halovae.errors import MemoryLimitError, NonFiniteError, RankError
-from halovae.runtime.ranks.link import InFlight, Link
+from halovae.runtime.ranks.link import Link, Messages
+from halovae.runtime.ranks.verdicts import Report, Verdict
 
 Gather: TypeAlias = Literal["all", "rank0", "none"]
 
 _TITLE = "the gathering of a chunk"
-
-
-class _Verdict(IntEnum):
-    """From the best to the worst."""
-
-    GOOD = 0
-    NOT_FINITE = 1  # the backends write this value
-    OUT_OF_MEMORY = 2
-    FAILED = 3
 
 
 @dataclass
@@ -37,68 +27,37 @@ class ResultPieces:
 
 
 class Gathering:
-    """Make it before the chunk is computed, since it takes memory. Afterwards call `start`, `finish` and `result`."""
+    """Make it before the ranks agree, since it takes memory. It can serve one chunk after another of the same shape."""
 
     def __init__(self, link: Link, pieces: ResultPieces) -> None:
         self.link, self.pieces = link, pieces
-        self.failure: Exception | None = None
-        self._verdicts = torch.zeros(link.size, dtype=torch.int32, device=pieces.own.device)
-        self._received: list[Tensor] = []
-        if link.rank in pieces.receivers:
-            self._received = [
-                pieces.own if rank == link.rank else pieces.own.new_empty(shape)
-                for rank, shape in enumerate(pieces.shapes)
-            ]
-        self._in_flight: InFlight | None = None
+        own = pieces.own
+        self.report = Report(own.device)
+        receivers = [peer for peer in link.peers if peer in pieces.receivers]
+        senders = link.peers if link.rank in pieces.receivers else []
 
-    @property
-    def not_finite(self) -> Tensor:
-        """One element, which the backend sets to 1 if this rank's piece holds NaN or infinity."""
-        return self._verdict_of(self.link.rank)
+        # A round sends each rank a message of its own, so several receivers take a copy each.
+        self._copies = own.new_empty(len(receivers), own.numel()) if len(receivers) > 1 else None
+        to_send = own.view(-1)[: len(receivers) * own.numel()] if self._copies is None else self._copies.view(-1)
+        self._outgoing = Messages(to_send, [own.numel() if rank in receivers else 0 for rank in range(link.size)])
+        lengths = [math.prod(shape) if rank in senders else 0 for rank, shape in enumerate(pieces.shapes)]
+        self._incoming = Messages(own.new_empty(sum(lengths)), lengths)
 
-    def record_failure(self, failure: Exception) -> None:
-        self.failure = failure
-        verdict = _Verdict.OUT_OF_MEMORY if isinstance(failure, MemoryLimitError) else _Verdict.FAILED
-        self._verdicts[self.link.rank] = int(verdict)
-
-    def start(self) -> None:
+    def gather(self, failure: Exception | None) -> Verdict:
+        """Trades the pieces and the reports, once the chunk's work is enqueued. On a GPU, the host does not wait."""
         link, own = self.link, self.pieces.own
-        if not link.peers:
-            return
-        sends = [(peer, self._verdict_of(link.rank)) for peer in link.peers]
-        receives = [(peer, self._verdict_of(peer)) for peer in link.peers]
-        for peer in link.peers:  # a rank with no lines has an empty piece, and no message is empty
-            if peer in self.pieces.receivers and own.numel():
-                sends.append((peer, own))
-            if self._received and self._received[peer].numel():
-                receives.append((peer, self._received[peer]))
-        self._in_flight = link.start(_TITLE, sends, receives)
-
-    def finish(self) -> None:
-        """Waits for the pieces, and raises if any rank's is bad."""
-        if self._in_flight is not None:
-            self.link.wait(self._in_flight)
-        verdicts = self.link.to_host(_TITLE, self._verdicts).tolist()
-        if self.failure is not None:
-            raise self.link.with_rank(self.failure)
-        worst = max(verdicts)
-        rank = verdicts.index(worst)
-        if worst == _Verdict.NOT_FINITE:
-            where = f" on rank {rank}" if self.link.peers else ""
-            may_overflow = self.pieces.own.dtype == torch.float16
-            advice = (
-                "float16 has overflowed; export with --dtype bfloat16" if may_overflow else "check the input's scale"
-            )
-            raise NonFiniteError(f"the result holds NaN or infinity{where}: {advice}")
-        if worst == _Verdict.OUT_OF_MEMORY:
-            raise RankError(f"rank {rank} ran out of memory in a chunk")
-        if worst == _Verdict.FAILED:
-            raise RankError(f"rank {rank} failed in a chunk")
+        if link.peers and self.pieces.receivers:
+            if self._copies is not None:
+                self._copies.copy_(own.view(1, own.numel()))
+            link.wait(link.start(_TITLE, self._outgoing, self._incoming))
+        return Verdict(link, self.report, failure, own.dtype)
 
     def result(self) -> Tensor | None:
-        if self._received:
-            return self.pieces.assemble(self._received)
-        return self.pieces.own if self.pieces.keeps_own else None
-
-    def _verdict_of(self, rank: int) -> Tensor:
-        return self._verdicts[rank : rank + 1]
+        link, pieces = self.link, self.pieces
+        if link.rank not in pieces.receivers:
+            return pieces.own if pieces.keeps_own else None
+        by_rank = list(self._incoming.tensor.split(list(self._incoming.lengths)))
+        for peer in link.peers:
+            by_rank[peer] = by_rank[peer].view(*pieces.shapes[peer])
+        by_rank[link.rank] = pieces.own
+        return pieces.assemble(by_rank)

@@ -1,6 +1,6 @@
-"""Talks to the other ranks: batches of messages, and the round in which the ranks agree on what comes next.
+"""Talks to the other ranks: rounds of messages, and the round in which the ranks agree on what comes next.
 
-It uses only what is legal under NCCL, over gloo too: flat contiguous messages, no tags, and one order on all ranks.
+A round is one call of `all_to_all_single`, which every rank makes in the same order, under NCCL as over gloo.
 """
 
 import json
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -19,11 +19,11 @@ from torch import Tensor
 
 from halovae.errors import HalovaeError, InputError, RankError
 from halovae.runtime.ranks.bound_gpu import gpu_named_by, stated_gpu
+from halovae.runtime.ranks.roll_call import silent_peers
 
-Messages: TypeAlias = Sequence[tuple[int, Tensor]]  # each is a peer and a tensor
-
-_AGREEMENT = "the agreement before a chunk"
+_AGREEMENT = "the agreement"
 _FIRST_CONTACT = "the first contact"
+_LONGEST_ROLL_CALL = 10.0  # seconds
 _NOTE_BYTES = 2048  # every note is padded to this, so that a rank knows how much to receive
 _ERROR_CHARACTERS = 330  # of an error's text in a note; JSON may take six bytes for each
 
@@ -40,14 +40,29 @@ class _GroupState:
 _GROUP_STATES: weakref.WeakKeyDictionary[Any, _GroupState] = weakref.WeakKeyDictionary()
 
 
+class Messages(NamedTuple):
+    """One message for each rank, end to end in a flat tensor. Any of them may be empty."""
+
+    tensor: Tensor
+    lengths: Sequence[int]
+
+
 @dataclass
 class InFlight:
-    """A batch of messages that has been started."""
+    """A round that has been started."""
 
     title: str
-    works: list[Any]
-    peers: list[int]  # of each message
-    tensors: list[Tensor]  # kept alive until the wait
+    work: Any
+    tensors: tuple[Tensor, Tensor]  # kept alive until the wait
+
+
+@dataclass
+class HostCopy:
+    """A tensor on its way to the host."""
+
+    title: str
+    tensor: Tensor
+    done: torch.cuda.Event | None  # None if it has arrived already
 
 
 def transport(group: dist.ProcessGroup, device_type: str) -> str | None:
@@ -57,6 +72,13 @@ def transport(group: dist.ProcessGroup, device_type: str) -> str | None:
     if device_type == "cuda" and library == "gloo":
         return None  # gloo takes CUDA tensors only in collectives
     return library
+
+
+def disagreement(rank: int, what: str, found: object, expected: object) -> RankError:
+    return RankError(
+        f"rank {rank} differs from rank 0 in its {what}: {found}, not {expected}; "
+        "every rank must make the same calls, in the same order, with the same input"
+    )
 
 
 class Link:
@@ -106,12 +128,9 @@ class Link:
             messenger.fail(error)
 
     def _contact(self) -> torch.device:
-        """NCCL wants every rank in a group's first operation, which a batch of messages does not promise.
-
-        Returns the GPU that the group works on. If that is not this link's, nothing has been sent.
-        """
+        """Returns the GPU that the group works on. If that is not this link's, nothing has been sent."""
         token = torch.zeros(1, device=self.device)
-        with self._guard(_FIRST_CONTACT, self.peers):
+        with self._guard(_FIRST_CONTACT):
             try:
                 dist.all_reduce(token, group=self.group)
             except RuntimeError as error:
@@ -119,66 +138,80 @@ class Link:
                 if bound is None:
                     raise
                 return bound
-        self.to_host(_FIRST_CONTACT, token)
+        self.arrived(self.start_to_host(_FIRST_CONTACT, token))
         return self.device
 
     # Messages
 
-    def start(self, title: str, sends: Messages, receives: Messages) -> InFlight:
-        assert self.group is not None
-        operations, peers, tensors = [], [], []
-        for function, messages in ((dist.irecv, receives), (dist.isend, sends)):
-            for peer, tensor in messages:
-                flat = tensor.as_strided((tensor.numel(),), (1,))  # it is dense, in the same order on both ends
-                operations.append(dist.P2POp(function, flat, dist.get_global_rank(self.group, peer), self.group))
-                peers.append(peer)
-                tensors.append(flat)
+    def start(self, title: str, outgoing: Messages, incoming: Messages) -> InFlight:
         self.rounds += 1
-        self.bytes_sent += sum(tensor.nbytes for _, tensor in sends)
-        with self._guard(title, peers):
-            works = dist.batch_isend_irecv(operations) if operations else []
-        return InFlight(title, works, peers, tensors)
+        self.bytes_sent += outgoing.tensor.nbytes
+        with self._guard(title):
+            work = dist.all_to_all_single(
+                incoming.tensor,
+                outgoing.tensor,
+                list(incoming.lengths),
+                list(outgoing.lengths),
+                self.group,
+                async_op=True,
+            )
+        return InFlight(title, work, (outgoing.tensor, incoming.tensor))
 
-    def wait(self, batch: InFlight) -> None:
+    def wait(self, round: InFlight) -> None:
         """On a GPU this makes the current stream wait, and not the host."""
-        deadline = time.monotonic() + self.timeout
-        one_work_per_message = len(batch.works) == len(batch.peers)  # NCCL has one for the whole batch
-        for index, work in enumerate(batch.works):
-            peers = [batch.peers[index]] if one_work_per_message else batch.peers
-            with self._guard(batch.title, peers):
-                if self.device.type == "cuda":
-                    work.wait()
-                else:
-                    work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.001)))
+        with self._guard(round.title):
+            if self.device.type == "cuda":
+                round.work.wait()
+            else:
+                round.work.wait(timedelta(seconds=self.timeout - self._roll_call_seconds))
 
-    def to_host(self, title: str, tensor: Tensor) -> Tensor:
-        """Does `tensor.cpu()`, but gives up after the timeout if the stream is stuck behind a silent peer."""
-        if self.peers and self.device.type == "cuda":
-            done, started = torch.cuda.Event(), time.monotonic()
-            done.record()
-            with self._guard(title, self.peers):
-                while not done.query():
-                    waited = time.monotonic() - started
-                    if waited > self.timeout:
-                        raise RuntimeError("timed out")
-                    time.sleep(min(waited / 100, 0.01))
-        return tensor.cpu()
+    def share(self, title: str, row: Tensor) -> Tensor:
+        """Returns every rank's `row`, stacked, after one round."""
+        copies = row.repeat(self.size, 1)
+        if not self.peers:
+            return copies
+        rows, lengths = torch.empty_like(copies), [len(row)] * self.size
+        self.wait(self.start(title, Messages(copies.flatten(), lengths), Messages(rows.view(-1), lengths)))
+        return rows
+
+    def start_to_host(self, title: str, tensor: Tensor) -> HostCopy:
+        """Starts a copy that the host can wait for without waiting for the work that follows it."""
+        if self.device.type != "cuda":
+            return HostCopy(title, tensor.cpu(), done=None)
+        on_host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        on_host.copy_(tensor, non_blocking=True)
+        return HostCopy(title, on_host, torch.cuda.current_stream(self.device).record_event())
+
+    def arrived(self, copy: HostCopy) -> Tensor:
+        """Waits for a copy, but gives up after the timeout if the stream is stuck behind a silent peer."""
+        if copy.done is None:
+            return copy.tensor
+        if not self.peers:
+            copy.done.synchronize()
+            return copy.tensor
+        started = time.monotonic()
+        with self._guard(copy.title):
+            while not copy.done.query():
+                waited = time.monotonic() - started
+                if waited > self.timeout:
+                    raise RuntimeError("timed out")
+                time.sleep(min(waited / 100, 0.01))
+        return copy.tensor
 
     # Agreements. Each rank calls either `agree` or `fail`. Whatever the outcome, the group stays usable.
 
-    def agree(self, intent: Mapping[str, Any]) -> None:
-        """Returns if all ranks have the same intent. Otherwise it raises, as it does on all the others."""
-        notes = self._share_notes({"error": None, **intent})
+    def agree(self, intent: Mapping[str, Any], offer: Any = None) -> list[Any]:
+        """Returns every rank's `offer`, if all have the same intent. Otherwise it raises, as it does on the others."""
+        notes = self._share_notes({"error": None, **intent, "offer": offer})
+        offers = [note.pop("offer", None) for note in notes]
         for rank, note in enumerate(notes):
             if note["error"] is not None:
                 raise RankError(f"rank {rank} failed: {note['error']}")
         for rank, note in enumerate(notes):
             for key, expected in notes[0].items():
                 if note.get(key) != expected:
-                    raise RankError(
-                        f"rank {rank} differs from rank 0 in its {key}: {note.get(key)}, not {expected}; "
-                        "every rank must make the same calls, in the same order, with the same input"
-                    )
+                    raise disagreement(rank, key, note.get(key), expected)
+        return offers
 
     def fail(self, error: Exception) -> NoReturn:
         """Tells the other ranks of `error`, and raises it."""
@@ -193,11 +226,8 @@ class Link:
             if len(text) > _NOTE_BYTES:
                 raise RuntimeError(f"a note to the other ranks may take {_NOTE_BYTES} bytes, found {len(text)}")
             own_row = torch.frombuffer(bytearray(text.ljust(_NOTE_BYTES)), dtype=torch.uint8)
-            rows = own_row.to(self.device).repeat(self.size, 1)
-            sends = [(peer, rows[self.rank]) for peer in self.peers]
-            receives = [(peer, rows[peer]) for peer in self.peers]
-            self.wait(self.start(_AGREEMENT, sends, receives))
-            notes = [json.loads(row.numpy().tobytes()) for row in self.to_host(_AGREEMENT, rows)]
+            rows = self.share(_AGREEMENT, own_row.to(self.device, non_blocking=True))
+            notes = [json.loads(row.numpy().tobytes()) for row in self.arrived(self.start_to_host(_AGREEMENT, rows))]
         self._state.agreements += 1
         return notes
 
@@ -215,16 +245,28 @@ class Link:
             self._state.why_broken = reason
 
     @contextmanager
-    def _guard(self, title: str, peers: Sequence[int]) -> Iterator[None]:
+    def _guard(self, title: str) -> Iterator[None]:
         """Turns torch's error for a lost or silent peer into a RankError."""
         if self._state.why_broken is not None:
             raise RankError(f"the process group is unusable, because {self._state.why_broken}; make a new group")
         try:
             yield
         except RuntimeError as error:
-            who = " or ".join(str(peer) for peer in sorted(set(peers)))
+            who = " or ".join(str(peer) for peer in self._suspects())
             timed_out = "timed out" in str(error).lower()
             what = f"did not answer within {self.timeout:g} s" if timed_out else "was lost"
             reason = f"rank {who} {what} at {title}"
             self.abandon(reason)
             raise RankError(f"{reason}, as seen from rank {self.rank}; restart the job") from error
+
+    @property
+    def _roll_call_seconds(self) -> float:
+        """The part of the timeout that is kept for finding out who is silent."""
+        return min(self.timeout / 4, _LONGEST_ROLL_CALL)
+
+    def _suspects(self) -> list[int]:
+        """Returns the ranks that a failed round may be due to. Under NCCL, nothing can pass the stuck round to ask."""
+        if self.device.type == "cuda":
+            return self.peers
+        assert self.group is not None
+        return silent_peers(self.group, self.peers, self._roll_call_seconds) or self.peers

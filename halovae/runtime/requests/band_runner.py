@@ -1,4 +1,4 @@
-"""Computes a stream's chunks exactly, in bands that exchange halos."""
+"""Computes a request's chunks exactly, in bands that exchange halos."""
 
 import torch
 from torch import Tensor
@@ -7,45 +7,73 @@ from halovae.bundle.traits import PartName
 from halovae.runtime.execution.executor import Executor
 from halovae.runtime.execution.state import StreamState
 from halovae.runtime.planning.division import Division
+from halovae.runtime.planning.wishes import wishes_for
 from halovae.runtime.ranks.gathering import Gather, ResultPieces
+from halovae.runtime.requests.chunk_runner import Capacity
 from halovae.runtime.requests.inputs import latent_size_of
+from halovae.runtime.requests.timeline import Chunk
+
+# The pixels, in all frames and items, of the largest chunk that is worth making of a batch.
+_BATCH_PIXELS = 8 * 1024 * 1024
+_BATCH_PIXELS_ON_A_CPU = 8 * 256 * 256
 
 
 class BandRunner:
     """A ChunkRunner whose piece of each result is this rank's share of the lines."""
 
-    def __init__(self, executor: Executor, division: Division, part: PartName, gather: Gather, still: bool) -> None:
-        self._executor, self._division, self._part, self._gather, self._still = executor, division, part, gather, still
-        self._states: list[StreamState] = []  # one for each batch item
+    def __init__(self, executor: Executor, division: Division, part: PartName, gather: Gather, is_stream: bool) -> None:
+        self._executor, self._division, self._part, self._gather = executor, division, part, gather
+        self._is_stream = is_stream
+        self._states: list[StreamState] = []  # a stream has one for each item, and whole clips have one for all
 
-    def reserve(self, chunk: Tensor) -> ResultPieces:
-        if not self._states:
-            self._open(chunk)
-        state, link = self._states[0], self._executor.link  # all items have the same plan
-        self._executor.prepare(state)
+    def open(self, clips: Tensor, most: Capacity) -> Capacity:
+        executor, manifest = self._executor, self._executor.manifest
+        size = latent_size_of(manifest.traits, self._part, clips)
+        geometry = self._division.frame_geometry(size, executor.link.rank)
+        if self._is_stream:
+            request = executor.plan_request(self._part, geometry, still=False, streams=len(clips))
+            wishes = wishes_for(manifest, request, most.chunk_length)
+        else:
+            frames, part = clips.shape[2], manifest.parts[self._part]
+            request = executor.plan_request(self._part, geometry, still=frames == 1)
+            most_pixels = _BATCH_PIXELS_ON_A_CPU if executor.device.type == "cpu" else _BATCH_PIXELS
+            wishes = wishes_for(
+                manifest, request, part.longest_chunk(frames, most.chunk_length), most.items, most_pixels
+            )
+        plan = executor.plan(request, self._division.bands_per_rank, wishes)
+        for _ in range(request.streams):
+            self._states.append(executor.open(plan))
+        return Capacity(request.streams * plan.geometry.batch, plan.request.chunk_length)
+
+    def reserve(self, chunk: Chunk) -> ResultPieces:
+        assert chunk.program is not None
+        executor, state = self._executor, self._states[0]  # all have the same plan
+        executor.prepare(state, chunk.program)
+        link = executor.link
         shares = [state.plan.geometry.share(rank) for rank in range(link.size)]
-        shapes = [(len(chunk), *state.result_shape(len(share))) for share in shares]
+        shapes = [(len(chunk.frames), *state.result_shape(chunk.program, len(share))) for share in shares]
         receivers = {"all": range(link.size), "rank0": [0], "none": []}[self._gather]
-        own = chunk.new_empty(shapes[link.rank])
+        own = torch.empty(shapes[link.rank], dtype=executor.dtype, device=executor.device)
         return ResultPieces(own, shapes, receivers, self._join_shares, keeps_own=self._gather == "none")
 
-    def compute(self, chunk: Tensor, own: Tensor, not_finite: Tensor, failure: Exception | None) -> Exception | None:
-        for state, source, result in zip(self._states, chunk.split(1), own.split(1), strict=True):
-            failure = self._executor.run(state, source, result, not_finite, failure)
+    def graph_count(self) -> int:
+        graphs = self._executor.graphs
+        return 0 if graphs is None else sum(graphs.count(state) for state in self._states)
+
+    def compute(self, chunk: Chunk, own: Tensor, not_finite: Tensor, failure: Exception | None) -> Exception | None:
+        assert chunk.program is not None
+        items = self._states[0].plan.geometry.batch
+        for state, source, result in zip(self._states, chunk.frames.split(items), own.split(items), strict=True):
+            failure = self._executor.run(state, chunk.program, source, result, not_finite, failure)
         return failure
+
+    def restart(self) -> None:
+        for state in self._states:
+            state.restart()
 
     def close(self) -> None:
         while self._states:
             self._states.pop().close()
-
-    def _open(self, chunk: Tensor) -> None:
-        executor = self._executor
-        size = latent_size_of(executor.manifest.traits, self._part, chunk)
-        geometry = self._division.frame_geometry(size, executor.link.rank)
-        request = executor.plan_request(self._part, geometry, self._still, streams=len(chunk))
-        plan = executor.plan(request, self._division.bands_per_rank)
-        for _ in range(len(chunk)):
-            self._states.append(executor.open(plan))
 
     def _join_shares(self, shares: list[Tensor]) -> Tensor:
         if len(shares) == 1:

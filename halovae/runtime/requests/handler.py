@@ -4,7 +4,7 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,10 +22,9 @@ from halovae.runtime.requests.chunk_runner import ChunkRunner
 from halovae.runtime.requests.inputs import CheckedStream, checked_input, latent_size_of
 from halovae.runtime.requests.streams import Stream
 from halovae.runtime.requests.tile_runner import TileRunner
-from halovae.runtime.requests.timeline import CausalTimeline, Chunk, Timeline
+from halovae.runtime.requests.timeline import CausalTimeline, Timeline
+from halovae.runtime.requests.whole_clips import ProgressHook, WholeClips
 from halovae.runtime.requests.windows import DecoderWindows, EncoderWindows
-
-ProgressHook: TypeAlias = Callable[[int, int], object]  # takes the chunks that are done, and the chunks in all
 
 _OPERATIONS = {"encoder": "encode", "decoder": "decode"}
 
@@ -44,6 +43,8 @@ class RequestHandler:
         strategy = self.division.strategy
         tiles = self.division.tiles if strategy == "patch" else None
         options = f"backend={self.executor.backend.name}, strategy={strategy}, gather={self.gather}, tiles={tiles}"
+        if self.executor.graphs is not None:
+            options += ", cuda_graphs"
         return {"bundle": self.bundle.id[:16], "operation": operation, "options": options}
 
     def check_open(self) -> None:
@@ -58,11 +59,12 @@ class RequestHandler:
     def run_whole(
         self, part: PartName, x: Tensor, device: str | torch.device | None, progress: ProgressHook | None
     ) -> Tensor | None:
-        """Runs batch items in turn, so that one bank of caches serves them all. Returns None if this rank gets none."""
+        """Returns None if this rank gets no result."""
         with self._link.lock:
+            started = time.perf_counter()
             try:
                 self.check_open()
-                self.bundle.part(part)  # raises if the bundle lacks it
+                exported = self.bundle.part(part)  # raises if the bundle lacks it
                 if progress is not None:
                     check_function("progress", progress)
                 clips = checked_input(self._manifest, part, x)
@@ -70,64 +72,48 @@ class RequestHandler:
             except Exception as error:
                 self.executor.fail_on_all_ranks(explained(error, self.executor.device))
 
-            intent = {**self.intent(_OPERATIONS[part]), "shape": list(x.shape)}
-            for item in range(len(clips)):
-                with closing(self._run_item(part, clips, item, intent, progress)) as outputs:
-                    _collect(outputs, None if result is None else result[item : item + 1])
-        if result is not None and x.ndim == 4:
-            return result[:, :, 0]
-        return result
+            WholeClips(
+                self.executor,
+                self._runner(part, is_stream=False),
+                new_timeline=lambda longest: self._timeline(part, lambda: longest),
+                steps_of=lambda chunk: 1 if chunk.program is None else exported.length(chunk.program),
+                intent={**self.intent(_OPERATIONS[part]), "shape": list(x.shape)},
+                clips=clips,
+                result=result,
+                progress=progress,
+            ).run()
+            self.seconds += time.perf_counter() - started
+            if result is None:
+                return None
+            self.frames_made[part] += len(result) * result.shape[2]
+        return result[:, :, 0] if x.ndim == 4 else result
 
     def run_stream(self, part: PartName, tensors: Iterable[Tensor]) -> Generator[Tensor, None, None]:
+        intent = self.intent(f"{_OPERATIONS[part]}_stream")
+        stream = Stream(self.executor, self._runner(part, is_stream=True), intent, self.check_open)
         try:
-            timeline = self._timeline(part)
+            timeline = self._timeline(part, lambda: stream.chunk_length)
         except Exception as error:
             self.executor.fail_on_all_ranks(error)
         inputs = CheckedStream(self._manifest, part, tensors)
-        intent = self.intent(f"{_OPERATIONS[part]}_stream")
-        stream = Stream(self.executor, self._runner(part, still=False), intent, None, self.check_open)
         with closing(stream.run(timeline.chunks(inputs))) as results:
             for frames in self._counted(part, timeline.outputs(results)):
                 yield frames[:, :, 0] if inputs.has_images else frames
 
-    def _run_item(
-        self, part: PartName, clips: Tensor, item: int, intent: dict[str, Any], progress: ProgressHook | None
-    ) -> Generator[Tensor, None, None]:
-        timeline = self._timeline(part)
-        try:
-            chunks = list(timeline.chunks([clips[item : item + 1]]))  # views, but for a padded end
-        except Exception as error:
-            self.executor.fail_on_all_ranks(explained(error, self.executor.device))
-        total = len(clips) * len(chunks)
-
-        def reporting() -> Iterator[Chunk]:
-            """The hook runs as the stream takes a chunk, so an error that it raises reaches all ranks."""
-            for done, chunk in enumerate(chunks, start=item * len(chunks)):
-                if progress is not None:
-                    progress(done, total)
-                yield chunk
-
-        runner = self._runner(part, still=clips.shape[2] == 1)
-        stream = Stream(self.executor, runner, intent, len(chunks), self.check_open)
-        with closing(stream.run(reporting())) as results:
-            yield from self._counted(part, timeline.outputs(results))
-        if progress is not None and item == len(clips) - 1:
-            progress(total, total)
-
-    def _timeline(self, part: PartName) -> Timeline:
+    def _timeline(self, part: PartName, longest: Callable[[], int]) -> Timeline:
         """Chooses how time is divided."""
         exported, traits = self.bundle.part(part), self._manifest.traits
         if traits.windows is None:
-            return CausalTimeline(exported)
+            return CausalTimeline(exported, longest)
         return EncoderWindows(traits) if part == "encoder" else DecoderWindows(traits)
 
-    def _runner(self, part: PartName, still: bool) -> ChunkRunner:
+    def _runner(self, part: PartName, is_stream: bool) -> ChunkRunner:
         """Chooses how space is divided."""
         runner: ChunkRunner
         if self.division.uses_grid:
             runner = TileRunner(self.executor, self.division, part, self.gather)
         else:
-            runner = BandRunner(self.executor, self.division, part, self.gather, still)
+            runner = BandRunner(self.executor, self.division, part, self.gather, is_stream)
         self._runners.add(runner)
         return runner
 
@@ -153,14 +139,3 @@ class RequestHandler:
                 self.frames_made[part] += len(frames) * frames.shape[2]
             yield frames
             resumed = time.perf_counter()
-
-
-def _collect(outputs: Iterator[Tensor], result: Tensor | None) -> None:
-    """Runs `outputs` to their end, and lays them end to end in `result`. A rank with no result has no outputs."""
-    done = 0
-    for frames in outputs:
-        assert result is not None
-        result[:, :, done : done + frames.shape[2]] = frames
-        done += frames.shape[2]
-    if result is not None and done != result.shape[2]:
-        raise RuntimeError(f"the result must have {result.shape[2]} frames, and the chunks made {done}")

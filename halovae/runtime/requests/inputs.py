@@ -1,7 +1,6 @@
 """Checks the tensors that callers pass, before any work is done."""
 
 import math
-import zlib
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -15,6 +14,7 @@ from halovae.runtime.planning.geometry import check_size
 
 _INPUT_NAMES = {"encoder": "pixels", "decoder": "latents"}
 _INTEGERS_BY_BYTES = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PRIME = 2**31 - 1
 
 
 def checked_input(manifest: Manifest, part: PartName, x: object, allow_no_frames: bool = False) -> Tensor:
@@ -98,8 +98,21 @@ def latent_size_of(traits: Traits, part: PartName, x: Tensor) -> tuple[int, int]
     return x.shape[-2] // scale, x.shape[-1] // scale
 
 
-def checksum(chunk: Tensor) -> str:
-    """Hashes the sums of the values' bit patterns along rows and columns. Integer sums are the same on every device."""
+def checksum(chunk: Tensor) -> Tensor:
+    """Hashes the sums of the values' bit patterns along rows and columns, on the chunk's device, into 31 bits.
+
+    It is all integer arithmetic, which is the same on every device.
+    """
     bits = chunk.view(_INTEGERS_BY_BYTES[chunk.dtype.itemsize])
     sums = torch.cat([bits.sum(axis, dtype=torch.int64).flatten() for axis in (-1, -2)])
-    return f"{zlib.crc32(sums.cpu().numpy().data):08x}"
+    places = torch.arange(1, len(sums) + 1, device=chunk.device)
+    weights = (places * places % _PRIME) * places % _PRIME  # not linear in the place, so that swaps do not cancel
+    return (sums % _PRIME * weights % _PRIME).sum() % _PRIME
+
+
+def on_device(frames: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Returns `frames.to(device, dtype)`. From pinned memory, the copy does not wait for the GPU's earlier work."""
+    if device.type == "cuda" and frames.device.type == "cpu":
+        pinned = torch.empty(frames.shape, dtype=dtype, device="cpu", pin_memory=True)
+        return pinned.copy_(frames).to(device, non_blocking=True)
+    return frames.to(device, dtype)

@@ -1,4 +1,4 @@
-"""Computes a stream's chunks as grids of independent tiles, which the ranks share out."""
+"""Computes a request's chunks as grids of independent tiles, which the ranks share out."""
 
 import math
 from contextlib import closing
@@ -19,7 +19,9 @@ from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.planning.planner import plan_largest_batch
 from halovae.runtime.ranks.gathering import Gather, ResultPieces
 from halovae.runtime.requests.blending import scaled, stitch
+from halovae.runtime.requests.chunk_runner import Capacity
 from halovae.runtime.requests.inputs import latent_size_of
+from halovae.runtime.requests.timeline import Chunk
 
 
 @dataclass
@@ -70,15 +72,22 @@ class TileRunner:
         self._layout: _ChunkLayout  # of the chunk that was reserved last
         self._batches: list[_TileBatch] = []  # this rank's, of that chunk
 
-    def reserve(self, chunk: Tensor) -> ResultPieces:
-        link, traits = self._executor.link, self._manifest.traits
-        size = latent_size_of(traits, self._part, chunk)
+    def open(self, clips: Tensor, most: Capacity) -> Capacity:
+        """Takes as many items at once as fill one batch of tiles on each rank."""
+        grid = self._division.grid(latent_size_of(self._manifest.traits, self._part, clips))
+        items = self._division.max_tile_batch * self._division.ranks // len(grid.tiles)
+        return Capacity(min(max(items, 1), most.items), chunk_length=1)
+
+    def reserve(self, chunk: Chunk) -> ResultPieces:
+        executor, link, traits = self._executor, self._executor.link, self._manifest.traits
+        items, _, frames, _, _ = chunk.frames.shape
+        size = latent_size_of(traits, self._part, chunk.frames)
         grid = self._division.grid(size)
         layout = self._layout = _ChunkLayout(
             grid,
-            items=len(chunk),
-            tiles_by_rank=self._division.tiles_by_rank(grid, len(chunk)),
-            programs=self._manifest.parts[self._part].programs_for(chunk.shape[2]),
+            items=items,
+            tiles_by_rank=self._division.tiles_by_rank(grid, items),
+            programs=self._manifest.parts[self._part].programs_for(frames),
             channels=traits.output_channels(self._part),
             scale=traits.output_scale(self._part),
         )
@@ -86,27 +95,34 @@ class TileRunner:
         for tile_size, tiles in groupby(layout.tiles_by_rank[link.rank], lambda item_tile: item_tile.tile.size):
             self._batches += self._plan_batches(tile_size, list(tiles))
         if self._batches:
-            with closing(self._executor.open(self._batches[0].plan)) as state:  # the first batch is the largest
-                self._executor.prepare(state)
+            with closing(executor.open(self._batches[0].plan)) as state:  # the first batch is the largest
+                executor.prepare(state, layout.programs[0])
 
         shapes = [(layout.elements(tiles),) for tiles in layout.tiles_by_rank]
         # With gather="none", every rank still needs the tiles around its share, to blend them.
         receivers = [0] if self._gather == "rank0" else range(link.size)
         assemble = partial(self._assemble_own_share, layout, size) if self._gather == "none" else layout.assemble
-        return ResultPieces(chunk.new_empty(shapes[link.rank]), shapes, receivers, assemble)
+        own = torch.empty(shapes[link.rank], dtype=executor.dtype, device=executor.device)
+        return ResultPieces(own, shapes, receivers, assemble)
 
-    def compute(self, chunk: Tensor, own: Tensor, not_finite: Tensor, failure: Exception | None) -> Exception | None:
+    def graph_count(self) -> int:
+        return 0  # tiles exchange nothing
+
+    def compute(self, chunk: Chunk, own: Tensor, not_finite: Tensor, failure: Exception | None) -> Exception | None:
         start = 0
         for batch in self._batches:
             if failure is not None:
                 break  # tiles exchange nothing, so no other rank is waiting for this one
             elements = self._layout.elements(batch.tiles)
             try:
-                failure = self._run_batch(batch, chunk, own.narrow(0, start, elements), not_finite)
+                failure = self._run_batch(batch, chunk.frames, own.narrow(0, start, elements), not_finite)
             except Exception as error:
                 failure = explained(error, self._executor.device)
             start += elements
         return failure
+
+    def restart(self) -> None:
+        """No state outlives a chunk."""
 
     def close(self) -> None:
         self._batches = []
@@ -140,8 +156,8 @@ class TileRunner:
         outputs = result.split([program.output_frames for program in programs], dim=2)
         failure = None
         with closing(self._executor.open(batch.plan)) as state:
-            for frames_in, frames_out in zip(inputs, outputs, strict=True):
-                failure = self._executor.run(state, frames_in, frames_out, not_finite, failure)
+            for program, frames_in, frames_out in zip(programs, inputs, outputs, strict=True):
+                failure = self._executor.run(state, program, frames_in, frames_out, not_finite, failure)
         return failure
 
     def _assemble_own_share(self, layout: _ChunkLayout, size: tuple[int, int], pieces: list[Tensor]) -> Tensor:

@@ -1,17 +1,18 @@
 """Regroups frames, which arrive in tensors of any length, into the chunks that a part takes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from halovae.bundle.manifest import Part
+from halovae.bundle.manifest import Part, Program
 
 
 class Chunk(NamedTuple):
     frames: Tensor  # (B, C, T, H, W)
     next_is_ready: bool  # the next chunk can follow without waiting for the caller
+    program: Program | None = None  # None for a window, which may take several
 
 
 class Timeline(Protocol):
@@ -25,28 +26,28 @@ class Timeline(Protocol):
 
 
 class CausalTimeline:
-    """Each chunk has as many frames as its program takes. A short last chunk is padded."""
+    """Each chunk takes the longest program whose frames are at hand, and never waits. A short last one is padded."""
 
-    def __init__(self, part: Part) -> None:
-        self._part = part
+    def __init__(self, part: Part, longest: Callable[[], int]) -> None:
+        """`longest()` gives the steps that a chunk may have. A stream learns that with its first chunk."""
+        self._part, self._longest = part, longest
 
     def chunks(self, inputs: Iterable[Tensor]) -> Iterator[Chunk]:
-        pending, index = PendingFrames(), 0
+        part, pending, steps_done = self._part, PendingFrames(), 0
         for frames in inputs:
             pending.append(frames)
-            while len(pending) >= self._length(index):
-                chunk = pending.take(self._length(index))
-                index += 1
-                yield Chunk(chunk, next_is_ready=len(pending) >= self._length(index))
+            while len(pending) >= part.program(steps_done).input_frames:
+                program = part.program(steps_done, len(pending), self._longest())
+                chunk = pending.take(program.input_frames)
+                steps_done += part.length(program)
+                yield Chunk(chunk, len(pending) >= part.program(steps_done).input_frames, program)
             pending.copy_from_caller()
         if len(pending) > 0:
-            yield Chunk(pad_frames(pending.take(len(pending)), self._length(index)), next_is_ready=False)
+            program = part.program(steps_done)
+            yield Chunk(pad_frames(pending.take(len(pending)), program.input_frames), False, program)
 
     def outputs(self, results: Iterable[Tensor]) -> Iterator[Tensor]:
-        yield from results
-
-    def _length(self, chunk: int) -> int:
-        return self._part.program(chunk).input_frames
+        return iter(results)
 
 
 class PendingFrames:

@@ -66,9 +66,9 @@ class _StageChecker:
         self._vae, self._bundle, self._folder = vae, bundle, folder
         self._part = bundle.part(part)
         self._tolerance = TOLERANCES[bundle.manifest.dtype]
-        self._chunk_count = len(self._part.programs_for(x.shape[2]))
+        self._step_count = len(self._part.programs_for(x.shape[2]))
         self._torch_backend = Torch(TORCH, bundle, torch.device("cpu"))
-        layers = {layer for program in self._part.programs for layer in program.probes.values()}
+        layers = {layer for program in self._part.all_programs for layer in program.probes.values()}
         self._eager_result, self._eager_layer_inputs = _run_eagerly(model, part, x, layers)
 
     def check(self, step: Step) -> None:
@@ -76,7 +76,7 @@ class _StageChecker:
         if call is None or self.diagnosis is not None:
             return
         backend_error = self._error_against_torch(call)
-        error = max(backend_error, self._error_against_eager(call, step.chunk))
+        error = max(backend_error, self._error_against_eager(call, step.latents))
         if error <= self._tolerance:
             return
         stage, lines = self._part.stages[call.stage], (call.lines.start, call.lines.stop)
@@ -97,9 +97,10 @@ class _StageChecker:
             return 0.0  # the graph itself overflows on these inputs, which is not the backend's fault
         return max(map(relative_error, outputs, expected))
 
-    def _error_against_eager(self, call: StageCall, chunk: int) -> float:
+    def _error_against_eager(self, call: StageCall, steps: range) -> float:
         """Compares those outputs that have a counterpart in the eager model."""
-        program, worst = self._part.program(chunk), 0.0
+        frames_at_hand = len(steps) * self._part.programs[-1].input_frames
+        program, worst = self._part.program(steps.start, frames_at_hand, longest=len(steps)), 0.0
         for name, output in call.outputs.items():
             if name == program.output:
                 eager = self._eager_result
@@ -109,16 +110,17 @@ class _StageChecker:
                 eager = self._eager_layer_inputs[program.probes[name]]
             else:
                 continue
-            worst = max(worst, relative_error(output.cpu(), self._portion(eager, output, chunk, call.lines)))
+            worst = max(worst, relative_error(output.cpu(), self._portion(eager, output, steps, call.lines)))
         return worst
 
-    def _portion(self, eager: Tensor, output: Tensor, chunk: int, lines: range) -> Tensor:
+    def _portion(self, eager: Tensor, output: Tensor, steps: range, lines: range) -> Tensor:
         """Returns the frames and lines of a whole clip's tensor that correspond to one call's `output`."""
         if eager.ndim != 5:  # tokens, which are never divided
             return eager
         frames, band_dim = eager[0].transpose(0, 1), self._bundle.manifest.band_dim
-        # All chunks after the first are equally long, so count back from the end.
-        first_frame = 0 if chunk == 0 else len(frames) - (self._chunk_count - chunk) * len(output)
+        # All steps after the first have equally many frames, so count back from the end.
+        frames_from_the_end = (self._step_count - steps.start) * len(output) // len(steps)
+        first_frame = 0 if steps.start == 0 else len(frames) - frames_from_the_end
         first_line = lines.start * output.shape[band_dim] // len(lines)
         return frames.narrow(0, first_frame, len(output)).narrow(band_dim, first_line, output.shape[band_dim])
 

@@ -1,4 +1,4 @@
-"""Runs a bundle's stage graphs with PyTorch's operators: on any device, optionally compiled and as CUDA graphs.
+"""Runs a bundle's stage graphs with PyTorch's operators: on any device, optionally compiled.
 
 The modules that need the optional package onnx_ir are imported only where they are used.
 """
@@ -16,14 +16,11 @@ from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Stage, TensorSpec
 from halovae.bundle.sizes import Sizes
-from halovae.errors import BackendError
 from halovae.runtime.backends.base import Backend, StageFunction, require
 from halovae.runtime.backends.torch.compiling import compiled_function
 from halovae.runtime.planning.footprint import Footprint, SharedWeights
 
 log = logging.getLogger("halovae")
-
-_MAX_CUDA_GRAPHS_PER_STAGE = 256
 
 
 @contextmanager
@@ -48,19 +45,13 @@ def without_tf32(function: StageFunction, dtype: str, device: torch.device) -> S
 
 
 class Torch(Backend):
-    def __init__(
-        self, name: str, bundle: Bundle, device: torch.device, compile: bool = False, cuda_graphs: bool = False
-    ) -> None:
+    def __init__(self, name: str, bundle: Bundle, device: torch.device, compile: bool = False) -> None:
         super().__init__(name, bundle, device)
         from halovae.runtime.backends.torch.weights import DeviceWeights
 
-        if cuda_graphs and device.type != "cuda":
-            raise BackendError(f"CUDA graphs need a CUDA device, and this is {device}")
         if device.type == "cuda" and not compile:
             log.info("the torch backend is about three times as fast on a GPU with --compile (compile=True)")
-        self.fixed_addresses = cuda_graphs  # a CUDA graph replays its kernels on the addresses that it captured
         self._compile = compile
-        self._graph_pool: Any = None  # stages run in turn, so all CUDA graphs share one pool of memory
         self._weights = DeviceWeights(device, channels_last=is_half(bundle.manifest.dtype))
 
     @classmethod
@@ -68,7 +59,7 @@ class Torch(Backend):
         require("onnx_ir", extra="torch")
 
     @classmethod
-    def footprint_for(cls, bundle: Bundle) -> Footprint:
+    def footprint_for(cls, bundle: Bundle, memory: int | None = None) -> Footprint:
         return SharedWeights(bundle)
 
     def channels_last(self, spec: TensorSpec) -> bool:
@@ -85,39 +76,11 @@ class Torch(Backend):
             fuse(module.graph)
         _write_to_arguments(module, len(stage.outputs))
         function = compiled_function(module, weights) if self._compile else _eager_function(module, weights)
-        function = without_tf32(function, self.bundle.manifest.dtype, self.device)
-        return self._as_cuda_graphs(function) if self.fixed_addresses else function
+        return without_tf32(function, self.bundle.manifest.dtype, self.device)
 
     def release(self) -> None:
         super().release()
-        self._graph_pool = None
         self._weights.clear()
-
-    def _as_cuda_graphs(self, function: StageFunction) -> StageFunction:
-        """Returns a function that captures a CUDA graph for each set of addresses and shapes, and then replays it."""
-        graphs: dict[tuple[Any, ...], torch.cuda.CUDAGraph] = {}
-
-        def run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor, sizes: Sizes) -> None:
-            key = tuple((tensor.data_ptr(), tensor.shape) for tensor in (*inputs, *outputs))
-            if key in graphs:
-                graphs[key].replay()
-                return
-            # Capturing computes nothing, so this call makes the result. It also warms the kernels up.
-            function(inputs, outputs, scratch, sizes)
-            if self._graph_pool is None:
-                self._graph_pool = torch.cuda.graph_pool_handle()
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
-            try:
-                function(inputs, outputs, scratch, sizes)
-            finally:
-                graph.capture_end()
-            graphs[key] = graph
-            if len(graphs) > _MAX_CUDA_GRAPHS_PER_STAGE:
-                oldest = next(iter(graphs))
-                del graphs[oldest]
-
-        return run
 
 
 def _eager_function(module: fx.GraphModule, weights: Sequence[Tensor]) -> StageFunction:

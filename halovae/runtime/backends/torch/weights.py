@@ -1,5 +1,7 @@
 """Reads a graph's constants as tensors, and puts its weights on the device."""
 
+from collections.abc import Callable, Hashable
+
 import onnx_ir as ir
 import torch
 from torch import Tensor
@@ -28,21 +30,38 @@ class DeviceWeights:
     def __init__(self, device: torch.device, channels_last: bool) -> None:
         self._device = device
         self._channels_last = channels_last
-        self._by_file: dict[tuple[str, ir.DataType, tuple[int, ...]], Tensor] = {}
+        self._by_file: dict[Hashable, Tensor] = {}
+        self._derived: dict[Hashable, tuple[Tensor, ...]] = {}
 
     def get(self, constant: ir.TensorProtocol) -> Tensor:
         if not isinstance(constant, ir.ExternalTensor):  # it is stored inside the graph's own file
             return self._placed(constant)
-        key = (constant.path, constant.dtype, constant.shape.numpy())  # a file is named by its content
+        key = _key(constant)
         if key not in self._by_file:
             self._by_file[key] = self._placed(constant)
         return self._by_file[key]
 
+    def derived(
+        self, constant: ir.TensorProtocol, function: Callable[[Tensor], tuple[Tensor, ...]]
+    ) -> tuple[Tensor, ...]:
+        """Returns what `function` makes of a constant on the device. The constant itself does not stay there."""
+        if not isinstance(constant, ir.ExternalTensor):
+            return function(self._placed(constant))
+        key = (_key(constant), function)
+        if key not in self._derived:
+            self._derived[key] = function(self._placed(constant))
+        return self._derived[key]
+
     def clear(self) -> None:
         self._by_file.clear()
+        self._derived.clear()
 
     def _placed(self, constant: ir.TensorProtocol) -> Tensor:
         tensor = read_tensor(constant)
         is_filter = tensor.ndim == 4
         layout = torch.channels_last if self._channels_last and is_filter else torch.contiguous_format
         return tensor.to(self._device, memory_format=layout)
+
+
+def _key(constant: ir.ExternalTensor) -> Hashable:
+    return constant.path, constant.dtype, constant.shape.numpy()  # a file is named by its content

@@ -1,6 +1,6 @@
 """The triton backend. Triton and onnx_ir are optional, so the modules that need them are imported where used."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -53,12 +53,16 @@ def require_fused_operators(bundle: Bundle) -> None:
 class Triton(Backend):
     footprint: "FusedFootprint"
 
-    def __init__(self, name: str, bundle: Bundle, device: torch.device) -> None:
+    def __init__(self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None) -> None:
         require_fused_operators(bundle)  # this comes first, since no installation can make up for it
         super().__init__(name, bundle, device)
         from halovae.runtime.backends.torch.weights import DeviceWeights
         from halovae.runtime.backends.triton.check import check_kernels
 
+        if memory is None and device.type == "cuda":
+            memory = torch.cuda.get_device_properties(device).total_memory
+        self.footprint = self.footprint_for(bundle, memory)
+        self._handover: list[Tensor] = []
         self._graphs = self.footprint.graphs  # shared, so that each graph is read once
         self._weights = DeviceWeights(device, channels_last=True)
         self.kernel_errors = check_kernels(self._graphs, device)
@@ -68,11 +72,11 @@ class Triton(Backend):
         require_triton(device)
 
     @classmethod
-    def footprint_for(cls, bundle: Bundle) -> "FusedFootprint":
+    def footprint_for(cls, bundle: Bundle, memory: int | None = None) -> "FusedFootprint":
         from halovae.runtime.backends.triton.footprint import FusedFootprint
 
         require_fused_operators(bundle)
-        return FusedFootprint(bundle)
+        return FusedFootprint(bundle, memory)
 
     def channels_last(self, spec: TensorSpec) -> bool:
         return len(spec.shape) == 4
@@ -88,8 +92,8 @@ class Triton(Backend):
     def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
         from halovae.runtime.backends.triton.stage import FusedStage
 
-        self.bundle.graph(stage)  # called for its check of the weights' files
-        function = FusedStage(self._graphs.of(stage), self._weights, self.device)
+        self.bundle.verify_weights(stage)
+        function = FusedStage(self._graphs.of(stage), self._weights, self.device, self._handover)
         return without_tf32(function, self.bundle.manifest.dtype, self.device)
 
     def store(self, result: Tensor, band: Tensor, clamp: tuple[float, float] | None, not_finite: Tensor) -> None:
@@ -97,8 +101,21 @@ class Triton(Backend):
 
         store_result(result, band, clamp, not_finite)
 
+    def merger(self, target: Tensor, sources: Sequence[Tensor], lengths: Sequence[int]) -> Callable[[], None]:
+        from halovae.runtime.backends.triton.merge import merger
+
+        return merger(target, sources, lengths)
+
+    def cached_tensors(self) -> list[Tensor]:
+        from halovae.runtime.backends.triton.tables import live_tables
+
+        return live_tables()
+
+    def end_chunk(self) -> None:
+        self._handover.clear()  # a chunk that fails may leave some
+
     def release(self) -> None:
-        from halovae.runtime.backends.triton.copy import release_tables
+        from halovae.runtime.backends.triton.tables import release_tables
 
         super().release()
         self._weights.clear()

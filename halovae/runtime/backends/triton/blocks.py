@@ -4,20 +4,23 @@ A block is some rows (pixels or tokens) of some lanes (channels, padded to a pow
 counts of channels and frames, and never on a frame's size, so that a new size needs no new compilation.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 from halovae.bundle.operators import Epilogue, Matrix
+from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat
 
 WARPS = 8  # of each program
-SCORES_AT_ONCE = 2**26  # that attention within a frame holds in memory
+SCORES_AT_ONCE = 2**26  # of each frame, that attention holds in memory
 
 _THREADS = WARPS * 32
 _ELEMENTS_PER_LOAD = _THREADS * 8  # if every thread loads 16 bytes of a 16-bit type
 
 
 class UsedColumns(NamedTuple):
-    indices: tuple[int, ...]
+    indices: tuple[int, ...]  # in the order in which the rows first need them
     mix: Matrix  # with only those columns
+    needed: tuple[int, ...]  # for each row, how many of those columns it and the rows before it need
 
 
 class EpilogueBlock(NamedTuple):
@@ -41,18 +44,29 @@ def rows_per_block(width: int, tensors: int) -> int:
 
 def used_columns(mix: Matrix) -> UsedColumns:
     """Returns the columns of `mix` that are not all zeros. A kernel does not load what the others would multiply."""
-    columns = zip(*mix, strict=True)
-    indices = tuple(index for index, column in enumerate(columns) if any(column))
+    indices: list[int] = []
+    needed = []
+    for row in mix:
+        indices += [index for index, factor in enumerate(row) if factor != 0 and index not in indices]
+        needed.append(len(indices))
     rows = [tuple(row[index] for index in indices) for row in mix]
-    return UsedColumns(indices, tuple(rows))
+    return UsedColumns(tuple(indices), tuple(rows), tuple(needed))
 
 
+@cache
 def epilogue_block(operator: Epilogue) -> EpilogueBlock:
     groups = epilogue_groups(operator)
     block_groups = next_power_of_two(groups)
     group_lanes = next_power_of_two(operator.channels // groups)
-    pixels = rows_per_block(block_groups * group_lanes, tensors=len(used_columns(operator.mix).indices))
+    one_repeat = one_epilogue_repeat(operator, most_repeats(operator))
+    pixels = rows_per_block(block_groups * group_lanes, tensors=len(used_columns(one_repeat.mix).indices))
     return EpilogueBlock(pixels, block_groups, group_lanes)
+
+
+def tile_block(channels: int, elements_per_thread: int) -> tuple[int, int]:
+    """Returns the tiles and the channels of a block. Each thread holds all pixels of a tile for its elements."""
+    block_channels = min(next_power_of_two(channels), _THREADS)
+    return elements_per_thread * _THREADS // block_channels, block_channels
 
 
 def epilogue_groups(operator: Epilogue) -> int:

@@ -4,24 +4,30 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from halovae._util.devices import as_current_gpu
-from halovae.bundle.graphs import FusedCall, spec_of
+from halovae.bundle.graphs import attributes_of, spec_of
 from halovae.bundle.sizes import Sizes
 from halovae.errors import brief
-from halovae.runtime.backends.torch.operators import translate
+from halovae.runtime.backends.torch.operators import conv, translate
 from halovae.runtime.backends.torch.weights import read_tensor
 from halovae.runtime.backends.triton.common import empty
+from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, TiledFilter
 from halovae.runtime.backends.triton.copy import store_result
 from halovae.runtime.backends.triton.errors import KernelCheckError
-from halovae.runtime.backends.triton.graph import StageGraphs, Step
+from halovae.runtime.backends.triton.graph import Step
 from halovae.runtime.backends.triton.stage import has_kernel, launch_fused
+from halovae.runtime.backends.triton.stage_graphs import StageGraphs
+from halovae.runtime.backends.triton.tile_weights import tiled_weights
 
 # The greatest error allowed, relative to the greatest value. A body rounds some values twice, and a kernel only once.
 _TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
-_SMALL_SIZES = {"h": 2, "w": 3, "full": 2, "n": 1}
+# Winograd's transforms along three axes amplify the rounding of operands and products, which are float16 in both halves.
+_TILED_TOLERANCES = {"float32": 1e-4, "float16": 3e-2, "bfloat16": 3e-2}
+_SMALL_SIZES = {"h": 2, "w": 3, "full": 4, "n": 1}
 
 
 def check_kernels(graphs: StageGraphs, device: torch.device) -> dict[str, float]:
@@ -41,39 +47,77 @@ def check_kernels(graphs: StageGraphs, device: torch.device) -> dict[str, float]
                 error = measure()
         except Exception as raised:  # Triton's compiler, a C compiler or the driver: their errors share no base
             raise KernelCheckError(f"the {name} kernel does not run on {device}: {_root_cause(raised)}") from raised
-        if math.isnan(error) or error > _TOLERANCES[dtype]:
+        tolerance = _TILED_TOLERANCES[dtype] if name == TiledFilter.__name__ else _TOLERANCES[dtype]
+        if math.isnan(error) or error > tolerance:
             raise KernelCheckError(
                 f"the {name} kernel is off by {error:.1e} from its definition on {device}, "
-                f"where {dtype} allows {_TOLERANCES[dtype]:.0e}"
+                f"where {dtype} allows {tolerance:.0e}"
             )
         errors[name] = error
     return errors
 
 
 def kernel_error(step: Step, sizes: Sizes, device: torch.device) -> float:
-    """Returns how far a launch on seeded noise is from the operator's body, which torch computes on the CPU."""
+    """Returns how far a launch on seeded noise is from the operator's body, which torch computes on the CPU.
+
+    For a compound, the reference is the bodies and the convolutions that it stands for, one after another.
+    """
     assert step.call is not None
-    inputs = _noise(step.call, sizes)
-    body, constants = translate(step.call.function.graph)
-    weights = [read_tensor(constant) for constant in constants]
-    expected = body(*weights, *inputs)
+    generator = torch.Generator().manual_seed(0)
+    named: dict[str, Tensor] = {}  # the launch's inputs
+    values: dict[ir.Value, Tensor] = {}
+    filters = []
+    for plain in step.plain_steps or [step]:
+        if plain.call is None:
+            filters.append(_noise("filter", plain.inputs[1], sizes, generator))
+            values[plain.outputs[0]] = _convolved(plain, values[plain.inputs[0]], filters[-1])
+            continue
+        for name, value in plain.call.inputs.items():
+            if name == "x" and isinstance(step.operator, EpilogueAndPrologue):
+                values[value] = values[step.plain_steps[0].outputs[0]]
+            elif value not in values:
+                values[value] = _noise(name, value, sizes, generator)
+            named[name] = values[value]
+        body, constants = translate(plain.call.function.graph)
+        results = body(*map(read_tensor, constants), *(values[value] for value in plain.inputs))
+        values.update(zip(plain.outputs, results, strict=True))
 
     def on_device(tensor: Tensor) -> Tensor:
         return empty(tensor.shape, tensor.dtype, device, step.channels_last).copy_(tensor)
 
     # The outputs start as NaN, so that an element which the kernel leaves unwritten is an error.
-    outputs = [on_device(torch.full_like(tensor, math.nan)) for tensor in expected]
-    launch_fused(step.call, [on_device(tensor) for tensor in inputs], outputs, sizes)
-    return max(_relative_error(found, wanted) for found, wanted in zip(outputs, expected, strict=True))
+    def unwritten(tensor: Tensor) -> Tensor:
+        return on_device(torch.full_like(tensor, math.nan))
+
+    inputs = {name: on_device(tensor) for name, tensor in named.items()}
+    for index, filter in enumerate(filters):
+        inputs[f"filter{index}"], inputs[f"scale{index}"] = tiled_weights(filter.to(device))
+    outputs = [unwritten(values[value]) for value in step.outputs]
+    pairs = [(output, values[value]) for output, value in zip(outputs, step.outputs, strict=True)]
+    if isinstance(step.operator, EpilogueAndPrologue) and "x" in step.call.inputs:
+        inputs["x"] = unwritten(named["x"])
+        pairs.append((inputs["x"], named["x"]))
+    launch_fused(step.call, [inputs[name] for name in step.call.inputs], outputs, sizes)
+    if isinstance(step.operator, EpilogueEdges):
+        edges = (slice(None),) * step.operator.axis + ([0, -1],)
+        pairs = [(found[edges], expected[edges]) for found, expected in pairs]
+    return max(_relative_error(found, expected) for found, expected in pairs)
+
+
+def _convolved(step: Step, x: Tensor, filter: Tensor) -> Tensor:
+    """Convolves in float32, since a CPU may have no fast kernel for the half types."""
+    return conv(x.float(), filter.float(), **attributes_of(step.node)).to(x.dtype)
 
 
 def _busiest_steps(graphs: StageGraphs) -> dict[str, Step]:
     """Returns, for each kernel, the step with the most inputs and outputs in the last program of any part."""
     steps: list[Step] = []
     for part in graphs.bundle.manifest.parts.values():
-        for run in part.programs[-1].runs:
-            steps += graphs.of(part.stages[run.stage]).steps
-    steps.sort(key=lambda step: len(step.node.inputs) + len(step.node.outputs))
+        last = part.programs[-1]
+        _, joined_stages = graphs.joined(last, part.stages)
+        for stage in (*part.stages_of([last]).values(), *joined_stages.values()):
+            steps += graphs.of(stage).steps
+    steps.sort(key=lambda step: len(step.inputs) + len(step.outputs))
     busiest = {}
     for step in steps:
         if step.call is not None and has_kernel(step.call):
@@ -81,18 +125,16 @@ def _busiest_steps(graphs: StageGraphs) -> dict[str, Step]:
     return busiest
 
 
-def _noise(call: FusedCall, sizes: Sizes) -> list[Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    inputs = []
-    for name, value in call.inputs.items():
-        spec = spec_of(value)
-        tensor = torch.randn(spec.resolve(sizes), generator=generator, dtype=torch.float32, device="cpu")
-        if name == "moments":  # means and then variances, which must be positive
-            tensor[1] = tensor[1].abs() + 0.5
-        if name == "mask":  # one halo line outside the frame, and one inside
-            tensor = torch.tensor([0.0, 1.0], device="cpu").view_as(tensor)
-        inputs.append(tensor.to(getattr(torch, spec.dtype)))
-    return inputs
+def _noise(name: str, value: ir.Value, sizes: Sizes, generator: torch.Generator) -> Tensor:
+    spec = spec_of(value)
+    tensor = torch.randn(spec.resolve(sizes), generator=generator, dtype=torch.float32, device="cpu")
+    if name == "moments":  # means and then variances, which must be positive
+        tensor[1] = tensor[1].abs() + 0.5
+    if name == "mask":  # one halo line outside the frame, and one inside
+        tensor = torch.tensor([0.0, 1.0], device="cpu").view_as(tensor)
+    if name == "filter":
+        tensor /= math.sqrt(tensor[0].numel())
+    return tensor.to(getattr(torch, spec.dtype))
 
 
 def _result_error(dtype: str, device: torch.device) -> float:

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from halovae.bundle.sizes import Sizes
-from halovae.runtime.backends.triton.blocks import WARPS
+from halovae.runtime.backends.triton.blocks import WARPS, next_power_of_two
 
 # The interpreter gets larger blocks: its time depends on the number of programs, and it has no registers to run out of.
 BLOCK_GROWTH = 8 if triton.knobs.runtime.interpret else 1
@@ -35,6 +35,13 @@ def grown_if_interpreted(rows: int) -> int:
     return rows * BLOCK_GROWTH
 
 
+def tiles_per_block(on_gpu: int, tiles: int) -> int:
+    """Returns the tiles that a block has in this process. A tile takes the interpreter hundreds of operations."""
+    if BLOCK_GROWTH == 1:
+        return on_gpu
+    return min(on_gpu * BLOCK_GROWTH**3, next_power_of_two(tiles))
+
+
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, channels_last: bool) -> Tensor:
     """Returns a new tensor. `channels_last` applies only to one of four axes."""
     layout = torch.channels_last if channels_last and len(shape) == 4 else torch.contiguous_format
@@ -50,6 +57,17 @@ def silu(x: tl.tensor) -> tl.tensor:
 def clamp(x: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
     """Limits `x` to a range, and leaves NaN as it is."""
     return tl.where(x < low, low, tl.where(x > high, high, x))
+
+
+@triton.jit
+def chosen(pointers: tl.tuple, index: tl.tensor) -> tl.tensor:
+    """Returns one of some aligned pointers, by an index that is known only at run time."""
+    pointer = pointers[0]
+    if len(pointers) > 1:
+        for other in tl.static_range(1, len(pointers)):
+            pointer = tl.where(index == other, pointers[other], pointer)
+        pointer = tl.multiple_of(pointer, 16)  # the compiler forgets the alignment of what tl.where has chosen
+    return pointer
 
 
 @triton.jit

@@ -13,8 +13,9 @@ from halovae.bundle.graphs import spec_of
 from halovae.runtime.backends.triton.common import empty
 from halovae.runtime.backends.triton.graph import StageGraph, Step
 from halovae.runtime.backends.triton.stage import has_kernel, launch_fused
+from halovae.runtime.backends.triton.tile_weights import tiled_weights
 
-_ANY_SIZES = {"h": 2, "w": 2, "full": 2, "n": 2}  # no kernel depends on them
+_ANY_SIZES = {"h": 2, "w": 2, "full": 4, "n": 2}  # no kernel depends on them
 
 
 def compile_in_parallel(graphs: Iterable[StageGraph]) -> None:
@@ -31,12 +32,17 @@ def _compile_graphs(graphs: Iterable[StageGraph]) -> None:
 
 
 def _compile_step(step: Step) -> None:
-    """Launches the step's kernel, if it has one, on the meta device. That compiles it and runs nothing."""
+    """Launches the step's kernels, if it has any, on the meta device. That compiles them and runs nothing."""
     if step.call is None or not has_kernel(step.call):
         return
-    inputs = [_meta_tensor(value, step.channels_last) for value in step.call.inputs.values()]
-    outputs = [_meta_tensor(value, step.channels_last) for value in step.call.outputs.values()]
-    launch_fused(step.call, inputs, outputs, _ANY_SIZES)
+    tensors = {}
+    for convolution, weights in step.tiled_convolutions:
+        tensors.update(zip(weights, tiled_weights(_meta_tensor(convolution.inputs[1], True)), strict=True))
+    for value in (*step.inputs, *step.outputs):
+        if value not in tensors:
+            tensors[value] = _meta_tensor(value, step.channels_last)
+    inputs = [tensors[value] for value in step.inputs]
+    launch_fused(step.call, inputs, [tensors[value] for value in step.outputs], _ANY_SIZES)
 
 
 def _meta_tensor(value: ir.Value, channels_last: bool) -> Tensor:

@@ -7,8 +7,6 @@ compile the kernel anew for other values in a tuple.
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import TypeAlias
 
 import torch
 import triton
@@ -20,8 +18,7 @@ from halovae.bundle.operators import Rearrange
 from halovae.bundle.sizes import evaluate
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.common import Launch, clamp, empty, grown_if_interpreted, run_kernel
-
-_Table: TypeAlias = tuple[tuple[int, int, int], ...]  # for each axis: (size, stride in the source, in the target)
+from halovae.runtime.backends.triton.tables import on_device
 
 _WIDEST_BLOCK = 256
 
@@ -133,10 +130,6 @@ def store_result(result: Tensor, band: Tensor, bounds: tuple[float, float] | Non
     _launch(result.movedim(2, -1), band.movedim(2, -1), column_axes=1, bounds=clamp_to, not_finite=not_finite)
 
 
-def release_tables() -> None:
-    _upload.cache_clear()
-
-
 def _axis_strides(tensor: Tensor, dimensions: Sequence[str], sizes: dict[str, int]) -> dict[str, int]:
     """Returns the stride of each axis of a pattern. `dimensions` names the axes in each of the tensor's, as "h dy"."""
     strides = {}
@@ -170,7 +163,7 @@ def _launch(
         source,
         target,
         not_finite,
-        _on_device(table, target.device),
+        on_device(table, torch.int64, target.device),
         rows,
         elements_per_mean,
         ROW_AXES=row_axes,
@@ -197,17 +190,3 @@ def _has_aligned_rows(x: Tensor, row_axes: int) -> bool:
         row_length *= shape[axis]
     row_strides = [strides[axis] for axis in range(row_axes) if shape[axis] > 1]
     return row_length % 8 == 0 and all(stride % 8 == 0 for stride in row_strides)  # 8 elements have 16 bytes or more
-
-
-def _on_device(table: _Table, device: torch.device) -> Tensor:
-    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
-    return _upload(table, device, stream)
-
-
-@lru_cache(maxsize=4096)
-def _upload(table: _Table, device: torch.device, stream: int | None) -> Tensor:
-    """Copies a table to the device without waiting, since another rank can hold the stream up.
-
-    Only later work on the same stream is sure to see the copy, so `stream` is part of the cache's key.
-    """
-    return torch.tensor(table, dtype=torch.int64, device="cpu").to(device, non_blocking=True)

@@ -3,9 +3,6 @@
 If a group norm follows, the program also stores the moments of its block, and a second kernel merges those.
 """
 
-from functools import cache
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -14,8 +11,11 @@ from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import Epilogue
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.common import Launch, grown_if_interpreted, run_kernel, weighted_sum
+from halovae.runtime.backends.triton.compounds import EpilogueEdges
 from halovae.runtime.backends.triton.copy import dense
 from halovae.runtime.backends.triton.moments import merge_moments
+from halovae.runtime.backends.triton.parts import more_parts, part_constants, place_in_products, products_of
+from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat
 
 
 @triton.jit(do_not_specialize=["rows", "columns"])
@@ -29,47 +29,43 @@ def epilogue_kernel(
     columns: tl.int32,
     CHANNELS: tl.constexpr,
     GROUPS: tl.constexpr,
+    EDGE_AXIS: tl.constexpr,  # 2 to make only the first and the last row, 3 for such columns, 0 for all pixels
     SHUFFLE: tl.constexpr,
-    SOURCES: tl.constexpr,  # for each column of MIX: (its product, frame, first channel, the product's channels)
-    MIX: tl.constexpr,
+    PARTS: tl.constexpr,
+    PART_MIX: tl.constexpr,  # a row for each frame of one repeat
+    PARTS_NEEDED: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     GROUP_LANES: tl.constexpr,
 ) -> None:
     GROUP_WIDTH: tl.constexpr = CHANNELS // GROUPS
     block, item, batch = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.num_programs(1)
+    repeat = tl.program_id(2)
     pixels = rows * columns
-    pixel = block * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
+    index = block * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
+    if EDGE_AXIS == 2:
+        pixel, has_pixel = index // columns * (rows - 1) * columns + index % columns, index < 2 * columns
+    elif EDGE_AXIS == 3:
+        pixel, has_pixel = index // 2 * columns + index % 2 * (columns - 1), index < 2 * rows
+    else:
+        pixel, has_pixel = index, index < pixels
     lane = tl.arange(0, BLOCK_GROUPS * GROUP_LANES)[None, :]
     if GROUPS == 1 or GROUP_WIDTH == GROUP_LANES:
         channel, has_channel = lane, lane < CHANNELS
     else:  # each group is padded to a power of two
         channel = lane // GROUP_LANES * GROUP_WIDTH + lane % GROUP_LANES
         has_channel = (lane % GROUP_LANES < GROUP_WIDTH) & (channel < CHANNELS)
-    valid = (pixel < pixels)[:, None] & has_channel
-
-    # With SHUFFLE, each pixel of a product holds 2x2 pixels of y, called phases, side by side in its channels. y lacks
-    # the outermost lines of that larger frame, hence the + 1.
-    if SHUFFLE:
-        row, column = pixel // columns + 1, pixel % columns + 1
-        source_pixels = (rows // 2 + 1) * (columns // 2 + 1)
-        source_pixel = row // 2 * (columns // 2 + 1) + column // 2
-        phase_channel = (row % 2 * 2 + column % 2) * CHANNELS
-    else:
-        source_pixels, source_pixel, phase_channel = pixels, pixel, 0
-
-    parts = ()
-    for index in tl.static_range(len(SOURCES)):
-        position = (SOURCES[index][1] * batch + item) * source_pixels + source_pixel
-        pointers = products[SOURCES[index][0]] + (position * SOURCES[index][3] + SOURCES[index][2] + phase_channel)
-        parts += (tl.load(pointers[:, None] + channel, valid, 0.0),)  # type: ignore[assignment]
+    valid = has_pixel[:, None] & has_channel
+    place = place_in_products(pixel, rows, columns, CHANNELS, SHUFFLE)
     if bias is not None:
         bias_value = tl.load(bias + channel, has_channel, 0.0).to(tl.float32)
 
-    for index in tl.static_range(len(MIX)):
-        frame = index * batch + item
+    parts = ()
+    for row in tl.static_range(len(PART_MIX)):
+        parts = more_parts(parts, products, place, repeat, channel, valid, PARTS, PARTS_NEEDED[row])
+        frame = (repeat * len(PART_MIX) + row) * batch + item
         in_y = ((frame * pixels + pixel) * CHANNELS)[:, None] + channel
-        value = weighted_sum(parts, MIX, index)
+        value = weighted_sum(parts, PART_MIX, row)
         if bias is not None:
             value += bias_value
         if residual is not None:
@@ -97,19 +93,31 @@ def _block_moments(
 
 
 def epilogue(operator: Epilogue, launch: Launch) -> None:
+    _launch(operator, launch, edge_axis=0)
+
+
+def epilogue_edges(operator: EpilogueEdges, launch: Launch) -> None:
+    band_lines = launch.sizes["h" if operator.axis == 2 else "w"]
+    if band_lines < launch.sizes["full"]:  # a band that is the whole frame has no neighbours
+        _launch(operator.epilogue, launch, operator.axis)
+
+
+def _launch(operator: Epilogue, launch: Launch, edge_axis: int) -> None:
     inputs, y = launch.inputs, launch.outputs["y"]
-    products = tuple(dense(inputs[f"product{index}"]) for index in range(len(operator.frames)))
+    products = products_of(operator, launch)
     count, channels, rows, columns = y.shape
     batch = count // len(operator.mix)
-    block, constants = _block_and_constants(operator, tuple(product.shape[1] for product in products))
+    repeats = most_repeats(operator)
+    block = blocks.epilogue_block(operator)
     block_pixels = grown_if_interpreted(block.pixels)
-    block_count = ceil_div(rows * columns, block_pixels)
+    pixels_to_make = {0: rows * columns, 2: 2 * columns, 3: 2 * rows}[edge_axis]
+    block_count = ceil_div(pixels_to_make, block_pixels)
     partials = None
     if operator.groups:
         partials = y.new_empty((count, operator.groups, block_count, 2), dtype=torch.float32)
     run_kernel(
         epilogue_kernel,
-        (block_count, batch),
+        (block_count, batch, repeats),
         y.device,
         products,
         inputs.get("bias"),
@@ -118,36 +126,15 @@ def epilogue(operator: Epilogue, launch: Launch) -> None:
         partials,
         rows,
         columns,
+        CHANNELS=channels,
+        GROUPS=blocks.epilogue_groups(operator),
+        EDGE_AXIS=edge_axis,
         BLOCK_PIXELS=block_pixels,
-        **constants,
+        BLOCK_GROUPS=block.groups,
+        GROUP_LANES=block.group_lanes,
+        **part_constants(one_epilogue_repeat(operator, repeats), tuple(product.shape[1] for product in products)),
     )
     if partials is not None:
-        merge_moments(launch.outputs["moments"], partials, rows * columns, block_pixels, channels // operator.groups)
-
-
-@cache
-def _block_and_constants(operator: Epilogue, widths: tuple[int, ...]) -> tuple[blocks.EpilogueBlock, dict[str, Any]]:
-    """Returns the block on a GPU, and the kernel's constants that follow from the operator and its products' widths."""
-    block = blocks.epilogue_block(operator)
-    used = blocks.used_columns(operator.mix)
-    parts = _parts(operator, widths)
-    return block, {
-        "CHANNELS": operator.channels,
-        "GROUPS": blocks.epilogue_groups(operator),
-        "SHUFFLE": operator.shuffle,
-        "SOURCES": tuple(parts[index] for index in used.indices),
-        "MIX": used.mix,
-        "BLOCK_GROUPS": block.groups,
-        "GROUP_LANES": block.group_lanes,
-    }
-
-
-def _parts(operator: Epilogue, widths: tuple[int, ...]) -> list[tuple[int, int, int, int]]:
-    """Returns where the part for each column of the mix lies, in the form of the kernel's SOURCES."""
-    part_width = 4 * operator.channels if operator.shuffle else operator.channels
-    parts = []
-    for product, (frames, width) in enumerate(zip(operator.frames, widths, strict=True)):
-        for frame in range(frames):
-            for first_channel in range(0, width, part_width):
-                parts.append((product, frame, first_channel, width))
-    return parts
+        frame_as_one_row = (1, rows * columns)
+        group_width = channels // operator.groups
+        merge_moments(launch.outputs["moments"], partials, frame_as_one_row, (1, block_pixels), group_width)

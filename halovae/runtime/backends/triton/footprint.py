@@ -1,7 +1,9 @@
 """Counts the memory that the triton backend takes inside a stage, over the steps that it runs. It needs no Triton."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -9,12 +11,16 @@ from halovae._util.arithmetic import ceil_div
 from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import FusedCall, spec_of
-from halovae.bundle.manifest import Stage, TensorSpec
+from halovae.bundle.manifest import Program, Stage, TensorSpec
 from halovae.bundle.operators import Epilogue, FrameAttention
 from halovae.bundle.sizes import Sizes
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.graph import StageGraph, StageGraphs, Step
-from halovae.runtime.planning.footprint import SharedWeights
+from halovae.runtime.backends.triton.compounds import TILE_POINTS, TiledFilter, tile_count
+from halovae.runtime.backends.triton.graph import StageGraph, Step
+from halovae.runtime.backends.triton.stage_graphs import TILED_GROWTH, StageGraphs
+from halovae.runtime.planning.footprint import SharedWeights, without_variant
+
+_MOMENT_BYTES = 2 * item_bytes("float32")  # a mean and a sum of squares
 
 
 @dataclass
@@ -25,15 +31,38 @@ class _Snapshot:
     alive: list[TensorSpec]
 
 
+class _TiledElements(NamedTuple):
+    """The elements of a TiledFilter's inner tensors. It has as many operands as products."""
+
+    normalised: int
+    operand: int
+    product: int
+
+
 class FusedFootprint(SharedWeights):
     needs_slices = False  # attention takes its queries a block at a time by itself
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, memory: int | None = None) -> None:
         super().__init__(bundle)
-        self.graphs = StageGraphs(bundle)
+        self.graphs = StageGraphs(bundle, memory)
         # The planner asks about many sizes, so what does not depend on the size is kept, by the stage's graph.
         self._snapshots: dict[str, list[_Snapshot]] = {}
         self._distinct_specs: dict[str, set[TensorSpec]] = {}
+        self._joined: dict[int, tuple[Program, dict[str, Stage]]] = {}  # by the identity of the manifest's program
+
+    def joined(self, program: Program, stages: Mapping[str, Stage]) -> tuple[Program, Mapping[str, Stage]]:
+        if id(program) not in self._joined:
+            self._joined[id(program)] = self.graphs.joined(program, stages)
+        return self._joined[id(program)]
+
+    def weight_bytes(self, stages: Iterable[Stage]) -> int:
+        plain: set[str] = set()
+        tiled: set[str] = set()
+        for stage in stages:
+            its_tiled = self.graphs.tiled_files.get(without_variant(stage.graph), set())
+            tiled |= its_tiled
+            plain.update(name for name in stage.weights if name not in its_tiled)
+        return sum(map(self.bundle.file_size, plain)) + TILED_GROWTH * sum(map(self.bundle.file_size, tiled))
 
     def scratch_bytes(self, stage: Stage, sizes: Sizes) -> int:
         if stage.graph not in self._snapshots:
@@ -45,27 +74,29 @@ class FusedFootprint(SharedWeights):
         return peak
 
     def largest_tensor(self, stage: Stage, sizes: Sizes) -> int:
+        steps = self.graphs.of(stage).steps
         if stage.graph not in self._distinct_specs:
-            specs = set(stage.inputs)
-            for step in self.graphs.of(stage).steps:
-                specs.update(step.output_specs)
-            self._distinct_specs[stage.graph] = specs
-        return max(math.prod(spec.resolve(sizes)) for spec in self._distinct_specs[stage.graph])
+            self._distinct_specs[stage.graph] = set(stage.inputs).union(*(step.output_specs for step in steps))
+        largest = max(math.prod(spec.resolve(sizes)) for spec in self._distinct_specs[stage.graph])
+        for step in steps:
+            if step.call is not None and isinstance(step.call.operator, TiledFilter):
+                largest = max(largest, *_tiled_elements(step.call.operator, step.call, sizes))
+        return largest
 
 
 def _snapshots(graph: StageGraph) -> list[_Snapshot]:
     # For each value that the stage still holds, the one whose memory it uses: itself, unless it is a view.
-    owners: dict[ir.Value | None, ir.Value] = {}
+    owners = {value: value for value in graph.taken_over}
     snapshots = []
-    for step in graph.steps:
-        for value in step.node.outputs:
-            if step.kind == "view" and step.node.inputs[0] in owners:
-                owners[value] = owners[step.node.inputs[0]]
+    for step, last_uses in zip(graph.steps, graph.last_uses, strict=True):
+        for value in step.outputs:
+            if step.kind == "view" and step.inputs[0] in owners:
+                owners[value] = owners[step.inputs[0]]
             elif step.allocates(value):
                 owners[value] = value
         alive = set(owners.values())
         snapshots.append(_Snapshot(step, [spec_of(value) for value in alive]))
-        for value in step.last_uses:
+        for value in last_uses:
             owners.pop(value, None)
     return snapshots
 
@@ -79,22 +110,40 @@ def _launcher_bytes(step: Step, sizes: Sizes) -> int:
         return _partial_moments_bytes(operator, step.output_specs[0], sizes)
     if isinstance(operator, FrameAttention):
         return _scores_bytes(step.call, step.output_specs[0].dtype, sizes)
+    if isinstance(operator, TiledFilter):
+        return _tiled_bytes(operator, step.call, sizes)
     return 0
 
 
 def _partial_moments_bytes(operator: Epilogue, y: TensorSpec, sizes: Sizes) -> int:
     frames, _, rows, columns = y.resolve(sizes)
     block_count = ceil_div(rows * columns, blocks.epilogue_block(operator).pixels)
-    return frames * operator.groups * block_count * 2 * item_bytes("float32")  # a mean and a sum of squares each
+    return frames * operator.groups * block_count * _MOMENT_BYTES
 
 
 def _scores_bytes(call: FusedCall, dtype: str, sizes: Sizes) -> int:
-    queries = _pixels_per_frame(call.inputs["queries"], sizes)
-    keys = _pixels_per_frame(call.inputs["keys"], sizes)
-    scores = min(queries, blocks.queries_at_once(keys)) * keys
+    frames, _, *query_size = spec_of(call.inputs["queries"]).resolve(sizes)
+    _, _, *key_size = spec_of(call.inputs["keys"]).resolve(sizes)
+    keys = math.prod(key_size)
+    scores = frames * min(math.prod(query_size), blocks.queries_at_once(keys)) * keys
     return 2 * scores * item_bytes(dtype)  # the scores, and their softmax
 
 
-def _pixels_per_frame(value: ir.Value, sizes: Sizes) -> int:
-    _, _, rows, columns = spec_of(value).resolve(sizes)
-    return rows * columns
+def _tiled_elements(operator: TiledFilter, call: FusedCall, sizes: Sizes) -> _TiledElements:
+    count, inputs, rows, columns = spec_of(call.inputs["x"]).resolve(sizes)
+    top, left, bottom, right = operator.prologue.margins
+    _, outputs, *output_size = spec_of(call.outputs["y"]).resolve(sizes)
+    points = TILE_POINTS * operator.epilogue.frames[0] * (count // operator.prologue.frames) * tile_count(*output_size)
+    normalised = count * inputs * (top + rows + bottom) * (left + columns + right)
+    return _TiledElements(normalised, points * inputs, points * outputs)
+
+
+def _tiled_bytes(operator: TiledFilter, call: FusedCall, sizes: Sizes) -> int:
+    normalised, operand, product = _tiled_elements(operator, call, sizes)
+    y = spec_of(call.outputs["y"])
+    frames, _, rows, columns = y.resolve(sizes)
+    count, nbytes = len(operator.epilogue.frames), item_bytes(y.dtype)
+    while_transforming = (normalised + count * operand) * nbytes
+    while_multiplying = max(count * operand + product, operand + count * product) * nbytes
+    partial_moments = frames * operator.epilogue.groups * tile_count(rows, columns) * _MOMENT_BYTES
+    return max(while_transforming, while_multiplying, count * product * nbytes + partial_moments)

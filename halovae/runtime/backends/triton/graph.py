@@ -1,15 +1,16 @@
 """A stage's graph as this backend runs it: a list of steps, and what each does with memory. It needs no Triton."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
 from halovae.bundle import operators
-from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import FusedCall, attributes_of, fused_call, spec_of
-from halovae.bundle.manifest import Stage, TensorSpec
+from halovae.bundle.manifest import TensorSpec
 
 _VIEWS = ("Expand", "Reshape", "Slice", "Transpose")
 _COPIES = ("Cast", "Concat", "Identity")
@@ -23,16 +24,48 @@ StepKind: TypeAlias = Literal[
 ]
 
 
-@dataclass
-class Step:
-    """One node of a stage's graph."""
+class TiledWeights(NamedTuple):
+    """What a TiledFilter reads in place of one convolution's weights."""
 
-    node: ir.Node
+    points: ir.Value
+    scale: ir.Value
+
+
+@dataclass(eq=False)
+class Step:
+    """One node of a stage's graph, or several that run as one of this backend's compound operators."""
+
+    node: ir.Node  # of a compound, its last
     call: FusedCall | None  # None for a standard operator
     kind: StepKind
-    output_specs: list[TensorSpec]
     channels_last: bool = False  # whether it fills outputs of four axes with their channels last
-    last_uses: list[ir.Value] = field(default_factory=list)  # its inputs and outputs that no later step reads
+    plain_steps: tuple["Step", ...] = ()  # those that a compound stands for
+
+    @cached_property
+    def inputs(self) -> list[ir.Value]:
+        return list(filter(None, self.node.inputs) if self.call is None else self.call.inputs.values())
+
+    @cached_property
+    def outputs(self) -> list[ir.Value]:
+        return list(self.node.outputs if self.call is None else self.call.outputs.values())
+
+    @cached_property
+    def output_specs(self) -> list[TensorSpec]:
+        return [spec_of(value) for value in self.outputs]
+
+    @property
+    def operator(self) -> operators.Operator | None:
+        return None if self.call is None else self.call.operator
+
+    @property
+    def tiled_convolutions(self) -> list[tuple["Step", TiledWeights]]:
+        """The convolutions that a TiledFilter stands for, each with what it reads in place of their weights."""
+        convolutions = [step for step in self.plain_steps if step.call is None]
+        inputs = {} if self.call is None else self.call.inputs
+        return [
+            (convolution, TiledWeights(inputs[f"filter{index}"], inputs[f"scale{index}"]))
+            for index, convolution in enumerate(convolutions)
+        ]
 
     def fills_in_place(self, output: ir.Value) -> bool:
         """Whether the step writes this output straight into one of the stage's output buffers."""
@@ -48,58 +81,78 @@ class Step:
         return self.kind == "makes"
 
 
-@dataclass
+@dataclass(frozen=True)
 class StageGraph:
     inputs: list[ir.Value]
     outputs: list[ir.Value]
-    constants: list[ir.Value]
     steps: list[Step]
+    taken_over: list[ir.Value] = field(default_factory=list)  # inner tensors that the stage before has left to this one
+    handed_over: list[ir.Value] = field(default_factory=list)  # those that this stage leaves to the next
 
+    @property
+    def constants(self) -> list[ir.Value]:
+        """Those that the steps read as the file has them."""
+        read = dict.fromkeys(value for step in self.steps for value in step.inputs)
+        return [value for value in read if value.const_value is not None]
 
-class StageGraphs:
-    """A bundle's graphs, each read when it is first asked for."""
+    @property
+    def tiled_weights(self) -> list[tuple[ir.TensorProtocol, TiledWeights]]:
+        """Those that the steps read transformed, each with the values that it becomes."""
+        found = []
+        for step in self.steps:
+            for convolution, tiled in step.tiled_convolutions:
+                constant = convolution.inputs[1].const_value
+                assert constant is not None
+                found.append((constant, tiled))
+        return found
 
-    def __init__(self, bundle: Bundle) -> None:
-        self.bundle = bundle
-        self._by_file: dict[str, StageGraph] = {}
+    @cached_property
+    def last_uses(self) -> list[list[ir.Value]]:
+        """For each step, its inputs and outputs that no later step or stage reads."""
+        last_step = {value: index for index, step in enumerate(self.steps) for value in (*step.inputs, *step.outputs)}
+        last_uses: list[list[ir.Value]] = [[] for _ in self.steps]
+        for value, index in last_step.items():
+            if value not in self.handed_over:
+                last_uses[index].append(value)
+        return last_uses
 
-    def of(self, stage: Stage) -> StageGraph:
-        if stage.graph not in self._by_file:
-            self._by_file[stage.graph] = read_stage_graph(self.bundle.graph_alone(stage))
-        return self._by_file[stage.graph]
+    def readers(self, value: ir.Value) -> list[Step]:
+        return [step for step in self.steps if value in step.inputs]
+
+    def maker(self, value: ir.Value) -> Step | None:
+        return next((step for step in self.steps if value in step.outputs), None)
 
 
 def read_stage_graph(path: Path) -> StageGraph:
     model = ir.load(path)
     graph = model.graph
-    steps = [_step(node, fused_call(model, node)) for node in graph]
-    _note_last_uses(steps)
-    return StageGraph(list(graph.inputs), list(graph.outputs), list(graph.initializers.values()), steps)
+    return StageGraph(list(graph.inputs), list(graph.outputs), [_step(node, fused_call(model, node)) for node in graph])
 
 
-def _note_last_uses(steps: list[Step]) -> None:
-    last_step: dict[ir.Value, Step] = {}
-    for step in steps:
-        for value in (*step.node.inputs, *step.node.outputs):
-            if value is not None:
-                last_step[value] = step
-    for value, step in last_step.items():
-        step.last_uses.append(value)
+def compound_step(
+    operator: operators.Operator,
+    inputs: dict[str, ir.Value],
+    outputs: dict[str, ir.Value],
+    plain_steps: Sequence[Step],
+) -> Step:
+    last = plain_steps[-1]
+    assert last.call is not None
+    call = replace(last.call, operator=operator, inputs=inputs, outputs=outputs)
+    return Step(last.node, call, "fills", channels_last=True, plain_steps=tuple(plain_steps))
 
 
 def _step(node: ir.Node, call: FusedCall | None) -> Step:
-    specs = [spec_of(value) for value in node.outputs]
     if call is not None:
         if isinstance(call.operator, operators.Attention):
-            return Step(node, call, "makes", specs)
-        return Step(node, call, "fills", specs, channels_last=_makes_frames(call.operator))
-    if specs[0].dtype == "int64":
-        return Step(node, None, "sizes", specs)
+            return Step(node, call, "makes")
+        return Step(node, call, "fills", channels_last=_makes_frames(call.operator))
+    if node.outputs[0].dtype == ir.DataType.INT64:
+        return Step(node, None, "sizes")
     if node.op_type in _COPIES or _is_pointwise_conv(node):
-        return Step(node, None, "fills", specs, channels_last=True)
+        return Step(node, None, "fills", channels_last=True)
     if node.op_type in _VIEWS:
-        return Step(node, None, "view", specs)
-    return Step(node, None, "makes", specs)
+        return Step(node, None, "view")
+    return Step(node, None, "makes")
 
 
 def _makes_frames(operator: operators.Operator) -> bool:

@@ -28,16 +28,10 @@ def frame_attention(operator: FrameAttention, launch: Launch) -> None:
     queries, keys = inputs["queries"], inputs["keys"]
     values = inputs.get("values", keys)
     y = _as_pixels(launch.outputs["y"])
-    for frame_y, frame_queries, frame_keys, frame_values in zip(y, queries, keys, values, strict=True):
-        _attend(frame_y, frame_queries, frame_keys, frame_values)
-
-
-def _attend(y: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> None:
-    """Computes one frame's attention. Each tensor is (pixels, channels)."""
-    count = blocks.queries_at_once(len(keys))
-    for some_y, some_queries in zip(y.split(count), queries.split(count), strict=True):
+    count = blocks.queries_at_once(keys.shape[1])
+    for some_y, some_queries in zip(y.split(count, dim=1), queries.split(count, dim=1), strict=True):
         # The scores have no name, so they are freed before the next ones are made. Softmax sums in float32.
-        torch.mm(torch.mm(some_queries, keys.T).softmax(-1), values, out=some_y)
+        torch.bmm(torch.bmm(some_queries, keys.mT).softmax(-1), values, out=some_y)
 
 
 def _as_pixels(frames: Tensor) -> Tensor:

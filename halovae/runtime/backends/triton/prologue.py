@@ -1,7 +1,8 @@
 """The Prologue kernel. Each program takes some pixels of the padded frame through all of a chunk's frames.
 
 It loads and normalises those pixels in each frame, and then stores weighted sums of the frames: the operands of the
-convolutions, and the history for the next chunk.
+convolutions, and the history for the next chunk. Given the products of the Epilogue before it, the kernel does that
+Epilogue's work too, in place of loading the band.
 """
 
 from functools import cache
@@ -9,26 +10,23 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from halovae._util.arithmetic import ceil_div
-from halovae.bundle.operators import Prologue
+from halovae.bundle.operators import Epilogue, Prologue
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.common import Launch, clamp, grown_if_interpreted, run_kernel, silu, weighted_sum
+from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue
 from halovae.runtime.backends.triton.copy import dense
+from halovae.runtime.backends.triton.parts import more_parts, part_constants, place_in_products, products_of
+from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat, one_prologue_repeat, past_frames
+
+_NO_EPILOGUE = {"SHUFFLE": False, "PARTS": (), "PART_MIX": (), "PARTS_NEEDED": ()}
 
 
-@triton.jit
-def _padding(line: tl.tensor, length: tl.tensor, EDGE: tl.constexpr) -> tl.tuple:
-    """Returns the frame's line to read for a line that may lie in the margin, and whether to read it or use zeros."""
-    nearest = tl.minimum(tl.maximum(line, 0), length - 1)
-    if EDGE == "reflect":
-        nearest = 2 * nearest - line
-    return nearest, (nearest == line) | (EDGE != "zeros")
-
-
-@triton.jit(do_not_specialize=["rows", "columns"])
+@triton.jit(do_not_specialize=["rows", "columns", "repeats", "halo_frame_step", "halo_line_step", "halo_pixel_step"])
 def prologue_kernel(
-    x: tl.tensor,
+    x: tl.tensor,  # with `products` it is an output, and may be None
     moments: tl.tensor,
     gamma: tl.tensor,
     beta: tl.tensor,
@@ -36,10 +34,18 @@ def prologue_kernel(
     mask: tl.tensor,
     past: tl.tensor,
     targets: tl.tuple,  # the operands, and then the history
+    products: tl.tuple,  # these three are the Epilogue's inputs, if the kernel does its work
+    bias: tl.tensor,
+    residual: tl.tensor,
     rows: tl.int32,  # of `x`
     columns: tl.int32,
+    repeats: tl.int32,  # the constants describe one of them
+    halo_frame_step: tl.int64,  # the halo's strides, since its two lines may lie in two messages
+    halo_line_step: tl.int64,
+    halo_pixel_step: tl.int64,
     CHANNELS: tl.constexpr,
     FRAMES: tl.constexpr,
+    PAST: tl.constexpr,  # the frames of `past`
     NORM: tl.constexpr,
     GROUPS: tl.constexpr,
     EPS: tl.constexpr,
@@ -49,9 +55,13 @@ def prologue_kernel(
     MARGINS: tl.constexpr,  # top, left, bottom, right
     HALO_AXIS: tl.constexpr,  # 2 for rows, 3 for columns, 0 for no halo
     EDGE: tl.constexpr,
-    SOURCES: tl.constexpr,  # for each column of MIX: (whether it is in `past` and not in `x`, its frame there)
+    USED: tl.constexpr,  # for each column of MIX, whether its frame is needed
     MIX: tl.constexpr,
-    SLOTS: tl.constexpr,  # for each row of MIX: (its target, its frame there, its tap, the target's count of taps)
+    SLOTS: tl.constexpr,  # for each row of MIX: (its target, its frame, the target's frames, its tap, the target's taps)
+    SHUFFLE: tl.constexpr,  # these four are the Epilogue's
+    PARTS: tl.constexpr,
+    PART_MIX: tl.constexpr,
+    PARTS_NEEDED: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
@@ -63,51 +73,72 @@ def prologue_kernel(
     channel = tl.arange(0, BLOCK_CHANNELS)[None, :]
     written = (pixel < padded_pixels)[:, None] & (channel < WIDTH)
 
-    # Each pixel comes from the band or from one of the halo's lines. `first_frame` points to it in frame 0 of that
-    # tensor, and `frame_pixels` is the distance to the next frame. `after` is 1 in the line that follows the band.
+    # Each pixel comes from the band or from one of the halo's lines, or is zero. `after` is 1 in the line that follows
+    # the band.
     row, column = pixel // padded_columns - MARGINS[0], pixel % padded_columns - MARGINS[1]
     source_row, row_is_read = _padding(row, rows, EDGE)
     source_column, column_is_read = _padding(column, columns, EDGE)
+    source_pixel = source_row * columns + source_column
     if HALO_AXIS == 0:
-        is_read = row_is_read & column_is_read
-        first_frame = x + (source_row * columns + source_column).to(tl.int64) * CHANNELS
-        frame_pixels = rows * columns + pixel * 0
+        in_halo, is_read = pixel < 0, row_is_read & column_is_read
     else:
         if HALO_AXIS == 2:
             in_halo, after, is_read = (row < 0) | (row >= rows), (row >= rows).to(tl.int32), column_is_read
-            halo_pixels = (MARGINS[0] + 1) * columns
-            pixel_in_halo = after * MARGINS[0] * columns + source_column
+            halo_pixel = halo + after * MARGINS[0] * halo_line_step + source_column * halo_pixel_step
         else:
             in_halo, after, is_read = (column < 0) | (column >= columns), (column >= columns).to(tl.int32), row_is_read
-            halo_pixels = rows * (MARGINS[1] + 1)
-            pixel_in_halo = source_row * (MARGINS[1] + 1) + after * MARGINS[1]
+            halo_pixel = halo + after * MARGINS[1] * halo_line_step + source_row * halo_pixel_step
         if mask is not None:
             is_read &= tl.load(mask + after, in_halo, 1.0) != 0
-        source_pixel = tl.where(in_halo, pixel_in_halo, source_row * columns + source_column)
-        first_frame = tl.where(in_halo, halo, x) + source_pixel.to(tl.int64) * CHANNELS
-        frame_pixels = tl.where(in_halo, halo_pixels, rows * columns)
     is_read = (is_read & (pixel < padded_pixels))[:, None]
+    from_band = is_read & ~in_halo[:, None] & (channel < CHANNELS)
+    from_halo = is_read & in_halo[:, None] & (channel < CHANNELS)
 
     if NORM != "none":
         gain = tl.load(gamma + channel, channel < CHANNELS, 0.0)
     if NORM == "group":
         shift = tl.load(beta + channel, channel < CHANNELS, 0.0)
         group = tl.minimum(channel // (CHANNELS // GROUPS), GROUPS - 1)
+    if len(PARTS) > 0:
+        place = place_in_products(source_pixel, rows, columns, CHANNELS, SHUFFLE)
+        is_own_pixel = ((row == source_row) & (column == source_column))[:, None]  # and not a copy in the margin
+    if bias is not None:
+        bias_value = tl.load(bias + channel, channel < CHANNELS, 0.0).to(tl.float32)
 
-    # Load the block of each source frame. Those in `past` were normalised and padded by an earlier chunk.
-    frames = ()
-    for index in tl.static_range(len(SOURCES)):
-        frame = SOURCES[index][1] * batch + item
-        if SOURCES[index][0]:
-            value = tl.load((past + (frame * padded_pixels + pixel) * WIDTH)[:, None] + channel, written, 0.0)
-        else:
-            pointers = first_frame + frame * frame_pixels * CHANNELS
-            if CHANNELS % 8 == 0:  # the compiler forgets the alignment of a pointer that tl.where has chosen
-                pointers = tl.multiple_of(pointers, 16)
-            value = tl.load(pointers[:, None] + channel, is_read & (channel < CHANNELS), 0.0).to(tl.float32)
+    # The frames before a repeat's own. They were normalised and padded by an earlier chunk or repeat.
+    earlier = ()
+    for past_frame in tl.static_range(PAST):
+        in_past = ((past_frame * batch + item) * padded_pixels + pixel) * WIDTH
+        earlier += (tl.load((past + in_past)[:, None] + channel, written & USED[past_frame], 0.0),)  # type: ignore[assignment]
+
+    repeat = repeats * 0  # 0, with the type of `repeats`
+    while repeat < repeats:
+        frames, parts = earlier, ()
+        for index in tl.static_range(FRAMES):
+            frame = (repeat * FRAMES + index) * batch + item
+            in_band = ((frame * rows * columns + source_pixel) * CHANNELS)[:, None] + channel
+            if len(PARTS) > 0:
+                parts = more_parts(parts, products, place, repeat, channel, from_band, PARTS, PARTS_NEEDED[index])
+                value = weighted_sum(parts, PART_MIX, index)
+                if bias is not None:
+                    value += bias_value
+                if residual is not None:
+                    value += tl.load(residual + in_band, from_band, 0.0).to(tl.float32)
+                value = value.to(halo.dtype.element_ty)  # as the band's neighbours get it
+                if x is not None:
+                    tl.store(x + in_band, value, from_band & is_own_pixel)
+            else:
+                value = tl.load(x + in_band, from_band & USED[PAST + index], 0.0)
+            if HALO_AXIS != 0:
+                in_line = halo_pixel + frame * halo_frame_step
+                if CHANNELS % 8 == 0:  # the compiler cannot know that the steps keep a pixel aligned
+                    in_line = tl.multiple_of(in_line, 16)
+                value = tl.where(from_band, value, tl.load(in_line[:, None] + channel, from_halo, 0.0))
+            value = value.to(tl.float32)
+
             if NORM == "group":
                 mean = tl.load(moments + frame * GROUPS + group)
-                variance = tl.load(moments + (FRAMES * batch + frame) * GROUPS + group)
+                variance = tl.load(moments + (repeats * FRAMES * batch + frame) * GROUPS + group)
                 value = (value - mean) * (gain * tl.rsqrt(variance + EPS)) + shift
             if NORM == "pixel":
                 rms = tl.sqrt(tl.sum(value * value, 1) / CHANNELS)
@@ -118,29 +149,69 @@ def prologue_kernel(
                 value = clamp(value, CLAMP[0], CLAMP[1])
             if ONES > 0:
                 value = tl.where(channel < CHANNELS, value, 1.0)
-            value = tl.where(is_read, value, 0.0)
-        frames += (value,)  # type: ignore[assignment]
+            frames += (tl.where(is_read, value, 0.0),)  # type: ignore[assignment]
 
-    # Store each row of MIX. The taps of a target lie side by side in its channels.
-    for slot in tl.static_range(len(SLOTS)):
-        target = targets[SLOTS[slot][0]]
-        target_row = ((SLOTS[slot][1] * batch + item) * padded_pixels + pixel) * SLOTS[slot][3] + SLOTS[slot][2]
-        total = weighted_sum(frames, MIX, slot)
-        tl.store((target + target_row * WIDTH)[:, None] + channel, total.to(target.dtype.element_ty), written)
+        # Store each row of MIX. The taps of a target lie side by side in its channels.
+        for slot in tl.static_range(len(SLOTS)):
+            target = targets[SLOTS[slot][0]]
+            target_frame = (repeat * SLOTS[slot][2] + SLOTS[slot][1]) * batch + item
+            target_row = (target_frame * padded_pixels + pixel) * SLOTS[slot][4] + SLOTS[slot][3]
+            # The history counts as having no frames for each repeat, and only the last repeat stores it.
+            is_due = (repeat == repeats - 1) | (SLOTS[slot][2] > 0)
+            total = weighted_sum(frames, MIX, slot).to(target.dtype.element_ty)
+            tl.store((target + target_row * WIDTH)[:, None] + channel, total, written & is_due)
+        if PAST > 0:
+            earlier = _last_frames(frames, PAST, past.dtype.element_ty)
+        repeat += 1
+
+
+@triton.jit
+def _padding(line: tl.tensor, length: tl.tensor, EDGE: tl.constexpr) -> tl.tuple:
+    """Returns the frame's line to read for a line that may lie in the margin, and whether to read it or use zeros."""
+    nearest = tl.minimum(tl.maximum(line, 0), length - 1)
+    if EDGE == "reflect":
+        nearest = 2 * nearest - line
+    return nearest, (nearest == line) | (EDGE != "zeros")
+
+
+@triton.jit
+def _last_frames(frames: tl.tuple, COUNT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
+    """Returns the last frames, rounded as a history is. So one long chunk computes what several short ones do."""
+    last = ()
+    for index in tl.static_range(len(frames) - COUNT, len(frames)):
+        last += (frames[index].to(DTYPE),)  # type: ignore[assignment]
+    return last
 
 
 def prologue(operator: Prologue, launch: Launch) -> None:
+    _launch(operator, None, launch)
+
+
+def epilogue_and_prologue(operator: EpilogueAndPrologue, launch: Launch) -> None:
+    _launch(operator.prologue, operator.epilogue, launch)
+
+
+def _launch(operator: Prologue, epilogue: Epilogue | None, launch: Launch) -> None:
     inputs = launch.inputs
     targets = tuple(launch.outputs.values())
-    x = dense(inputs["x"])
-    halo = dense(inputs["halo"]) if "halo" in inputs else None
-    past = dense(inputs["past"]) if "past" in inputs else None
-    count, channels, rows, columns = x.shape
-    batch = count // operator.frames
+    if epilogue is None:
+        x: Tensor | None = dense(inputs["x"])
+        batch = len(inputs["x"]) // operator.frames
+        repeats, products, of_epilogue = most_repeats(operator), (), _NO_EPILOGUE
+    else:
+        x = inputs.get("x")
+        batch = len(inputs["product0"]) // epilogue.frames[0]
+        repeats, products = most_repeats(operator, epilogue), products_of(epilogue, launch)
+        widths = tuple(product.shape[1] for product in products)
+        of_epilogue = part_constants(one_epilogue_repeat(epilogue, repeats), widths)
+
+    channels = inputs["x"].shape[1] if epilogue is None else epilogue.channels
+    top, left, bottom, right = operator.margins
     _, _, padded_rows, padded_columns = targets[0].shape
-    groups = inputs["moments"].shape[2] if "moments" in inputs else 0
-    constants = _constants(operator, channels)
-    block_pixels = grown_if_interpreted(blocks.rows_per_block(constants["BLOCK_CHANNELS"], len(constants["SOURCES"])))
+    halo, halo_steps = _halo_and_steps(inputs.get("halo"), operator.halo_axis)
+    constants = _constants(one_prologue_repeat(operator, repeats), channels, repeats > 1)
+    tensors = sum(constants["USED"]) + len(of_epilogue["PARTS"])
+    block_pixels = grown_if_interpreted(blocks.rows_per_block(constants["BLOCK_CHANNELS"], tensors))
     run_kernel(
         prologue_kernel,
         (ceil_div(padded_rows * padded_columns, block_pixels), batch),
@@ -151,56 +222,71 @@ def prologue(operator: Prologue, launch: Launch) -> None:
         inputs.get("beta"),
         halo,
         inputs.get("mask"),
-        past,
+        dense(inputs["past"]) if "past" in inputs else None,
         targets,
-        rows,
-        columns,
-        GROUPS=groups,
+        products,
+        inputs.get("bias"),
+        dense(inputs["residual"]) if "residual" in inputs else None,
+        padded_rows - top - bottom,
+        padded_columns - left - right,
+        repeats,
+        *halo_steps,
+        GROUPS=inputs["moments"].shape[2] if "moments" in inputs else 0,
         BLOCK_PIXELS=block_pixels,
         **constants,
+        **of_epilogue,
     )
 
 
+def _halo_and_steps(halo: Tensor | None, axis: int) -> tuple[Tensor | None, tuple[int, int, int]]:
+    """Returns the halo with its pixels dense and aligned, and its strides from frame, line and pixel to the next."""
+    if halo is None:
+        return None, (0, 0, 0)
+    frame_step, channel_step, row_step, column_step = halo.stride()
+    is_aligned = halo.shape[1] % 8 != 0 or all(step % 8 == 0 for step in (frame_step, row_step, column_step))
+    if channel_step != 1 or not is_aligned or halo.data_ptr() % 16 != 0:
+        halo = dense(halo)
+        frame_step, _, row_step, column_step = halo.stride()
+    if axis == 2:
+        return halo, (frame_step, row_step, column_step)
+    return halo, (frame_step, column_step, row_step)
+
+
 @cache
-def _constants(operator: Prologue, channels: int) -> dict[str, Any]:
+def _constants(one_repeat: Prologue, channels: int, has_repeats: bool) -> dict[str, Any]:
     """Returns the kernel's constants that follow from the operator."""
-    whole_mix = operator.mix + operator.history  # the rows of the operands, and then those of the history
-    past_frames = len(whole_mix[0]) - operator.frames
-    used = blocks.used_columns(whole_mix)
+    whole_mix = one_repeat.mix + one_repeat.history  # the rows of the operands, and then those of the history
+    is_read = [any(column) for column in zip(*whole_mix, strict=True)]
+    if has_repeats:  # a frame that one repeat passes over may be read by the next, or end up in the history
+        past, own = is_read[: -one_repeat.frames], is_read[-one_repeat.frames :]
+        is_read = [any(past[: index + 1]) for index in range(len(past))] + [any(past) or flag for flag in own]
     return {
         "CHANNELS": channels,
-        "FRAMES": operator.frames,
-        "NORM": operator.norm,
-        "EPS": operator.eps,
-        "ACTIVATION": operator.activation,
-        "CLAMP": operator.clamp,
-        "ONES": operator.ones,
-        "MARGINS": operator.margins,
-        "HALO_AXIS": operator.halo_axis,
-        "EDGE": operator.edge,
-        "SOURCES": _sources(used.indices, past_frames),
-        "MIX": used.mix,
-        "SLOTS": _slots(operator),
-        "BLOCK_CHANNELS": blocks.next_power_of_two(channels + operator.ones),
+        "FRAMES": one_repeat.frames,
+        "PAST": past_frames(one_repeat),
+        "NORM": one_repeat.norm,
+        "EPS": one_repeat.eps,
+        "ACTIVATION": one_repeat.activation,
+        "CLAMP": one_repeat.clamp,
+        "ONES": one_repeat.ones,
+        "MARGINS": one_repeat.margins,
+        "HALO_AXIS": one_repeat.halo_axis,
+        "EDGE": one_repeat.edge,
+        "USED": tuple(is_read),
+        "MIX": whole_mix,
+        "SLOTS": _slots(one_repeat),
+        "BLOCK_CHANNELS": blocks.next_power_of_two(channels + one_repeat.ones),
     }
 
 
-def _sources(columns: tuple[int, ...], past_frames: int) -> tuple[tuple[bool, int], ...]:
-    """Returns the kernel's SOURCES for these columns of the mix, in which the frames of `past` come first."""
-    sources = []
-    for column in columns:
-        is_past = column < past_frames
-        frame = column if is_past else column - past_frames
-        sources.append((is_past, frame))
-    return tuple(sources)
-
-
-def _slots(operator: Prologue) -> tuple[tuple[int, int, int, int], ...]:
+def _slots(one_repeat: Prologue) -> tuple[tuple[int, int, int, int, int], ...]:
     """Returns the kernel's SLOTS. The history is one more target after the operands, with a single tap."""
-    frames_and_taps = [*operator.operands, (len(operator.history), 1)]
     slots = []
-    for target, (frames, taps) in enumerate(frames_and_taps):
+    for target, (frames, taps) in enumerate(one_repeat.operands):
         for frame in range(frames):
             for tap in range(taps):
-                slots.append((target, frame, tap, taps))
+                slots.append((target, frame, frames, tap, taps))
+    history = len(one_repeat.operands)
+    for frame in range(len(one_repeat.history)):
+        slots.append((history, frame, 0, 0, 1))
     return tuple(slots)

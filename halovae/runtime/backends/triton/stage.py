@@ -14,20 +14,22 @@ from halovae.bundle.graphs import FusedCall
 from halovae.bundle.sizes import Sizes
 from halovae.runtime.backends.torch.operators import is_python_value, operator_for
 from halovae.runtime.backends.torch.weights import DeviceWeights, read_tensor
-from halovae.runtime.backends.triton import products
+from halovae.runtime.backends.triton import compounds, products
 from halovae.runtime.backends.triton.add_norm import add_norm
 from halovae.runtime.backends.triton.common import Launch, empty
 from halovae.runtime.backends.triton.copy import copy, rearrange
-from halovae.runtime.backends.triton.epilogue import epilogue
+from halovae.runtime.backends.triton.epilogue import epilogue, epilogue_edges
 from halovae.runtime.backends.triton.gate import gate
 from halovae.runtime.backends.triton.graph import StageGraph, Step
-from halovae.runtime.backends.triton.prologue import prologue
+from halovae.runtime.backends.triton.prologue import epilogue_and_prologue, prologue
 from halovae.runtime.backends.triton.rotary import rotary
+from halovae.runtime.backends.triton.tile_weights import tiled_weights
+from halovae.runtime.backends.triton.tiled_filter import tiled_filter
 
 Launcher: TypeAlias = Callable[[Any, Launch], None]  # it takes its own kind of operator
-_Values: TypeAlias = dict[ir.Value | None, Any]  # a tensor, a list of sizes or a number for each value of a graph
+_Values: TypeAlias = dict[ir.Value, Any]  # a tensor, a list of sizes or a number for each value of a graph
 
-# The fused operators that a Triton kernel runs.
+# The fused operators that Triton kernels run.
 KERNELS: dict[type[operators.Operator], Launcher] = {
     operators.Prologue: prologue,
     operators.Epilogue: epilogue,
@@ -35,6 +37,9 @@ KERNELS: dict[type[operators.Operator], Launcher] = {
     operators.AddNorm: add_norm,
     operators.Rotary: rotary,
     operators.Gate: gate,
+    compounds.TiledFilter: tiled_filter,
+    compounds.EpilogueEdges: epilogue_edges,
+    compounds.EpilogueAndPrologue: epilogue_and_prologue,
 }
 # All fused operators that fill their outputs. That leaves Attention, which is torch's.
 LAUNCHERS: dict[type[operators.Operator], Launcher] = {
@@ -58,8 +63,9 @@ def launch_fused(call: FusedCall, inputs: Sequence[Tensor], outputs: Sequence[Te
 class FusedStage:
     """The StageFunction of one graph. Inner tensors come from torch's allocator, and go back after their last use."""
 
-    def __init__(self, graph: StageGraph, weights: DeviceWeights, device: torch.device) -> None:
-        self._graph = graph
+    def __init__(self, graph: StageGraph, weights: DeviceWeights, device: torch.device, handover: list[Tensor]) -> None:
+        """All stages share `handover`, in which one leaves inner tensors to the next."""
+        self._graph, self._handover = graph, handover
         self._constants: _Values = {}
         for value in graph.constants:
             constant = value.const_value
@@ -68,15 +74,22 @@ class FusedStage:
                 self._constants[value] = read_tensor(constant).tolist()
             else:
                 self._constants[value] = weights.get(constant)
+        for constant, made_of_it in graph.tiled_weights:
+            self._constants.update(zip(made_of_it, weights.derived(constant, tiled_weights), strict=True))
         self._runners = [_StepRunner(step, device) for step in graph.steps]
 
     def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor, sizes: Sizes) -> None:
-        values = self._constants | dict(zip(self._graph.inputs, inputs, strict=True))
-        output_buffers = dict(zip(self._graph.outputs, outputs, strict=True))
-        for runner in self._runners:
+        graph = self._graph
+        values = self._constants | dict(zip(graph.inputs, inputs, strict=True))
+        if graph.taken_over:
+            values.update(zip(graph.taken_over, self._handover, strict=True))
+        self._handover.clear()
+        output_buffers = dict(zip(graph.outputs, outputs, strict=True))
+        for runner, last_uses in zip(self._runners, graph.last_uses, strict=True):
             runner.run(values, output_buffers, sizes)
-            for value in runner.step.last_uses:
+            for value in last_uses:
                 del values[value]
+        self._handover += [values[value] for value in graph.handed_over]
 
 
 class _StepRunner:
@@ -85,8 +98,8 @@ class _StepRunner:
     def __init__(self, step: Step, device: torch.device) -> None:
         self.step = step
         self._device = device
-        self._inputs = step.node.inputs
-        self._outputs = step.node.outputs
+        self._inputs = step.inputs
+        self._outputs = step.outputs
         self._filled_in_place = {value for value in self._outputs if step.fills_in_place(value)}
         self._function = _filling_function(step) if step.kind == "fills" else _returning_function(step)
 

@@ -1,0 +1,45 @@
+"""The operators that this backend makes of several of a graph's, as it loads them. It needs no Triton."""
+
+from halovae._util.arithmetic import ceil_div
+from halovae.bundle.operators import Epilogue, Operator, Prologue
+
+TILE = 4  # the side of the square of pixels that Winograd's F(4x4, 3x3) makes
+TILE_INPUT = TILE + 2  # the side of the square that it reads
+TILE_POINTS = TILE_INPUT**2
+
+
+class TiledFilter(Operator, frozen=True):
+    """A Prologue, its 3x3 convolutions and their Epilogue, by Winograd's F(4x4, 3x3) in space.
+
+    The Prologue's inputs, filter0, scale0, [filter1, ...], [bias], [residual]  ->  [history], y, [y_moments]
+
+    Each filter and its scale are what `tiled_weights` makes of one convolution's weights.
+    """
+
+    prologue: Prologue
+    epilogue: Epilogue
+    pads: tuple[int, int]  # the rows and the columns of zeros that the convolutions add on each side
+
+
+class EpilogueEdges(Operator, frozen=True):
+    """An Epilogue on just the two outermost lines of a band, which are all that its neighbours need.
+
+    The Epilogue's inputs  ->  y
+    """
+
+    epilogue: Epilogue
+    axis: int  # that bands divide
+
+
+class EpilogueAndPrologue(Operator, frozen=True):
+    """An Epilogue, and the Prologue that reads its result. `x` is that result, and is written only if it is given.
+
+    The inputs of both  ->  the Prologue's outputs
+    """
+
+    epilogue: Epilogue
+    prologue: Prologue
+
+
+def tile_count(rows: int, columns: int) -> int:
+    return ceil_div(rows, TILE) * ceil_div(columns, TILE)

@@ -1,0 +1,109 @@
+"""A bundle's stages as this backend runs them: with wide filters tiled, and joined if asked. It needs no Triton."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import onnx_ir as ir
+from msgspec import structs
+
+from halovae.bundle.folder import Bundle
+from halovae.bundle.manifest import SPATIAL_WINOGRAD, Exchange, Program, Run, Stage
+from halovae.bundle.sizes import evaluate
+from halovae.runtime.backends.triton import tiling
+from halovae.runtime.backends.triton.compounds import TILE_POINTS
+from halovae.runtime.backends.triton.graph import StageGraph, read_stage_graph
+from halovae.runtime.backends.triton.joining import Join, find_join, handing_over, taking_over
+from halovae.runtime.planning.footprint import VARIANT_MARK
+
+TILED_GROWTH = TILE_POINTS // 9  # of a filter's bytes
+_SHARE_FOR_TILING = 1 / 8  # of the device's memory, that the growth of the weights may take
+_SOME_SIZES = {"h": 64, "w": 64, "full": 64, "n": 1}
+
+
+class StageGraphs:
+    """Each graph is read when it is first asked for."""
+
+    def __init__(self, bundle: Bundle, memory: int | None = None) -> None:
+        """`memory` is the bytes that the VAE has on its device. With None, every wide filter is tiled."""
+        self.bundle, self._memory = bundle, memory
+        self._as_stored: dict[str, StageGraph] = {}  # by the stage's `graph`, like the next
+        self._as_run: dict[str, StageGraph] = {}
+        self._variants: dict[tuple[str, Join | None, Join | None], str] = {}  # the mark that each has after its names
+
+    def of(self, stage: Stage) -> StageGraph:
+        if stage.graph not in self._as_run:
+            graph = self._stored(stage)
+            is_tiled = stage.graph in self.tiled_files
+            self._as_run[stage.graph] = tiling.with_tiled_filters(graph) if is_tiled else graph
+        return self._as_run[stage.graph]
+
+    def _stored(self, stage: Stage) -> StageGraph:
+        if stage.graph not in self._as_stored:
+            self._as_stored[stage.graph] = read_stage_graph(self.bundle.graph_alone(stage))
+        return self._as_stored[stage.graph]
+
+    @cached_property
+    def tiled_files(self) -> dict[str, set[str]]:
+        """The weights' files that are tiled, for each stage that has any.
+
+        The stages that make the most use of their weights come first, for as long as the memory allows.
+        """
+        manifest = self.bundle.manifest
+        if SPATIAL_WINOGRAD not in manifest.rewrites:
+            return {}
+        stages = [stage for part in manifest.parts.values() for stage in part.stages.values()]
+        stages = [stage for stage in stages if tiling.may_have_wide_filters(stage, manifest.dtype)]
+        stages.sort(key=lambda stage: -evaluate(stage.conv_multiplications, _SOME_SIZES) / stage.weight_bytes)
+        by_stage: dict[str, set[str]] = {}
+        chosen: set[str] = set()
+        for stage in stages:
+            files = self._files_to_tile(stage)
+            growth = (TILED_GROWTH - 1) * sum(self.bundle.file_size(name) for name in chosen | files)
+            if files and (self._memory is None or growth <= _SHARE_FOR_TILING * self._memory):
+                by_stage[stage.graph] = files
+                chosen |= files
+        return by_stage
+
+    def _files_to_tile(self, stage: Stage) -> set[str]:
+        constants = [constant for constant, _ in tiling.with_tiled_filters(self._stored(stage)).tiled_weights]
+        locations = tuple(str(constant.location) for constant in constants if isinstance(constant, ir.ExternalTensor))
+        return {name for name in stage.weights if name.endswith(locations)}
+
+    def joined(self, program: Program, stages: Mapping[str, Stage]) -> tuple[Program, dict[str, Stage]]:
+        """Returns a program with its stages joined wherever they can be, and the stages that it then runs."""
+        joins = {}  # by the index of the exchange that each crosses
+        for index in range(1, len(program.steps) - 1):
+            before, step, after = program.steps[index - 1 : index + 2]
+            if isinstance(before, Run) and isinstance(step, Exchange) and isinstance(after, Run):
+                first, second = stages[before.stage], stages[after.stage]
+                if not first.sliced and not second.sliced:
+                    joins[index] = find_join(program, index, self.of(first), self.of(second))
+
+        steps, joined_stages = [], {}
+        for index, step in enumerate(program.steps):
+            if isinstance(step, Run):
+                step, stage = self._variant(
+                    program, step, stages[step.stage], joins.get(index - 1), joins.get(index + 1)
+                )
+                joined_stages[step.stage] = stage
+            steps.append(step)
+        return structs.replace(program, steps=tuple(steps)), joined_stages
+
+    def _variant(
+        self, program: Program, run: Run, stage: Stage, before: Join | None, after: Join | None
+    ) -> tuple[Run, Stage]:
+        """Returns the run and the stage that take over from one join and hand over to another."""
+        if before is None and after is None:
+            return run, stage
+        mark = self._variants.setdefault((stage.graph, before, after), f"{VARIANT_MARK}{len(self._variants)}")
+        graph = self.of(stage)
+        if after is not None:
+            graph = handing_over(graph, after)
+        if before is not None:
+            graph = taking_over(graph, before)
+            if before.residual is not None:
+                run = structs.replace(run, inputs=(*run.inputs, before.residual))
+        self._as_run.setdefault(stage.graph + mark, graph)
+        inputs = tuple(program.tensors[name] for name in run.inputs)
+        variant = structs.replace(stage, graph=stage.graph + mark, inputs=inputs)
+        return structs.replace(run, stage=run.stage + mark), variant

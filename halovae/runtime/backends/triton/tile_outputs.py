@@ -1,0 +1,179 @@
+"""The kernel that ends a TiledFilter: Winograd's output transforms, in space and along time, and the Epilogue's work.
+
+A product is (points, frames * batch * tiles, channels). A program makes all pixels of some tiles and channels, in all
+frames of one repeat, so it reads each of its products once.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from halovae._util.arithmetic import ceil_div
+from halovae.bundle.operators import Epilogue
+from halovae.runtime.backends.triton import blocks
+from halovae.runtime.backends.triton.common import Launch, chosen, run_kernel, tiles_per_block, weighted_sum
+from halovae.runtime.backends.triton.compounds import TILE, tile_count
+from halovae.runtime.backends.triton.copy import dense
+from halovae.runtime.backends.triton.moments import merge_moments
+from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat
+from halovae.runtime.backends.triton.tables import on_device
+from halovae.runtime.backends.triton.tile_weights import OUTPUT_TRANSFORM
+
+
+@triton.jit(do_not_specialize=["rows", "columns", "repeats", "parts"])
+def tile_outputs_kernel(
+    products: tl.tuple,
+    scales: tl.tuple,  # by which each product is too small
+    mix: tl.tensor,  # (FRAMES, parts): the Epilogue's, for one repeat
+    bias: tl.tensor,
+    residual: tl.tensor,
+    y: tl.tensor,
+    partials: tl.tensor,  # (frames * batch, groups, tiles, 2): a mean, and the sum of squared deviations from it
+    rows: tl.int32,  # of `y`
+    columns: tl.int32,
+    repeats: tl.int32,
+    parts: tl.int32,  # the frames of all products in one repeat
+    CHANNELS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    FRAMES: tl.constexpr,  # of `y` in one repeat
+    TRANSFORM: tl.constexpr,
+    BLOCK_TILES: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    TILE: tl.constexpr = len(TRANSFORM)
+    item, batch = tl.program_id(1).to(tl.int64), tl.num_programs(1)
+    repeat, block = tl.program_id(0) % repeats, tl.program_id(0) // repeats
+    tiles_across = (columns + TILE - 1) // TILE
+    tiles = (rows + TILE - 1) // TILE * tiles_across
+    tile = (block * BLOCK_TILES + tl.arange(0, BLOCK_TILES))[:, None]
+    channel = (tl.program_id(2) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS))[None, :]
+    valid = (tile < tiles) & (channel < CHANNELS)
+    frames_per_product = parts // len(products)
+    point_step = (repeats * frames_per_product * batch * tiles).to(tl.int64) * CHANNELS
+
+    # `totals` holds the tile's pixels in the first frame, then those in the second, and so on.
+    totals = (tl.full((BLOCK_TILES, BLOCK_CHANNELS), 0.0, tl.float32),) * (FRAMES * TILE * TILE)
+    part = parts * 0  # 0, with the type of `parts`
+    while part < parts:
+        product = part // frames_per_product
+        product_frame = (repeat * frames_per_product + part % frames_per_product) * batch + item
+        first_point = chosen(products, product) + (product_frame * tiles + tile) * CHANNELS + channel
+        pixels = _tile_pixels(first_point, point_step, valid, TRANSFORM)
+        totals = _add_to_frames(totals, pixels, mix + part, parts, tl.load(chosen(scales, product)))
+        part += 1
+
+    top, left = tile // tiles_across * TILE, tile % tiles_across * TILE
+    if bias is not None:
+        bias_value = tl.load(bias + channel, channel < CHANNELS, 0.0).to(tl.float32)
+    for index in tl.static_range(FRAMES):
+        frame = (repeat * FRAMES + index) * batch + item
+        corner = ((frame * rows + top) * columns + left) * CHANNELS + channel
+        values, masks = (), ()
+        for pixel in tl.static_range(TILE * TILE):
+            in_y = corner + (pixel // TILE * columns + pixel % TILE) * CHANNELS
+            in_frame = valid & ((top + pixel // TILE < rows) & (left + pixel % TILE < columns))
+            value = totals[index * TILE * TILE + pixel]
+            if bias is not None:
+                value += bias_value
+            if residual is not None:
+                value += tl.load(residual + in_y, in_frame, 0.0).to(tl.float32)
+            rounded = value.to(y.dtype.element_ty)
+            tl.store(y + in_y, rounded, in_frame)
+            values += (rounded.to(tl.float32),)  # type: ignore[assignment]
+            masks += (in_frame,)  # type: ignore[assignment]
+        if partials is not None:
+            GROUP_WIDTH: tl.constexpr = CHANNELS // GROUPS
+            count = tl.maximum(tl.minimum(rows - top, TILE), 1) * tl.minimum(columns - left, TILE) * GROUP_WIDTH
+            mean, squares = _tile_moments(values, masks, count, GROUP_WIDTH)
+            group = tl.program_id(2) * mean.shape[1] + tl.arange(0, mean.shape[1])[None, :]
+            partial = partials + ((frame * GROUPS + group) * tiles + tile) * 2
+            tl.store(partial, mean, (tile < tiles) & (group < GROUPS))
+            tl.store(partial + 1, squares, (tile < tiles) & (group < GROUPS))
+
+
+@triton.jit
+def _tile_pixels(first_point: tl.tensor, point_step: tl.tensor, valid: tl.tensor, TRANSFORM: tl.constexpr) -> tl.tuple:
+    """Returns a tile's pixels row by row. It transforms the points along each row, and then along each column."""
+    TILE: tl.constexpr = len(TRANSFORM)
+    SIDE: tl.constexpr = len(TRANSFORM[0])
+    along_rows = ()
+    for row_point in tl.static_range(SIDE):
+        points = ()
+        for column_point in tl.static_range(SIDE):
+            pointers = first_point + (row_point * SIDE + column_point) * point_step
+            points += (tl.load(pointers, valid, 0.0).to(tl.float32),)  # type: ignore[assignment]
+        for column in tl.static_range(TILE):
+            along_rows += (weighted_sum(points, TRANSFORM, column),)  # type: ignore[assignment]
+    pixels = ()
+    for row in tl.static_range(TILE):
+        for column in tl.static_range(TILE):
+            pixels += (weighted_sum(along_rows[column::TILE], TRANSFORM, row),)  # type: ignore[assignment]
+    return pixels
+
+
+@triton.jit
+def _add_to_frames(
+    totals: tl.tuple, pixels: tl.tuple, weights: tl.tensor, weight_step: tl.tensor, scale: tl.tensor
+) -> tl.tuple:
+    """Returns `totals` with `pixels` added to each frame, by that frame's weight."""
+    sums = ()
+    for frame in tl.static_range(len(totals) // len(pixels)):
+        weight = tl.load(weights + frame * weight_step) * scale
+        for pixel in tl.static_range(len(pixels)):
+            sums += (totals[frame * len(pixels) + pixel] + weight * pixels[pixel],)  # type: ignore[assignment]
+    return sums
+
+
+@triton.jit
+def _tile_moments(values: tl.tuple, masks: tl.tuple, count: tl.tensor, GROUP_WIDTH: tl.constexpr) -> tl.tuple:
+    """Returns each group's mean over each tile, and its sum of squared deviations."""
+    TILES: tl.constexpr = values[0].shape[0]
+    GROUPS: tl.constexpr = values[0].shape[1] // GROUP_WIDTH
+    total = tl.full(values[0].shape, 0.0, tl.float32)
+    for pixel in tl.static_range(len(values)):
+        total += tl.where(masks[pixel], values[pixel], 0.0)
+    mean = tl.sum(tl.reshape(total, (TILES, GROUPS, GROUP_WIDTH)), 2) / count.to(tl.float32)
+    of_channel = tl.reshape(tl.broadcast_to(mean[:, :, None], (TILES, GROUPS, GROUP_WIDTH)), values[0].shape)
+    squares = tl.full(values[0].shape, 0.0, tl.float32)
+    for pixel in tl.static_range(len(values)):
+        deviation = tl.where(masks[pixel], values[pixel] - of_channel, 0.0)
+        squares += deviation * deviation
+    return mean, tl.sum(tl.reshape(squares, (TILES, GROUPS, GROUP_WIDTH)), 2)
+
+
+def tile_outputs(operator: Epilogue, products: list[Tensor], launch: Launch) -> None:
+    inputs, y = launch.inputs, launch.outputs["y"]
+    count, channels, rows, columns = y.shape
+    tiles = tile_count(rows, columns)
+    repeats = most_repeats(operator)
+    mix = one_epilogue_repeat(operator, repeats).mix
+    block_tiles, block_channels = blocks.tile_block(channels, elements_per_thread=2 if len(mix) == 1 else 1)
+    block_tiles = tiles_per_block(block_tiles, tiles)
+    partials = None
+    if operator.groups:
+        partials = y.new_empty((count, operator.groups, tiles, 2), dtype=torch.float32)
+    run_kernel(
+        tile_outputs_kernel,
+        (ceil_div(tiles, block_tiles) * repeats, count // len(operator.mix), ceil_div(channels, block_channels)),
+        y.device,
+        tuple(products),
+        tuple(inputs[f"scale{index}"] for index in range(len(products))),
+        on_device(mix, torch.float32, y.device),
+        inputs.get("bias"),
+        dense(inputs["residual"]) if "residual" in inputs else None,
+        y,
+        partials,
+        rows,
+        columns,
+        repeats,
+        len(mix[0]),
+        CHANNELS=channels,
+        GROUPS=operator.groups,
+        FRAMES=len(mix),
+        TRANSFORM=OUTPUT_TRANSFORM,
+        BLOCK_TILES=block_tiles,
+        BLOCK_CHANNELS=block_channels,
+    )
+    if partials is not None:
+        merge_moments(launch.outputs["y_moments"], partials, (rows, columns), (TILE, TILE), channels // operator.groups)

@@ -1,0 +1,104 @@
+"""Turns a graph's wide 3x3 convolutions into TiledFilters. It needs no Triton.
+
+Winograd's F(4x4, 3x3) takes a quarter of the multiplications. But its operands and products are 2.25 times as large,
+and its weights four times, so it pays only where there are many channels.
+"""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from halovae.bundle.dtypes import item_bytes
+from halovae.bundle.graphs import attributes_of
+from halovae.bundle.manifest import Stage
+from halovae.bundle.operators import Epilogue, Prologue
+from halovae.runtime.backends.triton import blocks
+from halovae.runtime.backends.triton.compounds import TiledFilter
+from halovae.runtime.backends.triton.graph import StageGraph, Step, compound_step
+from halovae.runtime.backends.triton.repeats import most_repeats
+
+WIDE = 512  # the channels that a convolution must have on one side; on the other, it must have half as many
+_MOST_FRAMES = 4  # of one repeat: a thread holds 16 pixels of each
+
+
+def may_have_wide_filters(stage: Stage, dtype: str) -> bool:
+    """Tells from the manifest whether it is worth reading the stage's graph."""
+    return stage.conv_multiplications != 0 and stage.weight_bytes >= WIDE * (WIDE // 2) * 9 * item_bytes(dtype)
+
+
+def with_tiled_filters(graph: StageGraph) -> StageGraph:
+    steps = list(graph.steps)
+    for epilogue in graph.steps:
+        plain_steps = _wide_filter_that_ends_with(epilogue, graph)
+        if plain_steps:
+            steps[steps.index(epilogue)] = _tiled_step(plain_steps)
+            steps = [step for step in steps if step not in plain_steps]
+    return replace(graph, steps=steps)
+
+
+def _wide_filter_that_ends_with(epilogue: Step, graph: StageGraph) -> list[Step]:
+    """Returns a Prologue, its convolutions and `epilogue` if they can be one TiledFilter, and otherwise no steps."""
+    if not isinstance(epilogue.operator, Epilogue) or not _suits_tiles(epilogue.operator):
+        return []
+    makers = [graph.maker(product) for product in epilogue.inputs[: len(epilogue.operator.frames)]]
+    convolutions = [step for step in makers if step is not None and _is_wide_3x3(step)]
+    if len(convolutions) != len(makers):
+        return []
+    prologue = graph.maker(convolutions[0].inputs[0])
+    if prologue is None or not isinstance(prologue.operator, Prologue):
+        return []
+    # Only a norm makes sure that float16 can hold the operands.
+    operator = prologue.operator
+    if operator.norm == "none" or operator.ones or any(taps != 1 for _, taps in operator.operands):
+        return []
+
+    operands = prologue.outputs[: len(operator.operands)]
+    if operands != [step.inputs[0] for step in convolutions]:
+        return []
+    inner_values = operands + [step.outputs[0] for step in convolutions]
+    if any(value.is_graph_output() or len(graph.readers(value)) != 1 for value in inner_values):
+        return []
+    if any(graph.readers(history) for history in prologue.outputs[len(operands) :]):
+        return []  # the TiledFilter writes it later than the Prologue does
+    return [prologue, *convolutions, epilogue]
+
+
+def _suits_tiles(operator: Epilogue) -> bool:
+    is_one_part_each = len(operator.mix[0]) == sum(operator.frames) and len(set(operator.frames)) == 1
+    if operator.shuffle or not is_one_part_each or len(operator.mix) > _MOST_FRAMES * most_repeats(operator):
+        return False
+    if operator.groups == 0:
+        return True
+    _, block_channels = blocks.tile_block(operator.channels, elements_per_thread=1)
+    return block_channels % (operator.channels // operator.groups) == 0  # no group lies in two blocks
+
+
+def _is_wide_3x3(step: Step) -> bool:
+    if step.node.op_type != "Conv" or len(step.inputs) != 2:
+        return False
+    weights = step.inputs[1].const_value
+    assert weights is not None
+    outputs, inputs, *filter_size = weights.shape.numpy()
+    attributes = attributes_of(step.node)
+    top, left, bottom, right = attributes["pads"]
+    is_plain = attributes["group"] == 1 and tuple(attributes["strides"]) == (1, 1) and (top, left) == (bottom, right)
+    return is_plain and filter_size == [3, 3] and max(inputs, outputs) >= WIDE and min(inputs, outputs) >= WIDE // 2
+
+
+def _tiled_step(plain_steps: list[Step]) -> Step:
+    """Returns the step that stands for a Prologue, its convolutions and its Epilogue."""
+    prologue, *convolutions, epilogue = plain_steps
+    assert prologue.call is not None and isinstance(prologue.call.operator, Prologue)
+    assert epilogue.call is not None and isinstance(epilogue.call.operator, Epilogue)
+    inputs = dict(prologue.call.inputs)
+    for index in range(len(convolutions)):
+        inputs[f"filter{index}"], inputs[f"scale{index}"] = ir.Value(), ir.Value()
+    inputs |= {name: value for name, value in epilogue.call.inputs.items() if not name.startswith("product")}
+
+    outputs = {name: value for name, value in prologue.call.outputs.items() if name == "history"}
+    outputs["y"] = epilogue.call.outputs["y"]
+    if "moments" in epilogue.call.outputs:
+        outputs["y_moments"] = epilogue.call.outputs["moments"]
+    pad_rows, pad_columns, _, _ = attributes_of(convolutions[0].node)["pads"]
+    operator = TiledFilter(prologue.call.operator, epilogue.call.operator, (pad_rows, pad_columns))
+    return compound_step(operator, inputs, outputs, plain_steps)

@@ -1,0 +1,35 @@
+"""Two phases of a chunk that streams and whole clips have in common: the agreement, and the work itself."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from halovae.runtime.execution.executor import Executor, explained
+from halovae.runtime.ranks.gathering import Gathering
+from halovae.runtime.ranks.verdicts import Verdict
+from halovae.runtime.requests.chunk_runner import Capacity, ChunkRunner
+from halovae.runtime.requests.inputs import checksum, on_device
+from halovae.runtime.requests.timeline import Chunk
+
+
+def agree(executor: Executor, runner: ChunkRunner, intent: Mapping[str, Any], own: Capacity) -> list[Capacity]:
+    """Raises on all ranks unless they have the same intent. Returns each rank's capacity."""
+    offers = executor.link.agree(intent, offer=(*own, runner.graph_count()))
+    graph_counts = {graph_count for _, _, graph_count in offers}
+    if len(graph_counts) > 1 and executor.graphs is not None:
+        executor.graphs.clear()  # so that all ranks capture the same chunks again
+    return [Capacity(items, chunk_length) for items, chunk_length, _ in offers]
+
+
+def compute_and_gather(
+    executor: Executor, runner: ChunkRunner, chunk: Chunk, gathering: Gathering, failure: Exception | None
+) -> Verdict:
+    """Enqueues all of a chunk's work. It raises only if a rank is lost: any other error goes into the verdict."""
+    if failure is None:
+        try:
+            chunk = chunk._replace(frames=on_device(chunk.frames, executor.device, executor.dtype))
+            if executor.link.peers:
+                gathering.report.input_checksum.copy_(checksum(chunk.frames))
+        except Exception as error:
+            failure = explained(error, executor.device)
+    failure = runner.compute(chunk, gathering.pieces.own, gathering.report.not_finite, failure)
+    return gathering.gather(failure)
