@@ -1,8 +1,8 @@
 """Runs the real executor and the triton backend on torch's meta device, and notes each launch instead of making it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -14,11 +14,20 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from halovae.bundle.folder import Bundle
+from halovae.bundle.manifest import Program
 from halovae.bundle.traits import PartName
 from halovae.runtime.backends.triton.backend import Triton
+from halovae.runtime.execution.binding import RunArguments
 from halovae.runtime.execution.executor import Executor
-from halovae.runtime.planning.geometry import Geometry
+from halovae.runtime.execution.state import StreamState
+from halovae.runtime.execution.tracing import title_of
+from halovae.runtime.planning.division import Division
+from halovae.runtime.planning.instructions import Communicate, Wait
+from halovae.runtime.planning.plan import RankPlan
+from halovae.runtime.planning.wishes import ANY_LENGTH, wishes_for
 from halovae.runtime.ranks.link import Link
+
+H100_MEMORY = 76 * 2**30  # what a process can allocate on a card of 80 GB
 
 _META = torch.device("meta")
 _NO_WORK = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view")
@@ -33,37 +42,68 @@ class Launch:
     kwargs: dict[str, Any]
     kernel: Any = None
     result: Any = None
+    stage: str | None = None  # its title, or None between two stages
+
+
+@dataclass
+class Chunk:
+    """What one run of a program asks of the device."""
+
+    launches: list[Launch]
+    exchanges: list[Sequence[int]]  # for each, the bytes that go to each rank
 
 
 class DryRun:
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, memory: int = H100_MEMORY) -> None:
         with (
             mock.patch("halovae.runtime.backends.triton.backend.require_triton"),
             mock.patch("halovae.runtime.backends.triton.check.check_kernels"),
         ):
-            self.backend = Triton("triton", bundle, _META)
+            self.backend = Triton("triton", bundle, _META, memory)
         self.manifest = bundle.manifest
-        self._executor = Executor(bundle.manifest, self.backend, Link(None, _META, timeout=1), budget=2**50)
+        self._executor = Executor(bundle.manifest, self.backend, Link(None, _META, timeout=1), budget=memory)
+
+    def plan(
+        self, part: PartName, size: tuple[int, int], batch: int = 1, ranks: int = 1, longest: int = ANY_LENGTH
+    ) -> RankPlan:
+        """Returns the plan of the rank with the most lines, on frames of `size` pixels."""
+        latent_size = self.manifest.traits.latent_size(size)
+        division = Division(self.manifest, ranks=ranks)
+        geometries = [division.frame_geometry(latent_size, rank) for rank in range(ranks)]
+        geometry = max(geometries, key=lambda each: (len(each.own_share), 0 < each.rank < ranks - 1))
+        request = self._executor.plan_request(part, replace(geometry, batch=batch), still=False)
+        return self._executor.plan(request, None, wishes_for(self.manifest, request, longest))
+
+    def chunks(self, plan: RankPlan) -> dict[str, Chunk]:
+        """Runs each of the plan's programs once, and returns the chunks by the programs' names."""
+        with closing(self._executor.open(plan)) as state:
+            return {program.name: self._run(state, program) for program in plan.programs}
 
     def launches(self, part: PartName, size: tuple[int, int], batch: int = 1) -> list[list[Launch]]:
-        """Returns the launches of each of the part's programs, on frames of `size` pixels."""
-        executor, traits, dtype = self._executor, self.manifest.traits, getattr(torch, self.manifest.dtype)
-        rows, columns = traits.latent_size(size)
-        plan = executor.plan(executor.plan_request(part, Geometry(rows, columns, batch=batch), still=False), None)
-        scale = traits.input_scale(part)
-        by_program: list[list[Launch]] = []
-        not_finite = torch.empty(1, dtype=torch.int32, device=_META)
-        with closing(executor.open(plan)) as state:
-            for program in plan.programs:
-                shape = (batch, traits.input_channels(part), program.input_frames, rows * scale, columns * scale)
-                source = torch.empty(shape, dtype=dtype, device=_META)
-                result = source.new_empty(batch, *state.result_shape(rows))
-                executor.prepare(state)
-                by_program.append([])
-                with noting(by_program[-1].append):
-                    if failure := executor.run(state, source, result, not_finite):
-                        raise failure
-        return by_program
+        """Returns the launches of each program on one GPU. The longest program is the last."""
+        return [chunk.launches for chunk in self.chunks(self.plan(part, size, batch)).values()]
+
+    def _run(self, state: StreamState, program: Program) -> Chunk:
+        geometry, dtype = state.plan.geometry, self._executor.dtype
+        _, *frame_shape = program.tensors[program.input].resolve(geometry.sizes(self.manifest, geometry.full))
+        channels, _, rows, columns = state.result_shape(program, len(geometry.own_share))
+        source = torch.empty(program.input_frames, geometry.batch, *frame_shape, dtype=dtype, device=_META)
+        result = source.new_empty(program.output_frames, geometry.batch, channels, rows, columns)
+        arguments = RunArguments(source, result, source.new_empty(1, dtype=torch.int32), state.bank)
+
+        chunk = Chunk([], [])
+        schedule = self._executor.prepare(state, program)
+        launches: list[Launch] = []
+        with noting(launches.append):
+            for instruction, action in schedule:
+                if isinstance(instruction, Communicate):
+                    chunk.exchanges.append(instruction.outgoing.bytes_by_rank)
+                elif not (isinstance(instruction, Wait) and isinstance(instruction.started, Communicate)):
+                    action(arguments)
+                    chunk.launches += [replace(each, stage=title_of(state.plan, instruction)) for each in launches]
+                    launches.clear()
+        state.end_chunk(program)
+        return chunk
 
 
 @contextmanager
@@ -89,7 +129,7 @@ class _Operators(TorchDispatchMode):
         name, result = function.overloadpacket.__name__, function(*args, **(kwargs or {}))
         if name == "convolution":  # cuDNN keeps its operands' layout, and the meta device does not
             result = result.contiguous(memory_format=torch.channels_last)
-        uploads_table = name == "_to_copy" and result.dtype == torch.int64  # once for each size, not in every chunk
+        uploads_table = name == "_to_copy" and args[0].is_cpu  # once for each size, not in every chunk
         if not function.is_view and name not in _NO_WORK and not uploads_table:
             self.note(Launch(name, args, kwargs or {}, result=result))
         return result

@@ -28,7 +28,7 @@ _SIZE = (720, 1280)
 # Sizes that Triton would specialise on if it were allowed to: 1, odd, and a multiple of 16, in latent lines.
 _OTHER_LATENT_SIZES = ((1, 1), (2, 3), (7, 13), (16, 32))
 # Launches of one kernel that agree in these constants have the same width and the same way of addressing.
-_KIND_CONSTANTS = ("CHANNELS", "WIDTH", "COLUMNS", "NORM", "ONES", "SHUFFLE", "SOURCE_ALIGNED")
+_KIND_CONSTANTS = ("CHANNELS", "WIDTH", "COLUMNS", "NORM", "ONES", "SHUFFLE", "SOURCE_ALIGNED", "EDGE_AXIS")
 
 
 @dataclass
@@ -85,8 +85,7 @@ def new_at_other_sizes(run: DryRun, part: PartName, known: Iterable[Hashable]) -
     found: set[Hashable] = set()
     for index, (rows, columns) in enumerate(_OTHER_LATENT_SIZES):
         size = (max(rows, min_side) * traits.stride, max(columns, min_side) * traits.stride)
-        batch = 1 + index if traits.tiling else 1  # only a model that is defined on tiles runs batches
-        found.update(distinct_launches(run, part, size, batch))
+        found.update(distinct_launches(run, part, size, batch=1 + index))
     return sorted(map(str, found.difference(known)))
 
 
@@ -99,7 +98,7 @@ def heaviest(launches: Iterable[Launch]) -> list[Launch]:
     by_kind = {}
     for launch in sorted(launches, key=_tensor_count):
         constants = tuple(launch.kwargs.get(name) for name in _KIND_CONSTANTS)
-        reads_one_frame = len(launch.kwargs.get("SOURCES", ())) == 1
+        reads_one_frame = sum(launch.kwargs.get("USED", ())) + len(launch.kwargs.get("PARTS", ())) == 1
         by_kind[launch.name, constants, reads_one_frame] = launch  # it replaces a lighter one
     return list(by_kind.values())
 

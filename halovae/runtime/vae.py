@@ -169,7 +169,7 @@ class VAE:
         """Predicts the bytes on the busiest rank's device, for frames of (height, width) pixels.
 
         The figure is for the fastest arrangement within the VAE's `memory`, whatever is free at the moment. It does not
-        grow with the clip, but a short one has shorter chunks, and `frames=1` needs no caches. No other rank takes part.
+        grow with the clip, but a short one has shorter chunks, and `frames=1` needs no caches. It asks no other rank.
         """
         check_choice("part", part, PARTS)
         size = as_size("size", size)

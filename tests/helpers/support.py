@@ -48,6 +48,17 @@ def file_size_limit(nbytes):
         resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
 
 
+@contextmanager
+def buffers_of_nan():
+    """In this mode torch fills new floats with NaN, and new bytes with 0xFF, which is NaN in every float type."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        assert torch.empty(4, dtype=torch.uint8).view(torch.float16).isnan().all() and torch.empty(1).isnan()
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 class Trap:
     """Creates `path` if it is ever unpickled."""
 

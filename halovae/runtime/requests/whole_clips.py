@@ -1,8 +1,8 @@
-"""Takes a batch of whole clips through the ranks. All of it is known at the start, so the host runs ahead of the device.
+"""Takes a batch of whole clips through the ranks. All is known at the start, so the host runs ahead of the device.
 
 The ranks agree before the first chunk and after the last, and take all their memory before the first agreement. In
-between, the host reads each chunk's verdict only once it has enqueued the next. So a rank that fails still takes part in
-the messages of a chunk or two, until all ranks have seen its report and stop together.
+between, the host reads each chunk's verdict only once it has enqueued the next. So a rank that fails still takes part
+in the messages of a chunk or two, until all ranks have seen its report and stop together.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping

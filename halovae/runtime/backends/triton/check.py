@@ -25,7 +25,7 @@ from halovae.runtime.backends.triton.tile_weights import tiled_weights
 
 # The greatest error allowed, relative to the greatest value. A body rounds some values twice, and a kernel only once.
 _TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
-# Winograd's transforms along three axes amplify the rounding of operands and products, which are float16 in both halves.
+# Winograd's transforms along three axes amplify the rounding of operands and products: float16 in both half types.
 _TILED_TOLERANCES = {"float32": 1e-4, "float16": 3e-2, "bfloat16": 3e-2}
 _SMALL_SIZES = {"h": 2, "w": 3, "full": 4, "n": 1}
 

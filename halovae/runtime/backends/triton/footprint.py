@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import onnx_ir as ir
-
 from halovae._util.arithmetic import ceil_div
 from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.folder import Bundle

@@ -57,7 +57,7 @@ def prologue_kernel(
     EDGE: tl.constexpr,
     USED: tl.constexpr,  # for each column of MIX, whether its frame is needed
     MIX: tl.constexpr,
-    SLOTS: tl.constexpr,  # for each row of MIX: (its target, its frame, the target's frames, its tap, the target's taps)
+    SLOTS: tl.constexpr,  # for each row of MIX: (target, frame, the target's frames, tap, the target's taps)
     SHUFFLE: tl.constexpr,  # these four are the Epilogue's
     PARTS: tl.constexpr,
     PART_MIX: tl.constexpr,
@@ -109,7 +109,7 @@ def prologue_kernel(
     earlier = ()
     for past_frame in tl.static_range(PAST):
         in_past = ((past_frame * batch + item) * padded_pixels + pixel) * WIDTH
-        earlier += (tl.load((past + in_past)[:, None] + channel, written & USED[past_frame], 0.0),)  # type: ignore[assignment]
+        earlier += (_load_if(USED[past_frame], (past + in_past)[:, None] + channel, written),)  # type: ignore[assignment]
 
     repeat = repeats * 0  # 0, with the type of `repeats`
     while repeat < repeats:
@@ -128,7 +128,7 @@ def prologue_kernel(
                 if x is not None:
                     tl.store(x + in_band, value, from_band & is_own_pixel)
             else:
-                value = tl.load(x + in_band, from_band & USED[PAST + index], 0.0)
+                value = _load_if(USED[PAST + index], x + in_band, from_band)
             if HALO_AXIS != 0:
                 in_line = halo_pixel + frame * halo_frame_step
                 if CHANNELS % 8 == 0:  # the compiler cannot know that the steps keep a pixel aligned
@@ -153,16 +153,24 @@ def prologue_kernel(
 
         # Store each row of MIX. The taps of a target lie side by side in its channels.
         for slot in tl.static_range(len(SLOTS)):
-            target = targets[SLOTS[slot][0]]
-            target_frame = (repeat * SLOTS[slot][2] + SLOTS[slot][1]) * batch + item
-            target_row = (target_frame * padded_pixels + pixel) * SLOTS[slot][4] + SLOTS[slot][3]
             # The history counts as having no frames for each repeat, and only the last repeat stores it.
-            is_due = (repeat == repeats - 1) | (SLOTS[slot][2] > 0)
-            total = weighted_sum(frames, MIX, slot).to(target.dtype.element_ty)
-            tl.store((target + target_row * WIDTH)[:, None] + channel, total, written & is_due)
+            if SLOTS[slot][2] > 0 or repeat == repeats - 1:
+                target = targets[SLOTS[slot][0]]
+                target_frame = (repeat * SLOTS[slot][2] + SLOTS[slot][1]) * batch + item
+                target_row = (target_frame * padded_pixels + pixel) * SLOTS[slot][4] + SLOTS[slot][3]
+                total = weighted_sum(frames, MIX, slot).to(target.dtype.element_ty)
+                tl.store((target + target_row * WIDTH)[:, None] + channel, total, written)
         if PAST > 0:
             earlier = _last_frames(frames, PAST, past.dtype.element_ty)
         repeat += 1
+
+
+@triton.jit
+def _load_if(NEEDED: tl.constexpr, pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    block = tl.full(pointers.shape, 0.0, tl.float32).to(pointers.dtype.element_ty)
+    if NEEDED:
+        block = tl.load(pointers, mask, 0.0)
+    return block
 
 
 @triton.jit
@@ -194,6 +202,8 @@ def epilogue_and_prologue(operator: EpilogueAndPrologue, launch: Launch) -> None
 def _launch(operator: Prologue, epilogue: Epilogue | None, launch: Launch) -> None:
     inputs = launch.inputs
     targets = tuple(launch.outputs.values())
+    products: tuple[Tensor, ...]
+    of_epilogue: dict[str, Any]
     if epilogue is None:
         x: Tensor | None = dense(inputs["x"])
         batch = len(inputs["x"]) // operator.frames

@@ -13,14 +13,16 @@ from halovae.bundle.graphs import spec_of
 from halovae.exporters.ir.arithmetic import identity
 from halovae.runtime.backends.triton import blocks, common, moments
 from halovae.runtime.backends.triton.check import kernel_error
+from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, TiledFilter
 from halovae.runtime.backends.triton.copy import copy, dense, store_result
 from halovae.runtime.backends.triton.stage import LAUNCHERS, launch_fused
 
 TOLERANCES = {"float32": 2e-6, "float16": 2e-3, "bfloat16": 2e-2}  # a few roundings
+COMPOUNDS = {TiledFilter, EpilogueEdges, EpilogueAndPrologue}  # test_compounds.py has these
 
 
 def test_every_launcher_has_a_case():
-    assert {type(case.operator) for case in CASES.values()} == set(LAUNCHERS)
+    assert {type(case.operator) for case in CASES.values()} == set(LAUNCHERS) - COMPOUNDS
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

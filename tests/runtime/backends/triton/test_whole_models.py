@@ -1,12 +1,10 @@
 """Every family on the triton backend against its independent reference, in memory that starts as NaN."""
 
-from contextlib import contextmanager
-
 import families
 import pytest
 import torch
 from layer_bundles import layer_vae
-from support import TINY, error, needs_interpreter, noise, run_part
+from support import TINY, buffers_of_nan, error, needs_interpreter, noise, run_part
 from torch import nn
 
 import halovae
@@ -20,17 +18,6 @@ DISTINCT = ["seedvr2", "wan2.1", "wan2.2", "flux2", "h3"]  # the others have the
 PARTS = ["encoder", "decoder"]
 ONE_BAND = [(name, 1) for name in NAMES]
 THREE_BANDS = [(name, 3) for name in DISTINCT if name != "h3"]  # H3 has tiles of its own, and no bands
-
-
-@contextmanager
-def buffers_of_nan():
-    """In this mode torch fills new floats with NaN, and new bytes with 0xFF, which is NaN in every float type."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        assert torch.empty(4, dtype=torch.uint8).view(torch.float16).isnan().all() and torch.empty(1).isnan()
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 def run(group, bundle, part, x, device="cpu", **options):

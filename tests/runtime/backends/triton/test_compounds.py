@@ -1,0 +1,127 @@
+"""The operators that the backend makes as it loads a bundle: tiled filters, and Epilogues joined with Prologues."""
+
+import functools
+from functools import partial
+
+import pytest
+import torch
+from layer_bundles import layer_vae
+from support import buffers_of_nan, error, needs_interpreter, noise
+
+import halovae
+from halovae.bundle.folder import Bundle
+from halovae.bundle.manifest import SPATIAL_WINOGRAD
+from halovae.exporters.rewrites.table import REWRITES
+from halovae.models.nn.blocks import Resnet, Style
+from halovae.models.nn.layers import Chain, Conv, GroupNorm, NearestUp, PixelNorm
+from halovae.runtime.backends.triton import common, tiling
+from halovae.runtime.backends.triton.check import kernel_error
+from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, TiledFilter
+from halovae.runtime.backends.triton.stage_graphs import StageGraphs
+from halovae.runtime.backends.triton.tile_weights import tiled_weights
+from halovae.tools.validation.metrics import TOLERANCES
+
+WIDTH = 16
+NORMS = {"group": partial(GroupNorm, 4), "pixel": PixelNorm}
+
+
+def resnets(norm, space):
+    style = Style(partial(Conv, space=space, time="zeros"), NORMS[norm])
+    layers = (Resnet(style, WIDTH, WIDTH), NearestUp(WIDTH, 8), Resnet(style, 8, 8))
+    return Chain(Conv(4, WIDTH), *layers, NORMS[norm](8), Conv(8, 3))
+
+
+@pytest.fixture(scope="module")
+def decoder(tmp_path_factory):
+    """A model and its bundle. Its first resnet counts as wide in these tests, and its second does not."""
+
+    @functools.cache
+    def export(norm, dtype="float32", axis="height", space="zeros", rewrites=REWRITES):
+        options = {"stride": 2, "time_stride": 1, "layout": "channels-last", "dtype": dtype, "axis": axis}
+        make = partial(resnets, norm, space)
+        return layer_vae(tmp_path_factory.mktemp(norm), make, (4, 3), rewrites=rewrites, **options)
+
+    return export
+
+
+@pytest.fixture(autouse=True)
+def narrow_filters_count_as_wide(monkeypatch):
+    monkeypatch.setattr(tiling, "WIDE", WIDTH)
+
+
+def compounds(bundle, kind, memory=None):
+    """Returns the steps of this kind in all programs, as a rank of one band runs them."""
+    graphs = StageGraphs(Bundle(bundle), memory)
+    part = graphs.bundle.part("decoder")
+    stages = {}
+    for program in part.all_programs:
+        stages |= graphs.joined(program, part.stages)[1]
+    return [step for stage in stages.values() for step in graphs.of(stage).steps if isinstance(step.operator, kind)]
+
+
+def decode(group, bundle, x, device="cpu", **options):
+    with pytest.MonkeyPatch.context() as patch, buffers_of_nan():
+        patch.setattr(tiling, "WIDE", WIDTH)  # for a rank, which is another process
+        with halovae.load(bundle, backend="triton", device=device, group=group, **options) as vae:
+            return vae.decode(x)
+
+
+@pytest.mark.parametrize(
+    ("norm", "kind"),
+    [("group", TiledFilter), ("pixel", TiledFilter), ("pixel", EpilogueEdges), ("pixel", EpilogueAndPrologue)],
+)
+def test_each_against_the_operators_that_it_stands_for(decoder, triton_device, norm, kind):
+    steps = compounds(decoder(norm)[1], kind)
+    assert len(steps) >= 4
+    for step in steps:
+        assert kernel_error(step, {"h": 5, "w": 3, "full": 7, "n": 2}, triton_device) < 3e-5
+
+
+def test_a_tiled_filter_in_several_blocks(decoder, triton_device, monkeypatch):
+    monkeypatch.setattr(common, "BLOCK_GROWTH", 1)
+    step = compounds(decoder("group")[1], TiledFilter)[0]
+    assert kernel_error(step, {"h": 22, "w": 27, "full": 22, "n": 1}, triton_device) < 3e-5
+
+
+@pytest.mark.parametrize(
+    ("norm", "dtype", "axis", "space", "tiles"),
+    [
+        ("pixel", "float32", "height", "zeros", 1),
+        ("pixel", "float16", "width", "zeros", 1),
+        ("group", "float32", "height", "zeros", 2),
+        ("group", "bfloat16", "width", "reflect", 1),
+    ],
+)
+def test_a_clip_of_chunks_of_every_length(decoder, triton_device, norm, dtype, axis, space, tiles):
+    model, bundle = decoder(norm, dtype, axis, space)
+    x = noise(1, 4, 1 + 4 + 2 + 1, 5, 6)
+    assert error(decode(None, bundle, x, triton_device, tiles=tiles), model.decode(x.double())) < TOLERANCES[dtype]
+
+
+@needs_interpreter
+@pytest.mark.parametrize(("norm", "dtype", "axis"), [("pixel", "float32", "height"), ("pixel", "float16", "width")])
+def test_a_batch_on_three_ranks(decoder, ranks, norm, dtype, axis):
+    model, bundle = decoder(norm, dtype, axis)
+    x = noise(2, 4, 5, 4, 5)
+    for result in ranks.run(3, decode, bundle, x):
+        assert error(result, model.decode(x.double())) < TOLERANCES[dtype]
+
+
+def test_a_group_norm_is_never_joined(decoder):
+    assert compounds(decoder("group")[1], EpilogueAndPrologue) == []
+
+
+def test_filters_are_tiled_only_if_the_export_allows_it_and_they_fit(decoder):
+    others = tuple(name for name in REWRITES if name != SPATIAL_WINOGRAD)
+    assert compounds(decoder("group", rewrites=others)[1], TiledFilter) == []
+    counts = [len(compounds(decoder("group")[1], TiledFilter, memory)) for memory in (2**10, 2**21, None)]
+    assert 0 == counts[0] < counts[1] < counts[2]
+
+
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
+def test_bfloat16_weights_of_any_size_fit_float16(size):
+    filters = noise(8, 8, 3, 3).bfloat16()
+    points, scale = tiled_weights((filters.double() * size).bfloat16())
+    exact, exact_scale = tiled_weights(filters.float())
+    assert points.dtype == torch.float16
+    assert error(points.double() * scale.double() / size, exact * exact_scale) < 4e-3
