@@ -79,9 +79,9 @@ class DryRun:
         with closing(self._executor.open(plan)) as state:
             return {program.name: self._run(state, program) for program in plan.programs}
 
-    def launches(self, part: PartName, size: tuple[int, int], batch: int = 1) -> list[list[Launch]]:
-        """Returns the launches of each program on one GPU. The longest program is the last."""
-        return [chunk.launches for chunk in self.chunks(self.plan(part, size, batch)).values()]
+    def launches(self, part: PartName, size: tuple[int, int], batch: int = 1, ranks: int = 1) -> list[list[Launch]]:
+        """Returns the launches of each program. The longest program is the last."""
+        return [chunk.launches for chunk in self.chunks(self.plan(part, size, batch, ranks)).values()]
 
     def _run(self, state: StreamState, program: Program) -> Chunk:
         geometry, dtype = state.plan.geometry, self._executor.dtype

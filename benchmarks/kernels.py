@@ -68,10 +68,12 @@ def specialisation(launch: Launch) -> Hashable:
     return launch.name, str(specialised_on)
 
 
-def distinct_launches(run: DryRun, part: PartName, size: tuple[int, int], batch: int = 1) -> dict[Hashable, Launch]:
+def distinct_launches(
+    run: DryRun, part: PartName, size: tuple[int, int], batch: int = 1, ranks: int = 1
+) -> dict[Hashable, Launch]:
     """Returns one launch for each specialisation of a Triton kernel that the part needs at this size."""
     distinct = {}
-    for program_launches in run.launches(part, size, batch):
+    for program_launches in run.launches(part, size, batch, ranks):
         for launch in program_launches:
             if launch.kernel is not None:
                 distinct[specialisation(launch)] = launch
@@ -182,6 +184,8 @@ def main() -> None:
             size = (tiling.side, tiling.side) if tiling else _SIZE
             for part in args.parts:
                 found = distinct_launches(run, part, size)
+                if not tiling:
+                    found |= distinct_launches(run, part, size, ranks=4)
                 specialised_by_size += new_at_other_sizes(run, part, found)
                 launches |= found
         chosen = heaviest(launches.values()) if args.heaviest else launches.values()

@@ -42,6 +42,7 @@ def tile_outputs_kernel(
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     TILE: tl.constexpr = len(TRANSFORM)
+    GROUP_WIDTH: tl.constexpr = CHANNELS // GROUPS
     item, batch = tl.program_id(1).to(tl.int64), tl.num_programs(1)
     repeat, block = tl.program_id(0) % repeats, tl.program_id(0) // repeats
     tiles_across = (columns + TILE - 1) // TILE
@@ -83,7 +84,6 @@ def tile_outputs_kernel(
             values += (rounded.to(tl.float32),)  # type: ignore[assignment]
             masks += (in_frame,)  # type: ignore[assignment]
         if partials is not None:
-            GROUP_WIDTH: tl.constexpr = CHANNELS // GROUPS
             count = tl.maximum(tl.minimum(rows - top, TILE), 1) * tl.minimum(columns - left, TILE) * GROUP_WIDTH
             mean, squares = _tile_moments(values, masks, count, GROUP_WIDTH)
             group = tl.program_id(2) * mean.shape[1] + tl.arange(0, mean.shape[1])[None, :]
@@ -169,7 +169,7 @@ def tile_outputs(operator: Epilogue, products: list[Tensor], launch: Launch) -> 
         repeats,
         len(mix[0]),
         CHANNELS=channels,
-        GROUPS=operator.groups,
+        GROUPS=blocks.epilogue_groups(operator),
         FRAMES=len(mix),
         TRANSFORM=OUTPUT_TRANSFORM,
         BLOCK_TILES=block_tiles,
