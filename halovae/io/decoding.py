@@ -23,6 +23,7 @@ from halovae.runtime.vae import VAE
 log = logging.getLogger("halovae")
 
 _BFLOAT16_BITS = 8  # of precision
+_LATENTS_PER_READ = 4  # frames of a clip, which are enough for the longest chunk, or stills of a batch
 
 
 def decode_file(
@@ -110,15 +111,18 @@ def _frames_to_write(info: Info, source: Path, file: LatentFile) -> int:
 
 def _decode(vae: VAE, file: LatentFile, space: Space) -> Iterator[Tensor]:
     """Yields (1, C, T, H, W) pixels. Each still of a batch becomes one frame."""
-    latents: Iterable[Tensor] = map(vae.from_diffusion, file) if space == "diffusion" else file
     _, _, latent_frames, _, _ = file.shape
-    if latent_frames > 1:
+    are_stills = latent_frames == 1
+    latents: Iterable[Tensor] = file.read(_LATENTS_PER_READ if are_stills else 1, _LATENTS_PER_READ)
+    if space == "diffusion":
+        latents = map(vae.from_diffusion, latents)
+    if not are_stills:
         yield from vae.decode_stream(latents)
         return
-    for still in latents:  # a still needs no caches, which only a call that sees the whole clip can know
-        pixels = vae.decode(still)
+    for stills in latents:  # a still needs no caches, which only a call that sees the whole clip can know
+        pixels = vae.decode(stills)
         if pixels is not None:
-            yield pixels
+            yield from pixels.split(1)
 
 
 def _frames(

@@ -22,7 +22,9 @@ from halovae.runtime.vae import VAE
 
 log = logging.getLogger("halovae")
 
-_FRAMES_PER_READ = 4
+_FRAMES_PER_READ = 16  # enough for the longest chunk
+_LARGE_FRAMES_PER_READ = 4  # since they wait in the host's memory as float32
+_LARGE_FRAME_PIXELS = 2**21  # just above 1080p
 
 
 def encode_file(vae: VAE, source: Path, out: Path, space: Space | None = None) -> None:
@@ -108,5 +110,6 @@ class _Encoding:
     def _pixels(self) -> Iterator[Tensor]:
         latent_space = self._vae.info.traits.space
         block = latent_space.pack if self._space == "diffusion" and latent_space is not None else 1
-        while frames := list(islice(self._frames, _FRAMES_PER_READ)):
+        is_large = self.media.height * self.media.width > _LARGE_FRAME_PIXELS
+        while frames := list(islice(self._frames, _LARGE_FRAMES_PER_READ if is_large else _FRAMES_PER_READ)):
             yield to_pixels(self._vae.info, frames, block)

@@ -1,4 +1,4 @@
-"""Reading latent files, a frame at a time."""
+"""Reading latent files, a few frames at a time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -27,13 +27,18 @@ class LatentFile:
 
     def __iter__(self) -> Iterator[Tensor]:
         """Reads each frame of each batch item in turn, as float32 (1, C, 1, H, W)."""
+        return self.read(items_at_once=1, frames_at_once=1)
+
+    def read(self, items_at_once: int, frames_at_once: int) -> Iterator[Tensor]:
+        """Reads some frames of some batch items at a time, as float32 (B, C, T, H, W)."""
         batch, channels, frames, height, width = self.shape
         order = [self.layout.index(axis) for axis in AXES if axis in self.layout]
-        for item in range(batch):
-            for frame in range(frames):
-                selection = {"B": slice(item, item + 1), "T": slice(frame, frame + 1)}
+        for item in range(0, batch, items_at_once):
+            for frame in range(0, frames, frames_at_once):
+                selection = {"B": slice(item, item + items_at_once), "T": slice(frame, frame + frames_at_once)}
                 values = self.stored.read(tuple(selection.get(axis, slice(None)) for axis in self.layout))
-                yield values.permute(order).reshape(1, channels, 1, height, width).contiguous()
+                items = min(items_at_once, batch - item)
+                yield values.permute(order).reshape(items, channels, -1, height, width).contiguous()
 
 
 def read_latents(path: Path, info: Info, layout: str | None = None) -> LatentFile:
