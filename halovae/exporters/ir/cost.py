@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from halovae.exporters.ir.dims import Dim, dim, volume
+from halovae.exporters.ir.dims import Dim, total, volume
 from halovae.exporters.ir.graph import Node, Value
 
 
@@ -28,7 +28,7 @@ def inlined(nodes: Sequence[Node]) -> list[Node]:
 def multiplications(nodes: Sequence[Node], op: Literal["Conv", "MatMul"]) -> Dim:
     """Returns the multiplications in all nodes of one kind."""
     counts = [volume((*node.output.shape, _multiplications_per_element(node))) for node in nodes if node.op == op]
-    return dim(sum(counts))
+    return total(counts)
 
 
 def _multiplications_per_element(node: Node) -> Dim:
@@ -49,7 +49,7 @@ def live_bytes(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Dim]:
         sizes = list(alive.values())
         if node.op == "Conv":  # a library may convolve in a layout of its own, which takes a second copy
             sizes.append(_nbytes(node.output))
-        totals.append(dim(sum(sizes)))
+        totals.append(total(sizes))
         for value in list(alive):
             if value not in last_readers or last_readers[value] is node:
                 del alive[value]

@@ -1,6 +1,7 @@
 """Symbolic sizes: integers, or polynomials in the symbols that a bundle's manifest uses."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from functools import cache
 from typing import Any, TypeAlias
@@ -29,6 +30,16 @@ def volume(shape: Shape) -> Dim:
     return dim(math.prod(shape))
 
 
+def total(sizes: Iterable[Dim]) -> Dim:
+    """Returns the sum of these sizes. sympy adds slowly, so each sum is worked out once."""
+    return _total(frozenset(Counter(sizes).items()))
+
+
+@cache
+def _total(counts: frozenset[tuple[Dim, int]]) -> Dim:
+    return dim(sympy.Add(*[count * size for size, count in counts]))
+
+
 def resized(shape: Shape, axis: int, size: Dim) -> Shape:
     """Returns `shape` with another size along one axis."""
     sizes = list(shape)
@@ -37,11 +48,11 @@ def resized(shape: Shape, axis: int, size: Dim) -> Shape:
 
 
 @cache
-def quotient(total: Dim, part: Dim) -> Dim:
-    """Returns `total / part`, which must leave no remainder."""
-    result = dim(sympy.cancel(sympy.sympify(total) / part))
+def quotient(whole: Dim, part: Dim) -> Dim:
+    """Returns `whole / part`, which must leave no remainder."""
+    result = dim(sympy.cancel(sympy.sympify(whole) / part))
     if not all(coefficient.is_Integer for coefficient in terms(result).values()):
-        raise ValueError(f"{total} is not a multiple of {part}")
+        raise ValueError(f"{whole} is not a multiple of {part}")
     return result
 
 
@@ -86,4 +97,5 @@ def maxima(sizes: Iterable[Dim]) -> tuple[Size, ...]:
 @cache
 def at_most(smaller: Dim, larger: Dim) -> bool:
     """Returns whether `smaller <= larger` holds in every term, and so for all values of the symbols."""
-    return all(coefficient >= 0 for coefficient in terms(dim(larger - smaller)).values())
+    lower, upper = terms(dim(smaller)), terms(dim(larger))
+    return all(lower.get(monomial, 0) <= upper.get(monomial, 0) for monomial in lower | upper)

@@ -1,9 +1,11 @@
 """Serialises a stage's operators as an ONNX model, in which each fused operator is a local function."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from halovae.bundle.graphs import DATA_TYPES
@@ -23,8 +25,9 @@ def serialised(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence
     graph = writer.graph(nodes, inputs, outputs)
     if writer.functions:
         graph.opset_imports[DOMAIN] = 1
-    model = ir.Model(graph, ir_version=IR_VERSION, producer_name="halovae", functions=list(writer.functions.values()))
-    return bytes(ir.to_proto(model).SerializeToString())
+    model = ir.to_proto(ir.Model(graph, ir_version=IR_VERSION, producer_name="halovae"))
+    model.functions.extend(writer.functions.values())
+    return bytes(model.SerializeToString())
 
 
 class _Writer:
@@ -34,7 +37,7 @@ class _Writer:
         self.in_function = in_function
         self.values = {value: self._declared(value, name) for value, name in names.items()}
         self.constants: dict[object, ir.Value] = {}
-        self.functions: dict[tuple[Operator, tuple[Parameter, ...]], ir.Function] = {}
+        self.functions: dict[tuple[Operator, tuple[Parameter, ...]], onnx.FunctionProto] = {}
         self.nodes: list[ir.Node] = []
 
     def graph(self, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> ir.Graph:
@@ -62,7 +65,7 @@ class _Writer:
         attributes = _attributes(node.operator)
         key = (node.operator, signature(node.body.inputs))  # calls that agree in these share one function
         if key not in self.functions:
-            self.functions[key] = _function(f"{node.op}_{len(self.functions)}", node.body, attributes)
+            self.functions[key] = _function(f"{node.op}_{len(self.functions)}", node.body, tuple(attributes))
         function = self.functions[key]
         self.nodes.append(ir.node(function.name, inputs, attributes, domain=DOMAIN, outputs=outputs, name=name))
 
@@ -78,19 +81,20 @@ class _Writer:
             constant = ir.Value(name=name)
             tensor = _tensor(value, name)
             if self.in_function:
-                self.nodes.append(ir.node("Constant", [], {"value": tensor}, outputs=[constant], name=name))
+                self.nodes.append(ir.node("Constant", [], {"value": ir.AttrTensor("value", tensor)}, outputs=[constant], name=name))
             else:
                 constant.const_value = tensor
             self.constants[key] = constant
         return self.constants[key]
 
 
-def _function(name: str, body: Body, attributes: dict[str, Any]) -> ir.Function:
+@lru_cache(maxsize=1024)  # many stages call the same bodies
+def _function(name: str, body: Body, attribute_names: tuple[str, ...]) -> onnx.FunctionProto:
     names = {value: formal_name for formal_name, value in (body.inputs | body.outputs).items()}
     writer = _Writer(names, in_function=True)
     graph = writer.graph(body.nodes, list(body.inputs.values()), list(body.outputs.values()))
-    declared = [ir.Attr(attribute, ir.AttributeType.UNDEFINED, None) for attribute in attributes]
-    return ir.Function(DOMAIN, name, graph=graph, attributes=declared)
+    declared = [ir.Attr(attribute, ir.AttributeType.UNDEFINED, None) for attribute in attribute_names]
+    return ir.to_proto(ir.Function(DOMAIN, name, graph=graph, attributes=declared))
 
 
 def _attributes(operator: Operator) -> dict[str, Any]:

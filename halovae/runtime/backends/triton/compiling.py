@@ -35,7 +35,7 @@ def _compile_step(step: Step) -> None:
     """Launches the step's kernels, if it has any, on the meta device. That compiles them and runs nothing."""
     if step.call is None or not has_kernel(step.call):
         return
-    tensors = {}
+    tensors: dict[ir.Value, Tensor] = {}
     for convolution, weights in step.tiled_convolutions:
         tensors.update(zip(weights, tiled_weights(_meta_tensor(convolution.inputs[1], True)), strict=True))
     for value in (*step.inputs, *step.outputs):

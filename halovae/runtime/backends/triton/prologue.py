@@ -21,7 +21,7 @@ from halovae.runtime.backends.triton.copy import dense
 from halovae.runtime.backends.triton.parts import more_parts, part_constants, place_in_products, products_of
 from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat, one_prologue_repeat, past_frames
 
-_NO_EPILOGUE = {"SHUFFLE": False, "PARTS": (), "PART_MIX": (), "PARTS_NEEDED": ()}
+_NO_EPILOGUE: dict[str, Any] = {"SHUFFLE": False, "PARTS": (), "PART_MIX": (), "PARTS_NEEDED": ()}
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "repeats", "halo_frame_step", "halo_line_step", "halo_pixel_step"])
