@@ -97,7 +97,7 @@ def test_bench_times_every_stage(exported, capsys, monkeypatch):
     measured, part = figures["parts"]["decoder"], Bundle(path).part("decoder")
     stages = [part.stages[run.stage] for program in part.programs[:2] for run in program.runs] * 2  # for each band
     assert measured["stage_seconds"] == Counter(stage.title for stage in stages)
-    one_band = {"h": 1, "w": 2, "full": 2}
+    one_band = {"h": 1, "w": 2, "full": 2, "n": 1}
     counts = [size for stage in stages for size in (stage.conv_multiplications, stage.matmul_multiplications)]
     flop = 2 * sum(evaluate(size, one_band) for size in counts)
     assert measured["flops"] * measured["warm_seconds"] == pytest.approx(flop)

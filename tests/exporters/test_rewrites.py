@@ -11,8 +11,10 @@ from layer_bundles import layer_vae, load
 from support import error, noise, run_part
 from torch import nn
 
+from halovae._util.winograd import transforms
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import read_inlined
+from halovae.bundle.manifest import SPATIAL_WINOGRAD
 from halovae.bundle.sizes import evaluate
 from halovae.exporters.rewrites import winograd
 from halovae.exporters.rewrites.table import REWRITES
@@ -103,7 +105,7 @@ CASES = [
 
 
 def test_every_rewrite_has_a_case():
-    assert {case.rewrite for case in CASES} == set(REWRITES)
+    assert {case.rewrite for case in CASES} == set(REWRITES) - {SPATIAL_WINOGRAD}  # a backend applies that one
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.rewrite)
@@ -124,7 +126,7 @@ def test_exact_in_float64(tmp_path, case, layout):
 
 @pytest.mark.parametrize("size", [2, 4])
 def test_winograds_input_transform_cannot_overflow(size):
-    assert winograd.transforms(size).inputs.abs().sum(dim=1).max() <= 1 + 1e-12
+    assert transforms(winograd.POINTS[size]).inputs.abs().sum(dim=1).max() <= 1 + 1e-12
 
 
 @pytest.mark.parametrize(("norm", "convolutions"), [(lambda: PixelNorm(8), 6), (nn.SiLU, 1)])

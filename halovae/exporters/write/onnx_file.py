@@ -81,7 +81,9 @@ class _Writer:
             constant = ir.Value(name=name)
             tensor = _tensor(value, name)
             if self.in_function:
-                self.nodes.append(ir.node("Constant", [], {"value": ir.AttrTensor("value", tensor)}, outputs=[constant], name=name))
+                self.nodes.append(
+                    ir.node("Constant", [], {"value": ir.AttrTensor("value", tensor)}, outputs=[constant], name=name)
+                )
             else:
                 constant.const_value = tensor
             self.constants[key] = constant

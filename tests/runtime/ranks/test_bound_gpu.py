@@ -26,7 +26,7 @@ class OnTheCpu(torch.overrides.TorchFunctionMode):
     latest_gpu = None
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = {name: self.moved(value) for name, value in (kwargs or {}).items()}
+        kwargs = {name: self.moved(value) for name, value in (kwargs or {}).items() if name != "pin_memory"}
         return function(*map(self.moved, args), **kwargs)
 
     def moved(self, value):
@@ -61,9 +61,9 @@ def load_on_a_pretended_gpu(group, bundle, vae_gpus, kind):
         mock.patch("halovae.runtime.ranks.link.transport", return_value="nccl"),
         mock.patch.object(dist.ProcessGroup, "bound_device_id", own_gpu if kind == "given device_id" else None),
         mock.patch.multiple(
-            dist, all_reduce=as_nccl(dist.all_reduce), batch_isend_irecv=as_nccl(dist.batch_isend_irecv)
+            dist, all_reduce=as_nccl(dist.all_reduce), all_to_all_single=as_nccl(dist.all_to_all_single)
         ),
-        mock.patch.multiple(torch.cuda, device=contextlib.nullcontext, Event=mock.Mock()),
+        mock.patch.multiple(torch.cuda, device=contextlib.nullcontext, current_stream=mock.Mock()),
         tensors,
     ):
         return halovae.load(bundle, group=group, timeout=20).ranks

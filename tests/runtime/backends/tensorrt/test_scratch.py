@@ -140,7 +140,7 @@ def test_an_estimate_loads_no_engine(fake_tensorrt, hungry):
 def test_a_repeated_estimate_makes_no_new_plan(built):
     with load(built) as vae:
         assert vae.estimate("decoder", (32, 24)) == vae.estimate("decoder", (32, 24))
-        assert vae._executor.planner._plan.cache_info().misses == 1
+        assert vae._executor.planner._plans_of.cache_info().misses == 1
 
 
 def test_a_build_of_an_earlier_release_runs_and_is_inspected(model, built):
