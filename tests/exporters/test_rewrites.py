@@ -1,13 +1,14 @@
 """Each rewrite alone, in float64: it changes nothing but the work."""
 
-import math
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
 import torch
 from layer_bundles import layer_vae, load
+from onnx.reference import ReferenceEvaluator
 from support import error, noise, run_part
 from torch import nn
 
@@ -25,31 +26,21 @@ FIRST, STEADY = 0, -1  # indices among a part's programs
 
 
 def conv_multiplications(folder, part_name, program_index):
-    """Counts a program's multiplications at 16x16 latents, from the ONNX files themselves."""
+    """Counts a program's multiplications at 16x16 latents, by running the ONNX files themselves on zeros."""
     bundle = Bundle(folder)
     part = bundle.part(part_name)
+    sizes = bundle.manifest.sizes(lines=16, across=16, full=16)
     total = 0
     for run in part.programs[program_index].runs:
-        graph = graph_with_shapes(bundle, part.stages[run.stage])
-        shapes = {weight.name: weight.dims for weight in graph.initializer}
-        for value in (*graph.value_info, *graph.output):
-            shapes[value.name] = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
-        for node in graph.node:
+        stage = part.stages[run.stage]
+        model = ir.to_proto(ir.external_data.load_to_model(read_inlined(bundle.graph(stage))))
+        inputs = zip(model.graph.input, stage.inputs, strict=True)
+        zeros = {port.name: np.zeros(spec.resolve(sizes), spec.dtype) for port, spec in inputs}
+        tensors = ReferenceEvaluator(model).run(None, zeros, intermediate=True)
+        for node in model.graph.node:
             if node.op_type == "Conv":
-                output_shape, weight_shape = shapes[node.output[0]], shapes[node.input[1]]
-                total += math.prod(output_shape) * math.prod(weight_shape[1:])
+                total += tensors[node.output[0]].size * tensors[node.input[1]][0].size
     return total
-
-
-def graph_with_shapes(bundle, stage):
-    """Returns a stage in standard operators, with the shapes that ONNX itself infers at 16x16 latents."""
-    model = ir.to_proto(read_inlined(bundle.graph(stage)))
-    del model.graph.value_info[:]
-    sizes = bundle.manifest.sizes(lines=16, across=16, full=16)
-    for port, spec in zip(model.graph.input, stage.inputs, strict=True):
-        for dim, size in zip(port.type.tensor_type.shape.dim, spec.resolve(sizes), strict=True):
-            dim.dim_value = size
-    return onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True).graph
 
 
 class OnePerChunk(nn.Module):
@@ -129,8 +120,38 @@ def test_winograds_input_transform_cannot_overflow(size):
     assert transforms(winograd.POINTS[size]).inputs.abs().sum(dim=1).max() <= 1 + 1e-12
 
 
+def test_a_float16_upsampler_takes_winograd_and_does_not_overflow(tmp_path):
+    """Frames of alternating sign are the worst for the transforms. The result is within a factor of 2 of the limit."""
+    layers = decoder(lambda: Chain(Conv(8, 8, (1, 1)), ShuffleUp(8, rate=1)), stride=2, time_stride=1)
+    model, bundle = layer_vae(tmp_path, rewrites=["shuffle-fold", "winograd-4"], dtype="float16", **layers)
+    _, direct = layer_vae(tmp_path / "direct", rewrites=["shuffle-fold"], dtype="float16", **layers)
+    sizes = {"h": 16, "w": 16, "full": 16, "n": 1}
+
+    def multiplications(part, program):
+        return sum(evaluate(part.stages[run.stage].conv_multiplications, sizes) for run in program.runs)
+
+    rewritten, plain = Bundle(bundle).part("decoder"), Bundle(direct).part("decoder")
+    assert multiplications(rewritten, rewritten.long_programs[-1]) < 0.6 * 4 * multiplications(
+        plain, plain.programs[-1]
+    )
+    x = noise(1, 8, 1, 6, 4).double() * torch.tensor([1, -1] * 5).view(10, 1, 1)
+    x *= 33000 / max(model.decode(x).abs().max(), x.abs().max())
+    assert error(load(bundle).decode(x), model.decode(x)) < 3e-3
+
+
+@pytest.mark.parametrize("gain", [1e-7, 1.0, 1e7])
+def test_bfloat16_has_float16_operands_whatever_the_size_of_its_weights(tmp_path, gain):
+    layers = decoder(lambda: Chain(PixelNorm(8), Conv(8, 8)), stride=1, time_stride=1)
+    model, bundle = layer_vae(tmp_path, rewrites=["winograd-4"], dtype="bfloat16", conv_gain=gain, **layers)
+    part = Bundle(bundle).part("decoder")
+    graph = read_inlined(Bundle(bundle).graph(part.stages[part.long_programs[-1].runs[-1].stage])).graph
+    assert [node.inputs[1].dtype for node in graph if node.op_type == "Conv"] == [ir.DataType.FLOAT16] * 6
+    x = noise(1, 8, 9, 6, 4).bfloat16().double()
+    assert error(load(bundle).decode(x), model.decode(x)) < 4e-3  # about what rounding the result twice would cost
+
+
 @pytest.mark.parametrize(("norm", "convolutions"), [(lambda: PixelNorm(8), 6), (nn.SiLU, 1)])
-def test_float16_uses_winograd_only_after_a_norm(tmp_path, norm, convolutions):
+def test_a_plain_float16_filter_takes_winograd_only_after_a_norm(tmp_path, norm, convolutions):
     layer_vae(tmp_path, rewrites=["winograd-4"], dtype="float16", **encoder(lambda: Chain(norm(), Conv(8, 8))))
     part = Bundle(tmp_path).part("encoder")
     last_stage = part.stages[part.programs[STEADY].runs[-1].stage]

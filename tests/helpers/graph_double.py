@@ -36,7 +36,7 @@ class Graph(TorchDispatchMode):
         call = partial(function, *args, **(kwargs or {}))
         if function._schema.is_mutable:
             self.steps.append(call)
-            return (kwargs or {}).get("out", args[0])
+            return (kwargs or {}).get("out", args[0]) if function._schema.returns else None
         result = call()
         tensors = pytree.tree_leaves(result)
         assert all(isinstance(each, torch.Tensor) for each in tensors), f"{function} makes the host wait in a capture"

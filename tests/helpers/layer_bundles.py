@@ -9,6 +9,7 @@ from halovae.exporters.bundles import write_bundle
 from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.options import ExportOptions, layout_for
 from halovae.models.nn.autoencoder import Autoencoder
+from halovae.models.nn.layers import Conv
 
 
 class EmptyConfig(Struct, frozen=True):
@@ -26,6 +27,7 @@ def layer_vae(
     dtype="float64",
     axis="height",
     layout=None,
+    conv_gain=1.0,
 ):
     """Returns a model whose `part` is `make()`, and the folder of its bundle. `channels` is the part's (in, out)."""
     inputs, outputs = channels
@@ -52,6 +54,10 @@ def layer_vae(
             setattr(self, part, make())
 
     model = Probe(EmptyConfig()).double().seed()
+    for layer in model.modules():
+        if isinstance(layer, Conv):
+            layer.weight.mul_(conv_gain)
+            layer.bias.mul_(conv_gain)
     folder.mkdir(exist_ok=True)
     if layout is None:
         layout = layout_for(dtype)

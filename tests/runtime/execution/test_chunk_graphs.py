@@ -16,7 +16,7 @@ CLIPS = [noise(1, 4, 6, 4, 2, seed=seed) for seed in range(2)]
 
 
 def load(bundle, **options):
-    return halovae.load(bundle, device="cpu", cuda_graphs=True, **options)
+    return halovae.load(bundle, device="cpu", cuda_graphs=True, timeout=60, **options)
 
 
 def decode_each(group, bundle, tiles):

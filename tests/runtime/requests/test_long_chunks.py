@@ -51,11 +51,11 @@ def test_clips_of_every_length(parts, part, tiles):
 
 def test_a_clip_takes_the_longest_chunks_that_it_can_fill(parts):
     model, bundle = parts["decoder"]
-    x = clip("decoder", 12)
+    x = clip("decoder", 13)
     with load(bundle) as vae:
         result, lengths = chunk_lengths(vae, lambda: vae.decode(x))
         assert "4 latent frames at a time" in vae.last_plan.arrangement
-    assert lengths == [1, 4, 4, 2, 1] and error(result, model.decode(x)) < 1e-12
+    assert lengths == [1, 1, 4, 4, 2, 1] and error(result, model.decode(x)) < 1e-12
 
 
 def test_the_planner_shortens_chunks_before_it_adds_tiles(parts):

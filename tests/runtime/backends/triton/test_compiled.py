@@ -10,7 +10,8 @@ import pytest
 
 ROOT = Path(__file__).parents[4]
 THREADS = 256
-KERNELS = {f"{name}_kernel" for name in ("prologue", "epilogue", "moments", "copy", "add_norm", "rotary", "gate")}
+STREAMING = {f"{name}_kernel" for name in ("prologue", "epilogue", "copy", "add_norm", "rotary", "gate")}
+KERNELS = STREAMING | {f"{name}_kernel" for name in ("moments", "merge", "tile_inputs", "tile_outputs")}
 
 
 @pytest.fixture(scope="module")
@@ -45,10 +46,10 @@ def test_a_new_size_makes_no_new_specialisation(report):
 def activations_read(kernel, constants):
     """Returns how many 16-bit elements a program reads at least, or None if they do not lie in runs of eight."""
     if kernel == "prologue_kernel" and constants["CHANNELS"] % 8 == 0:
-        return len(constants["SOURCES"]) * constants["BLOCK_PIXELS"] * constants["BLOCK_CHANNELS"]
+        return sum(constants["USED"]) * constants["BLOCK_PIXELS"] * constants["BLOCK_CHANNELS"]
     if kernel == "epilogue_kernel" and constants["CHANNELS"] % 8 == 0:
         lanes = constants["BLOCK_GROUPS"] * constants["GROUP_LANES"]
-        return len(constants["SOURCES"]) * constants["BLOCK_PIXELS"] * lanes
+        return len(constants["PARTS"]) * constants["BLOCK_PIXELS"] * lanes
     if kernel in ("add_norm_kernel", "gate_kernel"):
         return 2 * constants["BLOCK_TOKENS"] * constants["BLOCK_WIDTH"]
     if kernel == "rotary_kernel":
@@ -66,4 +67,4 @@ def test_activations_move_16_bytes_at_a_time(report):
             assert each["load_bytes"].count(2) <= 1, each  # a bias
             assert 16 in each["store_bytes"] and 2 not in each["store_bytes"], each
             checked.add(each["kernel"])
-    assert checked == KERNELS - {"moments_kernel"}
+    assert checked == STREAMING

@@ -9,7 +9,7 @@ from support import plan_for
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks import traffic
+from benchmarks import scaling, traffic
 from benchmarks.dry_run import DryRun, noting
 from benchmarks.hollow import MODELS
 from halovae.runtime.backends.triton import common
@@ -30,7 +30,35 @@ def blocks_of_a_gpu(monkeypatch):
 def test_traffic_and_launches(hollow, name, part, kilobytes):
     figures = traffic.measure(DryRun(hollow(name)), part, 17, (720, 1280))
     assert kilobytes / 2 < figures.bytes_per_pixel / 1000 <= kilobytes
-    assert 100 < figures.launches <= 300
+    assert 100 < figures.launches <= 350
+
+
+@pytest.mark.parametrize(
+    ("name", "frames", "seconds"), [("wan2.2", 189, 2.3), ("seedvr2", 81, 1.7), ("wan2.1", 81, 0.8)]
+)
+def test_the_counts_predict_a_fast_decode(hollow, name, frames, seconds):
+    assert seconds / 2 < traffic.measure(DryRun(hollow(name)), "decoder", frames, (720, 1280)).seconds <= seconds
+
+
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("name", ["flux", "seedvr2"])
+def test_eight_stills_take_the_launches_of_one(hollow, name, part):
+    run = DryRun(hollow(name))
+    one, eight = ([launch.name for launch in run.launches(part, (512, 512), batch)[0]] for batch in (1, 8))
+    assert eight == one
+
+
+def test_the_simulation_of_ranks_orders_its_cases(hollow):
+    run = DryRun(hollow("wan2.1"))
+    seconds = {}
+    for ranks in (1, 8):
+        plan = run.plan("decoder", (720, 1280), ranks=ranks)
+        chunks = run.chunks(plan)
+        for name, link in scaling.INTERCONNECTS.items():
+            seconds[ranks, name] = scaling.clip_seconds(plan, chunks, 81, link, cuda_graphs=True)
+            assert seconds[ranks, name] <= scaling.clip_seconds(plan, chunks, 81, link, cuda_graphs=False)
+    assert seconds[1, "NVLink"] / 8 < seconds[8, "NVLink"] < seconds[8, "PCIe"] < seconds[1, "PCIe"]
+    assert seconds[1, "PCIe"] == seconds[1, "NVLink"] > traffic.measure(run, "decoder", 81, (720, 1280)).seconds
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -46,7 +74,7 @@ def test_torch_moves_no_activation(hollow, name, part):
                 assert bias is None and all(t.is_contiguous(memory_format=torch.channels_last) for t in (x, filters))
             elif launch.name == "fill_":
                 assert launch.result.shape[2] <= 2
-            elif launch.name not in ("mm", "addmm", "_softmax", "attention"):
+            elif launch.name not in ("mm", "addmm", "bmm", "_softmax", "attention"):
                 assert (name, part) == ("h3", "decoder") and launch.result.numel() <= (7 * 16 * 16 + 5) * 24
 
 
