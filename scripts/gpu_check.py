@@ -20,8 +20,11 @@ BENCHMARKS = [
     "scripts/benchmark.py seedvr2",
     "scripts/benchmark.py seedvr2 --part encoder",
     "scripts/benchmark.py wan2.1",
+    "scripts/benchmark.py wan2.1 --part encoder",
+    "scripts/benchmark.py wan2.2",
+    "scripts/benchmark.py wan2.2 --part encoder",
     "scripts/benchmark.py flux --size 1024x1024",
-    "scripts/benchmark.py h3 --arms eager halovae,backend=triton",
+    "scripts/benchmark.py h3 --arms eager torch.compile halovae,backend=triton",
 ]
 STDERR_CHARACTERS = 4000  # how much of the end of a failed step's standard error the report keeps
 

@@ -1,16 +1,22 @@
-"""What the rewrites cost in the half types: the signal-to-noise ratio of a bundle with them, and without."""
+"""What the rewrites cost in the half types: signal-to-noise ratios against the eager model in float32.
+
+It fails if a default bundle misses validate's tolerance, is worse than eager bfloat16, or loses too much to rewrites.
+Without a GPU, set TRITON_INTERPRET=1.
+"""
 
 import argparse
-import copy
 import math
 import sys
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from gpu_rounding import rounding_as_a_gpu
 from seeded import MODELS, seeded, seeded_input
 from torch import Tensor
 
@@ -20,80 +26,120 @@ from halovae.bundle.traits import PARTS, PartName
 from halovae.demo import TOY
 from halovae.models import Autoencoder, load_model
 from halovae.runtime.backends.torch.backend import full_precision
-from halovae.tools.validation.metrics import relative_error
+from halovae.tools.validation.metrics import TOLERANCES, relative_error
 
-MAX_LOSS_DB = 3.0  # the script fails if the rewrites cost more
+MAX_LOSS_DB = 3.0
+
+Errors = dict[PartName, float]  # relative
 
 
-@dataclass(frozen=True)
-class Reference:
+class Arm(NamedTuple):
+    dtype: str
+    backend: str
+    with_rewrites: bool
+
+    def __str__(self) -> str:
+        return f"{self.dtype}, {self.backend}, {'default' if self.with_rewrites else 'no'} rewrites"
+
+
+class Reference(NamedTuple):
     """A clip, and what the eager model makes of it in float32."""
 
     pixels: Tensor
     latents: Tensor
     decoded: Tensor
 
+    def errors(self, latents: Tensor, decoded: Tensor) -> Errors:
+        return {"encoder": relative_error(latents, self.latents), "decoder": relative_error(decoded, self.decoded)}
 
-def read_pixels(path: Path, frames: int, size: tuple[int, int]) -> Tensor:
-    """Returns the top left corner of the video's first frames, as (1, 3, T, H, W) in [-1, 1]."""
+
+def read_pixels(path: Path, start: int, frames: int, size: tuple[int, int]) -> Tensor:
+    """Returns the top left corner of some of the video's frames, as (1, 3, T, H, W) in [-1, 1]."""
     from halovae.io.media import read_clip
 
     height, width = size
     _, all_frames = read_clip(path)
-    clip = np.stack([frame[:height, :width] for frame in islice(all_frames, frames)])
+    clip = np.stack([frame[:height, :width] for frame in islice(all_frames, start, start + frames)])
     return torch.from_numpy(clip).permute(3, 0, 1, 2)[None] * 2 - 1
 
 
-def run_eager(model: Autoencoder, pixels: Tensor, device: str) -> Reference:
-    with full_precision():
-        eager = copy.deepcopy(model).to(device)
-        mean, _log_variance = eager.encode(pixels.to(device)).chunk(2, dim=1)
-        return Reference(pixels, latents=mean, decoded=eager.decode(mean))
+def eager_mean(model: Autoencoder, pixels: Tensor) -> Tensor:
+    mean, _log_variance = model.encode(pixels).chunk(2, dim=1)
+    return mean
 
 
-def signal_to_noise(
-    model: Autoencoder, reference: Reference, dtype: str, device: str, with_rewrites: bool
-) -> dict[PartName, float]:
-    """Exports the model, and returns each part's signal-to-noise ratio in dB."""
-    with tempfile.TemporaryDirectory() as folder:
-        halovae.export(model, folder, dtype=dtype, rewrites=None if with_rewrites else ())
-        with halovae.load(folder, backend="torch", device=device) as vae:
-            encoder_error = relative_error(vae.encode(reference.pixels).mean, reference.latents)
-            decoder_error = relative_error(vae.decode(reference.latents), reference.decoded)
-    return {"encoder": -20 * math.log10(encoder_error), "decoder": -20 * math.log10(decoder_error)}
+def bundle_errors(model: Autoencoder, reference: Reference, dtypes: Sequence[str]) -> Iterator[tuple[Arm, Errors]]:
+    """The triton backend applies one rewrite more than the torch backend: Winograd in space."""
+    for dtype in dtypes:
+        for with_rewrites, backends in ((False, ["torch"]), (True, ["torch", "triton"])):
+            with tempfile.TemporaryDirectory() as folder:
+                halovae.export(model, folder, dtype=dtype, rewrites=None if with_rewrites else ())
+                for backend in backends:
+                    with halovae.load(folder, backend=backend, device=reference.pixels.device) as vae:
+                        errors = reference.errors(vae.encode(reference.pixels).mean, vae.decode(reference.latents))
+                    yield Arm(dtype, backend, with_rewrites), errors
+
+
+def decibels(error: float) -> float:
+    return -20 * math.log10(error)
+
+
+def print_row(title: str, errors: Errors) -> None:
+    print(f"{title}: " + ", ".join(f"{part} {decibels(errors[part]):.1f} dB" for part in PARTS), flush=True)
+
+
+def misses(by_arm: dict[Arm, Errors], eager_bfloat16: Errors) -> Iterator[str]:
+    for arm, errors in by_arm.items():
+        if not arm.with_rewrites:
+            continue
+        plain = by_arm[Arm(arm.dtype, "torch", with_rewrites=False)]
+        for part, error in errors.items():
+            if error > TOLERANCES[arm.dtype]:
+                yield f"{arm}: the {part} is beyond validate's tolerance"
+            if error >= eager_bfloat16[part]:
+                yield f"{arm}: the {part} is no better than eager bfloat16"
+            if decibels(plain[part]) - decibels(error) > MAX_LOSS_DB:
+                yield f"{arm}: the {part} loses more than {MAX_LOSS_DB} dB"
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", choices=("toy", *MODELS))
+    parser.add_argument("--input", type=Path, help="a video (default: seeded noise)")
+    parser.add_argument("--start", type=int, default=0, help="the video's first frame to take")
+    parser.add_argument("--size", type=parse_size, default=(256, 256))
+    parser.add_argument("--frames", type=int, default=21, help="21 reach a chunk of four latent frames")
+    parser.add_argument("--dtypes", nargs="+", default=["float16", "bfloat16"])
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    return parser.parse_args()
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=("toy", *MODELS))
-    parser.add_argument("--input", type=Path, help="a video (default: seeded noise)")
-    parser.add_argument("--size", type=parse_size, default=(256, 256))
-    parser.add_argument("--frames", type=int, default=17)
-    parser.add_argument("--dtypes", nargs="+", default=["float16", "bfloat16"])
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    args = parser.parse_args()
-
+    args = _parse_arguments()
     model = load_model(TOY).float() if args.model == "toy" else seeded(args.model).model
     frames = 1 if model.traits.time_stride is None else args.frames
     if args.input is None:
         pixels = seeded_input(model, "encoder", frames, args.size)
     else:
-        pixels = read_pixels(args.input, frames, args.size)
-    reference = run_eager(model, pixels, args.device)
+        pixels = read_pixels(args.input, args.start, frames, args.size)
+    model, pixels = model.to(args.device), pixels.to(args.device)
+    with full_precision():
+        latents = eager_mean(model, pixels)
+        reference = Reference(pixels, latents, model.decode(latents))
 
-    losses = []
-    for dtype in args.dtypes:
-        plain = signal_to_noise(model, reference, dtype, args.device, with_rewrites=False)
-        rewritten = signal_to_noise(model, reference, dtype, args.device, with_rewrites=True)
-        for part in PARTS:
-            loss = plain[part] - rewritten[part]
-            losses.append(loss)
-            print(
-                f"{args.model} {dtype} {part}: none {plain[part]:.1f} dB, default {rewritten[part]:.1f} dB; "
-                f"the default loses {loss:.1f} dB",
-                flush=True,
-            )
-    return 1 if any(loss > MAX_LOSS_DB for loss in losses) else 0
+    by_arm = {}
+    with rounding_as_a_gpu() if args.device == "cpu" else nullcontext():
+        for arm, errors in bundle_errors(model.cpu(), reference, args.dtypes):
+            by_arm[arm] = errors
+            print_row(str(arm), errors)
+        model.to(args.device, torch.bfloat16)  # last, and in place, since H3 has 10 GB of weights
+        eager_bfloat16 = reference.errors(eager_mean(model, pixels.bfloat16()), model.decode(latents.bfloat16()))
+    print_row("bfloat16, eager", eager_bfloat16)
+
+    found = list(misses(by_arm, eager_bfloat16))
+    for miss in found:
+        print(miss, file=sys.stderr)
+    return 1 if found else 0
 
 
 if __name__ == "__main__":

@@ -44,12 +44,12 @@ def build(path, size=(64, 48), **options):
 
 
 def engine_files(path):
-    """Those of the one build, once it is known to have an intact engine for every stage and to leave no litter."""
+    """Those of the one build, once it is known to have an intact engine for each stage that it runs, and no litter."""
     bundle = Bundle(path)
     (record,) = read_builds(bundle, RTX)
     files = []
     for name, part in bundle.manifest.parts.items():
-        assert record.engines[name].keys() == part.stages.keys()
+        assert record.engines[name].keys() == part.stages_of(part.programs).keys()
         for engine in record.engines[name].values():
             files.append(path / engine.path)
             assert sha256(files[-1]) == engine.sha256
