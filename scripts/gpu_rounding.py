@@ -12,6 +12,9 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from halovae.runtime.backends.triton import common
+
+_BLOCK_GROWTH = 64  # the interpreter is fastest on large blocks; the tests want several blocks in a small frame
 _PRODUCTS = ("convolution", "_convolution", "mm", "bmm", "addmm", "baddbmm")
 
 
@@ -32,10 +35,17 @@ def rounding_as_a_gpu() -> Iterator[None]:
     plain_cast = InterpreterBuilder.cast_impl
 
     def cast(builder: InterpreterBuilder, source: TensorHandle, target: Any) -> TensorHandle:
-        """Triton's interpreter truncates to bfloat16, where a GPU takes the nearest value."""
-        if (source.dtype.scalar, target.scalar) != (tl.float32, tl.bfloat16):
-            return plain_cast(builder, source, target)
-        return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+        """Triton's interpreter truncates to bfloat16, where a GPU takes the nearest value. It also widens slowly."""
+        types = (source.dtype.scalar, target.scalar)
+        if types == (tl.float32, tl.bfloat16):
+            return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+        if types == (tl.bfloat16, tl.float32):
+            return TensorHandle(torch.tensor(source.data).view(torch.bfloat16).float().numpy(), tl.float32)
+        return plain_cast(builder, source, target)
 
-    with mock.patch.object(InterpreterBuilder, "cast_impl", cast), _ProductsInFloat32():
+    with (
+        mock.patch.object(InterpreterBuilder, "cast_impl", cast),
+        mock.patch.object(common, "BLOCK_GROWTH", _BLOCK_GROWTH),
+        _ProductsInFloat32(),
+    ):
         yield

@@ -16,6 +16,7 @@ def test_every_stage_builds(family_bundle, tmp_path, name, dtype):
     bundle = Bundle(shutil.copytree(family_bundle(name, dtype), tmp_path / "bundle"))
     halovae.build(bundle.path, backend="tensorrt-rtx", max_size=(288, 320), gpus=2)
     (build,) = read_builds(bundle, "tensorrt-rtx")
-    for part, engines in build.engines.items():
-        assert engines.keys() == bundle.part(part).stages.keys()
+    for part_name, engines in build.engines.items():
+        part = bundle.part(part_name)
+        assert engines.keys() == part.stages_of(part.programs).keys()
         assert all((bundle.path / engine.path).stat().st_size > 1000 for engine in engines.values())

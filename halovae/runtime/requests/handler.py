@@ -98,7 +98,16 @@ class RequestHandler:
         inputs = CheckedStream(self._manifest, part, tensors)
         with closing(stream.run(timeline.chunks(inputs))) as results:
             for frames in self._counted(part, timeline.outputs(results)):
-                yield frames[:, :, 0] if inputs.has_images else frames
+                for piece in self._in_steps(part, frames):
+                    yield piece[:, :, 0] if inputs.has_images else piece
+
+    def _in_steps(self, part: PartName, frames: Tensor) -> list[Tensor]:
+        """Divides a long chunk's result, so that the lengths of a stream's outputs do not depend on the plan."""
+        exported = self.bundle.part(part)
+        step_frames = exported.programs[-1].output_frames
+        if not exported.long_programs or frames.shape[2] <= step_frames:
+            return [frames]
+        return [piece.clone(memory_format=torch.contiguous_format) for piece in frames.split(step_frames, dim=2)]
 
     def _timeline(self, part: PartName, longest: Callable[[], int]) -> Timeline:
         """Chooses how time is divided."""

@@ -85,6 +85,7 @@ def test_a_live_stream_gets_every_frame_before_it_is_asked_for_more(parts, arriv
     with load(bundle) as vae:
         for frames in vae.decode_stream(source()):
             received.append(frames)
+    assert [frames.shape[2] for frames in received] == [1] + [2] * (sum(arrivals) - 1)
     assert error(torch.cat(received, dim=2), model.decode(x)) < 1e-12
 
 
