@@ -79,6 +79,12 @@ class DryRun:
         with closing(self._executor.open(plan)) as state:
             return {program.name: self._run(state, program) for program in plan.programs}
 
+    def launches_of_stills(self, part: PartName, size: tuple[int, int], batch: int) -> list[Launch]:
+        geometry = Division(self.manifest).frame_geometry(self.manifest.traits.latent_size(size), rank=0)
+        request = self._executor.plan_request(part, replace(geometry, batch=batch), still=True)
+        (chunk,) = self.chunks(self._executor.plan(request, None)).values()
+        return chunk.launches
+
     def launches(self, part: PartName, size: tuple[int, int], batch: int = 1, ranks: int = 1) -> list[list[Launch]]:
         """Returns the launches of each program. The longest program is the last."""
         return [chunk.launches for chunk in self.chunks(self.plan(part, size, batch, ranks)).values()]

@@ -6,6 +6,7 @@ import pytest
 import torch
 from gpu_skips import NOT_APPLICABLE
 from hypothesis import HealthCheck, settings
+from quick_interpreter import skip_idle_work
 from support import TINY, Ranks
 
 import halovae
@@ -16,6 +17,7 @@ from scripts.gpu_backends import why_not_applicable
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
+skip_idle_work()
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from quick_interpreter import skip_idle_work
 
 import halovae
 from halovae.bundle.folder import Bundle
@@ -130,6 +131,7 @@ def _join(rank, size, store, backend):
 
 def _serve(rank, size, store, connection, backend):
     torch.set_num_threads(1)
+    skip_idle_work()
     _join(rank, size, store, backend)
     groups = {tuple(range(size)): dist.group.WORLD}
     while (task := connection.recv()) is not None:

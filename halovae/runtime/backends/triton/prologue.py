@@ -155,11 +155,11 @@ def prologue_kernel(
         for slot in tl.static_range(len(SLOTS)):
             # The history counts as having no frames for each repeat, and only the last repeat stores it.
             if SLOTS[slot][2] > 0 or repeat == repeats - 1:
-                target = targets[SLOTS[slot][0]]
                 target_frame = (repeat * SLOTS[slot][2] + SLOTS[slot][1]) * batch + item
                 target_row = (target_frame * padded_pixels + pixel) * SLOTS[slot][4] + SLOTS[slot][3]
-                total = weighted_sum(frames, MIX, slot).to(target.dtype.element_ty)
-                tl.store((target + target_row * WIDTH)[:, None] + channel, total, written)
+                # The target gets no name: targets may differ in type, and a variable in a loop may not.
+                in_target = (target_row * WIDTH)[:, None] + channel
+                _store(targets[SLOTS[slot][0]], in_target, weighted_sum(frames, MIX, slot), written)
         if PAST > 0:
             earlier = _last_frames(frames, PAST, past.dtype.element_ty)
         repeat += 1
@@ -171,6 +171,11 @@ def _load_if(NEEDED: tl.constexpr, pointers: tl.tensor, mask: tl.tensor) -> tl.t
     if NEEDED:
         block = tl.load(pointers, mask, 0.0)
     return block
+
+
+@triton.jit
+def _store(target: tl.tensor, offsets: tl.tensor, block: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(target + offsets, block.to(target.dtype.element_ty), mask)
 
 
 @triton.jit

@@ -44,7 +44,7 @@ def test_the_counts_predict_a_fast_decode(hollow, name, frames, seconds):
 @pytest.mark.parametrize("name", ["flux", "seedvr2"])
 def test_eight_stills_take_the_launches_of_one(hollow, name, part):
     run = DryRun(hollow(name))
-    one, eight = ([launch.name for launch in run.launches(part, (512, 512), batch)[0]] for batch in (1, 8))
+    one, eight = ([launch.name for launch in run.launches_of_stills(part, (512, 512), batch)] for batch in (1, 8))
     assert eight == one
 
 
