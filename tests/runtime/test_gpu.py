@@ -69,11 +69,23 @@ def test_triton_is_the_default_and_a_new_size_compiles_nothing(exported, monkeyp
     assert compiled == []
 
 
-def test_cuda_graphs_replay_with_new_inputs(model, bundle):
-    with halovae.load(bundle, cuda_graphs=True, tiles=2) as vae:
-        for seed in range(3):
-            x = noise(1, 4, 5, 12, 8, seed=seed)
-            assert error(vae.decode(x), model.decode(x)) < 1e-4
+CLIPS = [noise(1, 4, 17, 12, 8, seed=seed) for seed in range(3)]  # long enough to replay the longest program
+
+
+def decode_as_graphs(group, bundle, backend, tiles):
+    with halovae.load(bundle, backend=backend, group=group, cuda_graphs=True, tiles=tiles, timeout=60) as vae:
+        return [vae.decode(clip).cpu() for clip in CLIPS]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_cuda_graphs_replay_with_new_inputs_on_one_rank_and_on_three(model, bundle_for, tmp_path, backend, dtype):
+    bundle = bundle_for(backend, dtype)
+    with Ranks(3, tmp_path, "nccl") as ranks:
+        by_rank = ranks.run(3, decode_as_graphs, bundle, backend, 1)
+    for results in (decode_as_graphs(None, bundle, backend, 2), *by_rank):
+        for result, clip in zip(results, CLIPS, strict=True):
+            assert error(result, model.decode(clip)) < TOLERANCES[dtype]
 
 
 def test_stages_are_nvtx_ranges(bundle, monkeypatch):

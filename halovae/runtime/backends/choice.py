@@ -62,9 +62,10 @@ def footprint_of(name: str, bundle: Bundle, memory: int | None = None) -> Footpr
 
 
 def _open(name: str, bundle: Bundle, device: torch.device, memory: int | None) -> Backend:
-    if BACKENDS[name] is Triton:  # the one backend whose weights depend on the memory
-        return Triton(name, bundle, device, memory)
-    return BACKENDS[name](name, bundle, device)
+    backend_class = BACKENDS[name]
+    if issubclass(backend_class, Triton | OnnxRuntime):  # their weights depend on the memory
+        return backend_class(name, bundle, device, memory)
+    return backend_class(name, bundle, device)
 
 
 def _open_first(names: Sequence[str], bundle: Bundle, device: torch.device, memory: int | None) -> Backend:

@@ -1,5 +1,8 @@
 """The executor takes what the planner lays out, and every arrangement gives the same result."""
 
+import itertools
+from unittest import mock
+
 import pytest
 import torch
 from support import error, noise, plan_for, run_part, shared_vae
@@ -7,7 +10,11 @@ from support import error, noise, plan_for, run_part, shared_vae
 from halovae.bundle.folder import Bundle
 from halovae.bundle.sizes import evaluate
 from halovae.errors import MemoryLimitError
+from halovae.runtime.planning.arrangement import Arrangement
+from halovae.runtime.planning.division import Division
 from halovae.runtime.planning.instructions import Call, Transfer, Wait
+from halovae.runtime.planning.plan import PlanRequest, RankPlan
+from halovae.runtime.planning.schedule import unroll
 
 INPUTS = {"encoder": noise(1, 3, 13, 192, 96), "decoder": noise(1, 4, 4, 24, 12)}
 
@@ -112,6 +119,37 @@ def test_one_bank_and_no_growth_over_a_long_stream(model, bundle):
 def test_a_still_keeps_no_caches(bundle):
     _, plan, device, _ = run_within(shared_vae(bundle), "decoder", noise(1, 4, 4, 4), None)
     assert plan.bank_bytes == 0 and device == plan.activation_bytes
+
+
+@pytest.mark.parametrize("part", INPUTS)
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_the_bounds_that_rule_arrangements_out_are_never_too_high(bundle, part, ranks):
+    manifest = Bundle(bundle).manifest
+    request = PlanRequest(part, Division(manifest, ranks=ranks).frame_geometry((22, 5), rank=ranks // 2))
+    places = [("in-place", False), ("copied", False), ("host", False), ("host", True)]
+    for bands, (caches, offload) in itertools.product((2, 3, 7), places):
+        plan = RankPlan(manifest, request, Arrangement(bands, 2, caches, offload))
+        assert 0.7 * plan.device_bytes < plan.rough_device_bytes <= plan.min_device_bytes <= plan.device_bytes
+
+
+def test_alternating_sizes_are_planned_once(bundle, monkeypatch):
+    """Without a stated budget, each request is planned for the memory that happens to be free."""
+    vae, schedules = shared_vae(bundle), mock.Mock(side_effect=unroll)
+    monkeypatch.setattr("halovae.runtime.planning.plan.unroll", schedules)
+    written = []
+    for free in (2**33, 2**33 - 4096):
+        monkeypatch.setattr("halovae.runtime.execution.executor.available_bytes", lambda device, free=free: free)
+        for size in ((2, 11), (11, 2)):
+            vae.decode(noise(1, 4, 3, *size))
+        written.append(schedules.call_count)
+    assert written[0] == written[1] > 0
+
+
+def test_a_new_4k_plan_writes_few_schedules(hollow, monkeypatch):
+    schedules = mock.Mock(side_effect=unroll)
+    monkeypatch.setattr("halovae.runtime.planning.plan.unroll", schedules)
+    plan = plan_for(hollow("seedvr2").manifest, "decoder", (2160, 3840), budget=24 * 2**30)
+    assert len(plan.programs) <= schedules.call_count <= 2 * len(plan.programs)
 
 
 def test_full_size_seedvr2_fits_24_gib(hollow):

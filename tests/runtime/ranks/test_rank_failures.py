@@ -175,7 +175,7 @@ def test_two_vaes_on_disjoint_ranks(model, bundle, ranks):
 
 
 def vanish(world, bundle, how):
-    vae = halovae.load(bundle, group=dist.new_group([0, 1]), device="cpu", backend="torch", timeout=120)
+    vae = halovae.load(bundle, group=dist.new_group([0, 1, 2]), device="cpu", backend="torch", timeout=120)
     vae.decode(Z)
     vae._link.timeout = 1.5
     if vae.rank == 1 and how == "never calls":
@@ -191,15 +191,16 @@ def vanish(world, bundle, how):
 
 def test_a_rank_that_never_calls_stalls_or_dies(exported, tmp_path):
     stage = "decoder.up_blocks.1.resnets.1.conv2"
-    with Ranks(2, tmp_path) as own:
+    with Ranks(3, tmp_path) as own:
         for how, message in (
             ("never calls", "rank 1 did not answer within 1.5 s at the agreement"),
             ("stalls", f"rank 1 did not answer within 1.5 s at {stage}"),
             ("dies", f"rank 1 was lost at {stage}"),
         ):
-            own.start(2, vanish, exported(parts=("decoder",)), how)
-            first, second = own.result(0)
-            assert message in first and "unusable" in second
+            own.start(3, vanish, exported(parts=("decoder",)), how)
+            for rank in (0, 2):
+                first, second = own.result(rank)
+                assert first.startswith(message) and "unusable" in second
             if how != "dies":
                 own.result(1)
 

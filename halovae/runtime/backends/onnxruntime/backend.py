@@ -1,18 +1,20 @@
 """Runs each stage as a session of ONNX Runtime. It computes in the executor's own buffers."""
 
 import ctypes
+import logging
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import psutil
 import torch
 from torch import Tensor
 
 from halovae.bundle.dtypes import DTYPES
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Stage
+from halovae.bundle.manifest import SPATIAL_WINOGRAD, Stage
 from halovae.bundle.sizes import Sizes
 from halovae.errors import BackendError
 from halovae.runtime.backends.base import Backend, StageFunction, require
@@ -20,20 +22,29 @@ from halovae.runtime.backends.onnxruntime import cpu
 from halovae.runtime.backends.onnxruntime.cuda import CudaProvider, RegionFootprint, started_provider
 from halovae.runtime.backends.onnxruntime.sessions import halovae_errors
 
+if TYPE_CHECKING:
+    from halovae.runtime.backends.onnxruntime.tiled_convs import TiledConvs
+
+log = logging.getLogger("halovae")
+
 _ONNX_TYPES = {getattr(torch, name): dtype.onnx for name, dtype in DTYPES.items()}  # by torch.dtype
 
 
 class OnnxRuntime(Backend):
-    def __init__(self, name: str, bundle: Bundle, device: torch.device) -> None:
+    def __init__(self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None) -> None:
         super().__init__(name, bundle, device)
         self._ort = _import_onnxruntime(device)
         self._cuda: CudaProvider | None = None
+        self._tiled: TiledConvs | None = None
         if device.type == "cuda":
             self._cuda = started_provider(self._ort, device)
             self.stream = self._cuda.stream
             self.footprint = RegionFootprint()
         elif bundle.manifest.dtype == "bfloat16":
             raise BackendError("onnxruntime has no bfloat16 kernels for the CPU; export in float32, or use torch")
+        elif bundle.manifest.dtype == "float32" and SPATIAL_WINOGRAD in bundle.manifest.rewrites:
+            self._tiled = _tiled_convs(bundle, memory)
+            self.footprint = self._tiled or self.footprint
 
     @classmethod
     def require_ready(cls, name: str, device: torch.device) -> None:
@@ -45,14 +56,16 @@ class OnnxRuntime(Backend):
 
     def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
         with halovae_errors(f"onnxruntime cannot load {stage.title}"):
-            session = self._open_session(str(self.bundle.graph(stage)))
+            model, weight_inputs = self._model_of(stage)
+            session = self._open_session(model)
+        del model
         _trim_heap()
         binding = session.io_binding()
         options = self._ort.RunOptions()
         cuda, footprint = self._cuda, self.footprint
         if cuda is not None:
             options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        input_ports, output_ports = list(stage.input_ports), list(stage.output_ports)
+        input_ports, output_ports = [*stage.input_ports, *weight_inputs], list(stage.output_ports)
         device_type, device_index = self.device.type, self.device.index or 0
         what_failed = f"onnxruntime failed in {stage.title}"
 
@@ -61,7 +74,7 @@ class OnnxRuntime(Backend):
                 bind_port(port, device_type, device_index, _ONNX_TYPES[tensor.dtype], tensor.shape, tensor.data_ptr())
 
         def run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor, sizes: Sizes) -> None:
-            bind(binding.bind_input, input_ports, inputs)
+            bind(binding.bind_input, input_ports, [*inputs, *weight_inputs.values()])
             bind(binding.bind_output, output_ports, outputs)
             with halovae_errors(what_failed):
                 if cuda is not None:
@@ -70,13 +83,19 @@ class OnnxRuntime(Backend):
 
         return run
 
-    def _open_session(self, path: str) -> Any:
+    def _model_of(self, stage: Stage) -> tuple[str | bytes, dict[str, Tensor]]:
+        """Returns the stage's file, or its content as rewritten, and the weights that it takes as inputs."""
+        if self._tiled is not None and stage.graph in self._tiled.files:
+            return self._tiled.rewritten(stage)
+        return str(self.bundle.graph(stage)), {}
+
+    def _open_session(self, model: str | bytes) -> Any:
         if self._cuda is None:
             if not self._loaded:
                 cpu.renew_arena(self._ort)
-            return cpu.open_session(self._ort, path)
+            return cpu.open_session(self._ort, model)
         torch.cuda.empty_cache()  # the weights may need the memory of torch's idle blocks
-        return self._cuda.open_session(path)
+        return self._cuda.open_session(model)
 
     def held_scratch_bytes(self) -> int:
         return 0 if self._cuda is None else self._cuda.region_bytes
@@ -89,6 +108,8 @@ class OnnxRuntime(Backend):
         if not self._loaded:
             return
         super().release()
+        if self._tiled is not None:
+            self._tiled.release()
         if self._cuda is None:
             cpu.renew_arena(self._ort)
         else:
@@ -98,6 +119,19 @@ class OnnxRuntime(Backend):
 
 def _import_onnxruntime(device: torch.device) -> ModuleType:
     return require("onnxruntime", extra="onnxruntime-gpu" if device.type == "cuda" else "onnxruntime")
+
+
+def _tiled_convs(bundle: Bundle, memory: int | None) -> "TiledConvs | None":
+    """A host that lacks the packages to rewrite graphs can still run them as they are."""
+    try:
+        for module in ("onnx", "onnx_ir"):
+            require(module, extra="onnxruntime")
+    except BackendError as error:
+        log.warning("wide convolutions will run without %s, and so more slowly: %s", SPATIAL_WINOGRAD, error)
+        return None
+    from halovae.runtime.backends.onnxruntime.tiled_convs import TiledConvs
+
+    return TiledConvs(bundle, psutil.virtual_memory().available if memory is None else memory)
 
 
 def _trim_heap() -> None:

@@ -2,10 +2,7 @@
 
 from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import Epilogue, Operator, Prologue
-
-TILE = 4  # the side of the square of pixels that Winograd's F(4x4, 3x3) makes
-TILE_INPUT = TILE + 2  # the side of the square that it reads
-TILE_POINTS = TILE_INPUT**2
+from halovae.runtime.backends.spatial_winograd import TILE
 
 
 class TiledFilter(Operator, frozen=True):

@@ -3,21 +3,15 @@
 from collections.abc import Mapping
 from functools import cached_property
 
-import onnx_ir as ir
 from msgspec import structs
 
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import SPATIAL_WINOGRAD, Exchange, Program, Run, Stage
-from halovae.bundle.sizes import evaluate
+from halovae.bundle.manifest import Exchange, Program, Run, Stage
+from halovae.runtime.backends import spatial_winograd
 from halovae.runtime.backends.triton import tiling
-from halovae.runtime.backends.triton.compounds import TILE_POINTS
 from halovae.runtime.backends.triton.graph import StageGraph, read_stage_graph
 from halovae.runtime.backends.triton.joining import Join, find_join, handing_over, taking_over
 from halovae.runtime.planning.footprint import VARIANT_MARK
-
-TILED_GROWTH = TILE_POINTS // 9  # of a filter's bytes
-_SHARE_FOR_TILING = 1 / 8  # of the device's memory, that the growth of the weights may take
-_SOME_SIZES = {"h": 64, "w": 64, "full": 64, "n": 1}
 
 
 class StageGraphs:
@@ -44,30 +38,12 @@ class StageGraphs:
 
     @cached_property
     def tiled_files(self) -> dict[str, set[str]]:
-        """The weights' files that are tiled, for each stage that has any.
-
-        The stages that make the most use of their weights come first, for as long as the memory allows.
-        """
-        manifest = self.bundle.manifest
-        if SPATIAL_WINOGRAD not in manifest.rewrites:
-            return {}
-        stages = [stage for part in manifest.parts.values() for stage in part.stages.values()]
-        stages = [stage for stage in stages if tiling.may_have_wide_filters(stage, manifest.dtype)]
-        stages.sort(key=lambda stage: -evaluate(stage.conv_multiplications, _SOME_SIZES) / stage.weight_bytes)
-        by_stage: dict[str, set[str]] = {}
-        chosen: set[str] = set()
-        for stage in stages:
-            files = self._files_to_tile(stage)
-            growth = (TILED_GROWTH - 1) * sum(self.bundle.file_size(name) for name in chosen | files)
-            if files and (self._memory is None or growth <= _SHARE_FOR_TILING * self._memory):
-                by_stage[stage.graph] = files
-                chosen |= files
-        return by_stage
+        """The weights' files that are tiled, for each stage that has any."""
+        return spatial_winograd.choose_files(self.bundle, self._memory, self._files_to_tile)
 
     def _files_to_tile(self, stage: Stage) -> set[str]:
-        constants = [constant for constant, _ in tiling.with_tiled_filters(self._stored(stage)).tiled_weights]
-        locations = tuple(str(constant.location) for constant in constants if isinstance(constant, ir.ExternalTensor))
-        return {name for name in stage.weights if name.endswith(locations)}
+        tiled = tiling.with_tiled_filters(self._stored(stage))
+        return spatial_winograd.files_of(stage, (constant for constant, _ in tiled.tiled_weights))
 
     def joined(self, program: Program, stages: Mapping[str, Stage]) -> tuple[Program, dict[str, Stage]]:
         """Returns a program with its stages joined wherever they can be, and the stages that it then runs."""

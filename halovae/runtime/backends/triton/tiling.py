@@ -1,29 +1,18 @@
-"""Turns a graph's wide 3x3 convolutions into TiledFilters. It needs no Triton.
-
-Winograd's F(4x4, 3x3) takes a quarter of the multiplications. But its operands and products are 2.25 times as large,
-and its weights four times, so it pays only where there are many channels.
-"""
+"""Turns a graph's wide 3x3 convolutions into TiledFilters. It needs no Triton."""
 
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.graphs import attributes_of
-from halovae.bundle.manifest import Stage
 from halovae.bundle.operators import Epilogue, Prologue
+from halovae.runtime.backends.spatial_winograd import is_wide_3x3
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.compounds import TiledFilter
 from halovae.runtime.backends.triton.graph import StageGraph, Step, compound_step
 from halovae.runtime.backends.triton.repeats import most_repeats
 
-WIDE = 512  # the channels that a convolution must have on one side; on the other, it must have half as many
 _MOST_FRAMES = 4  # of one repeat: a thread holds 16 pixels of each
-
-
-def may_have_wide_filters(stage: Stage, dtype: str) -> bool:
-    """Tells from the manifest whether it is worth reading the stage's graph."""
-    return stage.conv_multiplications != 0 and stage.weight_bytes >= WIDE * (WIDE // 2) * 9 * item_bytes(dtype)
 
 
 def with_tiled_filters(graph: StageGraph) -> StageGraph:
@@ -74,15 +63,7 @@ def _suits_tiles(operator: Epilogue) -> bool:
 
 
 def _is_wide_3x3(step: Step) -> bool:
-    if step.node.op_type != "Conv" or len(step.inputs) != 2:
-        return False
-    weights = step.inputs[1].const_value
-    assert weights is not None
-    outputs, inputs, *filter_size = weights.shape.numpy()
-    attributes = attributes_of(step.node)
-    top, left, bottom, right = attributes["pads"]
-    is_plain = attributes["group"] == 1 and tuple(attributes["strides"]) == (1, 1) and (top, left) == (bottom, right)
-    return is_plain and filter_size == [3, 3] and max(inputs, outputs) >= WIDE and min(inputs, outputs) >= WIDE // 2
+    return is_wide_3x3(step.node) and attributes_of(step.node)["group"] == 1
 
 
 def _tiled_step(plain_steps: list[Step]) -> Step:

@@ -14,7 +14,8 @@ from halovae.bundle.manifest import SPATIAL_WINOGRAD
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.nn.blocks import Resnet, Style
 from halovae.models.nn.layers import Chain, Conv, GroupNorm, NearestUp, PixelNorm
-from halovae.runtime.backends.triton import common, tiling
+from halovae.runtime.backends import spatial_winograd
+from halovae.runtime.backends.triton import common
 from halovae.runtime.backends.triton.check import kernel_error
 from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, TiledFilter
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
@@ -46,7 +47,7 @@ def decoder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def narrow_filters_count_as_wide(monkeypatch):
-    monkeypatch.setattr(tiling, "WIDE", WIDTH)
+    monkeypatch.setattr(spatial_winograd, "WIDE", WIDTH)
 
 
 def compounds(bundle, kind, memory=None):
@@ -61,7 +62,7 @@ def compounds(bundle, kind, memory=None):
 
 def decode(group, bundle, x, device="cpu", **options):
     with pytest.MonkeyPatch.context() as patch, buffers_of_nan():
-        patch.setattr(tiling, "WIDE", WIDTH)  # for a rank, which is another process
+        patch.setattr(spatial_winograd, "WIDE", WIDTH)  # for a rank, which is another process
         with halovae.load(bundle, backend="triton", device=device, group=group, **options) as vae:
             return vae.decode(x)
 
