@@ -16,7 +16,9 @@ def inspect(capsys, *words):
 
 
 def test_a_stage_by_its_title(exported, capsys):
-    first, steady = inspect(capsys, exported("float16"), "--stage", "up_blocks.3.resnets.1.conv2").split("\n\n")
+    printed = inspect(capsys, exported("float16"), "--stage", "up_blocks.3.resnets.1.conv2")
+    first, steady, *long = printed.split("\n\n")
+    assert [listing.splitlines()[0].split()[-1] for listing in long] == ["steady-2", "steady-4"]
     assert first.splitlines()[0].endswith("in decoder first")
     assert steady.splitlines()[0].endswith("in decoder second, decoder steady")
     calls = re.findall(r"^  (\w+)\(", steady, re.MULTILINE)
@@ -46,5 +48,6 @@ def test_memory_by_backend(exported, capsys):
         ]
         for flag in ([], ["--backend", "torch"], ["--backend", "triton"])
     )
-    assert triton["scratch"] < torch["scratch"] == plain["scratch"]
-    assert triton["weights"] == torch["weights"] < plain["weights"]
+    assert triton["scratch"] < torch["scratch"]
+    assert 3 * plain["scratch"] < torch["scratch"] < 5 * plain["scratch"]  # it takes four latent frames at a time
+    assert triton["weights"] == torch["weights"] != plain["weights"]

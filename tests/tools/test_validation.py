@@ -71,7 +71,11 @@ def test_a_wrong_halo_row(decoder, monkeypatch):
 
 def test_a_stale_cache(decoder, monkeypatch):
     read, firsts = banks.Ring.read, {}
-    monkeypatch.setattr(banks.Ring, "read", lambda ring, key: firsts.setdefault((ring, key), read(ring, key).clone()))
+
+    def stale_read(ring, buffer, channels_last):
+        return firsts.setdefault((ring, buffer.cache), read(ring, buffer, channels_last).clone())
+
+    monkeypatch.setattr(banks.Ring, "read", stale_read)
     miss = missed(decoder)
     assert max(miss.metrics.by_frame[:5]) < 1e-5 < miss.metrics.by_frame[5]
     assert (miss.diagnosis.stage, miss.diagnosis.chunk) == ("decoder.conv_in", 2)

@@ -61,6 +61,10 @@ def test_wans_interleave_and_upsample_need_no_transpose_or_cast(family_bundle):
     assert "DepthToSpace" in upsampling and not upsampling & {"Cast", "Resize", "Transpose"}
     # Outside attention, a transpose may only take the channels to the end or back, which moves nothing in this layout.
     transposes = [node for node in nodes if node.op_type == "Transpose" and "attentions" not in node.name]
+    # The interleave also moves its two frames past the batch, which an engine takes to be one item.
+    past_the_batch = [node for node in transposes if "time_conv/Rearrange_" in node.name]
+    assert {tuple(node.attributes["perm"].value) for node in past_the_batch} == {(1, 0, 2), (0, 2, 1, 3)}
+    transposes = [node for node in transposes if node not in past_the_batch]
     assert all("/Prologue_" in node.name or "/Epilogue_" in node.name for node in transposes)
     assert {tuple(node.attributes["perm"].value) for node in transposes} == {(0, 2, 3, 1), (0, 3, 1, 2)}
 

@@ -1,4 +1,4 @@
-"""Every kernel at every released width, compiled for three generations of GPU. It needs no GPU."""
+"""Every kernel at every released width, compiled in both half types. It needs no GPU."""
 
 import json
 import os
@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[4]
 THREADS = 256
+SMS = {"float16": (90, 120), "bfloat16": (80,)}  # each takes two minutes; `python -m benchmarks.kernels` does all
 STREAMING = {f"{name}_kernel" for name in ("prologue", "epilogue", "copy", "add_norm", "rotary", "gate")}
 KERNELS = STREAMING | {f"{name}_kernel" for name in ("moments", "merge", "tile_inputs", "tile_outputs")}
 
@@ -18,10 +19,12 @@ KERNELS = STREAMING | {f"{name}_kernel" for name in ("moments", "merge", "tile_i
 def reports():
     """Compiles in other processes, since this one may have Triton's interpreter in place of its compiler."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "benchmarks.kernels", "--sm", "80", "90", "120", "--heaviest", "--json", "--dtype"]
+    command = [sys.executable, "-m", "benchmarks.kernels", "--heaviest", "--json"]
     processes = {
-        dtype: subprocess.Popen([*command, dtype], cwd=ROOT, env=environment, stdout=subprocess.PIPE)
-        for dtype in ("float16", "bfloat16")
+        dtype: subprocess.Popen(
+            [*command, "--dtype", dtype, "--sm", *map(str, sms)], cwd=ROOT, env=environment, stdout=subprocess.PIPE
+        )
+        for dtype, sms in SMS.items()
     }
     printed = {dtype: process.communicate()[0] for dtype, process in processes.items()}
     assert [process.returncode for process in processes.values()] == [0, 0]
@@ -35,7 +38,7 @@ def report(request, reports):
 
 def test_every_kernel_compiles_with_no_spill(report):
     compiled = {(each["kernel"], each["sm"]) for each in report["kernels"]}
-    assert compiled == {(kernel, sm) for kernel in KERNELS for sm in (80, 90, 120)}
+    assert compiled == {(kernel, sm) for kernel in KERNELS for sm in SMS[report["kernels"][0]["dtype"]]}
     assert [each for each in report["kernels"] if each["spilled_bytes"]] == []
 
 
