@@ -51,7 +51,7 @@ def add_norm(operator: AddNorm, launch: Launch) -> None:
     width = x.shape[-1]
     tokens = x.numel() // width
     block_width = blocks.next_power_of_two(width)
-    block_tokens = grown_if_interpreted(blocks.rows_per_block(block_width, tensors=2))
+    block_tokens = grown_if_interpreted(blocks.rows_per_block(block_width, tensors=2), tokens)
     run_kernel(
         add_norm_kernel,
         (ceil_div(tokens, block_tokens),),

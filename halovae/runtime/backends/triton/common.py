@@ -30,16 +30,16 @@ def run_kernel(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: 
     kernel.run(*args, grid=grid, warmup=device.type == "meta", num_warps=WARPS, enable_fp_fusion=True, **constants)
 
 
-def grown_if_interpreted(rows: int) -> int:
-    """Returns the rows that a block has in this process, given those that it has on a GPU."""
-    return rows * BLOCK_GROWTH
+def grown_if_interpreted(on_gpu: int, rows: int) -> int:
+    """Returns how many of a tensor's `rows` a block has in this process. The interpreter pays for idle ones too."""
+    if BLOCK_GROWTH == 1:
+        return on_gpu
+    return min(on_gpu * BLOCK_GROWTH, next_power_of_two(rows))
 
 
 def tiles_per_block(on_gpu: int, tiles: int) -> int:
     """Returns the tiles that a block has in this process. A tile takes the interpreter hundreds of operations."""
-    if BLOCK_GROWTH == 1:
-        return on_gpu
-    return min(on_gpu * BLOCK_GROWTH**3, next_power_of_two(tiles))
+    return grown_if_interpreted(on_gpu * BLOCK_GROWTH**2, tiles)
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, channels_last: bool) -> Tensor:

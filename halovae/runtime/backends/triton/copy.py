@@ -153,7 +153,7 @@ def _launch(
     table = tuple(zip(source.shape, source.stride(), target_strides, strict=True))
     block_columns = min(blocks.next_power_of_two(columns), _WIDEST_BLOCK)
     # A gather holds two addresses for each element, so it counts as four tensors.
-    block_rows = grown_if_interpreted(blocks.rows_per_block(block_columns, tensors=4))
+    block_rows = grown_if_interpreted(blocks.rows_per_block(block_columns, tensors=4), rows)
     # A chunk's result is planar, and its channels are adjacent only at some sizes, which must not specialise a kernel.
     may_align = not_finite is None
     run_kernel(

@@ -109,8 +109,8 @@ def _launch(operator: Epilogue, launch: Launch, edge_axis: int) -> None:
     batch = count // len(operator.mix)
     repeats = most_repeats(operator)
     block = blocks.epilogue_block(operator)
-    block_pixels = grown_if_interpreted(block.pixels)
     pixels_to_make = {0: rows * columns, 2: 2 * columns, 3: 2 * rows}[edge_axis]
+    block_pixels = grown_if_interpreted(block.pixels, pixels_to_make)
     block_count = ceil_div(pixels_to_make, block_pixels)
     partials = None
     if operator.groups:

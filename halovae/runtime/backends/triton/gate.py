@@ -37,7 +37,7 @@ def gate(operator: Gate, launch: Launch) -> None:
     gates = launch.inputs["gate"].reshape(-1, width)
     tokens = len(x)
     block_width = min(blocks.next_power_of_two(width), _WIDEST_BLOCK)
-    block_tokens = grown_if_interpreted(blocks.rows_per_block(block_width, tensors=2))
+    block_tokens = grown_if_interpreted(blocks.rows_per_block(block_width, tensors=2), tokens)
     run_kernel(
         gate_kernel,
         (ceil_div(tokens, block_tokens), ceil_div(width, block_width)),

@@ -60,7 +60,7 @@ def merge_moments(
 ) -> None:
     """`frame` and `block` are rows and columns."""
     frames, groups, block_count, _ = partials.shape
-    pairs_per_program = grown_if_interpreted(1)
+    pairs_per_program = grown_if_interpreted(1, frames * groups)
     run_kernel(
         moments_kernel,
         (ceil_div(frames * groups, pairs_per_program),),

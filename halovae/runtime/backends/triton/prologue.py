@@ -226,10 +226,11 @@ def _launch(operator: Prologue, epilogue: Epilogue | None, launch: Launch) -> No
     halo, halo_steps = _halo_and_steps(inputs.get("halo"), operator.halo_axis)
     constants = _constants(one_prologue_repeat(operator, repeats), channels, repeats > 1)
     tensors = sum(constants["USED"]) + len(of_epilogue["PARTS"])
-    block_pixels = grown_if_interpreted(blocks.rows_per_block(constants["BLOCK_CHANNELS"], tensors))
+    pixels = padded_rows * padded_columns
+    block_pixels = grown_if_interpreted(blocks.rows_per_block(constants["BLOCK_CHANNELS"], tensors), pixels)
     run_kernel(
         prologue_kernel,
-        (ceil_div(padded_rows * padded_columns, block_pixels), batch),
+        (ceil_div(pixels, block_pixels), batch),
         targets[0].device,
         x,
         inputs.get("moments"),
