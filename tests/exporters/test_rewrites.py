@@ -151,8 +151,9 @@ def test_bfloat16_has_float16_operands_whatever_the_size_of_its_weights(tmp_path
 
 
 @pytest.mark.parametrize(("norm", "convolutions"), [(lambda: PixelNorm(8), 6), (nn.SiLU, 1)])
-def test_a_plain_float16_filter_takes_winograd_only_after_a_norm(tmp_path, norm, convolutions):
-    layer_vae(tmp_path, rewrites=["winograd-4"], dtype="float16", **encoder(lambda: Chain(norm(), Conv(8, 8))))
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_plain_half_filter_takes_winograd_only_after_a_norm(tmp_path, norm, convolutions, dtype):
+    layer_vae(tmp_path, rewrites=["winograd-4"], dtype=dtype, **encoder(lambda: Chain(norm(), Conv(8, 8))))
     part = Bundle(tmp_path).part("encoder")
     last_stage = part.stages[part.programs[STEADY].runs[-1].stage]
     graph = onnx.load(tmp_path / last_stage.graph).graph

@@ -26,8 +26,7 @@ def _applies(block_frames: int, site: Site) -> bool:
     filter = site.filter
     if filter.taps != TAPS or filter.stride.time != 1 or filter.inputs < _MIN_CHANNELS:
         return False
-    # In float16 a raw input needs `_scales_for_any_input`, whose small weights are worth it only in an upsampler.
-    if site.graph.dtype == torch.float16 and not _follows_norm(site) and not filter.shuffle:
+    if not _follows_norm(site) and not _takes_raw_input(site):
         return False
     output_frames = len(site.padded_rows) - TAPS + 1
     return output_frames % block_frames == 0
@@ -37,12 +36,19 @@ def _follows_norm(site: Site) -> bool:
     return site.x.pending.norm != "none"
 
 
+def _takes_raw_input(site: Site) -> bool:
+    if site.graph.dtype == torch.float16:
+        return site.filter.shuffle  # the small weights of `_scales_for_any_input` are worth it only in an upsampler
+    # A raw input may be beyond float16, and operands in bfloat16 would make a model less exact than it is in eager.
+    return site.graph.dtype != torch.bfloat16
+
+
 def _lower(block_frames: int, site: Site) -> OutputAndState:
     graph, weight = site.graph, site.filter.weight
     transform = transforms(POINTS[block_frames])
 
     # The output transform amplifies rounding, and float16 has three more bits than bfloat16.
-    to_float16 = graph.dtype == torch.bfloat16 and _follows_norm(site) and not graph.planar
+    to_float16 = graph.dtype == torch.bfloat16 and not graph.planar
     scales = torch.ones(len(transform.taps), dtype=torch.float64)  # each point's weights are divided by its scale
     if to_float16:
         scales *= _scale_into_float16(weight)
