@@ -29,6 +29,7 @@ from halovae.runtime.backends.torch.backend import full_precision
 from halovae.tools.validation.metrics import TOLERANCES, relative_error
 
 MAX_LOSS_DB = 3.0
+_H100_MEMORY = "80GiB"
 
 Errors = dict[PartName, float]  # relative
 
@@ -75,9 +76,16 @@ def bundle_errors(model: Autoencoder, reference: Reference, dtypes: Sequence[str
             with tempfile.TemporaryDirectory() as folder:
                 halovae.export(model, folder, dtype=dtype, rewrites=None if with_rewrites else ())
                 for backend in backends:
-                    with halovae.load(folder, backend=backend, device=reference.pixels.device) as vae:
-                        errors = reference.errors(vae.encode(reference.pixels).mean, vae.decode(reference.latents))
-                    yield Arm(dtype, backend, with_rewrites), errors
+                    yield Arm(dtype, backend, with_rewrites), errors_on(backend, folder, reference)
+
+
+def errors_on(backend: str, bundle: str, reference: Reference) -> Errors:
+    device = reference.pixels.device
+    memory = _H100_MEMORY if device.type == "cpu" else None  # it decides which layers get Winograd in space
+    with halovae.load(bundle, backend=backend, device=device, memory=memory) as vae:
+        latents = vae.encode(reference.pixels).mean
+        vae.release()
+        return reference.errors(latents, vae.decode(reference.latents))
 
 
 def decibels(error: float) -> float:

@@ -61,7 +61,8 @@ def files_of(stage: Stage, constants: Iterable[ir.TensorProtocol | None]) -> set
 def choose_files(bundle: Bundle, memory: int | None, candidates_of: Callable[[Stage], set[str]]) -> dict[str, set[str]]:
     """Returns the weights' files to transform, by the `graph` of each stage that has any.
 
-    The stages that make the most use of their weights come first, for as long as `memory` allows. None is no limit.
+    The longest programs come first, since they do most of a clip, and then the stages that make the most use of their
+    weights. That goes on for as long as `memory` allows. None is no limit.
     """
     manifest = bundle.manifest
     if SPATIAL_WINOGRAD not in manifest.rewrites:
@@ -69,7 +70,14 @@ def choose_files(bundle: Bundle, memory: int | None, candidates_of: Callable[[St
     least_bytes = WIDE * (WIDE // 2) * 9 * item_bytes(manifest.dtype)  # a lighter stage's graph need not be read
     stages = [stage for part in manifest.parts.values() for stage in part.stages.values()]
     stages = [stage for stage in stages if stage.conv_multiplications != 0 and stage.weight_bytes >= least_bytes]
-    stages.sort(key=lambda stage: -evaluate(stage.conv_multiplications, _SOME_SIZES) / stage.weight_bytes)
+    of_longest = {
+        part.stages[run.stage].graph for part in manifest.parts.values() for run in part.all_programs[-1].runs
+    }
+
+    def priority(stage: Stage) -> tuple[bool, float]:
+        return stage.graph in of_longest, evaluate(stage.conv_multiplications, _SOME_SIZES) / stage.weight_bytes
+
+    stages.sort(key=priority, reverse=True)
     by_stage: dict[str, set[str]] = {}
     chosen: set[str] = set()
     for stage in stages:

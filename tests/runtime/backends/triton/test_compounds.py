@@ -119,6 +119,15 @@ def test_filters_are_tiled_only_if_the_export_allows_it_and_they_fit(decoder):
     assert 0 == counts[0] < counts[1] < counts[2]
 
 
+def test_the_longest_program_is_the_first_to_be_tiled(decoder):
+    bundle = Bundle(decoder("group")[1])
+    part, unlimited = bundle.part("decoder"), StageGraphs(bundle).tiled_files
+    longest = {stage.graph for stage in part.stages_of(part.all_programs[-1:]).values()} & unlimited.keys()
+    files = set().union(*(unlimited[graph] for graph in longest))
+    just_enough = 8 * 3 * sum(map(bundle.file_size, files))
+    assert longest <= StageGraphs(bundle, just_enough).tiled_files.keys() < unlimited.keys()
+
+
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
 def test_bfloat16_weights_of_any_size_fit_float16(size):
     filters = noise(8, 8, 3, 3).bfloat16()
