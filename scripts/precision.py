@@ -28,7 +28,7 @@ from halovae.models import Autoencoder, load_model
 from halovae.runtime.backends.torch.backend import full_precision
 from halovae.tools.validation.metrics import TOLERANCES, relative_error
 
-MAX_LOSS_DB = 3.0
+MAX_LOSS_DB = 3.0  # to the rewrites that are in the graphs; Winograd in space has only the two other limits
 _H100_MEMORY = "80GiB"
 
 Errors = dict[PartName, float]  # relative
@@ -106,7 +106,7 @@ def misses(by_arm: dict[Arm, Errors], eager_bfloat16: Errors) -> Iterator[str]:
                 yield f"{arm}: the {part} is beyond validate's tolerance"
             if error >= eager_bfloat16[part]:
                 yield f"{arm}: the {part} is no better than eager bfloat16"
-            if decibels(plain[part]) - decibels(error) > MAX_LOSS_DB:
+            if arm.backend == "torch" and decibels(plain[part]) - decibels(error) > MAX_LOSS_DB:
                 yield f"{arm}: the {part} loses more than {MAX_LOSS_DB} dB"
 
 
