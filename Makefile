@@ -9,15 +9,15 @@ GPU_VENV := .venv-cu$(CUDA)
 demo: $(VENV)/.demo
 	$(BIN)/halovae demo -o demo
 
-# Triton's interpreter and TensorRT's builder use one core, so their tests run beside the others, on one thread each.
+# Most tests use one core, so they run as two jobs of about equal length, on one thread each.
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-backends test-others
 
 test-backends: $(VENV)/.dev
-	$(BIN)/pytest tests/engines tests/runtime/backends
+	$(BIN)/pytest tests/engines/test_released_size.py tests/runtime/backends
 
 test-others: $(VENV)/.dev
-	$(BIN)/pytest --ignore tests/engines --ignore tests/runtime/backends
+	$(BIN)/pytest --ignore tests/engines/test_released_size.py --ignore tests/runtime/backends
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
