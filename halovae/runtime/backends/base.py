@@ -38,12 +38,12 @@ def require(module: str, extra: str) -> ModuleType:
 class Backend(ABC):
     """One way to run a bundle's stages. The constructor raises BackendError if it cannot run them on this device."""
 
-    def __init__(self, name: str, bundle: Bundle, device: torch.device) -> None:
+    def __init__(self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None) -> None:
         self.require_ready(name, device)
         self.name = name
         self.bundle = bundle
         self.device = device
-        self.footprint = self.footprint_for(bundle)
+        self.footprint = self.footprint_for(bundle, memory)
         # On the default stream TensorRT may synchronise the whole device, so a backend has a stream of its own.
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._loaded: dict[tuple[str, Limits | None], _LoadedStage] = {}  # by the stage's key and its engine's limits

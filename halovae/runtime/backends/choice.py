@@ -50,7 +50,7 @@ def open_backend(
     if compile:
         return Torch(TORCH, bundle, device, compile=True)
     if name is not None:
-        return _open(name, bundle, device, memory)
+        return BACKENDS[name](name, bundle, device, memory)
     names = _WITH_CUDA_GRAPHS if cuda_graphs else _FASTEST_FIRST.get(device.type, (TORCH,))
     return _open_first(names, bundle, device, memory)
 
@@ -61,18 +61,11 @@ def footprint_of(name: str, bundle: Bundle, memory: int | None = None) -> Footpr
     return BACKENDS[name].footprint_for(bundle, memory)
 
 
-def _open(name: str, bundle: Bundle, device: torch.device, memory: int | None) -> Backend:
-    backend_class = BACKENDS[name]
-    if issubclass(backend_class, Triton | OnnxRuntime):  # their weights depend on the memory
-        return backend_class(name, bundle, device, memory)
-    return backend_class(name, bundle, device)
-
-
 def _open_first(names: Sequence[str], bundle: Bundle, device: torch.device, memory: int | None) -> Backend:
     reasons = []
     for name in names:
         try:
-            return _open(name, bundle, device, memory)
+            return BACKENDS[name](name, bundle, device, memory)
         except BackendError as error:
             # It is normal for a backend not to be set up, but a kernel that fails its check is a fault.
             level = logging.WARNING if isinstance(error, KernelCheckError) else logging.INFO

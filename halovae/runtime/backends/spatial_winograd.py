@@ -10,6 +10,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from halovae._util.arithmetic import ceil_div
 from halovae._util.winograd import transforms
 from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.folder import Bundle
@@ -28,6 +29,10 @@ TRANSFORMS = transforms((0.0, 1.5, -1.5, 0.625, -0.625))
 
 _SHARE_FOR_TILING = 1 / 8  # of the memory, that the growth of the weights may take
 _SOME_SIZES = {"h": 64, "w": 64, "full": 64, "n": 1}
+
+
+def tile_count(rows: int, columns: int) -> int:
+    return ceil_div(rows, TILE) * ceil_div(columns, TILE)
 
 
 def filter_points(filters: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from typing import NoReturn, TypeAlias
 import torch
 from torch import Tensor
 
+from halovae._util.devices import available_bytes
 from halovae._util.units import format_bytes
 from halovae.bundle.manifest import Manifest, Program
 from halovae.bundle.traits import PartName
@@ -17,7 +18,7 @@ from halovae.errors import MemoryLimitError, RankError
 from halovae.runtime.backends.base import Backend
 from halovae.runtime.execution.binding import Action, Binder, RunArguments
 from halovae.runtime.execution.graphs import ChunkGraphs
-from halovae.runtime.execution.pool import Pool, available_bytes
+from halovae.runtime.execution.pool import Pool
 from halovae.runtime.execution.state import StreamState
 from halovae.runtime.execution.tracing import TraceHook, run_traced, title_of
 from halovae.runtime.planning.geometry import Geometry

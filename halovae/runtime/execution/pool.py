@@ -3,22 +3,12 @@
 import threading
 import weakref
 
-import psutil
 import torch
 from torch import Tensor
 
 from halovae._util.units import format_bytes
 from halovae.errors import MemoryLimitError
 from halovae.runtime.planning.instructions import ALIGNMENT, Buffer, aligned
-
-
-def available_bytes(device: torch.device) -> int:
-    """Returns what this process could still allocate."""
-    if device.type != "cuda":
-        return int(psutil.virtual_memory().available)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    free, _ = torch.cuda.mem_get_info(device)
-    return free + cached
 
 
 class Pool:

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 import psutil
 import torch
 
+from halovae._util.devices import available_bytes
 from halovae.errors import MemoryLimitError
 from halovae.runtime.execution.executor import is_out_of_memory
-from halovae.runtime.execution.pool import available_bytes
 
 
 @contextmanager

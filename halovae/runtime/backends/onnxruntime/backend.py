@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import psutil
 import torch
 from torch import Tensor
 
+from halovae._util.devices import available_bytes
 from halovae.bundle.dtypes import DTYPES
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
@@ -32,7 +32,7 @@ _ONNX_TYPES = {getattr(torch, name): dtype.onnx for name, dtype in DTYPES.items(
 
 class OnnxRuntime(Backend):
     def __init__(self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None) -> None:
-        super().__init__(name, bundle, device)
+        super().__init__(name, bundle, device, memory)
         self._ort = _import_onnxruntime(device)
         self._cuda: CudaProvider | None = None
         self._tiled: TiledConvs | None = None
@@ -131,7 +131,7 @@ def _tiled_convs(bundle: Bundle, memory: int | None) -> "TiledConvs | None":
         return None
     from halovae.runtime.backends.onnxruntime.tiled_convs import TiledConvs
 
-    return TiledConvs(bundle, psutil.virtual_memory().available if memory is None else memory)
+    return TiledConvs(bundle, available_bytes(torch.device("cpu")) if memory is None else memory)
 
 
 def _trim_heap() -> None:

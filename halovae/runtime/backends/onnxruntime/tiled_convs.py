@@ -12,7 +12,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from halovae._util.arithmetic import ceil_div
+from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import attributes_of, spec_of
 from halovae.bundle.manifest import Stage, TensorSpec
@@ -20,8 +20,6 @@ from halovae.bundle.sizes import Sizes
 from halovae.runtime.backends import spatial_winograd
 from halovae.runtime.backends.spatial_winograd import TILE, TILE_INPUT, TILE_POINTS, TILED_GROWTH, TRANSFORMS
 from halovae.runtime.planning.footprint import Footprint
-
-_FLOAT32_BYTES = 4
 
 
 class _WideConv(NamedTuple):
@@ -55,7 +53,7 @@ class TiledConvs(Footprint):
         return total + TILED_GROWTH * sum(map(self._bundle.file_size, shared))
 
     def scratch_bytes(self, stage: Stage, sizes: Sizes) -> int:
-        return super().scratch_bytes(stage, sizes) + 2 * _FLOAT32_BYTES * self._most_points(stage, sizes)
+        return super().scratch_bytes(stage, sizes) + 2 * item_bytes("float32") * self._most_points(stage, sizes)
 
     def _most_points(self, stage: Stage, sizes: Sizes) -> int:
         """Returns the elements of the largest transformed tensor. Each step of a convolution makes one of another."""
@@ -65,7 +63,7 @@ class TiledConvs(Footprint):
         for conv in self._convs[stage.graph]:
             frames, outputs, rows, columns = conv.result.resolve(sizes)
             channels = max(outputs, conv.operand.resolve(sizes)[1])
-            most = max(most, frames * channels * TILE_POINTS * ceil_div(rows, TILE) * ceil_div(columns, TILE))
+            most = max(most, frames * channels * TILE_POINTS * spatial_winograd.tile_count(rows, columns))
         return most
 
     def rewritten(self, stage: Stage) -> tuple[bytes, dict[str, Tensor]]:

@@ -27,8 +27,8 @@ from halovae.runtime.planning.geometry import Geometry
 
 
 class TensorRT(Backend):
-    def __init__(self, name: str, bundle: Bundle, device: torch.device) -> None:
-        super().__init__(name, bundle, device)
+    def __init__(self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None) -> None:
+        super().__init__(name, bundle, device, memory)
         trt = require(TENSORRT_MODULES[name], extra=name)
         gpu = gpu_of(device)
         with as_current_gpu(device):  # TensorRT looks at the current one

@@ -45,8 +45,10 @@ def without_tf32(function: StageFunction, dtype: str, device: torch.device) -> S
 
 
 class Torch(Backend):
-    def __init__(self, name: str, bundle: Bundle, device: torch.device, compile: bool = False) -> None:
-        super().__init__(name, bundle, device)
+    def __init__(
+        self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None, compile: bool = False
+    ) -> None:
+        super().__init__(name, bundle, device, memory)
         from halovae.runtime.backends.torch.weights import DeviceWeights
 
         if device.type == "cuda" and not compile:

@@ -55,13 +55,12 @@ class Triton(Backend):
 
     def __init__(self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None) -> None:
         require_fused_operators(bundle)  # this comes first, since no installation can make up for it
-        super().__init__(name, bundle, device)
+        super().__init__(name, bundle, device, memory)
         from halovae.runtime.backends.torch.weights import DeviceWeights
         from halovae.runtime.backends.triton.check import check_kernels
 
         if memory is None and device.type == "cuda":
-            memory = torch.cuda.get_device_properties(device).total_memory
-        self.footprint = self.footprint_for(bundle, memory)
+            self.footprint = self.footprint_for(bundle, torch.cuda.get_device_properties(device).total_memory)
         self._handover: list[Tensor] = []
         self._graphs = self.footprint.graphs  # shared, so that each graph is read once
         self._weights = DeviceWeights(device, channels_last=True)

@@ -1,8 +1,6 @@
 """The operators that this backend makes of several of a graph's, as it loads them. It needs no Triton."""
 
-from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import Epilogue, Operator, Prologue
-from halovae.runtime.backends.spatial_winograd import TILE
 
 
 class TiledFilter(Operator, frozen=True):
@@ -36,7 +34,3 @@ class EpilogueAndPrologue(Operator, frozen=True):
 
     epilogue: Epilogue
     prologue: Prologue
-
-
-def tile_count(rows: int, columns: int) -> int:
-    return ceil_div(rows, TILE) * ceil_div(columns, TILE)

@@ -12,9 +12,9 @@ from halovae.bundle.graphs import FusedCall, spec_of
 from halovae.bundle.manifest import Program, Stage, TensorSpec
 from halovae.bundle.operators import Epilogue, FrameAttention
 from halovae.bundle.sizes import Sizes
-from halovae.runtime.backends.spatial_winograd import TILE_POINTS, TILED_GROWTH
+from halovae.runtime.backends.spatial_winograd import TILE_POINTS, TILED_GROWTH, tile_count
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.compounds import TiledFilter, tile_count
+from halovae.runtime.backends.triton.compounds import TiledFilter
 from halovae.runtime.backends.triton.graph import StageGraph, Step
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
 from halovae.runtime.planning.footprint import SharedWeights, without_variant

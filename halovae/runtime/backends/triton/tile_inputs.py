@@ -10,10 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from halovae._util.arithmetic import ceil_div
-from halovae.runtime.backends.spatial_winograd import TILE, TILE_INPUT
+from halovae.runtime.backends.spatial_winograd import TILE, TILE_INPUT, tile_count
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.common import chosen, run_kernel, tiles_per_block, weighted_sum
-from halovae.runtime.backends.triton.compounds import TiledFilter, tile_count
+from halovae.runtime.backends.triton.compounds import TiledFilter
 from halovae.runtime.backends.triton.tile_weights import INPUT_TRANSFORM
 
 

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import Epilogue
-from halovae.runtime.backends.spatial_winograd import TILE
+from halovae.runtime.backends.spatial_winograd import TILE, tile_count
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.common import Launch, chosen, run_kernel, tiles_per_block, weighted_sum
-from halovae.runtime.backends.triton.compounds import tile_count
 from halovae.runtime.backends.triton.copy import dense
 from halovae.runtime.backends.triton.moments import merge_moments
 from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat

@@ -11,9 +11,9 @@ from msgspec import structs
 from torch import Tensor
 
 from halovae.bundle.operators import Prologue
-from halovae.runtime.backends.spatial_winograd import TILE_POINTS
+from halovae.runtime.backends.spatial_winograd import TILE_POINTS, tile_count
 from halovae.runtime.backends.triton.common import Launch, empty
-from halovae.runtime.backends.triton.compounds import TiledFilter, tile_count
+from halovae.runtime.backends.triton.compounds import TiledFilter
 from halovae.runtime.backends.triton.copy import dense
 from halovae.runtime.backends.triton.prologue import prologue
 from halovae.runtime.backends.triton.repeats import past_frames
