@@ -23,7 +23,7 @@ def test_a_stage_by_its_title(exported, capsys):
     assert steady.splitlines()[0].endswith("in decoder second, decoder steady")
     calls = re.findall(r"^  (\w+)\(", steady, re.MULTILINE)
     assert calls == ["Prologue", *["Conv"] * 6, "Epilogue"]
-    assert "norm=group" in steady and "residual=in" in steady and "float16[4, 8, 8*h, 8*w]" in steady
+    assert "norm=group" in steady and "residual=in" in steady and "float16[4*n, 8, 8*h, 8*w]" in steady
     assert max(map(len, steady.splitlines())) <= 120
 
 

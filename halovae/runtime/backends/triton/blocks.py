@@ -34,12 +34,19 @@ def next_power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def rows_per_block(width: int, tensors: int) -> int:
-    """Returns how many rows of `width` lanes a block has, if a program holds `tensors` blocks in registers at once."""
+def rows_per_block(width: int, tensors: int, reduces_rows: bool = False) -> int:
+    """Returns how many rows of `width` lanes a block has, if a program holds `tensors` blocks in registers at once.
+
+    A program that `reduces_rows` holds the blocks in float32 until it has each row's sum.
+    """
     # Narrow rows take more registers, since each of their elements may need an address of its own.
-    has_registers_to_spare = tensors <= 3 and width > 16
-    loads_per_thread = 2 if has_registers_to_spare else 1
-    return max(loads_per_thread * _ELEMENTS_PER_LOAD // width, 1)
+    if width < 8 and tensors > 8:
+        elements = _ELEMENTS_PER_LOAD // 2
+    elif width > 16 and tensors <= 3 and not reduces_rows:
+        elements = 2 * _ELEMENTS_PER_LOAD
+    else:
+        elements = _ELEMENTS_PER_LOAD
+    return max(elements // width, 1)
 
 
 def used_columns(mix: Matrix) -> UsedColumns:

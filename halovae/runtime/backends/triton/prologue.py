@@ -227,7 +227,8 @@ def _launch(operator: Prologue, epilogue: Epilogue | None, launch: Launch) -> No
     constants = _constants(one_prologue_repeat(operator, repeats), channels, repeats > 1)
     tensors = sum(constants["USED"]) + len(of_epilogue["PARTS"])
     pixels = padded_rows * padded_columns
-    block_pixels = grown_if_interpreted(blocks.rows_per_block(constants["BLOCK_CHANNELS"], tensors), pixels)
+    on_gpu = blocks.rows_per_block(constants["BLOCK_CHANNELS"], tensors, reduces_rows=operator.norm == "pixel")
+    block_pixels = grown_if_interpreted(on_gpu, pixels)
     run_kernel(
         prologue_kernel,
         (ceil_div(pixels, block_pixels), batch),
