@@ -26,10 +26,11 @@ class Lifetimes:
                     whole = buffer.whole
                     first_use.setdefault(whole, time)
                     last_use[whole] = time
-        self._buffers = sorted(first_use, key=lambda buffer: -aligned(buffer.nbytes))  # the largest first
+        sizes = {buffer: aligned(buffer.nbytes) for buffer in first_use}
+        self._buffers = sorted(sizes, key=lambda buffer: -sizes[buffer])  # the largest first
         self._first = np.array([first_use[buffer] for buffer in self._buffers], dtype=np.int64)
         self._last = np.array([last_use[buffer] for buffer in self._buffers], dtype=np.int64)
-        self._sizes = np.array([aligned(buffer.nbytes) for buffer in self._buffers], dtype=np.int64)
+        self._sizes = np.array([sizes[buffer] for buffer in self._buffers], dtype=np.int64)
 
     def peak_bytes(self) -> int:
         """Returns the bytes that are alive at the busiest moment. No placement can do with fewer."""
@@ -41,18 +42,21 @@ class Lifetimes:
     def place(self) -> Placement:
         """Puts each buffer, the largest first, into the lowest gap that holds it."""
         first, last, sizes = self._first, self._last, self._sizes
-        offsets = np.zeros_like(sizes)
+        offsets, ends = np.zeros_like(sizes), np.zeros_like(sizes)
         for i in range(len(sizes)):
-            alive_together = np.flatnonzero((first[:i] <= last[i]) & (last[:i] >= first[i]))
-            offsets[i] = _lowest_gap(offsets[alive_together], sizes[alive_together], sizes[i])
-        arena_bytes = int((offsets + sizes).max(initial=0))
+            (alive_together,) = ((first[:i] <= last[i]) & (last[:i] >= first[i])).nonzero()
+            offsets[i] = _lowest_gap(offsets[alive_together], ends[alive_together], sizes[i])
+            ends[i] = offsets[i] + sizes[i]
+        arena_bytes = int(ends.max(initial=0))
         return Placement(dict(zip(self._buffers, offsets.tolist(), strict=True)), arena_bytes)
 
 
-def _lowest_gap(offsets: np.ndarray, sizes: np.ndarray, wanted: int) -> int:
-    """Returns the lowest offset at which `wanted` bytes overlap none of the given buffers."""
-    order = np.argsort(offsets)
-    starts, ends = offsets[order], (offsets + sizes)[order]
-    gap_starts = np.concatenate([[0], np.maximum.accumulate(ends)])  # one below each buffer, and one above them all
-    is_wide_enough = np.append(starts - gap_starts[:-1] >= wanted, True)
-    return int(gap_starts[is_wide_enough.argmax()])
+def _lowest_gap(starts: np.ndarray, ends: np.ndarray, wanted: int) -> int:
+    """Returns the lowest offset at which `wanted` bytes overlap none of the given buffers. It sorts both arrays."""
+    starts.sort()
+    ends.sort()
+    if len(starts) == 0 or starts[0] >= wanted:
+        return 0
+    # If the k-th lowest end is below the next start, then the k buffers that start below it have all ended.
+    (gaps,) = (starts[1:] - ends[:-1] >= wanted).nonzero()
+    return int(ends[gaps[0]] if len(gaps) else ends[-1])

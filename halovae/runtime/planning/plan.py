@@ -4,9 +4,9 @@ The executor allocates its buffers by these very figures. What a stage needs ins
 from the backend's footprint.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.manifest import Manifest, Program, Stage
@@ -43,6 +43,29 @@ class PlanRequest:
 
     def stages(self, manifest: Manifest) -> dict[str, Stage]:
         return manifest.parts[self.part].stages_of(self.programs(manifest))
+
+
+class _UnrolledProgram:
+    """A program's schedule, and the places of its buffers on the device. Each is worked out when it is asked for."""
+
+    def __init__(self, write_schedule: Callable[[], list[Instruction]]) -> None:
+        self._write_schedule = write_schedule
+
+    @cached_property
+    def schedule(self) -> list[Instruction]:
+        return self._write_schedule()
+
+    @cached_property
+    def _lifetimes(self) -> Lifetimes:
+        return Lifetimes(self.schedule, "device")
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        return self._lifetimes.peak_bytes()
+
+    @cached_property
+    def device_placement(self) -> Placement:
+        return self._lifetimes.place()
 
 
 class RankPlan:
@@ -90,13 +113,15 @@ class RankPlan:
         return min(self.band_lines, self.arrangement.slice_lines)
 
     @cached_property
+    def _unrolled(self) -> list[_UnrolledProgram]:
+        settings = (self.geometry, self.arrangement, self.request.footprint.takes_strided_halos)
+        writers = [partial(unroll, self.manifest, self.stages, program, *settings) for program in self.programs]
+        return [_UnrolledProgram(writer) for writer in writers]
+
+    @cached_property
     def schedules(self) -> list[list[Instruction]]:
         """One for each program."""
-        strided_halos = self.request.footprint.takes_strided_halos
-        return [
-            unroll(self.manifest, self.stages, program, self.geometry, self.arrangement, strided_halos)
-            for program in self.programs
-        ]
+        return [each.schedule for each in self._unrolled]
 
     def _tensor_bytes(self, program: Program, lines: int) -> dict[str, int]:
         """Returns the bytes of each of a program's tensors, in a band of `lines`."""
@@ -152,13 +177,9 @@ class RankPlan:
     # Activations
 
     @cached_property
-    def _device_lifetimes(self) -> list[Lifetimes]:
-        return [Lifetimes(schedule, "device") for schedule in self.schedules]
-
-    @cached_property
     def device_placements(self) -> list[Placement]:
         """Where each schedule's buffers lie in the device's arena."""
-        return [lifetimes.place() for lifetimes in self._device_lifetimes]
+        return [each.device_placement for each in self._unrolled]
 
     @cached_property
     def host_placements(self) -> list[Placement]:
@@ -231,7 +252,7 @@ class RankPlan:
     @cached_property
     def min_device_bytes(self) -> int:
         """A lower bound of `device_bytes` that needs no placement, and so is cheaper to find."""
-        return self._bytes_besides_activations + max(lifetimes.peak_bytes() for lifetimes in self._device_lifetimes)
+        return self._bytes_besides_activations + max(each.peak_bytes for each in self._unrolled)
 
     @cached_property
     def _least_activation_bytes(self) -> int:
@@ -262,7 +283,13 @@ class RankPlan:
             self.weight_bytes + self.device_cache_bytes <= device_budget
             and self.weight_bytes + self.device_cache_bytes + self._least_activation_bytes <= device_budget
             and self.rough_device_bytes <= device_budget
-            and self.min_device_bytes <= device_budget
-            and self.device_bytes <= device_budget
+            and self._activations_fit(device_budget - self._bytes_besides_activations)
             and (host_budget is None or self.host_bytes <= host_budget)
         )
+
+    def _activations_fit(self, room: int) -> bool:
+        """The longest program is tried first. It is the likeliest to fail, and then the others need no schedule."""
+        for each in reversed(self._unrolled):
+            if each.peak_bytes > room or each.device_placement.arena_bytes > room:
+                return False
+        return True
