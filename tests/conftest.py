@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 
@@ -35,6 +36,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         elif reason := why_not_applicable(parameters.get("backend"), parameters.get("dtype")):
             item.add_marker(pytest.mark.skip(reason=NOT_APPLICABLE + reason))
+
+
+def pytest_collection_finish():
+    """Makes the garbage collector rarer and quicker. Exports make millions of objects, which keep it busy."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings would report their objects as leaks
 
 
 @pytest.fixture(scope="session")

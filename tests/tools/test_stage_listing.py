@@ -8,6 +8,7 @@ from support import DATA
 
 from halovae.bundle.folder import Bundle
 from halovae.cli import main
+from halovae.exporters.rewrites.table import REWRITES
 
 
 def inspect(capsys, *words):
@@ -41,13 +42,20 @@ def test_format_1_and_an_unknown_stage(tmp_path, capsys):
     assert main(["inspect", str(tmp_path), "--backend", "triton"]) == 4
 
 
+def memory_by_backend(capsys, bundle):
+    for flag in ([], ["--backend", "torch"], ["--backend", "triton"]):
+        report = json.loads(inspect(capsys, bundle, "--size", "64x64", "--json", *flag))
+        yield report["parts"]["decoder"]["memory"]
+
+
 def test_memory_by_backend(exported, capsys):
-    plain, torch, triton = (
-        json.loads(inspect(capsys, exported("float16"), "--size", "64x64", "--json", *flag))["parts"]["decoder"][
-            "memory"
-        ]
-        for flag in ([], ["--backend", "torch"], ["--backend", "triton"])
-    )
+    without_long_chunks = exported("float16", parts=("decoder",), rewrites=tuple(set(REWRITES) - {"winograd-4"}))
+    plain, torch, triton = memory_by_backend(capsys, without_long_chunks)
+    assert triton["scratch"] < torch["scratch"] == plain["scratch"]
+    assert triton["weights"] == torch["weights"] < plain["weights"]
+
+
+def test_memory_counts_the_long_chunks_of_a_backend_that_takes_them(exported, capsys):
+    plain, torch, triton = memory_by_backend(capsys, exported("float16"))
     assert triton["scratch"] < torch["scratch"]
     assert 3 * plain["scratch"] < torch["scratch"] < 5 * plain["scratch"]  # it takes four latent frames at a time
-    assert triton["weights"] == torch["weights"] != plain["weights"]

@@ -28,9 +28,11 @@ def blocks_of_a_gpu(monkeypatch):
     [("seedvr2", "decoder", 24), ("wan2.1", "decoder", 16), ("seedvr2", "encoder", 17), ("wan2.1", "encoder", 13)],
 )
 def test_traffic_and_launches(hollow, name, part, kilobytes):
-    figures = traffic.measure(DryRun(hollow(name)), part, 17, (720, 1280))
+    run = DryRun(hollow(name))
+    figures = traffic.measure(run, part, 17, (720, 1280))
     assert kilobytes / 2 < figures.bytes_per_pixel / 1000 <= kilobytes
-    assert 100 < figures.launches <= 350
+    assert 100 < figures.launches <= 350  # for four latent frames
+    assert len(run.chunks(run.plan(part, (720, 1280), longest=1))["steady"].launches) <= 300
 
 
 @pytest.mark.parametrize(
