@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from gpu_backends import build_engines, why_not_applicable
-from seeded import seeded, seeded_input
+from seeded import call_diffusers, seeded, seeded_input
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
@@ -79,12 +79,6 @@ def in_chunks(step: Callable[[Tensor, Any], tuple[Tensor, Any]], chunks: list[Te
     return torch.cat(results, dim=2)
 
 
-def _call_diffusers(module: Any, part: PartName, x: Tensor, image: bool) -> Tensor:
-    x = x[:, :, 0] if image else x
-    y = module.decode(x).sample if part == "decoder" else module.encode(x).latent_dist.parameters
-    return y[:, :, None] if image else y
-
-
 def eager(case: Case, channels_last: bool = False, compiled: bool = False, chunked: bool = False) -> Run:
     """diffusers. For SeedVR2, the plain eager model: on the whole clip on a CPU, in chunks on a GPU, to fit."""
     model, module = case.models()
@@ -99,7 +93,7 @@ def eager(case: Case, channels_last: bool = False, compiled: bool = False, chunk
     if compiled:
         getattr(net, case.part).compile(dynamic=False)
     if module is not None:
-        return lambda: _call_diffusers(net, case.part, x, image)
+        return lambda: call_diffusers(net, case.part, x, image)
     if case.device == "cpu" and not chunked:
         return lambda: net.run(case.part, x)
     return lambda: in_chunks(functools.partial(net.run_chunk, case.part), case.chunks(x))
@@ -182,7 +176,7 @@ def distvae(case: Case, group: Any = None) -> Run:
         return on_ranks(distvae, case, 2)
     net, x = case.place(module), case.input()
     getattr(parallel, f"parallelize_{case.part}")(net, group)
-    return lambda: _call_diffusers(net, case.part, x, model.traits.time_stride is None)
+    return lambda: call_diffusers(net, case.part, x, model.traits.time_stride is None)
 
 
 def ours(case: Case, off: str = "", ranks: int = 0, group: Any = None, **options: Any) -> Run:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from gpu_rounding import rounding_as_a_gpu
-from seeded import MODELS, seeded, seeded_input
+from seeded import MODELS, SeededModel, call_diffusers, seeded, seeded_input
 from torch import Tensor
 
 import halovae
@@ -67,6 +67,19 @@ def read_pixels(path: Path, start: int, frames: int, size: tuple[int, int]) -> T
 def eager_mean(model: Autoencoder, pixels: Tensor) -> Tensor:
     mean, _log_variance = model.encode(pixels).chunk(2, dim=1)
     return mean
+
+
+def eager_bfloat16_errors(models: SeededModel, reference: Reference) -> Errors:
+    """Eager is diffusers, if it has the VAE. This converts the weights in place, since H3 has 10 GB of them."""
+    model, module = models
+    pixels, latents = reference.pixels.bfloat16(), reference.latents.bfloat16()
+    if module is None:
+        model.to(pixels)
+        return reference.errors(eager_mean(model, pixels), model.decode(latents))
+    module.to(pixels.device, pixels.dtype)
+    is_image = model.traits.time_stride is None
+    mean, _log_variance = call_diffusers(module, "encoder", pixels, is_image).chunk(2, dim=1)
+    return reference.errors(mean, call_diffusers(module, "decoder", latents, is_image))
 
 
 def bundle_errors(model: Autoencoder, reference: Reference, dtypes: Sequence[str]) -> Iterator[tuple[Arm, Errors]]:
@@ -124,7 +137,8 @@ def _parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = _parse_arguments()
-    model = load_model(TOY).float() if args.model == "toy" else seeded(args.model).model
+    models = SeededModel(load_model(TOY).float(), None) if args.model == "toy" else seeded(args.model)
+    model = models.model
     frames = 1 if model.traits.time_stride is None else args.frames
     if args.input is None:
         pixels = seeded_input(model, "encoder", frames, args.size)
@@ -140,8 +154,7 @@ def main() -> int:
         for arm, errors in bundle_errors(model.cpu(), reference, args.dtypes):
             by_arm[arm] = errors
             print_row(str(arm), errors)
-        model.to(args.device, torch.bfloat16)  # last, and in place, since H3 has 10 GB of weights
-        eager_bfloat16 = reference.errors(eager_mean(model, pixels.bfloat16()), model.decode(latents.bfloat16()))
+        eager_bfloat16 = eager_bfloat16_errors(models, reference)
     print_row("bfloat16, eager", eager_bfloat16)
 
     found = list(misses(by_arm, eager_bfloat16))

@@ -74,6 +74,12 @@ def seeded_input(model: Autoencoder, part: PartName, frames: int, size: tuple[in
     return noise
 
 
+def call_diffusers(module: Any, part: PartName, x: Tensor, image: bool) -> Tensor:
+    x = x[:, :, 0] if image else x
+    y = module.decode(x).sample if part == "decoder" else module.encode(x).latent_dist.parameters
+    return y[:, :, None] if image else y
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
