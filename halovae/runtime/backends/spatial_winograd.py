@@ -22,7 +22,7 @@ TILE = 4  # the side of the square of pixels that one transform makes
 TILE_INPUT = TILE + 2  # the side of the square that it reads
 TILE_POINTS = TILE_INPUT**2
 TILED_GROWTH = TILE_POINTS // 9  # of a filter's bytes
-WIDE = 512  # the channels that a convolution must have on one side; on the other, it must have half as many
+WIDE = 512  # channels
 
 # On unrelated pixels, these points amplify rounding about twice along each axis.
 TRANSFORMS = transforms((0.0, 1.5, -1.5, 0.625, -0.625))
@@ -43,8 +43,11 @@ def filter_points(filters: Tensor) -> Tensor:
     return (of_nine_taps @ taps).view(-1, outputs, inputs)
 
 
-def is_wide_3x3(node: ir.Node) -> bool:
-    """Whether a node is a convolution with no bias and no stride, each of whose groups is wide."""
+def is_wide_3x3(node: ir.Node, on_both_sides: bool = False) -> bool:
+    """Whether a node is a convolution with no bias and no stride, each of whose groups is wide.
+
+    A group's inputs or its outputs may be half as wide, unless it must be wide `on_both_sides`.
+    """
     if node.op_type != "Conv" or len(node.inputs) != 2:
         return False
     weights = node.inputs[1]
@@ -54,7 +57,8 @@ def is_wide_3x3(node: ir.Node) -> bool:
     outputs = all_outputs // attributes["group"]
     top, left, bottom, right = attributes["pads"]
     is_plain = filter_size == [3, 3] and tuple(attributes["strides"]) == (1, 1) and (top, left) == (bottom, right)
-    return is_plain and max(inputs, outputs) >= WIDE and min(inputs, outputs) >= WIDE // 2
+    narrowest = WIDE if on_both_sides else WIDE // 2
+    return is_plain and max(inputs, outputs) >= WIDE and min(inputs, outputs) >= narrowest
 
 
 def files_of(stage: Stage, constants: Iterable[ir.TensorProtocol | None]) -> set[str]:

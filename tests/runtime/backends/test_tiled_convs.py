@@ -26,8 +26,8 @@ def decoder(folder, space="zeros", axis="height", rewrites=REWRITES):
     """Its second convolution is direct along time, and its third has a group for each of Winograd's points in time."""
 
     def make():
-        convs = [Conv(WIDTH, WIDTH, space=space), ShuffleUp(WIDTH, 2), GroupNorm(2, WIDTH), Conv(WIDTH, 8, space=space)]
-        return Chain(Conv(4, WIDTH), *convs, Conv(8, 3))
+        second, third = Conv(WIDTH, WIDTH, space=space), Conv(WIDTH, WIDTH, space=space)
+        return Chain(Conv(4, WIDTH), second, ShuffleUp(WIDTH, 2), GroupNorm(2, WIDTH), third, Conv(WIDTH, 3))
 
     return layer_vae(folder, make, (4, 3), stride=2, time_stride=2, dtype="float32", axis=axis, rewrites=rewrites)
 
@@ -63,6 +63,13 @@ def test_the_stated_weights_are_what_the_sessions_get(tmp_path):
     own = [len(weight.raw_data) for model in models for weight in onnx.load_from_string(model).graph.initializer]
     assert 2 * len(shared) == sum(map(len, inputs)) > 0
     assert tiled.weight_bytes(stages) == sum(shared.values()) + sum(own)
+
+
+def test_a_filter_that_is_wide_on_one_side_only_is_left(tmp_path, monkeypatch):
+    """With its three taps in time stacked, the second convolution has 48 inputs and 16 outputs."""
+    monkeypatch.setattr(spatial_winograd, "WIDE", 2 * WIDTH)
+    with load(decoder(tmp_path)[1]) as vae:
+        assert vae._executor.backend._tiled.files == {}
 
 
 def test_filters_are_tiled_only_if_the_export_allows_it_and_they_fit(tmp_path, monkeypatch, caplog):

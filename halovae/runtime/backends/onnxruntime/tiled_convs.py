@@ -97,7 +97,8 @@ class TiledConvs(Footprint):
 
 
 def _wide_convs(model: ir.Model) -> list[ir.Node]:
-    return [node for node in model.graph if spatial_winograd.is_wide_3x3(node)]
+    """On a CPU, those that are wide on one side only, such as Wan 2.1's, gain nothing."""
+    return [node for node in model.graph if spatial_winograd.is_wide_3x3(node, on_both_sides=True)]
 
 
 def _operand(conv: ir.Node) -> ir.Value:
