@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CUDA ?= 13
 GPU_VENV := .venv-cu$(CUDA)
+# These share the exports of the released architectures.
+BACKEND_TESTS := tests/engines/test_released_size.py tests/runtime/backends tests/runtime/planning
 
 .PHONY: demo test test-backends test-others lint gpu-check
 
@@ -14,10 +16,10 @@ test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-backends test-others
 
 test-backends: $(VENV)/.dev
-	$(BIN)/pytest tests/engines/test_released_size.py tests/runtime/backends
+	$(BIN)/pytest $(BACKEND_TESTS)
 
 test-others: $(VENV)/.dev
-	$(BIN)/pytest --ignore tests/engines/test_released_size.py --ignore tests/runtime/backends
+	$(BIN)/pytest $(addprefix --ignore ,$(BACKEND_TESTS))
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
