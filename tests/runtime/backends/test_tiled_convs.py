@@ -26,8 +26,8 @@ def decoder(folder, space="zeros", axis="height", rewrites=REWRITES):
     """Its second convolution is direct along time, and its third has a group for each of Winograd's points in time."""
 
     def make():
-        second, third = Conv(WIDTH, WIDTH, space=space), Conv(WIDTH, WIDTH, space=space)
-        return Chain(Conv(4, WIDTH), second, ShuffleUp(WIDTH, 2), GroupNorm(2, WIDTH), third, Conv(WIDTH, 3))
+        second, third = Conv(WIDTH, WIDTH, space=space), Conv(WIDTH, WIDTH + 8, space=space)
+        return Chain(Conv(4, WIDTH), second, ShuffleUp(WIDTH, 2), GroupNorm(2, WIDTH), third, Conv(WIDTH + 8, 3))
 
     return layer_vae(folder, make, (4, 3), stride=2, time_stride=2, dtype="float32", axis=axis, rewrites=rewrites)
 
