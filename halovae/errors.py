@@ -7,11 +7,15 @@ from contextlib import contextmanager
 EXTRAS = {
     "onnx_ir": "export",
     "einops": "export",
-    "huggingface_hub": "export",
+    "huggingface_hub": "hub",
     "polygraphy": "build",
     "av": "media",
     "PIL": "media",
     "diffusers": "diffusers",
+    "fastapi": "serve",
+    "starlette": "serve",
+    "uvicorn": "serve",
+    "prometheus_client": "serve",
 }
 
 
@@ -49,6 +53,10 @@ class NonFiniteError(HalovaeError):
 
 class RankError(HalovaeError):
     """Another rank failed, disagreed or did not answer."""
+
+
+class RankLostError(RankError):
+    """Another rank has died or stays silent. Unlike any other error, this leaves the ranks unusable."""
 
 
 def check_choice(what: str, given: object, allowed: Collection[str]) -> None:

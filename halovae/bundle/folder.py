@@ -8,6 +8,8 @@ import msgspec
 
 from halovae._util.arguments import as_path
 from halovae._util.files import sha256, system_reason
+from halovae._util.hub import as_hub_id
+from halovae.bundle.downloads import download
 from halovae.bundle.manifest import Part, Stage
 from halovae.bundle.parsing import parse_manifest
 from halovae.bundle.records import digest, read_record
@@ -21,13 +23,19 @@ ENGINES = "engines"
 
 class Bundle:
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        """`path` may also be an id on the hub, as text."""
         self.path = as_path("bundle", path).absolute()
         self.quoted = shlex.quote(os.fsdecode(path))  # for commands that messages suggest
         self.export_again = f"export it again with `halovae export SOURCE -o {self.quoted}`"
         try:
+            hub_id = as_hub_id(path)
+            if hub_id is not None:
+                self.path = download(hub_id, [MANIFEST, f"{STAGES}/*", f"{ENGINES}/*"])
             has_manifest = (self.path / MANIFEST).is_file()
         except OSError as error:
             raise BundleError(f"cannot read {path}: {system_reason(error)}") from error
+        if not has_manifest and hub_id is not None:
+            raise BundleError(f"{path} has no {MANIFEST}; make a bundle with `halovae export {self.quoted} -o BUNDLE`")
         if not has_manifest:
             problem = f"has no {MANIFEST}" if self.path.exists() else "does not exist"
             raise BundleError(f"{path} {problem}; make a bundle with `halovae export SOURCE -o {self.quoted}`")

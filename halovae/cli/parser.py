@@ -127,7 +127,7 @@ def make_parser() -> argparse.ArgumentParser:
         epilog = f"example:\n  halovae {name} {example}"
         sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog, formatter_class=style)
         if name not in ("demo", "export", "doctor"):
-            sub.add_argument("bundle", metavar="BUNDLE", type=Path)
+            sub.add_argument("bundle", metavar="BUNDLE", help="a folder, or a Hugging Face id: owner/name[/path][@rev]")
         sub.add_argument("-v", "--verbose", action="store_true", help="debug logging, and tracebacks")
         sub.add_argument("-q", "--quiet", action="store_true", help="no progress")
         return sub

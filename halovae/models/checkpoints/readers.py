@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from halovae._util.arguments import as_path, check_type
 from halovae._util.files import system_reason
+from halovae._util.hub import as_hub_id
 from halovae.errors import CheckpointError, brief
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.live_modules import read_module
@@ -26,7 +27,6 @@ Source: TypeAlias = str | os.PathLike[str] | nn.Module
 _WEIGHTS_SUFFIX = re.compile(r"\.(safetensors|sft|pth|pt|ckpt|bin)$", re.IGNORECASE)
 _SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)")
 _DIFFUSERS_STEM = "diffusion_pytorch_model"
-_HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(?:/(?P<path>[^@]+))?(?:@(?P<revision>[\w./-]+))?")
 _AUTOENCODER_NAME = re.compile("autoencoder|vae", re.IGNORECASE)
 
 _Fetch: TypeAlias = Callable[[str], Path]  # gives the local file for a relative path in a folder or a repository
@@ -43,11 +43,10 @@ def read_checkpoint(source: Source) -> Checkpoint:
             return _read_path(path)
     except OSError as error:
         raise CheckpointError(f"cannot read {error.filename or path}: {system_reason(error)}") from error
-    match = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
-    # "folder/vae.pth" has the form of an id too. It is a mistyped path if it names weights, or the folder exists.
-    if match is None or _WEIGHTS_SUFFIX.search(match["id"]) or Path(path.parts[0]).is_dir():
+    hub_id = as_hub_id(source)
+    if hub_id is None or _WEIGHTS_SUFFIX.search(hub_id.repository):  # "folder/vae.pth" has the form of an id too
         raise CheckpointError(f"there is no checkpoint at {source}; give a file, a folder or a Hugging Face id")
-    return _read_hub(match["id"], match.groupdict(default="")["path"], match["revision"])
+    return _read_hub(*hub_id)
 
 
 def read_json(path: Path) -> dict[str, Any]:
