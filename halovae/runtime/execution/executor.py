@@ -18,6 +18,7 @@ from halovae.errors import MemoryLimitError, RankError
 from halovae.runtime.backends.base import Backend
 from halovae.runtime.execution.binding import Action, Binder, RunArguments
 from halovae.runtime.execution.graphs import ChunkGraphs
+from halovae.runtime.execution.open_streams import OpenStreams
 from halovae.runtime.execution.pool import Pool
 from halovae.runtime.execution.state import StreamState
 from halovae.runtime.execution.tracing import TraceHook, run_traced, title_of
@@ -56,6 +57,8 @@ class Executor:
         self._copy_stream = None if self.stream is None else torch.cuda.Stream(self.device)
         self._arenas = {home: pool.take(0) for home, pool in self.pools.items()}  # all streams take turns in these
         self._bound: dict[tuple[RankPlan, int], BoundSchedule] = {}  # by plan and program
+        self._open_streams = OpenStreams()
+        self._has_room: RankPlan | None = None  # the plan that room was made for last
 
     @contextmanager
     def on_stream(self) -> Iterator[None]:
@@ -93,12 +96,48 @@ class Executor:
             traced=self.trace_hook is not None,
         )
 
-    def plan(self, request: PlanRequest, bands_per_rank: int | None, wishes: Iterable[PlanRequest] = ()) -> RankPlan:
-        """Returns the fastest arrangement that fits beside the streams that are already open."""
+    def plan(
+        self,
+        request: PlanRequest,
+        bands_per_rank: int | None,
+        wishes: Iterable[PlanRequest] = (),
+        stays_open: bool = False,
+    ) -> RankPlan:
+        """Returns the fastest arrangement that fits beside the streams that are already open.
+
+        If the request `stays_open` while those take their turns, it also leaves them the room for that.
+        """
         budget = self._device_budget(request)
-        plan = self.planner.choose(request, bands_per_rank, budget, self._host_budget(), wishes)
-        # A larger request may have left more than there is room for.
-        spare_bytes = budget - plan.device_bytes
+
+        def leaves_room(plan: RankPlan) -> bool:
+            return not stays_open or self._open_streams.can_go_on_beside(plan, budget)
+
+        try:
+            plan = self.planner.choose(request, bands_per_rank, budget, self._host_budget(), wishes, leaves_room)
+        except MemoryLimitError as error:
+            if not self._open_streams.plans:
+                raise
+            raise MemoryLimitError(f"{error}, or close the open streams, which keep room for their chunks") from error
+        self._make_room(plan, budget - plan.device_bytes)
+        if plan is not self.last_plan:
+            self.last_plan = plan
+            log.debug("%s: %s, %s on %s", request.part, plan, format_bytes(plan.device_bytes), self.device)
+        return plan
+
+    def resume(self, plan: RankPlan) -> None:
+        """Makes room for an open stream's next chunk, if another request has had a turn since its last."""
+        if plan is self._has_room:
+            return
+        budget = self._device_budget(plan.request) + plan.kept_bytes  # which the open streams' share includes
+        pool = self.pools["device"]
+        spare_bytes = max(budget - plan.device_bytes, 0)
+        if pool.held_bytes - pool.used_bytes > spare_bytes:
+            pool.trim()
+        self._make_room(plan, spare_bytes - (pool.held_bytes - pool.used_bytes))
+
+    def _make_room(self, plan: RankPlan, spare_bytes: int) -> None:
+        """Gives back what other requests have left, unless it fits in the bytes that the plan has to spare."""
+        request = plan.request
         unused_weights = self.backend.weight_bytes(besides=(plan.stages, request.limits)) - self._other_weights(request)
         if unused_weights > spare_bytes:
             self._forget_bindings()
@@ -109,10 +148,7 @@ class Executor:
             self._resize_arena("device", 0)
         spare_bytes -= max(len(self._arenas["device"]) - plan.device_arena_bytes, 0)
         self.backend.trim_scratch(plan.scratch_bytes + spare_bytes)
-        if plan is not self.last_plan:
-            self.last_plan = plan
-            log.debug("%s: %s, %s on %s", request.part, plan, format_bytes(plan.device_bytes), self.device)
-        return plan
+        self._has_room = plan
 
     def _device_budget(self, request: PlanRequest) -> int:
         total = self.budget
@@ -120,7 +156,8 @@ class Executor:
             already_ours = self.pools["device"].held_bytes + self.backend.weight_bytes()
             already_ours += self.backend.held_scratch_bytes()
             total = int(_HEADROOM * available_bytes(self.device)) + already_ours
-        return total - self.open_bank_bytes("device") - self._other_weights(request)
+        kept_by_streams = self.open_bank_bytes("device") + self._open_streams.chunk_bytes()
+        return total - kept_by_streams - max(self._other_weights(request), self._open_streams.other_weights(request))
 
     def _other_weights(self, request: PlanRequest) -> int:
         """Returns the loaded weights that are not the request's, in chunks of any length."""
@@ -143,7 +180,9 @@ class Executor:
     def open(self, plan: RankPlan) -> StreamState:
         if plan.device_cache_bytes == 0:
             self.pools["device"].trim()  # this stream will not reuse the bank that an earlier one left
-        return StreamState(plan, self.pools["host" if plan.arrangement.caches == "host" else "device"])
+        state = StreamState(plan, self.pools["host" if plan.arrangement.caches == "host" else "device"])
+        self._open_streams.add(state)
+        return state
 
     def prepare(self, state: StreamState, program: Program) -> BoundSchedule:
         """Loads the stages, and reserves the buffers of a chunk that runs `program`."""

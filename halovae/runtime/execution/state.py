@@ -16,6 +16,7 @@ class StreamState:
         self.bank = self._empty_bank(pool.take(plan.bank_bytes))
         self.chunk_index = 0  # of the next chunk
         self.steps_done = 0  # a long chunk takes several
+        self.is_open = True
 
     def restart(self) -> None:
         """Forgets the clip, so that the same bank can serve another."""
@@ -42,6 +43,7 @@ class StreamState:
             self.bank.end_chunk()
 
     def close(self) -> None:
+        self.is_open = False
         block = self.bank.block
         self.bank.block = block.new_empty(0)  # so that closing twice gives nothing back twice
         self._pool.give_back(block)

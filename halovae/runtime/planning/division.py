@@ -7,7 +7,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.manifest import Manifest
+from halovae.bundle.traits import PartName
 from halovae.errors import InputError, check_choice
 from halovae.runtime.planning.geometry import Geometry
 from halovae.runtime.planning.grids import Grid, Tile, blended_grid, model_grid, patch_grid
@@ -66,10 +68,10 @@ class Division:
         full, across = self.manifest.oriented(*size)
         return Geometry(full, across, rank, self.ranks)
 
-    def tile_geometry(self, size: tuple[int, int], batch: int) -> Geometry:
+    def tile_geometry(self, size: tuple[int, int], batch: int, grid_bytes: int = 0) -> Geometry:
         """Returns a batch of tiles of this size, which one rank computes alone."""
         full, across = self.manifest.oriented(*size)
-        return Geometry(full, across, batch=batch)
+        return Geometry(full, across, batch=batch, grid_bytes=grid_bytes)
 
     def grid(self, size: tuple[int, int]) -> Grid:
         traits = self.manifest.traits
@@ -86,6 +88,27 @@ class Division:
         tiles = [ItemTile(item, tile) for item in range(items) for tile in grid.tiles]
         areas = [math.prod(tile.size) for _, tile in tiles]
         return [[tiles[index] for index in indices] for indices in balance(areas, self.ranks)]
+
+    def grid_bytes(self, part: PartName, size: tuple[int, int], items: int) -> int:
+        """Returns what a rank holds of a grid's longest chunk, besides the batch of tiles that it is computing."""
+        traits, grid = self.manifest.traits, self.grid(size)
+        input_frames = 1
+        if traits.windows is not None:
+            input_frames = traits.windows.frames if part == "encoder" else traits.windows.span
+        output_frames = sum(program.output_frames for program in self.manifest.parts[part].programs_for(input_frames))
+
+        # These are areas, in latent pixels.
+        frames = items * math.prod(size)
+        by_rank = [sum(math.prod(tile.size) for _, tile in tiles) for tiles in self.tiles_by_rank(grid, items)]
+        gathered = sum(by_rank) + (self.ranks - 1) * max(by_rank)  # every tile's result, and the copies to send
+        blended = sum(by_rank) if grid.cumulative else 0
+        # A stream gathers one chunk while it stitches the one before. The caller has an earlier result, and may want
+        # the new one as uint8. A window also fades in from the window before it.
+        results = 2 * gathered + blended + (3 if traits.windows is None else 4) * frames
+
+        inputs = frames * input_frames * traits.input_channels(part) * traits.input_scale(part) ** 2
+        outputs = results * output_frames * traits.output_channels(part) * traits.output_scale(part) ** 2
+        return (inputs + outputs) * item_bytes(self.manifest.dtype)
 
     def busiest_geometry(self, size: tuple[int, int]) -> Geometry:
         """Returns the most that any rank runs at once. Engines and memory that suffice for it suffice for all ranks."""

@@ -30,6 +30,7 @@ class Geometry:
     rank: int = 0
     ranks: int = 1
     batch: int = 1  # items that run together: clips, stills or tiles
+    grid_bytes: int = 0  # if it is a tile: the whole frames that it is cut from and stitched into
 
     @cached_property
     def shares(self) -> list[range]:

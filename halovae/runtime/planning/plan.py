@@ -224,6 +224,7 @@ class RankPlan:
         """One input chunk and three output chunks: this rank's share, the result made of it, and the chunk before.
 
         Several ranks also hold what they send and receive, and each CUDA graph has an input and an output of its own.
+        Tiles of a grid also have their whole frames.
         """
         sizes = self.geometry.sizes(self.manifest, self.geometry.full)
         inputs = [program.tensors[program.input].nbytes(sizes) for program in self.programs]
@@ -231,7 +232,12 @@ class RankPlan:
         total = inputs[-1] + (3 if self.geometry.ranks == 1 else 6) * outputs[-1]
         if self.request.fixed_addresses:
             total += 2 * (sum(inputs) + sum(outputs))  # a program has a graph for each of two banks
-        return total * self.request.streams
+        return total * self.request.streams + self.geometry.grid_bytes
+
+    @property
+    def kept_bytes(self) -> int:
+        """What a stream keeps on the device while other requests take their turns."""
+        return self.device_cache_bytes + self.chunk_bytes
 
     @property
     def device_arena_bytes(self) -> int:

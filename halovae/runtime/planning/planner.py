@@ -47,8 +47,9 @@ class Planner:
         device_budget: int | None,
         host_budget: int | None = None,
         wishes: Iterable[PlanRequest] = (),
+        is_allowed: Callable[[RankPlan], bool] = lambda plan: True,
     ) -> RankPlan:
-        """Returns the first arrangement that fits.
+        """Returns the first arrangement that fits, and that `is_allowed`.
 
         It keeps `bands_per_rank` and the batch of tiles, unless bands that tall or a batch that large cannot run.
 
@@ -60,8 +61,8 @@ class Planner:
         too_large = []
         for arrangement in self._arrangements(request, bands_per_rank):
             plan = self._plan(request, arrangement)
-            if device_budget is None or plan.fits(device_budget, host_budget):
-                return self._first_wish_that_fits(plan, wishes, device_budget)
+            if device_budget is None or (plan.fits(device_budget, host_budget) and is_allowed(plan)):
+                return self._first_wish_that_fits(plan, wishes, device_budget, is_allowed)
             too_large.append(plan)
         assert device_budget is not None
         raise self._out_of_memory(_smallest(too_large), bands_per_rank, device_budget, host_budget)
@@ -72,14 +73,16 @@ class Planner:
             plans[arrangement] = RankPlan(self.manifest, request, arrangement)
         return plans[arrangement]
 
-    def _first_wish_that_fits(self, plan: RankPlan, wishes: Iterable[PlanRequest], budget: int | None) -> RankPlan:
+    def _first_wish_that_fits(
+        self, plan: RankPlan, wishes: Iterable[PlanRequest], budget: int | None, is_allowed: Callable[[RankPlan], bool]
+    ) -> RankPlan:
         if not plan.arrangement.is_resident:
             return plan
         for wish in wishes:
             most_lines = self._most_lines(wish)
             if most_lines.band >= plan.band_lines and most_lines.slice > 0:
                 larger = self._plan(wish, replace(plan.arrangement, slice_lines=most_lines.slice))
-                if budget is None or larger.fits(budget, host_budget=None):
+                if budget is None or (larger.fits(budget, host_budget=None) and is_allowed(larger)):
                     return larger
         return plan
 
@@ -221,7 +224,10 @@ def plan_busiest_rank(
     traits = division.manifest.traits
     rows, columns = traits.latent_size(pixel_size)
     check_size(division.manifest, part, rows * traits.stride, columns * traits.stride)
-    return plan_largest_batch(division.busiest_geometry((rows, columns)), make_plan)
+    geometry = division.busiest_geometry((rows, columns))
+    if division.uses_grid:
+        geometry = replace(geometry, grid_bytes=division.grid_bytes(part, (rows, columns), items=1))
+    return plan_largest_batch(geometry, make_plan)
 
 
 def plan_offline(

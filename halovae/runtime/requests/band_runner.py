@@ -40,7 +40,7 @@ class BandRunner:
             wishes = wishes_for(
                 manifest, request, part.longest_chunk(frames, most.chunk_length), most.items, most_pixels
             )
-        plan = executor.plan(request, self._division.bands_per_rank, wishes)
+        plan = executor.plan(request, self._division.bands_per_rank, wishes, stays_open=self._is_stream)
         for _ in range(request.streams):
             self._states.append(executor.open(plan))
         return Capacity(request.streams * plan.geometry.batch, plan.request.chunk_length)
@@ -48,6 +48,7 @@ class BandRunner:
     def reserve(self, chunk: Chunk) -> ResultPieces:
         assert chunk.program is not None
         executor, state = self._executor, self._states[0]  # all have the same plan
+        executor.resume(state.plan)
         executor.prepare(state, chunk.program)
         link = executor.link
         shares = [state.plan.geometry.share(rank) for rank in range(link.size)]

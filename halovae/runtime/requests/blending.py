@@ -6,11 +6,8 @@ from torch import Tensor
 from halovae.runtime.planning.grids import Grid
 
 
-def stitch(grid: Grid, results: list[Tensor], scale: int) -> Tensor:
-    """Returns the whole frames. `results` has a tensor for each tile, with `scale` lines for each latent line."""
-    last = grid.tiles[-1]
-    height, width = last.rows.kept.stop * scale, last.columns.kept.stop * scale
-    frames = results[0].new_empty(*results[0].shape[:-2], height, width)
+def stitch(grid: Grid, results: list[Tensor], scale: int, frames: Tensor) -> None:
+    """Fills the whole `frames`. `results` has a tensor for each tile, with `scale` lines for each latent line."""
     for index, tile in enumerate(grid.tiles):
         result = results[index]
         if tile.rows.fade:
@@ -23,7 +20,6 @@ def stitch(grid: Grid, results: list[Tensor], scale: int) -> Tensor:
         kept_columns = scaled(tile.columns.kept, scale, origin=tile.columns.read.start)
         kept = result[..., kept_rows, kept_columns]
         frames[..., scaled(tile.rows.kept, scale), scaled(tile.columns.kept, scale)] = kept
-    return frames
 
 
 def scaled(lines: range, scale: int, origin: int = 0) -> slice:

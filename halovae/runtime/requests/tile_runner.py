@@ -59,8 +59,13 @@ class _ChunkLayout:
                 shape = self.result_shape(item_tile.tile)
                 results[item_tile] = piece.narrow(0, start, math.prod(shape)).view(shape)
                 start += math.prod(shape)
-        by_item = [[results[ItemTile(item, tile)] for tile in self.grid.tiles] for item in range(self.items)]
-        return torch.stack([stitch(self.grid, tiles, self.scale) for tiles in by_item])
+        last = self.grid.tiles[-1]
+        channels, length, _, _ = self.result_shape(last)
+        height, width = last.rows.kept.stop * self.scale, last.columns.kept.stop * self.scale
+        frames = pieces[0].new_empty(self.items, channels, length, height, width)
+        for item in range(self.items):
+            stitch(self.grid, [results[ItemTile(item, tile)] for tile in self.grid.tiles], self.scale, frames[item])
+        return frames
 
 
 class TileRunner:
@@ -91,9 +96,10 @@ class TileRunner:
             channels=traits.output_channels(self._part),
             scale=traits.output_scale(self._part),
         )
+        grid_bytes = self._division.grid_bytes(self._part, size, items)
         self._batches = []
         for tile_size, tiles in groupby(layout.tiles_by_rank[link.rank], lambda item_tile: item_tile.tile.size):
-            self._batches += self._plan_batches(tile_size, list(tiles))
+            self._batches += self._plan_batches(tile_size, list(tiles), grid_bytes)
         if self._batches:
             with closing(executor.open(self._batches[0].plan)) as state:  # the first batch is the largest
                 executor.prepare(state, layout.programs[0])
@@ -127,12 +133,12 @@ class TileRunner:
     def close(self) -> None:
         self._batches = []
 
-    def _plan_batches(self, tile_size: tuple[int, int], tiles: list[ItemTile]) -> list[_TileBatch]:
+    def _plan_batches(self, tile_size: tuple[int, int], tiles: list[ItemTile], grid_bytes: int) -> list[_TileBatch]:
         """Divides tiles of one size into batches that are as large as the engines and the memory allow."""
         batch = self._division.max_tile_batch
         batches = []
         while tiles:
-            geometry = self._division.tile_geometry(tile_size, min(batch, len(tiles)))
+            geometry = self._division.tile_geometry(tile_size, min(batch, len(tiles)), grid_bytes)
             plan = plan_largest_batch(geometry, self._plan)
             batch = plan.geometry.batch
             batches.append(_TileBatch(plan, tiles[:batch]))
