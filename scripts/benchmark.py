@@ -19,10 +19,10 @@ import torch
 from arms import ARMS, Case, Run, Unavailable, eager, in_chunks
 from seeded import MODELS
 
+from halovae._util.precision import full_precision
 from halovae._util.units import parse_size
 from halovae.errors import BackendError
 from halovae.runtime.backends.names import TENSORRT_MODULES
-from halovae.runtime.backends.torch.backend import full_precision
 from halovae.tools.environment import describe_host
 from halovae.tools.measuring import seconds
 from halovae.tools.validation.metrics import TOLERANCES, relative_error

@@ -18,7 +18,7 @@ from halovae.engines.target import choose_target
 from halovae.errors import BackendError, optional_dependencies
 from halovae.runtime.backends.base import require
 from halovae.runtime.backends.names import TENSORRT_MODULES, TENSORRT_RTX
-from halovae.runtime.backends.tensorrt.library import logger_for, tensor_format
+from halovae.runtime.backends.tensorrt.library import BuildLog, build_log, logger_for, tensor_format
 
 log = logging.getLogger("halovae")
 
@@ -81,19 +81,16 @@ class Compiler:
 
     def compile(self, stage: Stage, shapes: Profile) -> Compiled:
         """Builds in a thread: on the main one, Ctrl-C would be raised inside the logger, and swallowed there."""
-        logger = logger_for(self._trt)
-        _prepare_polygraphy(self._is_rtx, logger)
+        _prepare_polygraphy(self._is_rtx, logger_for(self._trt))
         device = -1 if self._is_rtx else torch.cuda.current_device()  # -1 selects none
-        logger.errors.clear()
-        logger.transcript = []
-        try:
-            with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as thread:
-                engine = thread.submit(self._build, stage, shapes).result()
-            return Compiled(engine, logger.transcript)
-        finally:
-            logger.transcript = None
+        with (
+            build_log() as logged,
+            ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as thread,
+        ):
+            engine = thread.submit(self._build, stage, shapes, logged).result()
+        return Compiled(engine, logged.messages)
 
-    def _build(self, stage: Stage, shapes: Profile) -> bytes:
+    def _build(self, stage: Stage, shapes: Profile, logged: BuildLog) -> bytes:
         from polygraphy.backend import trt as polygraphy
         from polygraphy.exception import PolygraphyException
 
@@ -103,7 +100,7 @@ class Compiler:
             parsed = (builder, network, parser)
             return bytes(polygraphy.engine_bytes_from_network(parsed, config, save_timing_cache=self._timing_cache))
         except PolygraphyException as error:
-            reason = "; ".join(dict.fromkeys(logger_for(self._trt).errors)) or " ".join(str(error).split())
+            reason = "; ".join(dict.fromkeys(logged.errors)) or " ".join(str(error).split())
             raise BackendError(f"{self.backend} could not build {stage.title}: {reason}{self._hint(reason)}") from error
 
     def _parse(self, stage: Stage) -> tuple[Any, Any, Any]:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import psutil
 import torch
 
-from halovae.runtime.backends.torch.backend import full_precision
+from halovae._util.precision import full_precision
 from halovae.runtime.execution.tracing import synchronized_clock
 
 

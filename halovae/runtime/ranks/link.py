@@ -4,12 +4,11 @@ A round is one call of `all_to_all_single`, which every rank makes in the same o
 """
 
 import json
-import threading
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple, NoReturn
 
@@ -17,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halovae._util.turns import TurnLock
 from halovae.errors import HalovaeError, InputError, RankError
 from halovae.runtime.ranks.bound_gpu import gpu_named_by, stated_gpu
 from halovae.runtime.ranks.roll_call import silent_peers
@@ -32,7 +32,7 @@ _ERROR_CHARACTERS = 330  # of an error's text in a note; JSON may take six bytes
 class _GroupState:
     """What all users of one process group in this process share."""
 
-    lock: threading.RLock = field(default_factory=threading.RLock)
+    lock: TurnLock
     agreements: int = 0
     why_broken: str | None = None
 
@@ -88,10 +88,10 @@ class Link:
         self.group, self.device, self.timeout = group, device, timeout
         if group is None:
             self.rank, self.size = 0, 1
-            self._state = _GroupState()
+            self._state = _GroupState(TurnLock(survives_fork=device.type == "cpu"))
         else:
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-            self._state = _GROUP_STATES.setdefault(group, _GroupState())
+            self._state = _GROUP_STATES.setdefault(group, _GroupState(TurnLock(survives_fork=False)))
         self.lock = self._state.lock
         self.peers = [rank for rank in range(self.size) if rank != self.rank]
         self.rounds = 0

@@ -8,12 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from halovae._util.precision import full_precision
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import NonFiniteError
 from halovae.models import Autoencoder
 from halovae.runtime.backends.names import TORCH
-from halovae.runtime.backends.torch.backend import Torch, full_precision
+from halovae.runtime.backends.torch.backend import Torch
 from halovae.runtime.execution.tracing import StageCall, Step
 from halovae.runtime.vae import VAE
 from halovae.tools.parts import run_part

@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from halovae._util.precision import full_precision
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PartName
 from halovae.errors import CheckpointError, InputError, brief
@@ -22,7 +23,6 @@ from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.readers import Source, read_checkpoint
 from halovae.models.registry import from_checkpoint
 from halovae.models.source_module import SourceModule
-from halovae.runtime.backends.torch.backend import full_precision
 from halovae.tools.validation.memory import within_memory
 
 log = logging.getLogger("halovae")

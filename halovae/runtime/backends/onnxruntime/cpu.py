@@ -1,5 +1,9 @@
 """ONNX Runtime's provider for the CPU."""
 
+import ctypes
+import os
+import sys
+import weakref
 from typing import Any
 
 import torch
@@ -7,6 +11,8 @@ import torch
 from halovae.runtime.backends.onnxruntime.sessions import session_options
 
 _ARENA_BYTES = 2**31 - 2**20
+
+_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def renew_arena(ort: Any) -> None:
@@ -18,4 +24,16 @@ def renew_arena(ort: Any) -> None:
 
 def open_session(ort: Any, model: str | bytes) -> Any:
     options = session_options(ort, threads=torch.get_num_threads())
-    return ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=0)
+    session = ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=0)
+    _sessions.add(session)
+    return session
+
+
+def _never_destroy_inherited_sessions() -> None:
+    """A session waits for its threads as it is destroyed, and a forked process has none of them. It can still run."""
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))  # a list of them would be emptied at the exit
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_never_destroy_inherited_sessions)

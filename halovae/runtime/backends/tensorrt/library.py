@@ -4,8 +4,12 @@
 """
 
 import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -46,23 +50,59 @@ def gpu_of(device: torch.device) -> Gpu:
     return Gpu(properties.name, (properties.major, properties.minor), properties.total_memory)
 
 
+@dataclass
+class BuildLog:
+    messages: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+
+class _Listeners(threading.local):
+    """Who gets the logger's messages."""
+
+    call_errors: list[str] | None = None  # of the call of the runtime that this thread is in
+    build: ClassVar[BuildLog | None] = None  # for all threads, since the builder starts some of its own
+    build_lock: ClassVar = threading.Lock()
+
+
+_listeners = _Listeners()
+
+
+def call_with_errors(method: Callable[..., Any], *args: Any) -> tuple[Any, list[str]]:
+    """Returns what a method of TensorRT's runtime returns, and the errors that it logs on this thread."""
+    errors: list[str] = []
+    _listeners.call_errors = errors
+    try:
+        return method(*args), errors
+    finally:
+        _listeners.call_errors = None
+
+
+@contextmanager
+def build_log() -> Iterator[BuildLog]:
+    """Collects all that is logged outside the runtime's calls. Builds on several threads take turns."""
+    with _Listeners.build_lock:
+        _Listeners.build = BuildLog()
+        try:
+            yield _Listeners.build
+        finally:
+            _Listeners.build = None
+
+
 @cache
 def logger_for(trt: Any) -> Any:
-    """Returns the logger of all builders and runtimes. TensorRT keeps the first that it gets, and ignores any other.
-
-    The logger collects errors in its list `errors`, for the caller to quote when a call fails. While its `transcript`
-    is a list, that gets every message.
-    """
+    """Returns the logger of all builders and runtimes. TensorRT keeps the first that it gets, and ignores any other."""
 
     class Logger(trt.ILogger):
-        errors: list[str] = []
-        transcript: list[str] | None = None
-
         def log(self, severity: Any, message: str) -> None:
-            if self.transcript is not None:
-                self.transcript.append(message)
+            errors, build = _listeners.call_errors, _Listeners.build
+            if errors is None and build is not None:
+                build.messages.append(message)
+                errors = build.errors
             if int(severity) <= int(trt.ILogger.Severity.ERROR):  # a lower number is more severe
-                self.errors.append(" ".join(message.split()))
+                if errors is None:
+                    log.error("TensorRT: %s", message)
+                else:
+                    errors.append(" ".join(message.split()))
             elif severity == trt.ILogger.Severity.WARNING:
                 level = logging.DEBUG if _SHAPE_ONLY_INPUT in message else logging.WARNING
                 log.log(level, "TensorRT: %s", message)

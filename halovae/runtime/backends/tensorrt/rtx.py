@@ -8,6 +8,7 @@ from typing import Any
 from halovae._util.files import system_reason, write_atomically
 from halovae.errors import BackendError, HalovaeError
 from halovae.runtime.backends.names import TENSORRT, TENSORRT_RTX, TRITON
+from halovae.runtime.backends.tensorrt.library import call_with_errors
 from halovae.runtime.backends.tensorrt.runtime import Owned, Runtime
 
 log = logging.getLogger("halovae")
@@ -44,8 +45,7 @@ class RtxRuntime(Runtime):
     def _validity(self, path: Path, rebuild_command: str) -> Any:
         with path.open("rb") as file:
             header = file.read(self._runtime.engine_header_size)
-        self._logged_errors.clear()
-        validity, flags = self._runtime.get_engine_validity(header)
+        (validity, flags), errors = call_with_errors(self._runtime.get_engine_validity, header)
         if validity != self.trt.EngineValidity.INVALID:
             return validity
         reasons = []
@@ -53,7 +53,7 @@ class RtxRuntime(Runtime):
             if flags & int(getattr(self.trt.EngineInvalidityDiagnostics, name)):
                 reasons.append(diagnosis.format(rebuild=rebuild_command))
         if not reasons:
-            raise self._failure(f"accept {path}")
+            raise self._failure(f"accept {path}", errors)
         raise BackendError(f"{TENSORRT_RTX} refuses {path}: {'; and '.join(reasons)}")
 
     def create_context(self, engine: Any, title: str) -> Owned:

@@ -7,7 +7,7 @@ from typing import Any
 from halovae.bundle.dtypes import DTYPES
 from halovae.bundle.manifest import Stage
 from halovae.errors import BackendError
-from halovae.runtime.backends.tensorrt.library import logger_for, tensor_format
+from halovae.runtime.backends.tensorrt.library import call_with_errors, logger_for, tensor_format
 
 
 class Owned:
@@ -27,11 +27,9 @@ class Runtime:
     """
 
     def __init__(self, name: str, trt: Any) -> None:
-        logger = logger_for(trt)
         self.trt = trt
         self._name = name
-        self._logged_errors: list[str] = logger.errors
-        self._runtime = trt.Runtime(logger)
+        self._runtime = trt.Runtime(logger_for(trt))
 
     def load_engine(self, path: Path, stage: Stage) -> Any:
         """Returns the engine in a file, once its ports are known to have the types and layouts that `stage` needs."""
@@ -62,20 +60,18 @@ class Runtime:
 
     def call(self, action: str, method: Callable[..., Any], *args: Any) -> Any:
         """Calls a method that fails by returning None or False. `action` says what it does, for the message."""
-        self._logged_errors.clear()
-        result = method(*args)
+        result, errors = call_with_errors(method, *args)
         if result is None or result is False:
-            raise self._failure(action)
+            raise self._failure(action, errors)
         return result
 
     def call_checking_log(self, action: str, method: Callable[..., Any], *args: Any) -> Any:
         """Calls a method whose failure shows only as an error in the log."""
-        self._logged_errors.clear()
-        result = method(*args)
-        if self._logged_errors:
-            raise self._failure(action)
+        result, errors = call_with_errors(method, *args)
+        if errors:
+            raise self._failure(action, errors)
         return result
 
-    def _failure(self, action: str) -> BackendError:
-        reason = "; ".join(self._logged_errors) if self._logged_errors else "it gave no reason"
+    def _failure(self, action: str, errors: list[str]) -> BackendError:
+        reason = "; ".join(errors) if errors else "it gave no reason"
         return BackendError(f"{self._name} could not {action}: {reason}")

@@ -4,13 +4,13 @@ The modules that need the optional package onnx_ir are imported only where they 
 """
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from halovae._util.precision import full_precision
 from halovae.bundle.dtypes import is_half
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
@@ -21,20 +21,6 @@ from halovae.runtime.backends.torch.compiling import compiled_function
 from halovae.runtime.planning.footprint import Footprint, SharedWeights
 
 log = logging.getLogger("halovae")
-
-
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """Makes cuDNN and cuBLAS compute in true float32. By default, cuDNN rounds its operands to ten bits (TF32)."""
-    settings = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
-    before = [setting.fp32_precision for setting in settings]
-    for setting in settings:
-        setting.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        for setting, precision in zip(settings, before, strict=True):
-            setting.fp32_precision = precision
 
 
 def without_tf32(function: StageFunction, dtype: str, device: torch.device) -> StageFunction:

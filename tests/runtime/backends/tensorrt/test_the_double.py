@@ -7,7 +7,7 @@ import torch
 import trt_double
 from trt_support import load, trt
 
-from halovae.runtime.backends.tensorrt.library import logger_for
+from halovae.runtime.backends.tensorrt.library import call_with_errors, logger_for
 
 
 @pytest.fixture
@@ -72,9 +72,10 @@ VIOLATIONS = {
 @pytest.mark.parametrize("violation", VIOLATIONS)
 def test_the_double_refuses(fake_tensorrt, call, violation):
     VIOLATIONS[violation](call)
-    assert run(call) is False
+    result, logged = call_with_errors(run, call)
+    assert result is False
     assert violation in fake_tensorrt.errors[0]
-    assert logger_for(trt).errors[-1] == fake_tensorrt.errors[-1]
+    assert logged[-1] == fake_tensorrt.errors[-1]
 
 
 def test_the_double_refuses_bad_engines_and_lifetimes(fake_tensorrt, call):
