@@ -2,8 +2,6 @@
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from halovae.errors import BackendError
 
@@ -15,12 +13,17 @@ class TurnLock:
         """`survives_fork` says that a forked process can use what the lock guards, unless that was in use."""
         self._lock = threading.RLock()
         self._depth = 0
+        self._owner: int | None = None  # the thread whose turn it is
         self._pid = os.getpid()
         self._survives_fork = survives_fork
 
     @property
     def is_inherited(self) -> bool:
         return os.getpid() != self._pid
+
+    @property
+    def is_mine(self) -> bool:
+        return self._owner == threading.get_ident()
 
     def __enter__(self) -> None:
         if self.is_inherited:
@@ -31,20 +34,11 @@ class TurnLock:
                 )
             self._lock, self._pid = threading.RLock(), os.getpid()
         self._lock.acquire()
+        self._owner = threading.get_ident()
         self._depth += 1
 
     def __exit__(self, *exception: object) -> None:
         self._depth -= 1
+        if self._depth == 0:
+            self._owner = None
         self._lock.release()
-
-    @contextmanager
-    def if_idle(self) -> Iterator[bool]:
-        """Takes the lock and yields True, unless any thread has it, this one included. It never waits."""
-        if self.is_inherited or not self._lock.acquire(blocking=False):
-            yield False
-            return
-        self._depth += 1
-        try:
-            yield self._depth == 1
-        finally:
-            self.__exit__()

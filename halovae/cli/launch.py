@@ -9,7 +9,6 @@ import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from halovae.cli.exits import ending_signals
 from halovae.errors import InputError, RankError
 from halovae.runtime.ranks.devices import resolve_device
+from halovae.runtime.ranks.wire import group_timeout
 
 _LAUNCHER_PID = "HALOVAE_LAUNCHER"  # an environment variable
 _PR_SET_PDEATHSIG = 1
@@ -114,12 +114,11 @@ def joined(
     if own_device.type == "cuda" and not _names_an_index(device):
         own_device = resolve_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
 
-    group_timeout = timedelta(seconds=max(timeout, 60))  # ranks start at their own pace
     if own_device.type == "cuda":
         torch.cuda.set_device(own_device)
-        dist.init_process_group("nccl", timeout=group_timeout, device_id=own_device)
+        dist.init_process_group("nccl", timeout=group_timeout(timeout), device_id=own_device)
     else:
-        dist.init_process_group("gloo", timeout=group_timeout)
+        dist.init_process_group("gloo", timeout=group_timeout(timeout))
     yield dist.group.WORLD, str(own_device)
     dist.destroy_process_group()  # not after an error, when it could wait for a rank that is gone
 

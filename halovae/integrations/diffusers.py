@@ -19,8 +19,8 @@ from halovae.runtime.vae import VAE
 def as_diffusers(vae: VAE) -> "DiffusersVAE":
     """Returns a drop-in for `pipe.vae`."""
     check_type("vae", vae, VAE, "what `halovae.load` returns")
-    if vae.gather != "all":
-        raise InputError('a pipeline needs the whole result on every rank; load the VAE with gather="all"')
+    if vae.gather == "none":
+        raise InputError('a pipeline needs whole frames; load the VAE with gather="all"')
     return DiffusersVAE(vae)
 
 
@@ -56,8 +56,20 @@ class DiffusersVAE(ModelMixin, ConfigMixin):
         self.use_tiling = self.use_slicing = False
         self.eval()
 
+    def follow(self) -> None:
+        """On a rank other than 0, serves the pipeline on rank 0 until that closes its VAE."""
+        self.vae.follow()
+
+    def close(self) -> None:
+        self.vae.close()
+
+    def _check_gets_results(self) -> None:
+        if self.vae.gather == "rank0" and self.vae.rank != 0:
+            raise InputError('this rank gets no results; call `follow` here, or load the VAE with gather="all"')
+
     @apply_forward_hook
     def encode(self, x: Tensor, return_dict: bool = True) -> AutoencoderKLOutput | tuple[Any]:
+        self._check_gets_results()
         moments = self._moments(x)
         self._release_if_offloaded()
         posterior = DiagonalGaussianDistribution(moments.to(x.device, self.dtype))
@@ -77,6 +89,7 @@ class DiffusersVAE(ModelMixin, ConfigMixin):
 
     @apply_forward_hook
     def decode(self, z: Tensor, return_dict: bool = True, generator: Any = None) -> DecoderOutput | tuple[Tensor]:
+        self._check_gets_results()
         sample = self.vae.decode(z, device=z.device).to(self.dtype)
         self._release_if_offloaded()
         return DecoderOutput(sample=sample) if return_dict else (sample,)

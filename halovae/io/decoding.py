@@ -16,8 +16,9 @@ from halovae._util.progress import progress
 from halovae.errors import InputError
 from halovae.io.latents import LatentFile, Provenance, Space, comfy, read_latents
 from halovae.io.media import WriteOptions, write_clip
-from halovae.io.pixels import output_format, to_frames
+from halovae.io.pixels import to_frames
 from halovae.runtime.facts import Info
+from halovae.runtime.requests.frames import frame_format
 from halovae.runtime.vae import VAE
 
 log = logging.getLogger("halovae")
@@ -129,7 +130,7 @@ def _frames(
     vae: VAE, results: Iterator[Tensor], total: int, recorded: Provenance | None
 ) -> Generator[np.ndarray, None, None]:
     """Yields (T, H, W, colours) arrays, without the frames, rows and columns that encoding added as padding."""
-    output_format(vae.info.traits)  # raises before any work, if no media file can hold the result
+    frame_format(vae.info.traits, "decoder")  # raises before any work, if no media file can hold the result
     height, width = (None, None) if recorded is None else (recorded.height, recorded.width)
     remaining = total
     with progress("decode", total, "frames") as advance:

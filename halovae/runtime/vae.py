@@ -4,24 +4,21 @@ import logging
 import numbers
 import os
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import replace
-from typing import Self, cast, get_args
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from typing import Self, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from halovae._util.arguments import as_choices, as_count, as_size, check_flags, check_function, wrong_argument
-from halovae._util.devices import as_current_gpu
-from halovae._util.units import parse_bytes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PARTS, PartName
-from halovae.errors import InputError, check_choice
-from halovae.runtime.backends.choice import open_backend
-from halovae.runtime.execution.executor import Executor
+from halovae.errors import InputError, RankLostError, check_choice
 from halovae.runtime.execution.tracing import TraceHook
 from halovae.runtime.facts import Counters, Info, PlanSummary
+from halovae.runtime.opening import Options, open_handler
 from halovae.runtime.planning.division import Division
 from halovae.runtime.planning.geometry import Geometry, check_size
 from halovae.runtime.planning.plan import RankPlan
@@ -30,6 +27,9 @@ from halovae.runtime.planning.wishes import ANY_LENGTH, wishes_for
 from halovae.runtime.ranks.devices import resolve_device
 from halovae.runtime.ranks.gathering import Gather
 from halovae.runtime.ranks.link import Link
+from halovae.runtime.ranks.own_ranks import OwnRanks, devices_of_ranks
+from halovae.runtime.requests.following import Follower
+from halovae.runtime.requests.frames import Output
 from halovae.runtime.requests.handler import RequestHandler
 from halovae.runtime.requests.posterior import Posterior
 from halovae.runtime.requests.spaces import from_diffusion, to_diffusion
@@ -44,6 +44,7 @@ def load(
     backend: str | None = None,
     device: str | torch.device | None = None,
     group: dist.ProcessGroup | None = None,
+    gpus: int | None = None,
     tiles: int | None = None,
     memory: int | str | None = None,
     strategy: str = "exact",
@@ -52,7 +53,10 @@ def load(
     compile: bool = False,
     cuda_graphs: bool = False,
 ) -> "VAE":
-    """Opens a bundle. With a `group`, every rank makes this call, and every later one, in the same order.
+    """Opens a bundle, which is a folder or an id on Hugging Face's hub.
+
+    With `gpus`, it starts that many ranks, of which this process is the first. With a `group`, every rank makes this
+    call. After it, all ranks make the same calls in the same order, or those other than 0 call `follow`.
 
     `tiles` is the bands on each rank, and `memory` the budget on the device, such as "20GiB". By default the budget is
     what is free, and the tiles are as few as fit. `timeout` is the seconds to wait for another rank. `compile` is
@@ -62,35 +66,32 @@ def load(
         raise InputError(f"`group` must be a process group that this rank belongs to, found {group!r}")
     if not isinstance(timeout, numbers.Real) or not timeout > 0:
         raise wrong_argument("timeout", "a positive number of seconds", timeout)
-    link = Link(group, resolve_device(device, group), timeout)
+    ranks = 1 if gpus is None else as_count("gpus", gpus)
+    if gpus is not None and group is not None:
+        raise InputError("`gpus` starts ranks of its own, and `group` is for ranks that you start; pass only one")
+    options = Options(backend, tiles, memory, strategy, gather, compile, cuda_graphs)
+    own_device = resolve_device(device, group)
 
-    try:
-        tiles = None if tiles is None else as_count("tiles", tiles)
-        check_flags(compile=compile, cuda_graphs=cuda_graphs)
-        check_choice("gather", gather, get_args(Gather))
-        budget = None if memory is None else parse_bytes(memory)
-        opened = Bundle(bundle)
-        division = Division(opened.manifest, strategy, link.size, tiles)
-        chosen_backend = open_backend(backend, opened, link.device, compile, cuda_graphs, budget)
-        executor = Executor(opened.manifest, chosen_backend, link, budget, cuda_graphs)
-        handler = RequestHandler(opened, executor, division, gather)
-        vae = VAE(handler)
-    except Exception as error:
-        with _first_contact(link):
-            link.fail(error)
-    with _first_contact(link):
-        link.agree(handler.intent("load"))
-
-    where = f"{vae.device}, {link.size} ranks" if link.peers else str(vae.device)
-    log.info("%s in %s runs on %s, %s", vae.info.title, opened.manifest.dtype, vae.backend, where)
+    if ranks == 1:
+        vae = VAE(open_handler(bundle, Link(group, own_device, timeout), options))
+    else:
+        devices = devices_of_ranks(own_device, ranks, was_named=device is not None)
+        vae = _load_on_own_ranks(Bundle(bundle), devices, float(timeout), options.checked())
+    where = f"{vae.device}, {vae.ranks} ranks" if vae.ranks > 1 else str(vae.device)
+    log.info("%s in %s runs on %s, %s", vae.info.title, vae._manifest.dtype, vae.backend, where)
     return vae
 
 
-@contextmanager
-def _first_contact(link: Link) -> Iterator[None]:
-    with link.lock, as_current_gpu(link.device):
-        link.connect()
-        yield
+def _load_on_own_ranks(bundle: Bundle, devices: list[torch.device], timeout: float, options: Options) -> "VAE":
+    Division(bundle.manifest, options.strategy, len(devices), options.tiles)  # raises before any rank is started
+    own_ranks = OwnRanks(devices, timeout, bundle.path, asdict(options))
+    try:
+        link = Link(own_ranks.group, devices[0], timeout, own_ranks.bell)
+        link.own_ranks = own_ranks
+        return VAE(open_handler(bundle, link, options))
+    except BaseException:
+        own_ranks.stop()
+        raise
 
 
 class VAE:
@@ -111,29 +112,48 @@ class VAE:
     # Requests
 
     def decode(
-        self, latents: Tensor, *, device: str | torch.device | None = None, progress: ProgressHook | None = None
+        self,
+        latents: Tensor,
+        *,
+        device: str | torch.device | None = None,
+        progress: ProgressHook | None = None,
+        output: Output = "float",
     ) -> Tensor:
         """Decodes (B, C, T, H, W) or (B, C, H, W). The pixels are collected on `device`, by default the VAE's own.
 
         `progress(done, total)` is called before each chunk, and once at the end. It may raise, to cancel the call.
+        `output="uint8"` gives frames for display: (B, T, H, W, 3) or (B, H, W, 3).
         """
-        pixels = self._handler.run_whole("decoder", latents, device, progress)
+        pixels = self._handler.run_whole("decoder", latents, device, progress, output)
         return cast(Tensor, pixels)  # None only on the other ranks of gather="rank0"
 
     def encode(self, pixels: Tensor, *, progress: ProgressHook | None = None) -> Posterior:
-        """Encodes (B, C, T, H, W) or (B, C, H, W). A short tail of frames is padded by repeating the last one."""
-        moments = self._handler.run_whole("encoder", pixels, None, progress)
+        """Encodes (B, C, T, H, W) or (B, C, H, W), or uint8 frames as `decode` gives them.
+
+        A short tail of frames is padded by repeating the last one.
+        """
+        moments = self._handler.run_whole("encoder", pixels, progress=progress)
         return cast(Posterior, None if moments is None else Posterior(moments))
 
-    def decode_stream(self, chunks: Iterable[Tensor]) -> Generator[Tensor, None, None]:
-        """Decodes one clip that arrives in tensors of any lengths."""
-        return self._handler.run_stream("decoder", chunks)
+    def decode_stream(
+        self, chunks: Iterable[Tensor], *, device: str | torch.device | None = None, output: Output = "float"
+    ) -> Generator[Tensor, None, None]:
+        """Decodes one clip that arrives in tensors of any lengths. Closing the stream ends it on all ranks."""
+        return self._handler.run_stream("decoder", chunks, device, output, wrap=lambda pixels: pixels)
 
-    def encode_stream(self, chunks: Iterable[Tensor]) -> Generator[Posterior, None, None]:
-        """Encodes one clip that arrives in tensors of any lengths."""
-        with closing(self._handler.run_stream("encoder", chunks)) as stream:
-            for moments in stream:
-                yield Posterior(moments)
+    def encode_stream(
+        self, chunks: Iterable[Tensor], *, device: str | torch.device | None = None
+    ) -> Generator[Posterior, None, None]:
+        """Encodes one clip that arrives in tensors of any lengths. Closing the stream ends it on all ranks."""
+        return self._handler.run_stream("encoder", chunks, device, "float", wrap=Posterior)
+
+    def follow(self) -> None:
+        """On a rank other than 0, serves rank 0's calls until that closes its VAE, and then closes this one."""
+        if self.rank == 0:
+            raise InputError("rank 0 makes the calls; `follow` is for the other ranks of a group")
+        self._handler.check_open()
+        Follower(self._handler).run()
+        self.close()
 
     def warmup(
         self, *sizes: tuple[int, int], frames: int | None = None, parts: Iterable[PartName] | None = None
@@ -148,7 +168,7 @@ class VAE:
                 check_size(self._manifest, part, *size)
                 latent_frames = traits.latent_frames(frames) if frames else steps
                 zeros = torch.zeros(traits.input_shape(part, latent_frames, traits.latent_size(size)))
-                self._handler.run_whole(part, zeros, None, None)
+                self._handler.run_whole(part, zeros)
 
     def _steps_through_every_program(self, name: PartName) -> int:
         part = self._handler.bundle.part(name)
@@ -191,6 +211,11 @@ class VAE:
             self._handler.check_open()
             return plan_busiest_rank(division, part, size, make_plan).device_bytes
 
+    def check_ranks(self) -> None:
+        """Raises RankLostError if a rank is known to be lost. It sends nothing, and does not wait for its turn."""
+        self._handler.check_open()
+        self._link.check_peers()
+
     @contextmanager
     def trace(self, hook: TraceHook) -> Iterator[None]:
         """Within the block, calls `hook(step)` after each stage, exchange and copy. Every step waits for the device."""
@@ -224,15 +249,12 @@ class VAE:
     def release(self, *, keep_weights: bool = False) -> None:
         """Gives back the device's memory, but for the caches of open streams. The next call takes it again."""
         check_flags(keep_weights=keep_weights)
-        with self._link.lock:
-            self._executor.release_buffers()
-            if not keep_weights:
-                self._executor.release_weights()
+        self._handler.release(keep_weights)
 
     def close(self) -> None:
-        """Gives back all memory, and ends any open streams. The process group is left alone."""
-        with self._link.lock:
-            self._handler.close()
+        """Gives back all memory, and ends open streams and the ranks that follow. A caller's group is left alone."""
+        self._handler.close()
+        with suppress(RankLostError):  # the GPU is stuck in a round with that rank, and giving back would wait for it
             self.release()
 
     def __enter__(self) -> Self:

@@ -28,7 +28,8 @@ from halovae.runtime.planning.instructions import (
     Wait,
 )
 from halovae.runtime.planning.plan import RankPlan
-from halovae.runtime.ranks.link import InFlight, Link, Messages
+from halovae.runtime.ranks.link import Link
+from halovae.runtime.ranks.wire import InFlight, Messages
 
 
 @dataclass

@@ -27,6 +27,7 @@ from halovae.runtime.planning.instructions import Home, Instruction, communicati
 from halovae.runtime.planning.plan import PlanRequest, RankPlan
 from halovae.runtime.planning.planner import Planner
 from halovae.runtime.ranks.link import Link
+from halovae.runtime.ranks.notes import StreamRecord
 
 log = logging.getLogger("halovae")
 
@@ -75,10 +76,10 @@ class Executor:
             finally:
                 callers_stream.wait_stream(self.stream)
 
-    def fail_on_all_ranks(self, error: Exception) -> NoReturn:
+    def fail_on_all_ranks(self, error: Exception, stream: StreamRecord | None = None) -> NoReturn:
         """Raises `error` here, and a RankError on the other ranks, which are about to agree on their next chunk."""
-        with self.link.lock, self.on_stream():
-            self.link.fail(error)
+        with self.link.turn():
+            self.link.fail(error, stream)
 
     # Planning
 
@@ -269,14 +270,14 @@ class Executor:
 
     # Giving memory back
 
-    def release_buffers(self) -> None:
+    def release(self, keep_weights: bool) -> None:
         """Gives back all buffers but the banks of open streams."""
         for home, pool in self.pools.items():
             self._resize_arena(home, 0)
             pool.trim()
         self.backend.trim_scratch(0)
-
-    def release_weights(self) -> None:
+        if keep_weights:
+            return
         self.backend.release()
         if self.stream is not None:
             torch.cuda.empty_cache()

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+import torch
 from torch import Tensor
 
-from halovae.runtime.ranks.link import Link, Messages
+from halovae.runtime.ranks.link import Link
 from halovae.runtime.ranks.verdicts import Report, Verdict
+from halovae.runtime.ranks.wire import Messages
 
 Gather: TypeAlias = Literal["all", "rank0", "none"]
 
@@ -23,7 +25,7 @@ class ResultPieces:
     shapes: Sequence[Sequence[int]]  # of every rank's piece
     receivers: Sequence[int]  # the ranks that get every piece
     assemble: Callable[[list[Tensor]], Tensor]  # makes a receiver's result of them
-    keeps_own: bool = False  # a rank that is no receiver has its own piece as its result, and otherwise none
+    keeps_own: bool = False  # a rank that is no receiver makes its result of its own piece, and otherwise has none
 
 
 class Gathering:
@@ -43,19 +45,19 @@ class Gathering:
         lengths = [math.prod(shape) if rank in senders else 0 for rank, shape in enumerate(pieces.shapes)]
         self._incoming = Messages(own.new_empty(sum(lengths)), lengths)
 
-    def gather(self, failure: Exception | None) -> Verdict:
+    def gather(self, failure: Exception | None, computed_in: torch.dtype) -> Verdict:
         """Trades the pieces and the reports, once the chunk's work is enqueued. On a GPU, the host does not wait."""
         link, own = self.link, self.pieces.own
         if link.peers and self.pieces.receivers:
             if self._copies is not None:
                 self._copies.copy_(own.view(1, own.numel()))
             link.wait(link.start(_TITLE, self._outgoing, self._incoming))
-        return Verdict(link, self.report, failure, own.dtype)
+        return Verdict(link, self.report, failure, computed_in)
 
     def result(self) -> Tensor | None:
         link, pieces = self.link, self.pieces
         if link.rank not in pieces.receivers:
-            return pieces.own if pieces.keeps_own else None
+            return pieces.assemble([pieces.own]) if pieces.keeps_own else None
         by_rank = list(self._incoming.tensor.split(list(self._incoming.lengths)))
         for peer in link.peers:
             by_rank[peer] = by_rank[peer].view(*pieces.shapes[peer])

@@ -1,68 +1,32 @@
-"""Talks to the other ranks: rounds of messages, and the round in which the ranks agree on what comes next.
+"""The rounds in which the ranks agree on what comes next. Whatever their outcome, the group stays usable."""
 
-A round is one call of `all_to_all_single`, which every rank makes in the same order, under NCCL as over gloo.
-"""
+import sys
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
 
-import json
-import time
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any, NamedTuple, NoReturn
-
+import msgspec
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from halovae._util.turns import TurnLock
-from halovae.errors import HalovaeError, InputError, RankError
+from halovae._util.collector import is_collecting
+from halovae._util.devices import as_current_gpu
+from halovae._util.interrupts import HeldInterrupt, holding_interrupts
+from halovae.errors import HalovaeError, InputError, RankLostError
+from halovae.runtime.ranks.bells import Bell, StoreBell
 from halovae.runtime.ranks.bound_gpu import gpu_named_by, stated_gpu
-from halovae.runtime.ranks.roll_call import silent_peers
+from halovae.runtime.ranks.notes import Note, StreamClosedError, StreamEndedError, StreamRecord, problem_in
+from halovae.runtime.ranks.own_ranks import OwnRanks
+from halovae.runtime.ranks.peer_processes import PeerProcesses, ProcessName, own_process_name
+from halovae.runtime.ranks.wire import Wire
 
 _AGREEMENT = "the agreement"
 _FIRST_CONTACT = "the first contact"
-_LONGEST_ROLL_CALL = 10.0  # seconds
-_NOTE_BYTES = 2048  # every note is padded to this, so that a rank knows how much to receive
+_BELL = "the start of a request"
+_NOTE_BYTES = 3072  # every note is padded to this, so that a rank knows how much to receive
 _ERROR_CHARACTERS = 330  # of an error's text in a note; JSON may take six bytes for each
-
-
-@dataclass
-class _GroupState:
-    """What all users of one process group in this process share."""
-
-    lock: TurnLock
-    agreements: int = 0
-    why_broken: str | None = None
-
-
-_GROUP_STATES: weakref.WeakKeyDictionary[Any, _GroupState] = weakref.WeakKeyDictionary()
-
-
-class Messages(NamedTuple):
-    """One message for each rank, end to end in a flat tensor. Any of them may be empty."""
-
-    tensor: Tensor
-    lengths: Sequence[int]
-
-
-@dataclass
-class InFlight:
-    """A round that has been started."""
-
-    title: str
-    work: Any
-    tensors: tuple[Tensor, Tensor]  # kept alive until the wait
-
-
-@dataclass
-class HostCopy:
-    """A tensor on its way to the host."""
-
-    title: str
-    tensor: Tensor
-    done: torch.cuda.Event | None  # None if it has arrived already
+_CLOSED_PER_NOTE = 16  # streams
 
 
 def transport(group: dist.ProcessGroup, device_type: str) -> str | None:
@@ -74,38 +38,39 @@ def transport(group: dist.ProcessGroup, device_type: str) -> str | None:
     return library
 
 
-def disagreement(rank: int, what: str, found: object, expected: object) -> RankError:
-    return RankError(
-        f"rank {rank} differs from rank 0 in its {what}: {found}, not {expected}; "
-        "every rank must make the same calls, in the same order, with the same input"
-    )
+class Link(Wire):
+    """In each round of notes, a rank calls one of `agree`, `open_request`, `fail`, `close_streams` and `next_order`."""
 
-
-class Link:
-    """With no group, it is a link of one rank that sends nothing."""
-
-    def __init__(self, group: dist.ProcessGroup | None, device: torch.device, timeout: float) -> None:
-        self.group, self.device, self.timeout = group, device, timeout
-        if group is None:
-            self.rank, self.size = 0, 1
-            self._state = _GroupState(TurnLock(survives_fork=device.type == "cpu"))
-        else:
-            self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-            self._state = _GROUP_STATES.setdefault(group, _GroupState(TurnLock(survives_fork=False)))
-        self.lock = self._state.lock
-        self.peers = [rank for rank in range(self.size) if rank != self.rank]
-        self.rounds = 0
-        self.bytes_sent = 0
-        if group is not None and self.peers and transport(group, device.type) is None:
+    def __init__(
+        self, group: dist.ProcessGroup | None, device: torch.device, timeout: float, bell: Bell | None = None
+    ) -> None:
+        """A group of our own comes with its `bell`. The caller's gets one as the ranks meet."""
+        super().__init__(group, device, timeout)
+        self.log = self._state.log
+        self.is_followed = bell is not None  # as of the latest request
+        self._bell, self._is_callers_group = bell, bell is None
+        self.own_ranks: OwnRanks | None = None  # that this rank has started
+        self._followers_have_left = False
+        if group is not None and self.peers and self._is_callers_group and transport(group, device.type) is None:
             raise InputError(
                 f"the process group ({dist.get_backend(group)}) cannot send {device.type} tensors; "
                 "use nccl for CUDA devices and gloo for the CPU"
             )
 
-    @property
-    def agreements(self) -> int:
-        """The agreements so far. Every rank has the same count, so it can serve as a stream's name."""
-        return self._state.agreements
+    @contextmanager
+    def turn(self) -> Iterator[HeldInterrupt]:
+        """Gives this thread the group. Ctrl-C waits for the end of the block, where it leaves no round half done."""
+        with self.lock, holding_interrupts(catch_signal=bool(self.peers)) as held:
+            self.wait_for_earlier_rounds()
+            try:
+                yield held
+            except Exception:
+                raise
+            except BaseException:
+                self.abandon(f"rank {self.rank} was interrupted in a request")
+                raise
+
+    # The first rounds
 
     def connect(self) -> None:
         """Makes the first contact. If the group is bound to another GPU than this link's, it raises on all ranks."""
@@ -141,132 +106,147 @@ class Link:
         self.arrived(self.start_to_host(_FIRST_CONTACT, token))
         return self.device
 
-    # Messages
+    def meet(self, intent: Mapping[str, Any]) -> None:
+        """Makes the first agreement, in which the ranks also learn each other's processes."""
+        processes, tokens = zip(*self.agree(intent, offer=(own_process_name(), uuid.uuid4().hex)), strict=True)
+        self.processes = PeerProcesses({peer: ProcessName(*processes[peer]) for peer in self.peers})
+        if self.group is not None and self.peers and self._bell is None:
+            self._bell = StoreBell(self.group.get_group_store(), name=tokens[0])
 
-    def start(self, title: str, outgoing: Messages, incoming: Messages) -> InFlight:
-        self.rounds += 1
-        self.bytes_sent += outgoing.tensor.nbytes
-        with self._guard(title):
-            work = dist.all_to_all_single(
-                incoming.tensor,
-                outgoing.tensor,
-                list(incoming.lengths),
-                list(outgoing.lengths),
-                self.group,
-                async_op=True,
-            )
-        return InFlight(title, work, (outgoing.tensor, incoming.tensor))
+    # Agreements
 
-    def wait(self, round: InFlight) -> None:
-        """On a GPU this makes the current stream wait, and not the host."""
-        with self._guard(round.title):
-            if self.device.type == "cuda":
-                round.work.wait()
-            else:
-                round.work.wait(timedelta(seconds=self.timeout - self._roll_call_seconds))
-
-    def share(self, title: str, row: Tensor) -> Tensor:
-        """Returns every rank's `row`, stacked, after one round."""
-        copies = row.repeat(self.size, 1)
-        if not self.peers:
-            return copies
-        rows, lengths = torch.empty_like(copies), [len(row)] * self.size
-        self.wait(self.start(title, Messages(copies.flatten(), lengths), Messages(rows.view(-1), lengths)))
-        return rows
-
-    def start_to_host(self, title: str, tensor: Tensor) -> HostCopy:
-        """Starts a copy that the host can wait for without waiting for the work that follows it."""
-        if self.device.type != "cuda":
-            return HostCopy(title, tensor.cpu(), done=None)
-        on_host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-        on_host.copy_(tensor, non_blocking=True)
-        return HostCopy(title, on_host, torch.cuda.current_stream(self.device).record_event())
-
-    def arrived(self, copy: HostCopy) -> Tensor:
-        """Waits for a copy, but gives up after the timeout if the stream is stuck behind a silent peer."""
-        if copy.done is None:
-            return copy.tensor
-        if not self.peers:
-            copy.done.synchronize()
-            return copy.tensor
-        started = time.monotonic()
-        with self._guard(copy.title):
-            while not copy.done.query():
-                waited = time.monotonic() - started
-                if waited > self.timeout:
-                    raise RuntimeError("timed out")
-                time.sleep(min(waited / 100, 0.01))
-        return copy.tensor
-
-    # Agreements. Each rank calls either `agree` or `fail`. Whatever the outcome, the group stays usable.
-
-    def agree(self, intent: Mapping[str, Any], offer: Any = None) -> list[Any]:
+    def agree(self, intent: Mapping[str, Any], offer: Any = None, stream: StreamRecord | None = None) -> list[Any]:
         """Returns every rank's `offer`, if all have the same intent. Otherwise it raises, as it does on the others."""
-        notes = self._share_notes({"error": None, **intent, "offer": offer})
-        offers = [note.pop("offer", None) for note in notes]
-        for rank, note in enumerate(notes):
-            if note["error"] is not None:
-                raise RankError(f"rank {rank} failed: {note['error']}")
-        for rank, note in enumerate(notes):
-            for key, expected in notes[0].items():
-                if note.get(key) != expected:
-                    raise disagreement(rank, key, note.get(key), expected)
-        return offers
+        notes = self._agreed(Note("call", {**intent, "step": "an agreement"}, offer=offer), stream)
+        return [note.offer for note in notes]
 
-    def fail(self, error: Exception) -> NoReturn:
-        """Tells the other ranks of `error`, and raises it."""
-        self._share_notes({"error": (str(error) or type(error).__name__)[:_ERROR_CHARACTERS]})
-        raise self.with_rank(error)
+    def open_request(self, intent: Mapping[str, Any], order: Any, stream: StreamRecord | None = None) -> bool:
+        """Is `agree`, but the other ranks may also be following. Returns whether they are, and have got the `order`."""
+        notes = self._agreed(Note("call", {**intent, "step": "an opening"}, order=order), stream)
+        if stream is not None and not stream.has_started:
+            self.log.start(stream)
+        self.is_followed = notes[-1].purpose == "follow"
+        return self.is_followed
 
-    def _share_notes(self, note: dict[str, Any]) -> list[dict[str, Any]]:
-        """Returns every rank's note, after one round. Notes travel as JSON."""
-        notes = [note]
-        if self.peers:
-            text = json.dumps(note, ensure_ascii=False).encode(errors="replace")
-            if len(text) > _NOTE_BYTES:
-                raise RuntimeError(f"a note to the other ranks may take {_NOTE_BYTES} bytes, found {len(text)}")
-            own_row = torch.frombuffer(bytearray(text.ljust(_NOTE_BYTES)), dtype=torch.uint8)
-            rows = self.share(_AGREEMENT, own_row.to(self.device, non_blocking=True))
-            notes = [json.loads(row.numpy().tobytes()) for row in self.arrived(self.start_to_host(_AGREEMENT, rows))]
-        self._state.agreements += 1
+    def _agreed(self, note: Note, stream: StreamRecord | None) -> list[Note]:
+        notes = self._share_until_it_counts(note, stream)
+        if problem := problem_in(notes):
+            raise problem
         return notes
 
-    # Errors
+    def fail(self, error: Exception, stream: StreamRecord | None = None) -> NoReturn:
+        """Tells the other ranks of `error`, unless they are not waiting for this one, and raises it."""
+        if isinstance(error, RankLostError):
+            raise error
+        if not self.is_broken and not self._followers_have_left:
+            text = (str(error) or type(error).__name__)[:_ERROR_CHARACTERS]
+            with suppress(StreamEndedError):
+                self._share_until_it_counts(Note("fail", error=text.encode(errors="replace").decode()), stream)
+        raise self.with_rank(error)
 
     def with_rank(self, error: Exception) -> Exception:
-        """Returns this rank's own error, with a message that says which rank it is."""
-        if not self.peers or not isinstance(error, HalovaeError):
+        """Returns this rank's own error, with a message that says which rank it is, if the caller has to ask."""
+        is_the_only_caller = not self.peers or (self.is_followed and self.rank == 0)
+        if is_the_only_caller or not isinstance(error, HalovaeError):
             return error
         return type(error)(f"rank {self.rank}: {error}").with_traceback(error.__traceback__)
 
-    def abandon(self, reason: str) -> None:
-        """Refuses all further messages, because this rank has left an exchange half done."""
-        if self.peers and self._state.why_broken is None:
-            self._state.why_broken = reason
+    # Closing streams
+
+    def close_streams(self, *streams: StreamRecord) -> None:
+        """Ends streams on all ranks. It may be called from a finaliser, so it never raises."""
+        for stream in streams:
+            if stream.why_ended is None and self.peers:
+                self.log.unannounced.append(stream.name)
+            stream.end("this rank has closed it")
+        # The collector runs at other moments on each rank, even within a round. The next note tells the others.
+        if not self.log.unannounced or is_collecting() or self.lock.is_mine or not self._can_still_talk():
+            return
+        with suppress(RankLostError), self.turn():
+            while self.log.unannounced:
+                self._share_notes(Note("close"))
+
+    def _can_still_talk(self) -> bool:
+        if sys.is_finalizing() or self.lock.is_inherited or self._followers_have_left:
+            return False
+        if self._is_callers_group:
+            try:
+                dist.get_backend(self.group)
+            except ValueError:  # the caller has destroyed it
+                return False
+        return True
+
+    # Following rank 0
 
     @contextmanager
-    def _guard(self, title: str) -> Iterator[None]:
-        """Turns torch's error for a lost or silent peer into a RankError."""
-        if self._state.why_broken is not None:
-            raise RankError(f"the process group is unusable, because {self._state.why_broken}; make a new group")
-        try:
+    def following(self) -> Iterator[None]:
+        assert self._bell is not None
+        with self._bell.listening():
             yield
-        except RuntimeError as error:
-            who = " or ".join(str(peer) for peer in self._suspects())
-            timed_out = "timed out" in str(error).lower()
-            what = f"did not answer within {self.timeout:g} s" if timed_out else "was lost"
-            reason = f"rank {who} {what} at {title}"
-            self.abandon(reason)
-            raise RankError(f"{reason}, as seen from rank {self.rank}; restart the job") from error
 
-    @property
-    def _roll_call_seconds(self) -> float:
-        """The part of the timeout that is kept for finding out who is silent."""
-        return min(self.timeout / 4, _LONGEST_ROLL_CALL)
+    def wait_for_rank_0(self) -> bool:
+        """Waits, with no limit, until rank 0 comes to the next round. Returns False if it has closed instead."""
+        assert self._bell is not None
+        try:
+            return self._bell.wait(self.log.rounds, self._check_rank_0)
+        except RuntimeError as error:  # the store has gone, as it does with rank 0
+            raise self._lost([0], "was lost") from error
 
-    def _suspects(self) -> list[int]:
-        """Returns the ranks that a failed round may be due to. Under NCCL, nothing can pass the stuck round to ask."""
-        if self.device.type == "cuda":
-            return self.peers
-        assert self.group is not None
-        return silent_peers(self.group, self.peers, self._roll_call_seconds) or self.peers
+    def _check_rank_0(self) -> None:
+        if self.processes.has_ended(0):
+            raise self._lost([0], "was lost")
+
+    def next_order(self) -> Any:
+        """Joins the round that rank 0 has come to. Returns its order, or None if the round has none."""
+        notes = self._share_notes(Note("follow"))
+        if notes is None or problem_in(notes) is not None:
+            return None
+        return notes[0].order
+
+    def dismiss_followers(self) -> None:
+        """Ends the ranks that this one has started. On others, it makes `wait_for_rank_0` return False."""
+        if self.own_ranks is not None:
+            self.own_ranks.stop()
+            self._state.latest_copy = None
+            self._followers_have_left = True
+        elif isinstance(self._bell, StoreBell) and self.rank == 0 and self._can_still_talk():
+            with suppress(RuntimeError):  # the store has gone, and so have its users
+                self._followers_have_left = self._bell.close() or self.is_followed
+            self._bell = None
+
+    def abandon(self, reason: str) -> None:
+        super().abandon(reason)
+        if self.own_ranks is not None:
+            self.own_ranks.stop()  # so that no GPU is left waiting in a round
+
+    # Rounds of notes
+
+    def _share_until_it_counts(self, note: Note, stream: StreamRecord | None) -> list[Note]:
+        note.stream = None if stream is None else stream.name
+        while True:
+            if stream is not None and stream.why_ended is not None:
+                kind = StreamClosedError if stream.was_closed else StreamEndedError
+                raise kind(f"the stream has ended, because {stream.why_ended}")
+            if notes := self._share_notes(note):
+                return notes
+
+    def _share_notes(self, note: Note) -> list[Note] | None:
+        """Returns every rank's note after one round, or None if the round is void."""
+        note.closed = self.log.unannounced[:_CLOSED_PER_NOTE]
+        del self.log.unannounced[: len(note.closed)]
+        notes = self._traded(note) if self.peers else [note]
+        return notes if self.log.record(notes) else None
+
+    def _traded(self, note: Note) -> list[Note]:
+        text = msgspec.json.encode(note)
+        if len(text) > _NOTE_BYTES:
+            raise RuntimeError(f"a note to the other ranks may take {_NOTE_BYTES} bytes, found {len(text)}")
+        if self.rank == 0 and self._bell is not None:
+            with self._guard(_BELL):
+                self._bell.ring(self.log.rounds)
+        with as_current_gpu(self.device), torch.inference_mode(False):
+            self.wait_for_earlier_rounds()
+            own_row = torch.frombuffer(bytearray(text.ljust(_NOTE_BYTES)), dtype=torch.uint8)
+            rows = self.share(_AGREEMENT, own_row.to(self.device, non_blocking=True))
+            rows = self.arrived(self.start_to_host(_AGREEMENT, rows))
+        return [msgspec.json.decode(row.numpy().tobytes(), type=Note) for row in rows]

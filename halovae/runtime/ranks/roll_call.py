@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+_TAG = 0
+
 
 def silent_peers(group: dist.ProcessGroup, peers: Sequence[int], seconds: float) -> list[int]:
     """Calls every peer, and returns those that do not call back. The healthy ones have failed too, and do the same."""
@@ -15,8 +17,8 @@ def silent_peers(group: dist.ProcessGroup, peers: Sequence[int], seconds: float)
     calls: list[tuple[int, Any]] = []
     for peer in peers:
         try:
-            calls.append((peer, dist.irecv(torch.empty(1, device="cpu"), group=group, group_src=peer)))
-            calls.append((peer, dist.isend(torch.ones(1, device="cpu"), group=group, group_dst=peer)))
+            calls.append((peer, group.recv([torch.empty(1, device="cpu")], peer, _TAG)))
+            calls.append((peer, group.send([torch.ones(1, device="cpu")], peer, _TAG)))
         except RuntimeError:
             silent.add(peer)
     deadline = time.monotonic() + seconds

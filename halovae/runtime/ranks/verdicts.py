@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from halovae.errors import MemoryLimitError, NonFiniteError, RankError
-from halovae.runtime.ranks.link import Link, disagreement
+from halovae.runtime.ranks.link import Link
+from halovae.runtime.ranks.notes import disagreement
 
 _TITLE = "the gathering of a chunk"
 

@@ -1,15 +1,18 @@
 """Computes a request's chunks exactly, in bands that exchange halos."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from halovae.bundle.traits import PartName
-from halovae.runtime.execution.executor import Executor
+from halovae.runtime.execution.executor import Executor, explained
 from halovae.runtime.execution.state import StreamState
 from halovae.runtime.planning.division import Division
 from halovae.runtime.planning.wishes import wishes_for
 from halovae.runtime.ranks.gathering import Gather, ResultPieces
 from halovae.runtime.requests.chunk_runner import Capacity
+from halovae.runtime.requests.frames import FrameFormat
 from halovae.runtime.requests.inputs import latent_size_of
 from halovae.runtime.requests.timeline import Chunk
 
@@ -21,9 +24,19 @@ _BATCH_PIXELS_ON_A_CPU = 8 * 256 * 256
 class BandRunner:
     """A ChunkRunner whose piece of each result is this rank's share of the lines."""
 
-    def __init__(self, executor: Executor, division: Division, part: PartName, gather: Gather, is_stream: bool) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        division: Division,
+        part: PartName,
+        gather: Gather,
+        is_stream: bool,
+        frame_format: FrameFormat | None,
+    ) -> None:
+        """With a `frame_format`, each rank converts its piece to bytes before it is gathered."""
         self._executor, self._division, self._part, self._gather = executor, division, part, gather
-        self._is_stream = is_stream
+        self._is_stream, self._frame_format = is_stream, frame_format
+        self._pixels: Tensor | None = None  # flat; the floats that a piece of bytes is made of
         self._states: list[StreamState] = []  # a stream has one for each item, and whole clips have one for all
 
     def open(self, clips: Tensor, most: Capacity) -> Capacity:
@@ -54,17 +67,40 @@ class BandRunner:
         shares = [state.plan.geometry.share(rank) for rank in range(link.size)]
         shapes = [(len(chunk.frames), *state.result_shape(chunk.program, len(share))) for share in shares]
         receivers = {"all": range(link.size), "rank0": [0], "none": []}[self._gather]
-        own = torch.empty(shapes[link.rank], dtype=executor.dtype, device=executor.device)
+        dtype = executor.dtype
+        if self._frame_format is not None:
+            self._reserve_pixels(math.prod(shapes[link.rank]))
+            shapes, dtype = [self._frame_format.shape_of(shape) for shape in shapes], torch.uint8
+        own = torch.empty(shapes[link.rank], dtype=dtype, device=executor.device)
         return ResultPieces(own, shapes, receivers, self._join_shares, keeps_own=self._gather == "none")
+
+    def _reserve_pixels(self, elements: int) -> None:
+        if self._pixels is None or len(self._pixels) < elements:
+            self._pixels = None
+            self._pixels = torch.empty(elements, dtype=self._executor.dtype, device=self._executor.device)
 
     def graph_count(self) -> int:
         graphs = self._executor.graphs
         return 0 if graphs is None else sum(graphs.count(state) for state in self._states)
 
     def compute(self, chunk: Chunk, own: Tensor, not_finite: Tensor, failure: Exception | None) -> Exception | None:
+        if self._frame_format is None:
+            return self._run(chunk, own, not_finite, failure)
+        assert chunk.program is not None and self._pixels is not None
+        state = self._states[0]
+        shape = (len(own), *state.result_shape(chunk.program, len(state.plan.geometry.own_share)))
+        pixels = self._pixels[: math.prod(shape)].view(shape)
+        failure = self._run(chunk, pixels, not_finite, failure)
+        try:
+            self._frame_format.write_frames(pixels, own)
+        except Exception as error:
+            return failure or explained(error, self._executor.device)
+        return failure
+
+    def _run(self, chunk: Chunk, pixels: Tensor, not_finite: Tensor, failure: Exception | None) -> Exception | None:
         assert chunk.program is not None
         items = self._states[0].plan.geometry.batch
-        for state, source, result in zip(self._states, chunk.frames.split(items), own.split(items), strict=True):
+        for state, source, result in zip(self._states, chunk.frames.split(items), pixels.split(items), strict=True):
             failure = self._executor.run(state, chunk.program, source, result, not_finite, failure)
         return failure
 
@@ -73,10 +109,12 @@ class BandRunner:
             state.restart()
 
     def close(self) -> None:
+        self._pixels = None
         while self._states:
             self._states.pop().close()
 
     def _join_shares(self, shares: list[Tensor]) -> Tensor:
-        if len(shares) == 1:
-            return shares[0]
-        return torch.cat(shares, self._executor.manifest.band_dim)
+        has_colours_last = self._frame_format is not None
+        band_dim = self._executor.manifest.band_dim - (1 if has_colours_last else 0)
+        joined = shares[0] if len(shares) == 1 else torch.cat(shares, band_dim)
+        return joined.movedim(-1, 1) if has_colours_last else joined

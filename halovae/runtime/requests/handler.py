@@ -4,27 +4,29 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from typing import Any
+from typing import Any, TypeVar, cast, get_args
 
 import torch
 from torch import Tensor
 
 from halovae._util.arguments import check_function
+from halovae._util.interrupts import HeldInterrupt
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PARTS, PartName
-from halovae.errors import InputError
+from halovae.errors import InputError, check_choice
 from halovae.runtime.execution.executor import Executor, explained
 from halovae.runtime.planning.division import Division
 from halovae.runtime.ranks.devices import resolve_device
 from halovae.runtime.ranks.gathering import Gather
-from halovae.runtime.requests.band_runner import BandRunner
-from halovae.runtime.requests.chunk_runner import ChunkRunner
-from halovae.runtime.requests.inputs import CheckedStream, checked_input, latent_size_of
+from halovae.runtime.requests.frames import Output, as_returned
+from halovae.runtime.requests.host_copies import copied_to_host
+from halovae.runtime.requests.inputs import CheckedStream, checked_input
+from halovae.runtime.requests.orders import Release, RunWhole
 from halovae.runtime.requests.streams import Stream
-from halovae.runtime.requests.tile_runner import TileRunner
-from halovae.runtime.requests.timeline import CausalTimeline, Timeline
+from halovae.runtime.requests.tasks import Task
 from halovae.runtime.requests.whole_clips import ProgressHook, WholeClips
-from halovae.runtime.requests.windows import DecoderWindows, EncoderWindows
+
+Item = TypeVar("Item")
 
 _OPERATIONS = {"encoder": "encode", "decoder": "decode"}
 
@@ -35,7 +37,7 @@ class RequestHandler:
         self.frames_made = dict.fromkeys(PARTS, 0)
         self.seconds = 0.0
         self._manifest, self._link = bundle.manifest, executor.link
-        self._runners: weakref.WeakSet[ChunkRunner] = weakref.WeakSet()  # of the open streams
+        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._closed = False
 
     def intent(self, operation: str) -> dict[str, Any]:
@@ -47,59 +49,113 @@ class RequestHandler:
             options += ", cuda_graphs"
         return {"bundle": self.bundle.id[:16], "operation": operation, "options": options}
 
-    def check_open(self) -> None:
-        if self._closed:
-            raise InputError("this VAE is closed; load the bundle again")
+    def _task(self, part: PartName, output: Output, is_stream: bool) -> Task:
+        operation = f"{_OPERATIONS[part]}_stream" if is_stream else _OPERATIONS[part]
+        intent = {**self.intent(operation), "output": output}
+        return Task(self.executor, self.division, self.gather, part, output, is_stream, intent)
 
-    def close(self) -> None:
-        self._closed = True
-        for runner in list(self._runners):
-            runner.close()
+    def _check(self, task: Task, device: str | torch.device | None) -> torch.device:
+        """Checks all of a request but its input. Returns the device for its results."""
+        self.bundle.part(task.part)  # raises if the bundle lacks it
+        check_choice("output", task.output, get_args(Output))
+        task.frame_format()  # raises if the pixels are not colours
+        return self.executor.device if device is None else resolve_device(device)
+
+    # Whole clips
 
     def run_whole(
-        self, part: PartName, x: Tensor, device: str | torch.device | None, progress: ProgressHook | None
+        self,
+        part: PartName,
+        x: Tensor,
+        device: str | torch.device | None = None,
+        progress: ProgressHook | None = None,
+        output: Output = "float",
     ) -> Tensor | None:
         """Returns None if this rank gets no result."""
-        with self._link.lock:
+        task = self._task(part, output, is_stream=False)
+        with self._link.turn() as held:
             started = time.perf_counter()
             try:
                 self.check_open()
-                exported = self.bundle.part(part)  # raises if the bundle lacks it
+                device = self._check(task, device)
                 if progress is not None:
                     check_function("progress", progress)
                 clips = checked_input(self._manifest, part, x)
-                result = self._new_result(part, clips, device)
             except Exception as error:
                 self.executor.fail_on_all_ranks(explained(error, self.executor.device))
 
-            WholeClips(
-                self.executor,
-                self._runner(part, is_stream=False),
-                new_timeline=lambda longest: self._timeline(part, lambda: longest),
-                steps_of=lambda chunk: 1 if chunk.program is None else exported.length(chunk.program),
-                intent={**self.intent(_OPERATIONS[part]), "shape": list(x.shape)},
-                clips=clips,
-                result=result,
-                progress=progress,
-            ).run()
+            order = RunWhole(part, output, list(clips.shape))
+            is_followed = self._link.open_request({**task.intent, "shape": list(x.shape)}, order)
+            try:
+                result = task.new_result(clips, device, is_followed)
+            except Exception as error:
+                self.executor.fail_on_all_ranks(explained(error, self.executor.device))
+            WholeClips(task, is_followed, clips, result, progress, held).run()
             self.seconds += time.perf_counter() - started
             if result is None:
                 return None
             self.frames_made[part] += len(result) * result.shape[2]
-        return result[:, :, 0] if x.ndim == 4 else result
+        return as_returned(result, is_image=x.ndim == 4)
 
-    def run_stream(self, part: PartName, tensors: Iterable[Tensor]) -> Generator[Tensor, None, None]:
-        intent = self.intent(f"{_OPERATIONS[part]}_stream")
-        stream = Stream(self.executor, self._runner(part, is_stream=True), intent, self.check_open)
+    def follow_whole(self, part: PartName, output: Output, clips: Tensor) -> None:
+        """Does this rank's part of a call that rank 0 has announced."""
+        started = time.perf_counter()
+        task = self._task(part, output, is_stream=False)
+        WholeClips(task, is_followed=True, clips=clips, result=None, progress=None, held=HeldInterrupt()).run()
+        self.seconds += time.perf_counter() - started
+
+    # Streams
+
+    def new_stream(self, part: PartName, output: Output) -> Stream:
+        stream = Stream(self.executor, self._task(part, output, is_stream=True), self.check_open)
+        self._streams.add(stream)
+        return stream
+
+    def run_stream(
+        self,
+        part: PartName,
+        tensors: Iterable[Tensor],
+        device: str | torch.device | None,
+        output: Output,
+        wrap: Callable[[Tensor], Item],
+    ) -> Generator[Item, None, None]:
+        """Yields `wrap` of each output."""
+
+        def outputs() -> Generator[Item | None, None, None]:
+            with closing(self.new_stream(part, output)) as stream:
+                yield None
+                for pieces in self._counted(self._stream_outputs(stream, tensors, device)):
+                    yield from map(wrap, pieces)
+
+        # A generator that has not started runs no code when it is closed, and the other ranks must hear of that too.
+        generator = outputs()
+        next(generator)
+        return cast(Generator[Item, None, None], generator)
+
+    def _stream_outputs(
+        self, stream: Stream, tensors: Iterable[Tensor], device: str | torch.device | None
+    ) -> Iterator[list[Tensor]]:
+        """Yields each chunk's outputs, as the caller gets them."""
+        task, own_device = stream.task, self.executor.device
         try:
-            timeline = self._timeline(part, lambda: stream.chunk_length)
+            target = self._check(task, device)
         except Exception as error:
-            self.executor.fail_on_all_ranks(error)
-        inputs = CheckedStream(self._manifest, part, tensors)
-        with closing(stream.run(timeline.chunks(inputs))) as results:
-            for frames in self._counted(part, timeline.outputs(results)):
-                for piece in self._in_steps(part, frames):
-                    yield piece[:, :, 0] if inputs.has_images else piece
+            self.executor.fail_on_all_ranks(error, stream.record)
+        timeline = task.new_timeline(lambda: stream.chunk_length)
+        inputs = CheckedStream(self._manifest, task.part, tensors, self._link.wait_for_earlier_rounds)
+
+        def as_pieces(output: Tensor) -> list[Tensor]:
+            with self._link.lock:
+                self.frames_made[task.part] += len(output) * output.shape[2]
+            pieces = self._in_steps(task.part, task.finished(output))
+            return [as_returned(piece, inputs.has_images) for piece in pieces]
+
+        outputs = map(as_pieces, timeline.outputs(stream.run(timeline.chunks(inputs))))
+        if own_device.type == "cuda" and target.type == "cpu":
+            yield from copied_to_host(outputs, own_device, lambda: stream.is_ahead)
+        else:
+            for pieces in outputs:
+                yield [piece.to(target) for piece in pieces]
 
     def _in_steps(self, part: PartName, frames: Tensor) -> list[Tensor]:
         """Divides a long chunk's result, so that the lengths of a stream's outputs do not depend on the plan."""
@@ -107,44 +163,37 @@ class RequestHandler:
         step_frames = exported.programs[-1].output_frames
         if not exported.long_programs or frames.shape[2] <= step_frames:
             return [frames]
-        return [piece.clone(memory_format=torch.contiguous_format) for piece in frames.split(step_frames, dim=2)]
+        layout = torch.channels_last_3d if frames.dtype == torch.uint8 else torch.contiguous_format
+        return [piece.clone(memory_format=layout) for piece in frames.split(step_frames, dim=2)]
 
-    def _timeline(self, part: PartName, longest: Callable[[], int]) -> Timeline:
-        """Chooses how time is divided."""
-        exported, traits = self.bundle.part(part), self._manifest.traits
-        if traits.windows is None:
-            return CausalTimeline(exported, longest)
-        return EncoderWindows(traits) if part == "encoder" else DecoderWindows(traits)
-
-    def _runner(self, part: PartName, is_stream: bool) -> ChunkRunner:
-        """Chooses how space is divided."""
-        runner: ChunkRunner
-        if self.division.uses_grid:
-            runner = TileRunner(self.executor, self.division, part, self.gather)
-        else:
-            runner = BandRunner(self.executor, self.division, part, self.gather, is_stream)
-        self._runners.add(runner)
-        return runner
-
-    def _new_result(self, part: PartName, clips: Tensor, device: str | torch.device | None) -> Tensor | None:
-        device = self.executor.device if device is None else resolve_device(device)
-        if self.gather == "rank0" and self._link.rank != 0:
-            return None
-        traits = self._manifest.traits
-        rows, columns = latent_size_of(traits, part, clips)
-        if self.gather == "none":
-            geometry = self.division.frame_geometry((rows, columns), self._link.rank)
-            rows, columns = self._manifest.oriented(len(geometry.own_share), geometry.across)
-        frames, scale = traits.output_frames(part, clips.shape[2]), traits.output_scale(part)
-        shape = (len(clips), traits.output_channels(part), frames, rows * scale, columns * scale)
-        return torch.empty(shape, dtype=getattr(torch, self._manifest.dtype), device=device)
-
-    def _counted(self, part: PartName, outputs: Iterator[Tensor]) -> Iterator[Tensor]:
-        """Adds each output to the counters. The time that the caller takes between two outputs is left out."""
+    def _counted(self, outputs: Iterator[Item]) -> Iterator[Item]:
+        """Counts the seconds that the outputs take. The time that the caller takes between two is left out."""
         resumed = time.perf_counter()
-        for frames in outputs:
+        for output in outputs:
             with self._link.lock:
                 self.seconds += time.perf_counter() - resumed
-                self.frames_made[part] += len(frames) * frames.shape[2]
-            yield frames
+            yield output
             resumed = time.perf_counter()
+
+    # Giving memory back
+
+    def release(self, keep_weights: bool) -> None:
+        """Ranks that make their own calls may release at different times, so only those that follow are told."""
+        link = self._link
+        with link.turn():
+            if link.is_followed and link.rank == 0 and not self._closed and not link.is_broken:
+                link.open_request(self.intent("release"), Release(keep_weights))
+            self.executor.release(keep_weights)
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise InputError("this VAE is closed; load the bundle again")
+
+    def close(self) -> None:
+        streams = list(self._streams)
+        self._link.close_streams(*(stream.record for stream in streams))
+        with self._link.lock:
+            self._closed = True
+            self._link.dismiss_followers()
+            for stream in streams:
+                stream.release()

@@ -1,7 +1,7 @@
 """Checks the tensors that callers pass, before any work is done."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from halovae.bundle.manifest import Manifest
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import InputError
 from halovae.runtime.planning.geometry import check_size
+from halovae.runtime.requests.frames import frame_format
 
 _INPUT_NAMES = {"encoder": "pixels", "decoder": "latents"}
 _INTEGERS_BY_BYTES = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -18,9 +19,12 @@ _PRIME = 2**31 - 1
 
 
 def checked_input(manifest: Manifest, part: PartName, x: object, allow_no_frames: bool = False) -> Tensor:
-    """Returns `x` as (B, C, T, H, W), or raises InputError if the part cannot take it."""
+    """Returns `x` as (B, C, T, H, W), or raises InputError if the part cannot take it. Frames of bytes stay bytes."""
     name = _INPUT_NAMES[part]
-    x = checked_floats(name, x)
+    if part == "encoder" and isinstance(x, Tensor) and x.dtype == torch.uint8:
+        x = _checked_frames(manifest.traits, x).movedim(-1, 1)
+    else:
+        x = checked_floats(name, x)
     if x.ndim not in (4, 5):
         raise InputError(f"{name} must be (B, C, T, H, W), or (B, C, H, W) for images; found {tuple(x.shape)}")
 
@@ -31,7 +35,7 @@ def checked_input(manifest: Manifest, part: PartName, x: object, allow_no_frames
     _check_channels(manifest, part, channels)
     pixels_per_line = manifest.traits.stride // manifest.traits.input_scale(part)
     check_size(manifest, part, rows * pixels_per_line, columns * pixels_per_line)
-    if frames > 0:
+    if frames > 0 and clip.is_floating_point():
         _check_values(name, clip, manifest.dtype)
     return clip
 
@@ -44,6 +48,16 @@ def checked_floats(name: str, x: object) -> Tensor:
         raise InputError(f"{name} must be dense floating-point values, found {x.dtype} ({x.layout}) on {x.device}")
     is_float8 = x.dtype.itemsize == 1  # torch can do little more with these than convert them
     return x.float() if is_float8 else x
+
+
+def _checked_frames(traits: Traits, x: Tensor) -> Tensor:
+    colours = frame_format(traits, "encoder").colours
+    if x.ndim not in (4, 5) or x.shape[-1] != colours or x.is_meta or x.layout != torch.strided:
+        raise InputError(
+            f"uint8 frames must be dense, and (B, T, H, W, {colours}) or (B, H, W, {colours}); found {tuple(x.shape)}. "
+            "Pixels with the channels first must be floating-point values"
+        )
+    return x
 
 
 def _check_channels(manifest: Manifest, part: PartName, channels: int) -> None:
@@ -69,8 +83,11 @@ def _check_values(name: str, clip: Tensor, dtype: str) -> None:
 class CheckedStream:
     """The tensors that a caller passes to a stream, each checked as it is taken and given as (B, C, T, H, W)."""
 
-    def __init__(self, manifest: Manifest, part: PartName, tensors: Iterable[Tensor]) -> None:
-        self._manifest, self._part, self._tensors = manifest, part, tensors
+    def __init__(
+        self, manifest: Manifest, part: PartName, tensors: Iterable[Tensor], wait_for_device: Callable[[], None]
+    ) -> None:
+        """A check waits for the device with no limit, so `wait_for_device`, which has one, comes before it."""
+        self._manifest, self._part, self._tensors, self._wait_for_device = manifest, part, tensors, wait_for_device
         self.has_images = False  # the last tensor was (B, C, H, W) for an image model, so the results should be too
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -80,12 +97,15 @@ class CheckedStream:
             tensors = iter(self._tensors)
         except TypeError as error:
             raise wrong_argument("chunks", "an iterable of tensors", self._tensors) from error
-        first_shape = None
+        first_shape, starts_with_bytes = None, False
         for tensor in tensors:
+            self._wait_for_device()
             frames = checked_input(self._manifest, self._part, tensor, allow_no_frames=True)
             shape = (len(frames), *frames.shape[3:])
             if first_shape is None:
-                first_shape = shape
+                first_shape, starts_with_bytes = shape, frames.dtype == torch.uint8
+            if (frames.dtype == torch.uint8) != starts_with_bytes:
+                raise InputError("a stream's tensors must all be uint8 frames, or all be floating-point pixels")
             if shape != first_shape:
                 raise InputError(f"a stream's (batch, height, width) must stay {first_shape}, found {shape}")
             self.has_images = tensor.ndim == 4 and self._manifest.traits.time_stride is None
@@ -108,11 +128,3 @@ def checksum(chunk: Tensor) -> Tensor:
     places = torch.arange(1, len(sums) + 1, device=chunk.device)
     weights = (places * places % _PRIME) * places % _PRIME  # not linear in the place, so that swaps do not cancel
     return (sums % _PRIME * weights % _PRIME).sum() % _PRIME
-
-
-def on_device(frames: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Returns `frames.to(device, dtype)`. From pinned memory, the copy does not wait for the GPU's earlier work."""
-    if device.type == "cuda" and frames.device.type == "cpu":
-        pinned = torch.empty(frames.shape, dtype=dtype, device="cpu", pin_memory=True)
-        return pinned.copy_(frames).to(device, non_blocking=True)
-    return frames.to(device, dtype)

@@ -5,15 +5,23 @@ from typing import Any
 
 from halovae.runtime.execution.executor import Executor, explained
 from halovae.runtime.ranks.gathering import Gathering
+from halovae.runtime.ranks.notes import StreamRecord
 from halovae.runtime.ranks.verdicts import Verdict
 from halovae.runtime.requests.chunk_runner import Capacity, ChunkRunner
-from halovae.runtime.requests.inputs import checksum, on_device
+from halovae.runtime.requests.feeding import Feeder
+from halovae.runtime.requests.inputs import checksum
 from halovae.runtime.requests.timeline import Chunk
 
 
-def agree(executor: Executor, runner: ChunkRunner, intent: Mapping[str, Any], own: Capacity) -> list[Capacity]:
+def agree(
+    executor: Executor,
+    runner: ChunkRunner,
+    intent: Mapping[str, Any],
+    own: Capacity,
+    stream: StreamRecord | None = None,
+) -> list[Capacity]:
     """Raises on all ranks unless they have the same intent. Returns each rank's capacity."""
-    offers = executor.link.agree(intent, offer=(*own, runner.graph_count()))
+    offers = executor.link.agree(intent, (*own, runner.graph_count()), stream)
     graph_counts = {graph_count for _, _, graph_count in offers}
     if len(graph_counts) > 1 and executor.graphs is not None:
         executor.graphs.clear()  # so that all ranks capture the same chunks again
@@ -21,15 +29,20 @@ def agree(executor: Executor, runner: ChunkRunner, intent: Mapping[str, Any], ow
 
 
 def compute_and_gather(
-    executor: Executor, runner: ChunkRunner, chunk: Chunk, gathering: Gathering, failure: Exception | None
+    executor: Executor,
+    runner: ChunkRunner,
+    chunk: Chunk,
+    feeder: Feeder,
+    gathering: Gathering,
+    failure: Exception | None,
 ) -> Verdict:
     """Enqueues all of a chunk's work. It raises only if a rank is lost: any other error goes into the verdict."""
-    if failure is None:
+    frames, failure = feeder.feed(chunk.frames, failure)
+    chunk = chunk._replace(frames=frames)
+    if failure is None and executor.link.peers:
         try:
-            chunk = chunk._replace(frames=on_device(chunk.frames, executor.device, executor.dtype))
-            if executor.link.peers:
-                gathering.report.input_checksum.copy_(checksum(chunk.frames))
+            gathering.report.input_checksum.copy_(checksum(frames))
         except Exception as error:
             failure = explained(error, executor.device)
     failure = runner.compute(chunk, gathering.pieces.own, gathering.report.not_finite, failure)
-    return gathering.gather(failure)
+    return gathering.gather(failure, executor.dtype)

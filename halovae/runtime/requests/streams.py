@@ -2,10 +2,11 @@
 
 The caller may do anything between two chunks, so the ranks meet in an agreement before each. A rank on which anything
 has gone wrong since the last one, even in the caller's iterator, goes there to report it, so that all ranks raise
-together and none is left waiting.
+together and none is left waiting. So does a rank that closes the stream.
 """
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +14,13 @@ from torch import Tensor
 
 from halovae.runtime.execution.executor import Executor, explained
 from halovae.runtime.ranks.gathering import Gathering
+from halovae.runtime.ranks.notes import StreamClosedError
 from halovae.runtime.ranks.verdicts import Verdict
 from halovae.runtime.requests import phases
 from halovae.runtime.requests.chunk_runner import Capacity, ChunkRunner
+from halovae.runtime.requests.feeding import Feeder
+from halovae.runtime.requests.orders import EndStream, RunChunk
+from halovae.runtime.requests.tasks import Task
 from halovae.runtime.requests.timeline import Chunk
 
 
@@ -25,81 +30,134 @@ class _Enqueued(NamedTuple):
 
 
 class Stream:
-    def __init__(
-        self, executor: Executor, runner: ChunkRunner, intent: Mapping[str, Any], check_open: Callable[[], None]
-    ) -> None:
-        """`intent` is what all ranks must be doing."""
-        self._executor, self._link, self._runner = executor, executor.link, runner
-        self._intent, self._check_open = intent, check_open
+    def __init__(self, executor: Executor, task: Task, check_open: Callable[[], None]) -> None:
+        self._executor, self._link, self.task, self._check_open = executor, executor.link, task, check_open
+        self.record = self._link.log.new_stream()
         self.chunk_length = 1  # the longest that all ranks can take
+        self._is_followed = False
+        self._runner: ChunkRunner | None = None
         self._capacity: Capacity | None = None  # this rank's
-        self._name: int | None = None  # tells this stream from others that are open at the same time
         self._chunks_done = 0
         self._unread: _Enqueued | None = None  # the previous chunk, if its verdict is to be read after this one starts
 
-    def run(self, chunks: Iterator[Chunk]) -> Generator[Tensor, None, None]:
+    @property
+    def is_ahead(self) -> bool:
+        """Whether the device has a chunk whose result has not been yielded."""
+        return self._unread is not None
+
+    def run(self, chunks: Iterator[Chunk]) -> Iterator[Tensor]:
         """Yields each chunk's result, if this rank gets one. It holds no lock at a yield, so streams can interleave."""
         try:
             while (chunk := self._next_chunk(chunks)) is not None:
-                for result in self._run_chunk(chunk):
-                    if self._executor.stream is not None:  # the caller will use it on another CUDA stream
-                        result.record_stream(torch.cuda.current_stream(self._executor.device))
-                    yield result
-            with self._link.lock, self._executor.on_stream():
-                self._link.agree(self._intent_for({"input shape": "none (the stream ended)"}))
-        finally:
+                with self._link.turn(), self._executor.on_stream():
+                    self._announce(chunk)
+                    results = self._run_chunk(chunk)
+                while results:
+                    yield self._for_the_caller(results.pop(0))
+        except StreamClosedError:
+            misses_results = self.task.gives_result_to(self._link.rank, self._is_followed)
+            if misses_results or not self.record.was_closed:
+                raise
+        else:
+            self._agree_on_the_end()
+
+    def follow(self, chunk: Chunk) -> None:
+        """Does this rank's part of a chunk that rank 0 has announced."""
+        self._is_followed = True
+        with self._executor.on_stream():
+            self._run_chunk(chunk)
+
+    def close(self) -> None:
+        """Gives back its memory, and ends it on the other ranks too, unless it has ended there."""
+        self.release()
+        self._link.close_streams(self.record)
+
+    def release(self) -> None:
+        self._unread = None
+        if self._runner is not None:
             self._runner.close()
 
     def _next_chunk(self, chunks: Iterator[Chunk]) -> Chunk | None:
         try:
-            return next(chunks, None)
+            chunk = next(chunks, None)
+            if chunk is not None:
+                self._check_open()
+            return chunk
         except Exception as error:
-            self._executor.fail_on_all_ranks(error)
+            self._executor.fail_on_all_ranks(error, self.record)
+
+    def _announce(self, chunk: Chunk) -> None:
+        """Finds out, with the first chunk, whether the other ranks follow this one. If so, tells them of each chunk."""
+        if self.record.has_started and not self._is_followed:
+            return
+        order = RunChunk(
+            self.task.part,
+            self.task.output,
+            stream=self.record.name if self.record.has_started else None,
+            shape=list(chunk.frames.shape),
+            program=None if chunk.program is None else chunk.program.name,
+            next_is_ready=chunk.next_is_ready,
+        )
+        self._is_followed = self._link.open_request(self._intent_of(chunk), order, self.record)
 
     def _run_chunk(self, chunk: Chunk) -> list[Tensor]:
         """Returns the results that are now complete: the previous chunk's, this one's, both or neither."""
-        with self._link.lock, self._executor.on_stream():
-            gathering = self._reserve(chunk)
-            self._agree(chunk)
-            finished = [] if self._unread is None else [self._unread]
-            failure = None if self._unread is None else self._unread.verdict.failure
-            verdict = phases.compute_and_gather(self._executor, self._runner, chunk, gathering, failure)
-            self._chunks_done += 1
-
-            # If the next chunk is at hand, the device gets it before the host waits for this one.
-            self._unread = _Enqueued(gathering, verdict)
-            if not chunk.next_is_ready:
-                finished.append(self._unread)
-                self._unread = None
-            for enqueued in finished:
-                if error := enqueued.verdict.error():
-                    raise error
-            return self._assemble(finished)
-
-    def _reserve(self, chunk: Chunk) -> Gathering:
-        """Does all that may fail before the agreement."""
-        try:
-            self._check_open()
-            if self._capacity is None:
-                self._capacity = self._runner.open(chunk.frames, Capacity(items=len(chunk.frames)))
-            return Gathering(self._link, self._runner.reserve(chunk))
-        except Exception as error:
-            self._link.fail(explained(error, self._executor.device))
-
-    def _agree(self, chunk: Chunk) -> None:
-        assert self._capacity is not None
-        intent = self._intent_for({"input shape": list(chunk.frames.shape), "chunk lengths": chunk.next_is_ready})
-        capacities = phases.agree(self._executor, self._runner, intent, self._capacity)
+        feeder = Feeder(self._executor, self._is_followed)
+        gathering = self._reserve(chunk, feeder)
+        assert self._runner is not None and self._capacity is not None
+        capacities = phases.agree(self._executor, self._runner, self._intent_of(chunk), self._capacity, self.record)
         self.chunk_length = min(capacity.chunk_length for capacity in capacities)
 
-    def _intent_for(self, description: Mapping[str, Any]) -> dict[str, Any]:
-        if self._name is None:
-            self._name = self._link.agreements
-        return {**self._intent, "stream": self._name, "chunk index": self._chunks_done, **description}
+        finished = [] if self._unread is None else [self._unread]
+        failure = None if self._unread is None else self._unread.verdict.failure
+        verdict = phases.compute_and_gather(self._executor, self._runner, chunk, feeder, gathering, failure)
+        self._chunks_done += 1
+
+        # If the next chunk is at hand, the device gets it before the host waits for this one.
+        self._unread = _Enqueued(gathering, verdict)
+        if not chunk.next_is_ready:
+            finished.append(self._unread)
+            self._unread = None
+        for enqueued in finished:
+            if error := enqueued.verdict.error():
+                self.record.end("it has failed")  # as it does on every rank
+                raise error
+        return self._assemble(finished)
+
+    def _reserve(self, chunk: Chunk, feeder: Feeder) -> Gathering:
+        """Does all that may fail before the agreement."""
+        try:
+            if self._runner is None:
+                self._runner = self.task.new_runner(self._is_followed)
+                self._capacity = self._runner.open(chunk.frames, Capacity(items=len(chunk.frames)))
+            gathering = Gathering(self._link, self._runner.reserve(chunk))
+            feeder.reserve(chunk.frames)
+            return gathering
+        except Exception as error:
+            self._link.fail(explained(error, self._executor.device), self.record)
 
     def _assemble(self, finished: list[_Enqueued]) -> list[Tensor]:
         try:
             results = [enqueued.gathering.result() for enqueued in finished]
         except Exception as error:
-            self._link.fail(explained(error, self._executor.device))
+            self._link.fail(explained(error, self._executor.device), self.record)
         return [result for result in results if result is not None]
+
+    def _for_the_caller(self, result: Tensor) -> Tensor:
+        if self._executor.stream is not None:  # the caller will use it on another CUDA stream
+            result.record_stream(torch.cuda.current_stream(self._executor.device))
+        return result
+
+    def _agree_on_the_end(self) -> None:
+        """A rank that has closed the stream after its last output has missed nothing."""
+        intent = self._intent_with({"input shape": "none (the stream ended)"})
+        with self._link.turn(), suppress(StreamClosedError):
+            self._link.open_request(intent, EndStream(self.record.name), self.record)
+        self.record.end("it is complete")
+
+    def _intent_of(self, chunk: Chunk) -> dict[str, Any]:
+        return self._intent_with({"input shape": list(chunk.frames.shape), "chunk lengths": chunk.next_is_ready})
+
+    def _intent_with(self, description: Mapping[str, Any]) -> dict[str, Any]:
+        name = self.record.name if self.record.has_started else "a new one"
+        return {**self.task.intent, "stream": name, "chunk index": self._chunks_done, **description}

@@ -5,36 +5,46 @@ between, the host reads each chunk's verdict only once it has enqueued the next.
 in the messages of a chunk or two, until all ranks have seen its report and stop together.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from torch import Tensor
 
+from halovae._util.interrupts import HeldInterrupt
 from halovae.errors import RankError
-from halovae.runtime.execution.executor import Executor, explained
+from halovae.runtime.execution.executor import explained
 from halovae.runtime.ranks.gathering import Gathering
 from halovae.runtime.ranks.verdicts import Verdict
 from halovae.runtime.requests import phases
-from halovae.runtime.requests.chunk_runner import Capacity, ChunkRunner
+from halovae.runtime.requests.chunk_runner import Capacity
+from halovae.runtime.requests.feeding import Feeder
+from halovae.runtime.requests.tasks import Task
 from halovae.runtime.requests.timeline import Chunk, Timeline
 
 ProgressHook: TypeAlias = Callable[[int, int], object]  # takes the steps that are done, and the steps in all
 
 
-@dataclass
 class WholeClips:
     """One call of `decode` or `encode`."""
 
-    executor: Executor
-    runner: ChunkRunner
-    new_timeline: Callable[[int], Timeline]  # takes the steps that a chunk may have
-    steps_of: Callable[[Chunk], int]
-    intent: Mapping[str, Any]
-    clips: Tensor
-    result: Tensor | None  # None on a rank that gets none
-    progress: ProgressHook | None
+    def __init__(
+        self,
+        task: Task,
+        is_followed: bool,
+        clips: Tensor,
+        result: Tensor | None,
+        progress: ProgressHook | None,
+        held: HeldInterrupt,
+    ) -> None:
+        """`result` is None on a rank that gets none. An interrupt that is `held` cancels the call."""
+        self.task, self.executor, self.is_followed = task, task.executor, is_followed
+        self.clips, self.result, self.progress, self.held = clips, result, progress, held
+        self.runner = task.new_runner(is_followed)
+        self.intent = {**task.intent, "shape": list(clips.shape)}
+
+    def steps_of(self, chunk: Chunk) -> int:
+        return 1 if chunk.program is None else self.executor.manifest.parts[self.task.part].length(chunk.program)
 
     def run(self) -> None:
         """Runs as many groups of items as can have one size. If some items are left, it does the same with those."""
@@ -71,10 +81,12 @@ class _EqualGroups:
         items = self.capacity.items
         self._starts = range(first_item, len(call.clips) - items + 1, items)
         self._first_group = self._divide(first_item)
+        self._feeder = Feeder(call.executor, call.is_followed)
         self._gatherings: dict[Hashable, Gathering] = {}
         for chunk in self._first_group[1]:
             if _kind_of(chunk) not in self._gatherings:
                 self._gatherings[_kind_of(chunk)] = Gathering(self._link, call.runner.reserve(chunk))
+                self._feeder.reserve(chunk.frames)
         self._steps = sum(map(call.steps_of, self._first_group[1]))  # of one item
 
         self._unread: Verdict | None = None  # of the latest chunk
@@ -109,7 +121,7 @@ class _EqualGroups:
 
     def _divide(self, start: int) -> tuple[Timeline, list[Chunk]]:
         """Returns a group's chunks, which are views but for a padded end."""
-        timeline = self._call.new_timeline(self.capacity.chunk_length)
+        timeline = self._call.task.new_timeline(lambda: self.capacity.chunk_length)
         return timeline, list(timeline.chunks([self._call.clips[start : start + self.capacity.items]]))
 
     def _run_group(self, start: int) -> None:
@@ -136,7 +148,7 @@ class _EqualGroups:
     def _collect(self, outputs: Iterator[Tensor], result: Tensor) -> None:
         """Lays the outputs end to end in `result`."""
         done = 0
-        for frames in outputs:
+        for frames in map(self._call.task.finished, outputs):
             if result.device != frames.device and self._unread is not None:
                 self._unread.wait()  # the copy would wait too, but with no limit
             result[:, :, done : done + frames.shape[2]] = frames
@@ -160,7 +172,9 @@ class _EqualGroups:
         gathering, result = self._gatherings[_kind_of(chunk)], None
         with self._executor.on_stream():
             try:
-                verdict = phases.compute_and_gather(self._executor, self._call.runner, chunk, gathering, self._failure)
+                verdict = phases.compute_and_gather(
+                    self._executor, self._call.runner, chunk, self._feeder, gathering, self._failure
+                )
             except Exception:
                 self._link.abandon(f"rank {self._link.rank} could not finish a chunk's messages")
                 raise
@@ -178,11 +192,19 @@ class _EqualGroups:
             self._error = self._unread.error()
 
     def _report_progress(self, done: int) -> None:
-        if self._call.progress is not None and self._failure is None and self._error is None:
-            try:
-                self._call.progress(done, len(self._call.clips) * self._steps)
-            except Exception as error:
-                self._failure = error
+        """Is also the point at which a call is cancelled, by its hook or by Ctrl-C."""
+        call = self._call
+        if self._failure is not None or self._error is not None:
+            return
+        try:
+            if call.progress is not None:
+                call.progress(done, len(call.clips) * self._steps)
+        except Exception as error:
+            self._failure = error
+        except BaseException as error:
+            call.held.error = error
+        if call.held.error is not None:
+            self._failure = RankError("the call was interrupted")
 
     def _fail(self, error: Exception) -> None:
         if self._failure is None:

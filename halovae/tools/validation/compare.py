@@ -103,7 +103,7 @@ def _explain_miss(
 ) -> Diagnosis | str:
     if vae.strategy != "exact":
         return f"the {vae.strategy} strategy is approximate; this is its distance from the exact result"
-    same_bands_alone = {"group": None, "device": vae.device, "tiles": len(outcome.bands), "memory": None}
+    same_bands_alone = {"group": None, "gpus": None, "device": vae.device, "tiles": len(outcome.bands), "memory": None}
     try:
         difference = source_difference(eager, outcome.part, outcome.source, vae.device)
         if difference is not None:

@@ -22,7 +22,7 @@ INPUTS = {"encoder": noise(1, 3, 13, 192, 96), "decoder": noise(1, 4, 4, 24, 12)
 def run_within(vae, part, x, budget):
     """The result, the plan, and the peaks of the device's pool and the host's."""
     executor = vae._executor
-    executor.release_buffers()
+    executor.release(keep_weights=True)
     for pool in executor.pools.values():
         pool.peak_bytes = 0
     executor.budget = budget

@@ -57,7 +57,7 @@ def load_on_a_pretended_gpu(group, bundle, vae_gpus, kind):
 
     with (
         mock.patch("halovae.runtime.vae.resolve_device", return_value=torch.device("cuda", vae_gpus[rank])),
-        mock.patch("halovae.runtime.vae.open_backend", open_on_the_cpu),
+        mock.patch("halovae.runtime.opening.open_backend", open_on_the_cpu),
         mock.patch("halovae.runtime.ranks.link.transport", return_value="nccl"),
         mock.patch.object(dist.ProcessGroup, "bound_device_id", own_gpu if kind == "given device_id" else None),
         mock.patch.multiple(

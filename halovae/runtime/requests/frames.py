@@ -1,0 +1,79 @@
+"""Converts between a VAE's pixels and frames for display, which are RGB or RGBA bytes with the colours last.
+
+Within the runtime, such frames are seen as (B, C, T, H, W) like any other clip. Their memory keeps the colours last.
+"""
+
+import math
+from typing import Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from halovae.bundle.traits import PartName, Traits
+from halovae.errors import InputError
+
+Output: TypeAlias = Literal["float", "uint8"]
+
+RGB, RGBA = 3, 4
+_WHITE = 255
+
+
+class FrameFormat(NamedTuple):
+    """What the channels of a part's pixels hold. An upscaling decoder gives a square block for each position."""
+
+    colours: int
+    upscale: int  # the block's side
+    mean: tuple[float, ...]  # for each colour: pixels = (colour in [0, 1] - mean) / std
+    std: tuple[float, ...]
+
+    def shape_of(self, pixels_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the (B, T, H, W, colours) of the frames that pixels of (B, C, T, H, W) make."""
+        batch, _, length, height, width = pixels_shape
+        return (batch, length, height * self.upscale, width * self.upscale, self.colours)
+
+    def write_frames(self, pixels: Tensor, frames: Tensor) -> None:
+        """Fills `frames`, of that shape. It goes channel by channel, so the float32 in between takes little memory."""
+        side = self.upscale
+        for channel, plane in enumerate(pixels.unbind(1)):
+            colour, place = divmod(channel, side * side)
+            row, column = divmod(place, side)
+            levels = plane.to(torch.float32, copy=True).mul_(self.std[colour]).add_(self.mean[colour])
+            frames[:, :, row::side, column::side, colour] = levels.clamp_(0, 1).mul_(_WHITE).round_()
+
+    def as_frames(self, pixels: Tensor) -> Tensor:
+        """Returns the pixels as bytes, seen as (B, colours, T, H, W)."""
+        frames = pixels.new_empty(self.shape_of(pixels.shape), dtype=torch.uint8)
+        self.write_frames(pixels, frames)
+        return frames.movedim(-1, 1)
+
+    def as_pixels(self, frames: Tensor, dtype: torch.dtype) -> Tensor:
+        """Returns bytes that are seen as (B, colours, T, H, W), as an encoder takes them."""
+        pixels = frames.new_empty(frames.shape, dtype=dtype)
+        for colour, plane in enumerate(frames.unbind(1)):
+            pixels[:, colour] = plane.float().div_(_WHITE).sub_(self.mean[colour]).div_(self.std[colour])
+        return pixels
+
+
+def frame_format(traits: Traits, part: PartName) -> FrameFormat:
+    """Raises InputError if the part's pixels are not colours."""
+    channels = traits.input_channels(part) if part == "encoder" else traits.output_channels(part)
+    for colours in (RGB, RGBA):
+        upscale = math.isqrt(channels // colours) if part == "decoder" else 1
+        if colours * upscale**2 == channels:
+            mean, std = (_for_each_colour(traits, values, colours) for values in (traits.pixel_mean, traits.pixel_std))
+            return FrameFormat(colours, upscale, mean, std)
+    raise InputError(
+        f"frames are RGB or RGBA, and this VAE's {part} has {channels} channels; use float tensors in Python"
+    )
+
+
+def _for_each_colour(traits: Traits, values: tuple[float, ...], colours: int) -> tuple[float, ...]:
+    if len(values) not in (1, colours):
+        raise InputError(f"{traits.title} does not define the range of an alpha channel; use float tensors in Python")
+    return values * colours if len(values) == 1 else values
+
+
+def as_returned(clip: Tensor, is_image: bool) -> Tensor:
+    """Returns a result of (B, C, T, H, W) with the axes that the caller expects."""
+    result = clip[:, :, 0] if is_image else clip
+    return result.movedim(1, -1).contiguous() if result.dtype == torch.uint8 else result
