@@ -60,9 +60,6 @@ class DiffusersVAE(ModelMixin, ConfigMixin):
         """On a rank other than 0, serves the pipeline on rank 0 until that closes its VAE."""
         self.vae.follow()
 
-    def close(self) -> None:
-        self.vae.close()
-
     def _check_gets_results(self) -> None:
         if self.vae.gather == "rank0" and self.vae.rank != 0:
             raise InputError('this rank gets no results; call `follow` here, or load the VAE with gather="all"')

@@ -64,7 +64,7 @@ def graphs_on_the_cpu():
 
     Graph.replays = 0
     with (
-        mock.patch("halovae.runtime.vae.open_backend", open_without_the_check),
+        mock.patch("halovae.runtime.opening.open_backend", open_without_the_check),
         mock.patch.multiple(torch.cuda, CUDAGraph=Graph, graph_pool_handle=object),
     ):
         yield

@@ -4,12 +4,14 @@ import functools
 import multiprocessing
 import os
 import resource
+import time
 import traceback
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -60,6 +62,20 @@ def buffers_of_nan():
         torch.use_deterministic_algorithms(False)
 
 
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 class Trap:
     """Creates `path` if it is ever unpickled."""
 
@@ -68,6 +84,22 @@ class Trap:
 
     def __reduce__(self):
         return open, (str(self.path), "w")
+
+
+class OnTheCpu(torch.overrides.TorchFunctionMode):
+    """Makes on the CPU every tensor that is meant for a GPU, and notes the latest such GPU."""
+
+    latest_gpu = None
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = {name: self.moved(value) for name, value in (kwargs or {}).items() if name != "pin_memory"}
+        return function(*map(self.moved, args), **kwargs)
+
+    def moved(self, value):
+        if isinstance(value, torch.device) and value.type == "cuda":
+            self.latest_gpu = value
+            return torch.device("cpu")
+        return value
 
 
 def run_part(vae, part, x):

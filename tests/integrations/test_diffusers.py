@@ -10,6 +10,7 @@ from PIL import Image
 from support import error, noise, shared_vae
 
 import halovae
+from halovae.errors import InputError
 
 PICTURE = Image.fromarray((noise(32, 48, 3).sigmoid() * 255).byte().numpy())
 NO_TEXT = {"tokenizer": None, "text_encoder": None}
@@ -146,6 +147,23 @@ def test_cpu_offload(family_bundle, offload, device):
         assert error(generate(pipe, call), wanted) < 1e-3
         if device == "cuda":
             assert vae._executor.pools["device"].held_bytes == 0
+
+
+def generate_on_rank_0(group, bundle):
+    drop_in = halovae.as_diffusers(halovae.load(bundle, group=group, device="cpu", backend="torch", gather="rank0"))
+    if drop_in.vae.rank != 0:
+        with pytest.raises(InputError, match="call `follow` here"):
+            drop_in.decode(noise(1, 4, 2, 2))
+        return drop_in.follow()
+    torch.manual_seed(0)
+    kind, parts, call = flux_image_to_image()
+    with drop_in.vae:
+        return generate(kind(vae=drop_in, **parts), call), generate(kind(vae=reference("flux1"), **parts), call)
+
+
+def test_only_rank_0_needs_a_pipeline(family_bundle, ranks):
+    (result, wanted), followed = ranks.run(2, generate_on_rank_0, family_bundle("flux1"))
+    assert error(result, wanted) < 1e-3 and followed is None
 
 
 def test_sdxls_upcast_path(drop_in):

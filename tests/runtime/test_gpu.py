@@ -3,6 +3,7 @@
 import functools
 import shutil
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,7 +11,7 @@ from gpu_skips import NOT_APPLICABLE
 from support import Ranks, error, noise, run_part, stream_part
 
 import halovae
-from halovae.errors import InputError, RankError
+from halovae.errors import InputError, RankError, RankLostError
 from halovae.runtime.backends.names import BACKEND_NAMES, TENSORRT_MODULES
 from halovae.tools.validation.metrics import TOLERANCES
 from scripts.gpu_backends import build_engines
@@ -179,3 +180,27 @@ def test_a_group_on_another_gpu_is_refused(bundle, tmp_path):
         errors = ranks.run(2, load_on_the_first_gpu, bundle)
     assert [type(raised) for raised in errors] == [RankError, InputError]
     assert all("bound to cuda:1, but the VAE is on cuda:0" in str(raised) for raised in errors)
+
+
+def test_ranks_of_its_own_over_nccl(model, bundle):
+    if torch.cuda.device_count() < 2:
+        pytest.skip(NOT_APPLICABLE + "there is only one GPU")
+    z = INPUTS["decoder"]
+    with halovae.load(bundle, backend="torch", gpus=2, timeout=60) as vae:
+        assert_matches(vae, model, "float32")
+        for _ in vae.decode_stream([z]):
+            break
+        assert error(stream_part(vae, "decoder", z, 2), model.decode(z)) < TOLERANCES["float32"]
+        max(psutil.Process().children(), key=psutil.Process.create_time).kill()
+        with pytest.raises(RankLostError, match="rank 1 was lost"):
+            vae.decode(z)
+    assert not dist.is_initialized() and torch.ones(1, device="cuda").item() == 1  # the GPU is not stuck
+
+
+@pytest.mark.parametrize("lengths", [1, 5])
+def test_a_stream_delivers_frames_to_the_host(exported, lengths):
+    z = INPUTS["decoder"]
+    with halovae.load(exported("float16"), backend="torch") as vae:
+        wanted = torch.cat(list(vae.decode_stream(z.split(lengths, dim=2), output="uint8")), dim=1)
+        pieces = list(vae.decode_stream(z.split(lengths, dim=2), output="uint8", device="cpu"))
+    assert all(piece.is_pinned() for piece in pieces) and torch.equal(torch.cat(pieces, dim=1), wanted.cpu())

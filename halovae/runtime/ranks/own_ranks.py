@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -90,7 +91,8 @@ class OwnRanks:
             start_new_session=True,  # Ctrl-C is for the caller alone
         )
         self._children.append(child)
-        _input_of(child).write(msgspec.json.encode(assignment) + b"\n")
+        with suppress(BrokenPipeError):  # it has ended already, which is reported next
+            _input_of(child).write(msgspec.json.encode(assignment) + b"\n")
 
     def _wait_until_ready(self, store: dist.Store, seconds: float) -> None:
         """Making the group would wait for a child that has died, so this comes first."""

@@ -20,25 +20,9 @@ from halovae.runtime.backends.choice import open_backend
 ROOT = Path(__file__).parents[3]
 
 
-class OnTheCpu(torch.overrides.TorchFunctionMode):
-    """Makes on the CPU every tensor that is meant for a GPU, and notes the latest such GPU."""
-
-    latest_gpu = None
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = {name: self.moved(value) for name, value in (kwargs or {}).items() if name != "pin_memory"}
-        return function(*map(self.moved, args), **kwargs)
-
-    def moved(self, value):
-        if isinstance(value, torch.device) and value.type == "cuda":
-            self.latest_gpu = value
-            return torch.device("cpu")
-        return value
-
-
 def load_on_a_pretended_gpu(group, bundle, vae_gpus, kind):
     """Rank r's group is on GPU r, unless it is of the kind that takes the GPU of its first tensor."""
-    rank, tensors = dist.get_rank(group), OnTheCpu()
+    rank, tensors = dist.get_rank(group), support.OnTheCpu()
     own_gpu = torch.device("cuda", rank)
 
     def as_nccl(operation):

@@ -61,7 +61,7 @@ def test_order_peer_count_and_dtype_pair_up(bundle, ranks, part, x, options):
 
 def test_the_check_notices_swapped_and_missing_rounds(bundle, ranks):
     first, second = ranks.run(2, logged, bundle, "decoder", noise(1, 4, 1, 4, 2))
-    for wrong in ([first[1], first[0], *first[2:]], first[:-1]):
+    for wrong in ([*first[:1], first[2], first[1], *first[3:]], first[:-1]):
         with pytest.raises(AssertionError):
             assert_legal([wrong, second])
 

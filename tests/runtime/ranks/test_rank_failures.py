@@ -9,13 +9,14 @@ import sys
 import threading
 import time
 from functools import partial
+from itertools import filterfalse
 
 import numpy as np
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from support import TINY, Ranks, error, noise, overflow_the_result, run_on_rank, shared_vae
+from support import TINY, Ranks, error, has_ended, noise, overflow_the_result, run_on_rank, shared_vae, wait_until
 
 import halovae
 from halovae.errors import BundleError, InputError, MemoryLimitError, NonFiniteError, RankError
@@ -221,19 +222,10 @@ def decoding_on_two_ranks(bundle, folder):
         children = sorted(launcher.children(), key=lambda child: child.environ()["RANK"])
         yield launcher, children
         launcher.wait(60)
-        deadline = time.monotonic() + 60
-        while any(map(alive, children)):
-            assert time.monotonic() < deadline, "a rank was left behind"
-            time.sleep(0.1)
+        wait_until(lambda: all(map(has_ended, children)))
     finally:
-        for process in filter(alive, (launcher, *children)):
+        for process in filterfalse(has_ended, (launcher, *children)):
             process.kill()
-
-
-def alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 @pytest.mark.parametrize(
