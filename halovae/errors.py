@@ -14,6 +14,7 @@ EXTRAS = {
     "diffusers": "diffusers",
     "fastapi": "serve",
     "starlette": "serve",
+    "pydantic": "serve",
     "uvicorn": "serve",
     "prometheus_client": "serve",
 }

@@ -8,7 +8,7 @@ from typing import Any
 import halovae
 from halovae._util.units import format_bytes
 from halovae.cli.exits import VALIDATION_MISSED, print_result
-from halovae.cli.launch import in_job, joined, launch
+from halovae.cli.launch import check_enough_gpus, in_job, joined, launch
 
 _LOAD_OPTIONS = ("backend", "tiles", "memory", "strategy", "timeout", "compile", "cuda_graphs")
 
@@ -16,10 +16,13 @@ _LOAD_OPTIONS = ("backend", "tiles", "memory", "strategy", "timeout", "compile",
 def run_command(args: Namespace, argv: Sequence[str]) -> int:
     if args.command in _IN_ONE_PROCESS:
         return _IN_ONE_PROCESS[args.command](args)
+    options = {name: getattr(args, name) for name in _LOAD_OPTIONS}
     if args.gpus is not None and args.gpus > 1 and not in_job():
-        return launch(argv, args.gpus, args.device)  # each rank runs this same command, and joins the job below
+        check_enough_gpus(args.gpus, args.device)
+        if args.command == "serve":  # it stays the process that gets the signals, and that has the exit code
+            return serve(args, {**options, "gpus": args.gpus, "device": args.device})
+        return launch(argv, args.gpus)  # each rank runs this same command, and joins the job below
     with joined(args.device, args.gpus, args.timeout) as (group, device):
-        options = {name: getattr(args, name) for name in _LOAD_OPTIONS}
         return _ON_RANKS[args.command](args, {**options, "group": group, "device": device})
 
 
@@ -139,5 +142,12 @@ def bench(args: Namespace, options: dict[str, Any]) -> int:
     return 0
 
 
+def serve(args: Namespace, options: dict[str, Any]) -> int:
+    from halovae.cli.serving import run_server
+
+    run_server(args, options)
+    return 0
+
+
 _IN_ONE_PROCESS = {command.__name__: command for command in (export, build, prune, demo, doctor, inspect)}
-_ON_RANKS = {command.__name__: command for command in (encode, decode, validate, bench)}
+_ON_RANKS = {command.__name__: command for command in (encode, decode, validate, bench, serve)}

@@ -26,13 +26,12 @@ def in_job() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
-def launch(argv: Sequence[str], ranks: int, device: str | None) -> int:
+def launch(argv: Sequence[str], ranks: int) -> int:
     """Runs `halovae *argv` on `ranks` local ranks. Returns the exit code of the first that fails, or 0."""
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    _check_enough_gpus(ranks, device)
     _silence_torchs_launcher()
     with _restoring_environment_and_signals(), tempfile.TemporaryDirectory(prefix="halovae-") as logs:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // ranks, 1)))
@@ -64,7 +63,7 @@ def launch(argv: Sequence[str], ranks: int, device: str | None) -> int:
     return 0
 
 
-def _check_enough_gpus(ranks: int, device: str | None) -> None:
+def check_enough_gpus(ranks: int, device: str | None) -> None:
     if device is not None and resolve_device(device).type != "cuda":
         return
     if _names_an_index(device):

@@ -20,6 +20,7 @@ _OVERVIEW = """examples:
   halovae build seedvr2 --backend tensorrt --max-size 1080x1920 --gpus 2
   halovae validate seedvr2 --gpus 2
   halovae decode seedvr2 clip.safetensors -o clip.mp4 --gpus 2
+  halovae serve seedvr2 --gpus 2
 
 exit codes: 0 done, 1 validation missed, 2 bad arguments, 3 bad input, bundle or checkpoint, 4 backend,
 5 memory, 6 another rank, 7 result not finite, 8 cannot write, 130 interrupted"""
@@ -48,6 +49,12 @@ def _positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
         raise argparse.ArgumentTypeError(f"expected {expected} above 0, found {text!r}")
 
     return convert
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, found {text!r}")
+    return int(text)
 
 
 def _path_or_pipe(text: str) -> Path | None:
@@ -112,6 +119,25 @@ def _add_decode_flags(parser: argparse.ArgumentParser) -> None:
     add("--audio-from", metavar="FILE", type=Path, help="take the sound from this file")
 
 
+def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
+    def add(flag: str, metavar: str, kind: Callable[[str], Any], default: str, meaning: str) -> None:
+        parser.add_argument(flag, metavar=metavar, type=kind, default=default, help=f"{meaning} (default: {default})")
+
+    add("--host", "HOST", str, "127.0.0.1", "the address to listen on")
+    add("--port", "PORT", _port, "8000", "0 takes any that is free")
+    parser.add_argument("--token-file", metavar="FILE", type=Path, help="holds a token that requests must have")
+    parser.add_argument(
+        "--warmup", metavar="HxW", type=SIZE, action="append", default=[], help="run it before the first request"
+    )
+    add("--fps", "FPS", _positive(Fraction), "24", "of an MP4")
+    add("--max-size", "HxW", SIZE, "2160x3840", "the largest frame, either way up")
+    add("--max-frames", "N", COUNT, "1024", "in one request")
+    add("--max-body", "BYTES", BYTES, "512MiB", "of a request")
+    add("--max-answer", "BYTES", BYTES, "4GiB", "before any compression")
+    add("--max-queue", "N", COUNT, "16", "requests at once")
+    add("--client-timeout", "SECONDS", _positive(float), "60", "for which a client may send or take nothing")
+
+
 def make_parser() -> argparse.ArgumentParser:
     style = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
@@ -174,4 +200,8 @@ def make_parser() -> argparse.ArgumentParser:
     for sub in (validate, bench):
         sub.add_argument("--frames", metavar="N", type=COUNT)
         _add_run_flags(sub)
+
+    serve = command("serve", "answer diffusers' remote_decode and remote_encode over HTTP", "wan --gpus 2 --port 8000")
+    _add_serve_flags(serve)
+    _add_run_flags(serve)
     return parser

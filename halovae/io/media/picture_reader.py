@@ -1,8 +1,9 @@
 """Reading pictures, animations and folders of numbered pictures. Pillow decodes all but the deep ones."""
 
+import io
 import logging
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from itertools import chain
@@ -55,6 +56,18 @@ def read_picture(path: Path) -> tuple[ClipInfo, Iterator[np.ndarray]]:
     return _as_clip(path, named_pictures, count, rate)
 
 
+def read_sent_picture(data: bytearray, alpha: bool, check_size: Callable[[int, int], None]) -> np.ndarray:
+    """Returns a PNG or a JPEG as upright bytes, RGBA if `alpha`. `check_size(height, width)` comes before decoding."""
+    with _reading("the body"), Image.open(io.BytesIO(data), formats=["PNG", "JPEG"]) as image:
+        check_size(image.height, image.width)
+        if image.format == "PNG" and getattr(image, "n_frames", 1) > 1:
+            raise InputError("the body is an animation; send one picture, or its frames as a tensor")
+        upright = ImageOps.exif_transpose(image)
+        if upright.mode.startswith("I"):
+            upright = Image.fromarray((_deep_grey_to_rgb(upright) * 255).round().astype(np.uint8))
+        return np.array(upright.convert("RGBA"))[..., : 4 if alpha else 3]
+
+
 def read_folder(path: Path) -> tuple[ClipInfo, Iterator[np.ndarray]]:
     files = numbered_files(path, _SUFFIXES)
     return _as_clip(path, ((file.name, _only_picture(file)) for file in files), len(files), rate=None)
@@ -85,7 +98,7 @@ def _length_and_rate(path: Path) -> tuple[int, Fraction | None]:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(path: Path | str) -> Iterator[None]:
     """Turns Pillow's errors into an `InputError` about `path`."""
     try:
         yield

@@ -134,7 +134,7 @@ class _Video:
     def _rehearse_video(self, plan: VideoPlan) -> None:
         try:
             with self._open(io.BytesIO()) as output:
-                self._add_stream(output, plan, _TRIAL_SHAPE)
+                add_video_stream(output, plan, _TRIAL_SHAPE, self.rate)
                 output.start_encoding()
         except (ValueError, av.FFmpegError) as error:
             reason = error.strerror if isinstance(error, av.FFmpegError) else error
@@ -144,15 +144,12 @@ class _Video:
             ) from error
 
     def _encode(self, output: OutputContainer, plan: VideoPlan, shape: FrameShape, frames: Iterator[np.ndarray]) -> int:
-        stream = self._add_stream(output, plan, shape)
+        stream = add_video_stream(output, plan, shape, self.rate)
         tracks = None if self.sound is None else self.sound.add_to(output)
         try:
             count = 0
             for pixels in frames:
-                frame = to_frame(pixels, plan.pixel_format, plan.tags.matrix)
-                _set_tags(frame, plan)
-                frame.pts = count
-                output.mux(stream.encode(frame))
+                output.mux(stream.encode(tagged_frame(pixels, plan, count)))
                 count += 1
                 if tracks is not None:
                     # The muxer holds sound in memory until the encoder has given out the frames that go with it.
@@ -180,22 +177,6 @@ class _Video:
             with suppress(av.FFmpegError):  # a failure to finish a discarded file must not hide the first error
                 output.close()
 
-    def _add_stream(self, output: OutputContainer, plan: VideoPlan, shape: FrameShape) -> av.VideoStream:
-        if plan.encoder.name == "libsvtav1":
-            os.environ.setdefault("SVT_LOG", "0")  # it has no other way to be kept from printing its settings
-        options = plan.encoder_options
-        if plan.pixel_format.sampling != "rgb":
-            options = options | {"chroma_sample_location": "left"}
-        stream = cast(av.VideoStream, output.add_stream(plan.encoder.name, self.rate, options))
-        stream.height = shape.height
-        stream.width = shape.width
-        stream.pix_fmt = plan.pixel_format.name
-        stream.thread_type = "AUTO"
-        _set_tags(stream.codec_context, plan)
-        if stream.codec.canonical_name == "hevc" and output.format.name in ("mp4", "mov"):
-            stream.codec_tag = "hvc1"  # Apple's players refuse FFmpeg's default, hev1
-        return stream
-
     def _refused(self, plan: VideoPlan, shape: FrameShape, error: av.FFmpegError) -> OutputError:
         remedy = "choose another --codec, or name a folder (no suffix) to get PNGs"
         if not plan.pixel_format.fits(shape.height, shape.width):
@@ -204,6 +185,30 @@ class _Video:
             f"cannot write {self.name}: {plan.encoder.name} refused {shape.height}x{shape.width} (height x width) in "
             f"{plan.pixel_format.name} at {self.rate} frames a second ({error.strerror}); {remedy}"
         )
+
+
+def add_video_stream(output: OutputContainer, plan: VideoPlan, shape: FrameShape, rate: Fraction) -> av.VideoStream:
+    if plan.encoder.name == "libsvtav1":
+        os.environ.setdefault("SVT_LOG", "0")  # it has no other way to be kept from printing its settings
+    options = plan.encoder_options
+    if plan.pixel_format.sampling != "rgb":
+        options = options | {"chroma_sample_location": "left"}
+    stream = cast(av.VideoStream, output.add_stream(plan.encoder.name, rate, options))
+    stream.height = shape.height
+    stream.width = shape.width
+    stream.pix_fmt = plan.pixel_format.name
+    stream.thread_type = "AUTO"
+    _set_tags(stream.codec_context, plan)
+    if stream.codec.canonical_name == "hevc" and output.format.name in ("mp4", "mov"):
+        stream.codec_tag = "hvc1"  # Apple's players refuse FFmpeg's default, hev1
+    return stream
+
+
+def tagged_frame(pixels: np.ndarray, plan: VideoPlan, index: int) -> av.VideoFrame:
+    frame = to_frame(pixels, plan.pixel_format, plan.tags.matrix)
+    _set_tags(frame, plan)
+    frame.pts = index
+    return frame
 
 
 def _set_tags(target: av.VideoFrame | av.VideoCodecContext, plan: VideoPlan) -> None:

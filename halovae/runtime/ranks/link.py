@@ -235,6 +235,8 @@ class Link(Wire):
         note.closed = self.log.unannounced[:_CLOSED_PER_NOTE]
         del self.log.unannounced[: len(note.closed)]
         notes = self._traded(note) if self.peers else [note]
+        if self.peers and all(other.purpose == "follow" for other in notes[1:]):
+            self.is_followed = True
         return notes if self.log.record(notes) else None
 
     def _traded(self, note: Note) -> list[Note]:

@@ -78,6 +78,6 @@ def test_nothing_waits_for_the_gpu_without_a_limit(exported, ranks):
 def test_torchs_watchdog_leaves_time_for_our_error(monkeypatch, timeout):
     init = mock.Mock()
     monkeypatch.setattr(launch, "dist", mock.Mock(init_process_group=init))
-    with mock.patch.dict(os.environ, RANK="0", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1"):
-        with launch.joined("cpu", None, timeout):
-            assert init.call_args.kwargs["timeout"].total_seconds() >= 2 * timeout + 30
+    job = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    with mock.patch.dict(os.environ, job), launch.joined("cpu", None, timeout):
+        assert init.call_args.kwargs["timeout"].total_seconds() >= 2 * timeout + 30

@@ -1,0 +1,1 @@
+"""`halovae serve`: a VAE behind Hugging Face's remote VAE protocol."""

@@ -1,0 +1,74 @@
+"""Runs the server, until a signal drains it or a rank is lost."""
+
+import ipaddress
+import logging
+import signal
+import socket
+from concurrent.futures import Future
+from contextlib import closing
+from fractions import Fraction
+from types import FrameType
+
+import uvicorn
+
+from halovae.errors import InputError, RankLostError
+from halovae.integrations.server.limits import Limits
+from halovae.integrations.server.routes import make_app
+from halovae.integrations.server.service import Service
+from halovae.runtime.vae import VAE
+
+log = logging.getLogger("halovae")
+
+
+def serve(
+    vae: VAE, host: str, port: int, limits: Limits, token: str | None, warmup: list[tuple[int, int]], fps: Fraction
+) -> None:
+    """With no sizes to warm up, it takes the smallest. That is enough to load every stage."""
+    with _listen(host, port, limits.client_timeout) as listener, closing(Service(vae, limits)) as service:
+        address, port = listener.getsockname()[:2]
+        log.info("listening on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+        if token is None and not ipaddress.ip_address(address).is_loopback:
+            log.warning("anyone who can reach this address can use the server; to need a token, give --token-file")
+        config = uvicorn.Config(make_app(service, token, fps), lifespan="off", ws="none", log_config=None)
+        server = _Server(config, vae, service.start_warmup(warmup or [(vae.info.min_side, vae.info.min_side)]))
+        server.run([listener])
+    if server.failure is not None:
+        raise server.failure
+
+
+def _listen(host: str, port: int, client_timeout: float) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot listen on {host} at port {port}: {error}; give another --host or --port") from error
+    # Connections inherit these. The second makes Linux drop a client that has stopped reading.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(client_timeout * 1000), 2**31 - 1))
+    return listener
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, vae: VAE, warmup: Future[None]) -> None:
+        super().__init__(config)
+        self.failure: BaseException | None = None
+        self._vae = vae
+        self._warmup: Future[None] | None = warmup
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Drains. Unlike uvicorn's own, it does not raise the signal again afterwards. A second Ctrl-C ends at once."""
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
+
+    async def on_tick(self, counter: int) -> bool:
+        """Is called ten times a second, and returns whether to stop."""
+        if self._warmup is not None and self._warmup.done():
+            self.failure, self._warmup = self._warmup.exception(), None
+            if self.failure is None:
+                log.info("ready")
+        try:
+            self._vae.check_ranks()
+        except RankLostError as error:
+            self.failure = error
+        return self.failure is not None or await super().on_tick(counter)
