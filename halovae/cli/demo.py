@@ -41,7 +41,7 @@ def run_demo(out: Path) -> int:
     decode = ["decode", bundle, latents, "-o", decoded]
     validate = ["validate", bundle, "--checkpoint", TOY, "--input", source, "--frames", FRAMES]
     for words in (decode, validate):
-        exit_code = launch([*map(str, words), "--device", "cpu", "--quiet"], ranks=2, device="cpu")
+        exit_code = launch([*map(str, words), "--device", "cpu", "--quiet"], ranks=2)
         if exit_code != 0:
             return exit_code
 

@@ -1,7 +1,10 @@
 """What `/metrics` tells Prometheus."""
 
+import math
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
+from http import HTTPStatus
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -34,6 +37,23 @@ def new_registry(service: Service) -> CollectorRegistry:
     return registry
 
 
+@dataclass
+class _SentAnswer:
+    status: int = 0
+    bytes_left: float = math.inf  # a client that knows the length may hang up as soon as it has that much
+
+    def note(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = int(message["status"])
+            self.bytes_left = float(dict(message["headers"]).get(b"content-length", math.inf))
+        else:
+            self.bytes_left = self.bytes_left - len(message["body"]) if message.get("more_body") else 0
+
+    @property
+    def is_complete(self) -> bool:
+        return self.bytes_left == 0
+
+
 class CountRequests:
     """Middleware. An answer that was not sent to its end has the status "incomplete"."""
 
@@ -48,19 +68,15 @@ class CountRequests:
         if scope.get("path") not in _COUNTED_ROUTES:
             await self._app(scope, receive, send)
             return
-        started, status, is_complete = time.perf_counter(), "", False
+        started, sent = time.perf_counter(), _SentAnswer()
 
         async def noting(message: Message) -> None:
-            nonlocal status, is_complete
             await send(message)
-            if message["type"] == "http.response.start":
-                status = str(int(message["status"]))
-            elif not message.get("more_body"):
-                is_complete = True
+            sent.note(message)
 
         try:
             await self._app(scope, receive, noting)
         finally:
-            self._requests.labels(scope["path"], status if is_complete else "incomplete").inc()
-            if is_complete and status == "200":
+            self._requests.labels(scope["path"], str(sent.status) if sent.is_complete else "incomplete").inc()
+            if sent.is_complete and sent.status == HTTPStatus.OK:
                 self._seconds.labels(scope["path"]).observe(time.perf_counter() - started)

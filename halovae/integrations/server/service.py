@@ -34,18 +34,20 @@ class _Job:
         self._input: Tensor | None = x
 
     def run(self) -> None:
-        x, self._input = self._input, None
-        if x is None:
-            return
         try:
-            with closing(self._call.compute(x, self.spool.check_wanted)) as pieces:
-                for piece in pieces:
-                    self.spool.put(piece)
+            self._compute()
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # their tensors would live for as long as the error does
             self.spool.end(error)
         else:
             self.spool.end()
+
+    def _compute(self) -> None:
+        x, self._input = self._input, None
+        if x is not None:
+            with closing(self._call.compute(x, self.spool.check_wanted)) as pieces:
+                for piece in pieces:
+                    self.spool.put(piece)
 
     def close(self) -> None:
         """Cancels it, unless it has ended. One that still waits for its turn gives up its input at once."""

@@ -5,6 +5,7 @@ import queue
 import tempfile
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, NamedTuple
 
 import torch
@@ -76,9 +77,12 @@ class Spool:
             return piece
 
     def close(self) -> None:
-        """Makes both threads raise AbandonedError."""
+        """Drops the pieces, and makes both threads raise AbandonedError."""
         with self._lock:
             self._is_closed = True
             if self._file is not None:
                 self._file.close()
+        with suppress(queue.Empty):
+            while True:
+                self._entries.get_nowait()
         self._entries.put(AbandonedError())
