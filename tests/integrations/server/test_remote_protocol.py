@@ -63,7 +63,7 @@ def check_images(url, vae):
     latents = vae.encode(VaeImageProcessor(vae_scale_factor=2).preprocess(pictures[0])).mean
     assert error(remote_encode(encode, pictures[0], scale, shift), (latents - shift) * scale) < 1e-5
     with pytest.raises(RuntimeError, match="takes latents of 4 channels, found 3"):
-        remote_decode(decode, noise(1, 3, 4, 4))
+        remote_decode(decode, noise(1, 3, 4, 4), do_scaling=False)
 
 
 def check_video(url, vae):

@@ -123,8 +123,10 @@ def test_a_body_that_states_no_length_is_cut_off_at_the_limit(url):
 
 def test_a_full_queue_is_refused_and_a_request_that_leaves_it_never_runs(vae, url):
     decoded = vae.counters.frames_decoded
-    with ExitStack() as stack, held_up(vae) as (go_on, _):
-        first, second, third = (stack.enter_context(closing(begin(f"{url}/decode", Z, **FRAMES))) for _ in range(3))
+    with ExitStack() as stack, held_up(vae) as (go_on, chunks):
+        first = stack.enter_context(closing(begin(f"{url}/decode", Z, **FRAMES)))
+        wait_until(lambda: chunks)
+        second, third = (stack.enter_context(closing(begin(f"{url}/decode", Z, **FRAMES))) for _ in range(2))
         wait_for_requests(url, 3)
         status, text = refusal(begin(f"{url}/decode", Z, send_body=False, **FRAMES))
         assert status == 503 and "3 requests" in text and requests.get(f"{url}/health").ok
@@ -153,7 +155,8 @@ def test_a_client_that_hangs_up_cancels_its_work(vae, url, caplog, route, x, par
         wait_for_requests(url, 0)
         go_on.set()
         assert post(f"{url}/decode", Z, **FRAMES).ok
-    assert max(chunks) <= 3 and vae._executor.open_bank_bytes("device") == 0
+    wait_until(lambda: vae._executor.open_bank_bytes("device") == 0)
+    assert max(chunks) <= 3
     assert metric(url, incomplete) == before + 1 and caplog.text == ""
 
 

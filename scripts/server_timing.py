@@ -1,0 +1,82 @@
+"""What the server adds to a decode, and how soon a long clip's first frames arrive.
+
+A VAE in this process and one in the server take turns. A request is timed until the client has its last byte.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from serving import BYTE_FRAMES, post, started_server
+from torch import Tensor
+
+import halovae
+from halovae._util.units import parse_size
+
+# What a client asks for, and the `output` of the call that does the same work.
+FORMS: dict[str, tuple[dict[str, Any], Any]] = {
+    "pixels": ({"output_type": "pt"}, "float"),
+    "uint8 frames": (BYTE_FRAMES, "uint8"),
+    "MP4": ({"output_type": "mp4"}, "uint8"),
+}
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def fetch(url: str, latents: Tensor, parameters: dict[str, Any]) -> int:
+    answer = post(url, latents, **parameters)
+    answer.raise_for_status()
+    return sum(map(len, answer.iter_content(2**20)))
+
+
+def first_and_last(url: str, latents: Tensor, parameters: dict[str, Any], frame_bytes: int) -> tuple[float, float]:
+    """Returns the seconds until one whole frame has come, and until all have."""
+    started, received, first = time.perf_counter(), b"", None
+    for part in post(url, latents, **parameters).iter_content(min(frame_bytes, 2**16)):
+        if first is None:
+            received += part
+            is_mp4 = parameters["output_type"] == "mp4"
+            has_a_frame = received.count(b"moof") > 1 if is_mp4 else len(received) >= frame_bytes
+            first = time.perf_counter() - started if has_a_frame else None
+    assert first is not None
+    return first, time.perf_counter() - started
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("bundle")
+    parser.add_argument("--size", type=parse_size, default=(128, 128))
+    parser.add_argument("--frames", type=int, default=9)
+    parser.add_argument("--long-frames", type=int, default=241)
+    parser.add_argument("--rounds", type=int, default=15)
+    args = parser.parse_args()
+
+    with halovae.load(args.bundle) as vae, started_server(args.bundle, []) as server:
+        url, traits = f"{server.url}/decode", vae.info.traits
+        short, long = (
+            torch.randn(traits.input_shape("decoder", traits.latent_frames(frames), traits.latent_size(args.size)))
+            for frames in (args.frames, args.long_frames)
+        )
+        print("| Answer | In the process, s | Through the server, s | Added |\n|---|---|---|---|")
+        for name, (parameters, output) in FORMS.items():
+            arms = [partial(vae.decode, short, device="cpu", output=output), partial(fetch, url, short, parameters)]
+            _, *rounds = [[seconds_of(arm) for arm in arms] for _ in range(1 + args.rounds)]
+            local, served = map(statistics.median, zip(*rounds, strict=True))
+            added = statistics.median(served / local - 1 for local, served in rounds)
+            print(f"| {name} | {local:.3f} | {served:.3f} | {added:+.1%} |", flush=True)
+
+        for name in ("uint8 frames", "MP4"):
+            first, last = first_and_last(url, long, FORMS[name][0], 3 * args.size[0] * args.size[1])
+            print(f"{name}: the first of {args.long_frames} after {first:.2f} s of {last:.1f} s, or {first / last:.1%}")
+
+
+if __name__ == "__main__":
+    main()
