@@ -81,7 +81,7 @@ def is_answered_rightly(url: str, kind: str, case: Case, tolerance: float) -> bo
         return frames.shape == case.frames.shape and abs(frames - case.frames).max() < 0.5 / 255 + 10 * tolerance
     if kind == "mp4":
         with av.open(io.BytesIO(post(decode, case.latents, output_type="mp4").content), "r") as file:
-            frames = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]) / 255
+            frames = np.array([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)], np.float32) / 255
         return frames.shape == case.frames.shape and abs((frames - case.frames) @ LUMA).mean() < MOST_MP4_ERROR
     if kind == "not finite":
         return is_refused(post(decode, case.latents / 0, **BYTE_FRAMES), 400)
@@ -126,9 +126,11 @@ def main() -> int:
         tolerance, started = TOLERANCES[requests.get(f"{server.url}/info").json()["dtype"]], time.perf_counter()
         per_round = len(plan) // 20
         for start in range(0, len(plan), per_round):
-            round = plan[start : start + per_round]
-            outcomes = clients.map(lambda request: is_answered_rightly(server.url, *request, tolerance), round)
-            wrong.update(kind for (kind, _), is_right in zip(round, outcomes, strict=True) if not is_right)
+            outcomes = [
+                (kind, clients.submit(is_answered_rightly, server.url, kind, case, tolerance))
+                for kind, case in plan[start : start + per_round]
+            ]
+            wrong.update(kind for kind, is_right in outcomes if not is_right.result())
             time.sleep(0.5)  # for the last connections to close
             at_rest.append(usage_of(server))
         seconds = time.perf_counter() - started

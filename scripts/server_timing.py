@@ -67,8 +67,9 @@ def main() -> None:
         )
         print("| Answer | In the process, s | Through the server, s | Added |\n|---|---|---|---|")
         for name, (parameters, output) in FORMS.items():
-            arms = [partial(vae.decode, short, device="cpu", output=output), partial(fetch, url, short, parameters)]
-            _, *rounds = [[seconds_of(arm) for arm in arms] for _ in range(1 + args.rounds)]
+            call = partial(vae.decode, short, device="cpu", output=output)
+            request = partial(fetch, url, short, parameters)
+            _, *rounds = [(seconds_of(call), seconds_of(request)) for _ in range(1 + args.rounds)]
             local, served = map(statistics.median, zip(*rounds, strict=True))
             added = statistics.median(served / local - 1 for local, served in rounds)
             print(f"| {name} | {local:.3f} | {served:.3f} | {added:+.1%} |", flush=True)

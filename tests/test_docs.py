@@ -5,26 +5,35 @@ import subprocess
 import sys
 from pathlib import Path
 
+import av
 import pytest
+from servers import server_process
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def test_the_examples_run(tmp_path):
+def test_the_examples_run(tmp_path, monkeypatch):
     assert [page.name for page in PAGES if examples(page)] == ["deployment.md", "python.md"]
-    (tmp_path / "tour.py").write_text(examples(ROOT / "docs/python.md"))
-    (tmp_path / "serve.py").write_text(examples(ROOT / "docs/deployment.md"))
-    subprocess.run([sys.executable, "tour.py"], cwd=tmp_path, check=True)
+    monkeypatch.chdir(tmp_path)
+    Path("tour.py").write_text("\n".join(examples(ROOT / "docs/python.md")))
+    subprocess.run([sys.executable, "tour.py"], check=True)
+
+    first_request, on_ranks = examples(ROOT / "docs/deployment.md")
+    (flags,) = re.findall(r"^halovae serve demo/bundle (.*)", (ROOT / "docs/deployment.md").read_text(), re.MULTILINE)
+    with server_process("toy", *flags.split()) as server, pytest.warns(FutureWarning, match="do_scaling"):
+        exec(first_request.replace("http://127.0.0.1:8000", server.url), {})
+    with av.open("first.mp4") as video:
+        assert [(frame.height, frame.width) for frame in video.decode()] == [(64, 96)] * 9
+
+    Path("ranks.py").write_text(on_ranks)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    served = subprocess.run(
-        [*torchrun, "--nproc-per-node=2", "serve.py", "toy"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert served.returncode == 0 and "(1, 3, 9, 64, 96)" in served.stdout, served.stderr
+    done = subprocess.run([*torchrun, "--nproc-per-node=2", "ranks.py", "toy"], capture_output=True, text=True)
+    assert done.returncode == 0 and "(1, 3, 9, 64, 96)" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -34,4 +43,4 @@ def test_links(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [heading.lower().replace(" ", "-").replace(",", "") for heading in headings]

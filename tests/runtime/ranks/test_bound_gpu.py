@@ -84,7 +84,7 @@ def the_benchmark():
 
 
 def the_manual():
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
+    _, example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
     exec(example, {})
 
 
