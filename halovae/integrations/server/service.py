@@ -55,13 +55,25 @@ class _Job:
         self.spool.close()
 
 
+class _Helper:
+    """A request's own thread, which waits for its result, and codes its pictures and video."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "halovae-request")
+
+    async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+
 class Service:
     def __init__(self, vae: VAE, limits: Limits) -> None:
         self.vae, self.limits = vae, limits
         self.is_ready = False
         self.requests = 0  # that have been let in, and have not ended
         self._vae_thread = ThreadPoolExecutor(1, "halovae-vae")
-        self._helpers = ThreadPoolExecutor(limits.max_queue, "halovae-helper")  # for pictures and video
 
     def start_warmup(self, sizes: list[tuple[int, int]]) -> Future[None]:
         def warm_up() -> None:
@@ -72,7 +84,6 @@ class Service:
 
     def close(self) -> None:
         self._vae_thread.shutdown(cancel_futures=True)
-        self._helpers.shutdown(cancel_futures=True)
 
     def check_ready(self) -> None:
         if not self.is_ready:
@@ -82,11 +93,11 @@ class Service:
         """Sends the answer or an error, unless the client goes first."""
         try:
             self._check_length(call, request)
-            with self._place_in_the_queue():
-                job = _Job(call, await self._in_a_helper(call.read, await self._body(call, request)))
+            with self._place_in_the_queue(), closing(_Helper()) as helper:
+                job = _Job(call, await helper.run(call.read, await self._body(call, request)))
                 with closing(job):
                     self._vae_thread.submit(job.run)
-                    await _until_hang_up(self._answer(call, job, send), request.receive)
+                    await _until_hang_up(self._answer(call, job, helper, send), request.receive)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -123,13 +134,13 @@ class Service:
         _check_matches_the_shape(len(body), call)
         return body
 
-    async def _answer(self, call: Call, job: _Job, send: Send) -> None:
-        answer = await self._in_a_helper(call.answer, iter(job.spool))
+    async def _answer(self, call: Call, job: _Job, helper: _Helper, send: Send) -> None:
+        answer = await helper.run(call.answer, iter(job.spool))
         headers = [(name.lower().encode(), value.encode()) for name, value in answer.headers.items()]
         await send({"type": "http.response.start", "status": HTTPStatus.OK.value, "headers": headers})
         # From here on, all that can tell the client of an error is an answer that stops short.
         try:
-            while (part := await self._in_a_helper(next, answer.body, None)) is not None:
+            while (part := await helper.run(next, answer.body, None)) is not None:
                 for start in range(0, len(part), _BYTES_PER_SEND):
                     await self._send_in_time(send, bytes(part[start : start + _BYTES_PER_SEND]), more=True)
             await self._send_in_time(send, b"", more=False)
@@ -142,9 +153,6 @@ class Service:
         message: Message = {"type": "http.response.body", "body": data, "more_body": more}
         async with asyncio.timeout(self.limits.client_timeout):
             await send(message)
-
-    async def _in_a_helper(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        return await asyncio.wrap_future(self._helpers.submit(function, *arguments))
 
 
 def _check_matches_the_shape(nbytes: int, call: Call) -> None:
