@@ -4,12 +4,14 @@ A VAE in this process and one in the server take turns. A request is timed until
 """
 
 import argparse
+import re
 import statistics
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import requests
 import torch
 from serving import BYTE_FRAMES, post, started_server
 from torch import Tensor
@@ -31,16 +33,29 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def fetch(url: str, latents: Tensor, parameters: dict[str, Any]) -> int:
-    answer = post(url, latents, **parameters)
+def fetch(url: str, latents: Tensor, parameters: dict[str, Any]) -> None:
+    answer = post(f"{url}/decode", latents, **parameters)
     answer.raise_for_status()
-    return sum(map(len, answer.iter_content(2**20)))
+    for _ in answer.iter_content(2**20):
+        pass
+
+
+def busy_seconds(url: str) -> float:
+    (value,) = re.findall(r"^halovae_busy_seconds_total (.*)", requests.get(f"{url}/metrics").text, re.MULTILINE)
+    return float(value)
+
+
+def one_round(call: Callable[[], object], url: str, latents: Tensor, parameters: dict[str, Any]) -> tuple[float, ...]:
+    """Returns the call's seconds, the request's, their ratio, and the request's seconds in which the VAE was idle."""
+    local, busy_before = seconds_of(call), busy_seconds(url)
+    served = seconds_of(partial(fetch, url, latents, parameters))
+    return local, served, served / local, served - (busy_seconds(url) - busy_before)
 
 
 def first_and_last(url: str, latents: Tensor, parameters: dict[str, Any], frame_bytes: int) -> tuple[float, float]:
     """Returns the seconds until one whole frame has come, and until all have."""
     started, received, first = time.perf_counter(), b"", None
-    for part in post(url, latents, **parameters).iter_content(min(frame_bytes, 2**16)):
+    for part in post(f"{url}/decode", latents, **parameters).iter_content(min(frame_bytes, 2**16)):
         if first is None:
             received += part
             is_mp4 = parameters["output_type"] == "mp4"
@@ -60,19 +75,19 @@ def main() -> None:
     args = parser.parse_args()
 
     with halovae.load(args.bundle) as vae, started_server(args.bundle, []) as server:
-        url, traits = f"{server.url}/decode", vae.info.traits
+        url, traits = server.url, vae.info.traits
         short, long = (
             torch.randn(traits.input_shape("decoder", traits.latent_frames(frames), traits.latent_size(args.size)))
             for frames in (args.frames, args.long_frames)
         )
-        print("| Answer | In the process, s | Through the server, s | Added |\n|---|---|---|---|")
+        print(
+            "| Answer | In the process, s | Through the server, s | Added | Outside the VAE, ms |\n|---|---|---|---|---|"
+        )
         for name, (parameters, output) in FORMS.items():
             call = partial(vae.decode, short, device="cpu", output=output)
-            request = partial(fetch, url, short, parameters)
-            _, *rounds = [(seconds_of(call), seconds_of(request)) for _ in range(1 + args.rounds)]
-            local, served = map(statistics.median, zip(*rounds, strict=True))
-            added = statistics.median(served / local - 1 for local, served in rounds)
-            print(f"| {name} | {local:.3f} | {served:.3f} | {added:+.1%} |", flush=True)
+            _, *rounds = [one_round(call, url, short, parameters) for _ in range(1 + args.rounds)]
+            local, served, ratio, outside = map(statistics.median, zip(*rounds, strict=True))
+            print(f"| {name} | {local:.2f} | {served:.2f} | {ratio - 1:+.1%} | {outside * 1000:.0f} |", flush=True)
 
         for name in ("uint8 frames", "MP4"):
             first, last = first_and_last(url, long, FORMS[name][0], 3 * args.size[0] * args.size[1])

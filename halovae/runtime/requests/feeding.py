@@ -26,14 +26,13 @@ class Feeder:
         """Returns the input, and any error. A rank that has failed still takes part in the message."""
         link = self._executor.link
         shared = None if self._buffer is None else self._buffer[: frames.numel()].view(frames.shape)
-        has_values = shared is None or link.rank == 0
-        if has_values and failure is None:
-            try:
+        try:
+            if failure is None and shared is None:
                 frames = self._on_device(frames)
-                if shared is not None:
-                    shared.copy_(frames)
-            except Exception as error:
-                failure = explained(error, self._executor.device)
+            elif failure is None and shared is not None and link.rank == 0:
+                self._write(frames, shared)
+        except Exception as error:
+            failure = explained(error, self._executor.device)
         if shared is None:
             return frames, failure
         link.broadcast(_TITLE, shared)
@@ -41,18 +40,28 @@ class Feeder:
 
     def _on_device(self, frames: Tensor) -> Tensor:
         device, dtype = self._executor.device, self._executor.dtype
+        if (frames.device, frames.dtype) == (device, dtype):
+            return frames
+        pixels = torch.empty(frames.shape, dtype=dtype, device=device)
+        self._write(frames, pixels)
+        return pixels
+
+    def _write(self, frames: Tensor, target: Tensor) -> None:
         if frames.dtype != torch.uint8:
-            return on_device(frames, device, dtype)
-        colours_last = on_device(frames.movedim(1, -1), device, torch.uint8)
-        return frame_format(self._executor.manifest.traits, "encoder").as_pixels(colours_last.movedim(-1, 1), dtype)
+            _copy(frames, target)
+            return
+        colours_last = frames.movedim(1, -1)
+        if frames.device != target.device:
+            colours_last = _copy(colours_last, target.new_empty(colours_last.shape, dtype=torch.uint8))
+        frame_format(self._executor.manifest.traits, "encoder").write_pixels(colours_last, target)
 
 
-def on_device(frames: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Returns `frames.to(device, dtype)`. From pinned memory, the copy does not wait for the GPU's earlier work."""
-    if device.type == "cuda" and frames.device.type == "cpu":
-        pinned = torch.empty(frames.shape, dtype=dtype, device="cpu", pin_memory=True)
-        return pinned.copy_(frames).to(device, non_blocking=True)
-    return frames.to(device, dtype)
+def _copy(source: Tensor, target: Tensor) -> Tensor:
+    """From pinned memory, the copy does not wait for the GPU's earlier work."""
+    if target.device.type == "cuda" and source.device.type == "cpu":
+        pinned = torch.empty(source.shape, dtype=target.dtype, device="cpu", pin_memory=True)
+        return target.copy_(pinned.copy_(source), non_blocking=True)
+    return target.copy_(source)
 
 
 def stand_in(shape: list[int], dtype: torch.dtype) -> Tensor:

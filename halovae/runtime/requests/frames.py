@@ -46,12 +46,10 @@ class FrameFormat(NamedTuple):
         self.write_frames(pixels, frames)
         return frames.movedim(-1, 1)
 
-    def as_pixels(self, frames: Tensor, dtype: torch.dtype) -> Tensor:
-        """Returns bytes that are seen as (B, colours, T, H, W), as an encoder takes them."""
-        pixels = frames.new_empty(frames.shape, dtype=dtype)
-        for colour, plane in enumerate(frames.unbind(1)):
+    def write_pixels(self, frames: Tensor, pixels: Tensor) -> None:
+        """Fills an encoder's `pixels` from frames of (B, T, H, W, colours)."""
+        for colour, plane in enumerate(frames.unbind(-1)):
             pixels[:, colour] = plane.float().div_(_WHITE).sub_(self.mean[colour]).div_(self.std[colour])
-        return pixels
 
 
 def frame_format(traits: Traits, part: PartName) -> FrameFormat:

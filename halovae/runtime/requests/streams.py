@@ -14,7 +14,7 @@ from torch import Tensor
 
 from halovae.runtime.execution.executor import Executor, explained
 from halovae.runtime.ranks.gathering import Gathering
-from halovae.runtime.ranks.notes import StreamClosedError
+from halovae.runtime.ranks.notes import StreamClosedError, StreamEndedError
 from halovae.runtime.ranks.verdicts import Verdict
 from halovae.runtime.requests import phases
 from halovae.runtime.requests.chunk_runner import Capacity, ChunkRunner
@@ -80,7 +80,7 @@ class Stream:
     def _next_chunk(self, chunks: Iterator[Chunk]) -> Chunk | None:
         try:
             chunk = next(chunks, None)
-            if chunk is not None:
+            if chunk is not None or not self.record.has_started:
                 self._check_open()
             return chunk
         except Exception as error:
@@ -149,9 +149,9 @@ class Stream:
         return result
 
     def _agree_on_the_end(self) -> None:
-        """A rank that has closed the stream after its last output has missed nothing."""
+        """If the stream has been closed after its last output, here or on another rank, nothing is missing."""
         intent = self._intent_with({"input shape": "none (the stream ended)"})
-        with self._link.turn(), suppress(StreamClosedError):
+        with self._link.turn(), suppress(StreamEndedError):
             self._link.open_request(intent, EndStream(self.record.name), self.record)
         self.record.end("it is complete")
 

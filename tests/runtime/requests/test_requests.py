@@ -191,6 +191,9 @@ def test_warmup_release_close_and_counters(model, exported):
         vae.release()
         assert executor.pools["device"].held_bytes == banks(vae) > 0 and executor.backend.weight_bytes() == 0
         assert error(torch.cat([first, next(stream)], dim=2), model.decode(Z[:, :, :2])) < 1e-4
+        complete = vae.decode_stream([Z[:, :, :1]])
+        next(complete)
+    assert list(complete) == []
     assert executor.pools["device"].held_bytes == executor.backend.weight_bytes() == 0
     for request in (lambda: next(stream), lambda: vae.decode(Z)):
         with pytest.raises(InputError, match="closed"):
