@@ -3,8 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CUDA ?= 13
 GPU_VENV := .venv-cu$(CUDA)
-# These share the exports of the released architectures.
-BACKEND_TESTS := tests/engines/test_released_size.py tests/runtime/backends tests/runtime/planning
+# The first three share the exports of the released architectures. The last evens out the two jobs.
+BACKEND_TESTS := tests/engines/test_released_size.py tests/runtime/backends tests/runtime/planning tests/integrations/server
 
 .PHONY: demo test test-backends test-others lint gpu-check
 

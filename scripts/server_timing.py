@@ -80,9 +80,8 @@ def main() -> None:
             torch.randn(traits.input_shape("decoder", traits.latent_frames(frames), traits.latent_size(args.size)))
             for frames in (args.frames, args.long_frames)
         )
-        print(
-            "| Answer | In the process, s | Through the server, s | Added | Outside the VAE, ms |\n|---|---|---|---|---|"
-        )
+        print("| Answer | In the process, s | Through the server, s | Added | Outside the VAE, ms |")
+        print("|---|---|---|---|---|")
         for name, (parameters, output) in FORMS.items():
             call = partial(vae.decode, short, device="cpu", output=output)
             _, *rounds = [one_round(call, url, short, parameters) for _ in range(1 + args.rounds)]
