@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CUDA ?= 13
 GPU_VENV := .venv-cu$(CUDA)
-# The first three share the exports of the released architectures. The last evens out the two jobs.
-BACKEND_TESTS := tests/engines/test_released_size.py tests/runtime/backends tests/runtime/planning tests/integrations/server
+# These share the exports of the released architectures and of the families, or just even out the two jobs.
+BACKEND_TESTS := tests/engines/test_released_size.py tests/engines/test_family_builds.py tests/runtime/backends \
+	tests/runtime/planning tests/integrations/server
 
 .PHONY: demo test test-backends test-others lint gpu-check
 

@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 from support import TINY
 
+from halovae.cli.exits import guarded
+
 RUN_EACH = "import json, sys; from halovae.cli import main; print([main(words) for words in json.loads(sys.argv[1])])"
 WITHOUT_ROOTS_POWERS = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
 
@@ -90,3 +92,21 @@ def test_standard_output_on_a_full_disk(bundle):
     done = subprocess.run(["sh", "-c", command, sys.executable, bundle], capture_output=True, text=True)
     assert done.returncode == 8
     assert done.stderr == "halovae: error: cannot write to standard output: No space left on device\n"
+
+
+def test_a_signal_that_lands_in_a_finaliser_prints_no_traceback(monkeypatch):
+    reported = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda unraisable: reported.append(unraisable.exc_type))
+
+    class Raising:
+        def __init__(self, kind):
+            self.kind = kind
+
+        def __del__(self):
+            raise self.kind
+
+    def command():
+        Raising(KeyboardInterrupt), Raising(ValueError)
+        return 0
+
+    assert guarded(command) == 0 and reported == [ValueError]

@@ -60,9 +60,8 @@ def frame_format(traits: Traits, part: PartName) -> FrameFormat:
         if colours * upscale**2 == channels:
             mean, std = (_for_each_colour(traits, values, colours) for values in (traits.pixel_mean, traits.pixel_std))
             return FrameFormat(colours, upscale, mean, std)
-    raise InputError(
-        f"frames are RGB or RGBA, and this VAE's {part} has {channels} channels; use float tensors in Python"
-    )
+    verb = "encodes" if part == "encoder" else "decodes to"
+    raise InputError(f"frames are RGB or RGBA, and this VAE {verb} {channels} channels; use float tensors in Python")
 
 
 def _for_each_colour(traits: Traits, values: tuple[float, ...], colours: int) -> tuple[float, ...]:

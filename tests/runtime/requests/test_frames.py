@@ -60,7 +60,7 @@ def test_an_upscaling_decoder_and_pixels_that_are_not_colours(tmp_path):
     module, z = narrow("flux1", in_channels=5, out_channels=12, block_out_channels=[8, 8]), noise(1, 4, 3, 2)
     with halovae.load(halovae.export(module, tmp_path, dtype="float32"), device="cpu", backend="torch") as vae:
         assert_same_frames(vae.decode(z, output="uint8"), as_bytes(torch.pixel_shuffle(module.decode(z).sample, 2)))
-        with pytest.raises(InputError, match="encoder has 5 channels"):
+        with pytest.raises(InputError, match="encodes 5 channels"):
             vae.encode(torch.zeros(1, 4, 4, 5, dtype=torch.uint8))
 
 
