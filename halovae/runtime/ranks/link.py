@@ -97,7 +97,7 @@ class Link(Wire):
         token = torch.zeros(1, device=self.device)
         with self._guard(_FIRST_CONTACT):
             try:
-                dist.all_reduce(token, group=self.group)
+                dist.all_reduce(token, dist.ReduceOp.SUM, self.group)
             except RuntimeError as error:
                 bound = gpu_named_by(error)
                 if bound is None:

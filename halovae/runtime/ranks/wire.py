@@ -94,6 +94,7 @@ class Wire:
         self.rounds += 1
         self.bytes_sent += outgoing.tensor.nbytes
         with self._guard(title):
+            # Given by keyword, a private group would make torch's logging of an error raise another error.
             work = dist.all_to_all_single(
                 incoming.tensor,
                 outgoing.tensor,
