@@ -9,6 +9,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from halovae.bundle.dtypes import dtype_name
+
 TENSOR_TYPE = "tensor/binary"
 
 
@@ -44,7 +46,7 @@ def _tensor_headers(shape: Sequence[int], dtype: torch.dtype) -> dict[str, str]:
         "Content-Type": TENSOR_TYPE,
         "Content-Length": str(math.prod(shape) * dtype.itemsize),
         "shape": json.dumps(shape),
-        "dtype": str(dtype).removeprefix("torch."),
+        "dtype": dtype_name(dtype),
     }
 
 

@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from halovae._util.version import __version__
+from halovae.bundle.dtypes import dtype_name
 from halovae.bundle.traits import PartName
 from halovae.errors import HalovaeError, InputError
 from halovae.integrations.server.calls import Call
@@ -111,7 +112,7 @@ def _describe(service: Service) -> dict[str, Any]:
     return {
         "halovae": __version__,
         **{key: getattr(vae.info, key) for key in model_keys},
-        "dtype": str(vae.dtype).removeprefix("torch."),
+        "dtype": dtype_name(vae.dtype),
         "backend": vae.backend,
         "device": str(vae.device),
         "ranks": vae.ranks,
