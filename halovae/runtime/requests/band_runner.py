@@ -1,7 +1,5 @@
 """Computes a request's chunks exactly, in bands that exchange halos."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -12,6 +10,7 @@ from halovae.runtime.planning.division import Division
 from halovae.runtime.planning.wishes import wishes_for
 from halovae.runtime.ranks.gathering import Gather, ResultPieces
 from halovae.runtime.requests.chunk_runner import Capacity
+from halovae.runtime.requests.flat_buffer import FlatBuffer
 from halovae.runtime.requests.frames import FrameFormat
 from halovae.runtime.requests.inputs import latent_size_of
 from halovae.runtime.requests.timeline import Chunk
@@ -36,7 +35,7 @@ class BandRunner:
         """With a `frame_format`, each rank converts its piece to bytes before it is gathered."""
         self._executor, self._division, self._part, self._gather = executor, division, part, gather
         self._is_stream, self._frame_format = is_stream, frame_format
-        self._pixels: Tensor | None = None  # flat; the floats that a piece of bytes is made of
+        self._pixels = FlatBuffer(executor.dtype, executor.device)  # the floats that a piece of bytes is made of
         self._states: list[StreamState] = []  # a stream has one for each item, and whole clips have one for all
 
     def open(self, clips: Tensor, most: Capacity) -> Capacity:
@@ -69,15 +68,10 @@ class BandRunner:
         receivers = {"all": range(link.size), "rank0": [0], "none": []}[self._gather]
         dtype = executor.dtype
         if self._frame_format is not None:
-            self._reserve_pixels(math.prod(shapes[link.rank]))
+            self._pixels.reserve(shapes[link.rank])
             shapes, dtype = [self._frame_format.shape_of(shape) for shape in shapes], torch.uint8
         own = torch.empty(shapes[link.rank], dtype=dtype, device=executor.device)
         return ResultPieces(own, shapes, receivers, self._join_shares, keeps_own=self._gather == "none")
-
-    def _reserve_pixels(self, elements: int) -> None:
-        if self._pixels is None or len(self._pixels) < elements:
-            self._pixels = None
-            self._pixels = torch.empty(elements, dtype=self._executor.dtype, device=self._executor.device)
 
     def graph_count(self) -> int:
         graphs = self._executor.graphs
@@ -86,10 +80,10 @@ class BandRunner:
     def compute(self, chunk: Chunk, own: Tensor, not_finite: Tensor, failure: Exception | None) -> Exception | None:
         if self._frame_format is None:
             return self._run(chunk, own, not_finite, failure)
-        assert chunk.program is not None and self._pixels is not None
+        assert chunk.program is not None
         state = self._states[0]
         shape = (len(own), *state.result_shape(chunk.program, len(state.plan.geometry.own_share)))
-        pixels = self._pixels[: math.prod(shape)].view(shape)
+        pixels = self._pixels.view(shape)
         failure = self._run(chunk, pixels, not_finite, failure)
         try:
             self._frame_format.write_frames(pixels, own)
@@ -109,7 +103,7 @@ class BandRunner:
             state.restart()
 
     def close(self) -> None:
-        self._pixels = None
+        self._pixels.release()
         while self._states:
             self._states.pop().close()
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from halovae.runtime.execution.executor import Executor, explained
+from halovae.runtime.requests.flat_buffer import FlatBuffer
 from halovae.runtime.requests.frames import frame_format
 
 _TITLE = "the input of a chunk"
@@ -14,18 +15,17 @@ class Feeder:
 
     def __init__(self, executor: Executor, is_followed: bool) -> None:
         self._executor, self._is_followed = executor, is_followed
-        self._buffer: Tensor | None = None  # flat; serves one chunk after another
+        self._buffer = FlatBuffer(executor.dtype, executor.device)
 
     def reserve(self, frames: Tensor) -> None:
         """Takes the memory that the messages need. It may raise: the other ranks have not begun the chunk yet."""
-        if self._is_followed and (self._buffer is None or len(self._buffer) < frames.numel()):
-            self._buffer = None
-            self._buffer = torch.empty(frames.numel(), dtype=self._executor.dtype, device=self._executor.device)
+        if self._is_followed:
+            self._buffer.reserve(frames.shape)
 
     def feed(self, frames: Tensor, failure: Exception | None) -> tuple[Tensor, Exception | None]:
         """Returns the input, and any error. A rank that has failed still takes part in the message."""
         link = self._executor.link
-        shared = None if self._buffer is None else self._buffer[: frames.numel()].view(frames.shape)
+        shared = self._buffer.view(frames.shape) if self._is_followed else None
         try:
             if failure is None and shared is None:
                 frames = self._on_device(frames)

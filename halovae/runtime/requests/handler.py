@@ -107,7 +107,7 @@ class RequestHandler:
     # Streams
 
     def new_stream(self, part: PartName, output: Output) -> Stream:
-        stream = Stream(self.executor, self._task(part, output, is_stream=True), self.check_open)
+        stream = Stream(self._task(part, output, is_stream=True), self.check_open)
         self._streams.add(stream)
         return stream
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from halovae.runtime.execution.executor import Executor, explained
+from halovae.runtime.execution.executor import explained
 from halovae.runtime.ranks.gathering import Gathering
 from halovae.runtime.ranks.notes import StreamClosedError, StreamEndedError
 from halovae.runtime.ranks.verdicts import Verdict
@@ -30,8 +30,8 @@ class _Enqueued(NamedTuple):
 
 
 class Stream:
-    def __init__(self, executor: Executor, task: Task, check_open: Callable[[], None]) -> None:
-        self._executor, self._link, self.task, self._check_open = executor, executor.link, task, check_open
+    def __init__(self, task: Task, check_open: Callable[[], None]) -> None:
+        self._executor, self._link, self.task, self._check_open = task.executor, task.executor.link, task, check_open
         self.record = self._link.log.new_stream()
         self.chunk_length = 1  # the longest that all ranks can take
         self._is_followed = False
