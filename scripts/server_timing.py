@@ -18,6 +18,7 @@ from torch import Tensor
 
 import halovae
 from halovae._util.units import parse_size
+from halovae.tools.measuring import seconds
 
 # What a client asks for, and the `output` of the call that does the same work.
 FORMS: dict[str, tuple[dict[str, Any], Any]] = {
@@ -25,12 +26,7 @@ FORMS: dict[str, tuple[dict[str, Any], Any]] = {
     "uint8 frames": (BYTE_FRAMES, "uint8"),
     "MP4": ({"output_type": "mp4"}, "uint8"),
 }
-
-
-def seconds_of(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+HOST = torch.device("cpu")  # every result ends here, so the clock need not wait for a GPU
 
 
 def fetch(url: str, latents: Tensor, parameters: dict[str, Any]) -> None:
@@ -47,8 +43,8 @@ def busy_seconds(url: str) -> float:
 
 def one_round(call: Callable[[], object], url: str, latents: Tensor, parameters: dict[str, Any]) -> tuple[float, ...]:
     """Returns the call's seconds, the request's, their ratio, and the request's seconds in which the VAE was idle."""
-    local, busy_before = seconds_of(call), busy_seconds(url)
-    served = seconds_of(partial(fetch, url, latents, parameters))
+    local, busy_before = seconds(call, HOST), busy_seconds(url)
+    served = seconds(partial(fetch, url, latents, parameters), HOST)
     return local, served, served / local, served - (busy_seconds(url) - busy_before)
 
 

@@ -1,4 +1,4 @@
-"""What the server's benchmarks share: a real `halovae serve`, and requests to it."""
+"""What the server's benchmarks and tests share: a real `halovae serve`, and requests to it."""
 
 import json
 import re
@@ -29,20 +29,26 @@ def started_server(bundle: str, flags: Sequence[str]) -> Iterator[Server]:
     """Yields it once it is ready. At the end it must drain, and exit with 0."""
     words = [sys.executable, "-m", "halovae", "serve", bundle, "--port=0", *flags]
     with psutil.Popen(words, stderr=subprocess.PIPE, text=True) as process:
-        printed = ""
-        while not printed.endswith("ready\n"):
-            line = process.stderr.readline()
-            if not line:
-                sys.exit(printed)
-            printed += line
+        url = url_once_ready(process)
         threading.Thread(target=sys.stderr.writelines, args=(process.stderr,), daemon=True).start()
-        (url,) = re.findall(r"listening on (\S+)", printed)
         try:
             yield Server(process, url)
         finally:
             process.terminate()
         if process.wait() != 0:
             sys.exit(f"the server ended with code {process.returncode}")
+
+
+def url_once_ready(process: psutil.Popen) -> str:
+    """Reads a server's log until it is ready, and returns its address."""
+    printed = ""
+    while not printed.endswith("ready\n"):
+        line = process.stderr.readline()
+        if not line:
+            raise RuntimeError(f"the server ended before it was ready:\n{printed}")
+        printed += line
+    (url,) = re.findall(r"listening on (\S+)", printed)
+    return str(url)
 
 
 def query_for(x: Tensor, **parameters: Any) -> dict[str, Any]:

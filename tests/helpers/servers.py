@@ -16,6 +16,7 @@ from support import wait_until
 
 from halovae.integrations.server import running
 from halovae.integrations.server.limits import Limits
+from scripts.serving import query_for, url_once_ready
 
 LIMITS = {
     "max_body": 100_000,
@@ -33,12 +34,7 @@ def server_process(bundle, *flags, launcher=()):
     words = [sys.executable, *launcher, "-m", "halovae", "serve", bundle, "--port=0", "--device=cpu", *flags]
     with psutil.Popen(words, stderr=subprocess.PIPE, text=True) as process:
         try:
-            printed = ""
-            while not printed.endswith("ready\n"):
-                line = process.stderr.readline()
-                assert line, printed
-                printed += line
-            process.url = re.search(r"listening on (\S+)", printed)[1]
+            process.url = url_once_ready(process)
             yield process
         finally:
             if process.poll() is None:
@@ -70,10 +66,6 @@ def server_thread(vae, token=None, wait=True, **limits):
         server.should_exit = True
         thread.join(60)
         assert not thread.is_alive()
-
-
-def query_for(x, **parameters):
-    return {"shape": list(x.shape), "dtype": str(x.dtype).removeprefix("torch."), **parameters}
 
 
 def post(url, x, **parameters):

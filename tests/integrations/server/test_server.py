@@ -22,6 +22,7 @@ from support import Trap, error, noise, shared_vae, wait_until
 from halovae.cli import main
 from halovae.integrations.server import spool
 from halovae.io.media.fragments import mp4_fragments
+from scripts.serving import tensor_in
 
 Z = noise(1, 4, 2, 2, 2)
 LONG_CLIP = noise(1, 4, 40, 2, 2)
@@ -246,7 +247,7 @@ def saved(picture, kind, **options):
 def encoded(url, body):
     answer = requests.post(f"{url}/encode", body)
     assert answer.ok, answer.text
-    return torch.frombuffer(bytearray(answer.content), dtype=torch.float32).view(json.loads(answer.headers["shape"]))
+    return tensor_in(answer)
 
 
 def test_pictures_as_people_save_them(url):
