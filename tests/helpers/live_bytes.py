@@ -1,4 +1,4 @@
-"""Measures the memory of torch's tensors on a CPU, which has no allocator that counts."""
+"""Measures the memory of torch's tensors on a CPU or the meta device, which have no allocator that counts."""
 
 import weakref
 
@@ -16,12 +16,15 @@ class LiveBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        given = {leaf.untyped_storage().data_ptr() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
-        for leaf in tree_leaves(result):
-            if isinstance(leaf, Tensor) and (storage := leaf.untyped_storage()).data_ptr() not in given:
+        given = [leaf.untyped_storage() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        for storage in [tensor.untyped_storage() for tensor in self.counted(result)]:
+            if not any(storage is other for other in given):
                 self.add(storage.nbytes())
                 weakref.finalize(storage, self.add, -storage.nbytes())
         return result
+
+    def counted(self, result):
+        return [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
 
     def add(self, nbytes):
         self.now += nbytes

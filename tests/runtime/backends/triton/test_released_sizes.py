@@ -1,13 +1,11 @@
 """What the backend asks of a GPU for the released architectures: launches, traffic and memory, on the meta device."""
 
-import weakref
 from collections import Counter
 
 import pytest
 import torch
+from live_bytes import LiveBytes
 from support import plan_for
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import scaling, traffic
 from benchmarks.dry_run import DryRun, noting
@@ -88,26 +86,11 @@ def test_the_copy_kernel_adds_no_hidden_pass(hollow, name, rearrangements):
     assert launches[-1].name == "copy_kernel"
 
 
-class Allocations(TorchDispatchMode):
-    """Counts the bytes that new tensors hold, now and at their peak."""
+class Allocations(LiveBytes):
+    """Counts only the operators whose result is one tensor of floats."""
 
-    def __init__(self):
-        super().__init__()
-        self.held = self.peak = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        given = [x.untyped_storage() for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        if isinstance(result, torch.Tensor) and result.is_floating_point():
-            storage = result.untyped_storage()
-            if not any(storage is other for other in given):
-                self.count(storage.nbytes())
-                weakref.finalize(storage, self.count, -storage.nbytes())
-        return result
-
-    def count(self, nbytes):
-        self.held += nbytes
-        self.peak = max(self.peak, self.held)
+    def counted(self, result):
+        return [result] if isinstance(result, torch.Tensor) and result.is_floating_point() else []
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -125,7 +108,7 @@ def test_the_stated_scratch_is_what_each_stage_takes(hollow, name, part):
         with noting(lambda launch: None), allocations:
             function(inputs, outputs, None, sizes)
         assert allocations.peak == backend.footprint.scratch_bytes(stage, sizes), stage.title
-        assert allocations.held == 0
+        assert allocations.now == 0
 
 
 def test_the_planner_does_not_tile_for_tensors_that_no_longer_exist(hollow):
