@@ -43,4 +43,4 @@ def test_links(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-").replace(",", "") for heading in headings]
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
