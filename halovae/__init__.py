@@ -9,16 +9,31 @@ from halovae.errors import HalovaeError, optional_dependencies
 if TYPE_CHECKING:
     from halovae.engines.build import build
     from halovae.exporters.export import export
-    from halovae.integrations.diffusers import as_diffusers
+    from halovae.integrations.diffusers.accelerate import accelerate
+    from halovae.integrations.diffusers.drop_in import as_diffusers
+    from halovae.integrations.seedvr import as_seedvr
     from halovae.runtime.vae import VAE, load
     from halovae.tools.validation.compare import validate
 
-__all__ = ["VAE", "HalovaeError", "__version__", "as_diffusers", "build", "export", "load", "validate"]
+__all__ = [
+    "VAE",
+    "HalovaeError",
+    "__version__",
+    "accelerate",
+    "as_diffusers",
+    "as_seedvr",
+    "build",
+    "export",
+    "load",
+    "validate",
+]
 
 # Imported on first use: a serving host lacks the exporter's dependencies, and `--help` should not wait for torch.
 _MODULES = {
     "VAE": "runtime.vae",
-    "as_diffusers": "integrations.diffusers",
+    "accelerate": "integrations.diffusers.accelerate",
+    "as_diffusers": "integrations.diffusers.drop_in",
+    "as_seedvr": "integrations.seedvr",
     "build": "engines.build",
     "export": "exporters.export",
     "load": "runtime.vae",

@@ -89,6 +89,12 @@ def family_bundle(tmp_path_factory):
     return export
 
 
+@pytest.fixture
+def shared_cache(tmp_path_factory, monkeypatch):
+    """Has all tests keep the bundles of accelerated VAEs in one folder, so that each is exported once."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
 @pytest.fixture(scope="session")
 def hollow(tmp_path_factory):
     """A Bundle of a released architecture with zeros for weights, exported once."""

@@ -48,7 +48,7 @@ def build(
     check_flags(portable=portable)
     if optimization_level is not None and optimization_level not in OPTIMIZATION_LEVELS:
         raise InputError(f"`optimization_level` must be a whole number from 0 to 5, found {optimization_level!r}")
-    sizes = _checked_sizes(max_size)
+    sizes = checked_sizes(max_size)
     stated_budget = None if memory is None else parse_bytes(memory)
     opened = Bundle(bundle)
     division = Division(opened.manifest, strategy, gpus, tiles)
@@ -75,7 +75,7 @@ def build(
             _write_record(compiler, division, size, stated_budget, parts)
 
 
-def _checked_sizes(max_size: Any) -> list[tuple[int, int]]:
+def checked_sizes(max_size: Any) -> list[tuple[int, int]]:
     """Returns one size, or several, as a list."""
     check_type("max_size", max_size, Iterable, "(height, width) or a list of them")
     items = [max_size] if isinstance(max_size, str) else list(max_size)

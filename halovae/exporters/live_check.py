@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from halovae.bundle.traits import PartName, Tiling
 from halovae.errors import CheckpointError
@@ -18,8 +18,12 @@ _TOLERANCE = 1e-3  # relative L2. Both sides run in float32, where rounding give
 
 def check_live_module(
     module: nn.Module, model: Autoencoder, parts: Iterable[PartName], overrides: Mapping[str, Any]
-) -> None:
-    """Raises CheckpointError unless `model`, which was loaded from `module`, gives the module's own results."""
+) -> dict[PartName, tuple[Tensor, Tensor]]:
+    """Raises CheckpointError unless `model`, which was loaded from `module`, gives the module's own results.
+
+    Returns the input and the module's result for each part that could be checked.
+    """
+    samples = {}
     source = SourceModule(module, model.traits)
     is_tiling_overridden = any(key.startswith("tile_") for key in overrides)
     if model.traits.tiling is not None and not is_tiling_overridden:
@@ -30,6 +34,7 @@ def check_live_module(
         except CheckpointError as error:
             log.warning("the %s is exported from its weights alone, and is not checked: %s", part, error)
             continue
+        samples[part] = (x, expected)
         result = model.float_copy().run(part, x)
         if result.shape == expected.shape:
             error_size = float((result - expected).norm() / expected.norm().clamp_min(1e-30))
@@ -43,6 +48,7 @@ def check_live_module(
             f"{difference}. Undo any changed padding mode, patched layer or hook, or give what differs in `config`. "
             "To export the weights alone, save its state dict and export that file"
         )
+    return samples
 
 
 def _check_tiling(source: SourceModule, tiling: Tiling) -> None:

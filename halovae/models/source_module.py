@@ -16,6 +16,15 @@ _SMALL_LATENT_SIZE = (3, 4)
 _SMALL_LATENT_FRAMES = 3  # the first frame, and two that read its history
 
 
+def small_input(traits: Traits, part: PartName) -> Tensor:
+    """Returns (1, C, T, H, W) of seeded noise in [-1, 1]. SDXL's encoder would amplify rounding on a smooth picture."""
+    latent_frames = 1 if traits.time_stride is None else _SMALL_LATENT_FRAMES
+    if traits.windows is not None:
+        latent_frames = traits.windows.span
+    shape = traits.input_shape(part, latent_frames, _SMALL_LATENT_SIZE)
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+
+
 class SourceModule:
     """A module with diffusers' `encode` and `decode`, or the latent-diffusion code's. `traits` describe it."""
 
@@ -39,12 +48,7 @@ class SourceModule:
 
     def run_small(self, part: PartName) -> tuple[Tensor, Tensor]:
         """Returns a small seeded input and its result. Raises CheckpointError if the module cannot be run this way."""
-        traits = self._traits
-        latent_frames = 1 if traits.time_stride is None else _SMALL_LATENT_FRAMES
-        if traits.windows is not None:
-            latent_frames = traits.windows.span
-        shape = traits.input_shape(part, latent_frames, _SMALL_LATENT_SIZE)
-        x = torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+        x = small_input(self._traits, part)
         try:
             return x, self.run(part, x)
         except Exception as error:  # the module is anybody's code

@@ -1,109 +1,21 @@
-"""Real pipelines give the same output with the drop-in as with their own VAE."""
+"""The drop-in of `as_diffusers` passes for the original, in pipelines and as a module."""
+
+import copy
+import logging
 
 import diffusers
 import pytest
 import torch
 from diffusers.models.autoencoders.vae import DecoderOutput
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
-from families import expected, reference
-from PIL import Image
+from families import CONFIGS, expected, reference, sample
+from original_names import original_ldm
+from pipelines import PIPELINES, flux_image_to_image, generate, make_pipeline, sdxl
+from safetensors.torch import save_file
 from support import error, noise, shared_vae
 
 import halovae
 from halovae.errors import InputError
-
-PICTURE = Image.fromarray((noise(32, 48, 3).sigmoid() * 255).byte().numpy())
-NO_TEXT = {"tokenizer": None, "text_encoder": None}
-NO_TEXT_2 = {**NO_TEXT, "tokenizer_2": None, "text_encoder_2": None}
-
-
-def flow_parts(transformer, text=NO_TEXT):
-    return {**text, "transformer": transformer, "scheduler": diffusers.FlowMatchEulerDiscreteScheduler()}
-
-
-def wan(kind, channels, **call):
-    transformer = diffusers.WanTransformer3DModel(
-        num_attention_heads=2,
-        attention_head_dim=12,
-        in_channels=channels,
-        out_channels=4,
-        text_dim=8,
-        freq_dim=16,
-        ffn_dim=16,
-        num_layers=1,
-    )
-    return (
-        kind,
-        flow_parts(transformer),
-        {"prompt_embeds": noise(1, 4, 8), "guidance_scale": 1, "num_frames": 9, **call},
-    )
-
-
-def qwen_image():
-    transformer = diffusers.QwenImageTransformer2DModel(
-        in_channels=16,
-        out_channels=4,
-        num_layers=1,
-        attention_head_dim=16,
-        num_attention_heads=2,
-        joint_attention_dim=8,
-        axes_dims_rope=(8, 4, 4),
-    )
-    call = {
-        "prompt_embeds": noise(1, 4, 8),
-        "prompt_embeds_mask": torch.ones(1, 4, dtype=torch.long),
-        "true_cfg_scale": 1,
-    }
-    return diffusers.QwenImagePipeline, flow_parts(transformer), call
-
-
-def sdxl():
-    unet = diffusers.UNet2DConditionModel(
-        sample_size=8,
-        block_out_channels=(8, 8),
-        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
-        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
-        layers_per_block=1,
-        norm_num_groups=2,
-        attention_head_dim=2,
-        cross_attention_dim=8,
-        addition_embed_type="text_time",
-        addition_time_embed_dim=2,
-        projection_class_embeddings_input_dim=20,
-    )
-    parts = {**NO_TEXT_2, "unet": unet, "scheduler": diffusers.EulerDiscreteScheduler(), "add_watermarker": False}
-    call = {"prompt_embeds": noise(1, 4, 8), "pooled_prompt_embeds": noise(1, 8), "guidance_scale": 1}
-    return diffusers.StableDiffusionXLPipeline, parts, call
-
-
-def flux_image_to_image():
-    transformer = diffusers.FluxTransformer2DModel(
-        in_channels=16,
-        num_layers=1,
-        num_single_layers=1,
-        attention_head_dim=16,
-        num_attention_heads=2,
-        joint_attention_dim=8,
-        pooled_projection_dim=8,
-        axes_dims_rope=(4, 4, 8),
-    )
-    call = {"prompt_embeds": noise(1, 4, 8), "pooled_prompt_embeds": noise(1, 8), "image": PICTURE, "strength": 0.5}
-    return diffusers.FluxImg2ImgPipeline, flow_parts(transformer, NO_TEXT_2), call
-
-
-PIPELINES = {
-    "wan text to video": ("wan2.1", lambda: wan(diffusers.WanPipeline, 4)),
-    "wan image to video": ("wan2.1", lambda: wan(diffusers.WanImageToVideoPipeline, 12, image=PICTURE)),
-    "qwen-image": ("qwen-image", qwen_image),
-    "sdxl": ("sdxl", sdxl),
-    "flux image to image": ("flux1", flux_image_to_image),
-}
-
-
-def generate(pipe, call):
-    pipe.set_progress_bar_config(disable=True)
-    generator = torch.Generator().manual_seed(0)
-    return pipe(**call, height=32, width=48, num_inference_steps=2, generator=generator, output_type="pt")[0]
 
 
 @pytest.fixture
@@ -112,20 +24,122 @@ def drop_in(family_bundle):
 
 
 @pytest.mark.parametrize("title", PIPELINES)
-def test_pipelines(drop_in, title):
-    torch.manual_seed(0)
-    name, make = PIPELINES[title]
-    kind, parts, call = make()
-    pipe = kind(vae=reference(name), **parts)
-    wanted = generate(pipe, call)
+def test_pipelines_that_are_built_with_it(drop_in, title):
+    wanted = generate(*make_pipeline(title))
     assert wanted.std() > 0.01
-    pipe.vae = drop_in(name)
+    pipe, call = make_pipeline(title, drop_in(PIPELINES[title][0]))
+    pipe.to("cpu")
+    pipe.vae.enable_tiling(tile_sample_min_height=16)
+    pipe.vae.enable_slicing()
     assert error(generate(pipe, call), wanted) < 1e-3
 
-    built = kind(vae=drop_in(name), **parts).to("cpu")
-    built.vae.enable_tiling(tile_sample_min_height=16)
-    built.vae.enable_slicing()
-    assert error(generate(built, call), wanted) < 1e-3
+
+def test_a_pipeline_in_another_type_than_the_bundle(drop_in):
+    wanted = generate(*make_pipeline("sd image to image", dtype=torch.float16))
+    result = generate(*make_pipeline("sd image to image", drop_in("sdxl"), dtype=torch.float16))
+    assert result.dtype == torch.float16 and error(result, wanted) < 1e-2
+
+
+def test_results_have_the_inputs_type_until_to_sets_one(drop_in):
+    def result_types(adapter):
+        x = noise(1, 3, 8, 8).bfloat16()
+        return {adapter.encode(x).latent_dist.mean.dtype, adapter.decode(noise(1, 4, 2, 2).bfloat16()).sample.dtype}
+
+    adapter = drop_in("sdxl")
+    assert adapter.dtype == torch.float32 and result_types(adapter) == {torch.bfloat16}
+    assert result_types(adapter.to("cpu").to(memory_format=torch.channels_last)) == {torch.bfloat16}
+    assert result_types(adapter.to(torch.float32)) == {torch.float32}  # though it showed that type already
+    assert result_types(adapter.half().cpu()) == {torch.float16}
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_it_has_the_originals_class_even_if_the_bundle_does_not_name_that(drop_in, name, monkeypatch):
+    adapter, kind = drop_in(name), type(reference(name))
+    assert isinstance(adapter, kind) and type(adapter).__name__ == kind.__name__
+    assert type(adapter) in (kind,) and type(adapter) not in (diffusers.AutoencoderTiny, diffusers.ModelMixin)
+    monkeypatch.setitem(adapter.vae.info.config, "_class_name", "DiffusionPipeline")
+    assert type(halovae.as_diffusers(adapter.vae)) is type(adapter)
+
+
+def test_a_family_that_diffusers_lacks_is_still_a_model(bundle):
+    adapter = halovae.as_diffusers(shared_vae(bundle))
+    assert isinstance(adapter, diffusers.ModelMixin) and adapter.decode(noise(1, 4, 1, 2, 2)).sample.shape[-1] == 16
+
+
+def test_from_pipe_takes_it(drop_in):
+    pipe, call = make_pipeline("sd image to image", drop_in("sdxl"))
+    assert diffusers.StableDiffusionPipeline.from_pipe(pipe).vae is pipe.vae
+    wanted = generate(pipe, call)
+    pipe.fuse_qkv_projections(unet=False)
+    assert torch.equal(generate(pipe, call), wanted)
+    pipe.unfuse_qkv_projections(unet=False)
+
+
+@pytest.mark.parametrize("name", ["sdxl", "wan2.1", "h3"])
+def test_torch_compile_of_its_methods(drop_in, name):
+    """`fullgraph` is in diffusers' own recipe, and allows no break in the graph."""
+    adapter = drop_in(name)
+    torch.compiler.reset()
+    adapter.decode = torch.compile(adapter.decode, fullgraph=True, backend="aot_eager")
+    adapter.encode = torch.compile(adapter.encode, fullgraph=True, backend="aot_eager")
+    for columns in (2, 3):  # the second size is traced with symbols
+        z, x = sample(name, "decoder", 7, 2, columns), sample(name, "encoder", 7, 2, columns)
+        assert error(adapter.decode(z, return_dict=False)[0], expected(name, "decoder", z)) < 1e-4
+        assert error(adapter.encode(x).latent_dist.parameters, expected(name, "encoder", x)) < 1e-4
+    for part, given in (("decoder", z), ("encoder", x)):
+        arguments = (given, adapter.hosted.key, part, torch.float16, False)
+        torch.library.opcheck(torch.ops.halovae.run_part, arguments, test_utils="test_faketensor")
+
+
+def test_a_copy_shares_the_vae_and_has_its_own_type(drop_in):
+    pipe, call = make_pipeline("sd image to image", drop_in("sdxl"))
+    twin = copy.deepcopy(pipe)
+    assert twin.vae is not pipe.vae and twin.vae.vae is pipe.vae.vae
+    assert torch.equal(generate(twin, call), generate(pipe, call))
+    assert (twin.vae.half().dtype, pipe.vae.dtype) == (torch.float16, torch.float32)
+
+
+def test_moving_it_away_gives_the_memory_back(drop_in, caplog):
+    adapter, z = drop_in("sdxl"), noise(1, 4, 2, 2)
+    backend, wanted = adapter.vae._executor.backend, adapter.decode(z).sample
+    assert backend.weight_bytes() > 0
+    with caplog.at_level(logging.WARNING, "halovae"):
+        adapter.to("meta")  # as sequential offload leaves it
+    assert backend.weight_bytes() == 0 and not caplog.records
+    assert torch.equal(adapter.decode(z).sample, wanted) and backend.weight_bytes() == 0
+
+
+@pytest.mark.parametrize("level", [{"offload_type": "leaf_level"}, {"num_blocks_per_group": 1}])
+def test_group_offload(drop_in, level):
+    wanted = generate(*make_pipeline("wan image to video"))
+    pipe, call = make_pipeline("wan image to video", drop_in("wan2.1"))
+    pipe.enable_group_offload(torch.device("cpu"), **level)
+    assert error(generate(pipe, call), wanted) < 1e-3
+
+
+def test_what_needs_the_weights_is_refused(drop_in, tmp_path):
+    adapter = drop_in("sdxl")
+    adapter.load_state_dict(adapter.state_dict())
+    with pytest.raises(InputError, match="weights are in its bundle"):
+        adapter.load_state_dict(reference("sdxl").state_dict(), strict=False)
+    with pytest.raises(InputError, match="weights are in its bundle"):
+        adapter.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="no layers to call"):
+        adapter.decoder(noise(1, 4, 2, 2))
+
+
+def test_an_unknown_latent_scale_is_refused_at_once(tmp_path):
+    save_file(original_ldm(reference("flux1")), tmp_path / "vae.safetensors")
+
+    def drop_in_with(**config):
+        quick = {"dtype": "float32", "parts": ["decoder"], "whole": True, "rewrites": []}
+        config["norm_num_groups"] = 4
+        bundle = halovae.export(tmp_path / "vae.safetensors", tmp_path / "bundle", config=config, **quick)
+        return halovae.as_diffusers(halovae.load(bundle, backend="torch", device="cpu"))
+
+    with pytest.raises(InputError, match=r"latent scale.*--config.*scaling_factor"):
+        drop_in_with()
+    assert drop_in_with(scaling_factor=0.5).config.scaling_factor == 0.5
 
 
 @pytest.mark.parametrize(

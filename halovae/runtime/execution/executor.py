@@ -34,7 +34,7 @@ log = logging.getLogger("halovae")
 BoundSchedule: TypeAlias = list[tuple[Instruction, Action]]
 
 _BOUND_SCHEDULES = 32  # that are kept
-_HEADROOM = 0.95  # of free memory; allocators round up, and libraries keep workspaces
+HEADROOM = 0.95  # of free memory; allocators round up, and libraries keep workspaces
 
 
 class Executor:
@@ -156,7 +156,7 @@ class Executor:
         if total is None:
             already_ours = self.pools["device"].held_bytes + self.backend.weight_bytes()
             already_ours += self.backend.held_scratch_bytes()
-            total = int(_HEADROOM * available_bytes(self.device)) + already_ours
+            total = int(HEADROOM * available_bytes(self.device)) + already_ours
         kept_by_streams = self.open_bank_bytes("device") + self._open_streams.chunk_bytes()
         return total - kept_by_streams - max(self._other_weights(request), self._open_streams.other_weights(request))
 
@@ -170,7 +170,7 @@ class Executor:
         if self.stream is None and self.budget is None:
             return 0  # the host is the device, and all of its memory is in the device's budget already
         pool = self.pools["host"]
-        return int(_HEADROOM * available_bytes(pool.device)) + pool.held_bytes - self.open_bank_bytes("host")
+        return int(HEADROOM * available_bytes(pool.device)) + pool.held_bytes - self.open_bank_bytes("host")
 
     def open_bank_bytes(self, home: Home) -> int:
         """Returns what the banks of open streams take. All else in a pool is its arena."""

@@ -13,10 +13,10 @@ from halovae.bundle.manifest import Stage, TensorSpec
 from halovae.bundle.records import digest
 from halovae.bundle.sizes import Sizes
 from halovae.bundle.traits import PartName
-from halovae.errors import BackendError, InputError
+from halovae.errors import BackendError
 from halovae.runtime.backends.base import Backend, StageFunction, require
 from halovae.runtime.backends.names import TENSORRT_MODULES, TENSORRT_RTX
-from halovae.runtime.backends.tensorrt.builds import best_build, usable_builds
+from halovae.runtime.backends.tensorrt.builds import BeyondEnginesError, best_build, usable_builds
 from halovae.runtime.backends.tensorrt.engine import EngineFunction
 from halovae.runtime.backends.tensorrt.library import gpu_of
 from halovae.runtime.backends.tensorrt.rtx import RtxRuntime
@@ -106,7 +106,7 @@ class TensorRT(Backend):
                     return build, self.bundle.path / build.engines[part][key].path
         raise LookupError(f"no build has an engine for stage {key} with {limits}")
 
-    def _beyond_the_engines(self, geometry: Geometry) -> InputError:
+    def _beyond_the_engines(self, geometry: Geometry) -> BeyondEnginesError:
         manifest = self.bundle.manifest
         stride = manifest.traits.stride
         height, width = manifest.oriented(geometry.full * stride, geometry.across * stride)
@@ -114,7 +114,7 @@ class TensorRT(Backend):
         for build in self._builds:
             max_height, max_width = build.max_size
             built_for.append(f"{max_height}x{max_width} ({build.strategy})")
-        return InputError(
+        return BeyondEnginesError(
             f"{height}x{width} is beyond the engines, which were built for {', '.join(built_for)}; "
             f"run {build_command(self.bundle, self.name, (height, width), geometry.ranks)}"
         )

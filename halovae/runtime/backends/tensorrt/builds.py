@@ -6,12 +6,16 @@ from collections.abc import Sequence
 from halovae.bundle.engine_records import Build, build_command, read_builds
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PartName
-from halovae.errors import BackendError, BundleError
+from halovae.errors import BackendError, BundleError, InputError
 from halovae.runtime.backends.tensorrt.library import Gpu
 from halovae.runtime.backends.tensorrt.runtime import Runtime
 from halovae.runtime.planning.geometry import Geometry
 
 log = logging.getLogger("halovae")
+
+
+class BeyondEnginesError(InputError):
+    """No build takes frames of this size."""
 
 
 def usable_builds(bundle: Bundle, backend: str, runtime: Runtime, gpu: Gpu) -> list[Build]:

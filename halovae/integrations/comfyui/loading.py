@@ -1,0 +1,71 @@
+"""Makes the nodes' VAE, from one of ComfyUI's own or from a bundle."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management
+import comfy.sd
+import torch
+
+from halovae.bundle.dtypes import dtype_name
+from halovae.bundle.traits import Traits
+from halovae.integrations.acceleration.checked import Comparison, checked_vae
+from halovae.integrations.acceleration.engines import load_with_engines
+from halovae.integrations.acceleration.options import AccelerationOptions
+from halovae.integrations.comfyui.vae import AcceleratedVAE
+from halovae.integrations.hosted import HostedVAE, output_frames
+from halovae.integrations.modules import AbsentLayer
+from halovae.models.checkpoints.checkpoint import Checkpoint
+from halovae.models.registry import from_checkpoint
+from halovae.models.source_module import small_input
+from halovae.tools.validation.metrics import TOLERANCES
+
+
+def accelerated(vae: Any, dtype: str | None, load_options: dict[str, Any]) -> AcceleratedVAE:
+    """Leaves `vae` as it is, since other nodes share it."""
+    vae.throw_exception_if_invalid()
+    tensors = {key: tensor.detach().cpu() for key, tensor in vae.get_sd().items()}
+    original = vae.original if isinstance(vae, AcceleratedVAE) else vae
+    options = AccelerationOptions.checked({**load_options, "device": original.device}, dtype)
+    model = from_checkpoint(Checkpoint("this VAE", tensors), family=None, overrides=None)
+    hosted = checked_vae(model, options, partial(_compare, original))
+    return AcceleratedVAE(vars(original), hosted, original)
+
+
+def _compare(original: Any, hosted: HostedVAE) -> list[Comparison]:
+    """Compares at the nodes' interface, so that a change in ComfyUI's conventions shows too."""
+    ours = AcceleratedVAE(vars(original), hosted, original)
+    pixels = (small_input(hosted.traits, "encoder")[0].movedim(0, -1) + 1) / 2
+    rounding = TOLERANCES[dtype_name(original.vae_dtype)]
+    latents = original.encode(pixels)
+    return [
+        Comparison("encoder", ours.encode(pixels), latents, rounding),
+        Comparison("decoder", ours.decode(latents), original.decode(latents), rounding),
+    ]
+
+
+def from_bundle(bundle: Path, load_options: dict[str, Any]) -> AcceleratedVAE:
+    options = AccelerationOptions.checked({**load_options, "device": comfy.model_management.vae_device()})
+    hosted = load_with_engines(bundle, options)
+    # This key makes ComfyUI's VAE that has no weights, with every member that this version of ComfyUI expects.
+    weightless = comfy.sd.VAE(sd={"pixel_space_vae": torch.ones(())})
+    members = {**vars(weightless), **_geometry(hosted.traits), "first_stage_model": AbsentLayer()}
+    return AcceleratedVAE(members, hosted)
+
+
+def _geometry(traits: Traits) -> dict[str, Any]:
+    """Returns the members from which nodes work out the sizes of latents."""
+    stride = traits.stride * (1 if traits.space is None else traits.space.pack)
+    members = {"latent_channels": traits.diffusion_channels, "output_channels": traits.pixel_channels[0]}
+    if traits.time_stride is None:
+        return {**members, "latent_dim": 2, "downscale_ratio": stride, "upscale_ratio": stride}
+    strides = (traits.time_stride, stride, stride)
+    return {
+        **members,
+        "latent_dim": 3,
+        "downscale_ratio": (partial(output_frames, traits, "encoder"), stride, stride),
+        "upscale_ratio": (traits.pixel_frames, stride, stride),
+        "downscale_index_formula": strides,
+        "upscale_index_formula": strides,
+    }

@@ -1,0 +1,1 @@
+"""halovae as the VAE of diffusers' pipelines."""

@@ -1,0 +1,88 @@
+"""`halovae.accelerate`, which replaces a pipeline's own VAE."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from diffusers.models.modeling_utils import ModelMixin
+from torch import Tensor
+
+from halovae._util.arguments import wrong_argument
+from halovae.bundle.traits import PartName
+from halovae.errors import CheckpointError, InputError
+from halovae.exporters.live_check import check_live_module
+from halovae.integrations.acceleration.checked import Comparison, checked_vae
+from halovae.integrations.acceleration.options import AccelerationOptions
+from halovae.integrations.diffusers.classes import passing_for
+from halovae.integrations.diffusers.drop_in import DiffusersVAE
+from halovae.integrations.diffusers.offload import check_hooks, execution_device, offload_carried_over
+from halovae.integrations.hosted import HostedVAE
+from halovae.models.registry import load_model
+
+Pipeline = TypeVar("Pipeline")
+
+
+def accelerate(
+    pipe: Pipeline,
+    *,
+    dtype: str | torch.dtype | None = None,
+    max_size: tuple[int, int] | Iterable[tuple[int, int]] | None = None,
+    **load_options: Any,
+) -> Pipeline:
+    """Exports `pipe.vae` unless it is in the cache, checks the result against it, swaps it in, and returns `pipe`.
+
+    `dtype` is by default the family's half type on a GPU, and float32 on a CPU. With a TensorRT backend, engines are
+    built for `max_size`, and later for any larger frame. The other options are those of `halovae.load`.
+
+    The original is moved to the CPU. If anything fails, the pipeline keeps it.
+    """
+    component = getattr(pipe, "vae", None)
+    original = getattr(component, "_orig_mod", component)  # inside torch.compile's wrapper
+    if not isinstance(original, ModelMixin):
+        raise wrong_argument("pipe", "a diffusers pipeline that has a `vae`", pipe)
+    device = execution_device(original)
+    if load_options.get("device") is None and device.type != "cpu":
+        load_options["device"] = device
+    options = AccelerationOptions.checked(load_options, dtype, max_size)
+    if isinstance(original, DiffusersVAE):
+        if original.accelerated_with != options:
+            raise InputError("halovae already runs this pipeline's VAE; for other options, put the original VAE back")
+        return pipe
+
+    check_hooks(original)
+    with offload_carried_over(pipe, original):
+        drop_in = _checked_drop_in(original, options)
+        pipe.vae = drop_in  # type: ignore[attr-defined]
+    original.to("cpu")
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    return pipe
+
+
+def _checked_drop_in(original: ModelMixin, options: AccelerationOptions) -> DiffusersVAE:
+    model = load_model(original)
+    samples = check_live_module(original, model, model.parts, overrides={})
+    for part in model.parts:
+        if part not in samples:
+            raise CheckpointError(f"the {part} of this {type(original).__name__} cannot be checked, so it stays")
+    hosted = checked_vae(model, options, partial(_compare, samples))
+    original_class: type = type(original)
+    drop_in = passing_for(DiffusersVAE, original_class)(hosted, original.config)
+    drop_in.accelerated_with = options
+    drop_in.appear_as(original.device, original.dtype)
+    return drop_in
+
+
+def _compare(samples: Mapping[PartName, tuple[Tensor, Tensor]], hosted: HostedVAE) -> list[Comparison]:
+    comparisons = []
+    for part, (x, expected) in samples.items():
+        vae = hosted.vae_for(part, x.shape[-2:])
+        result = vae.decode(x) if part == "decoder" else vae.encode(x)
+        if result is None:  # only rank 0 of this group gets results
+            continue
+        if isinstance(result, Tensor):
+            comparisons.append(Comparison(part, result, expected))
+        else:  # a trained encoder's log-variance is many times its mean, and would hide the mean's errors
+            comparisons += map(partial(Comparison, part), result.moments.chunk(2, dim=1), expected.chunk(2, dim=1))
+    return comparisons

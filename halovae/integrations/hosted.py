@@ -1,0 +1,77 @@
+"""A loaded VAE as the hosts call it: diffusers, SeedVR and ComfyUI."""
+
+import uuid
+import weakref
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from halovae._util.arguments import check_type
+from halovae._util.arithmetic import ceil_div
+from halovae.bundle.traits import PartName, Traits
+from halovae.errors import InputError
+from halovae.runtime.requests.whole_clips import ProgressHook
+from halovae.runtime.vae import VAE
+
+# A compiled graph can hold text but no object, so it finds its VAE here.
+HOSTED_BY_KEY: "weakref.WeakValueDictionary[str, HostedVAE]" = weakref.WeakValueDictionary()
+
+
+class HostedVAE:
+    """A host's module and all copies of it share one of these."""
+
+    def __init__(self, vae: VAE) -> None:
+        check_type("vae", vae, VAE, "what `halovae.load` returns")
+        check_whole_frames(vae.gather)
+        self.vae = vae
+        self.traits = vae.info.traits
+        self.key = uuid.uuid4().hex  # torch keeps compiled graphs on disk, so a key must differ between processes too
+        HOSTED_BY_KEY[self.key] = self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def vae_for(self, part: PartName, input_size: tuple[int, ...]) -> VAE:
+        """Returns the VAE that is to run a part on an input of these rows and columns."""
+        return self.vae
+
+    def run(self, part: PartName, x: Tensor, device: torch.device, progress: ProgressHook | None = None) -> Tensor:
+        """Returns the encoder's moments or the decoder's pixels, on `device`.
+
+        As in the hosts' own VAEs, frames that do not fill a latent frame are dropped, where `VAE.encode` pads them.
+        """
+        if self.vae.gather == "rank0" and self.vae.rank != 0:
+            raise InputError('this rank gets no results; call `follow` here, or load the VAE with gather="all"')
+        vae = self.vae_for(part, x.shape[-2:]) if x.ndim in (4, 5) else self.vae  # which refuses any other input
+        if part == "decoder":
+            return vae.decode(x, device=device, progress=progress)
+        if x.ndim != 5:
+            return vae.encode(x, progress=progress).moments.to(device)
+        latent_frames = output_frames(self.traits, part, x.shape[2])
+        if self.traits.windows is None:
+            x = x[:, :, : self.traits.pixel_frames(latent_frames)]
+        return vae.encode(x, progress=progress).moments[:, :, :latent_frames].to(device)
+
+
+def output_frames(traits: Traits, part: PartName, frames: int) -> int:
+    """Returns the frames of the result of `HostedVAE.run`."""
+    if part == "decoder":
+        return traits.pixel_frames(frames)
+    if traits.time_stride is None or frames <= 1:
+        return frames
+    if traits.windows is not None:
+        return ceil_div(frames, traits.windows.frames) * traits.windows.latents - traits.windows.drop
+    return 1 + (frames - 1) // traits.time_stride
+
+
+def check_whole_frames(gather: str) -> None:
+    if gather == "none":
+        raise InputError('a pipeline needs whole frames; load the VAE with gather="all"')
+
+
+def pixel_size(traits: Traits, part: PartName, input_size: tuple[int, ...]) -> tuple[int, int]:
+    """Returns the height and width in pixels that the rows and columns of a part's input stand for."""
+    rows, columns = input_size
+    pixels_per_line = traits.stride // traits.input_scale(part)
+    return rows * pixels_per_line, columns * pixels_per_line

@@ -1,0 +1,93 @@
+"""torch modules that stand in for a host's VAE and its layers. The weights are in a bundle."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor, nn
+
+from halovae.bundle.traits import PartName
+from halovae.errors import InputError
+from halovae.integrations.hosted import HostedVAE
+from halovae.integrations.torch_operator import run_part, run_part_operator
+from halovae.runtime.requests.inputs import checked_floats
+from halovae.runtime.vae import VAE
+
+log = logging.getLogger("halovae")
+
+
+class AbsentLayer(nn.Module):
+    """A layer that hosts look at, move or compile, and that cannot be called. `members` become its attributes."""
+
+    def __init__(self, **members: Any) -> None:
+        super().__init__()
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InputError("halovae runs this VAE from a bundle, so it has no layers to call; use `encode` or `decode`")
+
+
+def placeholder_for(vae: VAE) -> AbsentLayer:
+    """Returns a layer with one parameter, since hosts read a model's type and device from its parameters."""
+    return AbsentLayer(weight=nn.Parameter(torch.zeros(1, dtype=vae.dtype, device=vae.device), requires_grad=False))
+
+
+class DropIn(nn.Module):
+    """The bundle fixes where, and in what type, the work is done.
+
+    Results have their input's device and type, unless `to` has set a type. Moving the module off the VAE's own device
+    releases the VAE's memory, which is what CPU offload is for.
+    """
+
+    def __init__(self, hosted: HostedVAE) -> None:
+        nn.Module.__init__(self)  # not `super()`: a subclass may also inherit from the host's VAE, which makes layers
+        self.hosted = hosted
+        self.placeholder = placeholder_for(hosted.vae)
+        self.result_dtype: torch.dtype | None = None
+        self.training = False
+
+    @property
+    def vae(self) -> VAE:
+        return self.hosted.vae
+
+    def follow(self) -> None:
+        """On a rank other than 0, serves the host on rank 0 until that closes its VAE."""
+        self.vae.follow()
+
+    def appear_as(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Shows the host this device and type. Unlike after `to`, results still have their input's type."""
+        nn.Module.to(self, device, dtype)
+        self.result_dtype = None
+
+    def run(self, part: PartName, x: Tensor) -> Tensor:
+        x = checked_floats("pixels" if part == "encoder" else "latents", x).detach()
+        dtype = x.dtype if self.result_dtype is None else self.result_dtype
+        function = run_part_operator if torch.compiler.is_compiling() else run_part
+        return function(x, self.hosted.key, part, dtype, self._is_offloaded())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if state_dict.keys() - self.state_dict().keys():
+            raise InputError("this VAE's weights are in its bundle; load others into the original, and export that")
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def extra_repr(self) -> str:
+        return f"halovae: {self.vae.backend} on {self.vae.device}, in {self.vae.dtype}"
+
+    def _is_offloaded(self) -> bool:
+        return self.placeholder.weight.device != self.vae.device
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """torch calls this for `to`, `half`, `cuda` and the like."""
+        super()._apply(fn, recurse)
+        narrow, wide = (fn(torch.zeros(1, dtype=dtype)) for dtype in (torch.float16, torch.float32))
+        if narrow.dtype == wide.dtype:  # so `fn` sets a type, and does not just move
+            self.result_dtype = wide.dtype
+        if self._is_offloaded():
+            self.vae.release()
+        if wide.device.type not in ("cpu", "meta") and wide.device != self.vae.device:
+            log.warning(
+                "the VAE still runs on %s; to run it on %s, give that as `device`", self.vae.device, wide.device
+            )
+        return self

@@ -1,0 +1,34 @@
+"""A call of a VAE as one operator of torch, which `torch.compile` leaves whole."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from halovae.bundle.traits import PartName
+from halovae.integrations.hosted import HOSTED_BY_KEY, output_frames
+
+
+def run_part(x: Tensor, key: str, part: str, dtype: torch.dtype, release: bool) -> Tensor:
+    """Runs a part of the VAE that has this key. With `release`, its memory is given back afterwards."""
+    hosted = HOSTED_BY_KEY[key]
+    try:
+        return hosted.run(cast(PartName, part), x, x.device).to(dtype).contiguous()
+    finally:
+        if release:
+            hosted.vae.release()
+
+
+# The runtime waits for the device and has a stream of its own, so a caller's CUDA graph must not capture it.
+run_part_operator = torch.library.custom_op(
+    "halovae::run_part", run_part, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
+
+
+@run_part_operator.register_fake
+def _empty_result(x: Tensor, key: str, part: PartName, dtype: torch.dtype, release: bool) -> Tensor:
+    traits = HOSTED_BY_KEY[key].traits
+    batch, _, *frames, rows, columns = x.shape  # `frames` is empty for images
+    frames = [output_frames(traits, part, int(count)) for count in frames]
+    size = [side // traits.input_scale(part) * traits.output_scale(part) for side in (rows, columns)]
+    return x.new_empty((batch, traits.output_channels(part), *frames, *size), dtype=dtype)

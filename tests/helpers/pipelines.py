@@ -1,0 +1,164 @@
+"""Real pipelines of diffusers with tiny components. Each builder returns (class, components but the VAE, call)."""
+
+import diffusers
+import torch
+from families import narrow
+from PIL import Image
+from support import noise
+
+PICTURE = Image.fromarray((noise(32, 48, 3).sigmoid() * 255).byte().numpy())
+NO_TEXT = {"tokenizer": None, "text_encoder": None}
+NO_TEXT_2 = {**NO_TEXT, "tokenizer_2": None, "text_encoder_2": None}
+
+
+def flow_parts(transformer, text=NO_TEXT):
+    return {**text, "transformer": transformer, "scheduler": diffusers.FlowMatchEulerDiscreteScheduler()}
+
+
+def wan(kind, channels, **call):
+    transformer = diffusers.WanTransformer3DModel(
+        num_attention_heads=2,
+        attention_head_dim=12,
+        in_channels=channels,
+        out_channels=4,
+        text_dim=8,
+        freq_dim=16,
+        ffn_dim=16,
+        num_layers=1,
+    )
+    return (
+        kind,
+        flow_parts(transformer),
+        {"prompt_embeds": noise(1, 4, 8), "guidance_scale": 1, "num_frames": 9, **call},
+    )
+
+
+def qwen_image(kind=diffusers.QwenImagePipeline, **more):
+    transformer = diffusers.QwenImageTransformer2DModel(
+        in_channels=16,
+        out_channels=4,
+        num_layers=1,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        joint_attention_dim=8,
+        axes_dims_rope=(8, 4, 4),
+    )
+    call = {
+        "prompt_embeds": noise(1, 4, 8),
+        "prompt_embeds_mask": torch.ones(1, 4, dtype=torch.long),
+        "true_cfg_scale": 1,
+    }
+    return kind, flow_parts(transformer), call | more
+
+
+def sdxl():
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=8,
+        block_out_channels=(8, 8),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        layers_per_block=1,
+        norm_num_groups=2,
+        attention_head_dim=2,
+        cross_attention_dim=8,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=2,
+        projection_class_embeddings_input_dim=20,
+    )
+    parts = {**NO_TEXT_2, "unet": unet, "scheduler": diffusers.EulerDiscreteScheduler(), "add_watermarker": False}
+    call = {"prompt_embeds": noise(1, 4, 8), "pooled_prompt_embeds": noise(1, 8), "guidance_scale": 1}
+    return diffusers.StableDiffusionXLPipeline, parts, call
+
+
+def flux_image_to_image():
+    transformer = diffusers.FluxTransformer2DModel(
+        in_channels=16,
+        num_layers=1,
+        num_single_layers=1,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        joint_attention_dim=8,
+        pooled_projection_dim=8,
+        axes_dims_rope=(4, 4, 8),
+    )
+    call = {"prompt_embeds": noise(1, 4, 8), "pooled_prompt_embeds": noise(1, 8), "image": PICTURE, "strength": 0.5}
+    return diffusers.FluxImg2ImgPipeline, flow_parts(transformer, NO_TEXT_2), call
+
+
+def sd_image_to_image():
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=8,
+        block_out_channels=[8],
+        down_block_types=["DownBlock2D"],
+        up_block_types=["UpBlock2D"],
+        layers_per_block=1,
+        norm_num_groups=2,
+        cross_attention_dim=8,
+    )
+    scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+    no_checker = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+    call = {"prompt_embeds": noise(1, 4, 8), "guidance_scale": 1, "image": PICTURE, "strength": 0.5}
+    return (
+        diffusers.StableDiffusionImg2ImgPipeline,
+        {**NO_TEXT, **no_checker, "unet": unet, "scheduler": scheduler},
+        call,
+    )
+
+
+def sana_video(kind=diffusers.SanaVideoPipeline, **more):
+    transformer = diffusers.SanaVideoTransformer3DModel(
+        in_channels=4,
+        out_channels=4,
+        num_attention_heads=1,
+        attention_head_dim=12,
+        num_layers=1,
+        num_cross_attention_heads=1,
+        cross_attention_head_dim=12,
+        cross_attention_dim=12,
+        caption_channels=4,
+        rope_max_seq_len=16,
+    )
+    call = {
+        "prompt_embeds": noise(1, 3, 4),
+        "prompt_attention_mask": torch.ones(1, 3),
+        "negative_prompt": None,
+        "guidance_scale": 1,
+        "frames": 5,
+        "width": 64,
+        "use_resolution_binning": False,
+    }
+    return kind, flow_parts(transformer.eval()), call | more
+
+
+PIPELINES = {
+    "wan text to video": ("wan2.1", lambda: wan(diffusers.WanPipeline, 4)),
+    "wan image to video": ("wan2.1", lambda: wan(diffusers.WanImageToVideoPipeline, 12, image=PICTURE)),
+    "qwen-image": ("qwen-image", qwen_image),
+    "sdxl": ("sdxl", sdxl),
+    "flux image to image": ("flux1", flux_image_to_image),
+    "sd image to image": ("sdxl", sd_image_to_image),
+    "qwen-image image to image": (
+        "qwen-image",
+        lambda: qwen_image(diffusers.QwenImageImg2ImgPipeline, image=PICTURE, strength=0.5),
+    ),
+    "sana video": ("wan2.1", sana_video),
+    "sana image to video": ("wan2.1", lambda: sana_video(diffusers.SanaImageToVideoPipeline, image=PICTURE)),
+}
+
+
+def make_pipeline(title, vae=None, dtype=torch.float32):
+    """Returns a new pipeline and the arguments of its call. A `vae` that is given keeps its type."""
+    torch.manual_seed(0)
+    name, make = PIPELINES[title]
+    kind, parts, call = make()
+    pipe = kind(vae=narrow(name), **parts).to(dtype)
+    if vae is not None:
+        pipe = kind(vae=vae, **parts)
+    return pipe, {key: value.to(dtype) if key.endswith("embeds") else value for key, value in call.items()}
+
+
+def generate(pipe, call):
+    pipe.set_progress_bar_config(disable=True)
+    generator = torch.Generator().manual_seed(0)
+    call = {"height": 32, "width": 48, **call}
+    return pipe(**call, num_inference_steps=2, generator=generator, output_type="pt")[0]

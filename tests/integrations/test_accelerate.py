@@ -1,0 +1,244 @@
+"""`halovae.accelerate`: real pipelines give the same output after it as before."""
+
+import gc
+import logging
+import os
+import weakref
+
+import diffusers
+import pytest
+import torch
+from families import narrow, reference
+from pipelines import PIPELINES, generate, make_pipeline
+from psutil import Process
+from support import error, has_ended, noise, wait_until
+
+import halovae
+from halovae.errors import BackendError, CheckpointError, InputError
+from halovae.integrations.acceleration import cache
+from halovae.integrations.acceleration.options import AccelerationOptions
+from halovae.integrations.diffusers.drop_in import DiffusersVAE
+from halovae.models import load_model
+from halovae.runtime.backends.torch.backend import Torch
+from halovae.tools.validation.metrics import TOLERANCES
+
+pytestmark = pytest.mark.usefixtures("shared_cache")
+
+QUICK = {"device": "cpu", "backend": "torch"}  # this backend is the quickest to load
+FLUX = "flux image to image"  # its VAE is the quickest to export
+
+
+@pytest.fixture
+def exports(monkeypatch):
+    """The folders that are exported into."""
+    folders, export = [], cache.export
+
+    def counted_export(model, folder, **options):
+        folders.append(folder)
+        return export(model, folder, **options)
+
+    monkeypatch.setattr(cache, "export", counted_export)
+    return folders
+
+
+@pytest.mark.parametrize("title", PIPELINES)
+def test_pipelines(title):
+    pipe, call = make_pipeline(title)
+    wanted, config = generate(pipe, call), dict(pipe.vae.config)
+    assert halovae.accelerate(pipe, tiles=2, **QUICK) is pipe
+    decoded_by_the_check = pipe.vae.vae.counters.frames_decoded
+    assert wanted.std() > 0.01 and error(generate(pipe, call), wanted) < 1e-3
+    assert pipe.vae.vae.counters.frames_decoded > decoded_by_the_check > 0
+    assert dict(pipe.vae.config) == config
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("title", ["sd image to image", "qwen-image image to image"])
+def test_pipelines_in_half_precision(title, dtype):
+    """The original rounds at every layer, and halovae here only at the end. So they agree to the type's tolerance."""
+    pipe, call = make_pipeline(title, dtype=getattr(torch, dtype))
+    wanted = generate(pipe, call)
+    result = generate(halovae.accelerate(pipe, **QUICK), call)
+    assert pipe.vae.dtype == result.dtype == getattr(torch, dtype) and pipe.vae.vae.dtype == torch.float32
+    assert error(result, wanted) < TOLERANCES[dtype]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("title", PIPELINES)
+def test_pipelines_on_a_gpu(title):
+    pipe, call = make_pipeline(title)
+    original = pipe.to("cuda").vae
+    call = {key: value.cuda() if isinstance(value, torch.Tensor) else value for key, value in call.items()}
+    wanted = generate(pipe, call)
+    vae = halovae.accelerate(pipe).vae.vae
+    assert vae.device.type == "cuda" and vae.dtype == getattr(torch, vae.info.traits.half)
+    assert original.device.type == "cpu"
+    pipe.vae.decode = torch.compile(pipe.vae.decode, mode="reduce-overhead", fullgraph=True)
+    for _ in range(3):  # torch captures a CUDA graph in the second call
+        assert error(generate(pipe, call), wanted) < TOLERANCES[vae.info.traits.half]
+
+
+def test_the_dtype_follows_the_device_and_is_logged(caplog):
+    on_a_gpu = AccelerationOptions({}, torch.device("cuda", 0), dtype=None, max_sizes=[])
+    traits = [load_model(reference(name)).traits for name in ("sdxl", "wan2.1")]
+    assert [on_a_gpu.dtype_for(each) for each in traits] == ["bfloat16", "float16"]
+    with caplog.at_level(logging.INFO, "halovae"):
+        halovae.accelerate(make_pipeline(FLUX)[0], device="cpu")
+    assert "AutoencoderKL in float32 runs on onnxruntime, cpu" in caplog.messages
+
+
+def test_the_cache_is_keyed_by_weights_and_options(exports, tmp_path, monkeypatch):
+    def exports_for(vae, **options):
+        before = len(exports)
+        halovae.accelerate(make_pipeline(FLUX, vae)[0], **QUICK, **options)
+        return len(exports) - before
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert exports_for(narrow("flux1")) == 1 and exports[0].is_relative_to(tmp_path / "halovae")
+    assert exports_for(narrow("flux1"), tiles=2) == 0
+    assert exports_for(narrow("flux1"), dtype=torch.bfloat16) == 1
+    assert exports_for(narrow("flux1", norm_num_groups=2)) == 1  # the same weights
+    tuned = narrow("flux1")
+    tuned.decoder.conv_out.bias[0] += 1e-3
+    assert exports_for(tuned) == 1
+    assert len(set(exports)) == 4
+
+    os.truncate(next(exports[0].glob("stages/weights/*")), 10)
+    assert exports_for(narrow("flux1")) == 1 and exports[-1] == exports[0]
+
+
+def test_the_original_is_left_whole_and_is_not_kept():
+    pipe, _ = make_pipeline(FLUX)
+    original, z = pipe.vae, noise(1, 4, 2, 2)
+    pipe.vae = torch.compile(original)
+    halovae.accelerate(pipe, **QUICK)
+    assert isinstance(pipe.vae, diffusers.AutoencoderKL)
+    assert torch.equal(original.decode(z).sample, reference("flux1").decode(z).sample)
+    original = weakref.ref(original)
+    gc.collect()
+    assert original() is None
+
+
+def test_a_patched_vae_is_refused_though_its_weights_are_in_the_cache():
+    halovae.accelerate(make_pipeline(FLUX)[0], **QUICK)
+    pipe, _ = make_pipeline(FLUX)
+    pipe.vae.decoder.conv_in.padding_mode = "circular"
+    with pytest.raises(CheckpointError, match="padding mode"):
+        halovae.accelerate(pipe, **QUICK)
+    assert not isinstance(pipe.vae, DiffusersVAE)
+
+
+def test_a_backend_that_computes_wrongly_is_caught(monkeypatch):
+    store = Torch.store
+    monkeypatch.setattr(Torch, "store", lambda self, result, band, *rest: store(self, result, band * 1.001, *rest))
+    pipe, _ = make_pipeline(FLUX)
+    with pytest.raises(CheckpointError, match=r"on torch, is off the original by 0\.001"):
+        halovae.accelerate(pipe, **QUICK)
+    assert not isinstance(pipe.vae, DiffusersVAE)
+
+
+def test_a_second_call_changes_nothing():
+    pipe = halovae.accelerate(make_pipeline(FLUX)[0], **QUICK)
+    drop_in = pipe.vae
+    assert halovae.accelerate(pipe, **QUICK).vae is drop_in
+    with pytest.raises(InputError, match="put the original VAE back"):
+        halovae.accelerate(pipe, tiles=2, **QUICK)
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"gpu": 2}, InputError, "unknown option 'gpu'.*gpus"),
+        ({"backend": "tensor"}, InputError, "unknown backend"),
+        ({"dtype": torch.float64}, InputError, "unknown dtype"),
+        ({"memory": "a lot"}, InputError, "a lot"),
+        ({"gather": "none"}, InputError, "whole frames"),
+        ({"max_size": (64, 64)}, InputError, "is for engines"),
+        ({"backend": "tensorrt-rtx"}, BackendError, "needs a CUDA device"),
+    ],
+)
+def test_bad_options_are_refused_before_any_export(exports, tmp_path, monkeypatch, options, kind, message):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with pytest.raises(kind, match=message):
+        halovae.accelerate(make_pipeline(FLUX)[0], device="cpu", **options)
+    assert not exports
+
+
+def test_what_it_cannot_accelerate():
+    with pytest.raises(InputError, match="a diffusers pipeline that has a `vae`"):
+        halovae.accelerate(reference("flux1"))
+    pipe, _ = make_pipeline(FLUX)
+    pipe.vae.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
+    with pytest.raises(InputError, match="call `accelerate` before"):
+        halovae.accelerate(pipe)
+    pipe.vae = diffusers.VQModel()
+    with pytest.raises(CheckpointError, match="VQModel"):
+        halovae.accelerate(pipe)
+
+
+def offload_sequentially(pipe, device):
+    """As `enable_sequential_cpu_offload` does to each model. That method itself needs a GPU."""
+    from accelerate import cpu_offload
+
+    for model in (pipe.vae, pipe.transformer):
+        cpu_offload(model, torch.device(device))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("offload", [diffusers.FluxImg2ImgPipeline.enable_model_cpu_offload, offload_sequentially])
+def test_a_pipeline_that_is_already_offloaded_stays_so(offload, device):
+    pipe, call = make_pipeline(FLUX)
+    wanted = generate(pipe, call)
+    offload(pipe, device=device)
+    original, weights_device = pipe.vae, pipe.vae.device
+    halovae.accelerate(pipe, backend="torch", dtype="float32", device=device)
+    assert hasattr(pipe.vae, "_hf_hook") and pipe.vae.device == weights_device
+    assert not hasattr(original, "_hf_hook") and original.device.type == "cpu"
+    call = {key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in call.items()}
+    assert error(generate(pipe, call), wanted) < 1e-3
+
+
+def test_ranks_of_its_own_end_with_the_pipeline():
+    pipe, call = make_pipeline(FLUX)
+    wanted, earlier = generate(pipe, call), Process().children()
+    halovae.accelerate(pipe, gpus=2, **QUICK)
+    (rank,) = set(Process().children()) - set(earlier)
+    assert error(generate(pipe, call), wanted) < 1e-3 and pipe.vae.vae.counters.exchanges > 0
+    del pipe
+    gc.collect()
+    wait_until(lambda: has_ended(rank))
+
+
+def accelerate_on_a_rank(group, cache_home):
+    os.environ["XDG_CACHE_HOME"] = cache_home
+    pipe, call = make_pipeline(FLUX)
+    wanted = generate(pipe, call)
+    halovae.accelerate(pipe, group=group, gather="rank0", **QUICK)
+    if group.rank() != 0:
+        return pipe.vae.follow()
+    with pipe.vae.vae:
+        return error(generate(pipe, call), wanted)
+
+
+def test_ranks_of_a_group_share_one_export(ranks, tmp_path):
+    off, followed = ranks.run(2, accelerate_on_a_rank, str(tmp_path))
+    assert off < 1e-3 and followed is None
+    assert len(list(tmp_path.glob("halovae/bundles/*/manifest.json"))) == 1
+
+
+def test_engines_are_built_once_and_again_for_a_larger_frame(fake_tensorrt):
+    options = {"device": "cpu", "backend": "tensorrt-rtx"}
+    pipe, call = make_pipeline(FLUX)
+    wanted = generate(pipe, call)
+    halovae.accelerate(pipe, **options)  # for the config's 32 x 32
+    first_engines = len(fake_tensorrt.built)
+    assert first_engines > 0 and pipe.vae.vae.backend == "tensorrt-rtx"
+
+    assert error(generate(pipe, call), wanted) < 1e-3  # at 32 x 48
+    all_engines = len(fake_tensorrt.built)
+    assert all_engines > first_engines
+
+    for more in ({}, {"max_size": (32, 48)}):
+        again = halovae.accelerate(make_pipeline(FLUX)[0], **options, **more)
+        assert error(generate(again, call), wanted) < 1e-3
+    assert len(fake_tensorrt.built) == all_engines and not fake_tensorrt.errors
