@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from diffusers import ConfigMixin, ModelMixin
+from diffusers.models.attention_processor import AttnProcessor2_0
 from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from diffusers.utils.accelerate_utils import apply_forward_hook
@@ -58,7 +59,7 @@ class DiffusersVAE(DropIn, ModelMixin, ConfigMixin):
     def _add_layers(self) -> None:
         """Adds the layers that pipelines look into. SDXL's do so to run some of them in float32."""
         vae, config = self.vae, self.vae.info.config
-        mid_block = AbsentLayer(attentions=nn.ModuleList([AbsentLayer(processor=None)]))
+        mid_block = AbsentLayer(attentions=nn.ModuleList([AbsentLayer(processor=AttnProcessor2_0())]))
         self.encoder = AbsentLayer()
         self.decoder = AbsentLayer(conv_in=AbsentLayer(), mid_block=mid_block)
         self.quant_conv = AbsentLayer()

@@ -1,0 +1,107 @@
+"""Runs a real ComfyUI's own nodes on its stock VAE and on halovae's, at full size with seeded weights, on the CPU.
+
+Usage: real_comfyui.py CHECKOUT NAME FOLDER. It is a program, so that ComfyUI and its double never share a process.
+"""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import diffusers
+import pytest
+import torch
+from families import randomised
+from original_names import original_ldm, original_wan
+from support import error, noise
+
+import halovae
+from halovae.integrations import comfyui
+
+NOT_IN_THIS_VERSION = 77
+
+_KL = {
+    "block_out_channels": [128, 256, 512, 512],
+    "layers_per_block": 2,
+    "down_block_types": ["DownEncoderBlock2D"] * 4,
+    "up_block_types": ["UpDecoderBlock2D"] * 4,
+}
+_WAN_2_2 = {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "in_channels": 12, "out_channels": 12}
+MODULES = {
+    "sd": lambda: diffusers.AutoencoderKL(**_KL),
+    "flux1": lambda: diffusers.AutoencoderKL(
+        **_KL, latent_channels=16, use_quant_conv=False, use_post_quant_conv=False
+    ),
+    "flux2": diffusers.AutoencoderKLFlux2,
+    "wan2.1": diffusers.AutoencoderKLWan,
+    "wan2.2": lambda: diffusers.AutoencoderKLWan(**_WAN_2_2, patch_size=2, is_residual=True, scale_factor_spatial=16),
+}
+
+
+def start_comfyui(checkout, folder):
+    """Returns its module `nodes`, with the pack loaded as a custom node."""
+    sys.path.insert(0, checkout)
+    import comfy.cli_args
+
+    comfy.cli_args.args.cpu = True
+    import folder_paths
+    import nodes
+
+    folder_paths.models_dir = folder
+    assert asyncio.run(nodes.load_custom_node(str(Path(comfyui.__file__).parent)))
+    return nodes
+
+
+def compare(nodes, title, vae, pixels, latents, decoded):
+    samples = {"samples": latents}
+    tiles = {"tile_size": 64, "overlap": 16, "temporal_size": 8, "temporal_overlap": 4}
+    errors = {
+        "VAEEncode": error(nodes.VAEEncode().encode(vae, pixels)[0]["samples"], latents),
+        "VAEEncodeTiled": error(nodes.VAEEncodeTiled().encode(vae, pixels, **tiles)[0]["samples"], latents),
+        "VAEDecode": error(nodes.VAEDecode().decode(vae, samples)[0], decoded),
+        "VAEDecodeTiled": error(nodes.VAEDecodeTiled().decode(vae, samples, **tiles)[0], decoded),
+    }
+    print(title, {node: f"{value:.1e}" for node, value in errors.items()})
+    assert max(errors.values()) < 1e-4
+
+
+def check_progress_and_cancelling(vae, latents):
+    import comfy.model_management
+    import comfy.utils
+
+    def cancel(done, total, preview, **more):
+        comfy.model_management.interrupt_current_processing()
+
+    comfy.utils.set_progress_bar_global_hook(cancel)
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        vae.decode(latents)
+    comfy.utils.set_progress_bar_global_hook(None)
+
+
+@torch.inference_mode()
+def main(checkout, name, folder):
+    nodes = start_comfyui(checkout, folder)
+    import comfy.sd
+
+    module = randomised(MODULES[name]())
+    stock = comfy.sd.VAE(sd=original_wan(module) if name.startswith("wan") else original_ldm(module))
+    if name == "flux2" and stock.latent_channels != 128:
+        sys.exit(NOT_IN_THIS_VERSION)
+    pixels = noise(7 if name.startswith("wan") else 2, 50, 83, 3).sigmoid()
+    latents = nodes.VAEEncode().encode(stock, pixels)[0]["samples"]
+    (decoded,) = nodes.VAEDecode().decode(stock, {"samples": latents})
+
+    (vae,) = nodes.NODE_CLASS_MAPPINGS["HalovaeAccelerateVAE"]().accelerate(stock)
+    compare(nodes, f"{name}, accelerated:", vae, pixels, latents, decoded)
+    check_progress_and_cancelling(vae, latents)
+
+    halovae.export(module, Path(folder, "halovae", name), dtype="float32")
+    (vae,) = nodes.NODE_CLASS_MAPPINGS["HalovaeLoadBundle"]().load(name)
+    compare(nodes, f"{name}, from a bundle:", vae, pixels, latents, decoded)
+    for member in ("latent_channels", "latent_dim", "downscale_index_formula", "upscale_index_formula"):
+        assert getattr(vae, member) == getattr(stock, member), member
+    for method in ("spacial_compression_encode", "spacial_compression_decode", "temporal_compression_decode"):
+        assert getattr(vae, method)() == getattr(stock, method)(), method
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
