@@ -45,6 +45,7 @@ class DropIn(nn.Module):
         nn.Module.__init__(self)  # not `super()`: a subclass may also inherit from the host's VAE, which makes layers
         self.hosted = hosted
         self.placeholder = placeholder_for(hosted.vae)
+        self.home = hosted.vae.device  # where the host keeps this module while it is not offloaded
         self.result_dtype: torch.dtype | None = None
         self.training = False
 
@@ -76,7 +77,7 @@ class DropIn(nn.Module):
         return f"halovae: {self.vae.backend} on {self.vae.device}, in {self.vae.dtype}"
 
     def _is_offloaded(self) -> bool:
-        return self.placeholder.weight.device != self.vae.device
+        return self.placeholder.weight.device not in (self.home, self.vae.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """torch calls this for `to`, `half`, `cuda` and the like."""
@@ -86,8 +87,6 @@ class DropIn(nn.Module):
             self.result_dtype = wide.dtype
         if self._is_offloaded():
             self.vae.release()
-        if wide.device.type not in ("cpu", "meta") and wide.device != self.vae.device:
-            log.warning(
-                "the VAE still runs on %s; to run it on %s, give that as `device`", self.vae.device, wide.device
-            )
+            if wide.device.type not in ("cpu", "meta"):
+                log.warning("the VAE still runs on %s; to run it on %s, give `device`", self.vae.device, wide.device)
         return self

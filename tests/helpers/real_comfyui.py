@@ -80,12 +80,13 @@ def check_progress_and_cancelling(vae, latents):
 @torch.inference_mode()
 def main(checkout, name, folder):
     nodes = start_comfyui(checkout, folder)
+    import comfy.latent_formats
     import comfy.sd
 
+    if name == "flux2" and not hasattr(comfy.latent_formats, "Flux2"):
+        sys.exit(NOT_IN_THIS_VERSION)
     module = randomised(MODULES[name]())
     stock = comfy.sd.VAE(sd=original_wan(module) if name.startswith("wan") else original_ldm(module))
-    if name == "flux2" and stock.latent_channels != 128:
-        sys.exit(NOT_IN_THIS_VERSION)
     pixels = noise(7 if name.startswith("wan") else 2, 50, 83, 3).sigmoid()
     latents = nodes.VAEEncode().encode(stock, pixels)[0]["samples"]
     (decoded,) = nodes.VAEDecode().decode(stock, {"samples": latents})

@@ -1,9 +1,11 @@
 """`halovae.accelerate`: real pipelines give the same output after it as before."""
 
+import copy
 import gc
 import logging
 import os
 import weakref
+from unittest import mock
 
 import diffusers
 import pytest
@@ -76,6 +78,13 @@ def test_pipelines_on_a_gpu(title):
     pipe.vae.decode = torch.compile(pipe.vae.decode, mode="reduce-overhead", fullgraph=True)
     for _ in range(3):  # torch captures a CUDA graph in the second call
         assert error(generate(pipe, call), wanted) < TOLERANCES[vae.info.traits.half]
+
+
+@pytest.mark.gpu
+def test_a_vae_on_another_device_than_the_pipeline_stays_loaded(caplog):
+    pipe = halovae.accelerate(make_pipeline(FLUX)[0].to("cuda"), **QUICK)
+    assert pipe.vae.decode(noise(1, 4, 2, 2).cuda()).sample.is_cuda and "still runs on" not in caplog.text
+    assert pipe.vae.vae._executor.backend.weight_bytes() > 0
 
 
 def test_the_dtype_follows_the_device_and_is_logged(caplog):
@@ -210,14 +219,14 @@ def test_ranks_of_its_own_end_with_the_pipeline():
 
 
 def accelerate_on_a_rank(group, cache_home):
-    os.environ["XDG_CACHE_HOME"] = cache_home
     pipe, call = make_pipeline(FLUX)
     wanted = generate(pipe, call)
-    halovae.accelerate(pipe, group=group, gather="rank0", **QUICK)
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=cache_home):
+        halovae.accelerate(pipe, group=group, gather="rank0", **QUICK)
     if group.rank() != 0:
         return pipe.vae.follow()
     with pipe.vae.vae:
-        return error(generate(pipe, call), wanted)
+        return error(generate(copy.deepcopy(pipe), call), wanted)
 
 
 def test_ranks_of_a_group_share_one_export(ranks, tmp_path):

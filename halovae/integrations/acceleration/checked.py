@@ -9,7 +9,7 @@ from torch import Tensor
 from halovae.bundle.traits import PartName
 from halovae.errors import CheckpointError
 from halovae.integrations.acceleration.cache import cached_bundle
-from halovae.integrations.acceleration.engines import load_with_engines
+from halovae.integrations.acceleration.engines import SelfBuildingVAE
 from halovae.integrations.acceleration.options import AccelerationOptions
 from halovae.integrations.hosted import HostedVAE
 from halovae.models.nn.autoencoder import Autoencoder
@@ -32,7 +32,7 @@ def checked_vae(
 ) -> HostedVAE:
     """Returns the model, loaded from its cached bundle, once all of its comparisons with the host's VAE have passed."""
     dtype = options.dtype_for(model.traits)
-    hosted = load_with_engines(cached_bundle(model, dtype), options)
+    hosted = SelfBuildingVAE(cached_bundle(model, dtype), options)
     try:
         for comparison in compare(hosted):
             _check(comparison, hosted, dtype)

@@ -19,55 +19,50 @@ log = logging.getLogger("halovae")
 _FIRST_VIDEO_SIZE = (720, 1280)
 
 
-def load_with_engines(bundle: Path, options: AccelerationOptions) -> HostedVAE:
-    vae = _load(bundle, options)
-    # Only the caller can make the ranks of a group load again together, so a group keeps its first engines.
-    if vae.backend in TENSORRT_MODULES and options.load["group"] is None:
-        return _BuildingVAE(vae, bundle, options)
-    return HostedVAE(vae)
+class SelfBuildingVAE(HostedVAE):
+    """When a frame is larger than its engines take, it builds more, and loads the bundle again.
 
+    The ranks of a caller's group keep their first engines, since those that follow would not load again.
+    """
 
-def _load(bundle: Path, options: AccelerationOptions) -> VAE:
-    backend = options.load["backend"]
-    if backend not in TENSORRT_MODULES:
-        return load(bundle, **options.load)
-    if not options.max_sizes and options.load["group"] is None:
-        try:
-            return load(bundle, **options.load)
-        except BackendError as error:
-            log.debug("there are no engines to start with: %s", error)
-    side = Bundle(bundle).manifest.traits.sample_size
-    first_size = _FIRST_VIDEO_SIZE if side is None else (side, side)
-    _build(bundle, options, backend, options.max_sizes or [first_size])
-    return load(bundle, **options.load)
-
-
-def _build(bundle: Path, options: AccelerationOptions, backend: str, sizes: list[tuple[int, int]]) -> None:
-    group = options.load["group"]
-    gpus = (options.load["gpus"] or 1) if group is None else group.size()
-    planning = {name: options.load[name] for name in ("tiles", "memory", "strategy")}
-    with as_current_gpu(options.device):  # engines are built for the current GPU
-        build(bundle, backend=backend, max_size=sizes, gpus=gpus, **planning)
-
-
-class _BuildingVAE(HostedVAE):
-    """When a frame is larger than its engines take, it builds more, and loads the bundle again."""
-
-    def __init__(self, vae: VAE, bundle: Path, options: AccelerationOptions) -> None:
-        super().__init__(vae)
-        self._bundle, self._options = bundle, options
+    def __init__(self, bundle: Path, options: AccelerationOptions) -> None:
+        self._bundle, self.options = bundle, options
+        self._is_in_a_group = options.load["group"] is not None
+        super().__init__(self._load_with_first_engines())
 
     def vae_for(self, part: PartName, input_size: tuple[int, ...]) -> VAE:
+        if self.vae.backend not in TENSORRT_MODULES or self._is_in_a_group:
+            return self.vae
         size = pixel_size(self.traits, part, input_size)
         try:
             self.vae.estimate(part, size, frames=1)  # the cheapest way to ask: it loads nothing, and asks no other rank
         except BeyondEnginesError:
-            self._add_engines(size)
+            log.warning("building engines for %dx%d, which is done once and can take minutes", *size)
+            self.vae.release()
+            self._build(self.vae.backend, [size])
+            self.vae.close()
+            self.vae = self._load()
         return self.vae
 
-    def _add_engines(self, size: tuple[int, int]) -> None:
-        log.warning("building engines for %dx%d, which is done once and can take minutes", *size)
-        self.vae.release()
-        _build(self._bundle, self._options, self.vae.backend, [size])
-        self.vae.close()
-        self.vae = load(self._bundle, **self._options.load)
+    def _load_with_first_engines(self) -> VAE:
+        backend, sizes = self.options.load["backend"], self.options.max_sizes
+        if backend not in TENSORRT_MODULES:
+            return self._load()
+        if not sizes and not self._is_in_a_group:
+            try:
+                return self._load()
+            except BackendError as error:
+                log.debug("there are no engines to start with: %s", error)
+        side = Bundle(self._bundle).manifest.traits.sample_size
+        self._build(backend, sizes or [_FIRST_VIDEO_SIZE if side is None else (side, side)])
+        return self._load()
+
+    def _load(self) -> VAE:
+        return load(self._bundle, **self.options.load)
+
+    def _build(self, backend: str, sizes: list[tuple[int, int]]) -> None:
+        given = self.options.load
+        gpus = given["group"].size() if self._is_in_a_group else (given["gpus"] or 1)
+        planning = {name: given[name] for name in ("tiles", "memory", "strategy")}
+        with as_current_gpu(self.options.device):  # engines are built for the current GPU
+            build(self._bundle, backend=backend, max_size=sizes, gpus=gpus, **planning)

@@ -11,7 +11,7 @@ import torch
 from halovae.bundle.dtypes import dtype_name
 from halovae.bundle.traits import Traits
 from halovae.integrations.acceleration.checked import Comparison, checked_vae
-from halovae.integrations.acceleration.engines import load_with_engines
+from halovae.integrations.acceleration.engines import SelfBuildingVAE
 from halovae.integrations.acceleration.options import AccelerationOptions
 from halovae.integrations.comfyui.vae import AcceleratedVAE
 from halovae.integrations.hosted import HostedVAE, output_frames
@@ -47,7 +47,7 @@ def _compare(original: Any, hosted: HostedVAE) -> list[Comparison]:
 
 def from_bundle(bundle: Path, load_options: dict[str, Any]) -> AcceleratedVAE:
     options = AccelerationOptions.checked({**load_options, "device": comfy.model_management.vae_device()})
-    hosted = load_with_engines(bundle, options)
+    hosted = SelfBuildingVAE(bundle, options)
     # This key makes ComfyUI's VAE that has no weights, with every member that this version of ComfyUI expects.
     weightless = comfy.sd.VAE(sd={"pixel_space_vae": torch.ones(())})
     members = {**vars(weightless), **_geometry(hosted.traits), "first_stage_model": AbsentLayer()}

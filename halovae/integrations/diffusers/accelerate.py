@@ -13,6 +13,7 @@ from halovae.bundle.traits import PartName
 from halovae.errors import CheckpointError, InputError
 from halovae.exporters.live_check import check_live_module
 from halovae.integrations.acceleration.checked import Comparison, checked_vae
+from halovae.integrations.acceleration.engines import SelfBuildingVAE
 from halovae.integrations.acceleration.options import AccelerationOptions
 from halovae.integrations.diffusers.classes import passing_for
 from halovae.integrations.diffusers.drop_in import DiffusersVAE
@@ -46,13 +47,16 @@ def accelerate(
         load_options["device"] = device
     options = AccelerationOptions.checked(load_options, dtype, max_size)
     if isinstance(original, DiffusersVAE):
-        if original.accelerated_with != options:
+        if not isinstance(original.hosted, SelfBuildingVAE) or original.hosted.options != options:
             raise InputError("halovae already runs this pipeline's VAE; for other options, put the original VAE back")
         return pipe
 
     check_hooks(original)
     with offload_carried_over(pipe, original):
         drop_in = _checked_drop_in(original, options)
+        if device.type != "cpu":
+            drop_in.home = device
+        drop_in.appear_as(original.device, original.dtype)
         pipe.vae = drop_in  # type: ignore[attr-defined]
     original.to("cpu")
     if torch.cuda.is_initialized():
@@ -68,10 +72,7 @@ def _checked_drop_in(original: ModelMixin, options: AccelerationOptions) -> Diff
             raise CheckpointError(f"the {part} of this {type(original).__name__} cannot be checked, so it stays")
     hosted = checked_vae(model, options, partial(_compare, samples))
     original_class: type = type(original)
-    drop_in = passing_for(DiffusersVAE, original_class)(hosted, original.config)
-    drop_in.accelerated_with = options
-    drop_in.appear_as(original.device, original.dtype)
-    return drop_in
+    return passing_for(DiffusersVAE, original_class)(hosted, original.config)
 
 
 def _compare(samples: Mapping[PartName, tuple[Tensor, Tensor]], hosted: HostedVAE) -> list[Comparison]:

@@ -42,7 +42,6 @@ class DiffusersVAE(DropIn, ModelMixin, ConfigMixin):
     def __init__(self, hosted: HostedVAE, config: Mapping[str, Any]) -> None:
         super().__init__(hosted)
         self.register_to_config(**config)
-        self.accelerated_with: object = None  # the options of `accelerate`, if that made it
         traits = hosted.traits
         self.z_dim = traits.latent_channels
         self.spatial_compression_ratio = traits.stride
