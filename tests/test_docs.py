@@ -8,6 +8,10 @@ from pathlib import Path
 import av
 import pytest
 from servers import server_process
+from support import error
+
+from halovae.bundle.dtypes import dtype_name
+from halovae.tools.validation.metrics import TOLERANCES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -18,7 +22,7 @@ def examples(page):
 
 
 def test_the_examples_run(tmp_path, monkeypatch):
-    assert [page.name for page in PAGES if examples(page)] == ["deployment.md", "python.md"]
+    assert [page.name for page in PAGES if examples(page)] == ["README.md", "deployment.md", "hosts.md", "python.md"]
     monkeypatch.chdir(tmp_path)
     Path("tour.py").write_text("\n".join(examples(ROOT / "docs/python.md")))
     subprocess.run([sys.executable, "tour.py"], check=True)
@@ -36,6 +40,17 @@ def test_the_examples_run(tmp_path, monkeypatch):
     assert done.returncode == 0 and "(1, 3, 9, 64, 96)" in done.stdout, done.stderr
 
 
+def test_the_examples_of_accelerate_run(shared_cache):
+    """The README's line takes the pipeline that the other example has made."""
+    names = {}
+    for example in examples(ROOT / "docs/hosts.md") + examples(ROOT / "README.md"):
+        exec(example, names)
+    vae = names["pipe"].vae.vae
+    assert (
+        vae.counters.frames_decoded > 1 and error(names["after"], names["before"]) < TOLERANCES[dtype_name(vae.dtype)]
+    )
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
@@ -43,4 +58,4 @@ def test_links(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [heading.lower().replace(",", "").replace(" ", "-") for heading in headings]
