@@ -7,6 +7,7 @@ from pathlib import Path
 
 import av
 import pytest
+import torch
 from servers import server_process
 from support import error
 
@@ -46,6 +47,7 @@ def test_the_examples_of_accelerate_run(shared_cache):
     for example in examples(ROOT / "docs/hosts.md") + examples(ROOT / "README.md"):
         exec(example, names)
     vae = names["pipe"].vae.vae
+    after, before = (torch.from_numpy(names[name]) for name in ("after", "before"))
     assert (
         vae.counters.frames_decoded > 1 and error(names["after"], names["before"]) < TOLERANCES[dtype_name(vae.dtype)]
     )
