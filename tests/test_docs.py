@@ -48,9 +48,7 @@ def test_the_examples_of_accelerate_run(shared_cache):
         exec(example, names)
     vae = names["pipe"].vae.vae
     after, before = (torch.from_numpy(names[name]) for name in ("after", "before"))
-    assert (
-        vae.counters.frames_decoded > 1 and error(names["after"], names["before"]) < TOLERANCES[dtype_name(vae.dtype)]
-    )
+    assert vae.counters.frames_decoded > 1 and error(after, before) < TOLERANCES[dtype_name(vae.dtype)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
