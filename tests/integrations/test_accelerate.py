@@ -128,6 +128,13 @@ def test_the_original_is_left_whole_and_is_not_kept():
     assert original() is None
 
 
+def test_the_inner_pipelines_of_a_combined_one_get_it_too():
+    parts = make_pipeline(FLUX)[0].components
+    del parts["image_encoder"], parts["feature_extractor"]
+    pipe = halovae.accelerate(diffusers.VisualClozePipeline(**parts), **QUICK)
+    assert isinstance(pipe.vae, DiffusersVAE) and pipe.generation_pipe.vae is pipe.upsampling_pipe.vae is pipe.vae
+
+
 def test_a_patched_vae_is_refused_though_its_weights_are_in_the_cache():
     halovae.accelerate(make_pipeline(FLUX)[0], **QUICK)
     pipe, _ = make_pipeline(FLUX)
@@ -163,7 +170,7 @@ def test_a_second_call_changes_nothing():
         ({"memory": "a lot"}, InputError, "a lot"),
         ({"gather": "none"}, InputError, "whole frames"),
         ({"max_size": (64, 64)}, InputError, "is for engines"),
-        ({"backend": "tensorrt-rtx"}, BackendError, "needs a CUDA device"),
+        ({"backend": "tensorrt"}, BackendError, "cannot import tensorrt|needs a CUDA device"),
     ],
 )
 def test_bad_options_are_refused_before_any_export(exports, tmp_path, monkeypatch, options, kind, message):

@@ -38,8 +38,7 @@ def accelerate(
 
     The original is moved to the CPU. If anything fails, the pipeline keeps it.
     """
-    component = getattr(pipe, "vae", None)
-    original = getattr(component, "_orig_mod", component)  # inside torch.compile's wrapper
+    original = _vae_of(pipe)
     if not isinstance(original, ModelMixin):
         raise wrong_argument("pipe", "a diffusers pipeline that has a `vae`", pipe)
     device = execution_device(original)
@@ -57,11 +56,22 @@ def accelerate(
         if device.type != "cpu":
             drop_in.home = device
         drop_in.appear_as(original.device, original.dtype)
-        pipe.vae = drop_in  # type: ignore[attr-defined]
+        for owner in [pipe, *_inner_pipelines(pipe, original)]:
+            owner.vae = drop_in  # type: ignore[union-attr]
     original.to("cpu")
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     return pipe
+
+
+def _vae_of(pipe: object) -> Any:
+    vae = getattr(pipe, "vae", None)
+    return getattr(vae, "_orig_mod", vae)  # inside torch.compile's wrapper
+
+
+def _inner_pipelines(pipe: object, vae: ModelMixin) -> list[Any]:
+    """A combined pipeline, such as VisualCloze, does its work in inner ones that share its VAE."""
+    return [member for member in vars(pipe).values() if _vae_of(member) is vae]
 
 
 def _checked_drop_in(original: ModelMixin, options: AccelerationOptions) -> DiffusersVAE:
