@@ -78,9 +78,14 @@ class Traits(Struct, frozen=True):
             raise ValueError("a video model must state both `tiling` and `windows` or neither; an image has no windows")
 
     @property
+    def pack(self) -> int:
+        """The side of the blocks of latents that the diffusion model takes as one. It is 1 if none are packed."""
+        return 1 if self.space is None else self.space.pack
+
+    @property
     def diffusion_channels(self) -> int:
         """The channels of the diffusion model's latents. They are more than the VAE's if blocks are packed."""
-        return self.latent_channels * (1 if self.space is None else self.space.pack**2)
+        return self.latent_channels * self.pack**2
 
     def input_channels(self, part: PartName) -> int:
         return self.pixel_channels[0] if part == "encoder" else self.latent_channels
@@ -102,6 +107,12 @@ class Traits(Struct, frozen=True):
         frames = self.pixel_frames(latent_frames) if part == "encoder" else latent_frames
         rows, columns = (side * self.input_scale(part) for side in latent_size)
         return (1, self.input_channels(part), frames, rows, columns)
+
+    def pixel_size(self, part: PartName, input_size: tuple[int, ...]) -> tuple[int, int]:
+        """Returns the height and width in pixels that the rows and columns of a part's input stand for."""
+        rows, columns = input_size
+        pixels_per_line = self.stride // self.input_scale(part)
+        return rows * pixels_per_line, columns * pixels_per_line
 
     def latent_size(self, size: tuple[int, int]) -> tuple[int, int]:
         """Returns the fewest latent rows and columns that decode to at least `size` pixels."""

@@ -68,10 +68,3 @@ def output_frames(traits: Traits, part: PartName, frames: int) -> int:
 def check_whole_frames(gather: str) -> None:
     if gather == "none":
         raise InputError('a pipeline needs whole frames; load the VAE with gather="all"')
-
-
-def pixel_size(traits: Traits, part: PartName, input_size: tuple[int, ...]) -> tuple[int, int]:
-    """Returns the height and width in pixels that the rows and columns of a part's input stand for."""
-    rows, columns = input_size
-    pixels_per_line = traits.stride // traits.input_scale(part)
-    return rows * pixels_per_line, columns * pixels_per_line

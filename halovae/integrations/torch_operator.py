@@ -7,6 +7,7 @@ from torch import Tensor
 
 from halovae.bundle.traits import PartName
 from halovae.integrations.hosted import HOSTED_BY_KEY, output_frames
+from halovae.runtime.requests.inputs import latent_size_of
 
 
 def run_part(x: Tensor, key: str, part: str, dtype: torch.dtype, release: bool) -> Tensor:
@@ -28,7 +29,6 @@ run_part_operator = torch.library.custom_op(
 @run_part_operator.register_fake
 def _empty_result(x: Tensor, key: str, part: PartName, dtype: torch.dtype, release: bool) -> Tensor:
     traits = HOSTED_BY_KEY[key].traits
-    batch, _, *frames, rows, columns = x.shape  # `frames` is empty for images
-    frames = [output_frames(traits, part, int(count)) for count in frames]
-    size = [side // traits.input_scale(part) * traits.output_scale(part) for side in (rows, columns)]
-    return x.new_empty((batch, traits.output_channels(part), *frames, *size), dtype=dtype)
+    frames = [output_frames(traits, part, int(count)) for count in x.shape[2:-2]]  # none for images
+    size = [lines * traits.output_scale(part) for lines in latent_size_of(traits, part, x)]
+    return x.new_empty((x.shape[0], traits.output_channels(part), *frames, *size), dtype=dtype)

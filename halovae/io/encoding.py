@@ -108,8 +108,7 @@ class _Encoding:
                 yield posterior
 
     def _pixels(self) -> Iterator[Tensor]:
-        latent_space = self._vae.info.traits.space
-        block = latent_space.pack if self._space == "diffusion" and latent_space is not None else 1
+        block = self._vae.info.traits.pack if self._space == "diffusion" else 1
         is_large = self.media.height * self.media.width > _LARGE_FRAME_PIXELS
         while frames := list(islice(self._frames, _LARGE_FRAMES_PER_READ if is_large else _FRAMES_PER_READ)):
             yield to_pixels(self._vae.info, frames, block)

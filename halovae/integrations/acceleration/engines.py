@@ -9,7 +9,7 @@ from halovae.bundle.traits import PartName
 from halovae.engines.build import build
 from halovae.errors import BackendError
 from halovae.integrations.acceleration.options import AccelerationOptions
-from halovae.integrations.hosted import HostedVAE, pixel_size
+from halovae.integrations.hosted import HostedVAE
 from halovae.runtime.backends.names import TENSORRT_MODULES
 from halovae.runtime.backends.tensorrt.builds import BeyondEnginesError
 from halovae.runtime.vae import VAE, load
@@ -33,7 +33,7 @@ class SelfBuildingVAE(HostedVAE):
     def vae_for(self, part: PartName, input_size: tuple[int, ...]) -> VAE:
         if self.vae.backend not in TENSORRT_MODULES or self._is_in_a_group:
             return self.vae
-        size = pixel_size(self.traits, part, input_size)
+        size = self.traits.pixel_size(part, input_size)
         try:
             self.vae.estimate(part, size, frames=1)  # the cheapest way to ask: it loads nothing, and asks no other rank
         except BeyondEnginesError:

@@ -56,7 +56,7 @@ def from_bundle(bundle: Path, load_options: dict[str, Any]) -> AcceleratedVAE:
 
 def _geometry(traits: Traits) -> dict[str, Any]:
     """Returns the members from which nodes work out the sizes of latents."""
-    stride = traits.stride * (1 if traits.space is None else traits.space.pack)
+    stride = traits.stride * traits.pack
     members = {"latent_channels": traits.diffusion_channels, "output_channels": traits.pixel_channels[0]}
     if traits.time_stride is None:
         return {**members, "latent_dim": 2, "downscale_ratio": stride, "upscale_ratio": stride}

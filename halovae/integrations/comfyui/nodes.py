@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from halovae.bundle.dtypes import EXPORT_DTYPES
+from halovae.bundle.folder import MANIFEST
 from halovae.errors import BundleError, optional_dependencies
 from halovae.runtime.backends.names import BACKEND_NAMES
 
 _AUTO = "auto"
-_MANIFEST = "manifest.json"
 _BUNDLES = "halovae"  # the folder within ComfyUI's `models`
 
 _RUN_INPUTS = {
@@ -64,7 +64,7 @@ class LoadBundle:
     @classmethod
     def IS_CHANGED(cls, bundle: str, **options: Any) -> int:
         """ComfyUI runs the node again when this value changes, as it does after a new export."""
-        return (_bundle_path(bundle) / _MANIFEST).stat().st_mtime_ns
+        return (_bundle_path(bundle) / MANIFEST).stat().st_mtime_ns
 
     def load(self, bundle: str, backend: str = _AUTO, gpus: int = 1, memory: float = 0.0) -> tuple[Any]:
         with optional_dependencies():
@@ -79,7 +79,7 @@ def _bundles() -> dict[str, Path]:
     folder_paths.add_model_folder_path(_BUNDLES, str(Path(folder_paths.models_dir, _BUNDLES)))
     found: dict[str, Path] = {}
     for folder in folder_paths.get_folder_paths(_BUNDLES):
-        for manifest in Path(folder).glob(f"*/{_MANIFEST}"):
+        for manifest in Path(folder).glob(f"*/{MANIFEST}"):
             found.setdefault(manifest.parent.name, manifest.parent)
     return found
 

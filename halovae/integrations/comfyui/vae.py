@@ -13,7 +13,7 @@ from torch import Tensor
 
 from halovae.bundle.traits import PartName
 from halovae.errors import InputError
-from halovae.integrations.hosted import HostedVAE, pixel_size
+from halovae.integrations.hosted import HostedVAE
 from halovae.io.latents.comfy import space_of, unfolded_shape
 from halovae.runtime.execution.executor import HEADROOM
 from halovae.runtime.ranks.own_ranks import devices_of_ranks
@@ -84,16 +84,15 @@ class AcceleratedVAE(comfy.sd.VAE):
         """Returns the bytes on the device, with the weights, for ComfyUI's latents of this shape."""
         traits = self.hosted.traits
         _, _, *frames, rows, columns = self._latents_shape(shape)
-        pack = 1 if traits.space is None else traits.space.pack
         pixel_frames = traits.pixel_frames(frames[0]) if frames else 1
-        return self._estimate("decoder", (rows * pack, columns * pack), pixel_frames)
+        return self._estimate("decoder", (rows * traits.pack, columns * traits.pack), pixel_frames)
 
     def memory_used_encode(self, shape: Sequence[int], dtype: Any = None) -> int:
         _, _, *frames, height, width = shape
         return self._estimate("encoder", (height, width), frames[0] if frames else 1)
 
     def _estimate(self, part: PartName, input_size: tuple[int, int], frames: int) -> int:
-        size = pixel_size(self.hosted.traits, part, input_size)
+        size = self.hosted.traits.pixel_size(part, input_size)
         return self.hosted.vae_for(part, input_size).estimate(part, size, frames=frames)
 
     def _latents_shape(self, shape: Sequence[int]) -> tuple[int, ...]:

@@ -72,8 +72,7 @@ class DecodeCall:
     @property
     def _own_pack(self) -> int:
         """The side of the blocks that `from_diffusion` will unpack."""
-        space = self._vae.info.traits.space
-        return space.pack if space is not None and self._query.uses_the_vaes_own else 1
+        return self._vae.info.traits.pack if self._query.uses_the_vaes_own else 1
 
     def _frame_size(self) -> tuple[int, int]:
         query, stride = self._query, self._vae.info.stride

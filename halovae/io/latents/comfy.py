@@ -13,7 +13,7 @@ _NORMALISING_FAMILIES = ("seedvr2", "minimax-h3")
 
 def space_of(info: Info) -> Space:
     """Returns the space of a VAE's latents in ComfyUI. Some of its VAEs normalise them, and the others do not."""
-    is_flux2 = info.traits.space is not None and info.traits.space.pack > 1
+    is_flux2 = info.traits.pack > 1
     return "diffusion" if is_flux2 or info.family in _NORMALISING_FAMILIES else "vae"
 
 

@@ -33,8 +33,7 @@ def checked_input(manifest: Manifest, part: PartName, x: object, allow_no_frames
     if 0 in (batch, rows, columns) or (frames == 0 and not allow_no_frames):
         raise InputError(f"{name} have an empty axis: {tuple(x.shape)}")
     _check_channels(manifest, part, channels)
-    pixels_per_line = manifest.traits.stride // manifest.traits.input_scale(part)
-    check_size(manifest, part, rows * pixels_per_line, columns * pixels_per_line)
+    check_size(manifest, part, *manifest.traits.pixel_size(part, (rows, columns)))
     if frames > 0 and clip.is_floating_point():
         _check_values(name, clip, manifest.dtype)
     return clip
