@@ -50,15 +50,20 @@ class SeededModel(NamedTuple):
     diffusers_module: Any  # it shares the model's weights; None if diffusers does not have this VAE
 
 
+def released_module(name: str, **changes: Any) -> Any:
+    """Returns diffusers' module with a released config, and any `changes` to that. Its weights are not seeded."""
+    import diffusers
+
+    class_name, config = _DIFFUSERS[name]
+    return getattr(diffusers, class_name)(**config | changes).requires_grad_(False).eval()
+
+
 def seeded(name: str) -> SeededModel:
     if name == "seedvr2":
         with torch.device("meta"):  # skips the initialisation of weights that are about to be replaced
             model = SeedVR2(SeedVR2Config())
         return SeededModel(model.to_empty(device="cpu").seed(), diffusers_module=None)
-    import diffusers
-
-    class_name, config = _DIFFUSERS[name]
-    module = getattr(diffusers, class_name)(**config).requires_grad_(False).eval()
+    module = released_module(name)
     return SeededModel(load_model(module).seed(), module)
 
 

@@ -16,24 +16,16 @@ from support import error, noise
 
 import halovae
 from halovae.integrations import comfyui
+from scripts.seeded import released_module
 
 NOT_IN_THIS_VERSION = 77
 
-_KL = {
-    "block_out_channels": [128, 256, 512, 512],
-    "layers_per_block": 2,
-    "down_block_types": ["DownEncoderBlock2D"] * 4,
-    "up_block_types": ["UpDecoderBlock2D"] * 4,
-}
-_WAN_2_2 = {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "in_channels": 12, "out_channels": 12}
 MODULES = {
-    "sd": lambda: diffusers.AutoencoderKL(**_KL),
-    "flux1": lambda: diffusers.AutoencoderKL(
-        **_KL, latent_channels=16, use_quant_conv=False, use_post_quant_conv=False
-    ),
+    "sd": lambda: released_module("flux", latent_channels=4, use_quant_conv=True, use_post_quant_conv=True),
+    "flux1": lambda: released_module("flux"),
     "flux2": diffusers.AutoencoderKLFlux2,
-    "wan2.1": diffusers.AutoencoderKLWan,
-    "wan2.2": lambda: diffusers.AutoencoderKLWan(**_WAN_2_2, patch_size=2, is_residual=True, scale_factor_spatial=16),
+    "wan2.1": lambda: released_module("wan2.1"),
+    "wan2.2": lambda: released_module("wan2.2"),
 }
 
 

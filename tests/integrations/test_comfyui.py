@@ -227,7 +227,8 @@ def test_the_installer(tmp_path, monkeypatch, pip_exit_code):
 @pytest.mark.parametrize("name", ["sd", "flux1", "flux2", "wan2.1", "wan2.2"])
 def test_a_real_checkout(name, tmp_path):
     program = Path(comfy_double.__file__).with_name("real_comfyui.py")
-    done = subprocess.run([sys.executable, program, os.environ["HALOVAE_COMFYUI"], name, tmp_path], text=True)
+    command = [sys.executable, program, os.environ["HALOVAE_COMFYUI"], name, tmp_path]
+    done = subprocess.run(command, env={**os.environ, "PYTHONPATH": str(install_comfyui.PROJECT)})
     if done.returncode == 77:
         pytest.skip(f"this version of ComfyUI lacks {name}")
     assert done.returncode == 0

@@ -10,7 +10,7 @@ from diffusers.models.autoencoders.vae import DecoderOutput
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from families import CONFIGS, expected, reference, sample
 from original_names import original_ldm
-from pipelines import PIPELINES, flux_image_to_image, generate, make_pipeline, sdxl
+from pipelines import PIPELINES, generate, make_pipeline
 from safetensors.torch import save_file
 from support import error, noise, shared_vae
 
@@ -151,11 +151,9 @@ def test_an_unknown_latent_scale_is_refused_at_once(tmp_path):
     ],
 )
 def test_cpu_offload(family_bundle, offload, device):
-    torch.manual_seed(0)
-    kind, parts, call = flux_image_to_image()
-    wanted = generate(kind(vae=reference("flux1"), **parts), call)
+    wanted = generate(*make_pipeline("flux image to image"))
     with halovae.load(family_bundle("flux1"), device=device, backend="torch") as vae:
-        pipe = kind(vae=halovae.as_diffusers(vae), **parts)
+        pipe, call = make_pipeline("flux image to image", halovae.as_diffusers(vae))
         getattr(pipe, offload)(device=device)
         call = {key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in call.items()}
         assert error(generate(pipe, call), wanted) < 1e-3
@@ -169,10 +167,8 @@ def generate_on_rank_0(group, bundle):
         with pytest.raises(InputError, match="call `follow` here"):
             drop_in.decode(noise(1, 4, 2, 2))
         return drop_in.follow()
-    torch.manual_seed(0)
-    kind, parts, call = flux_image_to_image()
     with drop_in.vae:
-        return generate(kind(vae=drop_in, **parts), call), generate(kind(vae=reference("flux1"), **parts), call)
+        return generate(*make_pipeline("flux image to image", drop_in)), generate(*make_pipeline("flux image to image"))
 
 
 def test_only_rank_0_needs_a_pipeline(family_bundle, ranks):
@@ -181,10 +177,8 @@ def test_only_rank_0_needs_a_pipeline(family_bundle, ranks):
 
 
 def test_sdxls_upcast_path(drop_in):
-    torch.manual_seed(0)
-    kind, parts, call = sdxl()
-    wanted = generate(kind(vae=reference("sdxl"), **parts), call)
-    pipe = kind(vae=drop_in("sdxl").to(torch.float16), **parts)
+    wanted = generate(*make_pipeline("sdxl"))
+    pipe, call = make_pipeline("sdxl", drop_in("sdxl").to(torch.float16))
     assert pipe.vae.dtype == torch.float16 and pipe.vae.config.force_upcast
     assert error(generate(pipe, call), wanted) < 1e-3
     assert pipe.vae.dtype == torch.float16
