@@ -14,6 +14,8 @@ from halovae.exporters.ir.weights import Weight, WeightStore
 from halovae.exporters.options import ExportOptions, layout_for
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.families.autoencoder_kl import AutoencoderKL, KLConfig
+from halovae.models.families.hunyuan_video15 import HunyuanVideo15, HunyuanVideo15Config
+from halovae.models.families.ltx import LTX, LTXConfig
 from halovae.models.families.minimax_h3 import H3Config, MiniMaxH3
 from halovae.models.families.seedvr2 import SeedVR2, SeedVR2Config
 from halovae.models.families.wan import Wan, WanConfig
@@ -69,6 +71,19 @@ _H3 = H3Config(
     spatial_downsample_factors=(2, 2, 2, 2, 1, 1),
     temporal_downsample_factors=(1, 2, 2, 1, 1, 1),
 )
+_LTX_2_3 = LTXConfig(
+    in_channels=3,
+    out_channels=3,
+    latent_channels=128,
+    encoder_widths=(128, 256, 512, 1024, 1024),
+    encoder_depths=(4, 6, 4, 2, 2),
+    encoder_factors=(4, 2, 8, 8),
+    decoder_widths=(1024, 512, 512, 256, 128),
+    decoder_depths=(2, 2, 4, 6, 4),
+    decoder_factors=(8, 8, 2, 4),
+    upsample_residual=False,
+    decoder_spatial_padding_mode="zeros",
+)
 
 MODELS: dict[str, Callable[[], Autoencoder]] = {
     "seedvr2": lambda: SeedVR2(SeedVR2Config()),
@@ -76,6 +91,8 @@ MODELS: dict[str, Callable[[], Autoencoder]] = {
     "wan2.2": lambda: Wan(_WAN_2_2),
     "flux": lambda: AutoencoderKL(_FLUX),
     "h3": lambda: MiniMaxH3(_H3),
+    "ltx2.3": lambda: LTX(_LTX_2_3),
+    "hunyuan1.5": lambda: HunyuanVideo15(HunyuanVideo15Config()),
 }
 
 

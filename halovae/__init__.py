@@ -7,12 +7,15 @@ from halovae._util.version import __version__
 from halovae.errors import HalovaeError, optional_dependencies
 
 if TYPE_CHECKING:
+    from halovae import nn
     from halovae.engines.build import build
     from halovae.exporters.export import export
     from halovae.integrations.diffusers.accelerate import accelerate
-    from halovae.integrations.diffusers.drop_in import as_diffusers
+    from halovae.integrations.diffusers.classes import as_diffusers
     from halovae.integrations.seedvr import as_seedvr
+    from halovae.models.known_families import register
     from halovae.runtime.vae import VAE, load
+    from halovae.tools.family_check import check_family
     from halovae.tools.validation.compare import validate
 
 __all__ = [
@@ -23,8 +26,11 @@ __all__ = [
     "as_diffusers",
     "as_seedvr",
     "build",
+    "check_family",
     "export",
     "load",
+    "nn",
+    "register",
     "validate",
 ]
 
@@ -32,16 +38,20 @@ __all__ = [
 _MODULES = {
     "VAE": "runtime.vae",
     "accelerate": "integrations.diffusers.accelerate",
-    "as_diffusers": "integrations.diffusers.drop_in",
+    "as_diffusers": "integrations.diffusers.classes",
     "as_seedvr": "integrations.seedvr",
     "build": "engines.build",
+    "check_family": "tools.family_check",
     "export": "exporters.export",
     "load": "runtime.vae",
+    "register": "models.known_families",
     "validate": "tools.validation.compare",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return importlib.import_module("halovae.nn")
     if name not in _MODULES:
         raise AttributeError(f"module 'halovae' has no attribute {name!r}")
     with optional_dependencies():

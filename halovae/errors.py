@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+FAMILY_GUIDE = "halovae's docs/adding-a-family.md"
+
 # The extra of pyproject.toml that brings each optional package.
 EXTRAS = {
     "onnx_ir": "export",

@@ -84,7 +84,7 @@ def eager(case: Case, channels_last: bool = False, compiled: bool = False, chunk
     model, module = case.models()
     if chunked and (module is not None or case.device != "cpu" or case.frames == 1):
         raise Unavailable("the same as eager here")
-    net, x, image = case.place(copy.deepcopy(module or model)), case.input(), model.traits.time_stride is None
+    net, x = case.place(copy.deepcopy(module or model)), case.input()
     if channels_last:
         for parameter in (p for p in net.parameters() if p.ndim in (4, 5)):
             layout = torch.channels_last if parameter.ndim == 4 else torch.channels_last_3d
@@ -93,7 +93,7 @@ def eager(case: Case, channels_last: bool = False, compiled: bool = False, chunk
     if compiled:
         getattr(net, case.part).compile(dynamic=False)
     if module is not None:
-        return lambda: call_diffusers(net, case.part, x, image)
+        return lambda: call_diffusers(net, case.part, x, model.traits)
     if case.device == "cpu" and not chunked:
         return lambda: net.run(case.part, x)
     return lambda: in_chunks(functools.partial(net.run_chunk, case.part), case.chunks(x))
@@ -137,6 +137,8 @@ def plain_onnx(case: Case, runtime: str) -> Run:
         raise Unavailable("measured on the CPU in float32 only")
     if case.models()[0].traits.tiling is not None:
         raise Unavailable("a plain export does not divide a frame into the model's tiles")
+    if case.models()[0].looks_ahead(case.part) or case.models()[0].traits.max_latent_frames is not None:
+        raise Unavailable("a plain export has no delay line, and no state that grows")
 
     @functools.cache
     def session(path: Path) -> Callable[[list[Any]], list[Any]]:
@@ -176,7 +178,7 @@ def distvae(case: Case, group: Any = None) -> Run:
         return on_ranks(distvae, case, 2)
     net, x = case.place(module), case.input()
     getattr(parallel, f"parallelize_{case.part}")(net, group)
-    return lambda: call_diffusers(net, case.part, x, model.traits.time_stride is None)
+    return lambda: call_diffusers(net, case.part, x, model.traits)
 
 
 def ours(case: Case, off: str = "", ranks: int = 0, group: Any = None, **options: Any) -> Run:

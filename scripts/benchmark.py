@@ -28,7 +28,7 @@ from halovae.tools.measuring import seconds
 from halovae.tools.validation.metrics import TOLERANCES, relative_error
 
 DEFAULT_FRAMES = 17
-DEFAULT_FRAMES_BY_MODEL = {"flux": 1, "qwen-image": 1, "h3": 22}
+DEFAULT_FRAMES_BY_MODEL = {"flux": 1, "qwen-image": 1, "qwen-image2.1": 1, "taesd": 1, "h3": 22}
 
 
 @dataclass
@@ -62,7 +62,7 @@ def reference(case: Case) -> torch.Tensor:
     model = copy.deepcopy(shared_model).to(case.device)
     x = case.input().float()
     with full_precision():
-        if model.traits.windows is not None:
+        if model.traits.windows is not None or model.looks_ahead(case.part):
             return model.run(case.part, x)
         # The whole clip would not fit on a GPU, and its chunks give the same result.
         return in_chunks(functools.partial(model.run_chunk, case.part), case.chunks(x))

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from halovae.bundle.traits import PartName
+from halovae.bundle.traits import PartName, Traits
 from halovae.models import Autoencoder, load_model
 from halovae.models.families.seedvr2 import SeedVR2, SeedVR2Config
 
@@ -34,6 +34,21 @@ _WAN_22 = {
     "latents_mean": [0.0] * 48,
     "latents_std": [1.0] * 48,
 }
+_LTX_23 = {
+    "block_out_channels": (256, 512, 1024, 1024),
+    "layers_per_block": (4, 6, 4, 2, 2),
+    "decoder_block_out_channels": (256, 512, 512, 1024),
+    "decoder_layers_per_block": (4, 6, 4, 2, 2),
+    "decoder_spatio_temporal_scaling": True,
+    "decoder_inject_noise": False,
+    "upsample_type": ("spatiotemporal", "spatiotemporal", "temporal", "spatial"),
+    "upsample_residual": False,
+    "upsample_factor": (2, 2, 1, 2),
+    "decoder_causal": False,
+    "decoder_spatial_padding_mode": "zeros",
+    "spatial_compression_ratio": 32,
+    "temporal_compression_ratio": 8,
+}
 # The name of each model's class in diffusers, and the arguments that differ from that class's defaults.
 _DIFFUSERS: dict[str, tuple[str, dict[str, Any]]] = {
     "wan2.1": ("AutoencoderKLWan", {}),
@@ -41,6 +56,10 @@ _DIFFUSERS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen-image": ("AutoencoderKLQwenImage", {}),
     "flux": ("AutoencoderKL", _FLUX),
     "h3": ("AutoencoderKLMiniMaxH3", {}),
+    "qwen-image2.1": ("AutoencoderKLQwenImage21", {}),
+    "taesd": ("AutoencoderTiny", {}),
+    "ltx2.3": ("AutoencoderKLLTX2Video", _LTX_23),
+    "hunyuan1.5": ("AutoencoderKLHunyuanVideo15", {}),
 }
 MODELS = ("seedvr2", *_DIFFUSERS)
 
@@ -79,9 +98,14 @@ def seeded_input(model: Autoencoder, part: PartName, frames: int, size: tuple[in
     return noise
 
 
-def call_diffusers(module: Any, part: PartName, x: Tensor, image: bool) -> Tensor:
+def call_diffusers(module: Any, part: PartName, x: Tensor, traits: Traits) -> Tensor:
+    image = traits.time_stride is None and not traits.stills_have_time_axis
     x = x[:, :, 0] if image else x
-    y = module.decode(x).sample if part == "decoder" else module.encode(x).latent_dist.parameters
+    if part == "decoder":
+        y = module.decode(x).sample
+    else:
+        encoded = module.encode(x)
+        y = encoded.latents if "latents" in encoded else encoded.latent_dist.parameters
     return y[:, :, None] if image else y
 
 

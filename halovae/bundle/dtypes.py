@@ -14,6 +14,7 @@ DTYPES = {
     "bfloat16": DType(item_bytes=2, onnx=16, tensorrt="BF16"),
     "float32": DType(item_bytes=4, onnx=1, tensorrt="FLOAT"),
     "float64": DType(item_bytes=8, onnx=11, tensorrt=None),  # for testing a rewrite with no rounding in the way
+    "int32": DType(item_bytes=4, onnx=6, tensorrt="INT32"),  # for indices inside a graph
     "int64": DType(item_bytes=8, onnx=7, tensorrt="INT64"),  # for shapes inside a graph
 }
 EXPORT_DTYPES = ("float32", "float16", "bfloat16")

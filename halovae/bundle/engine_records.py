@@ -24,11 +24,12 @@ class Limits(Struct, frozen=True):
     band: int
     slice: int  # of a band, in a stage that takes it in slices
     batch: int  # in tiles
+    frames: int = 1  # latent frames in a store
 
     def sizes(self, manifest: Manifest, stage: Stage) -> Sizes:
         """Returns the values of the manifest's symbols in the largest call of a stage."""
         lines = self.slice if stage.sliced else self.band
-        return manifest.sizes(lines, self.across, self.full, self.batch)
+        return manifest.sizes(lines, self.across, self.full, self.batch, self.frames)
 
 
 class Engine(Struct, frozen=True):

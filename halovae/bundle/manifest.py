@@ -15,6 +15,11 @@ SPATIAL_WINOGRAD = "winograd-space"  # the one rewrite that a backend may apply 
 
 Axis: TypeAlias = Literal["height", "width"]
 Layout: TypeAlias = Literal["planar", "channels-last"]
+# The numbers that a program may take besides its frames:
+#   step      the chunks of the clip that came before this one
+#   flush     0 while the clip's input lasts, and then 1, 2, ... for the chunks that empty a delay line
+#   timestep  the caller's
+NumberName: TypeAlias = Literal["step", "flush", "timestep"]
 SomeSizes: TypeAlias = Annotated[tuple[Size, ...], Meta(min_length=1)]
 
 
@@ -76,12 +81,23 @@ class Stage(Struct, frozen=True):
         return self.input_ports | self.output_ports
 
 
+class Period(Struct, frozen=True):
+    """The chunks in which a place in a delay line holds any of the clip's frames."""
+
+    first_step: int
+    last_flush: int
+
+    def includes(self, step: float, flush: float) -> bool:
+        return step >= self.first_step and flush <= self.last_flush
+
+
 class Run(Struct, frozen=True, tag="run"):
     """One call of a stage. It names the program's tensors in the order of the stage's ports."""
 
     stage: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    period: Period | None = None  # outside it, nothing needs the outputs, so the call may be left out
 
 
 class Halo(Struct, frozen=True):
@@ -102,6 +118,7 @@ class Exchange(Struct, frozen=True, tag="exchange"):
     halos: tuple[Halo, ...] = ()
     moments: dict[str, str] = {}  # (2, frames, groups) mean and variance: the band's, then the frame's
     gathers: dict[str, str] = {}  # the band's lines, then all of the frame's
+    appends: dict[str, str] = {}  # a target of `gathers`, then the store that it is added to
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -109,7 +126,8 @@ class Exchange(Struct, frozen=True, tag="exchange"):
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return (*(halo.target for halo in self.halos), *self.moments.values(), *self.gathers.values())
+        halos = [halo.target for halo in self.halos]
+        return (*halos, *self.moments.values(), *self.gathers.values(), *self.appends.values())
 
 
 class Program(Struct, frozen=True):
@@ -125,6 +143,8 @@ class Program(Struct, frozen=True):
     caches_out: dict[str, str]
     mask: str | None  # per halo line: 1 inside the frame, 0 outside
     probes: dict[str, str]  # for some tensors, the layer of the eager model that takes them as input
+    numbers: dict[NumberName, str] = {}  # the tensor of each, which is (1, 1)
+    stores: dict[str, str] = {}  # by name, as caches are. Each is (t, pixels, channels), and all bands share it.
 
     @property
     def input_frames(self) -> int:
@@ -155,6 +175,19 @@ class Part(Struct, frozen=True):
     plain_multiplications: Size  # of the last program's convolutions, with no rewrites
     # Each does the work of several chunks of the last program, from the same caches. The shortest comes first.
     long_programs: tuple[Program, ...] = ()
+    # A part that looks ahead has one program, whose output starts with this many frames that are not the clip's.
+    delay: Annotated[int, Meta(ge=0)] = 0
+
+    @property
+    def output_period(self) -> Period:
+        """The chunks whose output has any of the clip's frames. The flush ends with the last of them."""
+        chunks = self.delay // self.programs[-1].output_frames
+        return Period(first_step=chunks, last_flush=chunks)
+
+    @property
+    def grows(self) -> bool:
+        """Whether it keeps something of every latent frame."""
+        return bool(self.programs[-1].stores)
 
     @property
     def all_programs(self) -> tuple[Program, ...]:
@@ -215,14 +248,14 @@ class Manifest(Struct, frozen=True):
     axis: Axis
     rewrites: tuple[str, ...]
     parts: Annotated[dict[PartName, Part], Meta(min_length=1)]
-    released: dict[str, int]  # latent channels of every known VAE, to tell whose latents a wrong input holds
+    released: dict[str, int]  # latent channels of well-known VAEs, to tell whose latents a wrong input holds
     files: dict[str, str]  # path to SHA-256
     layout: Layout | None = None  # of the memory that the graphs are written for; format 1 does not state it
 
-    def sizes(self, lines: int, across: int, full: int, batch: int = 1) -> dict[str, int]:
+    def sizes(self, lines: int, across: int, full: int, batch: int = 1, frames: int = 1) -> dict[str, int]:
         """Returns the symbols' values for a band of `lines` out of the frame's `full`, each line `across` long."""
         rows, columns = self.oriented(lines, across)
-        return {"h": rows, "w": columns, "full": full, "n": batch}
+        return {"h": rows, "w": columns, "full": full, "n": batch, "t": frames}
 
     def oriented(self, rows: int, columns: int) -> tuple[int, int]:
         """Turns (rows, columns) into (along the banded axis, across it), or the other way round."""

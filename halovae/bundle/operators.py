@@ -14,6 +14,7 @@ from halovae.bundle.traits import Padding
 DOMAIN = "halovae"
 
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
+Activation: TypeAlias = Literal["none", "silu", "relu", "leaky-relu", "gelu", "gelu-tanh", "tanh", "sigmoid"]
 
 
 class Operator(Struct, frozen=True, forbid_unknown_fields=True):
@@ -30,12 +31,14 @@ class Prologue(Operator, frozen=True):
 
     x, [moments], [gamma], [beta], [halo], [mask], [past]  ->  [operand0, operand1, ...], [history]
 
-    `mix` and `history` have a column for each frame of `past`, and then for each frame of `x`.
+    `mix` and `history` have a column for each frame of `past`, and then for each frame of `x`. A group norm has `gamma`
+    and `beta`, a pixel norm has `gamma`, and an RMS norm may have either.
     """
 
-    norm: Literal["none", "group", "pixel"] = "none"
-    eps: float = 0.0  # a group norm adds it to the variance; a pixel norm divides by at least this
-    activation: Literal["none", "silu"] = "none"
+    norm: Literal["none", "group", "pixel", "rms"] = "none"  # the last two are over each pixel's channels
+    eps: float = 0.0  # a pixel norm divides by at least this; the others add it under the root
+    activation: Activation = "none"
+    slope: float = 0.0  # of a leaky ReLU, below zero
     clamp: tuple[float, ...] = ()  # low and high
     ones: int = 0  # channels of ones that are appended
     margins: tuple[int, int, int, int] = (0, 0, 0, 0)  # lines that are added at the top, left, bottom and right
@@ -46,6 +49,11 @@ class Prologue(Operator, frozen=True):
     mix: Matrix = ()  # a row for each operand, frame and tap
     history: Matrix = ()  # a row for each frame that the next chunk needs
     float16_operands: bool = False  # otherwise they have the bundle's type, as the history always has
+
+    @property
+    def normalises_pixels(self) -> bool:
+        """Whether it has a norm that needs nothing of other pixels."""
+        return self.norm in ("pixel", "rms")
 
 
 class Epilogue(Operator, frozen=True):
@@ -61,6 +69,19 @@ class Epilogue(Operator, frozen=True):
     mix: Matrix  # a row for each frame of `y`, and a column for each product, frame and part
     shuffle: bool = False  # a part's four quarters become blocks of 2x2 pixels, and the outermost lines are cut off
     groups: int = 0  # if not 0, `moments` is the mean and the variance of `y`, as (2, frames * n, groups)
+
+
+class Delay(Operator, frozen=True):
+    """A stretch of a delay line. `y` is the frames of `past` and then those of `x`, and `history` is its last ones.
+
+    x, past, step, flush  ->  y, history
+
+    A frame of `y` that lies before the clip is a copy of the clip's first, and one after it is a copy of its last. With
+    r frames in `x`, those two are the frames `first - r * step` and `last - r * flush` of `y`. There is no batch.
+    """
+
+    first: int
+    last: int
 
 
 class Rearrange(Operator, frozen=True):
@@ -85,6 +106,8 @@ class FrameAttention(Operator, frozen=True):
 
     Without `values`, the keys serve as the values too.
     """
+
+    across_frames: bool = False  # one frame of queries attends to all of `keys`, which are (frames, pixels, channels)
 
 
 class Attention(Operator, frozen=True):

@@ -9,7 +9,7 @@ from halovae.bundle.manifest import Manifest, Part, Program, Run, Stage
 from halovae.bundle.sizes import Size, evaluate, is_well_formed
 from halovae.bundle.traits import PartName, Traits
 
-_UNIT_SIZES = {"h": 1, "w": 1, "full": 1, "n": 1}
+_UNIT_SIZES = {"h": 1, "w": 1, "full": 1, "n": 1, "t": 1}
 
 
 def parse_manifest(content: dict[str, Any]) -> Manifest:
@@ -27,6 +27,7 @@ def parse_manifest(content: dict[str, Any]) -> Manifest:
         _check_caches(part)
         _check_frames(manifest.traits, name, part)
         _check_long_programs(part)
+        _check_stores(manifest.traits, part)
     return manifest
 
 
@@ -57,7 +58,7 @@ def _check_stage(stage: Stage) -> None:
 
 def _check_steps(part: Part, program: Program) -> None:
     """Each step must read only tensors that exist by then, and a run's tensors must be what its stage takes."""
-    known = {program.input, *program.caches_in.values()}
+    known = {program.input, *program.caches_in.values(), *program.numbers.values()}
     if program.mask is not None:
         known.add(program.mask)
     for step in program.steps:
@@ -67,7 +68,7 @@ def _check_steps(part: Part, program: Program) -> None:
             if name not in known:
                 raise ValueError(f"the {program.name} program reads {name!r} before any step makes it")
         known.update(step.outputs)
-    for name in (program.output, *program.caches_out.values()):
+    for name in (program.output, *program.caches_out.values(), *program.stores.values()):
         if name not in known:
             raise ValueError(f"no step of the {program.name} program makes {name!r}")
     for name in known:
@@ -105,7 +106,7 @@ def _check_caches(part: Part) -> None:
     order = [*part.programs, last]
     for program in part.long_programs:
         order += [program, last]
-    left: dict[str, tuple[object, ...]] = {}
+    left = _caches(last, last.caches_out) if part.delay else {}  # a delay line starts with whatever its memory holds
     for program in order:
         if _caches(program, program.caches_in) != left:
             raise ValueError(f"the {program.name} program does not read the caches that the chunk before it leaves")
@@ -131,11 +132,23 @@ def _check_long_programs(part: Part) -> None:
         shorter = length
 
 
+def _check_stores(traits: Traits, part: Part) -> None:
+    """All programs must add to the same stores, and the model must limit their length."""
+    specs = [
+        {name: program.tensors[tensor] for name, tensor in program.stores.items()} for program in part.all_programs
+    ]
+    if any(each != specs[0] for each in specs) or (part.grows and traits.max_latent_frames is None):
+        raise ValueError("the programs' stores differ from each other, or have no limit")
+
+
 def _check_frames(traits: Traits, name: PartName, part: Part) -> None:
     if traits.windows is not None:
         return  # a window's result is cut and blended, so its programs' frames do not add up to the clip's
     frames_in = sum(program.input_frames for program in part.programs)
     frames_out = sum(program.output_frames for program in part.programs)
-    expected = traits.output_frames(name, frames_in)
+    if part.delay:
+        expected = frames_in * (traits.time_stride or 1)
+    else:
+        expected = traits.output_frames(name, frames_in - (traits.encoder_lookahead if name == "encoder" else 0))
     if frames_out != expected:
         raise ValueError(f"the {name}'s programs must make {expected} frames of {frames_in}, found {frames_out}")

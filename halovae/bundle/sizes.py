@@ -3,6 +3,7 @@
 h, w   latent rows and columns of the band that a stage is called on
 full   latent lines of the whole frame, along the axis that bands divide
 n      items in a batch: clips, stills, or the tiles of a model that is defined on tiles
+t      latent frames of the clip so far, with the chunk's own
 """
 
 import math
@@ -14,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 Size: TypeAlias = int | str
 Sizes: TypeAlias = Mapping[str, int]  # the value of each symbol
 
-_FACTOR = r"(-?[0-9]+|h|w|full|n)"
+_FACTOR = r"(-?[0-9]+|h|w|full|n|t)"
 _TERM = rf"{_FACTOR}(\*{_FACTOR})*"
 _POLYNOMIAL = re.compile(rf"{_TERM}( \+ {_TERM})*")
 

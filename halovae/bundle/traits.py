@@ -4,7 +4,7 @@ from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
-from halovae._util.arithmetic import ceil_div
+from halovae._util.arithmetic import ceil_div, next_power_of_two
 
 PartName: TypeAlias = Literal["encoder", "decoder"]
 Padding: TypeAlias = Literal["zeros", "reflect", "replicate"]
@@ -70,6 +70,11 @@ class Traits(Struct, frozen=True):
     sample_size: int | None = None  # the tile side of the approximate strategies, where they apply
     tiling: Tiling | None = None  # None if the model sees whole frames
     windows: Windows | None = None  # None if the model sees whole clips
+    has_variance: bool = True  # the encoder gives a log-variance after the mean
+    encoder_lookahead: Annotated[int, Meta(ge=0)] = 0  # a latent frame is also made of this many frames after its own
+    max_latent_frames: Positive | None = None  # of a clip, for a model whose state grows with every latent frame
+    takes_timestep: bool = False  # the decoder is conditioned on the timestep of its latents
+    stills_have_time_axis: bool = False  # the source's code takes an image as a clip of one frame
 
     def __post_init__(self) -> None:
         # The runtime keeps no caches for a tile from one chunk to the next, and always keeps them for a band.
@@ -91,8 +96,10 @@ class Traits(Struct, frozen=True):
         return self.pixel_channels[0] if part == "encoder" else self.latent_channels
 
     def output_channels(self, part: PartName) -> int:
-        """The encoder gives a mean and a log-variance for each latent channel."""
-        return 2 * self.latent_channels if part == "encoder" else self.pixel_channels[1]
+        """The encoder gives a mean for each latent channel, and then a log-variance if it has any."""
+        if part == "decoder":
+            return self.pixel_channels[1]
+        return 2 * self.latent_channels if self.has_variance else self.latent_channels
 
     def input_scale(self, part: PartName) -> int:
         """Returns the lines of a part's input for each latent line."""
@@ -139,6 +146,25 @@ class Traits(Struct, frozen=True):
     def output_frames(self, part: PartName, input_frames: int) -> int:
         return self.latent_frames(input_frames) if part == "encoder" else self.pixel_frames(input_frames)
 
+    def covered_latent_frames(self, part: PartName, input_frames: int) -> int:
+        """Returns the latent frames that a part takes, or makes, in a clip with this many frames of input."""
+        return self.latent_frames(input_frames) if part == "encoder" else input_frames
+
+    def frames_to_keep(self, latent_frames: int | None) -> int:
+        """Returns the latent frames that growing state needs room for, in a clip of this length or of any.
+
+        It is rounded up to a power of two, so that clips of similar lengths share a plan.
+        """
+        if self.max_latent_frames is None:
+            return 1
+        if latent_frames is None:
+            return self.max_latent_frames
+        return min(next_power_of_two(latent_frames), self.max_latent_frames)
+
+    def sample_timestep(self, part: PartName) -> float | None:
+        """Returns the timestep at which checks run a part that takes one. At 0, half of its embedding is zeros."""
+        return 0.05 if part == "decoder" and self.takes_timestep else None
+
     def is_causal(self, part: PartName) -> bool:
         """Whether a part runs chunk by chunk, with caches. A windowed decoder sees each window all at once."""
         return self.time_stride is not None and (self.windows is None or part == "encoder")
@@ -147,7 +173,9 @@ class Traits(Struct, frozen=True):
         """Returns the input frames of a clip's chunk. The exporter traces these, and records them in each program."""
         if part == "decoder":
             return 1 if self.windows is None else self.windows.span
-        return self._causal_frames(chunk + 1) - self._causal_frames(chunk)
+        if chunk == 0:
+            return 1 + self.encoder_lookahead
+        return self.time_stride or 1
 
     def _causal_frames(self, latents: int) -> int:
         """The first latent frame stands for one frame, and each later one for `time_stride` frames."""

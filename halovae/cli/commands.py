@@ -112,7 +112,9 @@ def decode(args: Namespace, options: dict[str, Any]) -> int:
 
     write_options = WriteOptions(args.codec, args.pix_fmt, args.crf, args.audio_from)
     with halovae.load(args.bundle, gather="rank0", **options) as vae:
-        decode_file(vae, args.input, args.out, args.latent_space, args.fps, args.latent_layout, write_options)
+        decode_file(
+            vae, args.input, args.out, args.latent_space, args.fps, args.latent_layout, write_options, args.timestep
+        )
     return 0
 
 

@@ -175,6 +175,7 @@ def make_parser() -> argparse.ArgumentParser:
         )
     encode.add_argument("-o", "--out", metavar="OUT", type=Path, required=True, help="a latent file")
     _add_decode_flags(decode)
+    decode.add_argument("--timestep", type=float, metavar="T", help="for a decoder that takes one; default: 0")
     for sub in (encode, decode):
         _add_run_flags(sub)
 

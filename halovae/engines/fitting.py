@@ -34,7 +34,8 @@ class PartBuild:
     @property
     def limits(self) -> Limits:
         plan, geometry = self.plan, self.plan.geometry
-        return Limits(geometry.full, geometry.across, plan.band_lines, plan.slice_lines, geometry.batch)
+        lines = (plan.band_lines, plan.slice_lines)
+        return Limits(geometry.full, geometry.across, *lines, geometry.batch, geometry.frames)
 
     def build(self, compiler: Compiler) -> None:
         """Fills `engines`. The plan then fits the budget by the builder's own figures."""

@@ -20,8 +20,8 @@ from halovae.errors import OutputError
 from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.options import ExportOptions
 from halovae.exporters.parts import export_part
+from halovae.models.known_families import built_in_families
 from halovae.models.nn.autoencoder import Autoencoder
-from halovae.models.registry import families
 
 
 def check_destination(folder: Path) -> None:
@@ -76,7 +76,7 @@ def _write_parts(
             advance(1)
 
     released: dict[str, int] = {}
-    for family in families().values():
+    for family in [*built_in_families(), type(model)]:  # other installed families must not change the bundle
         released.update(family.released)
     return Manifest(
         format=FORMAT,

@@ -35,7 +35,7 @@ def check_live_module(
             log.warning("the %s is exported from its weights alone, and is not checked: %s", part, error)
             continue
         samples[part] = (x, expected)
-        result = model.float_copy().run(part, x)
+        result = model.float_copy().run(part, x, model.traits.sample_timestep(part))
         if result.shape == expected.shape:
             error_size = float((result - expected).norm() / expected.norm().clamp_min(1e-30))
             if error_size <= _TOLERANCE:

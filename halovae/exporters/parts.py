@@ -8,13 +8,14 @@ from halovae.bundle.manifest import Part, Program, Stage
 from halovae.bundle.operators import Prologue
 from halovae.bundle.traits import PartName
 from halovae.exporters.ir.cost import multiplications
-from halovae.exporters.ir.dims import BATCH, as_size
+from halovae.exporters.ir.dims import BATCH, COLUMNS, ROWS, as_size
 from halovae.exporters.ir.graph import Graph, Node
 from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.options import ExportOptions
 from halovae.exporters.rewrites import winograd
 from halovae.exporters.rewrites.table import lowerings_with
-from halovae.exporters.trace.chunks import trace_chunks
+from halovae.exporters.trace.chunks import TracedChunks, trace_chunks
+from halovae.exporters.trace.refusals import UnsupportedLayerError
 from halovae.exporters.trace.tracer import COLUMN_AXIS, ROW_AXIS, TraceOptions
 from halovae.exporters.write.programs import write_program
 from halovae.models.nn.autoencoder import Autoencoder
@@ -28,8 +29,10 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
     banded = not options.uncut and not is_tiled
     # A planar graph mixes frames by reshapes that cost nothing, and a batch between the frames would make them copies.
     planar = options.layout == "planar" and not is_tiled
-    takes_batches = is_tiled or (banded and not planar)
-    has_long_chunks = banded and not planar and winograd.FOUR_FRAMES.name in options.rewrites
+    delayed = part == "decoder" and model.traits.is_causal(part) and model.looks_ahead(part)
+    holds_one_clip = delayed or model.traits.max_latent_frames is not None  # in its delay line, or in its stores
+    takes_batches = is_tiled or (banded and not planar and not holds_one_clip)
+    has_long_chunks = banded and not planar and not delayed and winograd.FOUR_FRAMES.name in options.rewrites
     blank = Graph(store, getattr(torch, options.dtype), batch=BATCH if takes_batches else 1, planar=planar)
     trace_options = TraceOptions(
         lowerings_with(options.rewrites),
@@ -37,10 +40,13 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
         banded=banded,
         uncut=options.uncut,
         chunked=model.traits.is_causal(part),
-        batched_stills=banded,
+        delayed=delayed,
+        batched_stills=banded and not holds_one_clip,
         long_chunks=_LONG_CHUNKS if has_long_chunks else (),
     )
     chunks = trace_chunks(model, part, blank, trace_options)
+    first_chunk = next(iter(chunks.in_order.values()))
+    _check_against_traits(model, part, chunks)
     programs: dict[str, Program] = {}
     stages: dict[str, Stage] = {}
     for name, chunk in (chunks.in_order | chunks.long).items():
@@ -54,10 +60,34 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
         stages=stages,
         banded=trace_options.banded,
         min_side=2 if reflects else 1,
-        clamp=next(iter(chunks.in_order.values())).clamp,
+        clamp=first_chunk.clamp,
         plain_multiplications=as_size(multiplications(plain_nodes, "Conv")),
         long_programs=tuple(programs[name] for name in chunks.long),
+        delay=first_chunk.delay,
     )
+
+
+def _check_against_traits(model: Autoencoder, part: PartName, chunks: TracedChunks) -> None:
+    """Refuses a part that does not make what its traits say. The runtime sizes its buffers by them."""
+    traits = model.traits
+    scale = traits.output_scale(part)
+    for index, chunk in enumerate(chunks.in_order.values()):
+        if chunk.stores and traits.max_latent_frames is None:
+            raise UnsupportedLayerError(part, "it keeps every frame, so its traits must state `max_latent_frames`")
+        if traits.windows is not None:
+            frames = chunk.output_frames  # which are cut and blended later
+        elif part == "encoder" or (index == 0 and chunk.delay == 0):
+            frames = 1
+        else:
+            frames = traits.time_stride or 1
+        expected = (traits.output_channels(part), frames, scale * ROWS, scale * COLUMNS)
+        _, channels, rows, columns = chunk.output.shape
+        found = (channels, chunk.output_frames, rows, columns)
+        if found != expected:
+            raise UnsupportedLayerError(
+                part,
+                f"by its traits, chunk {index} must give (channels, frames, rows, columns) = {expected}, found {found}",
+            )
 
 
 def _nodes_without_rewrites(model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions) -> list[Node]:

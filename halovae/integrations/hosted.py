@@ -36,7 +36,14 @@ class HostedVAE:
         """Returns the VAE that is to run a part on an input of these rows and columns."""
         return self.vae
 
-    def run(self, part: PartName, x: Tensor, device: torch.device, progress: ProgressHook | None = None) -> Tensor:
+    def run(
+        self,
+        part: PartName,
+        x: Tensor,
+        device: torch.device,
+        progress: ProgressHook | None = None,
+        timestep: float | None = None,
+    ) -> Tensor:
         """Returns the encoder's moments or the decoder's pixels, on `device`.
 
         As in the hosts' own VAEs, frames that do not fill a latent frame are dropped, where `VAE.encode` pads them.
@@ -45,12 +52,12 @@ class HostedVAE:
             raise InputError('this rank gets no results; call `follow` here, or load the VAE with gather="all"')
         vae = self.vae_for(part, x.shape[-2:]) if x.ndim in (4, 5) else self.vae  # which refuses any other input
         if part == "decoder":
-            return vae.decode(x, device=device, progress=progress)
+            return vae.decode(x, device=device, progress=progress, timestep=timestep)
         if x.ndim != 5:
             return vae.encode(x, progress=progress).moments.to(device)
         latent_frames = output_frames(self.traits, part, x.shape[2])
         if self.traits.windows is None:
-            x = x[:, :, : self.traits.pixel_frames(latent_frames)]
+            x = x[:, :, : self.traits.pixel_frames(latent_frames) + self.traits.encoder_lookahead]
         return vae.encode(x, progress=progress).moments[:, :, :latent_frames].to(device)
 
 

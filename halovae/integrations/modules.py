@@ -62,11 +62,11 @@ class DropIn(nn.Module):
         nn.Module.to(self, device, dtype)
         self.result_dtype = None
 
-    def run(self, part: PartName, x: Tensor) -> Tensor:
+    def run(self, part: PartName, x: Tensor, timesteps: Tensor | None = None) -> Tensor:
         x = checked_floats("pixels" if part == "encoder" else "latents", x).detach()
         dtype = x.dtype if self.result_dtype is None else self.result_dtype
         function = run_part_operator if torch.compiler.is_compiling() else run_part
-        return function(x, self.hosted.key, part, dtype, self._is_offloaded())
+        return function(x, self.hosted.key, part, dtype, self._is_offloaded(), timesteps)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         if state_dict.keys() - self.state_dict().keys():

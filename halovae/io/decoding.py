@@ -19,6 +19,7 @@ from halovae.io.media import WriteOptions, write_clip
 from halovae.io.pixels import to_frames
 from halovae.runtime.facts import Info
 from halovae.runtime.requests.frames import frame_format
+from halovae.runtime.requests.inputs import check_length, checked_timestep
 from halovae.runtime.vae import VAE
 
 log = logging.getLogger("halovae")
@@ -35,6 +36,7 @@ def decode_file(
     rate: Fraction | None = None,
     layout: str | None = None,
     options: WriteOptions | None = None,
+    timestep: float | None = None,
 ) -> None:
     """Writes to standard output if `out` is None.
 
@@ -50,11 +52,13 @@ def decode_file(
     elif space is None:
         space = _unrecorded_space(vae.info, source, file)
     total = _frames_to_write(vae.info, source, file)
+    check_length(vae.info.traits, "decoder", file.shape[2])
+    checked_timestep(vae.info.traits, timestep)
 
     def write(arrays: Iterator[np.ndarray]) -> None:
         write_clip(out, chain.from_iterable(arrays), rate, clip, options or WriteOptions())
 
-    with closing(_frames(vae, _decode(vae, file, space), total, recorded)) as frames:
+    with closing(_frames(vae, _decode(vae, file, space, timestep), total, recorded)) as frames:
         if vae.rank == 0:
             write_behind(write, frames)
         else:
@@ -110,7 +114,7 @@ def _frames_to_write(info: Info, source: Path, file: LatentFile) -> int:
     return recorded.frames
 
 
-def _decode(vae: VAE, file: LatentFile, space: Space) -> Iterator[Tensor]:
+def _decode(vae: VAE, file: LatentFile, space: Space, timestep: float | None) -> Iterator[Tensor]:
     """Yields (1, C, T, H, W) pixels. Each still of a batch becomes one frame."""
     _, _, latent_frames, _, _ = file.shape
     are_stills = latent_frames == 1
@@ -118,10 +122,10 @@ def _decode(vae: VAE, file: LatentFile, space: Space) -> Iterator[Tensor]:
     if space == "diffusion":
         latents = map(vae.from_diffusion, latents)
     if not are_stills:
-        yield from vae.decode_stream(latents)
+        yield from vae.decode_stream(latents, timestep=timestep)
         return
     for stills in latents:  # a still needs no caches, which only a call that sees the whole clip can know
-        pixels = vae.decode(stills)
+        pixels = vae.decode(stills, timestep=timestep)
         if pixels is not None:
             yield from pixels.split(1)
 

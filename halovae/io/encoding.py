@@ -17,6 +17,7 @@ from halovae.io.latents.formats import SUFFIXES_WITH_PROVENANCE
 from halovae.io.media import read_clip
 from halovae.io.pixels import takes_alpha, to_pixels
 from halovae.runtime.facts import Info
+from halovae.runtime.requests.inputs import check_length
 from halovae.runtime.requests.posterior import Posterior
 from halovae.runtime.vae import VAE
 
@@ -32,6 +33,7 @@ def encode_file(vae: VAE, source: Path, out: Path, space: Space | None = None) -
     if out.suffix.lower() == comfy.SUFFIX:
         space = _space_for_comfy(vae.info, space)
     encoding = _Encoding(vae, source, space or "vae")
+    check_length(vae.info.traits, "encoder", encoding.media.frames or 0)  # a file's header may not state it
     _report_what_is_dropped(source, encoding.media.format, out)
     with closing(encoding.latents()) as latents:
         if vae.rank == 0:

@@ -1,8 +1,6 @@
 """Turns a checkpoint into a model: finds its family, builds the model, and loads the weights strictly."""
 
-import importlib
 import logging
-import pkgutil
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,25 +9,16 @@ import torch
 
 from halovae._util.arguments import check_type
 from halovae.bundle.traits import PARTS
-from halovae.errors import CheckpointError
+from halovae.errors import FAMILY_GUIDE, CheckpointError
 from halovae.models.checkpoints.checkpoint import Checkpoint, listed
 from halovae.models.checkpoints.locating import locate_vae
 from halovae.models.checkpoints.plain_weights import with_plain_names, with_plain_weights
 from halovae.models.checkpoints.readers import Source, read_checkpoint
+from halovae.models.checkpoints.unknown_vaes import describe_unknown
+from halovae.models.known_families import families
 from halovae.models.nn.autoencoder import Autoencoder
 
 log = logging.getLogger("halovae")
-
-_FAMILIES_PACKAGE = "halovae.models.families"
-
-
-def families() -> dict[str, type[Autoencoder]]:
-    """Returns the class of each family by its name, in alphabetical order."""
-    package = importlib.import_module(_FAMILIES_PACKAGE)
-    for module in pkgutil.iter_modules(package.__path__, prefix=f"{_FAMILIES_PACKAGE}."):
-        importlib.import_module(module.name)
-    kinds = [kind for kind in Autoencoder.__subclasses__() if kind.__module__.startswith(f"{_FAMILIES_PACKAGE}.")]
-    return {kind.family: kind for kind in sorted(kinds, key=lambda kind: kind.family)}
 
 
 def load_model(source: Source, family: str | None = None, config: Mapping[str, Any] | None = None) -> Autoencoder:
@@ -66,26 +55,34 @@ def from_checkpoint(checkpoint: Checkpoint, family: str | None, overrides: Mappi
 def _recognise(checkpoint: Checkpoint, expected_family: str | None) -> tuple[type[Autoencoder], Checkpoint]:
     """Returns the family of the checkpoint's VAE, which must be the expected one if any, and that VAE's weights."""
     known = families()
-    supported = "; ".join(f"{name} ({', '.join(kind.released)})" for name, kind in known.items())
+    supported = "; ".join(_with_releases(kind) for kind in known.values())
     if expected_family is not None and expected_family not in known:
         raise CheckpointError(f"unknown family {expected_family!r}; the families are {supported}")
 
-    def family_of(candidate: Checkpoint) -> type[Autoencoder] | None:
+    def families_of(candidate: Checkpoint) -> list[str]:
         plain = with_plain_names(candidate)
-        return next((kind for kind in known.values() if kind.recognises(plain)), None)
+        return [name for name, kind in known.items() if kind.recognises(plain)]
 
-    vae = locate_vae(checkpoint, lambda candidate: family_of(candidate) is not None)
-    kind = None if vae is None else family_of(vae)
-    if vae is None or kind is None:
-        roots = {key.removeprefix(checkpoint.main_prefix).partition(".")[0] for key in checkpoint.tensors}
-        content = f"its keys start with {listed(roots)}" if roots else "it holds no tensors"
+    vae = locate_vae(checkpoint, lambda candidate: bool(families_of(candidate)))
+    if vae is None:
         raise CheckpointError(
-            f"{checkpoint.name} is not a supported VAE, nor does it contain one ({content}); "
-            f"the families are {supported}"
+            f"{describe_unknown(checkpoint)}; the families are {supported}. To add one, see {FAMILY_GUIDE}"
         )
-    if expected_family is not None and expected_family != kind.family:
-        raise CheckpointError(f"{checkpoint.name} has the keys of the {kind.family} family, not of {expected_family}")
-    return kind, with_plain_weights(vae)
+    names = families_of(vae)
+    if expected_family is None and len(names) > 1:
+        raise CheckpointError(
+            f"{checkpoint.name} has the keys of several families ({', '.join(names)}); "
+            "choose one with --family (family= in Python)"
+        )
+    if expected_family is not None and expected_family not in names:
+        raise CheckpointError(
+            f"{checkpoint.name} has the keys of the {' or '.join(names)} family, not of {expected_family}"
+        )
+    return known[expected_family or names[0]], with_plain_weights(vae)
+
+
+def _with_releases(kind: type[Autoencoder]) -> str:
+    return f"{kind.family} ({', '.join(kind.released)})" if kind.released else kind.family
 
 
 def _check_keys(model: Autoencoder, checkpoint: Checkpoint) -> None:
@@ -96,20 +93,20 @@ def _check_keys(model: Autoencoder, checkpoint: Checkpoint) -> None:
     problem = f"lacks {listed(missing)}" if missing else f"has the unexpected {listed(unexpected)}"
     raise CheckpointError(
         f"{checkpoint.name} looks like {model.traits.title} but {problem}; "
-        f"it is incomplete, or not of a supported family ({', '.join(families())})"
+        f"it is incomplete, or not of a supported family ({', '.join(families())}). To add one, see {FAMILY_GUIDE}"
     )
 
 
 def _check_statistics(model: Autoencoder, checkpoint: Checkpoint) -> None:
     traits = model.traits
     for key, values in {"pixel_mean": traits.pixel_mean, "pixel_std": traits.pixel_std}.items():
-        is_stated = getattr(model.config, key) is not None
+        is_stated = getattr(model.config, key, None) is not None
         if is_stated and len(values) not in (1, traits.pixel_channels[0]):
             raise CheckpointError(
                 f"{key} for {checkpoint.name} must have 1 or {traits.pixel_channels[0]} values, found {len(values)}"
             )
     # This is no error, because diffusers gives a fine-tune of any width the released VAE's statistics.
-    lengths = [len(values) if values else 0 for values in (model.config.latents_mean, model.config.latents_std)]
+    lengths = [len(getattr(model.config, key, None) or ()) for key in ("latents_mean", "latents_std")]
     if traits.space is None and any(lengths) and set(lengths) != {traits.latent_channels}:
         log.warning(
             "latents_mean and latents_std for %s must have %d values each, found %d and %d; "

@@ -12,6 +12,7 @@ from halovae.bundle.traits import PartName, Traits
 from halovae.errors import CheckpointError, brief
 
 _METHODS = {"encoder": "encode", "decoder": "decode"}
+_TILING_SWITCHES = ("use_tiling", "use_framewise_encoding", "use_framewise_decoding")
 _SMALL_LATENT_SIZE = (3, 4)
 _SMALL_LATENT_FRAMES = 3  # the first frame, and two that read its history
 
@@ -21,7 +22,10 @@ def small_input(traits: Traits, part: PartName) -> Tensor:
     latent_frames = 1 if traits.time_stride is None else _SMALL_LATENT_FRAMES
     if traits.windows is not None:
         latent_frames = traits.windows.span
-    shape = traits.input_shape(part, latent_frames, _SMALL_LATENT_SIZE)
+    return seeded_noise(traits.input_shape(part, latent_frames, _SMALL_LATENT_SIZE))
+
+
+def seeded_noise(shape: tuple[int, ...]) -> Tensor:
     return torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
 
 
@@ -34,10 +38,12 @@ class SourceModule:
         self.name = type(original).__name__
 
     def run(self, part: PartName, x: Tensor) -> Tensor:
-        """Takes and returns (1, C, T, H, W), as `Autoencoder.run` does. It computes on the device of `x`."""
+        """Takes and returns (1, C, T, H, W), at the `sample_timestep` if any. It computes on the device of `x`."""
         traits, frames = self._traits, x.shape[2]
         if traits.time_stride is None:
             images = x[0].transpose(0, 1)
+            if traits.stills_have_time_axis:
+                return self._call(part, images.unsqueeze(2)).transpose(0, 2)
             return self._call(part, images).transpose(0, 1)[None]
         if part == "decoder" and traits.windows is not None and frames < traits.windows.span:
             # diffusers refuses less than a window, which halovae fills by repeating the last frame.
@@ -62,9 +68,13 @@ class SourceModule:
         for name, tensor in chain(method.named_parameters(), method.named_buffers()):
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
             tensors[name] = tensor.detach().to(x.device, dtype)
+        timestep = self._traits.sample_timestep(part)
+        arguments = (x,) if timestep is None else (x, x.new_full((len(x),), timestep))
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), self._plain_settings():
-            result = torch.func.functional_call(method, tensors, (x,))
-        return _pixels_of(result) if part == "decoder" else _moments_of(result)
+            result = torch.func.functional_call(method, tensors, arguments)
+        if part == "decoder":
+            return _pixels_of(result)
+        return _moments_of(result) if self._traits.has_variance else _latents_of(result)
 
     @contextmanager
     def _plain_settings(self) -> Iterator[None]:
@@ -72,7 +82,7 @@ class SourceModule:
         changes: list[tuple[nn.Module, str, Any]] = [(layer, "training", False) for layer in self.module.modules()]
         changes.append((self.module, "_hf_hook", None))
         if self._traits.tiling is None:
-            changes.append((self.module, "use_tiling", False))
+            changes += [(self.module, name, False) for name in _TILING_SWITCHES]
         with ExitStack() as restore:
             for owner, name, value in changes:
                 if hasattr(owner, name):
@@ -88,12 +98,16 @@ class _Method(nn.Module):
         super().__init__()
         self.module, self._name = module, name
 
-    def forward(self, x: Tensor) -> Any:
-        return getattr(self.module, self._name)(x)
+    def forward(self, *arguments: Tensor) -> Any:
+        return getattr(self.module, self._name)(*arguments)
 
 
 def _pixels_of(result: Any) -> Tensor:
     return result if isinstance(result, Tensor) else result.sample
+
+
+def _latents_of(result: Any) -> Tensor:
+    return result if isinstance(result, Tensor) else result.latents
 
 
 def _moments_of(result: Any) -> Tensor:

@@ -31,6 +31,7 @@ from halovae.runtime.ranks.own_ranks import OwnRanks, devices_of_ranks
 from halovae.runtime.requests.following import Follower
 from halovae.runtime.requests.frames import Output
 from halovae.runtime.requests.handler import RequestHandler
+from halovae.runtime.requests.inputs import check_length
 from halovae.runtime.requests.posterior import Posterior
 from halovae.runtime.requests.spaces import from_diffusion, to_diffusion
 from halovae.runtime.requests.whole_clips import ProgressHook
@@ -118,13 +119,15 @@ class VAE:
         device: str | torch.device | None = None,
         progress: ProgressHook | None = None,
         output: Output = "float",
+        timestep: float | None = None,
     ) -> Tensor:
         """Decodes (B, C, T, H, W) or (B, C, H, W). The pixels are collected on `device`, by default the VAE's own.
 
         `progress(done, total)` is called before each chunk, and once at the end. It may raise, to cancel the call.
-        `output="uint8"` gives frames for display: (B, T, H, W, 3) or (B, H, W, 3).
+        `output="uint8"` gives frames for display: (B, T, H, W, 3) or (B, H, W, 3). `timestep` is for a decoder that
+        takes one, and is 0 by default.
         """
-        pixels = self._handler.run_whole("decoder", latents, device, progress, output)
+        pixels = self._handler.run_whole("decoder", latents, device, progress, output, timestep)
         return cast(Tensor, pixels)  # None only on the other ranks of gather="rank0"
 
     def encode(self, pixels: Tensor, *, progress: ProgressHook | None = None) -> Posterior:
@@ -133,19 +136,32 @@ class VAE:
         A short tail of frames is padded by repeating the last one.
         """
         moments = self._handler.run_whole("encoder", pixels, progress=progress)
-        return cast(Posterior, None if moments is None else Posterior(moments))
+        return cast(Posterior, None if moments is None else self._posterior(moments))
 
     def decode_stream(
-        self, chunks: Iterable[Tensor], *, device: str | torch.device | None = None, output: Output = "float"
+        self,
+        chunks: Iterable[Tensor],
+        *,
+        device: str | torch.device | None = None,
+        output: Output = "float",
+        timestep: float | None = None,
     ) -> Generator[Tensor, None, None]:
-        """Decodes one clip that arrives in tensors of any lengths. Closing the stream ends it on all ranks."""
-        return self._handler.run_stream("decoder", chunks, device, output, wrap=lambda pixels: pixels)
+        """Decodes one clip that arrives in tensors of any lengths. Closing the stream ends it on all ranks.
+
+        A decoder that looks ahead gives each frame once all that it depends on has arrived, and the rest at the end.
+        """
+        return self._handler.run_stream(
+            "decoder", chunks, device, output, wrap=lambda pixels: pixels, timestep=timestep
+        )
 
     def encode_stream(
         self, chunks: Iterable[Tensor], *, device: str | torch.device | None = None
     ) -> Generator[Posterior, None, None]:
         """Encodes one clip that arrives in tensors of any lengths. Closing the stream ends it on all ranks."""
-        return self._handler.run_stream("encoder", chunks, device, "float", wrap=Posterior)
+        return self._handler.run_stream("encoder", chunks, device, "float", wrap=self._posterior)
+
+    def _posterior(self, moments: Tensor) -> Posterior:
+        return Posterior(moments, self.info.traits.has_variance)
 
     def follow(self) -> None:
         """On a rank other than 0, serves rank 0's calls until that closes its VAE, and then closes this one."""
@@ -173,7 +189,8 @@ class VAE:
     def _steps_through_every_program(self, name: PartName) -> int:
         part = self._handler.bundle.part(name)
         programs = part.all_programs if self._executor.backend.footprint.takes_long_chunks else part.programs
-        return sum(map(part.length, programs))
+        steps = sum(map(part.length, programs))
+        return min(steps, self.info.traits.max_latent_frames or steps)
 
     def to_diffusion(self, latents: Tensor) -> Tensor:
         """Returns the VAE's latents as its diffusion model takes them."""
@@ -188,20 +205,24 @@ class VAE:
     def estimate(self, part: PartName, size: tuple[int, int], *, frames: int | None = None) -> int:
         """Predicts the bytes on the busiest rank's device, for frames of (height, width) pixels.
 
-        The figure is for the fastest arrangement within the VAE's `memory`, whatever is free at the moment. It does not
-        grow with the clip, but a short one has shorter chunks, and `frames=1` needs no caches. It asks no other rank.
+        The figure is for the fastest arrangement within the VAE's `memory`, whatever is free at the moment. A short
+        clip has shorter chunks, and `frames=1` needs no caches. Beyond that it grows with `frames` only for a model
+        that has `max_latent_frames`, and is by default for that many. It asks no other rank.
         """
         check_choice("part", part, PARTS)
         size = as_size("size", size)
         frames = None if frames is None else as_count("frames", frames)
         exported = self._handler.bundle.part(part)  # raises if the bundle lacks it
         executor, division = self._executor, self._handler.division
-        longest = ANY_LENGTH
+        traits, longest, latent_frames = self.info.traits, ANY_LENGTH, None
         if frames is not None:
-            input_frames = frames if part == "encoder" else self.info.traits.latent_frames(frames)
+            latent_frames = traits.latent_frames(frames)
+            input_frames = frames if part == "encoder" else latent_frames
+            check_length(traits, part, input_frames)
             longest = exported.longest_chunk(input_frames, ANY_LENGTH)
 
         def make_plan(geometry: Geometry) -> RankPlan:
+            geometry = replace(geometry, frames=traits.frames_to_keep(latent_frames))
             request = executor.plan_request(part, geometry, still=frames == 1)
             request = replace(request, footprint=executor.backend.predicted_footprint(part, request.limits))
             wishes = wishes_for(self._manifest, request, longest)

@@ -27,6 +27,16 @@ def _statistics(channels):
     return {"latents_mean": [0.1 * i for i in range(channels)], "latents_std": [1 + 0.2 * i for i in range(channels)]}
 
 
+_LTX = {
+    "latent_channels": 8,
+    "block_out_channels": (16, 16, 16, 16),
+    "decoder_block_out_channels": (16, 32, 64),
+    "layers_per_block": (1,) * 5,
+    "decoder_layers_per_block": (1,) * 4,
+    "decoder_causal": False,
+    "spatial_compression_ratio": 32,
+    "temporal_compression_ratio": 8,
+}
 CONFIGS = {
     "wan2.1": (
         "AutoencoderKLWan",
@@ -80,6 +90,53 @@ CONFIGS = {
             **_statistics(6),
         },
     ),
+    "qwen-image2.1": (
+        "AutoencoderKLQwenImage21",
+        {"base_dim": 4, "decoder_base_dim": 6, "z_dim": 4, "num_res_blocks": 1, **_statistics(4)},
+    ),
+    "taesd": (
+        "AutoencoderTiny",
+        {
+            "encoder_block_out_channels": (8,) * 4,
+            "decoder_block_out_channels": (8,) * 4,
+            "num_encoder_blocks": (1, 1, 1, 2),
+            "num_decoder_blocks": (2, 1, 1, 1),
+        },
+    ),
+    "ltx2.0": ("AutoencoderKLLTX2Video", _LTX),
+    "ltx2.3": (
+        "AutoencoderKLLTX2Video",
+        {
+            **_LTX,
+            "decoder_block_out_channels": (16, 16, 32, 32),
+            "decoder_layers_per_block": (1,) * 5,
+            "decoder_spatio_temporal_scaling": True,
+            "decoder_inject_noise": False,
+            "upsample_type": ("spatiotemporal", "spatiotemporal", "temporal", "spatial"),
+            "upsample_residual": False,
+            "upsample_factor": (2, 1, 2, 1),
+            "decoder_spatial_padding_mode": "zeros",
+        },
+    ),
+    "ltx0.9.5": (
+        "AutoencoderKLLTXVideo",
+        {
+            **_LTX,
+            "block_out_channels": (8, 16, 16, 16, 16),
+            "down_block_types": ("LTXVideo095DownBlock3D",) * 4,
+            "spatio_temporal_scaling": (True,) * 4,
+            "downsample_type": ("spatial", "temporal", "spatiotemporal", "spatiotemporal"),
+            "decoder_spatio_temporal_scaling": (True,) * 3,
+            "decoder_inject_noise": (False,) * 4,
+            "upsample_residual": (True,) * 3,
+            "upsample_factor": (2, 2, 2),
+            "timestep_conditioning": True,
+        },
+    ),
+    "hunyuan1.5": (
+        "AutoencoderKLHunyuanVideo15",
+        {"latent_channels": 4, "block_out_channels": (8, 8, 8, 16, 16), "layers_per_block": 1},
+    ),
 }
 
 
@@ -88,7 +145,9 @@ def randomised(module):
     for name, tensor in module.state_dict().items():
         if tensor.is_floating_point():
             values = torch.randn(tensor.shape, generator=generator)
-            if name.endswith(("gamma", "running_var")) or (tensor.ndim == 1 and name.endswith("weight")):
+            if tensor.ndim == 0:  # LTX's factor for the timestep
+                continue
+            if name.endswith(("gamma", "running_var", "latents_std")) or (tensor.ndim == 1 and name.endswith("weight")):
                 values = 1 + 0.2 * values
             else:
                 values *= 0.7 * tensor[0].numel() ** -0.5 if tensor.ndim > 1 else 0.3
@@ -102,8 +161,21 @@ def reference(name):
 
 
 def expected(name, part, x):
-    module = reference(name)
-    return module.decode(x).sample if part == "decoder" else module.encode(x).latent_dist.parameters
+    return call(reference(name), part, x)
+
+
+def call(module, part, x, timestep=0.0):
+    """A diffusers module's pixels or moments. Images come and go as (B, C, H, W)."""
+    if x.ndim == 4 and isinstance(module, diffusers.AutoencoderKLQwenImage21):
+        return call(module, part, x[:, :, None])[:, :, 0]
+    if len(x) > 1 and isinstance(module, diffusers.AutoencoderKLHunyuanVideo15):  # its mask fails on a batch
+        return torch.cat([call(module, part, item) for item in x.split(1)])
+    if part == "encoder":
+        result = module.encode(x)
+        return result.latents if isinstance(module, diffusers.AutoencoderTiny) else result.latent_dist.parameters
+    if module.config.get("timestep_conditioning"):
+        return module.decode(x, torch.full((len(x),), timestep)).sample
+    return module.decode(x).sample
 
 
 def sample(name, part, latents, rows, columns, batch=1):
@@ -121,7 +193,7 @@ def assert_same_output(source, model, tolerance=1e-5):
     if traits.windows is not None:
         frames = {"encoder": 22, "decoder": 7}
     elif is_video:
-        frames = {"encoder": 5, "decoder": 2}
+        frames = {"encoder": traits.pixel_frames(2), "decoder": 2}
     else:
         frames = {"encoder": 1, "decoder": 1}
     assert model.parts
@@ -129,7 +201,7 @@ def assert_same_output(source, model, tolerance=1e-5):
         side = traits.input_scale(part)
         x = noise(1, traits.input_channels(part), frames[part], 3 * side, 2 * side)
         given = x if is_video else x[:, :, 0]
-        wanted = module.decode(given).sample if part == "decoder" else module.encode(given).latent_dist.parameters
+        wanted = call(module, part, given)
         assert error(model.float_copy().run(part, x).view_as(wanted), wanted) < tolerance
 
 

@@ -4,12 +4,32 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from halovae.bundle.operators import Matrix
+from halovae.bundle.operators import Activation, Matrix
 from halovae.exporters.ir.graph import Graph, Value
 
 
 def silu(graph: Graph, x: Value) -> Value:
     return graph.binary("Mul", x, graph.unary("Sigmoid", x))
+
+
+def activated(graph: Graph, x: Value, activation: Activation, slope: float) -> Value:
+    match activation:
+        case "none":
+            return x
+        case "silu":
+            return silu(graph, x)
+        case "relu":
+            return graph.unary("Relu", x)
+        case "leaky-relu":
+            return graph.unary("LeakyRelu", x, alpha=slope)
+        case "gelu":
+            return graph.unary("Gelu", x)
+        case "gelu-tanh":
+            return graph.unary("Gelu", x, approximate="tanh")
+        case "tanh":
+            return graph.unary("Tanh", x)
+        case "sigmoid":
+            return graph.unary("Sigmoid", x)
 
 
 def mean_square(graph: Graph, x: Value, axes: Sequence[int]) -> Value:

@@ -13,9 +13,10 @@ def define_on_tokens(graph: Graph, operator: Attention, inputs: Mapping[str, Val
 
 
 def define_on_frames(graph: Graph, operator: FrameAttention, inputs: Mapping[str, Value]) -> dict[str, Value]:
-    keys = _pixels_as_tokens(graph, inputs["keys"])
+    as_tokens = _store_as_tokens if operator.across_frames else _pixels_as_tokens
+    keys = as_tokens(graph, inputs["keys"])
     queries = _pixels_as_tokens(graph, inputs["queries"])
-    values = _pixels_as_tokens(graph, inputs["values"]) if "values" in inputs else keys
+    values = as_tokens(graph, inputs["values"]) if "values" in inputs else keys
     mixed = _attend(graph, queries, keys, values)
     return {"y": graph.reshape(graph.transpose(mixed, (0, 2, 1)), inputs["queries"].shape)}
 
@@ -24,6 +25,11 @@ def _pixels_as_tokens(graph: Graph, frames: Value) -> Value:
     count, channels, rows, columns = frames.shape
     # Reshaping first leaves the transpose next to the matrix product, which can absorb it.
     return graph.transpose(graph.reshape(frames, (count, channels, rows * columns)), (0, 2, 1))
+
+
+def _store_as_tokens(graph: Graph, store: Value) -> Value:
+    frames, pixels, channels = store.shape
+    return graph.reshape(store, (1, frames * pixels, channels))
 
 
 def _attend(graph: Graph, queries: Value, keys: Value, values: Value) -> Value:

@@ -13,9 +13,8 @@ from halovae.bundle.sizes import Size, evaluate
 Dim: TypeAlias = Any  # an int, or an expanded sympy polynomial
 Shape: TypeAlias = tuple[Dim, ...]
 
-# They stand for a band's latent rows and columns, the frame's latent lines along the banded axis, and the batch.
-_SYMBOLS = sympy.symbols("h w full n")
-ROWS, COLUMNS, FULL, BATCH = _SYMBOLS
+_SYMBOLS = sympy.symbols("h w full n t")  # halovae.bundle.sizes says what they stand for
+ROWS, COLUMNS, FULL, BATCH, FRAMES_SO_FAR = _SYMBOLS
 
 
 @cache

@@ -339,8 +339,8 @@ class Graph:
         """Applies a 2D convolution, in the type of `x`."""
         frames, _, rows, columns = x.shape
         channels, _, filter_rows, filter_columns = weight.shape
-        rows = quotient(pads.top + rows + pads.bottom - filter_rows, stride) + 1
-        columns = quotient(pads.left + columns + pads.right - filter_columns, stride) + 1
+        rows = _positions(pads.top + rows + pads.bottom, filter_rows, stride)
+        columns = _positions(pads.left + columns + pads.right, filter_columns, stride)
         inputs = [x, self.constant(weight, x.dtype)]
         if bias is not None:
             inputs.append(self.constant(bias, x.dtype))
@@ -364,6 +364,13 @@ def needed_nodes(nodes: Sequence[Node], wanted: Iterable[Value]) -> list[Node]:
             needed.update(node.inputs)
             kept.append(node)
     return kept[::-1]
+
+
+def _positions(length: Dim, size: int, stride: int) -> Dim:
+    """Returns how many places a filter has along an axis. With a stride, it may never reach the last line."""
+    room = dim(length - size)
+    unread = terms(room).get(1, 0) % stride
+    return quotient(dim(room - unread), stride) + 1
 
 
 def _broadcast(a: Shape, b: Shape) -> Shape:

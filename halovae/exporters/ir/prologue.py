@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from halovae.bundle.operators import Matrix, Prologue
-from halovae.exporters.ir.arithmetic import mean_square, needs_arithmetic, silu, sqrt_with_eps, weighted_sum
+from halovae.exporters.ir.arithmetic import activated, mean_square, needs_arithmetic, sqrt_with_eps, weighted_sum
 from halovae.exporters.ir.dims import volume
 from halovae.exporters.ir.graph import Graph, Span, Value
 
@@ -102,8 +102,13 @@ class _PixelSteps:
             size = graph.unary("Sqrt", self._mean_square_of_channels(raw))
             factor = graph.unary("Reciprocal", graph.binary("Max", size, operator.eps))
             pixels = graph.binary("Mul", graph.binary("Mul", pixels, factor), self.inputs["gamma"])
-        if operator.activation == "silu":
-            pixels = silu(graph, pixels)
+        if operator.norm == "rms":
+            size = sqrt_with_eps(graph, self._mean_square_of_channels(raw), operator.eps)
+            pixels = graph.binary("Mul", pixels, graph.unary("Reciprocal", size))
+            for op, name in (("Mul", "gamma"), ("Add", "beta")):
+                if name in self.inputs:
+                    pixels = graph.binary(op, pixels, graph.reshape(self.inputs[name], (raw.shape[1], 1, 1)))
+        pixels = activated(graph, pixels, operator.activation, operator.slope)
         if operator.clamp:
             pixels = graph.clamp(pixels, *operator.clamp)
         pixels = graph.cast(pixels, graph.dtype)

@@ -3,14 +3,23 @@
 import torch
 from torch import Tensor
 
+from halovae.bundle.operators import Activation
 from halovae.exporters.ir.graph import Value
 from halovae.exporters.lowerings.residuals import add_frames
 from halovae.exporters.lowerings.tokens import fused_gate, fused_scaled_sum
 from halovae.exporters.trace.tracer import Traced, Tracer
 
 
-def lower_silu(tracer: Tracer, x: Traced, inplace: bool = False) -> Traced:
-    return x.then(activation="silu")
+def lower_activation(activation: Activation, tracer: Tracer, x: Traced, inplace: bool = False) -> Traced:
+    return x.then(activation=activation)
+
+
+def lower_leaky_relu(tracer: Tracer, x: Traced, negative_slope: float = 0.01, inplace: bool = False) -> Traced:
+    return x.then(activation="leaky-relu", slope=float(negative_slope))
+
+
+def lower_gelu(tracer: Tracer, x: Traced, approximate: str = "none") -> Traced:
+    return x.then(activation="gelu-tanh" if approximate == "tanh" else "gelu")
 
 
 def lower_clamp(tracer: Tracer, x: Traced, min: float | None = None, max: float | None = None) -> Traced:
@@ -35,11 +44,19 @@ def lower_unary(op: str, tracer: Tracer, x: Traced) -> Traced:
     return tracer.as_kind_of(x, tracer.graph.unary(op, tracer.apply_pending(x)))
 
 
-def lower_binary(op: str, tracer: Tracer, x: Traced, other: Traced | Tensor | float) -> Traced:
+def lower_negation(tracer: Tracer, x: Traced) -> Traced:
+    return lower_binary("Mul", tracer, x, -1.0)
+
+
+def lower_binary(op: str, tracer: Tracer, x: Traced | Tensor | float, other: Traced | Tensor | float) -> Traced:
+    graph = tracer.graph
+    if not isinstance(x, Traced):
+        assert isinstance(other, Traced)
+        value = tracer.apply_pending(other)
+        return tracer.as_kind_of(other, graph.binary(op, _constant_beside(other, x), value))
     if not isinstance(other, Traced):
-        if x.holds_frames and isinstance(other, Tensor):
-            other = _per_channel(other)
-        return tracer.as_kind_of(x, tracer.graph.binary(op, tracer.apply_pending(x), other))
+        value = tracer.apply_pending(x)
+        return tracer.as_kind_of(x, graph.binary(op, value, _constant_beside(x, other)))
     if x.holds_frames != other.holds_frames:
         raise NotImplementedError("frames (B, C, T, H, W) can be combined only with frames or with a constant")
     if x.holds_frames:
@@ -67,6 +84,13 @@ def _combine_tokens(op: str, tracer: Tracer, x: Traced, other: Traced) -> Value:
     if op == "Add" and (total := fused_scaled_sum(tracer.graph, a, b)) is not None:
         return total
     return tracer.graph.binary(op, a, b)
+
+
+def _constant_beside(x: Traced, constant: Tensor | float) -> Value:
+    """Returns a constant with the type of `x`, in a shape that broadcasts against `x` as the graph stores it."""
+    if x.holds_frames and isinstance(constant, Tensor):
+        constant = _per_channel(constant)
+    return x.tracer.graph.constant(constant, x.dtype)
 
 
 def _per_channel(constant: Tensor) -> Tensor:

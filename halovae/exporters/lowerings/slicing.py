@@ -38,6 +38,10 @@ def lower_slice(tracer: Tracer, x: Traced, index: Any) -> Traced:
     return Traced(tracer, tracer.graph.slice(tracer.apply_pending(x), *spans), shape)
 
 
+def lower_drop_frames(tracer: Tracer, x: Traced, count: int) -> Traced:
+    return lower_slice(tracer, x, (slice(None), slice(None), slice(count, None)))
+
+
 def _entry_per_axis(index: Any, rank: int) -> list[Any]:
     """Returns an index as a list, with a leading `...` written out."""
     entries = list(index) if isinstance(index, tuple) else [index]

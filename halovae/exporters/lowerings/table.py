@@ -12,16 +12,25 @@ from halovae.exporters.lowerings import attention, convolution, elementwise, nor
 from halovae.exporters.lowerings.rearrange import lower_pattern
 from halovae.models.nn import layers, ops, rotary
 
+
+def _function_and_method(name: str, lowering: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
+    """Returns the entries for both `torch.name(x)` and `x.name()`."""
+    return {getattr(torch, name): lowering, getattr(Tensor, name): lowering}
+
+
 # A lowering takes the tracer and then the function's own arguments, with stand-ins for its tensors.
 PLAIN_LOWERINGS: dict[Any, Callable[..., Any]] = {
     layers.Conv.forward: convolution.lower_conv,
     layers.GroupNorm.forward: norms.lower_group_norm,
     layers.PixelNorm.forward: norms.lower_pixel_norm,
+    layers.PixelRMSNorm.forward: norms.lower_pixel_rms_norm,
     layers.FrameAttention.forward: attention.lower_frame_attention,
+    layers.CausalAttention.forward: attention.lower_causal_attention,
     layers.double_size: partial(lower_pattern, pattern="b c t h w -> b c t (h dy) (w dx)", dy=2, dx=2),
     ops.rearrange: lower_pattern,
     ops.repeat: lower_pattern,
     ops.average: lower_pattern,
+    ops.drop_frames: slicing.lower_drop_frames,
     ops.widen: elementwise.lower_widen,
     ops.append_rows: tokens.lower_append_rows,
     ops.centred_angles: tokens.lower_centred_angles,
@@ -30,14 +39,22 @@ PLAIN_LOWERINGS: dict[Any, Callable[..., Any]] = {
     functional.layer_norm: partial(tokens.lower_norm, "layer"),
     functional.rms_norm: partial(tokens.lower_norm, "rms"),
     functional.scaled_dot_product_attention: tokens.lower_attention,
-    functional.silu: elementwise.lower_silu,
-    torch.cos: partial(elementwise.lower_unary, "Cos"),
-    torch.sin: partial(elementwise.lower_unary, "Sin"),
+    functional.silu: partial(elementwise.lower_activation, "silu"),
+    functional.relu: partial(elementwise.lower_activation, "relu"),
+    functional.leaky_relu: elementwise.lower_leaky_relu,
+    functional.gelu: elementwise.lower_gelu,
+    **_function_and_method("relu", partial(elementwise.lower_activation, "relu")),
+    **_function_and_method("tanh", partial(elementwise.lower_activation, "tanh")),
+    **_function_and_method("sigmoid", partial(elementwise.lower_activation, "sigmoid")),
+    **_function_and_method("cos", partial(elementwise.lower_unary, "Cos")),
+    **_function_and_method("sin", partial(elementwise.lower_unary, "Sin")),
+    **_function_and_method("neg", elementwise.lower_negation),
+    **_function_and_method("add", partial(elementwise.lower_binary, "Add")),
+    **_function_and_method("sub", partial(elementwise.lower_binary, "Sub")),
+    **_function_and_method("mul", partial(elementwise.lower_binary, "Mul")),
+    **_function_and_method("div", partial(elementwise.lower_binary, "Div")),
+    **_function_and_method("clamp", elementwise.lower_clamp),
     Tensor.to: elementwise.lower_cast,
-    torch.add: partial(elementwise.lower_binary, "Add"),
-    torch.sub: partial(elementwise.lower_binary, "Sub"),
-    torch.mul: partial(elementwise.lower_binary, "Mul"),
-    torch.clamp: elementwise.lower_clamp,
     torch.zeros_like: elementwise.lower_zeros_like,
     torch.cat: slicing.lower_concat,
     Tensor.__getitem__: slicing.lower_slice,

@@ -11,15 +11,20 @@ from halovae.exporters.lowerings.attention import Projection, attend, projection
 from halovae.exporters.lowerings.residuals import add_frames
 from halovae.exporters.rewrites.base import LayerRewrite
 from halovae.exporters.trace.tracer import Traced, Tracer
-from halovae.models.nn.layers import FrameAttention
+from halovae.models.nn.layers import CausalAttention, FrameAttention, PixelAttention
 
 
-def _lower(tracer: Tracer, layer: FrameAttention, x: Traced) -> Traced:
+def _folded_projections(layer: PixelAttention) -> tuple[Projection, Projection]:
+    """Returns the projections of the queries and of the output."""
     query, key = query_projection(layer), projection_of(layer.to_k)
     value, out = projection_of(layer.to_v), projection_of(layer.to_out[0])
     to_query = Projection(weight=key.weight.T @ query.weight, bias=key.weight.T @ query.bias)
     to_out = Projection(weight=out.weight @ value.weight, bias=out.weight @ value.bias + out.bias)
+    return to_query, to_out
 
+
+def _lower(tracer: Tracer, layer: FrameAttention, x: Traced) -> Traced:
+    to_query, to_out = _folded_projections(layer)
     raw_band = tracer.apply_pending(x)
     norm_pending = layer.group_norm(tracer.as_frames(raw_band))
     raw_frames = tracer.gathered(raw_band)
@@ -31,4 +36,16 @@ def _lower(tracer: Tracer, layer: FrameAttention, x: Traced) -> Traced:
     return tracer.as_frames(add_frames(tracer.graph, raw_band, mixed))
 
 
+def _lower_causal(tracer: Tracer, layer: CausalAttention, x: Traced, past: None = None) -> tuple[Traced, None]:
+    """The store holds normalised frames, so that each is normalised once. It is half the size of keys and values."""
+    to_query, to_out = _folded_projections(layer)
+    raw = tracer.apply_pending(x)
+    normalised = tracer.apply_pending(layer.group_norm(tracer.as_frames(raw)))
+    keys = tracer.stored("keys", normalised)
+    with tracer.sliced_stage():
+        mixed = attend(tracer.graph, normalised, keys=keys, values=None, to_query=to_query, to_out=to_out)
+    return tracer.as_frames(add_frames(tracer.graph, raw, mixed)), None
+
+
 REWRITE = LayerRewrite("attention-fold", FrameAttention.forward, _lower)
+CAUSAL_REWRITE = LayerRewrite(REWRITE.name, CausalAttention.forward, _lower_causal)

@@ -33,6 +33,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halovae.exporters.lowerings.convolution import bias_of
 from halovae.exporters.lowerings.filters import Filter, Site, emit_products, lower_filter, sliding_product
 from halovae.exporters.rewrites.base import LayerRewrite
 from halovae.exporters.rewrites.upsample import fold_upsample
@@ -64,18 +65,18 @@ def _lower(tracer: Tracer, layer: ShuffleUp, x: Traced, past: State = None) -> t
     expand = _expansion(layer)
     weight = layer.conv.weight.double()
     if layer.rate > 1:
-        return _lower_with_time_phases(Filter(weight, layer.conv.bias, pads, shuffle=True), expand, padded, past)
+        return _lower_with_time_phases(Filter(weight, bias_of(layer.conv), pads, shuffle=True), expand, padded, past)
 
     # At rate 1 time is left alone. Each tap folds by itself, and the result is an ordinary causal filter.
     folded = torch.stack([fold_upsample(tap, expand[:, :, 0]) for tap in weight.unbind(2)], dim=2)
-    filter = Filter(folded, layer.conv.bias, pads, shuffle=True)
+    filter = Filter(folded, bias_of(layer.conv), pads, shuffle=True)
     return lower_filter(Site(filter, padded, past, time_padding=(_TAPS - 1, 0), history_frames=_TAPS - 1))
 
 
 def _expansion(layer: ShuffleUp) -> Tensor:
     """Returns the 1x1 convolution as (row in block, column in block, phase, channels, inputs and ones)."""
     weight = layer.upscale_conv.weight.double().flatten(1)
-    on_first_one = layer.upscale_conv.bias.double()[:, None]
+    on_first_one = bias_of(layer.upscale_conv)[:, None]
     on_other_ones = weight.new_zeros(len(weight), _ONES - 1)
     channels = weight.shape[1]
     return torch.cat([weight, on_first_one, on_other_ones], dim=1).view(2, 2, layer.rate, channels, channels + _ONES)

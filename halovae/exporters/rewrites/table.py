@@ -8,7 +8,7 @@ from halovae.exporters.lowerings.table import PLAIN_LOWERINGS
 from halovae.exporters.rewrites import attention_fold, first_frame, narrow_output, nearest_fold, shuffle_fold, winograd
 from halovae.exporters.trace.tracer import Lowerings
 
-_LAYER_REWRITES = (nearest_fold.REWRITE, shuffle_fold.REWRITE, attention_fold.REWRITE)
+_LAYER_REWRITES = (nearest_fold.REWRITE, shuffle_fold.REWRITE, attention_fold.REWRITE, attention_fold.CAUSAL_REWRITE)
 # A filter takes the first of these that applies to it, so the best come first.
 _FILTER_REWRITES = (narrow_output.REWRITE, first_frame.REWRITE, winograd.FOUR_FRAMES, winograd.TWO_FRAMES)
 

@@ -23,12 +23,13 @@ def write_graph(bundle: Bundle, part: PartName, program: Program, folder: Path) 
     names = {program.input: "input", program.output: "output"}
     names |= {tensor: f"past.{cache}" for cache, tensor in program.caches_in.items()}
     names |= {tensor: f"present.{cache}" for cache, tensor in program.caches_out.items()}
+    names |= {tensor: number for number, tensor in program.numbers.items()}
     ports = [*model.graph.inputs, *model.graph.outputs]
     for port, tensor in zip(ports, (*run.inputs, *run.outputs), strict=True):
         port.name = names[tensor]
-    # For runtimes that bind by position, the frames come first and the caches in one order on both sides.
+    # For runtimes that bind by position, the caches are in one order on both sides.
     for side in (model.graph.inputs, model.graph.outputs):
-        side[:] = sorted(side, key=lambda port: (port.name not in ("input", "output"), port.name))
+        side[:] = sorted(side, key=lambda port: (_place_of(str(port.name)), port.name))
 
     model.graph.name = f"{part}_{program.name}"
     model.producer_version = bundle.manifest.version
@@ -43,6 +44,13 @@ def write_graph(bundle: Bundle, part: PartName, program: Program, folder: Path) 
     return path
 
 
+def _place_of(port: str) -> int:
+    """The frames come first, then the caches, and then any numbers."""
+    if port in ("input", "output"):
+        return 0
+    return 1 if port.startswith(("past.", "present.")) else 2
+
+
 def _metadata(bundle: Bundle, part: PartName, program: Program) -> dict[str, str]:
     """docs/standalone.md describes the keys."""
     manifest = bundle.manifest
@@ -54,6 +62,7 @@ def _metadata(bundle: Bundle, part: PartName, program: Program) -> dict[str, str
         "programs": ",".join(each.name for each in bundle.part(part).programs),
         "input_frames": str(program.input_frames),
         "output_frames": str(program.output_frames),
+        "delay": str(bundle.part(part).delay),
         "input_multiple": str(manifest.traits.input_scale(part)),
         "traits": _json(manifest.traits),
         "checkpoint": manifest.checkpoint.sha256,

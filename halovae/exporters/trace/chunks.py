@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from msgspec import structs
 
+from halovae.bundle.manifest import NumberName
 from halovae.bundle.traits import PartName
 from halovae.exporters.ir.dims import BATCH, COLUMNS, ROWS, Shape, dim, resized
 from halovae.exporters.ir.graph import Graph, Value
+from halovae.exporters.trace.delay_line import DelayTracer
 from halovae.exporters.trace.refusals import UnsupportedLayerError, naming_layers
 from halovae.exporters.trace.stages import TracedStage
-from halovae.exporters.trace.tracer import Traced, TraceOptions, Tracer
+from halovae.exporters.trace.tracer import Lag, Traced, TraceOptions, Tracer
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.layers import State
 
@@ -33,6 +35,9 @@ class TracedChunk:
     caches_in: dict[str, Value]
     caches_out: dict[str, Value]
     clamp: tuple[float, float] | None  # the bounds, if the model's last step is a clamp
+    numbers: dict[NumberName, Value]
+    stores: dict[str, Value]
+    delay: int  # the frames of output that come before the clip's first
 
 
 class TracedChunks(NamedTuple):
@@ -45,6 +50,10 @@ class TracedChunks(NamedTuple):
 def trace_chunks(model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions) -> TracedChunks:
     """Traces each chunk into a copy of the graph `blank`."""
     traits = model.traits
+    if options.delayed:
+        chunk, _ = _trace_chunk(model, part, blank, options, traits.chunk_frames(part, 0), past=None)
+        return TracedChunks({"steady": chunk}, long={})
+
     first_blank = blank
     if options.batched_stills:
         first_blank = replace(blank, batch=BATCH, planar=False)
@@ -66,7 +75,7 @@ def trace_chunks(model: Autoencoder, part: PartName, blank: Graph, options: Trac
             chunks[_WARM_UP_NAMES[index]] = chunk
     raise UnsupportedLayerError(
         f"{part}.{min(changed)}".rstrip("."),  # a state that is a bare tensor has an empty path
-        f"its state still changes shape after {_MAX_CHUNKS} chunks; state may not grow with the clip",
+        f"its state still changes shape after {_MAX_CHUNKS} chunks; only CausalAttention's may grow with the clip",
     )
 
 
@@ -83,7 +92,11 @@ def _trace_chunk(
     scale = traits.input_scale(part)
     source = Value(blank.dtype, (dim(frames * blank.batch), traits.input_channels(part), scale * ROWS, scale * COLUMNS))
     graph = replace(blank, nodes=[], source=source)
-    tracer = Tracer(graph, options)
+    if options.delayed:
+        tracer: Tracer = DelayTracer(graph, options)
+    else:
+        frames_per_latent = traits.chunk_frames(part, 0 if past is None else 1)
+        tracer = Tracer(graph, options, latent_frames=frames // frames_per_latent)
     caches_in: dict[str, Value] = {}
     caches_out: dict[str, Value] = {}
 
@@ -96,16 +109,27 @@ def _trace_chunk(
         caches_out[path] = tracer.apply_pending(cache)
 
     # The model's signatures say Tensor, and it gets and returns stand-ins.
-    x: Any = tracer.as_frames(source)
+    x: Any = replace(tracer.as_frames(source), lag=Lag() if options.delayed else None)
     y: Any
     with torch.no_grad(), naming_layers(model, graph, part):
-        y, state = model.run_chunk(part, x, _map_caches(past, as_input))
+        if part == "decoder" and traits.takes_timestep:
+            timestep: Any = tracer.as_tokens(tracer.number("timestep"))
+            y, state = model.decode_chunk_at(timestep, x, _map_caches(past, as_input))
+        else:
+            y, state = model.run_chunk(part, x, _map_caches(past, as_input))
 
     clamp = y.pending.clamp if y.pending.clamp else None
     if not options.uncut:  # the runtime clamps, once it has looked for NaN and infinity
         y = replace(y, pending=structs.replace(y.pending, clamp=()))
     output = graph.cast(tracer.apply_pending(y), graph.dtype)
     _map_caches(state, as_output)
+    if isinstance(tracer, DelayTracer):
+        if caches_out or y.lag is None or y.lag.first != y.lag.last:
+            raise UnsupportedLayerError(
+                part, "it looks ahead, so it may keep no state of its own, and must make one frame of a clip's first"
+            )
+        tracer.set_periods()
+        caches_in, caches_out = tracer.caches_in, tracer.caches_out
     chunk = TracedChunk(
         stages=tracer.stages,
         input_frames=frames,
@@ -116,6 +140,9 @@ def _trace_chunk(
         caches_in=caches_in,
         caches_out=caches_out,
         clamp=clamp,
+        numbers=tracer.numbers,
+        stores=tracer.stores,
+        delay=0 if y.lag is None else y.lag.first,
     )
     return chunk, state
 

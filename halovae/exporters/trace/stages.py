@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from halovae.bundle.manifest import Period
 from halovae.bundle.traits import Padding
 from halovae.exporters.ir.graph import Node, Value
 
@@ -20,7 +21,7 @@ class HaloTransfer(Transfer):
     edge: Padding  # what stands in for a line outside the frame
 
 
-@dataclass
+@dataclass(eq=False)
 class TracedStage:
     """The operators of one stage, and the exchange that follows them."""
 
@@ -29,6 +30,8 @@ class TracedStage:
     halos: list[HaloTransfer] = field(default_factory=list)
     moments: list[Transfer] = field(default_factory=list)
     gathers: list[Transfer] = field(default_factory=list)
+    appends: list[Transfer] = field(default_factory=list)  # each source is the target of one of `gathers`
+    period: Period | None = None  # in a delay line, the chunks that need the stage
 
     @property
     def transfers(self) -> list[Transfer]:

@@ -11,16 +11,19 @@ the same round as their norm statistics, and only the raw tensor crosses from on
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial, partialmethod
+from typing import Any, NamedTuple
 
 import torch
 from msgspec import structs
 from torch import Tensor, nn
 
+from halovae.bundle.manifest import NumberName
 from halovae.bundle.operators import Prologue
 from halovae.bundle.traits import Padding
-from halovae.exporters.ir.arithmetic import identity, silu
-from halovae.exporters.ir.dims import COLUMNS, FULL, ROWS, Dim, Shape, dim, resized
+from halovae.errors import FAMILY_GUIDE
+from halovae.exporters.ir.arithmetic import activated, identity
+from halovae.exporters.ir.dims import COLUMNS, FRAMES_SO_FAR, FULL, ROWS, Dim, Shape, dim, resized
 from halovae.exporters.ir.fused import emit_fused
 from halovae.exporters.ir.graph import NO_PADS, Graph, Pads, Value
 from halovae.exporters.trace.stages import HaloTransfer, TracedStage, Transfer
@@ -36,6 +39,13 @@ _NO_STEPS = Prologue()
 _STEP_ORDER = ("norm", "activation", "clamp", "ones")  # fields of a Prologue, in the order in which it applies them
 
 
+class Lag(NamedTuple):
+    """How far a tensor in a delay line is behind. Both count its frames, from the start of the first chunk."""
+
+    first: int = 0  # where the clip's first frame is
+    last: int = 0  # where the last frame that the first latent frame stands for is
+
+
 @dataclass(frozen=True, eq=False)
 class Traced:
     """Stands in for the tensor that `value` becomes after the steps that are `pending`."""
@@ -45,14 +55,11 @@ class Traced:
     shape: Shape  # as the model sees it
     pending: Prologue = _NO_STEPS
     pending_inputs: Mapping[str, Value] = field(default_factory=dict)  # what those steps read besides `value`
+    lag: Lag | None = None  # of frames in a delay line
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        candidates: list[Any] = []
-        for arg in args:
-            candidates += arg if isinstance(arg, list | tuple) else [arg]  # torch.cat takes its tensors in a list
-        stand_in = next(candidate for candidate in candidates if isinstance(candidate, cls))
-        return stand_in.tracer.call(function, args, {} if kwargs is None else kwargs)
+        return stand_ins(args)[0].tracer.call(function, args, {} if kwargs is None else kwargs)
 
     def then(self, inputs: Mapping[str, Value] | None = None, **fields: Any) -> "Traced":
         """Returns this tensor with one more step pending, which is given as fields and inputs of a Prologue."""
@@ -90,20 +97,37 @@ class Traced:
             return self.tracer.graph.dtype
         return self.value.dtype
 
-    def to(self, dtype: torch.dtype) -> Any:
-        return self.tracer.call(Tensor.to, (self, dtype), {})
+    def __getattr__(self, name: str) -> Any:
+        """Offers each method of a tensor that has a lowering, such as `tanh`."""
+        method = getattr(Tensor, name, None)
+        if name.startswith("_") or method not in self.tracer.options.lowerings.functions:
+            raise AttributeError(f"a tensor's `{name}` has no lowering")
+        return partial(self._call, method)
 
-    def __getitem__(self, index: Any) -> Any:
-        return self.tracer.call(Tensor.__getitem__, (self, index), {})
+    def _call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.tracer.call(function, (self, *args), kwargs)
 
-    def __add__(self, other: Any) -> Any:
-        return self.tracer.call(torch.add, (self, other), {})
+    def _call_reversed(self, function: Any, other: Any) -> Any:
+        return self.tracer.call(function, (other, self), {})
 
-    def __sub__(self, other: Any) -> Any:
-        return self.tracer.call(torch.sub, (self, other), {})
+    __getitem__ = partialmethod(_call, Tensor.__getitem__)
+    __neg__ = partialmethod(_call, torch.neg)
+    __add__ = partialmethod(_call, torch.add)
+    __sub__ = partialmethod(_call, torch.sub)
+    __mul__ = partialmethod(_call, torch.mul)
+    __truediv__ = partialmethod(_call, torch.div)
+    __radd__ = partialmethod(_call_reversed, torch.add)
+    __rsub__ = partialmethod(_call_reversed, torch.sub)
+    __rmul__ = partialmethod(_call_reversed, torch.mul)
+    __rtruediv__ = partialmethod(_call_reversed, torch.div)
 
-    def __mul__(self, other: Any) -> Any:
-        return self.tracer.call(torch.mul, (self, other), {})
+
+def stand_ins(args: Sequence[Any]) -> list[Traced]:
+    """Returns those among a call's arguments."""
+    candidates: list[Any] = []
+    for arg in args:
+        candidates += arg if isinstance(arg, list | tuple) else [arg]  # torch.cat takes its tensors in a list
+    return [candidate for candidate in candidates if isinstance(candidate, Traced)]
 
 
 @dataclass(frozen=True)
@@ -121,14 +145,19 @@ class TraceOptions:
     banded: bool = True  # a frame may be divided into bands
     uncut: bool = False  # everything goes into one stage
     chunked: bool = True  # a clip comes a few frames at a time
+    delayed: bool = False  # some layers look ahead, so the chunks go through a delay line
     batched_stills: bool = False  # the first chunk takes a batch, even if the later ones do not
     long_chunks: tuple[int, ...] = ()  # further steady chunks are traced, of this many latent frames each
 
 
 class Tracer:
-    def __init__(self, graph: Graph, options: TraceOptions) -> None:
+    def __init__(self, graph: Graph, options: TraceOptions, latent_frames: int = 1) -> None:
+        """`latent_frames` is how many the chunk takes or makes."""
         self.graph = graph
         self.options = options
+        self.latent_frames = latent_frames
+        self.numbers: dict[NumberName, Value] = {}
+        self.stores: dict[str, Value] = {}
         self.stages = [TracedStage(graph.nodes)]
         # An input with an entry for the line before a band and for the one after it: 1 inside the frame, 0 outside.
         self.mask = Value(graph.wide, resized((1, 1, 1, 1), options.band_axis, 2))
@@ -141,12 +170,16 @@ class Tracer:
             return lowering(self, *args, **kwargs)
         if hasattr(function, "__wrapped__"):  # a traceable layer that is made of other layers
             return function.__wrapped__(*args, **kwargs)
-        raise NotImplementedError(f"{function.__name__} has no lowering; add one to halovae.exporters.lowerings.table")
+        raise NotImplementedError(f"{function.__name__} has no lowering; {FAMILY_GUIDE} lists what a model may use")
 
     def _note_layer_input(self, x: Traced) -> None:
         """Records the first layer that takes a value as it is, so that validation can compare the two."""
         if not x.has_pending and x.value.layer is None:
             x.value.layer = self.graph.layer
+
+    def number(self, name: NumberName) -> Value:
+        """Returns the input that holds one of the numbers which the runtime gives to each chunk."""
+        return self.numbers.setdefault(name, Value(self.graph.wide, (1, 1)))
 
     def as_frames(self, value: Value) -> Traced:
         """Returns a stand-in for the (B, C, T, H, W) that `value` stores as (T * B, C, H, W)."""
@@ -181,8 +214,7 @@ class Tracer:
             one_tap_per_frame = (count, 1)
             return self.prologue(x, operands=(one_tap_per_frame,), mix=identity(count))["operand0"]
         value = self.graph.cast(x.value, self.graph.wide)
-        if x.pending.activation == "silu":
-            value = silu(self.graph, value)
+        value = activated(self.graph, value, x.pending.activation, x.pending.slope)
         if x.pending.clamp:
             value = self.graph.clamp(value, *x.pending.clamp)
         return self.graph.cast(value, x.value.dtype)
@@ -234,6 +266,24 @@ class Tracer:
         gathered = Value(x.dtype, resized(x.shape, axis, lines))
         self.stages[-1].gathers.append(Transfer(x, gathered))
         return gathered
+
+    def stored(self, name: str, x: Value) -> Value:
+        """Returns all of the clip's frames so far, as (frames, pixels, channels), given the band's of this chunk.
+
+        They can be used once this stage has ended.
+        """
+        if not self.options.banded:
+            raise NotImplementedError(
+                "its keys grow with the clip, which needs a bundle without --whole or --standalone"
+            )
+        if self.graph.frame_count(x) != self.latent_frames:
+            raise NotImplementedError("it keeps every frame, which it can only do at the rate of the latents")
+        gathered = self.gathered(x)
+        _, channels, rows, columns = gathered.shape
+        store = Value(x.dtype, (FRAMES_SO_FAR, dim(rows * columns), channels))
+        self.stores[f"{self.graph.layer}.{name}"] = store
+        self.stages[-1].appends.append(Transfer(gathered, store))
+        return store
 
     def padded(self, x: Traced, margins: tuple[int, int], edge: Padding) -> tuple[Traced, Pads]:
         """Prepares `x` for a convolution that reads `margins` lines before and after it, along both axes.

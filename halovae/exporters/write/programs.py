@@ -43,7 +43,7 @@ def write_program(name: str, chunk: TracedChunk, store: WeightStore) -> tuple[Pr
             wanted.update(inputs)
             key, stage = write_stage(store, nodes, inputs, outputs, sliced=traced.sliced)
             stages[key] = stage
-            steps_backwards.append(Run(key, names.of_all(inputs), names.of_all(outputs)))
+            steps_backwards.append(Run(key, names.of_all(inputs), names.of_all(outputs), traced.period))
 
     input_name, output_name = names.of(chunk.input), names.of(chunk.output)
     probes = {}
@@ -61,6 +61,8 @@ def write_program(name: str, chunk: TracedChunk, store: WeightStore) -> tuple[Pr
         caches_out={path: names.by_value[value] for path, value in caches_out.items()},
         mask=names.by_value.get(chunk.mask),
         probes=probes,
+        numbers={name: names.by_value[value] for name, value in chunk.numbers.items() if value in names.by_value},
+        stores={name: names.by_value[value] for name, value in chunk.stores.items()},
     )
     return program, stages
 
@@ -89,6 +91,7 @@ def _exchange(stage: TracedStage, names: _TensorNames) -> Exchange:
         halos=tuple(Halo(names.of(halo.source), names.of(halo.target), halo.before, halo.edge) for halo in stage.halos),
         moments={names.of(transfer.source): names.of(transfer.target) for transfer in stage.moments},
         gathers={names.of(transfer.source): names.of(transfer.target) for transfer in stage.gathers},
+        appends={names.of(transfer.source): names.of(transfer.target) for transfer in stage.appends},
     )
 
 

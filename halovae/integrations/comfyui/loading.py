@@ -7,6 +7,7 @@ from typing import Any
 import comfy.model_management
 import comfy.sd
 import torch
+from torch import Tensor
 
 from halovae.bundle.dtypes import dtype_name
 from halovae.bundle.traits import Traits
@@ -28,9 +29,25 @@ def accelerated(vae: Any, dtype: str | None, load_options: dict[str, Any]) -> Ac
     tensors = {key: tensor.detach().cpu() for key, tensor in vae.get_sd().items()}
     original = vae.original if isinstance(vae, AcceleratedVAE) else vae
     options = AccelerationOptions.checked({**load_options, "device": original.device}, dtype)
-    model = from_checkpoint(Checkpoint("this VAE", tensors), family=None, overrides=None)
+    checkpoint = Checkpoint("this VAE", tensors, _config_of(original.first_stage_model))
+    model = from_checkpoint(checkpoint, family=None, overrides=None)
     hosted = checked_vae(model, options, partial(_compare, original))
     return AcceleratedVAE(vars(original), hosted, original)
+
+
+def _config_of(model: Any) -> dict[str, Any]:
+    """Returns what ComfyUI has decided about a model that its weights do not show."""
+    config = getattr(model, "config", None)
+    if isinstance(config, dict) and "decoder_blocks" in config:  # LTX
+        return config
+    if not hasattr(model, "frames_to_trim"):  # which only TAEHV has
+        return {}
+    is_light_tae = any(isinstance(layer, torch.nn.LeakyReLU) for layer in model.modules())
+    return {
+        "act_fn": "leaky_relu" if is_light_tae else "relu",
+        "signed_pixels": is_light_tae,
+        "vae_scale": 1.0 if model.latent_format is None else model.latent_format().scale_factor,
+    }
 
 
 def _compare(original: Any, hosted: HostedVAE) -> list[Comparison]:
@@ -41,8 +58,15 @@ def _compare(original: Any, hosted: HostedVAE) -> list[Comparison]:
     latents = original.encode(pixels)
     return [
         Comparison("encoder", ours.encode(pixels), latents, rounding),
-        Comparison("decoder", ours.decode(latents), original.decode(latents), rounding),
+        Comparison("decoder", _decoded(ours, latents), _decoded(original, latents), rounding),
     ]
+
+
+def _decoded(vae: Any, latents: Tensor) -> Tensor:
+    """LTX-Video's decode draws noise, which must be the same for both VAEs. ComfyUI's TAEHV does not clamp."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return vae.decode(latents).clamp(0, 1)
 
 
 def from_bundle(bundle: Path, load_options: dict[str, Any]) -> AcceleratedVAE:
@@ -57,7 +81,11 @@ def from_bundle(bundle: Path, load_options: dict[str, Any]) -> AcceleratedVAE:
 def _geometry(traits: Traits) -> dict[str, Any]:
     """Returns the members from which nodes work out the sizes of latents."""
     stride = traits.stride * traits.pack
-    members = {"latent_channels": traits.diffusion_channels, "output_channels": traits.pixel_channels[0]}
+    members: dict[str, Any] = {
+        "latent_channels": traits.diffusion_channels,
+        "output_channels": traits.pixel_channels[0],
+    }
+    members["pad_channel_value"] = 1.0  # an RGBA VAE takes RGB as opaque
     if traits.time_stride is None:
         return {**members, "latent_dim": 2, "downscale_ratio": stride, "upscale_ratio": stride}
     strides = (traits.time_stride, stride, stride)

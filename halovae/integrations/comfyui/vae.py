@@ -20,6 +20,10 @@ from halovae.runtime.ranks.own_ranks import devices_of_ranks
 
 log = logging.getLogger("halovae")
 
+# A decoder that takes a timestep, as LTX-Video's does, gets this one from ComfyUI, and latents with this much noise.
+_DECODE_TIMESTEP = 0.05
+_DECODE_NOISE = 0.025
+
 
 class AcceleratedVAE(comfy.sd.VAE):
     """Has all the members of another of ComfyUI's VAEs, and encodes and decodes with halovae.
@@ -52,6 +56,8 @@ class AcceleratedVAE(comfy.sd.VAE):
             return self.original.decode(samples_in)
         if self.latent_dim == 2 and latents.ndim == 5:
             latents = latents[:, :, 0]
+        if vae.info.traits.takes_timestep:
+            latents = torch.lerp(latents, torch.randn_like(latents), _DECODE_NOISE)
         if space_of(vae.info) == "diffusion":
             latents = vae.from_diffusion(latents)
         colours = self._run("decoder", latents, self.memory_used_decode(samples_in.shape)).movedim(1, -1)
@@ -67,7 +73,8 @@ class AcceleratedVAE(comfy.sd.VAE):
             frames = frames[None]
         mean, std = self._pixel_statistics(frames)
         pixels = (frames - mean).div_(std).movedim(-1, 1)
-        latents, _ = self._run("encoder", pixels, self.memory_used_encode(pixels.shape)).chunk(2, dim=1)
+        moments = self._run("encoder", pixels, self.memory_used_encode(pixels.shape))
+        latents = moments[:, : self.hosted.traits.latent_channels]
         if space_of(self.hosted.vae.info) == "diffusion":
             latents = self.hosted.vae.to_diffusion(latents)
         return latents.contiguous()
@@ -115,7 +122,8 @@ class AcceleratedVAE(comfy.sd.VAE):
             bar.update_absolute(done, total)
 
         try:
-            result = self.hosted.run(part, x, self.output_device, report)
+            timestep = _DECODE_TIMESTEP if self.hosted.traits.takes_timestep else None
+            result = self.hosted.run(part, x, self.output_device, report, timestep)
         finally:
             self.hosted.vae.release()
         has_a_setting = hasattr(self, "vae_output_dtype")  # older versions of ComfyUI have none

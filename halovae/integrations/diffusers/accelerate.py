@@ -15,11 +15,12 @@ from halovae.exporters.live_check import check_live_module
 from halovae.integrations.acceleration.checked import Comparison, checked_vae
 from halovae.integrations.acceleration.engines import SelfBuildingVAE
 from halovae.integrations.acceleration.options import AccelerationOptions
-from halovae.integrations.diffusers.classes import passing_for
+from halovae.integrations.diffusers.classes import drop_in_for
 from halovae.integrations.diffusers.drop_in import DiffusersVAE
 from halovae.integrations.diffusers.offload import check_hooks, execution_device, offload_carried_over
 from halovae.integrations.hosted import HostedVAE
 from halovae.models.registry import load_model
+from halovae.tools.validation.metrics import channel_groups
 
 Pipeline = TypeVar("Pipeline")
 
@@ -81,19 +82,18 @@ def _checked_drop_in(original: ModelMixin, options: AccelerationOptions) -> Diff
         if part not in samples:
             raise CheckpointError(f"the {part} of this {type(original).__name__} cannot be checked, so it stays")
     hosted = checked_vae(model, options, partial(_compare, samples))
-    original_class: type = type(original)
-    return passing_for(DiffusersVAE, original_class)(hosted, original.config)
+    return drop_in_for(hosted, type(original), original.config)
 
 
 def _compare(samples: Mapping[PartName, tuple[Tensor, Tensor]], hosted: HostedVAE) -> list[Comparison]:
-    comparisons = []
+    comparisons: list[Comparison] = []
     for part, (x, expected) in samples.items():
         vae = hosted.vae_for(part, x.shape[-2:])
-        result = vae.decode(x) if part == "decoder" else vae.encode(x)
+        traits = hosted.traits
+        result = vae.decode(x, timestep=traits.sample_timestep(part)) if part == "decoder" else vae.encode(x)
         if result is None:  # only rank 0 of this group gets results
             continue
-        if isinstance(result, Tensor):
-            comparisons.append(Comparison(part, result, expected))
-        else:  # a trained encoder's log-variance is many times its mean, and would hide the mean's errors
-            comparisons += map(partial(Comparison, part), result.moments.chunk(2, dim=1), expected.chunk(2, dim=1))
+        found = result if isinstance(result, Tensor) else result.moments
+        groups = (channel_groups(traits, part, tensor) for tensor in (found, expected))
+        comparisons += map(partial(Comparison, part), *groups)
     return comparisons

@@ -1,21 +1,53 @@
-"""Gives a drop-in the class of the VAE that it replaces, since pipelines branch on that class."""
+"""`halovae.as_diffusers`. A drop-in gets the class of the VAE that it replaces, since pipelines branch on it."""
 
+from collections.abc import Mapping
 from functools import cache
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import diffusers
 from diffusers import ModelMixin
 
+from halovae.errors import InputError
+from halovae.integrations.diffusers.drop_in import LTXVAE, DiffusersVAE, TinyVAE
+from halovae.integrations.hosted import HostedVAE
 from halovae.runtime.facts import Info
+from halovae.runtime.vae import VAE
 
 Kind = TypeVar("Kind", bound=type)
 
 # For a bundle that does not name its class. The first entry whose key has a value in the config counts.
 _CLASS_NAMES = {
     "autoencoder-kl": {"batch_norm_mean": "AutoencoderKLFlux2", "latent_channels": "AutoencoderKL"},
-    "wan": {"input_channels": "AutoencoderKLQwenImage", "z_dim": "AutoencoderKLWan"},
+    "wan": {
+        "is_image": "AutoencoderKLQwenImage21",
+        "input_channels": "AutoencoderKLQwenImage",
+        "z_dim": "AutoencoderKLWan",
+    },
+    "ltx": {"timestep_conditioning": "AutoencoderKLLTXVideo", "latent_channels": "AutoencoderKLLTX2Video"},
+    "hunyuan-video-1.5": {"latent_channels": "AutoencoderKLHunyuanVideo15"},
+    "taesd": {"latent_channels": "AutoencoderTiny"},
     "minimax-h3": {"latent_channels": "AutoencoderKLMiniMaxH3"},
 }
+_DROP_INS: dict[str, type[DiffusersVAE]] = {"ltx": LTXVAE, "taesd": TinyVAE}  # whose classes have calls of their own
+_SCALE_KEYS = ("scaling_factor", "latents_std", "batch_norm_variance")  # a pipeline reads one of them
+
+
+def as_diffusers(vae: VAE) -> DiffusersVAE:
+    """Returns a drop-in for `pipe.vae`."""
+    hosted, config = HostedVAE(vae), vae.info.config
+    scale_keys = ("latents_std",) if vae.info.family == "ltx" else _SCALE_KEYS  # LTX's scaling_factor is always 1
+    if all(config.get(key) is None for key in scale_keys):
+        keys = "scaling_factor" if config.get("scaling_factor", 1) is None else "latents_mean and latents_std"
+        raise InputError(
+            f"a pipeline needs the latent scale, which the checkpoint of this {vae.info.title} did not state; export "
+            f"it again with a --config (config= in Python) that gives {keys}, or use `halovae.accelerate(pipe)`"
+        )
+    return drop_in_for(hosted, original_class(vae.info), config)
+
+
+def drop_in_for(hosted: HostedVAE, original: type, config: Mapping[str, Any]) -> DiffusersVAE:
+    drop_in = _DROP_INS.get(hosted.vae.info.family, DiffusersVAE)
+    return passing_for(drop_in, original)(hosted, config)
 
 
 def original_class(info: Info) -> type:

@@ -1,4 +1,4 @@
-"""`halovae.as_diffusers`: a loaded VAE as a component of diffusers' pipelines."""
+"""A loaded VAE as a component of diffusers' pipelines."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,30 +6,15 @@ from typing import Any
 import torch
 from diffusers import ConfigMixin, ModelMixin
 from diffusers.models.attention_processor import AttnProcessor2_0
+from diffusers.models.autoencoders.autoencoder_tiny import AutoencoderTinyOutput
 from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor, nn
 
 from halovae.errors import InputError
-from halovae.integrations.diffusers.classes import original_class, passing_for
 from halovae.integrations.hosted import HostedVAE
 from halovae.integrations.modules import AbsentLayer, DropIn, placeholder_for
-from halovae.runtime.vae import VAE
-
-_SCALE_KEYS = ("scaling_factor", "latents_std", "batch_norm_variance")  # a pipeline reads one of them
-
-
-def as_diffusers(vae: VAE) -> "DiffusersVAE":
-    """Returns a drop-in for `pipe.vae`."""
-    hosted = HostedVAE(vae)
-    if all(vae.info.config.get(key) is None for key in _SCALE_KEYS):
-        keys = "scaling_factor" if "scaling_factor" in vae.info.config else "latents_mean and latents_std"
-        raise InputError(
-            f"a pipeline needs the latent scale, which the checkpoint of this {vae.info.title} did not state; export "
-            f"it again with a --config (config= in Python) that gives {keys}, or use `halovae.accelerate(pipe)`"
-        )
-    return passing_for(DiffusersVAE, original_class(vae.info))(hosted, vae.info.config)
 
 
 class DiffusersVAE(DropIn, ModelMixin, ConfigMixin):
@@ -69,8 +54,11 @@ class DiffusersVAE(DropIn, ModelMixin, ConfigMixin):
             self.bn.running_var = torch.tensor(config["batch_norm_variance"], device=vae.device)
 
     @apply_forward_hook
-    def encode(self, x: Tensor, return_dict: bool = True) -> AutoencoderKLOutput | tuple[Any]:
-        posterior = DiagonalGaussianDistribution(self._encode(x))
+    def encode(self, x: Tensor, return_dict: bool = True) -> AutoencoderKLOutput | AutoencoderTinyOutput | tuple[Any]:
+        moments = self._encode(x)
+        if not self.hosted.traits.has_variance:
+            return AutoencoderTinyOutput(latents=moments) if return_dict else (moments,)
+        posterior = DiagonalGaussianDistribution(moments)
         return AutoencoderKLOutput(latent_dist=posterior) if return_dict else (posterior,)
 
     def _encode(self, x: Tensor) -> Tensor:
@@ -88,13 +76,15 @@ class DiffusersVAE(DropIn, ModelMixin, ConfigMixin):
         return_dict: bool = True,
         generator: torch.Generator | None = None,
     ) -> DecoderOutput | tuple[Tensor]:
-        (posterior,) = self.encode(sample, return_dict=False)
-        return self.decode(posterior.sample(generator) if sample_posterior else posterior.mode(), return_dict)
+        (encoded,) = self.encode(sample, return_dict=False)
+        if self.hosted.traits.has_variance:
+            encoded = encoded.sample(generator) if sample_posterior else encoded.mode()
+        return self.decode(encoded, return_dict=return_dict)
 
     # halovae already tiles, exactly, as far as memory demands. It runs batch items in turn, and keeps no cache.
 
     def tiled_decode(self, z: Tensor, return_dict: bool = True) -> DecoderOutput | tuple[Tensor]:
-        return self.decode(z, return_dict)
+        return self.decode(z, return_dict=return_dict)
 
     def enable_tiling(self, *args: Any, **kwargs: Any) -> None:
         self.use_tiling = True
@@ -113,3 +103,47 @@ class DiffusersVAE(DropIn, ModelMixin, ConfigMixin):
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         raise InputError("this VAE's weights are in its bundle; put the original VAE back before saving the pipeline")
+
+
+class TinyVAE(DiffusersVAE):
+    """Has the members and the order of arguments of AutoencoderTiny."""
+
+    def __init__(self, hosted: HostedVAE, config: Mapping[str, Any]) -> None:
+        own = hosted.vae.info.config
+        levels = [own["decoder_width"]] * len(own["num_decoder_blocks"])  # pipelines count them to learn the stride
+        for_a_bare_file = {
+            "block_out_channels": levels,
+            "force_upcast": False,
+            "latent_magnitude": 3,
+            "latent_shift": 0.5,
+        }
+        super().__init__(hosted, for_a_bare_file | dict(config))
+        for name in ("latent_magnitude", "latent_shift", "scaling_factor"):
+            setattr(self, name, self.config[name])
+
+    def decode(self, x: Tensor, generator: Any = None, return_dict: bool = True) -> DecoderOutput | tuple[Tensor]:
+        return super().decode(x, return_dict=return_dict)
+
+
+class LTXVAE(DiffusersVAE):
+    """Has the members and the order of arguments of the two classes for LTX."""
+
+    def __init__(self, hosted: HostedVAE, config: Mapping[str, Any]) -> None:
+        super().__init__(hosted, config)
+        for name in ("latents_mean", "latents_std"):
+            self.register_buffer(name, torch.tensor(self.vae.info.config[name], device=self.vae.device))
+        self.use_framewise_encoding = self.use_framewise_decoding = False
+
+    def encode(self, x: Tensor, return_dict: bool = True, causal: bool | None = None) -> Any:
+        return super().encode(x, return_dict=return_dict)  # the encoder is causal, whatever `causal` says
+
+    @apply_forward_hook
+    def decode(
+        self, z: Tensor, temb: Tensor | None = None, return_dict: bool = True, causal: bool | None = None
+    ) -> DecoderOutput | tuple[Tensor]:
+        if causal and not self.vae.info.config["decoder_causal"]:
+            raise InputError(
+                "this bundle's decoder looks ahead; for a causal one, export with decoder_causal in `config`"
+            )
+        sample = self.run("decoder", z, temb if self.hosted.traits.takes_timestep else None)
+        return DecoderOutput(sample=sample) if return_dict else (sample,)

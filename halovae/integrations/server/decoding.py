@@ -6,6 +6,7 @@ from contextlib import closing
 from enum import Enum, auto
 from fractions import Fraction
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from halovae.integrations.server.queries import DecodeQuery, as_tensor, tensor_b
 from halovae.io.media.fragments import mp4_fragments
 from halovae.io.pixels import to_frames
 from halovae.runtime.requests.frames import Output, frame_format
+from halovae.runtime.requests.inputs import check_length, checked_timestep
 from halovae.runtime.vae import VAE
 
 _PACK = 2  # a token of packed latents is a square block with this side
@@ -52,7 +54,10 @@ class DecodeCall:
         query.check_scaling(vae)
 
         traits, batch = vae.info.traits, query.shape[0]
-        self._frame_count = batch * traits.pixel_frames(query.shape[2] if len(query.shape) == 5 else 1)
+        latent_frames = query.shape[2] if len(query.shape) == 5 else 1
+        check_length(traits, "decoder", latent_frames)
+        checked_timestep(traits, query.timestep)
+        self._frame_count = batch * traits.pixel_frames(latent_frames)
         height, width = self._frame_size()
         limits.check_frames(self._frame_count, height, width)
         values = self._frame_count * height * width * traits.output_channels("decoder")
@@ -100,13 +105,14 @@ class DecodeCall:
 
     def compute(self, x: Tensor, check_wanted: Callable[[], None]) -> Generator[Tensor, None, None]:
         latents = self._query.to_vae_space(self._vae, x)
+        options: dict[str, Any] = {"device": "cpu", "output": self._output, "timestep": self._query.timestep}
         if self._form != _Form.PIXELS and latents.ndim == 4:
             latents = latents.unsqueeze(2)
         if self._form == _Form.PIXELS or latents.shape[2] == 1:  # the pixels have their channels before their frames
-            yield self._vae.decode(latents, device="cpu", progress=lambda *_: check_wanted(), output=self._output)
+            yield self._vae.decode(latents, progress=lambda *_: check_wanted(), **options)
             return
         for clip in latents.split(1):
-            with closing(self._vae.decode_stream([clip], device="cpu", output=self._output)) as stream:
+            with closing(self._vae.decode_stream([clip], **options)) as stream:
                 yield from stream
 
     def answer(self, pieces: Iterator[Tensor]) -> Answer:

@@ -54,6 +54,7 @@ class DecodeQuery(_Scaling):
     height: _Length | None = None  # in pixels, for packed latents
     width: _Length | None = None
     fps: Annotated[float, Field(ge=1, le=1000)] | None = None  # not in the protocol, but a URL may carry it
+    timestep: FiniteFloat | None = None  # likewise
 
 
 class EncodeQuery(_Scaling):

@@ -8,7 +8,7 @@ LATENTS_KEY = "latent_tensor"
 MARKER_KEY = "latent_format_version_0"  # an empty tensor
 SCALE_WITHOUT_MARKER = 0.18215  # the files from before the marker hold their values times this
 
-_NORMALISING_FAMILIES = ("seedvr2", "minimax-h3")
+_NORMALISING_FAMILIES = ("seedvr2", "minimax-h3", "ltx")
 
 
 def space_of(info: Info) -> Space:

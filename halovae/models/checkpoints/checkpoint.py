@@ -50,16 +50,24 @@ class Checkpoint:
             raise CheckpointError(f"{self.name} lacks a usable tensor {key!r}; it is incomplete or another model")
         return tensor.shape[axis]
 
-    def count(self, prefix: str) -> int:
-        """Returns how many numbered children the module at `prefix` has."""
+    def numbers(self, prefix: str) -> list[int]:
+        """Returns those of the numbered children of the module at `prefix` that have weights, in order."""
         pattern = re.compile(re.escape(prefix) + r"\.(\d+)\.")
         matches = [pattern.match(key) for key in self.tensors]
-        return len({match[1] for match in matches if match})
+        return sorted({int(match[1]) for match in matches if match})
+
+    def count(self, prefix: str) -> int:
+        """Returns how many numbered children the module at `prefix` has."""
+        return len(self.numbers(prefix))
 
     def widths(self, levels: str) -> tuple[int, ...]:
         """Returns the width of each level under the prefix `levels`, as its first resnet has it."""
         count = max(self.count(levels), 1)  # if there is no level, `size` reports the first one as missing
         return tuple(self.size(f"{levels}.{level}.resnets.0.conv1.weight") for level in range(count))
+
+    def depths(self, levels: str) -> tuple[int, ...]:
+        """Returns the number of resnets in each level under the prefix `levels`."""
+        return tuple(self.count(f"{levels}.{level}.resnets") for level in range(self.count(levels)))
 
     def renamed(self, rules: Iterable[tuple[str, Any]]) -> "Checkpoint":
         """Returns a copy with each rule applied in turn to every key. A rule is (pattern, replacement) for `re.sub`."""

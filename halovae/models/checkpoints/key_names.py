@@ -14,6 +14,18 @@ LDM_LEVEL_NAMES = (
     (r"\.(down|up)sample\.", r".\1samplers.0."),
     (r"\.nin_shortcut\.", ".conv_shortcut."),
 )
+# Likewise for the middle, and for attention.
+LDM_MID_NAMES = (
+    (r"\.mid\.block_1\.", ".mid_block.resnets.0."),
+    (r"\.mid\.block_2\.", ".mid_block.resnets.1."),
+    (r"\.mid\.attn_1\.", ".mid_block.attentions.0."),
+    (r"\.attn\.(\d+)\.", r".attentions.\1."),
+    (r"(\.attentions\.\d+)\.([qkv])\.", r"\1.to_\2."),
+    (r"(\.attentions\.\d+)\.proj_out\.", r"\1.to_out.0."),
+    (r"(\.attentions\.\d+)\.norm\.", r"\1.group_norm."),
+)
+# Some code wraps each convolution in a layer that pads its input.
+INNER_CONV_NAME = (r"\.conv\.(weight|bias)$", r".\1")
 # Checkpoints keep these layers beside the encoder and the decoder, and the models keep them inside.
 QUANT_CONV_NAMES = (
     (r"^quant_conv", "encoder.quant_conv"),

@@ -19,11 +19,13 @@ log = logging.getLogger("halovae")
 _WRAPPER_NAMES = (
     (r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.", ""),
     (r"(?<=\.)module\.", ""),
+    (r"(?<![^.])taesd_(?=(en|de)coder\.)", ""),  # ComfyUI's names for the parts of a tiny autoencoder
 )
 _PART_NAME = re.compile(r"(?<![^.])(encoder|decoder)\.")
+# The tiny autoencoders only number their layers, and their decoders start with one that has no weights.
 _LAYERS_OF_ONE_PART = {
-    "encoder": re.compile(r"(?<![^.])(down|down_blocks|downsamples)\.0\."),
-    "decoder": re.compile(r"(?<![^.])((up|up_blocks|upsamples)\.0\.|register_tokens$)"),
+    "encoder": re.compile(r"(?<![^.])(down|down_blocks|downsamples)\.0\.|^0\.weight$"),
+    "decoder": re.compile(r"(?<![^.])((up|up_blocks|upsamples)\.0\.|register_tokens$)|^1\.weight$"),
 }
 _BESIDE_THE_PARTS = re.compile(r"(quant_conv|post_quant_conv|conv2|bn)\.")  # conv2 is Wan's post_quant_conv
 # A pipeline may encode its conditions with an autoencoder, which is not the VAE of its latents.
@@ -46,6 +48,8 @@ _CONSTANTS = {
     "scaling_factor": "scaling_factor",
     "scale_factor": "scaling_factor",
     "shift_factor": "shift_factor",
+    "vae_scale": "vae_scale",
+    "vae_shift": "vae_shift",
 }
 _MOST_PIXEL_CHANNELS = 4
 
@@ -112,7 +116,7 @@ def _is_constant(name: str, tensor: Tensor) -> bool:
 
 def _config_value(name: str, tensor: Tensor) -> Any:
     values = tensor.double().flatten().tolist()
-    is_number = name.endswith("_factor") and len(values) == 1
+    is_number = name.endswith(("_factor", "_scale", "_shift")) and len(values) == 1
     return values[0] if is_number else values
 
 

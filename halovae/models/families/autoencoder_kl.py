@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from halovae.bundle.traits import LatentSpace, Positive, Traits
 from halovae.models.checkpoints.checkpoint import Checkpoint
-from halovae.models.checkpoints.key_names import LDM_LEVEL_NAMES, OLD_ATTENTION_NAMES, QUANT_CONV_NAMES
+from halovae.models.checkpoints.key_names import LDM_LEVEL_NAMES, LDM_MID_NAMES, OLD_ATTENTION_NAMES, QUANT_CONV_NAMES
 from halovae.models.checkpoints.plain_weights import with_separate_projections
 from halovae.models.checkpoints.settings import ConfigKeys, Settings, configure, mirrored
 from halovae.models.nn.autoencoder import Autoencoder
@@ -251,16 +251,7 @@ def _batch_norm_statistics(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 # From the latent-diffusion code's names to diffusers'.
-_LDM_NAMES = (
-    *LDM_LEVEL_NAMES,
-    (r"\.mid\.block_(\d)\.", lambda match: f".mid_block.resnets.{int(match[1]) - 1}."),
-    (r"\.mid\.attn_1\.", ".mid_block.attentions.0."),
-    (r"\.attn\.(\d+)\.", r".attentions.\1."),
-    (r"(\.attentions\.\d+)\.([qkv])\.", r"\1.to_\2."),
-    (r"(\.attentions\.\d+)\.proj_out\.", r"\1.to_out.0."),
-    (r"(\.attentions\.\d+)\.norm\.", r"\1.group_norm."),
-    (r"\.norm_out\.", ".conv_norm_out."),
-)
+_LDM_NAMES = (*LDM_LEVEL_NAMES, *LDM_MID_NAMES, (r"\.norm_out\.", ".conv_norm_out."))
 # From diffusers' names to the model's. All of a part moves into its `body`, except the quant convs, which FLUX.2's
 # original file already has inside the encoder and the decoder.
 _DIFFUSERS_NAMES = (

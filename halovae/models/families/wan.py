@@ -1,4 +1,7 @@
-"""Wan 2.1 and Qwen-Image, which share a network, and Wan 2.2, which adds patches and shortcuts around each level."""
+"""Wan 2.1 and Qwen-Image, which share a network, and Wan 2.2, which adds patches and shortcuts around each level.
+
+Qwen-Image 2.1 is what Wan 2.2's network does to a clip's first frame, with filters that have no time axis.
+"""
 
 import re
 from dataclasses import replace
@@ -42,6 +45,22 @@ _STATISTICS: dict[int, dict[str, tuple[float, ...]]] = {
             0.7069, 0.5338, 0.4889, 0.4917, 0.4069, 0.4999, 0.6866, 0.4093, 0.5709, 0.6065, 0.6415, 0.4944,
             0.5726, 1.2042, 0.5458, 1.6887, 0.3971, 1.0600, 0.3943, 0.5537, 0.5444, 0.4089, 0.7468, 0.7744),
     },
+    64: {
+        "latents_mean": (
+            0.5126, 0.7721, -0.0631, 1.3506, -0.7855, -2.1025, -0.3458, 1.3722, 1.8873, -1.7177, -0.6510,
+            0.2732, 0.7562, -0.6163, -1.0277, 3.8363, 2.0210, 0.0472, 0.9320, 2.0087, 2.4954, -0.1391,
+            -1.4249, 1.8464, -0.5236, 1.2826, 3.7046, -1.3035, 2.7286, -1.4518, -1.9036, -1.9955, -0.0342,
+            -1.0265, -0.7636, 3.0555, 0.0746, -3.0751, -0.1076, 1.7376, -1.0914, -1.9435, -0.2784, -1.3680,
+            0.4809, -0.4433, 0.3764, 0.5729, -2.0595, 1.0960, -1.3260, -2.0211, -5.0179, 0.5275, 4.0162,
+            1.8505, 0.3026, 1.9373, 1.4937, 0.2632, 0.5547, -1.7121, -0.1562, 0.0304),
+        "latents_std": (
+            3.2001, 3.2936, 3.4321, 3.0091, 3.1061, 4.0379, 4.0705, 3.7910, 3.0785, 3.6500, 3.9308,
+            3.0904, 2.8778, 3.7675, 3.7320, 5.0756, 3.2864, 4.0397, 3.1317, 4.0443, 2.9249, 3.9454,
+            3.0988, 4.2489, 3.4896, 3.8513, 3.9323, 3.4719, 3.7498, 4.2830, 3.5694, 4.2467, 3.9037,
+            3.2947, 5.0770, 3.5075, 3.2700, 3.4767, 2.8063, 5.1125, 3.5327, 4.7833, 3.1286, 4.1819,
+            3.8527, 3.8312, 3.5605, 4.3875, 3.9624, 4.0168, 3.5643, 4.0550, 5.5614, 4.2963, 4.4080,
+            3.4959, 3.8747, 3.7608, 3.5735, 3.1490, 3.7662, 3.6746, 3.4563, 3.8161),
+    },
 }
 # fmt: on
 
@@ -67,6 +86,17 @@ class WanConfig(Statistics, frozen=True):
     patch_size: Positive | None
     scale_factor_spatial: int
     scale_factor_temporal: int
+    is_image: bool = False  # Qwen-Image 2.1
+
+    @property
+    def style(self) -> Style:
+        return Style(conv=partial(Conv, filter_size=(1 if self.is_image else 3, 3), time="zeros"), norm=PixelNorm)
+
+    @property
+    def title(self) -> str:
+        if self.is_image:
+            return "Qwen-Image 2.1"
+        return "Wan 2.2" if self.is_residual else "Wan 2.1 or Qwen-Image"
 
 
 class TimeDown(Causal):
@@ -147,12 +177,9 @@ class UpLevel(Chain):
         return y + shortcut, state
 
 
-_STYLE = Style(conv=partial(Conv, time="zeros"), norm=PixelNorm)
-
-
 def _encoder_level(config: WanConfig, level: int, inputs: int) -> Chain:
     width = config.encoder_widths[level]
-    blocks = resnets(_STYLE, inputs, width, config.num_res_blocks)
+    blocks = resnets(config.style, inputs, width, config.num_res_blocks)
     if level == len(config.encoder_widths) - 1:
         stride = TimeSpace(time=1, space=1)
         downsampler = None
@@ -161,7 +188,7 @@ def _encoder_level(config: WanConfig, level: int, inputs: int) -> Chain:
         stride = TimeSpace(time=2 if halves_time else 1, space=2)
         downsampler = Chain(
             resample=Conv(width, width, filter_size=(1, 3), stride=(1, 2)),
-            time_conv=TimeDown(width) if halves_time else None,
+            time_conv=TimeDown(width) if halves_time and not config.is_image else None,
         )
     if config.is_residual:
         return DownLevel(width, stride, resnets=blocks, downsampler=downsampler)
@@ -176,12 +203,12 @@ def _encoder(config: WanConfig) -> Chain:
         levels.append(_encoder_level(config, level, inputs=previous_width))
         previous_width = width
     return Chain(
-        conv_in=_STYLE.conv(config.in_channels, widths[0]),
+        conv_in=config.style.conv(config.in_channels, widths[0]),
         down_blocks=Chain(*levels),
-        mid_block=Mid(_STYLE, widths[-1]),
+        mid_block=Mid(config.style, widths[-1]),
         norm_out=PixelNorm(widths[-1]),
         activation=nn.SiLU(),
-        conv_out=_STYLE.conv(widths[-1], 2 * config.z_dim),
+        conv_out=config.style.conv(widths[-1], 2 * config.z_dim),
         quant_conv=Conv(2 * config.z_dim, 2 * config.z_dim, filter_size=(1, 1)),
     )
 
@@ -192,29 +219,30 @@ def _decoder(config: WanConfig) -> Chain:
     levels: list[Chain] = []
     inputs = widths[0]
     for width, doubles_time in zip(widths[:-1], reversed(config.temperal_downsample), strict=True):
-        blocks = resnets(_STYLE, inputs, width, depth)
+        blocks = resnets(config.style, inputs, width, depth)
         outputs = width if config.is_residual else width // 2
-        upsampler = Chain(time_conv=TimeUp(width) if doubles_time else None, resample=NearestUp(width, outputs))
+        time_conv = TimeUp(width) if doubles_time and not config.is_image else None
+        upsampler = Chain(time_conv=time_conv, resample=NearestUp(width, outputs))
         if config.is_residual:
             levels.append(UpLevel(rate=2 if doubles_time else 1, resnets=blocks, upsampler=upsampler))
         else:
             levels.append(Chain(resnets=blocks, upsampler=upsampler))
         inputs = outputs
-    levels.append(Chain(resnets=resnets(_STYLE, inputs, widths[-1], depth)))
+    levels.append(Chain(resnets=resnets(config.style, inputs, widths[-1], depth)))
     return Chain(
         post_quant_conv=Conv(config.z_dim, config.z_dim, filter_size=(1, 1)),
-        conv_in=_STYLE.conv(config.z_dim, widths[0]),
-        mid_block=Mid(_STYLE, widths[0]),
+        conv_in=config.style.conv(config.z_dim, widths[0]),
+        mid_block=Mid(config.style, widths[0]),
         up_blocks=Chain(*levels),
         norm_out=PixelNorm(widths[-1]),
         activation=nn.SiLU(),
-        conv_out=_STYLE.conv(widths[-1], config.out_channels),
+        conv_out=config.style.conv(widths[-1], config.out_channels),
     )
 
 
 class Wan(Autoencoder):
     family = "wan"
-    released = {"Wan 2.1": 16, "Qwen-Image": 16, "Wan 2.2": 48}
+    released = {"Wan 2.1": 16, "Qwen-Image": 16, "Wan 2.2": 48, "Qwen-Image 2.1": 64}
 
     def __init__(self, config: WanConfig) -> None:
         super().__init__(config)
@@ -225,15 +253,16 @@ class Wan(Autoencoder):
                 f"{config.out_channels} output channels, found {self.patch}"
             )
         self.traits = Traits(
-            "Wan 2.2" if config.is_residual else "Wan 2.1 or Qwen-Image",
+            config.title,
             config.z_dim,
             stride=config.scale_factor_spatial,
-            time_stride=config.scale_factor_temporal,
-            half="float16",
+            time_stride=None if config.is_image else config.scale_factor_temporal,
+            half="bfloat16" if config.is_image else "float16",
             space=config.standardised_space(config.z_dim),
             pixel_channels=(config.in_channels // self.patch**2, config.out_channels // self.patch**2),
             pixel_mean=config.pixel_mean or (0.5,),
             pixel_std=config.pixel_std or (0.5,),
+            stills_have_time_axis=config.is_image,
         )
         self.encoder = _encoder(config)
         self.decoder = _decoder(config)
@@ -251,10 +280,8 @@ class Wan(Autoencoder):
     def recognises(cls, checkpoint: Checkpoint) -> bool:
         # Each check takes diffusers' name or the original one.
         part = checkpoint.main_part
-        is_3d = any(checkpoint.has_tensor(f"{part}.{name}.weight", ndim=5) for name in ("conv_in", "conv1"))
-        # Qwen-Image 2.1 is 2D as well, but has Wan 2.2's levels with other shortcuts.
-        is_2d = checkpoint.has_tensor(f"{part}.conv_in.weight", ndim=4) and not checkpoint.has(_RESIDUAL_LEVELS[part])
-        return (is_3d or is_2d) and checkpoint.has(rf"{part}\.(mid_block\.attentions\.0|middle\.1)\.to_qkv\.")
+        has_filter = any(f"{part}.{name}.weight" in checkpoint.tensors for name in ("conv_in", "conv1"))
+        return has_filter and checkpoint.has(rf"{part}\.(mid_block\.attentions\.0|middle\.1)\.norm\.gamma")
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> tuple[Settings[WanConfig], Checkpoint]:
@@ -263,12 +290,18 @@ class Wan(Autoencoder):
                 f"{checkpoint.name} has attention in its levels (attn_scales), which is not supported"
             )
         is_residual = checkpoint.has(_RESIDUAL_LEVELS[checkpoint.main_part])
-        checkpoint = _with_time_axis(_with_own_names(checkpoint))
+        checkpoint = _with_own_names(checkpoint)
+        first_filter = f"{checkpoint.main_part}.conv_in.weight"
+        has_no_time = checkpoint.has_tensor(first_filter, ndim=4) or checkpoint.size(first_filter, axis=2) == 1
+        is_image = is_residual and has_no_time
         measured = _measure(checkpoint)
-        measured["is_residual"] = is_residual
+        measured |= {"is_residual": is_residual, "is_image": is_image}
+        # An image model's file has the layers that change time, which never see a clip's first frame.
+        checkpoint = checkpoint.without(r".*\.time_conv\.") if is_image else _with_time_axis(checkpoint)
         placeholders = mirrored(measured, {"in_channels": "out_channels", "encoder_widths": "decoder_widths"})
         defaults = dict(placeholders)
-        if measured["z_dim"] == cls.released["Wan 2.2" if is_residual else "Wan 2.1"]:
+        release = "Wan 2.2" if is_residual else "Wan 2.1"
+        if measured["z_dim"] == cls.released["Qwen-Image 2.1" if is_image else release]:
             defaults |= _STATISTICS[measured["z_dim"]]
 
         # Shapes cannot tell 12 colours from 3 in patches of 2x2; the released Wan 2.2 has the latter.

@@ -15,14 +15,15 @@ from halovae.bundle.traits import PARTS, PartName, Traits
 from halovae.errors import CheckpointError
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.settings import Settings
-from halovae.models.nn.layers import State
+from halovae.models.nn.layers import Conv, State
+from halovae.models.nn.ops import widen
 
 
 class Autoencoder(nn.Module):
-    """A VAE. A direct subclass in a module of `halovae.models.families` is a family, which `load_model` finds."""
+    """A VAE. A subclass is a family, which `load_model` knows once it is registered."""
 
     family: ClassVar[str]
-    released: ClassVar[Mapping[str, int]]  # the family's released VAEs and their latent channels
+    released: ClassVar[Mapping[str, int]] = {}  # the family's released VAEs and their latent channels
 
     config: Any  # a frozen msgspec.Struct, the constructor's one argument
     traits: Traits
@@ -78,7 +79,7 @@ class Autoencoder(nn.Module):
         return copy.requires_grad_(False).eval()
 
     def encode_chunk(self, pixels: Tensor, past: State = None) -> tuple[Tensor, State]:
-        """Returns the mean and the log-variance, joined along channels, and the state for the next chunk."""
+        """Returns the mean and any log-variance, joined along channels, and the state for the next chunk."""
         self.require("encoder")
         return self.encoder(pixels, past)
 
@@ -86,8 +87,21 @@ class Autoencoder(nn.Module):
         self.require("decoder")
         return self.decoder(latents, past)
 
-    def run_chunk(self, part: PartName, x: Tensor, past: State = None) -> tuple[Tensor, State]:
-        return self.encode_chunk(x, past) if part == "encoder" else self.decode_chunk(x, past)
+    def decode_chunk_at(self, timestep: Tensor, latents: Tensor, past: State = None) -> tuple[Tensor, State]:
+        """Takes the place of `decode_chunk` in a model whose decoder takes a timestep, which is (1, 1)."""
+        self.require("decoder")
+        return self.decoder(latents, past, timestep)
+
+    def run_chunk(self, part: PartName, x: Tensor, past: State = None, timestep: float = 0.0) -> tuple[Tensor, State]:
+        if part == "encoder":
+            return self.encode_chunk(x, past)
+        if self.traits.takes_timestep:
+            return self.decode_chunk_at(widen(x.new_zeros(1, 1)) + timestep, x, past)
+        return self.decode_chunk(x, past)
+
+    def looks_ahead(self, part: PartName) -> bool:
+        """Returns whether a part has a layer that reads later frames, so that `run_chunk` needs the whole clip."""
+        return any(isinstance(layer, Conv) and layer.looks_ahead for layer in self.get_submodule(part).modules())
 
     def encode(self, pixels: Tensor) -> Tensor:
         """Encodes a clip in one call."""
@@ -96,11 +110,17 @@ class Autoencoder(nn.Module):
 
     def decode(self, latents: Tensor) -> Tensor:
         """Decodes a clip in one call."""
-        pixels, _ = self.decode_chunk(latents)
+        pixels, _ = self.run_chunk("decoder", latents)
         return pixels
 
-    def run(self, part: PartName, x: Tensor) -> Tensor:
-        return self.encode(x) if part == "encoder" else self.decode(x)
+    def run(self, part: PartName, x: Tensor, timestep: float | None = None) -> Tensor:
+        """Runs a part on a clip in one call. Only a decoder that takes a timestep reads it, and its default is 0."""
+        if part == "encoder":
+            return self.encode(x)
+        if timestep is None:
+            return self.decode(x)
+        pixels, _ = self.run_chunk(part, x, timestep=timestep)
+        return pixels
 
     def fingerprint(self) -> str:
         """Returns a SHA-256 of the weights' names and values, which is the same for every lossless repack."""

@@ -2,6 +2,7 @@
 
 State is explicit. A `Causal` layer takes what it returned for the previous chunk, or None at the start of a clip, and
 returns its new state beside its output. Calling it once on a clip gives the same result as calling it on each chunk.
+The exception is a convolution that is centred in time, which only a bundle can run in chunks.
 """
 
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -56,10 +57,10 @@ class Conv(Causal):
     """A convolution that keeps the size, or divides it by its stride.
 
     `filter_size` and `stride` are (time, space), and `space` and `time` say what the padding holds. With stride 2 in
-    space, only the bottom and the right are padded.
+    space, only the bottom and the right are padded, unless it is to `pad_all_sides` as torch's `padding=1` does.
 
     The state is the input frames that the next chunk's first output reads. With `causal=False` the clip is padded at
-    both ends, there is no state, and the clip must come in one chunk.
+    both ends, there is no state, and the clip must come in one chunk. The exporter makes a delay line of such layers.
     """
 
     def __init__(
@@ -72,26 +73,34 @@ class Conv(Causal):
         space: Padding = "zeros",
         time: Literal["zeros", "replicate"] = "replicate",
         causal: bool = True,
+        bias: bool = True,
+        pad_all_sides: bool = False,
     ) -> None:
         super().__init__()
-        if any(size not in (1, 3) for size in filter_size):
-            raise ValueError(f"a filter's size is 1 or 3 along each axis, got {filter_size}")
         self.filter_size = TimeSpace(*filter_size)
+        taps, side = self.filter_size
+        if side not in (1, 3) or taps not in ((1, 2, 3) if causal else (1, 3)):
+            raise ValueError(f"a filter's size is 1 or 3 along each axis, or 2 in causal time, got {filter_size}")
         self.stride = TimeSpace(*stride)
         self.space_mode = space
         self.time_mode = time
         self.causal = causal
-        taps, side = self.filter_size
+        self.pad_all_sides = pad_all_sides
         self.weight = nn.Parameter(torch.empty(outputs, inputs, taps, side, side))
-        self.bias = nn.Parameter(torch.zeros(outputs))
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
         nn.init.kaiming_uniform_(self.weight, nonlinearity="linear")
 
     @property
     def margins(self) -> tuple[int, int]:
         """The lines of padding before and after, which are the same along height and along width."""
         reach = self.filter_size.space // 2
-        before = reach if self.stride.space == 1 else 0
+        before = reach if self.stride.space == 1 or self.pad_all_sides else 0
         return before, reach
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether an output frame depends on a later input frame."""
+        return not self.causal and self.filter_size.time > 1
 
     @property
     def history_frames(self) -> int:
@@ -162,8 +171,29 @@ class PixelNorm(nn.Module):
         return unit * gain[:, None, None, None]
 
 
-class FrameAttention(nn.Module):
-    """Applies one head of self-attention to the pixels of each frame, and adds the result to its input."""
+class PixelRMSNorm(nn.Module):
+    """Divides each pixel by the root of `eps` plus its channels' mean square. It has no weights.
+
+    A call may give a `gain` and a `shift` for each channel, as (1, channels).
+    """
+
+    def __init__(self, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+
+    @traceable
+    def forward(self, x: Tensor, gain: Tensor | None = None, shift: Tensor | None = None) -> Tensor:
+        wide = widen(x)
+        y = wide * torch.rsqrt(wide.square().mean(dim=1, keepdim=True) + self.eps)
+        if gain is not None:
+            y = y * gain[:, :, None, None, None]
+        if shift is not None:
+            y = y + shift[:, :, None, None, None]
+        return y.to(x.dtype)
+
+
+class PixelAttention(nn.Module):
+    """The weights of one head of self-attention among pixels."""
 
     def __init__(self, channels: int, norm: nn.Module) -> None:
         super().__init__()
@@ -173,6 +203,10 @@ class FrameAttention(nn.Module):
         self.to_v = nn.Linear(channels, channels)
         self.to_out = nn.Sequential(nn.Linear(channels, channels))
 
+
+class FrameAttention(PixelAttention):
+    """Applies one head of self-attention to the pixels of each frame, and adds the result to its input."""
+
     @traceable
     def forward(self, x: Tensor) -> Tensor:
         tokens = rearrange(self.group_norm(x), "b c t h w -> (b t) 1 (h w) c")
@@ -180,12 +214,31 @@ class FrameAttention(nn.Module):
         return x + rearrange(self.to_out(mixed), "(b t) 1 (h w) c -> b c t h w", t=x.shape[2], h=x.shape[3])
 
 
+class CausalAttention(PixelAttention, Causal):
+    """Lets each frame's pixels attend to those of that frame and of all earlier ones, and adds the result to its input.
+
+    The state is all normalised frames so far, so the model's traits must state `max_latent_frames`.
+    """
+
+    @traceable
+    def forward(self, x: Tensor, past: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        own = rearrange(self.group_norm(x), "b c t h w -> b t (h w) c")
+        seen = own if past is None else torch.cat([past, own], dim=1)
+        keys, values = self.to_k(seen), self.to_v(seen)
+        frames_before = seen.shape[1] - own.shape[1]
+        mixed = []
+        for count, queries in enumerate(self.to_q(own).unbind(1), start=frames_before + 1):
+            visible = [tensor[:, :count].flatten(1, 2) for tensor in (keys, values)]
+            mixed.append(functional.scaled_dot_product_attention(queries, *visible))
+        return x + rearrange(self.to_out(torch.stack(mixed, dim=1)), "b t (h w) c -> b c t h w", h=x.shape[3]), seen
+
+
 class NearestUp(Causal):
     """Doubles height and width by repeating pixels, then convolves each frame."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
         super().__init__()
-        self.conv = Conv(inputs, outputs, filter_size=(1, 3))
+        self.conv = Conv(inputs, outputs, filter_size=(1, 3), bias=bias)
 
     @traceable
     def forward(self, x: Tensor, past: None = None) -> tuple[Tensor, None]:

@@ -36,6 +36,12 @@ def average(x: Tensor, pattern: str, **sizes: int) -> Tensor:
 
 
 @traceable
+def drop_frames(x: Tensor, count: int) -> Tensor:
+    """Returns (B, C, T, H, W) without its first `count` frames. Unlike a slice, it may stand in a delay line."""
+    return x[:, :, count:]
+
+
+@traceable
 def widen(x: Tensor) -> Tensor:
     """Returns `x` in float32, or as it is if its type is wider."""
     return x.to(torch.promote_types(x.dtype, torch.float32))

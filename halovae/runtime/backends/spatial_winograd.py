@@ -28,7 +28,7 @@ WIDE = 512  # channels
 TRANSFORMS = transforms((0.0, 1.5, -1.5, 0.625, -0.625))
 
 _SHARE_FOR_TILING = 1 / 8  # of the memory, that the growth of the weights may take
-_SOME_SIZES = {"h": 64, "w": 64, "full": 64, "n": 1}
+_SOME_SIZES = {"h": 64, "w": 64, "full": 64, "n": 1, "t": 1}
 
 
 def tile_count(rows: int, columns: int) -> int:

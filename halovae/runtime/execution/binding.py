@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from halovae.bundle.manifest import Period
 from halovae.runtime.backends.base import Backend, StageFunction
 from halovae.runtime.execution.banks import Alternating, Ring, Slots
 from halovae.runtime.execution.pool import view
 from halovae.runtime.planning.instructions import (
+    Append,
     Buffer,
     Call,
     Communicate,
@@ -22,6 +24,7 @@ from halovae.runtime.planning.instructions import (
     Lines,
     Load,
     Merge,
+    SetNumber,
     Spread,
     Store,
     Transfer,
@@ -32,6 +35,17 @@ from halovae.runtime.ranks.link import Link
 from halovae.runtime.ranks.wire import InFlight, Messages
 
 
+class Numbers(NamedTuple):
+    """Where a chunk is in its clip, and the caller's timestep. `NumberName` describes them."""
+
+    step: int = 0
+    flush: int = 0
+    timestep: float = 0.0
+
+    def are_within(self, period: Period | None) -> bool:
+        return period is None or period.includes(self.step, self.flush)
+
+
 @dataclass
 class RunArguments:
     """What differs from one run of a schedule to the next. `source` and `result` are (T, B, C, H, W)."""
@@ -40,6 +54,8 @@ class RunArguments:
     result: Tensor
     not_finite: Tensor
     bank: Any  # of the kind that the schedule's arrangement needs
+    numbers: Numbers = field(default_factory=Numbers)
+    stores: Mapping[str, Tensor] = field(default_factory=dict)  # each up to the chunk's last frame
     messages: dict[Communicate, InFlight] = field(default_factory=dict)  # started, and not yet waited for
     transfers: dict[Transfer, torch.cuda.Event] = field(default_factory=dict)  # likewise
     has_used_copy_stream: bool = False
@@ -50,7 +66,7 @@ class CallTensors(NamedTuple):
     outputs: Sequence[Tensor]
 
 
-# Carries out one instruction. That of a Call returns its CallTensors, for tracing.
+# Carries out one instruction. That of a Call returns its CallTensors, for tracing, or None if it was left out.
 Action: TypeAlias = Callable[[RunArguments], Any]
 
 
@@ -80,6 +96,11 @@ class Binder:
             case Fill():
                 target, value = self.lines(instruction.target), instruction.value
                 return lambda _: target.fill_(value)
+            case SetNumber():
+                number, name = self.tensor(instruction.target), instruction.name
+                return lambda arguments: number.fill_(getattr(arguments.numbers, name))
+            case Append():
+                return self._append(instruction)
             case Spread():
                 return self._spread(instruction)
             case Merge():
@@ -120,26 +141,30 @@ class Binder:
 
     def _call(self, call: Call) -> Action:
         function = self.stage_functions[call.run.stage]
-        # A cache moves around its bank from chunk to chunk. All other tensors stay where they are.
-        fixed = {buffer: self.tensor(buffer) for buffer in (*call.inputs, *call.outputs) if buffer.cache is None}
+        # A cache moves around its bank from chunk to chunk, and a store grows. All other tensors stay as they are.
+        fixed = {buffer: self.tensor(buffer) for buffer in (*call.inputs, *call.outputs) if buffer.home in self.arenas}
         scratch = self.scratch
         sizes = self.plan.geometry.sizes(self.plan.manifest, len(call.lines))
         channels_last = self.backend.channels_last
 
-        def action(arguments: RunArguments) -> CallTensors:
+        def moving_input(buffer: Buffer, arguments: RunArguments) -> Tensor:
+            if buffer.store is not None:
+                return arguments.stores[buffer.store]
+            return arguments.bank.read(buffer, channels_last(buffer.spec))
+
+        def action(arguments: RunArguments) -> CallTensors | None:
             bank: Ring | Alternating = arguments.bank
-            inputs = [
-                fixed[buffer] if buffer.cache is None else bank.read(buffer, channels_last(buffer.spec))
-                for buffer in call.inputs
-            ]
+            inputs = [fixed[buffer] if buffer in fixed else moving_input(buffer, arguments) for buffer in call.inputs]
             outputs = [
                 fixed[buffer] if buffer.cache is None else bank.write(buffer, channels_last(buffer.spec))
                 for buffer in call.outputs
             ]
-            function(inputs, outputs, scratch, sizes)
+            is_needed = arguments.numbers.are_within(call.run.period)
+            if is_needed:  # the caches move on either way, since a ring renews them all in turn
+                function(inputs, outputs, scratch, sizes)
             for key in call.expired_caches:
                 bank.free(key)
-            return CallTensors(inputs, outputs)
+            return CallTensors(inputs, outputs) if is_needed else None
 
         return action
 
@@ -154,12 +179,20 @@ class Binder:
 
     def _store(self, store: Store) -> Action:
         band, length = self.tensor(store.source), store.source.shape[self.band_dim]
+        period = self.plan.part.output_period
 
         def action(arguments: RunArguments) -> None:
+            if not arguments.numbers.are_within(period):
+                return
             lines = arguments.result.narrow(self.band_dim, store.start, length)
             self.backend.store(lines, band.unflatten(0, lines.shape[:2]), self.plan.part.clamp, arguments.not_finite)
 
         return action
+
+    def _append(self, append: Append) -> Action:
+        frames, name = self.tensor(append.source).permute(0, 2, 3, 1), append.target.store
+        assert name is not None
+        return lambda arguments: arguments.stores[name][-len(frames) :].view(frames.shape).copy_(frames)
 
     def _spread(self, spread: Spread) -> Action:
         targets = [self._raw_bytes(buffer) for buffer in spread.targets]

@@ -16,7 +16,7 @@ from halovae.bundle.manifest import Manifest, Program
 from halovae.bundle.traits import PartName
 from halovae.errors import MemoryLimitError, RankError
 from halovae.runtime.backends.base import Backend
-from halovae.runtime.execution.binding import Action, Binder, RunArguments
+from halovae.runtime.execution.binding import Action, Binder, Numbers, RunArguments
 from halovae.runtime.execution.graphs import ChunkGraphs
 from halovae.runtime.execution.open_streams import OpenStreams
 from halovae.runtime.execution.pool import Pool
@@ -85,14 +85,14 @@ class Executor:
 
     def plan_request(self, part: PartName, geometry: Geometry, still: bool, streams: int = 1) -> PlanRequest:
         """Adds what the planner must know of the backend."""
-        limits = self.backend.limits(part, geometry)
+        limits, exported = self.backend.limits(part, geometry), self.manifest.parts[part]
         return PlanRequest(
             part,
             geometry,
-            still,
+            still and not exported.delay,  # even one frame takes many chunks to go through a delay line
             streams,
             limits=limits,
-            fixed_addresses=self.graphs is not None,
+            fixed_addresses=self.graphs is not None and not exported.grows,  # a graph cannot change its shapes
             footprint=self.backend.footprint_within(part, limits),
             traced=self.trace_hook is not None,
         )
@@ -181,7 +181,7 @@ class Executor:
     def open(self, plan: RankPlan) -> StreamState:
         if plan.device_cache_bytes == 0:
             self.pools["device"].trim()  # this stream will not reuse the bank that an earlier one left
-        state = StreamState(plan, self.pools["host" if plan.arrangement.caches == "host" else "device"])
+        state = StreamState(plan, self.pools)
         self._open_streams.add(state)
         return state
 
@@ -215,6 +215,8 @@ class Executor:
         result: Tensor,
         not_finite: Tensor,
         failure: Exception | None = None,
+        flush: int = 0,
+        timestep: float = 0.0,
     ) -> Exception | None:
         """Fills `result`, this rank's share, from the whole frames in `source`. Both are (B, C, T, H, W).
 
@@ -223,10 +225,16 @@ class Executor:
         An error is returned, not raised. A rank that fails, or that comes with an earlier `failure`, computes nothing
         more, but still sends and receives all of the chunk's messages, so that its peers are not left waiting.
         """
-        arguments = RunArguments(source.movedim(2, 0), result.movedim(2, 0), not_finite, state.bank)
+        part, numbers = state.plan.part, Numbers(state.steps_done, flush, timestep)
+        if part.delay and numbers.step == 0:
+            state.place_delay_line(self.backend.channels_last)
+        stores = {name: store[: numbers.step + part.length(program)] for name, store in state.stores.items()}
+        arguments = RunArguments(source.movedim(2, 0), result.movedim(2, 0), not_finite, state.bank, numbers, stores)
+        is_at_an_end = part.delay > 0 and (numbers.step <= part.output_period.first_step or flush > 0)
+        can_be_a_graph = state.plan.request.fixed_addresses and not is_at_an_end and self.trace_hook is None
         run_schedule = partial(self._run_schedule, state, program)
         try:
-            if self.graphs is None or self.trace_hook is not None:
+            if self.graphs is None or not can_be_a_graph:
                 failure = run_schedule(arguments, failure)
             else:
                 failure = self.graphs.run(state, state.plan.index_of(program), arguments, run_schedule, failure)
@@ -265,8 +273,8 @@ class Executor:
         with nullcontext() if nvtx_title is None else torch.cuda.nvtx.range("{}", nvtx_title):
             if self.trace_hook is None:
                 action()
-            else:
-                self.trace_hook(run_traced(state, program, instruction, action, self.device))
+            elif step := run_traced(state, program, instruction, action, self.device):
+                self.trace_hook(step)
 
     # Giving memory back
 

@@ -26,6 +26,14 @@ class _Bank(NamedTuple):
     address: int
 
 
+class _Kind(NamedTuple):
+    """Chunks of one kind run the same kernels with the same arguments."""
+
+    program_index: int
+    is_odd: bool  # two banks may take turns
+    timestep: float
+
+
 @dataclass
 class _Graph:
     graph: torch.cuda.CUDAGraph
@@ -41,7 +49,7 @@ class ChunkGraphs:
     def __init__(self, backend: Backend, link: Link) -> None:
         self._backend, self._link = backend, link
         self._pool: Any = None  # chunks run in turn, so all graphs share their scratch
-        self._by_bank: dict[_Bank, dict[tuple[int, int], _Graph]] = {}  # and then by program, and even or odd chunk
+        self._by_bank: dict[_Bank, dict[_Kind, _Graph]] = {}
 
     def count(self, state: StreamState) -> int:
         """Returns how many graphs serve a stream. NCCL wants all ranks to replay a chunk, or none, so they compare."""
@@ -60,14 +68,16 @@ class ChunkGraphs:
         failure: Exception | None,
     ) -> Exception | None:
         graphs = self._graphs_of(_bank_of(state))
-        key = (program_index, state.chunk_index % 2)
+        key = _Kind(program_index, state.chunk_index % 2 == 1, arguments.numbers.timestep)
+        if any(kind.timestep != key.timestep for kind in graphs):
+            graphs.clear()  # the plan has room for those of one timestep
         if key in graphs:
             return self._replay(graphs[key], arguments, failure)
         if failure is not None:
             return run_schedule(arguments, failure)
         try:
             source, result = arguments.source.clone(), torch.empty_like(arguments.result)
-            own = RunArguments(source, result, torch.zeros_like(arguments.not_finite), arguments.bank)
+            own = replace(arguments, source=source, result=result, not_finite=torch.zeros_like(arguments.not_finite))
         except Exception as error:
             return run_schedule(arguments, error)
 
@@ -83,7 +93,7 @@ class ChunkGraphs:
             return error
         return None
 
-    def _graphs_of(self, bank: _Bank) -> dict[tuple[int, int], _Graph]:
+    def _graphs_of(self, bank: _Bank) -> dict[_Kind, _Graph]:
         graphs = self._by_bank.pop(bank, {})
         self._by_bank[bank] = graphs  # the newest is the last
         if len(self._by_bank) > _BANKS_KEPT:

@@ -55,8 +55,8 @@ def title_of(plan: RankPlan, instruction: Instruction) -> str | None:
 
 def run_traced(
     state: StreamState, program: Program, instruction: Instruction, action: Callable[[], Any], device: torch.device
-) -> Step:
-    """Runs an instruction with nothing else on the device, so that its time is its own."""
+) -> Step | None:
+    """Runs an instruction with nothing else on the device, so that its time is its own. A stage may be left out."""
     started = synchronized_clock(device)
     tensors = action()
     seconds = synchronized_clock(device) - started
@@ -64,7 +64,9 @@ def run_traced(
     title, part = title_of(state.plan, instruction), state.plan.request.part
     latents = range(state.steps_done, state.steps_done + state.plan.part.length(program))
     if isinstance(instruction, Call):
-        call = _stage_call(state.plan, instruction, tensors)
+        if tensors is None:
+            return None
+        call = _stage_call(state.plan, instruction, tensors, latents.stop)
         return Step("stage", title, part, state.chunk_index, seconds, call, latents)
     kind: Literal["exchange", "copy"] = "copy" if communication_of(instruction) is None else "exchange"
     return Step(kind, title, part, state.chunk_index, seconds, None, latents)
@@ -77,11 +79,11 @@ def synchronized_clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def _stage_call(plan: RankPlan, call: Call, tensors: CallTensors) -> StageCall:
+def _stage_call(plan: RankPlan, call: Call, tensors: CallTensors, frames_so_far: int) -> StageCall:
     return StageCall(
         without_variant(call.run.stage),
         call.lines,
-        plan.geometry.sizes(plan.manifest, len(call.lines)),
+        {**plan.geometry.sizes(plan.manifest, len(call.lines)), "t": frames_so_far},
         inputs=dict(zip(call.run.inputs, tensors.inputs, strict=True)),
         outputs=dict(zip(call.run.outputs, tensors.outputs, strict=True)),
     )

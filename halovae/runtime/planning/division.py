@@ -63,10 +63,10 @@ class Division:
     def _pieces(self) -> int:
         return self.ranks * (self.tiles or 1)
 
-    def frame_geometry(self, size: tuple[int, int], rank: int) -> Geometry:
-        """Returns a frame that the ranks share in bands, as `rank` sees it."""
+    def frame_geometry(self, size: tuple[int, int], rank: int, latent_frames: int | None = None) -> Geometry:
+        """Returns a frame that the ranks share in bands, as `rank` sees it, in a clip of this length or of any."""
         full, across = self.manifest.oriented(*size)
-        return Geometry(full, across, rank, self.ranks)
+        return Geometry(full, across, rank, self.ranks, frames=self.manifest.traits.frames_to_keep(latent_frames))
 
     def tile_geometry(self, size: tuple[int, int], batch: int, grid_bytes: int = 0) -> Geometry:
         """Returns a batch of tiles of this size, which one rank computes alone."""

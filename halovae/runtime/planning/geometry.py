@@ -31,6 +31,7 @@ class Geometry:
     ranks: int = 1
     batch: int = 1  # items that run together: clips, stills or tiles
     grid_bytes: int = 0  # if it is a tile: the whole frames that it is cut from and stitched into
+    frames: int = 1  # the latent frames that stores have room for
 
     @cached_property
     def shares(self) -> list[range]:
@@ -51,7 +52,7 @@ class Geometry:
 
     def sizes(self, manifest: Manifest, lines: int) -> Sizes:
         """Returns the values of the manifest's symbols for a band of `lines`."""
-        return manifest.sizes(lines, self.across, self.full, self.batch)
+        return manifest.sizes(lines, self.across, self.full, self.batch, self.frames)
 
 
 def check_size(manifest: Manifest, part: PartName, height: int, width: int) -> None:

@@ -7,12 +7,13 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from halovae._util.arithmetic import ceil_div
 from halovae.bundle.dtypes import item_bytes
-from halovae.bundle.manifest import Run, TensorSpec
+from halovae.bundle.manifest import NumberName, Run, TensorSpec
 
 ALIGNMENT = 256  # bytes; TensorRT requires it of every address
 
-# A buffer is in the device's arena or the host's for part of one chunk, or in a stream's bank between chunks.
-Home: TypeAlias = Literal["device", "host", "bank"]
+# A buffer is in the device's arena or the host's for part of one chunk, or in a stream's bank between chunks. A store
+# is a stream's too, and is always on the device.
+Home: TypeAlias = Literal["device", "host", "bank", "store"]
 
 
 class CacheKey(NamedTuple):
@@ -33,6 +34,7 @@ class Buffer:
     home: Home = "device"
     cache: CacheKey | None = None  # for a buffer in the bank
     region: "Region | None" = None  # for a buffer that is part of another
+    store: str | None = None  # its name, for a buffer that is one. `shape` is that of a full store.
 
     @property
     def nbytes(self) -> int:
@@ -100,6 +102,22 @@ class Fill:
 
 
 @dataclass(eq=False)
+class SetNumber:
+    """Fills a buffer with one of the numbers that come with the chunk."""
+
+    target: Buffer
+    name: NumberName
+
+
+@dataclass(eq=False)
+class Append:
+    """Adds a chunk's whole frames to the end of a store."""
+
+    target: Buffer
+    source: Buffer
+
+
+@dataclass(eq=False)
 class Merge:
     """Combines the means and variances of several bands, which have `lengths` lines, into those of their union."""
 
@@ -144,7 +162,9 @@ class Wait:
     started: Communicate | Transfer
 
 
-Instruction: TypeAlias = Call | Load | Store | Copy | Fill | Spread | Merge | Communicate | Transfer | Wait
+Instruction: TypeAlias = (
+    Call | Load | Store | Copy | Fill | SetNumber | Append | Spread | Merge | Communicate | Transfer | Wait
+)
 
 
 def communication_of(instruction: Instruction) -> Communicate | None:
@@ -168,8 +188,10 @@ def buffers(instruction: Instruction) -> Sequence[Buffer]:
             return buffers(instruction.started)
         case Transfer():
             return [buffer for pair in instruction.pairs for buffer in pair]
-        case Load(buffer) | Store(buffer) | Fill(Lines(buffer)):
+        case Load(buffer) | Store(buffer) | Fill(Lines(buffer)) | SetNumber(buffer):
             return (buffer,)
+        case Append():
+            return instruction.target, instruction.source
         case Merge():
             return (instruction.target, *instruction.sources)
         case Spread():

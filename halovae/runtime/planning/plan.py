@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from halovae.bundle.engine_records import Limits
-from halovae.bundle.manifest import Manifest, Program, Stage
+from halovae.bundle.manifest import Manifest, Program, Stage, TensorSpec
 from halovae.bundle.traits import PartName
 from halovae.runtime.planning.arena import Lifetimes, Placement
 from halovae.runtime.planning.arrangement import Arrangement
@@ -170,9 +170,22 @@ class RankPlan:
         sizes = {name: self.cache_sizes[CacheKey(cache, first_line)] for cache, name in program.caches_out.items()}
         return max(sum(sizes.get(name, 0) for name in run.outputs) for run in program.runs)
 
+    @cached_property
+    def store_specs(self) -> dict[str, TensorSpec]:
+        """A rank that has no lines has no stores."""
+        program = self.programs[-1]
+        return {name: program.tensors[tensor] for name, tensor in program.stores.items() if self._bands}
+
+    @cached_property
+    def store_bytes(self) -> int:
+        """One stream's stores, when they are full."""
+        sizes = self.geometry.sizes(self.manifest, self.band_lines)
+        return sum(aligned(spec.nbytes(sizes)) for spec in self.store_specs.values())
+
     @property
     def device_cache_bytes(self) -> int:
-        return 0 if self.arrangement.caches == "host" else self.bank_bytes * self.request.streams
+        bank_bytes = 0 if self.arrangement.caches == "host" else self.bank_bytes
+        return (bank_bytes + self.store_bytes) * self.request.streams
 
     # Activations
 

@@ -23,6 +23,7 @@ MAX_ELEMENTS = 2**31 - 1  # of one tensor, in TensorRT
 _SLICE_ELEMENTS = 2**26  # of a sliced stage's largest tensor, such as attention's scores, where one line allows it
 _BAND_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # to try, when fewer bands do not fit
 _REQUESTS_KEPT = 128
+_SHORTER_CLIPS = "keep fewer frames: use a shorter clip, or for streams and engines a lower max_latent_frames"
 
 
 class _MostLines(NamedTuple):
@@ -120,6 +121,8 @@ class Planner:
         shortest_band = 1 if banded else _share_lines(request)
         if most_lines.slice == 0 or most_lines.band < shortest_band:
             remedy = "use a smaller frame" if banded else "export without --whole, so that it can be tiled"
+            if self.manifest.parts[request.part].grows:
+                remedy += f", or {_SHORTER_CLIPS}"
             raise InputError(f"{self._describe(request)} needs a tensor of 2^31 elements or more; {remedy}")
 
     def _band_counts(self, request: PlanRequest, bands_per_rank: int | None) -> list[int]:
@@ -181,6 +184,8 @@ class Planner:
             remedies.insert(0, f"{format_bytes(smallest.scratch_bytes)} of that is scratch: {scratch_remedy}")
         if bands_per_rank is not None:
             remedies.append("leave the number of tiles to the planner")
+        if smallest.part.grows and smallest.geometry.frames > 1:
+            remedies.append(_SHORTER_CLIPS)
         if self.manifest.dtype == "float32":
             remedies.append("export in a 16-bit type")
         if not smallest.part.banded and self.manifest.traits.tiling is None:

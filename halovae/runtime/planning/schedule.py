@@ -1,12 +1,25 @@
 """Unrolls a program over one rank's bands into a schedule: the list of instructions for one chunk."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from halovae.bundle.manifest import Exchange, Manifest, Program, Run, Stage
 from halovae.runtime.planning.arrangement import Arrangement
 from halovae.runtime.planning.exchanges import ExchangeWriter, empty_exchange
 from halovae.runtime.planning.geometry import Geometry
-from halovae.runtime.planning.instructions import Buffer, CacheKey, Call, Copy, Fill, Instruction, Lines, Load, Store
+from halovae.runtime.planning.instructions import (
+    Append,
+    Buffer,
+    CacheKey,
+    Call,
+    Copy,
+    Fill,
+    Instruction,
+    Lines,
+    Load,
+    SetNumber,
+    Store,
+)
 from halovae.runtime.planning.turns import Turn, overlap_transfers
 
 
@@ -74,9 +87,9 @@ class _Unroller:
             if isinstance(step, Run):
                 turns += self.run_on_all_bands(step, next_exchange=self.writer_at_step.get(index + 1))
             elif turns:
-                turns[-1].exchange += self.finish_exchange(self.writer_at_step[index])
+                turns[-1].exchange += self.finish_exchange(self.writer_at_step[index]) + self.append_to_stores(step)
             else:  # an exchange of the chunk's input
-                loads += self.finish_exchange(self.writer_at_step[index])
+                loads += self.finish_exchange(self.writer_at_step[index]) + self.append_to_stores(step)
         return overlap_transfers(loads, turns)
 
     def load(self, band: range) -> list[Instruction]:
@@ -89,6 +102,9 @@ class _Unroller:
             self.buffers[self.program.mask, band] = mask
             instructions.append(Fill(Lines(mask, 0, 1), band.start > 0))
             instructions.append(Fill(Lines(mask, 1, 1), band.stop < self.geometry.full))
+        for name, tensor in self.program.numbers.items():
+            self.buffers[tensor, band] = self.new_buffer(tensor, len(band))
+            instructions.append(SetNumber(self.buffers[tensor, band], name))
         return instructions
 
     def run_on_all_bands(self, run: Run, next_exchange: ExchangeWriter | None) -> list[Turn]:
@@ -109,6 +125,15 @@ class _Unroller:
         self.buffers |= writer.outputs
         return instructions + writer.finish()
 
+    def append_to_stores(self, exchange: Exchange) -> list[Instruction]:
+        names = {tensor: name for name, tensor in self.program.stores.items()}
+        instructions: list[Instruction] = []
+        for gathered, tensor in exchange.appends.items():
+            store = replace(self.new_buffer(tensor, 0), home="store", store=names[tensor])  # it has no band's lines
+            self.buffers |= {(tensor, band): store for band in self.bands}
+            instructions.append(Append(store, self.buffers[gathered, self.bands[0]]))
+        return instructions
+
     def run_on_band(self, run: Run, band: range) -> Turn:
         turn = Turn()
         inputs = [self.input_buffer(name, band, turn) for name in run.inputs]
@@ -125,7 +150,7 @@ class _Unroller:
     def input_buffer(self, name: str, band: range, turn: Turn) -> Buffer:
         """Returns the buffer that a stage reads. If the tensor is out of the stage's reach, the turn fetches it."""
         stored = self.bank_buffer(name, band) if name in self.cache_names else self.buffers[name, band]
-        if stored.home == "device" or (stored.home == "bank" and self.arrangement.stages_use_bank):
+        if stored.home in ("device", "store") or (stored.home == "bank" and self.arrangement.stages_use_bank):
             return stored
         fetched = Buffer(stored.spec, stored.shape)
         turn.fetch.pairs.append((fetched, stored))

@@ -31,22 +31,25 @@ class BandRunner:
         gather: Gather,
         is_stream: bool,
         frame_format: FrameFormat | None,
+        timestep: float,
     ) -> None:
         """With a `frame_format`, each rank converts its piece to bytes before it is gathered."""
         self._executor, self._division, self._part, self._gather = executor, division, part, gather
-        self._is_stream, self._frame_format = is_stream, frame_format
+        self._is_stream, self._frame_format, self._timestep = is_stream, frame_format, timestep
         self._pixels = FlatBuffer(executor.dtype, executor.device)  # the floats that a piece of bytes is made of
         self._states: list[StreamState] = []  # a stream has one for each item, and whole clips have one for all
 
     def open(self, clips: Tensor, most: Capacity) -> Capacity:
         executor, manifest = self._executor, self._executor.manifest
         size = latent_size_of(manifest.traits, self._part, clips)
-        geometry = self._division.frame_geometry(size, executor.link.rank)
         if self._is_stream:
+            geometry = self._division.frame_geometry(size, executor.link.rank)
             request = executor.plan_request(self._part, geometry, still=False, streams=len(clips))
             wishes = wishes_for(manifest, request, most.chunk_length)
         else:
             frames, part = clips.shape[2], manifest.parts[self._part]
+            latent_frames = manifest.traits.covered_latent_frames(self._part, frames)
+            geometry = self._division.frame_geometry(size, executor.link.rank, latent_frames)
             request = executor.plan_request(self._part, geometry, still=frames == 1)
             most_pixels = _BATCH_PIXELS_ON_A_CPU if executor.device.type == "cpu" else _BATCH_PIXELS
             wishes = wishes_for(
@@ -95,7 +98,9 @@ class BandRunner:
         assert chunk.program is not None
         items = self._states[0].plan.geometry.batch
         for state, source, result in zip(self._states, chunk.frames.split(items), pixels.split(items), strict=True):
-            failure = self._executor.run(state, chunk.program, source, result, not_finite, failure)
+            failure = self._executor.run(
+                state, chunk.program, source, result, not_finite, failure, chunk.flush, self._timestep
+            )
         return failure
 
     def restart(self) -> None:

@@ -42,7 +42,7 @@ class Follower:
         match order:
             case RunWhole():
                 clips = stand_in(order.shape, self._executor.dtype)
-                self._handler.follow_whole(order.part, order.output, clips)
+                self._handler.follow_whole(order.part, order.output, clips, order.timestep)
             case RunChunk():
                 self._run_chunk(order)
             case EndStream() if order.stream in self._streams:
@@ -52,14 +52,14 @@ class Follower:
 
     def _run_chunk(self, order: RunChunk) -> None:
         if order.stream is None:
-            stream = self._handler.new_stream(order.part, order.output)
+            stream = self._handler.new_stream(order.part, order.output, order.timestep)
             self._link.log.start(stream.record)
             self._streams[stream.record.name] = stream
         else:
             stream = self._streams[order.stream]
         programs = {program.name: program for program in self._handler.bundle.part(order.part).all_programs}
         program = None if order.program is None else programs[order.program]
-        stream.follow(Chunk(stand_in(order.shape, self._executor.dtype), order.next_is_ready, program))
+        stream.follow(Chunk(stand_in(order.shape, self._executor.dtype), order.next_is_ready, program, order.flush))
 
     def _close_ended_streams(self) -> None:
         for name, stream in list(self._streams.items()):

@@ -20,7 +20,7 @@ from halovae.runtime.ranks.devices import resolve_device
 from halovae.runtime.ranks.gathering import Gather
 from halovae.runtime.requests.frames import Output, as_returned
 from halovae.runtime.requests.host_copies import copied_to_host
-from halovae.runtime.requests.inputs import CheckedStream, checked_input
+from halovae.runtime.requests.inputs import CheckedStream, checked_input, checked_timestep
 from halovae.runtime.requests.orders import Release, RunWhole
 from halovae.runtime.requests.streams import Stream
 from halovae.runtime.requests.tasks import Task
@@ -49,10 +49,12 @@ class RequestHandler:
             options += ", cuda_graphs"
         return {"bundle": self.bundle.id[:16], "operation": operation, "options": options}
 
-    def _task(self, part: PartName, output: Output, is_stream: bool) -> Task:
+    def _task(self, part: PartName, output: Output, is_stream: bool, timestep: float | None) -> Task:
         operation = f"{_OPERATIONS[part]}_stream" if is_stream else _OPERATIONS[part]
         intent = {**self.intent(operation), "output": output}
-        return Task(self.executor, self.division, self.gather, part, output, is_stream, intent)
+        if self._manifest.traits.takes_timestep:
+            intent["timestep"] = timestep
+        return Task(self.executor, self.division, self.gather, part, output, is_stream, intent, timestep)
 
     def _check(self, task: Task, device: str | torch.device | None) -> torch.device:
         """Checks all of a request but its input. Returns the device for its results."""
@@ -70,13 +72,16 @@ class RequestHandler:
         device: str | torch.device | None = None,
         progress: ProgressHook | None = None,
         output: Output = "float",
+        timestep: object = None,
     ) -> Tensor | None:
         """Returns None if this rank gets no result."""
-        task = self._task(part, output, is_stream=False)
         with self._link.turn() as held:
             started = time.perf_counter()
             try:
                 self.check_open()
+                task = self._task(
+                    part, output, is_stream=False, timestep=checked_timestep(self._manifest.traits, timestep)
+                )
                 device = self._check(task, device)
                 if progress is not None:
                     check_function("progress", progress)
@@ -84,7 +89,7 @@ class RequestHandler:
             except Exception as error:
                 self.executor.fail_on_all_ranks(explained(error, self.executor.device))
 
-            order = RunWhole(part, output, list(clips.shape))
+            order = RunWhole(part, output, list(clips.shape), task.timestep)
             is_followed = self._link.open_request({**task.intent, "shape": list(x.shape)}, order)
             try:
                 result = task.new_result(clips, device, is_followed)
@@ -97,17 +102,17 @@ class RequestHandler:
             self.frames_made[part] += len(result) * result.shape[2]
         return as_returned(result, is_image=x.ndim == 4)
 
-    def follow_whole(self, part: PartName, output: Output, clips: Tensor) -> None:
+    def follow_whole(self, part: PartName, output: Output, clips: Tensor, timestep: float | None) -> None:
         """Does this rank's part of a call that rank 0 has announced."""
         started = time.perf_counter()
-        task = self._task(part, output, is_stream=False)
+        task = self._task(part, output, is_stream=False, timestep=timestep)
         WholeClips(task, is_followed=True, clips=clips, result=None, progress=None, held=HeldInterrupt()).run()
         self.seconds += time.perf_counter() - started
 
     # Streams
 
-    def new_stream(self, part: PartName, output: Output) -> Stream:
-        stream = Stream(self._task(part, output, is_stream=True), self.check_open)
+    def new_stream(self, part: PartName, output: Output, timestep: float | None) -> Stream:
+        stream = Stream(self._task(part, output, is_stream=True, timestep=timestep), self.check_open)
         self._streams.add(stream)
         return stream
 
@@ -118,11 +123,16 @@ class RequestHandler:
         device: str | torch.device | None,
         output: Output,
         wrap: Callable[[Tensor], Item],
+        timestep: object = None,
     ) -> Generator[Item, None, None]:
         """Yields `wrap` of each output."""
+        try:
+            checked = checked_timestep(self._manifest.traits, timestep)
+        except InputError as error:
+            self.executor.fail_on_all_ranks(error)
 
         def outputs() -> Generator[Item | None, None, None]:
-            with closing(self.new_stream(part, output)) as stream:
+            with closing(self.new_stream(part, output, checked)) as stream:
                 yield None
                 for pieces in self._counted(self._stream_outputs(stream, tensors, device)):
                     yield from map(wrap, pieces)

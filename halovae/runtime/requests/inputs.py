@@ -1,6 +1,7 @@
 """Checks the tensors that callers pass, before any work is done."""
 
 import math
+import numbers
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -34,9 +35,31 @@ def checked_input(manifest: Manifest, part: PartName, x: object, allow_no_frames
         raise InputError(f"{name} have an empty axis: {tuple(x.shape)}")
     _check_channels(manifest, part, channels)
     check_size(manifest, part, *manifest.traits.pixel_size(part, (rows, columns)))
+    check_length(manifest.traits, part, frames)
     if frames > 0 and clip.is_floating_point():
         _check_values(name, clip, manifest.dtype)
     return clip
+
+
+def check_length(traits: Traits, part: PartName, input_frames: int) -> None:
+    """Raises InputError if a clip that has this many frames is longer than the model's growing state allows."""
+    most = traits.max_latent_frames
+    if most is not None and traits.covered_latent_frames(part, input_frames) > most:
+        raise InputError(
+            f"a clip of {traits.title} may have {traits.pixel_frames(most)} frames, or {most} latent ones, and "
+            f"these {_INPUT_NAMES[part]} have at least {input_frames}; export it with a larger max_latent_frames in "
+            "--config (config= in Python)"
+        )
+
+
+def checked_timestep(traits: Traits, timestep: object) -> float | None:
+    if timestep is None:
+        return 0.0 if traits.takes_timestep else None
+    if not traits.takes_timestep:
+        raise InputError(f"this {traits.title} takes no timestep; leave it out")
+    if not isinstance(timestep, numbers.Real) or not math.isfinite(timestep):
+        raise wrong_argument("timestep", "a finite number, such as 0.05", timestep)
+    return float(timestep)
 
 
 def checked_floats(name: str, x: object) -> Tensor:
@@ -96,7 +119,7 @@ class CheckedStream:
             tensors = iter(self._tensors)
         except TypeError as error:
             raise wrong_argument("chunks", "an iterable of tensors", self._tensors) from error
-        first_shape, starts_with_bytes = None, False
+        first_shape, starts_with_bytes, length = None, False, 0
         for tensor in tensors:
             self._wait_for_device()
             frames = checked_input(self._manifest, self._part, tensor, allow_no_frames=True)
@@ -107,6 +130,8 @@ class CheckedStream:
                 raise InputError("a stream's tensors must all be uint8 frames, or all be floating-point pixels")
             if shape != first_shape:
                 raise InputError(f"a stream's (batch, height, width) must stay {first_shape}, found {shape}")
+            length += frames.shape[2]
+            check_length(self._manifest.traits, self._part, length)
             self.has_images = tensor.ndim == 4 and self._manifest.traits.time_stride is None
             yield frames
 

@@ -12,6 +12,7 @@ class RunWhole(Struct, tag=True):
     part: PartName
     output: Output
     shape: list[int]  # (B, C, T, H, W)
+    timestep: float | None
 
 
 class RunChunk(Struct, tag=True):
@@ -21,6 +22,8 @@ class RunChunk(Struct, tag=True):
     shape: list[int]
     program: str | None
     next_is_ready: bool
+    flush: int
+    timestep: float | None
 
 
 class EndStream(Struct, tag=True):

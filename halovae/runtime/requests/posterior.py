@@ -7,12 +7,18 @@ from halovae._util.arguments import check_type
 
 
 class Posterior:
-    """A diagonal Gaussian over latents. `moments` holds the mean, then the log-variance, along its channels."""
+    """A diagonal Gaussian over latents. `moments` holds the mean, then the log-variance, along its channels.
 
-    def __init__(self, moments: Tensor) -> None:
+    Of an encoder that has no variance it holds only the mean, which is then every sample too.
+    """
+
+    def __init__(self, moments: Tensor, has_variance: bool = True) -> None:
         self.moments = moments
-        self.mean, logvar = moments.chunk(2, dim=1)
-        self.logvar = logvar.clamp(-30.0, 20.0)
+        if has_variance:
+            self.mean, logvar = moments.chunk(2, dim=1)
+            self.logvar = logvar.clamp(-30.0, 20.0)
+        else:
+            self.mean, self.logvar = moments, torch.full_like(moments, -torch.inf)
 
     def mode(self) -> Tensor:
         return self.mean

@@ -23,6 +23,8 @@ from halovae.runtime.requests.orders import EndStream, RunChunk
 from halovae.runtime.requests.tasks import Task
 from halovae.runtime.requests.timeline import Chunk
 
+_NO_INPUT = "none (the stream ended)"
+
 
 class _Enqueued(NamedTuple):
     gathering: Gathering
@@ -97,6 +99,8 @@ class Stream:
             shape=list(chunk.frames.shape),
             program=None if chunk.program is None else chunk.program.name,
             next_is_ready=chunk.next_is_ready,
+            flush=chunk.flush,
+            timestep=self.task.timestep,
         )
         self._is_followed = self._link.open_request(self._intent_of(chunk), order, self.record)
 
@@ -150,13 +154,14 @@ class Stream:
 
     def _agree_on_the_end(self) -> None:
         """If the stream has been closed after its last output, here or on another rank, nothing is missing."""
-        intent = self._intent_with({"input shape": "none (the stream ended)"})
+        intent = self._intent_with({"input shape": _NO_INPUT})
         with self._link.turn(), suppress(StreamEndedError):
             self._link.open_request(intent, EndStream(self.record.name), self.record)
         self.record.end("it is complete")
 
     def _intent_of(self, chunk: Chunk) -> dict[str, Any]:
-        return self._intent_with({"input shape": list(chunk.frames.shape), "chunk lengths": chunk.next_is_ready})
+        shape = _NO_INPUT if chunk.flush else list(chunk.frames.shape)
+        return self._intent_with({"input shape": shape, "chunk lengths": chunk.next_is_ready})
 
     def _intent_with(self, description: Mapping[str, Any]) -> dict[str, Any]:
         name = self.record.name if self.record.has_started else "a new one"

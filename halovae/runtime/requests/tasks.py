@@ -29,6 +29,7 @@ class Task:
     output: Output
     is_stream: bool
     intent: Mapping[str, Any]  # what must be the same on all ranks
+    timestep: float | None = None
 
     def gather(self, is_followed: bool) -> Gather:
         """Ranks that follow have no caller to give a result to."""
@@ -45,15 +46,16 @@ class Task:
         """Chooses how time is divided. `longest()` gives the steps that a chunk may have."""
         manifest = self.executor.manifest
         if manifest.traits.windows is None:
-            return CausalTimeline(manifest.parts[self.part], longest)
+            return CausalTimeline(manifest, self.part, longest)
         return EncoderWindows(manifest.traits) if self.part == "encoder" else DecoderWindows(manifest.traits)
 
     def new_runner(self, is_followed: bool) -> ChunkRunner:
         """Chooses how space is divided."""
         gather = self.gather(is_followed)
         if self.division.uses_grid:
-            return TileRunner(self.executor, self.division, self.part, gather)
-        return BandRunner(self.executor, self.division, self.part, gather, self.is_stream, self.frame_format())
+            return TileRunner(self.executor, self.division, self.part, gather, self.timestep or 0.0)
+        settings = (self.is_stream, self.frame_format(), self.timestep or 0.0)
+        return BandRunner(self.executor, self.division, self.part, gather, *settings)
 
     def finished(self, output: Tensor) -> Tensor:
         """Converts what a grid has made, which must be blended in floats first. Bands are converted on their ranks."""

@@ -71,9 +71,9 @@ class _ChunkLayout:
 class TileRunner:
     """A ChunkRunner that takes each tile through all of the chunk's frames. No state outlives a chunk."""
 
-    def __init__(self, executor: Executor, division: Division, part: PartName, gather: Gather) -> None:
+    def __init__(self, executor: Executor, division: Division, part: PartName, gather: Gather, timestep: float) -> None:
         self._executor, self._division, self._part, self._gather = executor, division, part, gather
-        self._manifest = executor.manifest
+        self._manifest, self._timestep = executor.manifest, timestep
         self._layout: _ChunkLayout  # of the chunk that was reserved last
         self._batches: list[_TileBatch] = []  # this rank's, of that chunk
 
@@ -163,7 +163,9 @@ class TileRunner:
         failure = None
         with closing(self._executor.open(batch.plan)) as state:
             for program, frames_in, frames_out in zip(programs, inputs, outputs, strict=True):
-                failure = self._executor.run(state, program, frames_in, frames_out, not_finite, failure)
+                failure = self._executor.run(
+                    state, program, frames_in, frames_out, not_finite, failure, timestep=self._timestep
+                )
         return failure
 
     def _assemble_own_share(self, layout: _ChunkLayout, size: tuple[int, int], pieces: list[Tensor]) -> Tensor:

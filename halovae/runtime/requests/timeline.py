@@ -6,13 +6,15 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from halovae.bundle.manifest import Part, Program
+from halovae.bundle.manifest import Manifest, Program
+from halovae.bundle.traits import PartName
 
 
 class Chunk(NamedTuple):
     frames: Tensor  # (B, C, T, H, W)
     next_is_ready: bool  # the next chunk can follow without waiting for the caller
     program: Program | None = None  # None for a window, which may take several
+    flush: int = 0  # 1, 2, ... for the chunks after a clip's end that empty a delay line
 
 
 class Timeline(Protocol):
@@ -26,28 +28,54 @@ class Timeline(Protocol):
 
 
 class CausalTimeline:
-    """Each chunk takes the longest program whose frames are at hand, and never waits. A short last one is padded."""
+    """Each chunk takes the longest program whose frames are at hand, and never waits.
 
-    def __init__(self, part: Part, longest: Callable[[], int]) -> None:
+    Copies of the clip's last frame fill its last chunk, and make up those of a flush.
+    """
+
+    def __init__(self, manifest: Manifest, part: PartName, longest: Callable[[], int]) -> None:
         """`longest()` gives the steps that a chunk may have. A stream learns that with its first chunk."""
-        self._part, self._longest = part, longest
+        self._traits, self._name, self._part, self._longest = manifest.traits, part, manifest.parts[part], longest
+        self._input_frames = 0  # that have arrived
 
     def chunks(self, inputs: Iterable[Tensor]) -> Iterator[Chunk]:
         part, pending, steps_done = self._part, PendingFrames(), 0
+        last_frame = None
         for frames in inputs:
             pending.append(frames)
+            self._input_frames += frames.shape[2]
+            if frames.shape[2] > 0 and (part.delay or self._traits.encoder_lookahead):
+                last_frame = frames[:, :, -1:].clone()
             while len(pending) >= part.program(steps_done).input_frames:
                 program = part.program(steps_done, len(pending), self._longest())
                 chunk = pending.take(program.input_frames)
                 steps_done += part.length(program)
                 yield Chunk(chunk, len(pending) >= part.program(steps_done).input_frames, program)
             pending.copy_from_caller()
-        if len(pending) > 0:
-            program = part.program(steps_done)
-            yield Chunk(pad_frames(pending.take(len(pending)), program.input_frames), False, program)
+        if self._input_frames == 0:
+            return
+
+        steps_of_clip = self._traits.covered_latent_frames(self._name, self._input_frames)
+        steps = steps_of_clip + part.output_period.last_flush
+        for step in range(steps_done, steps):
+            program = part.program(step)
+            rest = pending.take(len(pending)) if len(pending) > 0 else last_frame
+            assert rest is not None
+            flush = max(step + 1 - steps_of_clip, 0)
+            yield Chunk(pad_frames(rest, program.input_frames), step + 1 < steps, program, flush)
 
     def outputs(self, results: Iterable[Tensor]) -> Iterator[Tensor]:
-        return iter(results)
+        return self._without_delay(results) if self._part.delay else iter(results)
+
+    def _without_delay(self, results: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Drops what a delay line gives before the clip's first frame, and after its last."""
+        start = -self._part.delay  # the place in the clip of the next result's first frame
+        for result in results:
+            clip_frames = self._traits.pixel_frames(self._input_frames)  # so far; only a flush gets to their end
+            frames = result[:, :, max(-start, 0) : clip_frames - start]
+            start += result.shape[2]
+            if frames.shape[2] > 0:
+                yield frames
 
 
 class PendingFrames:

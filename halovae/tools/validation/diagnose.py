@@ -67,7 +67,9 @@ class _StageChecker:
         self._vae, self._bundle, self._folder = vae, bundle, folder
         self._part = bundle.part(part)
         self._tolerance = TOLERANCES[bundle.manifest.dtype]
-        self._step_count = len(self._part.programs_for(x.shape[2]))
+        self._step_count = model.traits.covered_latent_frames(part, x.shape[2])
+        if model.traits.windows is not None:
+            self._step_count = len(self._part.programs_for(x.shape[2]))
         self._torch_backend = Torch(TORCH, bundle, torch.device("cpu"))
         layers = {layer for program in self._part.all_programs for layer in program.probes.values()}
         self._eager_result, self._eager_layer_inputs = _run_eagerly(model, part, x, layers)
@@ -111,19 +113,35 @@ class _StageChecker:
                 eager = self._eager_layer_inputs[program.probes[name]]
             else:
                 continue
-            worst = max(worst, relative_error(output.cpu(), self._portion(eager, output, steps, call.lines)))
+            if self._part.delay:
+                output, expected = self._delayed_portions(eager, output, steps.start, call.lines)
+            else:
+                expected = self._portion(eager, output, steps, call.lines)
+            worst = max(worst, relative_error(output.cpu(), expected))
         return worst
 
     def _portion(self, eager: Tensor, output: Tensor, steps: range, lines: range) -> Tensor:
         """Returns the frames and lines of a whole clip's tensor that correspond to one call's `output`."""
         if eager.ndim != 5:  # tokens, which are never divided
             return eager
-        frames, band_dim = eager[0].transpose(0, 1), self._bundle.manifest.band_dim
+        frames = self._band_of(eager, output, lines)
         # All steps after the first have equally many frames, so count back from the end.
         frames_from_the_end = (self._step_count - steps.start) * len(output) // len(steps)
         first_frame = 0 if steps.start == 0 else len(frames) - frames_from_the_end
+        return frames.narrow(0, first_frame, len(output))
+
+    def _delayed_portions(self, eager: Tensor, output: Tensor, step: int, lines: range) -> tuple[Tensor, Tensor]:
+        """Returns those frames of a delay line's `output` that are the clip's, and their counterparts."""
+        frames = self._band_of(eager, output, lines)
+        places = torch.arange(len(output)) + step * len(output) - self._part.delay
+        in_clip = (places >= 0) & (places < len(frames))
+        return output.cpu()[in_clip], frames[places[in_clip]]
+
+    def _band_of(self, eager: Tensor, output: Tensor, lines: range) -> Tensor:
+        """Returns all frames of a whole clip's tensor as (T, C, H, W), with just the lines that `output` has."""
+        band_dim = self._bundle.manifest.band_dim
         first_line = lines.start * output.shape[band_dim] // len(lines)
-        return frames.narrow(0, first_frame, len(output)).narrow(band_dim, first_line, output.shape[band_dim])
+        return eager[0].transpose(0, 1).narrow(band_dim, first_line, output.shape[band_dim])
 
 
 def _run_eagerly(model: Autoencoder, part: PartName, x: Tensor, layers: set[str]) -> tuple[Tensor, dict[str, Tensor]]:
@@ -136,5 +154,6 @@ def _run_eagerly(model: Autoencoder, part: PartName, x: Tensor, layers: set[str]
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(model.get_submodule(layer).register_forward_pre_hook(partial(keep_input, layer)))
-        result, _ = model.run_chunk(part, x.to(next(model.parameters()).device))
+        timestep = model.traits.sample_timestep(part) or 0.0
+        result, _ = model.run_chunk(part, x.to(next(model.parameters()).device), timestep=timestep)
     return result.cpu(), layer_inputs

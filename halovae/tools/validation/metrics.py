@@ -47,7 +47,7 @@ def measure(
     """Compares two (B, C, T, H, W) tensors. Bands divide the axis `dim`, and meet at the lines `borders`."""
     difference = result.float() - reference
     squares = difference.square()
-    relative_squares = squares / _mean_square_by_channel(part, reference).view(-1, 1, 1, 1)
+    relative_squares = squares / _mean_square_by_channel(traits, part, reference).view(-1, 1, 1, 1)
     by_frame = relative_squares.mean(dim=(0, 1, 3, 4)).sqrt().tolist()
     by_line = relative_squares.movedim(dim, 0).flatten(1).mean(dim=1).sqrt().tolist()
 
@@ -65,11 +65,17 @@ def measure(
     )
 
 
-def _mean_square_by_channel(part: PartName, reference: Tensor) -> Tensor:
+def channel_groups(traits: Traits, part: PartName, result: Tensor) -> tuple[Tensor, ...]:
+    """Returns the pieces of a part's result that are each measured on a scale of their own.
+
+    A trained encoder's log-variance is many times its mean, and would hide the mean's errors.
+    """
+    return result.split(traits.latent_channels, dim=1) if part == "encoder" else (result,)
+
+
+def _mean_square_by_channel(traits: Traits, part: PartName, reference: Tensor) -> Tensor:
     """Returns (C,): the mean square that each channel's errors are relative to."""
-    # An encoder's channels are the mean, then the log-variance. Each half gets its own scale, since a trained
-    # encoder's log-variance is many times its mean, and would hide the mean's errors.
-    groups = reference.chunk(2, dim=1) if part == "encoder" else (reference,)
+    groups = channel_groups(traits, part, reference)
     by_group = [group.square().mean().expand(group.shape[1]) for group in groups]
     return torch.cat(by_group).clamp_min(_TINY)
 

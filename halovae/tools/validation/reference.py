@@ -52,7 +52,7 @@ class Reference:
             if self.source is not None:
                 return self.source.run(part, x.to(device)).cpu()
             try:
-                return self.model.to(device).run(part, x.to(device)).cpu()
+                return self.model.to(device).run(part, x.to(device), self.model.traits.sample_timestep(part)).cpu()
             finally:
                 self.model.cpu()  # the bundle needs the device next
 
@@ -68,7 +68,7 @@ def load_reference(bundle: Bundle, source: Source | None, kind: ReferenceKind | 
         checkpoint, model = Checkpoint(type(source).__name__, {}), source
     else:
         checkpoint = read_checkpoint(source)
-        model = from_checkpoint(checkpoint, None, origin.overrides)
+        model = from_checkpoint(checkpoint, bundle.manifest.family, origin.overrides)
     _check_weights(bundle, model)
 
     source_module = None

@@ -30,6 +30,14 @@ def identity(x: Tensor) -> Tensor:
     return x
 
 
+def leaky_relu(x: Tensor, alpha: float) -> Tensor:
+    return functional.leaky_relu(x, alpha)
+
+
+def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return x.index_select(axis, indices)
+
+
 def softmax(x: Tensor, axis: int) -> Tensor:
     return x.softmax(axis)
 
@@ -144,18 +152,24 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Mul": operator.mul,
     "Div": operator.truediv,
     "Max": torch.clamp_min,
+    "Min": torch.clamp_max,
     "MatMul": torch.matmul,
     "Clip": torch.clamp,
     "Cos": torch.cos,
     "Sin": torch.sin,
     "Sqrt": torch.sqrt,
     "Sigmoid": torch.sigmoid,
+    "Tanh": torch.tanh,
+    "Relu": torch.relu,
+    "LeakyRelu": leaky_relu,
+    "Gelu": functional.gelu,
     "Reciprocal": torch.reciprocal,
     "Cast": cast,
     "Concat": concat,
     "Conv": conv,
     "DepthToSpace": depth_to_space,
     "Expand": expand,
+    "Gather": gather,
     "Identity": identity,
     "Pad": pad,
     "ReduceMean": mean,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from halovae._util.arithmetic import ceil_div
+from halovae._util.arithmetic import ceil_div, next_power_of_two
 from halovae.bundle.operators import AddNorm
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.common import Launch, grown_if_interpreted, run_kernel
@@ -50,7 +50,7 @@ def add_norm(operator: AddNorm, launch: Launch) -> None:
     x = inputs["x"]
     width = x.shape[-1]
     tokens = x.numel() // width
-    block_width = blocks.next_power_of_two(width)
+    block_width = next_power_of_two(width)
     block_tokens = grown_if_interpreted(blocks.rows_per_block(block_width, tensors=2), tokens)
     run_kernel(
         add_norm_kernel,

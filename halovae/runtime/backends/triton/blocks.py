@@ -7,6 +7,7 @@ counts of channels and frames, and never on a frame's size, so that a new size n
 from functools import cache
 from typing import NamedTuple
 
+from halovae._util.arithmetic import next_power_of_two
 from halovae.bundle.operators import Epilogue, Matrix
 from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat
 
@@ -14,7 +15,7 @@ WARPS = 8  # of each program
 SCORES_AT_ONCE = 2**26  # of each frame, that attention holds in memory
 
 _THREADS = WARPS * 32
-_ELEMENTS_PER_LOAD = _THREADS * 8  # if every thread loads 16 bytes of a 16-bit type
+ELEMENTS_PER_LOAD = _THREADS * 8  # if every thread loads 16 bytes of a 16-bit type
 
 
 class UsedColumns(NamedTuple):
@@ -29,11 +30,6 @@ class EpilogueBlock(NamedTuple):
     group_lanes: int  # the channels of one group, padded likewise
 
 
-def next_power_of_two(count: int) -> int:
-    """Returns the least power of two that is not below `count`."""
-    return 1 << (count - 1).bit_length()
-
-
 def rows_per_block(width: int, tensors: int, reduces_rows: bool = False) -> int:
     """Returns how many rows of `width` lanes a block has, if a program holds `tensors` blocks in registers at once.
 
@@ -41,11 +37,11 @@ def rows_per_block(width: int, tensors: int, reduces_rows: bool = False) -> int:
     """
     # Narrow rows take more registers, since each of their elements may need an address of its own.
     if width < 8 and tensors > 8:
-        elements = _ELEMENTS_PER_LOAD // 2
+        elements = ELEMENTS_PER_LOAD // 2
     elif width > 16 and tensors <= 3 and not reduces_rows:
-        elements = 2 * _ELEMENTS_PER_LOAD
+        elements = 2 * ELEMENTS_PER_LOAD
     else:
-        elements = _ELEMENTS_PER_LOAD
+        elements = ELEMENTS_PER_LOAD
     return max(elements // width, 1)
 
 

@@ -27,7 +27,7 @@ from halovae.runtime.backends.triton.tile_weights import tiled_weights
 _TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 # Winograd's transforms along three axes amplify the rounding of operands and products: float16 in both half types.
 _TILED_TOLERANCES = {"float32": 1e-4, "float16": 3e-2, "bfloat16": 3e-2}
-_SMALL_SIZES = {"h": 2, "w": 3, "full": 4, "n": 1}
+_SMALL_SIZES = {"h": 2, "w": 3, "full": 4, "n": 1, "t": 1}
 
 
 def check_kernels(graphs: StageGraphs, device: torch.device) -> dict[str, float]:
@@ -132,6 +132,8 @@ def _noise(name: str, value: ir.Value, sizes: Sizes, generator: torch.Generator)
         tensor[1] = tensor[1].abs() + 0.5
     if name == "mask":  # one halo line outside the frame, and one inside
         tensor = torch.tensor([0.0, 1.0], device="cpu").view_as(tensor)
+    if name in ("step", "flush"):  # they count chunks
+        tensor = torch.ones_like(tensor)
     if name == "filter":
         tensor /= math.sqrt(tensor[0].numel())
     return tensor.to(getattr(torch, spec.dtype))

@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from halovae._util.arithmetic import next_power_of_two
 from halovae.bundle.sizes import Sizes
-from halovae.runtime.backends.triton.blocks import WARPS, next_power_of_two
+from halovae.runtime.backends.triton.blocks import WARPS
 
 # The interpreter gets larger blocks: its time depends on the number of programs, and it has no registers to run out of.
 BLOCK_GROWTH = 8 if triton.knobs.runtime.interpret else 1
@@ -51,6 +52,31 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, chan
 @triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
     return x / (1.0 + tl.exp(-x))
+
+
+@triton.jit
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr, SLOPE: tl.constexpr) -> tl.tensor:
+    """Applies one of a Prologue's activations, and leaves NaN as it is."""
+    if ACTIVATION == "silu":
+        x = silu(x)
+    if ACTIVATION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    if ACTIVATION == "leaky-relu":
+        x = tl.where(x < 0, x * SLOPE, x)
+    if ACTIVATION == "gelu":
+        x = 0.5 * x * (1.0 + tl.erf(x * 0.5**0.5))
+    if ACTIVATION == "gelu-tanh":
+        x = 0.5 * x * (1.0 + _tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)))  # the root of 2 / pi
+    if ACTIVATION == "tanh":
+        x = _tanh(x)
+    if ACTIVATION == "sigmoid":
+        x = 1.0 / (1.0 + tl.exp(-x))
+    return x
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    return 1.0 - 2.0 / (1.0 + tl.exp(2.0 * x))
 
 
 @triton.jit

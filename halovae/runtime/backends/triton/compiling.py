@@ -15,7 +15,7 @@ from halovae.runtime.backends.triton.graph import StageGraph, Step
 from halovae.runtime.backends.triton.stage import has_kernel, launch_fused
 from halovae.runtime.backends.triton.tile_weights import tiled_weights
 
-_ANY_SIZES = {"h": 2, "w": 2, "full": 4, "n": 2}  # no kernel depends on them
+_ANY_SIZES = {"h": 2, "w": 2, "full": 4, "n": 2, "t": 4}  # no kernel depends on them
 
 
 def compile_in_parallel(graphs: Iterable[StageGraph]) -> None:

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halovae._util.arithmetic import ceil_div
+from halovae._util.arithmetic import ceil_div, next_power_of_two
 from halovae.bundle.operators import Rearrange
 from halovae.bundle.sizes import evaluate
 from halovae.runtime.backends.triton import blocks
@@ -151,7 +151,7 @@ def _launch(
     elements_per_mean = math.prod(source.shape[target.ndim :])
     target_strides = target.stride() + (0,) * mean_axes
     table = tuple(zip(source.shape, source.stride(), target_strides, strict=True))
-    block_columns = min(blocks.next_power_of_two(columns), _WIDEST_BLOCK)
+    block_columns = min(next_power_of_two(columns), _WIDEST_BLOCK)
     # A gather holds two addresses for each element, so it counts as four tensors.
     block_rows = grown_if_interpreted(blocks.rows_per_block(block_columns, tensors=4), rows)
     # A chunk's result is planar, and its channels are adjacent only at some sizes, which must not specialise a kernel.

@@ -108,7 +108,7 @@ def _launcher_bytes(step: Step, sizes: Sizes) -> int:
     if isinstance(operator, Epilogue) and operator.groups:
         return _partial_moments_bytes(operator, step.output_specs[0], sizes)
     if isinstance(operator, FrameAttention):
-        return _scores_bytes(step.call, step.output_specs[0].dtype, sizes)
+        return _scores_bytes(operator, step.call, step.output_specs[0].dtype, sizes)
     if isinstance(operator, TiledFilter):
         return _tiled_bytes(operator, step.call, sizes)
     return 0
@@ -120,10 +120,10 @@ def _partial_moments_bytes(operator: Epilogue, y: TensorSpec, sizes: Sizes) -> i
     return frames * operator.groups * block_count * _MOMENT_BYTES
 
 
-def _scores_bytes(call: FusedCall, dtype: str, sizes: Sizes) -> int:
+def _scores_bytes(operator: FrameAttention, call: FusedCall, dtype: str, sizes: Sizes) -> int:
     frames, _, *query_size = spec_of(call.inputs["queries"]).resolve(sizes)
-    _, _, *key_size = spec_of(call.inputs["keys"]).resolve(sizes)
-    keys = math.prod(key_size)
+    key_shape = spec_of(call.inputs["keys"]).resolve(sizes)
+    keys = math.prod(key_shape[:2] if operator.across_frames else key_shape[2:])
     scores = frames * min(math.prod(query_size), blocks.queries_at_once(keys)) * keys
     return 2 * scores * item_bytes(dtype)  # the scores, and their softmax
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from halovae._util.arithmetic import ceil_div
+from halovae._util.arithmetic import ceil_div, next_power_of_two
 from halovae.bundle.operators import Gate
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.common import Launch, grown_if_interpreted, run_kernel, silu
@@ -36,7 +36,7 @@ def gate(operator: Gate, launch: Launch) -> None:
     x = launch.inputs["x"].reshape(-1, width)
     gates = launch.inputs["gate"].reshape(-1, width)
     tokens = len(x)
-    block_width = min(blocks.next_power_of_two(width), _WIDEST_BLOCK)
+    block_width = min(next_power_of_two(width), _WIDEST_BLOCK)
     block_tokens = grown_if_interpreted(blocks.rows_per_block(block_width, tensors=2), tokens)
     run_kernel(
         gate_kernel,

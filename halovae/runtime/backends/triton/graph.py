@@ -14,7 +14,7 @@ from halovae.bundle.manifest import TensorSpec
 
 _VIEWS = ("Expand", "Reshape", "Slice", "Transpose")
 _COPIES = ("Cast", "Concat", "Identity")
-_OPERATORS_ON_FRAMES = (operators.Prologue, operators.Epilogue, operators.FrameAttention)
+_OPERATORS_ON_FRAMES = (operators.Prologue, operators.Epilogue, operators.Delay, operators.FrameAttention)
 
 StepKind: TypeAlias = Literal[
     "fills",  # it writes into outputs that it is given

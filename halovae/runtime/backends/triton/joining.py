@@ -34,6 +34,8 @@ def find_join(program: Program, index: int, first: StageGraph, second: StageGrap
     assert isinstance(first_run, Run) and isinstance(exchange, Exchange) and isinstance(second_run, Run)
     if len(exchange.halos) != 1 or exchange.moments or exchange.gathers:
         return None
+    if first_run.period != second_run.period:  # one would run without the other
+        return None
     name = exchange.halos[0].source
     if exchange.halos[0].edge != "zeros" or name not in first_run.outputs or name not in second_run.inputs:
         return None
@@ -46,7 +48,7 @@ def find_join(program: Program, index: int, first: StageGraph, second: StageGrap
         return None
     x = second.inputs[second_run.inputs.index(name)]
     prologue, *other_readers = second.readers(x)
-    if not isinstance(prologue.operator, Prologue) or prologue.operator.norm != "pixel":
+    if not isinstance(prologue.operator, Prologue) or not prologue.operator.normalises_pixels:
         return None
     if prologue.operator.halo_axis == 0 or prologue.inputs[0] is not x:
         return None

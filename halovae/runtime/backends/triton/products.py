@@ -24,14 +24,22 @@ def pointwise_conv(y: Tensor, x: Tensor, filters: Tensor, bias: Tensor | None = 
 
 def frame_attention(operator: FrameAttention, launch: Launch) -> None:
     """Computes attention with its scores in memory, some queries at a time. Flash attention takes no head this wide."""
-    inputs = {name: _as_pixels(dense(tensor)) for name, tensor in launch.inputs.items()}
-    queries, keys = inputs["queries"], inputs["keys"]
-    values = inputs.get("values", keys)
+    as_tokens = _store_as_tokens if operator.across_frames else _frames_as_tokens
+    queries, keys = _frames_as_tokens(launch.inputs["queries"]), as_tokens(launch.inputs["keys"])
+    values = as_tokens(launch.inputs["values"]) if "values" in launch.inputs else keys
     y = _as_pixels(launch.outputs["y"])
     count = blocks.queries_at_once(keys.shape[1])
     for some_y, some_queries in zip(y.split(count, dim=1), queries.split(count, dim=1), strict=True):
         # The scores have no name, so they are freed before the next ones are made. Softmax sums in float32.
         torch.bmm(torch.bmm(some_queries, keys.mT).softmax(-1), values, out=some_y)
+
+
+def _frames_as_tokens(frames: Tensor) -> Tensor:
+    return _as_pixels(dense(frames))
+
+
+def _store_as_tokens(store: Tensor) -> Tensor:
+    return store.view(1, -1, store.shape[-1])
 
 
 def _as_pixels(frames: Tensor) -> Tensor:

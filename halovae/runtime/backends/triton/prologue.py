@@ -12,10 +12,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halovae._util.arithmetic import ceil_div
+from halovae._util.arithmetic import ceil_div, next_power_of_two
 from halovae.bundle.operators import Epilogue, Prologue
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, clamp, grown_if_interpreted, run_kernel, silu, weighted_sum
+from halovae.runtime.backends.triton.common import (
+    Launch,
+    activated,
+    clamp,
+    grown_if_interpreted,
+    run_kernel,
+    weighted_sum,
+)
 from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue
 from halovae.runtime.backends.triton.copy import dense
 from halovae.runtime.backends.triton.parts import more_parts, part_constants, place_in_products, products_of
@@ -50,6 +57,7 @@ def prologue_kernel(
     GROUPS: tl.constexpr,
     EPS: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
     CLAMP: tl.constexpr,
     ONES: tl.constexpr,
     MARGINS: tl.constexpr,  # top, left, bottom, right
@@ -94,10 +102,11 @@ def prologue_kernel(
     from_band = is_read & ~in_halo[:, None] & (channel < CHANNELS)
     from_halo = is_read & in_halo[:, None] & (channel < CHANNELS)
 
-    if NORM != "none":
+    if gamma is not None:
         gain = tl.load(gamma + channel, channel < CHANNELS, 0.0)
-    if NORM == "group":
+    if beta is not None:
         shift = tl.load(beta + channel, channel < CHANNELS, 0.0)
+    if NORM == "group":
         group = tl.minimum(channel // (CHANNELS // GROUPS), GROUPS - 1)
     if len(PARTS) > 0:
         place = place_in_products(source_pixel, rows, columns, CHANNELS, SHUFFLE)
@@ -143,8 +152,13 @@ def prologue_kernel(
             if NORM == "pixel":
                 rms = tl.sqrt(tl.sum(value * value, 1) / CHANNELS)
                 value = value * (1.0 / tl.maximum(rms, EPS))[:, None] * gain
-            if ACTIVATION == "silu":
-                value = silu(value)
+            if NORM == "rms":
+                value *= tl.rsqrt(tl.sum(value * value, 1) / CHANNELS + EPS)[:, None]
+                if gamma is not None:
+                    value *= gain
+                if beta is not None:
+                    value += shift
+            value = activated(value, ACTIVATION, SLOPE)
             if len(CLAMP) > 0:
                 value = clamp(value, CLAMP[0], CLAMP[1])
             if ONES > 0:
@@ -227,7 +241,7 @@ def _launch(operator: Prologue, epilogue: Epilogue | None, launch: Launch) -> No
     constants = _constants(one_prologue_repeat(operator, repeats), channels, repeats > 1)
     tensors = sum(constants["USED"]) + len(of_epilogue["PARTS"])
     pixels = padded_rows * padded_columns
-    on_gpu = blocks.rows_per_block(constants["BLOCK_CHANNELS"], tensors, reduces_rows=operator.norm == "pixel")
+    on_gpu = blocks.rows_per_block(constants["BLOCK_CHANNELS"], tensors, reduces_rows=operator.normalises_pixels)
     block_pixels = grown_if_interpreted(on_gpu, pixels)
     run_kernel(
         prologue_kernel,
@@ -284,6 +298,7 @@ def _constants(one_repeat: Prologue, channels: int, has_repeats: bool) -> dict[s
         "NORM": one_repeat.norm,
         "EPS": one_repeat.eps,
         "ACTIVATION": one_repeat.activation,
+        "SLOPE": one_repeat.slope,
         "CLAMP": one_repeat.clamp,
         "ONES": one_repeat.ones,
         "MARGINS": one_repeat.margins,
@@ -292,7 +307,7 @@ def _constants(one_repeat: Prologue, channels: int, has_repeats: bool) -> dict[s
         "USED": tuple(is_read),
         "MIX": whole_mix,
         "SLOTS": _slots(one_repeat),
-        "BLOCK_CHANNELS": blocks.next_power_of_two(channels + one_repeat.ones),
+        "BLOCK_CHANNELS": next_power_of_two(channels + one_repeat.ones),
     }
 
 

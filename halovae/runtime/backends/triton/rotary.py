@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from halovae._util.arithmetic import ceil_div
+from halovae._util.arithmetic import ceil_div, next_power_of_two
 from halovae.bundle.operators import Rotary
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.common import Launch, grown_if_interpreted, run_kernel
@@ -64,7 +64,7 @@ def rotary(operator: Rotary, launch: Launch) -> None:
     batch, tokens, heads, width = x.shape
     table_batch, table_tokens, table_heads, pairs = cos.shape
     rows = batch * tokens * heads
-    block_width = blocks.next_power_of_two(width)
+    block_width = next_power_of_two(width)
     block_rows = grown_if_interpreted(blocks.rows_per_block(block_width, tensors=4), rows)
     run_kernel(
         rotary_kernel,

@@ -18,6 +18,7 @@ from halovae.runtime.backends.triton import compounds, products
 from halovae.runtime.backends.triton.add_norm import add_norm
 from halovae.runtime.backends.triton.common import Launch, empty
 from halovae.runtime.backends.triton.copy import copy, rearrange
+from halovae.runtime.backends.triton.delay import delay
 from halovae.runtime.backends.triton.epilogue import epilogue, epilogue_edges
 from halovae.runtime.backends.triton.gate import gate
 from halovae.runtime.backends.triton.graph import StageGraph, Step
@@ -33,6 +34,7 @@ _Values: TypeAlias = dict[ir.Value, Any]  # a tensor, a list of sizes or a numbe
 KERNELS: dict[type[operators.Operator], Launcher] = {
     operators.Prologue: prologue,
     operators.Epilogue: epilogue,
+    operators.Delay: delay,
     operators.Rearrange: rearrange,
     operators.AddNorm: add_norm,
     operators.Rotary: rotary,
