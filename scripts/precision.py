@@ -65,8 +65,7 @@ def read_pixels(path: Path, start: int, frames: int, size: tuple[int, int]) -> T
 
 
 def eager_mean(model: Autoencoder, pixels: Tensor) -> Tensor:
-    mean, _log_variance = model.encode(pixels).chunk(2, dim=1)
-    return mean
+    return model.encode(pixels)[:, : model.traits.latent_channels]
 
 
 def eager_bfloat16_errors(models: SeededModel, reference: Reference) -> Errors:
@@ -77,9 +76,8 @@ def eager_bfloat16_errors(models: SeededModel, reference: Reference) -> Errors:
         model.to(pixels)
         return reference.errors(eager_mean(model, pixels), model.decode(latents))
     module.to(pixels.device, pixels.dtype)
-    is_image = model.traits.time_stride is None
-    mean, _log_variance = call_diffusers(module, "encoder", pixels, is_image).chunk(2, dim=1)
-    return reference.errors(mean, call_diffusers(module, "decoder", latents, is_image))
+    mean = call_diffusers(module, "encoder", pixels, model.traits)[:, : model.traits.latent_channels]
+    return reference.errors(mean, call_diffusers(module, "decoder", latents, model.traits))
 
 
 def bundle_errors(model: Autoencoder, reference: Reference, dtypes: Sequence[str]) -> Iterator[tuple[Arm, Errors]]:
