@@ -3,6 +3,7 @@
 planner  the process's growth, beside the planner's prediction
 eager    growth above the weights, beside eager PyTorch run in chunks
 length   encode and decode of a long file, beside a short one
+delay    the same for a decode of LTX-2.3, whose decoder looks ahead
 """
 
 import argparse
@@ -19,6 +20,7 @@ from typing import Any
 import onnxruntime  # noqa: F401  (loaded before any measurement starts)
 import torch
 from arms import Case, eager
+from safetensors.torch import save_file
 
 import halovae
 from halovae.bundle.traits import PartName
@@ -91,14 +93,24 @@ def length(folder: Path) -> None:
         video, latents = folder / f"{frames}.mp4", folder / f"{frames}.safetensors"
         write_clip(video, (clip[index % len(clip)] for index in range(frames)), Fraction(24))
         for command, source, out in (("encode", video, latents), ("decode", latents, folder / "out.mp4")):
-            started = time.perf_counter()
-            child = subprocess.Popen(
-                [sys.executable, "-m", "halovae", command, bundle, source, "-o", out, "-q", "--device=cpu"]
-            )
-            peak = watch(child)
-            print(
-                f"{command} of {frames} frames: {peak / MIB:.0f} MiB, {time.perf_counter() - started:.1f} s", flush=True
-            )
+            measure_command(f"{command} of {frames} frames", command, bundle, source, "-o", out)
+
+
+def delay(folder: Path) -> None:
+    for frames in (249, 1001):
+        case, latents = (
+            Case("ltx2.3", "decoder", frames, (128, 128), "cpu", "float32", folder),
+            folder / "z.safetensors",
+        )
+        save_file({"latents": case.input()}, latents)
+        arguments = (case.bundle(), latents, "-o", folder / "out.mp4", "--latent-space=vae")
+        measure_command(f"decode of {frames} frames", "decode", *arguments)
+
+
+def measure_command(title: str, *arguments: str | Path) -> None:
+    started = time.perf_counter()
+    peak = watch(subprocess.Popen([sys.executable, "-m", "halovae", *arguments, "-q", "--device=cpu"]))
+    print(f"{title}: {peak / MIB:.0f} MiB, {time.perf_counter() - started:.1f} s", flush=True)
 
 
 def watch(child: "subprocess.Popen[bytes]") -> int:
@@ -114,7 +126,7 @@ def watch(child: "subprocess.Popen[bytes]") -> int:
 
 
 if __name__ == "__main__":
-    measurements = {"planner": planner, "eager": against_eager, "length": length}
+    measurements = {"planner": planner, "eager": against_eager, "length": length, "delay": delay}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=measurements)
     parser.add_argument("--keep", type=Path, help="a folder in which to keep exports, and to find them next time")

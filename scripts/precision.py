@@ -103,6 +103,11 @@ def decibels(error: float) -> float:
     return -20 * math.log10(error)
 
 
+def psnr(decoded: Tensor, pixels: Tensor) -> float:
+    """Both are in [-1, 1], so the peak is 2."""
+    return decibels(float((decoded.clamp(-1, 1) - pixels).square().mean().sqrt()) / 2)
+
+
 def print_row(title: str, errors: Errors) -> None:
     print(f"{title}: " + ", ".join(f"{part} {decibels(errors[part]):.1f} dB" for part in PARTS), flush=True)
 
@@ -123,8 +128,8 @@ def misses(by_arm: dict[Arm, Errors], eager_bfloat16: Errors) -> Iterator[str]:
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=("toy", *MODELS))
-    parser.add_argument("--input", type=Path, help="a video (default: seeded noise)")
+    parser.add_argument("model", help=f"toy, one of {', '.join(MODELS)}, or the path of a checkpoint")
+    parser.add_argument("--input", type=Path, help="a video or a picture (default: seeded noise)")
     parser.add_argument("--start", type=int, default=0, help="the video's first frame to take")
     parser.add_argument("--size", type=parse_size, default=(256, 256))
     parser.add_argument("--frames", type=int, default=21, help="21 reach a chunk of four latent frames")
@@ -135,7 +140,10 @@ def _parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = _parse_arguments()
-    models = SeededModel(load_model(TOY).float(), None) if args.model == "toy" else seeded(args.model)
+    if args.model in MODELS:
+        models = seeded(args.model)
+    else:
+        models = SeededModel(load_model(TOY if args.model == "toy" else args.model).float(), diffusers_module=None)
     model = models.model
     frames = 1 if model.traits.time_stride is None else args.frames
     if args.input is None:
@@ -146,6 +154,8 @@ def main() -> int:
     with full_precision():
         latents = eager_mean(model, pixels)
         reference = Reference(pixels, latents, model.decode(latents))
+    if args.input is not None:
+        print(f"float32, eager: the round trip's PSNR is {psnr(reference.decoded, pixels):.1f} dB", flush=True)
 
     by_arm = {}
     with rounding_as_a_gpu() if args.device == "cpu" else nullcontext():

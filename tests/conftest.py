@@ -77,14 +77,13 @@ def ranks(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def family_bundle(tmp_path_factory):
-    """A bundle of one of families.CONFIGS, exported once from the folder that diffusers saves."""
-    from families import reference
+    """A bundle of a model that `families.checkpoint` knows, exported once."""
+    from families import checkpoint
 
     @functools.cache
     def export(name, dtype="float32", **options):
         folder = tmp_path_factory.mktemp(name)
-        reference(name).save_pretrained(folder / "vae")
-        return halovae.export(folder / "vae", folder / "bundle", dtype=dtype, **options)
+        return halovae.export(checkpoint(name, folder / "vae"), folder / "bundle", dtype=dtype, **options)
 
     return export
 

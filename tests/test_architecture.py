@@ -22,6 +22,7 @@ LAYERS = {
     "bundle": BASE,
     "demo": BASE,
     "models": {*BASE, "bundle.traits"},
+    "nn": {"errors", "bundle.traits", "models"},
     "exporters": {*BASE, "bundle", "models"},
     "runtime": {*BASE, "bundle"},
     "engines": {*BASE, "bundle", "runtime.planning", "runtime.backends"},

@@ -1,6 +1,8 @@
 """The manual's Python examples run as written, and its links lead somewhere."""
 
+import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +11,9 @@ import av
 import pytest
 import torch
 from servers import server_process
-from support import error
+from support import error, noise
 
+import halovae
 from halovae.bundle.dtypes import dtype_name
 from halovae.tools.validation.metrics import TOLERANCES
 
@@ -23,7 +26,8 @@ def examples(page):
 
 
 def test_the_examples_run(tmp_path, monkeypatch):
-    assert [page.name for page in PAGES if examples(page)] == ["README.md", "deployment.md", "hosts.md", "python.md"]
+    with_examples = ["README.md", "adding-a-family.md", "deployment.md", "hosts.md", "python.md"]
+    assert [page.name for page in PAGES if examples(page)] == with_examples
     monkeypatch.chdir(tmp_path)
     Path("tour.py").write_text("\n".join(examples(ROOT / "docs/python.md")))
     subprocess.run([sys.executable, "tour.py"], check=True)
@@ -51,6 +55,18 @@ def test_the_examples_of_accelerate_run(shared_cache):
     assert vae.counters.frames_decoded > 1 and error(after, before) < TOLERANCES[dtype_name(vae.dtype)]
 
 
+def test_the_guides_family_is_a_package_of_its_own(tmp_path, monkeypatch):
+    """Only the package's entry point tells halovae of the family. Its bundle then runs here, without the package."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples/sketchvae", "source")
+    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target=site", "./source"], check=True)
+    (example,) = examples(ROOT / "docs/adding-a-family.md")
+    subprocess.run([sys.executable, "-c", example], env={**os.environ, "PYTHONPATH": "site"}, check=True)
+    with halovae.load("sketch") as vae:
+        assert vae.info.family == "sketch" and vae.decode(noise(1, 2, 2, 3, 4)).shape == (1, 3, 3, 6, 8)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
@@ -58,4 +74,4 @@ def test_links(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(",", "").replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[,.]", "", heading.lower()).replace(" ", "-") for heading in headings]

@@ -55,6 +55,27 @@ def test_steps_on_pixels_keep_their_order(tmp_path, layers):
     assert_exact(tmp_path, lambda: Chain(*layers()))
 
 
+POINTWISE = {
+    "relu": functional.relu,
+    "ReLU in place": nn.ReLU(inplace=True),
+    "leaky_relu": nn.LeakyReLU(0.25),
+    "gelu": nn.GELU(),
+    "gelu by tanh": nn.GELU(approximate="tanh"),
+    "tanh": torch.tanh,
+    "sigmoid as a method": lambda x: x * x.sigmoid(),
+    "division": lambda x: x / 4 + x / (2 + torch.sigmoid(x)),
+    "negation": lambda x: -x,
+    "a number on the left": lambda x: 1 - 2 * x + 3 / (1 + x * x),
+    "a constant on the left": lambda x: CHANNEL_FACTORS.view(4, 1, 1, 1) - x,
+}
+
+
+@pytest.mark.parametrize("name", POINTWISE)
+def test_pointwise_operators(tmp_path, name):
+    """One use is folded into a convolution's input, where it must not reach the padding, and one stands alone."""
+    assert_exact(tmp_path, lambda: Chain(Conv(4, 4), Apply(POINTWISE[name]), Conv(4, 4), Apply(POINTWISE[name])))
+
+
 @pytest.mark.parametrize("shape", [(4, 1, 1, 1), (1, 4, 1, 1, 1)])
 def test_a_constant_per_channel_stays_on_its_channel(tmp_path, shape):
     factors = CHANNEL_FACTORS.view(shape)

@@ -6,6 +6,7 @@ import diffusers
 import torch
 from safetensors.torch import save_file
 from support import error, noise
+from tiny_autoencoders import TAEF2, TAEHV, taehv_tensors
 
 from halovae.models import load_model
 
@@ -158,6 +159,18 @@ def randomised(module):
 @functools.cache
 def reference(name):
     return narrow(name)
+
+
+def checkpoint(name, folder):
+    """Saves one of CONFIGS as diffusers does, or a tiny autoencoder as its authors do. Returns the folder."""
+    if name == "taef2":
+        return TAEF2
+    if name in TAEHV:
+        folder.mkdir()
+        save_file(taehv_tensors(name), folder / f"{name}.safetensors")
+    else:
+        reference(name).save_pretrained(folder)
+    return folder
 
 
 def expected(name, part, x):

@@ -28,6 +28,7 @@ def layer_vae(
     axis="height",
     layout=None,
     conv_gain=1.0,
+    max_latent_frames=None,
 ):
     """Returns a model whose `part` is `make()`, and the folder of its bundle. `channels` is the part's (in, out)."""
     inputs, outputs = channels
@@ -50,6 +51,7 @@ def layer_vae(
                 half="float16",
                 space=None,
                 pixel_channels=(pixel_channels, pixel_channels),
+                max_latent_frames=max_latent_frames,
             )
             setattr(self, part, make())
 

@@ -1,5 +1,7 @@
 """The state dicts of diffusers' VAEs, under the names that each model's original code gives them."""
 
+import re
+
 import torch
 
 # Each table leads from diffusers' names to the original ones. Its replacements apply in order.
@@ -102,4 +104,52 @@ def original_h3(module):
             hidden, gate = tensor.chunk(2)
             tensor = torch.cat([gate, hidden])
         tensors[replaced(key, H3_NAMES)] = tensor
+    return tensors
+
+
+def original_taesd(module, part):
+    """Each part has a file of its own. The decoder's first layer, which diffusers does not count, has no weights."""
+    offset = 1 if part == "decoder" else 0
+    tensors = {}
+    for key, tensor in getattr(module, part).layers.state_dict().items():
+        number, _, rest = key.partition(".")
+        tensors[f"{int(number) + offset}.{rest}"] = tensor
+    return tensors
+
+
+def original_ltx(module):
+    """Each part has one list, in which runs of resnets and resamplers take turns."""
+    names = {}
+    for level in range(len(module.encoder.down_blocks)):
+        names[f"encoder.down_blocks.{level}.downsamplers.0"] = f"encoder.down.{2 * level + 1}"
+        names[f"encoder.down_blocks.{level}"] = f"encoder.down.{2 * level}"
+    for level in range(len(module.decoder.up_blocks)):
+        names[f"decoder.up_blocks.{level}.upsamplers.0"] = f"decoder.up.{2 * level + 1}"
+        names[f"decoder.up_blocks.{level}"] = f"decoder.up.{2 * level + 2}"
+    names |= {
+        "encoder.mid_block": f"encoder.down.{2 * len(module.encoder.down_blocks)}",
+        "decoder.mid_block": "decoder.up.0",
+        ".down.": ".down_blocks.",
+        ".up.": ".up_blocks.",
+        "resnets": "res_blocks",
+        "decoder.time_embedder": "decoder.last_time_embedder",
+        "decoder.scale_shift_table": "decoder.last_scale_shift_table",
+        "latents_mean": "per_channel_statistics.mean-of-means",
+        "latents_std": "per_channel_statistics.std-of-means",
+    }
+    tensors = {replaced(key, names): tensor for key, tensor in module.state_dict().items()}
+    return tensors | {"per_channel_statistics.channel": torch.arange(module.config.latent_channels)}
+
+
+def original_hunyuan(module):
+    names = {"up_blocks": "up", **LDM_NAMES}
+    return {replaced(key, names): tensor for key, tensor in module.state_dict().items()}
+
+
+def original_qwen_image_2_1(module):
+    """ComfyUI's file has Wan 2.2's names, and its filters have a time axis."""
+    tensors = {}
+    for key, tensor in original_wan(module).items():
+        is_in_3d = tensor.ndim == 4 and key.endswith("weight") and not re.search(r"resample|middle\.1", key)
+        tensors[key] = tensor[:, :, None] if is_in_3d else tensor
     return tensors

@@ -1,5 +1,7 @@
 """Real pipelines of diffusers with tiny components. Each builder returns (class, components but the VAE, call)."""
 
+from types import SimpleNamespace
+
 import diffusers
 import torch
 from families import narrow
@@ -49,6 +51,76 @@ def qwen_image(kind=diffusers.QwenImagePipeline, **more):
         "true_cfg_scale": 1,
     }
     return kind, flow_parts(transformer), call | more
+
+
+def qwen_image_2_1():
+    transformer = diffusers.QwenImage21Transformer2DModel(
+        in_channels=4,
+        out_channels=4,
+        num_layers=1,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        context_in_dim=8,
+        axes_dims_rope=(8, 4, 4),
+    )
+    parts = flow_parts(transformer, {"text_encoder": None, "processor": Processor()})
+    return diffusers.QwenImage21Pipeline, parts, {"prompt_embeds": noise(1, 4, 8), "width": 64}
+
+
+class Processor:
+    """As much of a text processor as Qwen-Image 2.1's pipeline needs when it is given embeddings."""
+
+    tokenizer = SimpleNamespace(encode=lambda text: [0])
+
+    def apply_chat_template(self, *messages, **options):
+        return [[0]]
+
+
+def ltx_image_to_video():
+    transformer = diffusers.LTXVideoTransformer3DModel(
+        in_channels=8,
+        out_channels=8,
+        num_attention_heads=1,
+        attention_head_dim=12,
+        cross_attention_dim=12,
+        num_layers=1,
+        caption_channels=8,
+    )
+    call = {
+        "prompt_embeds": noise(1, 4, 8),
+        "prompt_attention_mask": torch.ones(1, 4),
+        "guidance_scale": 1,
+        "image": PICTURE,
+        "num_frames": 9,
+        "width": 64,
+        "decode_timestep": 0.05,
+    }
+    return diffusers.LTXImageToVideoPipeline, flow_parts(transformer), call
+
+
+def hunyuan_video():
+    transformer = diffusers.HunyuanVideo15Transformer3DModel(
+        in_channels=9,
+        out_channels=4,
+        num_attention_heads=1,
+        attention_head_dim=12,
+        num_layers=1,
+        num_refiner_layers=1,
+        text_embed_dim=8,
+        text_embed_2_dim=8,
+        image_embed_dim=8,
+        rope_axes_dim=(4, 4, 4),
+        task_type="t2v",
+    )
+    parts = flow_parts(transformer, NO_TEXT_2) | {"guider": diffusers.ClassifierFreeGuidance(enabled=False)}
+    embeds, mask = noise(1, 4, 8), torch.ones(1, 4)
+    call = {
+        "prompt_embeds": embeds,
+        "prompt_embeds_mask": mask,
+        "prompt_embeds_2": embeds,
+        "prompt_embeds_mask_2": mask,
+    }
+    return diffusers.HunyuanVideo15Pipeline, parts, call | {"num_frames": 9}
 
 
 def sdxl():
@@ -143,6 +215,10 @@ PIPELINES = {
     ),
     "sana video": ("wan2.1", sana_video),
     "sana image to video": ("wan2.1", lambda: sana_video(diffusers.SanaImageToVideoPipeline, image=PICTURE)),
+    "qwen-image 2.1": ("qwen-image2.1", qwen_image_2_1),
+    "ltx image to video": ("ltx0.9.5", ltx_image_to_video),
+    "hunyuan video 1.5": ("hunyuan1.5", hunyuan_video),
+    "sd image to image, tiny": ("taesd", sd_image_to_image),
 }
 
 

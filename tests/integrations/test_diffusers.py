@@ -56,7 +56,7 @@ def test_results_have_the_inputs_type_until_to_sets_one(drop_in):
 def test_it_has_the_originals_class_even_if_the_bundle_does_not_name_that(drop_in, name, monkeypatch):
     adapter, kind = drop_in(name), type(reference(name))
     assert isinstance(adapter, kind) and type(adapter).__name__ == kind.__name__
-    assert type(adapter) in (kind,) and type(adapter) not in (diffusers.AutoencoderTiny, diffusers.ModelMixin)
+    assert type(adapter) in (kind,) and type(adapter) not in (diffusers.AutoencoderDC, diffusers.ModelMixin)
     monkeypatch.setitem(adapter.vae.info.config, "_class_name", "DiffusionPipeline")
     assert type(halovae.as_diffusers(adapter.vae)) is type(adapter)
 

@@ -129,8 +129,9 @@ class LTXVAE(DiffusersVAE):
     """Has the members and the order of arguments of the two classes for LTX."""
 
     def __init__(self, hosted: HostedVAE, config: Mapping[str, Any]) -> None:
-        super().__init__(hosted, config)
-        for name in ("latents_mean", "latents_std"):
+        statistics = ("latents_mean", "latents_std")  # they are tensors, which entries of the config would hide
+        super().__init__(hosted, {key: value for key, value in config.items() if key not in statistics})
+        for name in statistics:
             self.register_buffer(name, torch.tensor(self.vae.info.config[name], device=self.vae.device))
         self.use_framewise_encoding = self.use_framewise_decoding = False
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from halovae._util.arguments import as_path, check_type
 from halovae._util.files import system_reason
 from halovae._util.hub import as_hub_id
+from halovae.bundle.traits import PARTS
 from halovae.errors import CheckpointError, brief
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.live_modules import read_module
@@ -26,6 +27,7 @@ Source: TypeAlias = str | os.PathLike[str] | nn.Module
 
 _WEIGHTS_SUFFIX = re.compile(r"\.(safetensors|sft|pth|pt|ckpt|bin)$", re.IGNORECASE)
 _SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)")
+_PART_IN_NAME = re.compile(r"(?<![a-z])(encoder|decoder)(?=[^/]*$)")  # as in taesd_encoder.pth
 _DIFFUSERS_STEM = "diffusion_pytorch_model"
 _AUTOENCODER_NAME = re.compile("autoencoder|vae", re.IGNORECASE)
 
@@ -103,11 +105,15 @@ def _files_within(folder: Path) -> list[Path]:
 
 
 def _read_files(name: str, weights: list[Path], configs: list[Path]) -> Checkpoint:
-    """Reads a file or its shards, and its configs, of which a later one overrides an earlier one."""
+    """Reads a file, its shards, or a file for each part. Of the configs, a later one overrides an earlier one."""
     tensors: dict[str, Tensor] = {}
-    for file in weights:
+    parts = [_part_in_name(file) for file in weights]
+    has_a_file_for_each_part = set(parts) == set(PARTS)
+    for file, part in zip(weights, parts, strict=True):
         shard = read_weight_file(file)
-        tensors |= shard.tensors
+        has_bare_keys = has_a_file_for_each_part and not any(f"{part}." in key for key in shard.tensors)
+        prefix = f"{part}." if has_bare_keys else ""
+        tensors |= {prefix + key: tensor for key, tensor in shard.tensors.items()}
     config = shard.config
     for file in configs:
         config |= read_json(file)
@@ -116,8 +122,13 @@ def _read_files(name: str, weights: list[Path], configs: list[Path]) -> Checkpoi
     )
 
 
+def _part_in_name(file: Path) -> str | None:
+    match = _PART_IN_NAME.search(file.name)
+    return match[1] if match else None
+
+
 def _choose_weights(names: list[str], fetch: _Fetch, where: str) -> list[str]:
-    """Returns the VAE's file or shards among the relative paths of a folder or a repository."""
+    """Returns the VAE's files among the relative paths of a folder or a repository."""
     visible = [name for name in names if not Path(name).name.startswith(".")]
     weights = sorted(name for name in visible if _WEIGHTS_SUFFIX.search(name))
     if not weights:
@@ -150,7 +161,8 @@ def _choose_weights(names: list[str], fetch: _Fetch, where: str) -> list[str]:
 
 
 def _is_one_set(weights: list[str]) -> bool:
-    return len({_SHARD_NUMBER.sub("", name) for name in weights}) == 1
+    """Returns whether the names differ only in a shard's number, or in the part that each file holds."""
+    return len({_PART_IN_NAME.sub("part", _SHARD_NUMBER.sub("", name)) for name in weights}) == 1
 
 
 def _is_diffusers_autoencoder(weights: str, names: list[str], fetch: _Fetch) -> bool:

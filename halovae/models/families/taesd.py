@@ -115,9 +115,8 @@ class TAESD(Autoencoder):
         checkpoint = _with_original_names(checkpoint)
         first_block = "decoder.3" if checkpoint.main_part == "decoder" else "encoder.1"
         weight = checkpoint.tensors.get(f"{first_block}.conv.0.weight")
-        return (
-            weight is not None and weight.ndim == 4 and weight.shape[0] == weight.shape[1]
-        )  # TAEHV's reads two frames
+        # TAEHV's reads two frames, so it has twice the inputs.
+        return weight is not None and weight.ndim == 4 and weight.shape[0] == weight.shape[1]
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> tuple[Settings[TAESDConfig], Checkpoint]:

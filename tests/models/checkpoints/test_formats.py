@@ -9,8 +9,8 @@ import huggingface_hub
 import pytest
 import torch
 from diffusers.loaders import single_file_utils
-from families import assert_same_output, randomised, reference
-from original_names import original_h3, original_ldm, original_wan
+from families import assert_same_output, load_tensors, randomised, reference
+from original_names import original_h3, original_hunyuan, original_ldm, original_qwen_image_2_1, original_wan
 from safetensors.torch import save_file
 from support import error, noise
 
@@ -77,10 +77,17 @@ def test_original_wan_keys(tmp_path, name, save):
     assert_same_output(name, load_model(tmp_path / "sdxl_vae.bin"))
 
 
-def test_a_single_wan_file_gets_the_released_statistics(tmp_path):
-    module = diffusers.AutoencoderKLWan(base_dim=4)
-    save_file(original_wan(module), tmp_path / "vae.safetensors")
-    space = load_model(tmp_path / "vae.safetensors").traits.space
+@pytest.mark.parametrize(
+    ("name", "original"), [("qwen-image2.1", original_qwen_image_2_1), ("hunyuan1.5", original_hunyuan)]
+)
+def test_comfyuis_file(tmp_path, name, original):
+    assert_same_output(name, load_tensors(tmp_path, original(reference(name))))
+
+
+@pytest.mark.parametrize("kind", ["AutoencoderKLWan", "AutoencoderKLQwenImage21"])
+def test_a_single_wan_file_gets_the_released_statistics(tmp_path, kind):
+    module = getattr(diffusers, kind)(base_dim=4, decoder_base_dim=4)
+    space = load_tensors(tmp_path, original_wan(module)).traits.space
     assert (list(space.mean), list(space.std)) == (module.config.latents_mean, module.config.latents_std)
 
 
@@ -117,12 +124,33 @@ def test_a_fine_tune_with_other_channel_counts():
     assert error(load_model(module).decode(z), module.decode(z).sample) < 1e-5
 
 
-@pytest.mark.parametrize("kind", ["AutoencoderTiny", "AutoencoderKLHunyuanVideo", "AsymmetricAutoencoderKL"])
-def test_other_vaes_are_refused_with_the_list(kind):
+@pytest.mark.parametrize("kind", ["AutoencoderKLHunyuanVideo", "AsymmetricAutoencoderKL"])
+def test_other_vaes_are_refused_with_the_list_and_the_guide(kind):
     with torch.device("meta"):
         module = getattr(diffusers, kind)()
-    with pytest.raises(CheckpointError, match=r"autoencoder-kl.*minimax-h3.*seedvr2.*wan"):
+    with pytest.raises(CheckpointError, match=r"autoencoder-kl.*minimax-h3.*seedvr2.*wan.*adding-a-family\.md"):
         load_model(module.to_empty(device="cpu"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("AutoencoderKLCogVideoX", "CogVideoX"),
+        ("AutoencoderKLMochi", "Mochi"),
+        ("AutoencoderKLCosmos", "Cosmos 1"),
+        ("AutoencoderDC", "DC-AE"),
+        ("AutoencoderKLHunyuanVideo", "HunyuanVideo 1.0"),
+    ],
+)
+def test_a_well_known_vae_is_refused_by_name(tmp_path, kind, name):
+    released = {"decoder_block_types": "EfficientViTBlock"} if kind == "AutoencoderDC" else {}
+    with torch.device("meta"):
+        module = getattr(diffusers, kind)(**released)
+    tensors = {key: torch.ones([1] * tensor.ndim) for key, tensor in module.state_dict().items()}
+    with pytest.raises(CheckpointError, match=f"it looks like .*{name}"):
+        load_tensors(tmp_path, tensors)
+    with pytest.raises(CheckpointError, match=f"it looks like diffusers' {kind}"):
+        load_tensors(tmp_path, tensors, metadata={"config": module.to_json_string()})
 
 
 def test_a_wrong_family_is_named():

@@ -2,7 +2,6 @@
 
 import json
 
-import diffusers
 import pytest
 import torch
 from families import UNSTATED, assert_same_output, load_tensors, narrow, reference
@@ -96,13 +95,6 @@ def test_qwen_images_vae_in_two_dimensions(tmp_path):
     assert error(model.decode(z), torch.cat(stills, dim=2)) < 1e-5
     moments = [module.encode(frame).latent_dist.parameters for frame in x.split(1, dim=2)]
     assert error(model.encode(x), torch.cat(moments, dim=2)) < 1e-5
-
-
-def test_qwen_image_2_1_is_not_taken_for_it():
-    with torch.device("meta"):
-        module = diffusers.AutoencoderKLQwenImage21(base_dim=4, decoder_base_dim=4, num_res_blocks=1)
-    with pytest.raises(CheckpointError, match="not a supported VAE"):
-        load_model(module.to_empty(device="cpu"))
 
 
 def test_an_autoencoder_kl_with_attention_in_its_levels(tmp_path):

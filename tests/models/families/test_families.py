@@ -42,7 +42,13 @@ def test_the_eager_model_and_the_torch_backend(family_bundle, name, part):
 
 @pytest.mark.parametrize(
     ("name", "latents", "lengths"),
-    [("wan2.1", 5, ([3, 9, 5], [2, 3])), ("wan2.2", 4, ([1, 7, 5], [3, 1])), ("h3", 12, ([1, 20, 18], [3, 6, 3]))],
+    [
+        ("wan2.1", 5, ([3, 9, 5], [2, 3])),
+        ("wan2.2", 4, ([1, 7, 5], [3, 1])),
+        ("h3", 12, ([1, 20, 18], [3, 6, 3])),
+        ("ltx2.3", 3, ([3, 13, 1], [1, 2])),
+        ("hunyuan1.5", 4, ([2, 8, 3], [3, 1])),
+    ],
 )
 def test_streams(family_bundle, name, latents, lengths):
     for part, cuts in zip(("encoder", "decoder"), lengths, strict=True):

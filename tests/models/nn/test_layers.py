@@ -88,9 +88,9 @@ def test_every_spatial_mode_is_exact_across_bands(tmp_path, ranks, space, axis):
             assert error(result, model.encode(x.double())) < 1e-5
 
 
-def test_a_centred_convolution_cannot_be_streamed(tmp_path):
+def test_an_encoder_cannot_look_ahead(tmp_path):
     with pytest.raises(NotImplementedError, match="centred in time"):
-        layer_vae(tmp_path, lambda: Chain(Conv(2, 2, causal=False)), (2, 2))
+        layer_vae(tmp_path, lambda: Chain(Conv(2, 2, causal=False)), (2, 2), part="encoder")
 
 
 @pytest.mark.parametrize("full_width", [False, True])

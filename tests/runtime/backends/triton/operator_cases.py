@@ -12,7 +12,7 @@ from halovae.exporters.ir.weights import InlineStore
 from halovae.exporters.write.onnx_file import serialised
 from halovae.runtime.backends.triton.graph import read_stage_graph
 
-WIDE = ("moments", "gamma", "beta", "mask", "scale", "cos", "sin")
+WIDE = ("moments", "gamma", "beta", "mask", "scale", "cos", "sin", "step", "flush")
 h, w, n = ROWS, COLUMNS, BATCH
 
 
@@ -20,10 +20,11 @@ class Case(Struct):
     operator: op.Operator
     shapes: dict
     wide: tuple = WIDE  # the inputs in float32
+    batch: object = n
 
     def step(self, dtype, folder):
         """Writes the operator as a stage in `folder`, and returns the one Step that the backend reads from it."""
-        graph = Graph(InlineStore(), getattr(torch, dtype), batch=n)
+        graph = Graph(InlineStore(), getattr(torch, dtype), batch=self.batch)
         inputs = {
             name: Value(graph.wide if name in self.wide else graph.dtype, tuple(map(dim, shape)))
             for name, shape in self.shapes.items()
@@ -44,7 +45,7 @@ def selection(*frames, among):
     return tuple(zeros if frame is None else identity(among)[frame] for frame in frames)
 
 
-def prologue(channels, frames=1, past=0, groups=0, masked=False, **fields):
+def prologue(channels, frames=1, past=0, groups=0, masked=False, modulation=(), **fields):
     fields = {"operands": ((frames, 1),), "mix": identity(frames), **fields}
     operator = op.Prologue(frames=frames, **fields)
     top, left, bottom, right = operator.margins
@@ -54,6 +55,7 @@ def prologue(channels, frames=1, past=0, groups=0, masked=False, **fields):
         shapes |= {"moments": (2, frames * n, groups), "gamma": parameter, "beta": parameter}
     if operator.norm == "pixel":
         shapes["gamma"] = (channels, 1, 1)
+    shapes |= dict.fromkeys(modulation, (1, channels))
     if operator.halo_axis:
         along_rows = operator.halo_axis == 2
         halo_size = (top + bottom, w) if along_rows else (h, left + right)
@@ -91,6 +93,12 @@ def rearrange(source, target, shape, like=False, **sizes):
     return Case(operator, shapes)
 
 
+def delay(channels, frames, past, first, last):
+    """The check takes 1 for both `step` and `flush`."""
+    shapes = {"x": (frames, channels, h, w), "past": (past, channels, h, w), "step": (1, 1), "flush": (1, 1)}
+    return Case(op.Delay(first, last), shapes, batch=dim(1))
+
+
 def rotary(width, table, **fields):
     return Case(op.Rotary(**fields), {"x": (n, h * w, 3, width), "cos": table, "sin": table})
 
@@ -115,6 +123,12 @@ CASES = {
         operands=((1, 1), (2, 2)), mix=selection(0, 0, 1, 1, 2, among=3), history=selection(2, among=3),
     ),
     "prologue: clamp": prologue(3, 2, masked=True, activation="silu", clamp=(0.1, 0.6), **HALO),
+    "prologue: rms norm": prologue(24, 2, masked=True, norm="rms", eps=0.3, activation="silu", **HALO),
+    "prologue: rms norm, modulated": prologue(12, masked=True, norm="rms", modulation=("gamma", "beta"), **HALO),
+    **{
+        f"prologue: {activation}": prologue(5, masked=True, activation=activation, slope=0.2, **HALO)
+        for activation in ("relu", "leaky-relu", "gelu", "gelu-tanh", "tanh", "sigmoid")
+    },
     "prologue: history alone": prologue(9, 4, past=2, operands=(), mix=(), history=selection(4, 5, among=6)),
     **{
         f"prologue: {edge}, {margins}, halo axis {axis}": prologue(5, edge=edge, margins=margins, halo_axis=axis)
@@ -129,6 +143,8 @@ CASES = {
     "epilogue: shuffle": epilogue(12, [(1, 2), (2, 2)], identity(6), residual=True, shuffle=True, groups=2),
     "epilogue: shuffle after F(2,3)": epilogue(8, [(1, 1)] * 4, dense_mix(2, 4), shuffle=True),
     "epilogue: shares of taps": epilogue(3, [(2, 3), (1, 3)], ((1.0, 0, 0, 0, 1.0, 0, 0, 0, 1.0),)),
+    "delay: inside the clip": delay(8, 2, past=2, first=-3, last=9),
+    "delay: both ends of the clip": delay(5, 4, past=2, first=5, last=7),
     "rearrange: channels to frames": rearrange("t b, dt c, h, w", "t dt b, c, h, w", (2 * n, 16, h, w), t=2, dt=2, c=8),
     "rearrange: patches": rearrange("b, c, h dy, w dx", "b, c dx dy, h, w", (n, 3, 2 * h, 2 * w), c=3, dy=2, dx=2),
     "rearrange: mean": rearrange("b, c run, h dy, w", "b, c, h, w", (n, 15, 2 * h, w), c=5, run=3, dy=2),
@@ -148,5 +164,8 @@ CASES = {
     "gate": Case(op.Gate(), {"x": (n, h * w, 1100), "gate": (n, h * w, 1100)}),
     "linear": Case(op.Linear(), {"x": TOKENS, "weight": (24, 10), "bias": (10,)}),
     "frame attention": Case(op.FrameAttention(), {"queries": (n, 2, h, w), "keys": (n, 2, FULL, w)}),
+    "frame attention across frames": Case(
+        op.FrameAttention(across_frames=True), {"queries": (1, 2, h, w), "keys": (3, FULL * w, 2)}
+    ),
     "frame attention, values": Case(op.FrameAttention(), dict.fromkeys(("queries", "keys", "values"), (n, 2, h, w))),
 }  # fmt: skip

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[4]
 THREADS = 256
 SMS = {"float16": (90, 120), "bfloat16": (80,)}  # each takes two minutes; `python -m benchmarks.kernels` does all
 STREAMING = {f"{name}_kernel" for name in ("prologue", "epilogue", "copy", "add_norm", "rotary", "gate")}
-KERNELS = STREAMING | {f"{name}_kernel" for name in ("moments", "merge", "tile_inputs", "tile_outputs")}
+KERNELS = STREAMING | {f"{name}_kernel" for name in ("moments", "merge", "tile_inputs", "tile_outputs", "delay")}
 
 
 @pytest.fixture(scope="module")

@@ -87,6 +87,7 @@ def test_the_last_kernel_checks_before_it_clamps(triton_device, monkeypatch, val
         "prologue: reflect, (1, 1, 1, 1), halo axis 0",
         "epilogue: F(4,3), residual, moments",
         "epilogue: shuffle",
+        "delay: inside the clip",
         "rearrange: channels to frames",
         "rearrange: mean",
         "add_norm: sum, layer norm",

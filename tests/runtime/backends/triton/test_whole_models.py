@@ -4,7 +4,7 @@ import families
 import pytest
 import torch
 from layer_bundles import layer_vae
-from support import TINY, buffers_of_nan, error, needs_interpreter, noise, run_part
+from support import TINY, buffers_of_nan, error, needs_interpreter, noise, run_part, stream_part
 from torch import nn
 
 import halovae
@@ -13,16 +13,17 @@ from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.nn.layers import Chain, Conv, FrameAttention, GroupNorm, NearestUp, PixelNorm, ShuffleUp
 from halovae.tools.validation.metrics import TOLERANCES
 
-NAMES = ["seedvr2", *families.CONFIGS]
+NAMES = ["seedvr2", "wan2.1", "qwen-image", "wan2.2", "sdxl", "flux1", "flux2", "h3"]
 DISTINCT = ["seedvr2", "wan2.1", "wan2.2", "flux2", "h3"]  # the others have the layers of one of these
+STREAMED = [name for name in families.CONFIGS if name not in NAMES]  # one test runs these in every way
 PARTS = ["encoder", "decoder"]
 ONE_BAND = [(name, 1) for name in NAMES]
 THREE_BANDS = [(name, 3) for name in DISTINCT if name != "h3"]  # H3 has tiles of its own, and no bands
 
 
-def run(group, bundle, part, x, device="cpu", **options):
+def run(group, bundle, part, x, device="cpu", lengths=None, **options):
     with buffers_of_nan(), halovae.load(bundle, backend="triton", device=device, group=group, **options) as vae:
-        return run_part(vae, part, x)
+        return run_part(vae, part, x) if lengths is None else stream_part(vae, part, x, lengths)
 
 
 @pytest.fixture
@@ -64,6 +65,39 @@ def test_float32_on_two_ranks(case, ranks, name, part):
     bundle, x, expected = case(name, part)
     for result in ranks.run(2, run, bundle, part, x):
         assert error(result, expected) < 1e-4
+
+
+def results_in_every_way(ranks, bundle, part, x, lengths):
+    yield run(None, bundle, part, x, tiles=1)
+    yield run(None, bundle, part, x, lengths=lengths, tiles=3)
+    yield from ranks.run(2, run, bundle, part, x, lengths=lengths)
+
+
+@needs_interpreter
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("name", STREAMED)
+def test_tiles_ranks_and_streams(case, ranks, name, part):
+    bundle, x, expected = case(name, part)
+    lengths = [2, x.shape[2] - 2] if x.ndim == 5 else None
+    for result in results_in_every_way(ranks, bundle, part, x, lengths):
+        assert error(result, expected) < 1e-4
+
+
+@needs_interpreter
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("name", [*TAEHV, pytest.param("taef2", marks=needs_taef2)])
+def test_the_tiny_autoencoders_authors_results(family_bundle, ranks, name, part):
+    x, expected = golden(name, part)
+    lengths = [2, x.shape[2] - 2] if x.ndim == 5 else None
+    for result in results_in_every_way(ranks, family_bundle(name), part, x, lengths):
+        assert error(result, expected) < 1e-4
+
+
+@pytest.mark.parametrize("latents", [1, 10], ids=["a still", "longer than the lag"])
+def test_ltx_at_other_lengths(family_bundle, triton_device, latents):
+    z = families.sample("ltx2.3", "decoder", latents, 1, 2)
+    result = run(None, family_bundle("ltx2.3"), "decoder", z, triton_device)
+    assert error(result, families.expected("ltx2.3", "decoder", z)) < 1e-4
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("seedvr2", "bfloat16"), ("flux2", "bfloat16"), ("wan2.2", "float16")])
