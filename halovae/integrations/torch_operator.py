@@ -12,7 +12,9 @@ from halovae.integrations.hosted import HOSTED_BY_KEY, output_frames
 from halovae.runtime.requests.inputs import latent_size_of
 
 
-def run_part(x: Tensor, key: str, part: str, dtype: torch.dtype, release: bool, timesteps: Tensor | None) -> Tensor:
+def run_part(
+    x: Tensor, key: str, part: str, dtype: torch.dtype, release: bool, timesteps: Tensor | None = None
+) -> Tensor:
     """Runs a part of the VAE that has this key. With `release`, its memory is given back afterwards.
 
     `timesteps` has one for each item of the batch, or one for all.
@@ -41,7 +43,7 @@ run_part_operator = torch.library.custom_op(
 
 @run_part_operator.register_fake
 def _empty_result(
-    x: Tensor, key: str, part: PartName, dtype: torch.dtype, release: bool, timesteps: Tensor | None
+    x: Tensor, key: str, part: PartName, dtype: torch.dtype, release: bool, timesteps: Tensor | None = None
 ) -> Tensor:
     traits = HOSTED_BY_KEY[key].traits
     frames = [output_frames(traits, part, int(count)) for count in x.shape[2:-2]]  # none for images

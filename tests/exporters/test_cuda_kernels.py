@@ -22,6 +22,8 @@ KERNELS = tomllib.loads((DATA / "onnxruntime_cuda_kernels.toml").read_text())
 
 # Each is the model of its family that has the most kinds of layer.
 MODELS = ("seedvr2", "wan2.2", "flux2", "h3")
+# These have no layer that the options of an export would lower in a way that those above do not show.
+MODELS_WITH_DEFAULTS = ("ltx0.9.5", "hunyuan1.5", "taesd", "taew2_2")
 # bfloat16 has the fewest kernels, and the same bodies as float16. float32 has the planar bodies.
 EXPORTS = {
     **{dtype: (dtype, {}) for dtype in EXPORT_DTYPES},
@@ -87,7 +89,8 @@ def has_kernel(schema, arguments):
 
 
 def test_every_family_has_a_model(bundle_of):
-    assert {Bundle(bundle_of(model, "float32")).manifest.family for model in MODELS} == families().keys()
+    bundles = [Bundle(bundle_of(model, "float32")) for model in MODELS + MODELS_WITH_DEFAULTS]
+    assert {bundle.manifest.family for bundle in bundles} == families().keys()
 
 
 @pytest.mark.parametrize("export", EXPORTS)
@@ -95,6 +98,21 @@ def test_every_family_has_a_model(bundle_of):
 def test_every_family(bundle_of, model, export):
     dtype, options = EXPORTS[export]
     assert without_kernel(bundle_of(model, dtype, **options)) == set()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("model", MODELS_WITH_DEFAULTS)
+def test_the_other_families(bundle_of, model, dtype):
+    assert without_kernel(bundle_of(model, dtype)) == set()
+
+
+def test_every_activation(tmp_path):
+    def layers():
+        activations = (nn.ReLU(), nn.LeakyReLU(), nn.GELU(), nn.GELU("tanh"), nn.Tanh(), nn.Sigmoid())
+        return Chain(*activations, Conv(8, 8), *activations)
+
+    layer_vae(tmp_path, layers, channels=(8, 8), time_stride=1, dtype="bfloat16")
+    assert without_kernel(tmp_path) == set()
 
 
 @pytest.mark.parametrize("axis", get_args(Axis))

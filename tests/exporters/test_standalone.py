@@ -12,12 +12,12 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from families import expected, reference, sample
+from families import call, expected, reference, sample
 from support import error
 
 import halovae
 from halovae.cli import main
-from halovae.errors import OutputError
+from halovae.errors import HalovaeError, OutputError
 from halovae.exporters.standalone import commands, graphs, run
 
 # Runs a shipped script as a user without halovae and torch would.
@@ -73,6 +73,20 @@ def test_each_file_alone_matches_diffusers(standalone, tmp_path, name, part):
         copies.append(Path(shutil.copy(path, tmp_path / path.stem)))
     x = sample(name, part, 5, 3, 2, batch=2)
     assert error(torch.from_numpy(run.run(run.load(copies), x.numpy())), expected(name, part, x)) < 1e-4
+
+
+def test_a_decoder_that_looks_ahead_and_takes_a_timestep(standalone):
+    graphs = run.load(standalone("ltx0.9.5", parts="decoder").glob("*.onnx"))
+    for latents in (1, 3):
+        z = sample("ltx0.9.5", "decoder", latents, 1, 2)
+        wanted = call(reference("ltx0.9.5"), "decoder", z, timestep=0.3)
+        assert error(torch.from_numpy(run.run(graphs, z.numpy(), timestep=0.3)), wanted) < 1e-4
+
+
+def test_keys_that_grow_are_refused(tmp_path):
+    with pytest.raises(HalovaeError, match="grow"):
+        halovae.export(reference("hunyuan1.5"), tmp_path / "onnx", standalone=True)
+    assert not (tmp_path / "onnx").exists()
 
 
 def test_the_shipped_loop_needs_no_halovae(standalone, tmp_path):

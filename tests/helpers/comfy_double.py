@@ -9,7 +9,7 @@ from types import ModuleType
 
 import torch
 from families import reference
-from original_names import original_h3, original_ldm, original_wan
+from original_names import original_h3, original_hunyuan, original_ldm, original_ltx, original_taesd, original_wan
 from safetensors.torch import load_file
 from support import TINY
 from torch.nn import functional
@@ -17,6 +17,7 @@ from torch.nn import functional
 from halovae.models import load_model
 
 RESERVED_BYTES = 1000
+STRIDES = {"sdxl": 4, "flux1": 2, "flux2": 4, "wan2.2": 16, "h3": 16, "ltx2.3": 32, "hunyuan1.5": 16}
 IMAGENET = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
 
 
@@ -86,8 +87,9 @@ class StockVAE(VAE):
         super().__init__({"pixel_space_vae": None})
         self.name = name
         self.module = module or (load_model(TINY).float() if name == "seedvr2" else reference(name))
-        self.latent_dim = 2 if name in ("sdxl", "flux1", "flux2") else 3
-        self.downscale_ratio = {"sdxl": 4, "flux1": 2, "flux2": 4, "wan2.2": 16, "h3": 16}.get(name, 8)
+        self.first_stage_model = torch.nn.Module()  # it states no settings
+        self.latent_dim = 2 if name in ("sdxl", "flux1", "flux2", "taesd") else 3
+        self.downscale_ratio = STRIDES.get(name, 8)
         self.pixel_mean, self.pixel_std = IMAGENET if name == "h3" else (0.5, 0.5)
 
     def get_sd(self):
@@ -95,6 +97,13 @@ class StockVAE(VAE):
             return load_file(TINY)
         if self.name == "h3":
             return original_h3(self.module)
+        if self.name == "ltx2.3":
+            return original_ltx(self.module)
+        if self.name == "hunyuan1.5":
+            return original_hunyuan(self.module) | {"decoder.mid.block_1.temb_proj.bias": torch.ones(16)}
+        if self.name == "taesd":
+            parts = {part: original_taesd(self.module, part) for part in ("encoder", "decoder")}
+            return {f"taesd_{part}.{key}": tensor for part in parts for key, tensor in parts[part].items()}
         return original_wan(self.module) if self.latent_dim == 3 else original_ldm(self.module)
 
     def latent_statistics(self):
@@ -104,6 +113,8 @@ class StockVAE(VAE):
         if self.name == "h3":
             config = self.module.config
             return (torch.tensor(values).view(-1, 1, 1, 1) for values in (config.latents_mean, config.latents_std))
+        if self.name == "ltx2.3":
+            return self.module.latents_mean.view(-1, 1, 1, 1), self.module.latents_std.view(-1, 1, 1, 1)
         return 0, (1 / 0.9152 if self.name == "seedvr2" else 1)
 
     def encode(self, pixels):
@@ -111,7 +122,10 @@ class StockVAE(VAE):
             pixels = self.vae_encode_crop_pixels(pixels)
             pixels = pixels[None] if self.latent_dim == 3 else pixels
         encoded = self.module.encode(((pixels - self.pixel_mean) / self.pixel_std).movedim(-1, 1))
-        latents = encoded.chunk(2, dim=1)[0] if self.name == "seedvr2" else encoded.latent_dist.mean
+        if self.name == "seedvr2":
+            latents, _ = encoded.chunk(2, dim=1)
+        else:
+            latents = encoded.latents if self.name == "taesd" else encoded.latent_dist.mean
         if self.name == "flux2":
             latents = functional.pixel_unshuffle(latents, 2)
         mean, std = self.latent_statistics()

@@ -23,7 +23,7 @@ from scripts import install_comfyui
 pytestmark = pytest.mark.usefixtures("shared_cache")
 
 ACCELERATE, LOAD = (comfyui.NODE_CLASS_MAPPINGS[name] for name in ("HalovaeAccelerateVAE", "HalovaeLoadBundle"))
-NAMES = ["sdxl", "flux2", "wan2.1", "wan2.2", "seedvr2", "h3"]
+NAMES = ["sdxl", "flux2", "wan2.1", "wan2.2", "seedvr2", "h3", "ltx2.3", "taesd"]
 
 
 def run_node(node, **inputs):
@@ -80,7 +80,7 @@ def test_each_family_keeps_its_conventions(accelerate, load, name, node):
     stock = StockVAE(name)
     members = dict(vars(stock))
     vae = accelerate(stock) if node == "accelerate" else load(name)
-    pixels = pictures({"h3": 25, "seedvr2": 5}.get(name, 7))
+    pixels = pictures({"h3": 25, "seedvr2": 5, "ltx2.3": 9}.get(name, 7))
     latents = stock.encode(pixels)
     wanted = stock.decode(latents)
     with torch.inference_mode():
@@ -115,6 +115,14 @@ def test_the_original_decodes_a_still_of_h3(accelerate):
     vae = accelerate(stock)
     stock.decode = lambda latents: "by the original"
     assert vae.decode(noise(1, 6, 1, 2, 2)) == "by the original"
+
+
+def test_hunyuan_video_keeps_its_causal_mask_and_says_so(accelerate, caplog):
+    stock, pixels = StockVAE("hunyuan1.5"), pictures(5)
+    with_the_mask = stock.encode
+    stock.encode = lambda frames: with_the_mask(frames) * (1 if len(frames) == 1 else 1.06)
+    assert error(accelerate(stock).encode(pixels), with_the_mask(pixels)) < 1e-4
+    assert "clips differ from ComfyUI's" in caplog.text
 
 
 def test_it_has_room_made_shows_progress_and_gives_all_back(load, host):
@@ -224,7 +232,7 @@ def test_the_installer(tmp_path, monkeypatch, pip_exit_code):
 
 
 @pytest.mark.skipif("HALOVAE_COMFYUI" not in os.environ, reason="HALOVAE_COMFYUI names no checkout of ComfyUI")
-@pytest.mark.parametrize("name", ["sd", "flux1", "flux2", "wan2.1", "wan2.2"])
+@pytest.mark.parametrize("name", ["sd", "flux1", "flux2", "wan2.1", "wan2.2", "taesd", "taehv", "ltx2.3"])
 def test_a_real_checkout(name, tmp_path):
     program = Path(comfy_double.__file__).with_name("real_comfyui.py")
     command = [sys.executable, program, os.environ["HALOVAE_COMFYUI"], name, tmp_path]

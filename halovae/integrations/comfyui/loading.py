@@ -1,5 +1,6 @@
 """Makes the nodes' VAE, from one of ComfyUI's own or from a bundle."""
 
+import logging
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,10 @@ from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.registry import from_checkpoint
 from halovae.models.source_module import small_input
 from halovae.tools.validation.metrics import TOLERANCES
+
+log = logging.getLogger("halovae")
+
+_UNMASKED_FAMILY = "hunyuan-video-1.5"  # ComfyUI leaves out the causal mask of its attention
 
 
 def accelerated(vae: Any, dtype: str | None, load_options: dict[str, Any]) -> AcceleratedVAE:
@@ -54,6 +59,12 @@ def _compare(original: Any, hosted: HostedVAE) -> list[Comparison]:
     """Compares at the nodes' interface, so that a change in ComfyUI's conventions shows too."""
     ours = AcceleratedVAE(vars(original), hosted, original)
     pixels = (small_input(hosted.traits, "encoder")[0].movedim(0, -1) + 1) / 2
+    if hosted.vae.info.family == _UNMASKED_FAMILY:
+        log.warning(
+            "halovae runs this VAE with its authors' causal mask, which ComfyUI lacks; "
+            "so clips differ from ComfyUI's, and only a still is checked against it"
+        )
+        pixels = pixels[:1]
     rounding = TOLERANCES[dtype_name(original.vae_dtype)]
     latents = original.encode(pixels)
     return [

@@ -186,7 +186,7 @@ class HunyuanVideo15(Autoencoder):
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> tuple[Settings[HunyuanVideo15Config], Checkpoint]:
-        checkpoint = checkpoint.renamed(_NAMES)
+        checkpoint = checkpoint.without(r".*\.temb_proj\.").renamed(_NAMES)  # ComfyUI's model has these, unused
         measured = _measure(checkpoint)
         placeholders = mirrored(measured, {"in_channels": "out_channels"})
         unused = [*placeholders, "max_latent_frames"]

@@ -7,13 +7,17 @@ import shutil
 import pytest
 import torch
 import trt_double
+from layer_bundles import layer_vae
 from support import error, noise, run_part, set_tiles, stream_part
+from torch import nn
 from trt_support import LATENTS, RTX, decodes, load, mend, pretend_regular_tensorrt, trt
 
 import halovae
 from halovae.bundle.engine_records import read_builds
 from halovae.bundle.folder import Bundle
 from halovae.errors import BackendError, InputError
+from halovae.exporters.rewrites.table import REWRITES
+from halovae.nn import CausalAttention, Chain, Conv, PixelNorm
 from halovae.runtime.backends import choice
 from halovae.runtime.planning.geometry import Geometry
 from halovae.tools.validation.metrics import TOLERANCES
@@ -40,6 +44,26 @@ def test_results_match_the_eager_model(fake_tensorrt, model, exported, tmp_path,
         assert channels_by_format == {"LINEAR": {3, 4, 12, 28}, "HWC8": {8, 16, 32}}
     else:
         assert channels_by_format["HWC8"] == set()
+
+
+def looks_ahead():
+    return Chain(Conv(4, 8, causal=False), nn.ReLU(), Conv(8, 4, causal=False))
+
+
+def attends_to_the_past():
+    return Chain(Conv(4, 8), CausalAttention(8, PixelNorm(8)), Conv(8, 4))
+
+
+@pytest.mark.parametrize("layers", [looks_ahead, attends_to_the_past])
+def test_a_delay_line_and_a_store(fake_tensorrt, tmp_path, layers):
+    options = {"time_stride": 1, "rewrites": REWRITES, "dtype": "float16", "max_latent_frames": 5}
+    model, path = layer_vae(tmp_path / "bundle", layers, (4, 4), **options)
+    halovae.build(path, backend=RTX, max_size=(6, 4))
+    with load(path, tiles=2) as vae:
+        for latents in (1, 5):
+            x = noise(1, 4, latents, 6, 4)
+            assert error(vae.decode(x), model.decode(x.double())) < TOLERANCES["float16"]
+    assert fake_tensorrt.errors == []
 
 
 def test_bands_keep_to_the_profile_and_share_one_scratch(fake_tensorrt, model, bundle, tmp_path):

@@ -5,6 +5,7 @@ import pytest
 import torch
 from layer_bundles import layer_vae
 from support import TINY, buffers_of_nan, error, needs_interpreter, noise, run_part, stream_part
+from tiny_autoencoders import TAEHV, golden, needs_taef2
 from torch import nn
 
 import halovae
@@ -15,7 +16,8 @@ from halovae.tools.validation.metrics import TOLERANCES
 
 NAMES = ["seedvr2", "wan2.1", "qwen-image", "wan2.2", "sdxl", "flux1", "flux2", "h3"]
 DISTINCT = ["seedvr2", "wan2.1", "wan2.2", "flux2", "h3"]  # the others have the layers of one of these
-STREAMED = [name for name in families.CONFIGS if name not in NAMES]  # one test runs these in every way
+STREAMED = [*(name for name in families.CONFIGS if name not in NAMES), *TAEHV, "taef2"]
+QUICK_STREAMS = [("ltx0.9.5", 2, 1), ("hunyuan1.5", 2, 1), ("taew2_2", 2, 1), ("qwen-image2.1", 1, 1), ("taesd", 1, 3)]
 PARTS = ["encoder", "decoder"]
 ONE_BAND = [(name, 1) for name in NAMES]
 THREE_BANDS = [(name, 3) for name in DISTINCT if name != "h3"]  # H3 has tiles of its own, and no bands
@@ -34,6 +36,8 @@ def case(model, exported, family_bundle):
         if name == "seedvr2":
             x = noise(1, 3, 5, 24, 16) if part == "encoder" else noise(1, 4, 3, 3, 2)
             return exported(dtype), x, model.run(part, x)
+        if name not in families.CONFIGS:
+            return family_bundle(name, dtype), *golden(name, part)
         if name == "h3":  # two tiles, as one batch or on two ranks
             x = families.sample(name, part, 2 if part == "encoder" else 7, 17, 2)
         else:
@@ -67,34 +71,28 @@ def test_float32_on_two_ranks(case, ranks, name, part):
         assert error(result, expected) < 1e-4
 
 
-def results_in_every_way(ranks, bundle, part, x, lengths):
-    yield run(None, bundle, part, x, tiles=1)
-    yield run(None, bundle, part, x, lengths=lengths, tiles=3)
-    yield from ranks.run(2, run, bundle, part, x, lengths=lengths)
+def streamed_cases():
+    """The interpreter is slow, so by default only the ways that show the most run, for the models that show the most."""
+    for name in STREAMED:
+        for count, tiles in [(1, 1), (1, 3), (2, 1)]:
+            marks = [needs_taef2] if name == "taef2" else []
+            if (name, count, tiles) not in QUICK_STREAMS:
+                marks.append(pytest.mark.exhaustive)
+            yield pytest.param(name, count, tiles, marks=marks)
 
 
 @needs_interpreter
 @pytest.mark.parametrize("part", PARTS)
-@pytest.mark.parametrize("name", STREAMED)
-def test_tiles_ranks_and_streams(case, ranks, name, part):
+@pytest.mark.parametrize(("name", "count", "tiles"), list(streamed_cases()))
+def test_streams_over_tiles_and_ranks(case, ranks, name, count, tiles, part):
     bundle, x, expected = case(name, part)
     lengths = [2, x.shape[2] - 2] if x.ndim == 5 else None
-    for result in results_in_every_way(ranks, bundle, part, x, lengths):
+    for result in ranks.run(count, run, bundle, part, x, lengths=lengths, tiles=tiles):
         assert error(result, expected) < 1e-4
 
 
-@needs_interpreter
-@pytest.mark.parametrize("part", PARTS)
-@pytest.mark.parametrize("name", [*TAEHV, pytest.param("taef2", marks=needs_taef2)])
-def test_the_tiny_autoencoders_authors_results(family_bundle, ranks, name, part):
-    x, expected = golden(name, part)
-    lengths = [2, x.shape[2] - 2] if x.ndim == 5 else None
-    for result in results_in_every_way(ranks, family_bundle(name), part, x, lengths):
-        assert error(result, expected) < 1e-4
-
-
-@pytest.mark.parametrize("latents", [1, 10], ids=["a still", "longer than the lag"])
-def test_ltx_at_other_lengths(family_bundle, triton_device, latents):
+@pytest.mark.parametrize("latents", [1, pytest.param(10, marks=pytest.mark.exhaustive)])
+def test_ltx_on_a_still_and_on_a_clip_longer_than_its_lag(family_bundle, triton_device, latents):
     z = families.sample("ltx2.3", "decoder", latents, 1, 2)
     result = run(None, family_bundle("ltx2.3"), "decoder", z, triton_device)
     assert error(result, families.expected("ltx2.3", "decoder", z)) < 1e-4
