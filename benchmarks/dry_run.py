@@ -17,7 +17,7 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Program
 from halovae.bundle.traits import PartName
 from halovae.runtime.backends.triton.backend import Triton
-from halovae.runtime.execution.binding import RunArguments
+from halovae.runtime.execution.binding import Numbers, RunArguments
 from halovae.runtime.execution.executor import Executor
 from halovae.runtime.execution.state import StreamState
 from halovae.runtime.execution.tracing import title_of
@@ -77,6 +77,9 @@ class DryRun:
     def chunks(self, plan: RankPlan) -> dict[str, Chunk]:
         """Runs each of the plan's programs once, and returns the chunks by the programs' names."""
         with closing(self._executor.open(plan)) as state:
+            if plan.part.delay:  # it starts at the first chunk that needs every stage
+                state.place_delay_line(self.backend.channels_last)
+                state.steps_done = plan.part.output_period.first_step
             return {program.name: self._run(state, program) for program in plan.programs}
 
     def launches_of_stills(self, part: PartName, size: tuple[int, int], batch: int) -> list[Launch]:
@@ -95,7 +98,8 @@ class DryRun:
         channels, _, rows, columns = state.result_shape(program, len(geometry.own_share))
         source = torch.empty(program.input_frames, geometry.batch, *frame_shape, dtype=dtype, device=_META)
         result = source.new_empty(program.output_frames, geometry.batch, channels, rows, columns)
-        arguments = RunArguments(source, result, source.new_empty(1, dtype=torch.int32), state.bank)
+        not_finite = source.new_empty(1, dtype=torch.int32)
+        arguments = RunArguments(source, result, not_finite, state.bank, Numbers(state.steps_done), state.stores)
 
         chunk = Chunk([], [])
         schedule = self._executor.prepare(state, program)

@@ -83,11 +83,11 @@ def distinct_launches(
 def new_at_other_sizes(run: DryRun, part: PartName, known: Iterable[Hashable]) -> list[str]:
     """Returns the specialisations that other sizes and batches need beyond the `known` ones. There should be none."""
     traits = run.manifest.traits
-    min_side = run.manifest.parts[part].min_side
+    min_side, takes_batches = run.manifest.parts[part].min_side, run.manifest.parts[part].programs[-1].takes_batches
     found: set[Hashable] = set()
     for index, (rows, columns) in enumerate(_OTHER_LATENT_SIZES):
         size = (max(rows, min_side) * traits.stride, max(columns, min_side) * traits.stride)
-        found.update(distinct_launches(run, part, size, batch=1 + index))
+        found.update(distinct_launches(run, part, size, batch=1 + index if takes_batches else 1))
     return sorted(map(str, found.difference(known)))
 
 

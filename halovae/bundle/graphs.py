@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
@@ -24,7 +25,36 @@ class FusedCall:
     operator: Operator
     inputs: dict[str, ir.Value]
     outputs: dict[str, ir.Value]
-    function: ir.Function
+    function: onnx.FunctionProto
+
+    def body(self) -> ir.Graph:
+        """Returns the operator's definition, in standard operators."""
+        return ir.serde.deserialize_function(self.function).graph
+
+
+class FusedGraph:
+    """A stage with its fused operators as single nodes. Their bodies are most of the file, and are read on demand."""
+
+    def __init__(self, path: Path) -> None:
+        model = onnx.load(path, load_external_data=False)
+        self.graph = ir.serde.deserialize_graph(model.graph)
+        ir.external_data.set_base_dir(self.graph, path.parent)
+        self._functions = {function.name: function for function in model.functions}
+
+    def call_of(self, node: ir.Node) -> FusedCall | None:
+        """Returns what `node` calls, or None if it is a standard operator."""
+        if node.domain != DOMAIN:
+            return None
+        name = node.op_type.partition("_")[0]  # a number follows, since each body is a function of its own
+        try:
+            operator = msgspec.convert(attributes_of(node), OPERATORS[name], strict=False)
+        except (KeyError, msgspec.ValidationError) as error:
+            message = f"this halovae does not know the operator {name} as stored ({error}); upgrade it"
+            raise BundleError(message) from error
+        function = self._functions[node.op_type]
+        inputs = {formal: value for formal, value in zip(function.input, node.inputs, strict=True) if value}
+        outputs = dict(zip(function.output, node.outputs, strict=True))
+        return FusedCall(operator, inputs, outputs, function)
 
 
 def read_inlined(path: Path) -> ir.Model:
@@ -39,21 +69,6 @@ def read_inlined(path: Path) -> ir.Model:
             node.name = f"{caller}/{node.name}"
     model.opset_imports.pop(DOMAIN, None)
     return model
-
-
-def fused_call(model: ir.Model, node: ir.Node) -> FusedCall | None:
-    """Returns what `node` calls, or None if it is a standard operator."""
-    if node.domain != DOMAIN:
-        return None
-    name = node.op_type.partition("_")[0]  # a number follows, since each body is a function of its own
-    try:
-        operator = msgspec.convert(attributes_of(node), OPERATORS[name], strict=False)
-    except (KeyError, msgspec.ValidationError) as error:
-        raise BundleError(f"this halovae does not know the operator {name} as stored ({error}); upgrade it") from error
-    function = model.functions[node.op_identifier()]
-    inputs = {str(formal.name): value for formal, value in zip(function.inputs, node.inputs, strict=True) if value}
-    outputs = {str(formal.name): value for formal, value in zip(function.outputs, node.outputs, strict=True)}
-    return FusedCall(operator, inputs, outputs, function)
 
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from halovae.bundle.folder import Bundle
-from halovae.bundle.graphs import attributes_of, fused_call, spec_of
+from halovae.bundle.graphs import FusedCall, FusedGraph, attributes_of, spec_of
 from halovae.bundle.manifest import Stage
 from halovae.errors import InputError
 
@@ -32,17 +32,16 @@ def list_stages(path: str | os.PathLike[str], name: str) -> dict[str, list[str]]
 
 
 def _listing(bundle: Bundle, stage: Stage, programs: list[str]) -> list[str]:
-    model = ir.load(bundle.graph_alone(stage))
+    stored = FusedGraph(bundle.graph_alone(stage))
     lines = [f"{stage.title} ({stage.graph}), in {', '.join(programs)}"]
-    lines += [f"  {_declaration(value)}" for value in model.graph.inputs]
-    for node in model.graph:
-        lines += _node_lines(model, node)
+    lines += [f"  {_declaration(value)}" for value in stored.graph.inputs]
+    for node in stored.graph:
+        lines += _node_lines(node, stored.call_of(node))
     return lines
 
 
-def _node_lines(model: ir.Model, node: ir.Node) -> list[str]:
+def _node_lines(node: ir.Node, call: FusedCall | None) -> list[str]:
     """Returns the operator with its arguments, then its attributes, and then a line for each result."""
-    call = fused_call(model, node)
     if call is None:
         name, attributes = node.op_type, attributes_of(node)
         arguments = [_argument(value) for value in node.inputs]

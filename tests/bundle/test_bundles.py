@@ -13,7 +13,7 @@ from support import TINY, error, noise
 
 import halovae
 from halovae.bundle.folder import Bundle
-from halovae.bundle.graphs import fused_call, read_inlined
+from halovae.bundle.graphs import FusedGraph, read_inlined
 from halovae.cli import main
 from halovae.errors import BundleError, OutputError
 from halovae.io.latents import write_latents
@@ -57,22 +57,22 @@ def test_fused_operators_are_local_functions_that_read_back(exported):
     assert (bundle.manifest.format, bundle.manifest.layout) == (2, "channels-last")
     assert Bundle(exported()).manifest.layout == "planar"
     for stage in bundle.part("decoder").stages.values():
-        model = ir.load(bundle.graph(stage))
-        for node in model.graph:
-            if call := fused_call(model, node):
-                assert call.operator.attributes().keys() == node.attributes.keys() == call.function.attributes.keys()
-                assert all(inner.domain == "" for inner in call.function)
+        stored = FusedGraph(bundle.graph(stage))
+        for node in stored.graph:
+            if call := stored.call_of(node):
+                assert call.operator.attributes().keys() == node.attributes.keys() == set(call.function.attribute)
+                assert all(inner.domain == "" for inner in call.body())
             kinds.add(type(call.operator).__name__ if call else node.op_type)
     assert kinds == {"Prologue", "Conv", "Epilogue", "FrameAttention"}
 
 
 def test_an_operator_from_a_later_release(bundle):
     opened = Bundle(bundle)
-    model = ir.load(opened.graph(next(iter(opened.part("decoder").stages.values()))))
-    node = next(node for node in model.graph if node.domain)
+    stored = FusedGraph(opened.graph(next(iter(opened.part("decoder").stages.values()))))
+    node = next(node for node in stored.graph if node.domain)
     node.attributes["dropout"] = ir.AttrFloat32("dropout", 0.5)
     with pytest.raises(BundleError, match=r"dropout.*upgrade"):
-        fused_call(model, node)
+        stored.call_of(node)
 
 
 def test_export_is_repeatable_and_holds_no_path(exported, tmp_path):

@@ -145,6 +145,15 @@ def test_format_1_keeps_a_models_tiles_among_its_windows(tmp_path):
         assert error(vae.decode(known["latents"])[..., :1], known["first_column"]) < 1e-4  # two tiles, two windows
 
 
+@pytest.mark.parametrize(("name", "tolerance"), [("seedvr2", 1e-2), ("ltx", 1e-4), ("hunyuan", 1e-4)])
+def test_bundles_of_format_2_still_decode(tmp_path, name, tolerance):
+    """These files are never written again. They have long programs in float16, a delay line, and a store."""
+    shutil.unpack_archive(DATA / "format2/bundles.tar.xz", tmp_path, filter="data")
+    known = load_file(DATA / "format2/expected.safetensors")
+    with halovae.load(tmp_path / name, backend="torch", device="cpu", tiles=2) as vae:
+        assert error(vae.decode(known[f"{name}.latents"]), known[f"{name}.decoded"]) < tolerance
+
+
 @pytest.mark.parametrize("half", [{"tiling": Tiling(256, 64)}, {"windows": Windows(17, 5, 3)}], ids=str)
 def test_a_video_model_cannot_have_tiles_or_windows_alone(half):
     with pytest.raises(ValueError, match="both `tiling` and `windows`"):

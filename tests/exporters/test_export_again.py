@@ -118,7 +118,7 @@ def test_a_failed_export_leaves_things_as_they_were(old, tmp_path, monkeypatch):
         raise CheckpointError("after the graphs are written")
 
     before = inodes(old)
-    monkeypatch.setattr("halovae.exporters.bundles.families", fail)
+    monkeypatch.setattr("halovae.exporters.bundles.built_in_families", fail)
     for name, out in ((OLD, old), (NEW, old), (NEW, tmp_path / "new")):
         with pytest.raises(CheckpointError):
             export(name, out)

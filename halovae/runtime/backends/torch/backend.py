@@ -58,11 +58,12 @@ class Torch(Backend):
         from halovae.runtime.backends.torch.fusion import fuse
         from halovae.runtime.backends.torch.operators import translate
 
-        module, constants = translate(read_inlined(self.bundle.graph(stage)).graph)
+        graph, constants = translate(read_inlined(self.bundle.graph(stage)).graph)
         weights = [self._weights.get(constant) for constant in constants]
         if not self._compile:
-            fuse(module.graph)
-        _write_to_arguments(module, len(stage.outputs))
+            fuse(graph)
+        _write_to_arguments(graph, len(stage.outputs))
+        module = fx.GraphModule(torch.nn.Module(), graph)
         function = compiled_function(module, weights) if self._compile else _eager_function(module, weights)
         return without_tf32(function, self.bundle.manifest.dtype, self.device)
 
@@ -80,9 +81,8 @@ def _eager_function(module: fx.GraphModule, weights: Sequence[Tensor]) -> StageF
     return run
 
 
-def _write_to_arguments(module: fx.GraphModule, count: int) -> None:
-    """Makes `module` write its results into `count` more arguments, so that a compiler can leave out the last copy."""
-    graph = module.graph
+def _write_to_arguments(graph: fx.Graph, count: int) -> None:
+    """Makes `graph` write its results into `count` more arguments, so that a compiler can leave out the last copy."""
     first_operation = next(node for node in graph.nodes if node.op != "placeholder")
     with graph.inserting_before(first_operation):
         targets = [graph.placeholder(f"out{index}") for index in range(count)]
@@ -92,4 +92,3 @@ def _write_to_arguments(module: fx.GraphModule, count: int) -> None:
         for target, result in zip(targets, results, strict=True):
             graph.call_method("copy_", (target, result))
     return_node.args = (None,)
-    module.recompile()

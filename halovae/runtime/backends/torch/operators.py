@@ -204,8 +204,8 @@ def is_python_value(constant: ir.TensorProtocol) -> bool:
     return constant.dtype == ir.DataType.INT64 or not constant.shape
 
 
-def translate(source: ir.Graph) -> tuple[fx.GraphModule, list[ir.TensorProtocol]]:
-    """Returns a module that takes (weights..., inputs...) and returns the outputs, and the weights to call it with.
+def translate(source: ir.Graph) -> tuple[fx.Graph, list[ir.TensorProtocol]]:
+    """Returns a graph that takes (weights..., inputs...) and returns the outputs, and the weights to call it with.
 
     Since weights are arguments, stages that differ only in their weights get the same code.
     """
@@ -237,7 +237,7 @@ def translate(source: ir.Graph) -> tuple[fx.GraphModule, list[ir.TensorProtocol]
         arguments = tuple(translated[value] for value in node.inputs)
         translated[output] = graph.call_function(function, arguments, keywords)
     graph.output([translated[value] for value in source.outputs])
-    return fx.GraphModule(torch.nn.Module(), graph), weights
+    return graph, weights
 
 
 def _constants_read_by(nodes: Sequence[ir.Node]) -> dict[ir.Value, ir.TensorProtocol]:

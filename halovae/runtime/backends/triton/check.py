@@ -6,7 +6,7 @@ from functools import partial
 
 import onnx_ir as ir
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from halovae._util.devices import as_current_gpu
 from halovae.bundle.graphs import attributes_of, spec_of
@@ -78,7 +78,8 @@ def kernel_error(step: Step, sizes: Sizes, device: torch.device) -> float:
             elif value not in values:
                 values[value] = _noise(name, value, sizes, generator)
             named[name] = values[value]
-        body, constants = translate(plain.call.function.graph)
+        graph, constants = translate(plain.call.body())
+        body = fx.GraphModule(torch.nn.Module(), graph)
         results = body(*map(read_tensor, constants), *(values[value] for value in plain.inputs))
         values.update(zip(plain.outputs, results, strict=True))
 

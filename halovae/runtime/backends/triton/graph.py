@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import onnx_ir as ir
 
 from halovae.bundle import operators
-from halovae.bundle.graphs import FusedCall, attributes_of, fused_call, spec_of
+from halovae.bundle.graphs import FusedCall, FusedGraph, attributes_of, spec_of
 from halovae.bundle.manifest import TensorSpec
 
 _VIEWS = ("Expand", "Reshape", "Slice", "Transpose")
@@ -124,9 +124,9 @@ class StageGraph:
 
 
 def read_stage_graph(path: Path) -> StageGraph:
-    model = ir.load(path)
-    graph = model.graph
-    return StageGraph(list(graph.inputs), list(graph.outputs), [_step(node, fused_call(model, node)) for node in graph])
+    stored = FusedGraph(path)
+    graph = stored.graph
+    return StageGraph(list(graph.inputs), list(graph.outputs), [_step(node, stored.call_of(node)) for node in graph])
 
 
 def compound_step(

@@ -64,7 +64,7 @@ def test_the_simulation_of_ranks_orders_its_cases(hollow):
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("name", MODELS)
 def test_torch_moves_no_activation(hollow, name, part):
-    """Besides products it loads the chunk, fills halos, and computes the tables of a rotary embedding."""
+    """Besides products it loads the chunk, fills halos and numbers, and computes the tables of a rotary embedding."""
     for load, *others in DryRun(hollow(name)).launches(part, (256, 256), batch=2 if name == "h3" else 1):
         assert load.name == "copy_"
         torch_launches = [launch for launch in others if launch.kernel is None]
@@ -73,7 +73,7 @@ def test_torch_moves_no_activation(hollow, name, part):
                 x, filters, bias = launch.args[:3]
                 assert bias is None and all(t.is_contiguous(memory_format=torch.channels_last) for t in (x, filters))
             elif launch.name == "fill_":
-                assert launch.result.shape[2] <= 2
+                assert launch.result.numel() == 1 or launch.result.shape[2] <= 2
             elif launch.name not in ("mm", "addmm", "bmm", "_softmax", "attention"):
                 assert (name, part) == ("h3", "decoder") and launch.result.numel() <= (7 * 16 * 16 + 5) * 24
 
@@ -97,7 +97,7 @@ class Allocations(LiveBytes):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_stated_scratch_is_what_each_stage_takes(hollow, name, part):
     backend = DryRun(hollow(name)).backend
-    sizes = {"h": 16, "w": 16, "full": 16, "n": 4} if name == "h3" else {"h": 45, "w": 160, "full": 90, "n": 1}
+    sizes = {"h": 16, "w": 16, "full": 16, "n": 4} if name == "h3" else {"h": 45, "w": 160, "full": 90, "n": 1, "t": 8}
 
     def buffers(specs):
         return [common.empty(spec.resolve(sizes), getattr(torch, spec.dtype), backend.device, True) for spec in specs]

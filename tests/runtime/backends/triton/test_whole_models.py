@@ -72,7 +72,7 @@ def test_float32_on_two_ranks(case, ranks, name, part):
 
 
 def streamed_cases():
-    """The interpreter is slow, so by default only the ways that show the most run, for the models that show the most."""
+    """The interpreter is slow, so only QUICK_STREAMS run by default."""
     for name in STREAMED:
         for count, tiles in [(1, 1), (1, 3), (2, 1)]:
             marks = [needs_taef2] if name == "taef2" else []
