@@ -98,10 +98,8 @@ def length(folder: Path) -> None:
 
 def delay(folder: Path) -> None:
     for frames in (249, 1001):
-        case, latents = (
-            Case("ltx2.3", "decoder", frames, (128, 128), "cpu", "float32", folder),
-            folder / "z.safetensors",
-        )
+        case = Case("ltx2.3", "decoder", frames, (256, 256), "cpu", "float32", folder)
+        latents = folder / f"{frames}.safetensors"
         save_file({"latents": case.input()}, latents)
         arguments = (case.bundle(), latents, "-o", folder / "out.mp4", "--latent-space=vae")
         measure_command(f"decode of {frames} frames", "decode", *arguments)

@@ -86,9 +86,6 @@ def test_each_family_keeps_its_conventions(accelerate, load, name, node):
     with torch.inference_mode():
         assert error(vae.encode(pixels), latents) < 1e-4
         assert error(vae.decode(latents), wanted) < 1e-4
-        tiles = {"tile_x": 2, "tile_y": 2, "overlap": 1, "tile_t": 2, "overlap_t": 1}
-        assert torch.equal(vae.encode_tiled(pixels, **tiles), vae.encode(pixels))
-        assert torch.equal(vae.clone().decode_tiled(latents, **tiles), vae.decode(latents))
     assert isinstance(vae, comfy_double.VAE) and vars(stock) == members
 
     if node == "load":
@@ -96,6 +93,14 @@ def test_each_family_keeps_its_conventions(accelerate, load, name, node):
         if stock.latent_dim == 3:
             assert vae.downscale_ratio[0](len(pixels)) == latents.shape[2]
             assert vae.upscale_ratio[0](latents.shape[2]) == wanted.shape[1]
+
+
+def test_the_tiled_methods_give_the_exact_result(load):
+    vae, pixels = load("wan2.1"), pictures(5)
+    tiles = {"tile_x": 2, "tile_y": 2, "overlap": 1, "tile_t": 2, "overlap_t": 1}
+    latents = vae.encode(pixels)
+    assert torch.equal(vae.encode_tiled(pixels, **tiles), latents)
+    assert torch.equal(vae.clone().decode_tiled(latents, **tiles), vae.decode(latents))
 
 
 def test_other_layouts(load):

@@ -23,7 +23,7 @@ SMALL = {"size": (32, 48), "frames": 1, "backend": "torch", "device": "cpu"}
 @pytest.mark.parametrize("name", families.CONFIGS)
 def test_a_diffusers_folder_is_run_by_diffusers(family_bundle, name):
     bundle = family_bundle(name)
-    report = halovae.validate(bundle, checkpoint=bundle.with_name("vae"), **SMALL)
+    report = halovae.validate(bundle, checkpoint=bundle.with_name("vae"), **SMALL | {"size": (64, 96)})
     assert report.passed, report
     assert f"reference source, reference_class {families.CONFIGS[name][0]}" in str(report)
 

@@ -96,6 +96,9 @@ def rearrange(operator: Rearrange, launch: Launch) -> None:
     dimensions = [dimension.split() for dimension in operator.target]
     column_axes = dimensions.pop(1 if operator.makes_frames else -1)
     row_axes = [axis for dimension in dimensions for axis in dimension]
+    if column_axes and source_strides.get(column_axes[-1]) == 1 and sizes[column_axes[-1]] % 8 == 0:
+        # The last one is adjacent in the source too. By itself, it moves 16 bytes at a time.
+        row_axes, column_axes = row_axes + column_axes[:-1], column_axes[-1:]
     mean_axes = [axis for axis in source_strides if axis not in target_strides]
     target_axes = row_axes + column_axes
     source_axes = target_axes + mean_axes

@@ -147,6 +147,7 @@ CASES = {
     "delay: both ends of the clip": delay(5, 4, past=2, first=5, last=7),
     "rearrange: channels to frames": rearrange("t b, dt c, h, w", "t dt b, c, h, w", (2 * n, 16, h, w), t=2, dt=2, c=8),
     "rearrange: patches": rearrange("b, c, h dy, w dx", "b, c dx dy, h, w", (n, 3, 2 * h, 2 * w), c=3, dy=2, dx=2),
+    "rearrange: whole pixels": rearrange("b, c, h dy, w", "b, dy c, h, w", (n, 8, 2 * h, w), c=8, dy=2),
     "rearrange: mean": rearrange("b, c run, h dy, w", "b, c, h, w", (n, 15, 2 * h, w), c=5, run=3, dy=2),
     "rearrange: repeat": rearrange("b, c, h, w", "b, c k, h dy, w", (n, 100, h, w), c=100, k=3, dy=2),
     "rearrange: to tokens": rearrange("t b, c, h, w", "b, t h w, c", (3 * n, 6, h, w), t=3, c=6),

@@ -8,11 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.hollow import MODELS
+
 ROOT = Path(__file__).parents[4]
 THREADS = 256
 SMS = {"float16": (90, 120), "bfloat16": (80,)}  # each takes two minutes; `python -m benchmarks.kernels` does all
+# The two largest video models are compiled only in bfloat16, which evens out the two processes.
+MODELS_BY_DTYPE = {"float16": [name for name in MODELS if name not in ("ltx2.3", "hunyuan1.5")], "bfloat16": MODELS}
 STREAMING = {f"{name}_kernel" for name in ("prologue", "epilogue", "copy", "add_norm", "rotary", "gate")}
-KERNELS = STREAMING | {f"{name}_kernel" for name in ("moments", "merge", "tile_inputs", "tile_outputs", "delay")}
+KERNELS = STREAMING | {f"{name}_kernel" for name in ("moments", "merge", "tile_inputs", "tile_outputs")}
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +26,10 @@ def reports():
     command = [sys.executable, "-m", "benchmarks.kernels", "--heaviest", "--json"]
     processes = {
         dtype: subprocess.Popen(
-            [*command, "--dtype", dtype, "--sm", *map(str, sms)], cwd=ROOT, env=environment, stdout=subprocess.PIPE
+            [*command, "--dtype", dtype, "--sm", *map(str, sms), "--models", *MODELS_BY_DTYPE[dtype]],
+            cwd=ROOT,
+            env=environment,
+            stdout=subprocess.PIPE,
         )
         for dtype, sms in SMS.items()
     }
@@ -38,7 +45,9 @@ def report(request, reports):
 
 def test_every_kernel_compiles_with_no_spill(report):
     compiled = {(each["kernel"], each["sm"]) for each in report["kernels"]}
-    assert compiled == {(kernel, sm) for kernel in KERNELS for sm in SMS[report["kernels"][0]["dtype"]]}
+    dtype = report["kernels"][0]["dtype"]
+    kernels = KERNELS | {"delay_kernel"} if "ltx2.3" in MODELS_BY_DTYPE[dtype] else KERNELS
+    assert compiled == {(kernel, sm) for kernel in kernels for sm in SMS[dtype]}
     assert [each for each in report["kernels"] if each["spilled_bytes"]] == []
 
 

@@ -72,6 +72,8 @@ def test_torch_moves_no_activation(hollow, name, part):
             if launch.name == "convolution":
                 x, filters, bias = launch.args[:3]
                 assert bias is None and all(t.is_contiguous(memory_format=torch.channels_last) for t in (x, filters))
+            elif launch.name == "copy_":  # a replicated halo line, or a chunk's keys on their way into the store
+                assert name == "hunyuan1.5" and (launch.result.shape[2] == 1 or launch.result.shape[1:3] == (16, 16))
             elif launch.name == "fill_":
                 assert launch.result.numel() == 1 or launch.result.shape[2] <= 2
             elif launch.name not in ("mm", "addmm", "bmm", "_softmax", "attention"):
