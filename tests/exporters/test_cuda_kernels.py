@@ -89,7 +89,7 @@ def has_kernel(schema, arguments):
 
 
 def test_every_family_has_a_model(bundle_of):
-    bundles = [Bundle(bundle_of(model, "float32")) for model in MODELS + MODELS_WITH_DEFAULTS]
+    bundles = [Bundle(bundle_of(model, "bfloat16")) for model in MODELS + MODELS_WITH_DEFAULTS]
     assert {bundle.manifest.family for bundle in bundles} == families().keys()
 
 
@@ -100,7 +100,7 @@ def test_every_family(bundle_of, model, export):
     assert without_kernel(bundle_of(model, dtype, **options)) == set()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.exhaustive), "bfloat16"])
 @pytest.mark.parametrize("model", MODELS_WITH_DEFAULTS)
 def test_the_other_families(bundle_of, model, dtype):
     assert without_kernel(bundle_of(model, dtype)) == set()
