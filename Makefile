@@ -5,7 +5,8 @@ CUDA ?= 13
 GPU_VENV := .venv-cu$(CUDA)
 # These share the exports of the released architectures and of the families, or just even out the two jobs.
 BACKEND_TESTS := tests/engines/test_released_size.py tests/engines/test_family_builds.py tests/runtime/backends \
-	tests/runtime/planning tests/integrations/server tests/integrations/test_accelerate.py
+	tests/runtime/planning tests/integrations/server tests/integrations/test_accelerate.py \
+	tests/exporters/test_cuda_kernels.py
 
 .PHONY: demo test test-backends test-others lint gpu-check
 

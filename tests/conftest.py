@@ -8,6 +8,7 @@ import torch
 from gpu_skips import NOT_APPLICABLE
 from hypothesis import HealthCheck, settings
 from quick_interpreter import skip_idle_work
+from slow_cases import is_slow
 from support import TINY, Ranks
 
 import halovae
@@ -24,6 +25,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_itemcollected(item):
+    if is_slow(item):
+        item.add_marker(pytest.mark.exhaustive)
 
 
 def pytest_collection_modifyitems(items):

@@ -12,42 +12,36 @@ from benchmarks.hollow import MODELS
 
 ROOT = Path(__file__).parents[4]
 THREADS = 256
-SMS = {"float16": (90, 120), "bfloat16": (80,)}  # each takes two minutes; `python -m benchmarks.kernels` does all
-# The two largest video models are compiled only in bfloat16, which evens out the two processes.
-MODELS_BY_DTYPE = {"float16": [name for name in MODELS if name not in ("ltx2.3", "hunyuan1.5")], "bfloat16": MODELS}
+SMALLER_MODELS = [name for name in MODELS if name not in ("ltx2.3", "hunyuan1.5")]
+# Each takes minutes. `python -m benchmarks.kernels` compiles any other.
+TARGETS = [
+    pytest.param(("float16", 90, SMALLER_MODELS), id="float16, SM90"),
+    pytest.param(("float16", 120, SMALLER_MODELS), id="float16, SM120", marks=pytest.mark.exhaustive),
+    pytest.param(("bfloat16", 80, list(MODELS)), id="bfloat16, SM80", marks=pytest.mark.exhaustive),
+]
 STREAMING = {f"{name}_kernel" for name in ("prologue", "epilogue", "copy", "add_norm", "rotary", "gate")}
 KERNELS = STREAMING | {f"{name}_kernel" for name in ("moments", "merge", "tile_inputs", "tile_outputs")}
 
 
+@pytest.fixture(scope="module", params=TARGETS)
+def target(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def reports():
-    """Compiles in other processes, since this one may have Triton's interpreter in place of its compiler."""
+def report(target):
+    """Compiles in another process, since this one may have Triton's interpreter in place of its compiler."""
+    dtype, sm, models = target
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "benchmarks.kernels", "--heaviest", "--json"]
-    processes = {
-        dtype: subprocess.Popen(
-            [*command, "--dtype", dtype, "--sm", *map(str, sms), "--models", *MODELS_BY_DTYPE[dtype]],
-            cwd=ROOT,
-            env=environment,
-            stdout=subprocess.PIPE,
-        )
-        for dtype, sms in SMS.items()
-    }
-    printed = {dtype: process.communicate()[0] for dtype, process in processes.items()}
-    assert [process.returncode for process in processes.values()] == [0, 0]
-    return {dtype: json.loads(text) for dtype, text in printed.items()}
+    flags = ["--heaviest", "--json", f"--dtype={dtype}", f"--sm={sm}", "--models", *models]
+    command = [sys.executable, "-m", "benchmarks.kernels", *flags]
+    return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
 
 
-@pytest.fixture(params=["float16", "bfloat16"])
-def report(request, reports):
-    return reports[request.param]
-
-
-def test_every_kernel_compiles_with_no_spill(report):
-    compiled = {(each["kernel"], each["sm"]) for each in report["kernels"]}
-    dtype = report["kernels"][0]["dtype"]
-    kernels = KERNELS | {"delay_kernel"} if "ltx2.3" in MODELS_BY_DTYPE[dtype] else KERNELS
-    assert compiled == {(kernel, sm) for kernel in kernels for sm in SMS[dtype]}
+def test_every_kernel_compiles_with_no_spill(target, report):
+    _, sm, models = target
+    kernels = KERNELS | {"delay_kernel"} if "ltx2.3" in models else KERNELS
+    assert {(each["kernel"], each["sm"]) for each in report["kernels"]} == {(kernel, sm) for kernel in kernels}
     assert [each for each in report["kernels"] if each["spilled_bytes"]] == []
 
 
