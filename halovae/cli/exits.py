@@ -24,6 +24,23 @@ _EXIT_CODES = {
 _SECONDS_TO_UNWIND = 20
 
 
+@contextmanager
+def _quiet_about_swallowed_interrupts() -> Iterator[None]:
+    """A signal may arrive while a finaliser runs. Python then drops our KeyboardInterrupt, and prints its traceback."""
+    report = sys.unraisablehook
+
+    def report_others(unraisable: "sys.UnraisableHookArgs") -> None:
+        if unraisable.exc_type is not KeyboardInterrupt:
+            report(unraisable)
+
+    sys.unraisablehook = report_others
+    try:
+        yield
+    finally:
+        sys.unraisablehook = report
+
+
+@_quiet_about_swallowed_interrupts()  # to its very end, since dropping an error runs finalisers too
 def guarded(command: Callable[[], int], level: int = logging.INFO) -> int:
     """Runs a command with logging on, and turns a user's error into one line and an exit code."""
     is_rank_0 = os.environ.get("RANK", "0") == "0"
@@ -32,7 +49,7 @@ def guarded(command: Callable[[], int], level: int = logging.INFO) -> int:
     log.setLevel(level if is_rank_0 else logging.ERROR)
     previous_handlers = {number: signal.signal(number, _terminate) for number in ending_signals()}
     try:
-        with errors.optional_dependencies(), _explaining_the_system(), _quiet_about_swallowed_interrupts():
+        with errors.optional_dependencies(), _explaining_the_system():
             return command()
     except errors.HalovaeError as error:
         if level == logging.DEBUG:
@@ -81,22 +98,6 @@ def _explaining_the_system() -> Iterator[None]:
         if error.filename is None:
             raise
         raise errors.InputError(f"cannot use {error.filename}: {system_reason(error)}") from error
-
-
-@contextmanager
-def _quiet_about_swallowed_interrupts() -> Iterator[None]:
-    """A signal may arrive while a finaliser runs. Python then drops our KeyboardInterrupt, and prints its traceback."""
-    report = sys.unraisablehook
-
-    def report_others(unraisable: "sys.UnraisableHookArgs") -> None:
-        if unraisable.exc_type is not KeyboardInterrupt:
-            report(unraisable)
-
-    sys.unraisablehook = report_others
-    try:
-        yield
-    finally:
-        sys.unraisablehook = report
 
 
 def _exit_code(error: errors.HalovaeError) -> int:

@@ -13,6 +13,7 @@ import pytest
 from support import TINY
 
 from halovae.cli.exits import guarded
+from halovae.errors import InputError
 
 RUN_EACH = "import json, sys; from halovae.cli import main; print([main(words) for words in json.loads(sys.argv[1])])"
 WITHOUT_ROOTS_POWERS = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
@@ -109,4 +110,8 @@ def test_a_signal_that_lands_in_a_finaliser_prints_no_traceback(monkeypatch):
         Raising(KeyboardInterrupt), Raising(ValueError)
         return 0
 
-    assert guarded(command) == 0 and reported == [ValueError]
+    def failing_command():
+        _freed_with_the_error = Raising(KeyboardInterrupt)
+        raise InputError("bad")
+
+    assert guarded(command) == 0 and guarded(failing_command) == 3 and reported == [ValueError]
