@@ -60,12 +60,7 @@ class Case:
 
     def chunks(self, x: Tensor) -> list[Tensor]:
         traits = self.models()[0].traits
-        chunks: list[Tensor] = []
-        while x.shape[2] > 0:
-            frames = traits.chunk_frames(self.part, len(chunks))
-            chunks.append(x[:, :, :frames])
-            x = x[:, :, frames:]
-        return chunks
+        return list(x.split(traits.chunk_lengths(self.part, x.shape[2]), dim=2))
 
 
 _seeded = functools.cache(seeded)

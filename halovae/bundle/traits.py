@@ -177,6 +177,14 @@ class Traits(Struct, frozen=True):
             return 1 + self.encoder_lookahead
         return self.time_stride or 1
 
+    def chunk_lengths(self, part: PartName, input_frames: int) -> list[int]:
+        """Returns the input frames of each chunk of a causal part's clip. The last chunk takes what is left."""
+        lengths: list[int] = []
+        while input_frames > 0:
+            lengths.append(min(self.chunk_frames(part, len(lengths)), input_frames))
+            input_frames -= lengths[-1]
+        return lengths
+
     def _causal_frames(self, latents: int) -> int:
         """The first latent frame stands for one frame, and each later one for `time_stride` frames."""
         if latents == 0:

@@ -87,9 +87,7 @@ def _latent_frames(traits: Traits) -> int:
 def _run_in_chunks(model: Autoencoder, part: PartName, x: Tensor, timestep: float) -> Tensor:
     results: list[Tensor] = []
     state = None
-    while x.shape[2] > 0:
-        frames = model.traits.chunk_frames(part, len(results))
-        result, state = model.run_chunk(part, x[:, :, :frames], state, timestep)
+    for chunk in x.split(model.traits.chunk_lengths(part, x.shape[2]), dim=2):
+        result, state = model.run_chunk(part, chunk, state, timestep)
         results.append(result)
-        x = x[:, :, frames:]
     return torch.cat(results, dim=2)

@@ -196,14 +196,17 @@ class HunyuanVideo15(Autoencoder):
         return settings, checkpoint
 
 
+def _resampler_outputs(checkpoint: Checkpoint, levels: str) -> list[int]:
+    """Returns the output channels of each resampler's convolution. The last level has none."""
+    return [checkpoint.size(f"{levels}.{level}.resampler.conv.weight") for level in range(checkpoint.count(levels) - 1)]
+
+
 def _measure(checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns the fields that shapes settle."""
     measured: dict[str, Any] = {}
     if "encoder" in checkpoint.parts:
         widths = checkpoint.widths("encoder.down_blocks")
-        outputs = [
-            checkpoint.size(f"encoder.down_blocks.{level}.resampler.conv.weight") for level in range(len(widths) - 1)
-        ]
+        outputs = _resampler_outputs(checkpoint, "encoder.down_blocks")
         factors = [width // channels for width, channels in zip(widths[1:], outputs, strict=True)]
         measured |= {
             "in_channels": checkpoint.size("encoder.conv_in.weight", axis=1),
@@ -213,9 +216,7 @@ def _measure(checkpoint: Checkpoint) -> dict[str, Any]:
         }
     if "decoder" in checkpoint.parts:
         widths = checkpoint.widths("decoder.up_blocks")
-        outputs = [
-            checkpoint.size(f"decoder.up_blocks.{level}.resampler.conv.weight") for level in range(len(widths) - 1)
-        ]
+        outputs = _resampler_outputs(checkpoint, "decoder.up_blocks")
         factors = [channels // width for width, channels in zip(widths[1:], outputs, strict=True)]
         measured |= {
             "out_channels": checkpoint.size("decoder.conv_out.weight"),
