@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import diffusers
 import torch
+from diffusers.pipelines.ltx2 import LTX2Vocoder
 from families import narrow
 from PIL import Image
 from support import noise
@@ -96,6 +97,49 @@ def ltx_image_to_video():
         "decode_timestep": 0.05,
     }
     return diffusers.LTXImageToVideoPipeline, flow_parts(transformer), call
+
+
+def ltx_2_image_to_video():
+    transformer = diffusers.LTX2VideoTransformer3DModel(
+        in_channels=8,
+        out_channels=8,
+        num_attention_heads=1,
+        attention_head_dim=12,
+        cross_attention_dim=12,
+        audio_in_channels=8,
+        audio_out_channels=8,
+        audio_num_attention_heads=1,
+        audio_attention_head_dim=12,
+        audio_cross_attention_dim=12,
+        num_layers=1,
+        caption_channels=8,
+    )
+    connectors = diffusers.LTX2TextConnectors(
+        caption_channels=8,
+        text_proj_in_factor=1,
+        video_connector_num_attention_heads=1,
+        video_connector_attention_head_dim=8,
+        video_connector_num_learnable_registers=None,
+        audio_connector_num_attention_heads=1,
+        audio_connector_attention_head_dim=8,
+        audio_connector_num_learnable_registers=None,
+    )
+    audio_vae = diffusers.AutoencoderKLLTX2Audio(base_channels=8, num_res_blocks=1, latent_channels=4, mel_bins=8)
+    vocoder = LTX2Vocoder(in_channels=16, hidden_channels=4, upsample_kernel_sizes=[4], upsample_factors=[2])
+    parts = flow_parts(transformer) | {"connectors": connectors, "audio_vae": audio_vae, "vocoder": vocoder}
+    embeds, mask = noise(1, 4, 8), torch.ones(1, 4)
+    call = {
+        "prompt_embeds": embeds,
+        "prompt_attention_mask": mask,
+        "negative_prompt_embeds": -embeds,
+        "negative_prompt_attention_mask": mask,
+        "spatio_temporal_guidance_blocks": [0],
+        "image": PICTURE,
+        "image_crf": 0,
+        "num_frames": 9,
+        "width": 64,
+    }
+    return diffusers.LTX2ImageToVideoPipeline, parts, call
 
 
 def hunyuan_video():
@@ -217,6 +261,7 @@ PIPELINES = {
     "sana image to video": ("wan2.1", lambda: sana_video(diffusers.SanaImageToVideoPipeline, image=PICTURE)),
     "qwen-image 2.1": ("qwen-image2.1", qwen_image_2_1),
     "ltx image to video": ("ltx0.9.5", ltx_image_to_video),
+    "ltx-2 image to video": ("ltx2.3", ltx_2_image_to_video),
     "hunyuan video 1.5": ("hunyuan1.5", hunyuan_video),
     "sd image to image, tiny": ("taesd", sd_image_to_image),
 }
