@@ -50,6 +50,10 @@ class MemoryLimitError(HalovaeError):
     """The work does not fit in the memory that it was given."""
 
 
+class AllocationError(MemoryLimitError):
+    """The device has run out of memory, though the plan fitted. A smaller plan may still work."""
+
+
 class NonFiniteError(HalovaeError):
     """The result holds NaN or infinity."""
 

@@ -1,9 +1,35 @@
-"""Makes a device torch's current one, and finds its free memory."""
+"""Makes a device torch's current one, and finds what it can do and how much of its memory is free."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 
 _NO_GPU = -1  # with this, torch.cuda.device changes nothing
+_AMPERE = (8, 0)
+_DEFAULT_POOL = (0, 0)  # of torch's allocator; the others belong to CUDA graphs
+
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+class _CgroupNames(NamedTuple):
+    """What one version of Linux's control groups calls its files, and its counts of cached files."""
+
+    folder: str
+    limit: str
+    usage: str
+    cached: tuple[str, ...]
+
+
+# By the controllers that /proc/self/cgroup lists: none for version 2, and "memory" for version 1.
+_CGROUP_NAMES = {
+    "": _CgroupNames("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": _CgroupNames(
+        "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+    ),
+}
 
 
 def as_current_gpu(device: torch.device) -> torch.cuda.device:
@@ -11,10 +37,51 @@ def as_current_gpu(device: torch.device) -> torch.cuda.device:
     return torch.cuda.device(device if device.type == "cuda" else _NO_GPU)
 
 
-def available_bytes(device: torch.device) -> int:
-    """Returns what this process could still allocate."""
+def lacks_bfloat16(device: torch.device) -> bool:
+    """Whether this is a GPU before Ampere. torch emulates bfloat16 there, and does not use cuDNN for it."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < _AMPERE
+
+
+def has_native_allocator() -> bool:
+    """Whether torch manages the GPUs' memory itself, as it does by default. ComfyUI chooses cudaMallocAsync."""
+    return torch.cuda.get_allocator_backend() == "native"
+
+
+def available_bytes(device: torch.device, stream: torch.cuda.Stream | None = None, graph_pool: Any = None) -> int:
+    """Returns what this process could still allocate. On a GPU that is for work on `stream` and in `graph_pool`."""
     if device.type != "cuda":
-        return int(psutil.virtual_memory().available)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return min([int(psutil.virtual_memory().available), *_room_in_cgroups()])
     free, _ = torch.cuda.mem_get_info(device)
-    return free + cached
+    if not has_native_allocator():
+        return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+    for segment in torch.cuda.memory_snapshot(include_traces=False):
+        if segment["device"] == device.index and segment["segment_pool_id"] in (_DEFAULT_POOL, graph_pool):
+            # The gaps in a segment that is partly in use serve only the stream that it belongs to.
+            can_be_given_back = segment["active_size"] == 0 or segment["is_expandable"]
+            if can_be_given_back or (stream is not None and segment["stream"] == stream.cuda_stream):
+                free += segment["total_size"] - segment["active_size"]
+    return free
+
+
+def _room_in_cgroups() -> list[int]:
+    """Returns the bytes that are left under each limit on this process, such as a container's or a batch job's."""
+    rooms = []
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", maxsplit=2)
+        if names := _CGROUP_NAMES.get(controllers):
+            own = Path(path.lstrip("/"))
+            folders = [_CGROUPS / names.folder / group for group in (own, *own.parents)]
+            rooms += [_room_in(folder, names) for folder in folders if _has_a_limit(folder / names.limit)]
+    return rooms
+
+
+def _has_a_limit(file: Path) -> bool:
+    return file.exists() and file.read_text().strip() != "max"
+
+
+def _room_in(folder: Path, names: _CgroupNames) -> int:
+    """Cached files count as free, since Linux drops them before it ends a process."""
+    counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    used = int((folder / names.usage).read_text()) - sum(int(counts[name]) for name in names.cached)
+    return max(int((folder / names.limit).read_text()) - used, 0)

@@ -105,7 +105,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add_planning_flags(parser)
     add("--timeout", metavar="SECONDS", type=_positive(float), default=300.0, help="to wait for another rank")
     add("--compile", action="store_true", help="the torch backend, under torch.compile")
-    add("--cuda-graphs", action="store_true", help="the torch backend, replayed as CUDA graphs")
+    add("--cuda-graphs", action="store_true", help="replay chunks as CUDA graphs (triton and torch backends)")
 
 
 def _add_decode_flags(parser: argparse.ArgumentParser) -> None:

@@ -87,9 +87,7 @@ def _load_on_own_ranks(bundle: Bundle, devices: list[torch.device], timeout: flo
     Division(bundle.manifest, options.strategy, len(devices), options.tiles)  # raises before any rank is started
     own_ranks = OwnRanks(devices, timeout, bundle.path, asdict(options))
     try:
-        link = Link(own_ranks.group, devices[0], timeout, own_ranks.bell)
-        link.own_ranks = own_ranks
-        return VAE(open_handler(bundle, link, options))
+        return VAE(open_handler(bundle, Link.to_own_ranks(own_ranks, devices[0], timeout), options))
     except BaseException:
         own_ranks.stop()
         raise

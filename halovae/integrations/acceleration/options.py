@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 
+from halovae._util.devices import lacks_bfloat16
 from halovae.bundle.dtypes import EXPORT_DTYPES, dtype_name
 from halovae.bundle.traits import Traits
 from halovae.engines.build import checked_sizes
@@ -49,4 +50,6 @@ class AccelerationOptions:
     def dtype_for(self, traits: Traits) -> str:
         if self.dtype is not None:
             return self.dtype
-        return "float32" if self.device.type == "cpu" else traits.half
+        if self.device.type == "cpu" or (traits.half == "bfloat16" and lacks_bfloat16(self.device)):
+            return "float32"
+        return traits.half

@@ -48,7 +48,7 @@ def open_backend(
     if cuda_graphs and device.type != "cuda":
         raise BackendError(f"CUDA graphs need a CUDA device, and this is {device}")
     if compile:
-        return Torch(TORCH, bundle, device, compile=True)
+        return Torch(TORCH, bundle, device, memory, compile=True)
     if name is not None:
         return BACKENDS[name](name, bundle, device, memory)
     names = _WITH_CUDA_GRAPHS if cuda_graphs else _FASTEST_FIRST.get(device.type, (TORCH,))

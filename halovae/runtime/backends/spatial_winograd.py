@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from halovae._util.arithmetic import ceil_div
+from halovae._util.precision import exact_products
 from halovae._util.winograd import transforms
 from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.folder import Bundle
@@ -40,7 +41,8 @@ def filter_points(filters: Tensor) -> Tensor:
     outputs, inputs, _, _ = filters.shape
     of_nine_taps = torch.kron(TRANSFORMS.taps, TRANSFORMS.taps).to(filters.device, torch.float32)
     taps = filters.float().permute(2, 3, 0, 1).reshape(9, outputs * inputs)
-    return (of_nine_taps @ taps).view(-1, outputs, inputs)
+    with exact_products():
+        return (of_nine_taps @ taps).view(-1, outputs, inputs)
 
 
 def is_wide_3x3(node: ir.Node, on_both_sides: bool = False) -> bool:

@@ -1,9 +1,10 @@
 """Runs chunks over this rank's bands, in memory that the planner has laid out."""
 
+import gc
 import logging
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import NoReturn, TypeAlias
 
@@ -14,7 +15,7 @@ from halovae._util.devices import available_bytes
 from halovae._util.units import format_bytes
 from halovae.bundle.manifest import Manifest, Program
 from halovae.bundle.traits import PartName
-from halovae.errors import MemoryLimitError, RankError
+from halovae.errors import AllocationError, MemoryLimitError, RankError
 from halovae.runtime.backends.base import Backend
 from halovae.runtime.execution.binding import Action, Binder, Numbers, RunArguments
 from halovae.runtime.execution.graphs import ChunkGraphs
@@ -101,24 +102,36 @@ class Executor:
         self,
         request: PlanRequest,
         bands_per_rank: int | None,
-        wishes: Iterable[PlanRequest] = (),
+        wishes: Sequence[PlanRequest] = (),
         stays_open: bool = False,
+        with_less: bool = False,
     ) -> RankPlan:
         """Returns the fastest arrangement that fits beside the streams that are already open.
 
         If the request `stays_open` while those take their turns, it also leaves them the room for that.
+
+        `with_less` is for a request that has run out of memory. Besides its weights, it gets half of what it would.
         """
         budget = self._device_budget(request)
 
         def leaves_room(plan: RankPlan) -> bool:
             return not stays_open or self._open_streams.can_go_on_beside(plan, budget)
 
+        def fastest_within(nbytes: int) -> RankPlan:
+            return self.planner.choose(request, bands_per_rank, nbytes, self._host_budget(), wishes, leaves_room)
+
         try:
-            plan = self.planner.choose(request, bands_per_rank, budget, self._host_budget(), wishes, leaves_room)
+            plan = fastest_within(budget)
         except MemoryLimitError as error:
             if not self._open_streams.plans:
                 raise
             raise MemoryLimitError(f"{error}, or close the open streams, which keep room for their chunks") from error
+        if with_less:
+            half = (plan.weight_bytes + plan.device_bytes) // 2
+            least = self.planner.smallest(request, bands_per_rank).device_bytes
+            with suppress(MemoryLimitError):  # the host has no room for what the device would save
+                plan = fastest_within(min(max(half, least), plan.device_bytes))
+            budget = plan.device_bytes
         self._make_room(plan, budget - plan.device_bytes)
         if plan is not self.last_plan:
             self.last_plan = plan
@@ -141,7 +154,7 @@ class Executor:
         request = plan.request
         unused_weights = self.backend.weight_bytes(besides=(plan.stages, request.limits)) - self._other_weights(request)
         if unused_weights > spare_bytes:
-            self._forget_bindings()
+            self.forget_bindings()
             self.backend.release()
         else:
             spare_bytes -= unused_weights
@@ -156,7 +169,8 @@ class Executor:
         if total is None:
             already_ours = self.pools["device"].held_bytes + self.backend.weight_bytes()
             already_ours += self.backend.held_scratch_bytes()
-            total = int(HEADROOM * available_bytes(self.device)) + already_ours
+            graph_pool = None if self.graphs is None else self.graphs.pool
+            total = int(HEADROOM * available_bytes(self.device, self.stream, graph_pool)) + already_ours
         kept_by_streams = self.open_bank_bytes("device") + self._open_streams.chunk_bytes()
         return total - kept_by_streams - max(self._other_weights(request), self._open_streams.other_weights(request))
 
@@ -290,13 +304,21 @@ class Executor:
         if self.stream is not None:
             torch.cuda.empty_cache()
 
-    def _forget_bindings(self) -> None:
+    def recover_memory(self) -> None:
+        """Gives back all that it can, after a request has run out of memory and before it tries again."""
+        log.warning("a request has run out of memory, and tries again with less; a lower `memory` would save that time")
+        self.link.wait_for_earlier_rounds()
+        gc.collect()  # the error's traceback is a cycle, which holds tensors
+        self.release(keep_weights=False)
+
+    def forget_bindings(self) -> None:
+        """Drops the bound schedules, and the graphs that were captured from them."""
         self._bound.clear()
         if self.graphs is not None:
             self.graphs.clear()
 
     def _resize_arena(self, home: Home, nbytes: int) -> None:
-        self._forget_bindings()  # they point into the old arena
+        self.forget_bindings()  # they point into the old arena
         if self._copy_stream is not None:
             self._copy_stream.synchronize()  # pinned memory is not freed in stream order
         pool = self.pools[home]
@@ -316,5 +338,5 @@ def explained(error: Exception, device: torch.device) -> Exception:
     """Turns running out of memory into our own error. Any other error is returned as it is."""
     if is_out_of_memory(error) and not isinstance(error, MemoryLimitError):
         traceback.clear_frames(error.__traceback__)  # their tensors would live for as long as the error does
-        return MemoryLimitError(f"{device} ran out of memory; free some of it, or state a lower `memory`")
+        return AllocationError(f"{device} ran out of memory; free some of it, or state a lower `memory`")
     return error

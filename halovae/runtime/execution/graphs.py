@@ -1,5 +1,7 @@
 """Runs a whole chunk, exchanges included, as one CUDA graph."""
 
+import traceback
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -29,6 +31,7 @@ class _Bank(NamedTuple):
 class _Kind(NamedTuple):
     """Chunks of one kind run the same kernels with the same arguments."""
 
+    bank: _Bank
     program_index: int
     is_odd: bool  # two banks may take turns
     timestep: float
@@ -48,16 +51,20 @@ class ChunkGraphs:
 
     def __init__(self, backend: Backend, link: Link) -> None:
         self._backend, self._link = backend, link
-        self._pool: Any = None  # chunks run in turn, so all graphs share their scratch
-        self._by_bank: dict[_Bank, dict[_Kind, _Graph]] = {}
+        self.pool: Any = None  # chunks run in turn, so all graphs share their scratch
+        self._banks: deque[_Bank] = deque(maxlen=_BANKS_KEPT)  # the one that was used last is the last
+        self._graphs: dict[_Kind, _Graph] = {}
+        if link.own_ranks is not None:  # NCCL's abort does not return while a graph holds one of its exchanges
+            link.own_ranks.watcher.before_abort.append(self._graphs.clear)
 
     def count(self, state: StreamState) -> int:
         """Returns how many graphs serve a stream. NCCL wants all ranks to replay a chunk, or none, so they compare."""
-        return len(self._by_bank.get(_bank_of(state), {}))
+        bank = _bank_of(state)
+        return sum(kind.bank == bank for kind in list(self._graphs))
 
     def clear(self) -> None:
-        self._by_bank.clear()
-        self._pool = None
+        self._graphs.clear()
+        self._banks.clear()
 
     def run(
         self,
@@ -67,12 +74,10 @@ class ChunkGraphs:
         run_schedule: RunSchedule,
         failure: Exception | None,
     ) -> Exception | None:
-        graphs = self._graphs_of(_bank_of(state))
-        key = _Kind(program_index, state.chunk_index % 2 == 1, arguments.numbers.timestep)
-        if any(kind.timestep != key.timestep for kind in graphs):
-            graphs.clear()  # the plan has room for those of one timestep
-        if key in graphs:
-            return self._replay(graphs[key], arguments, failure)
+        kind = _Kind(_bank_of(state), program_index, state.chunk_index % 2 == 1, arguments.numbers.timestep)
+        self._make_room_for(kind)
+        if graph := self._graphs.get(kind):
+            return self._replay(graph, arguments, failure)
         if failure is not None:
             return run_schedule(arguments, failure)
         try:
@@ -88,24 +93,30 @@ class ChunkGraphs:
             return failure
         _copy_out(own, arguments)
         try:
-            graphs[key] = self._capture(own, run_schedule)
+            self._graphs[kind] = self._capture(own, run_schedule)
         except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the unfinished graph
             return error
         return None
 
-    def _graphs_of(self, bank: _Bank) -> dict[_Kind, _Graph]:
-        graphs = self._by_bank.pop(bank, {})
-        self._by_bank[bank] = graphs  # the newest is the last
-        if len(self._by_bank) > _BANKS_KEPT:
-            del self._by_bank[next(iter(self._by_bank))]
-        return graphs
+    def _make_room_for(self, new: _Kind) -> None:
+        """Drops the graphs of the oldest bank, and those of another timestep. The plan has room for one timestep's."""
+        if new.bank in self._banks:
+            self._banks.remove(new.bank)
+        self._banks.append(new.bank)
+        for kind in list(self._graphs):  # a copy, since the watcher of the ranks may clear them
+            if kind.bank not in self._banks or (kind.bank == new.bank and kind.timestep != new.timestep):
+                self._graphs.pop(kind, None)
 
     def _capture(self, arguments: RunArguments, run_schedule: RunSchedule) -> _Graph:
         link, graph = self._link, torch.cuda.CUDAGraph()
-        if self._pool is None:
-            self._pool = torch.cuda.graph_pool_handle()
+        if not self._graphs:  # a pool ends with its last graph, and torch refuses its handle after that
+            self.pool = torch.cuda.graph_pool_handle()
+        # During a capture, torch cannot give back idle blocks to make room. Doing it now waits for the GPU.
+        link.arrived(link.start_to_host("the capture of a chunk", arguments.not_finite))
+        torch.cuda.empty_cache()
         rounds_before, bytes_before = link.rounds, link.bytes_sent
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL's watchdog is another thread
+        graph.capture_begin(self.pool, capture_error_mode="thread_local")  # NCCL's watchdog is another thread
         try:
             failure = run_schedule(arguments, None)
         finally:

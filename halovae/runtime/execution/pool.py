@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halovae._util.units import format_bytes
-from halovae.errors import MemoryLimitError
+from halovae.errors import AllocationError, MemoryLimitError
 from halovae.runtime.planning.instructions import ALIGNMENT, Buffer, aligned
 
 
@@ -52,7 +52,7 @@ class Pool:
         try:
             raw = torch.empty(nbytes + ALIGNMENT, dtype=torch.uint8, device=self.device)
         except RuntimeError as error:
-            raise MemoryLimitError(
+            raise AllocationError(
                 f"{self.device} cannot supply {format_bytes(nbytes)} more; free some of it, or state a lower `memory`"
             ) from error
         if self.pinned:  # torch's own pinned allocator would round up to a power of two

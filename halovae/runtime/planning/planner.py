@@ -68,6 +68,10 @@ class Planner:
         assert device_budget is not None
         raise self._out_of_memory(_smallest(too_large), bands_per_rank, device_budget, host_budget)
 
+    def smallest(self, request: PlanRequest, bands_per_rank: int | None) -> RankPlan:
+        """Returns the arrangement that needs the least of the device."""
+        return _smallest([self._plan(request, each) for each in self._arrangements(request, bands_per_rank)])
+
     def _plan(self, request: PlanRequest, arrangement: Arrangement) -> RankPlan:
         plans = self._plans_of(request)
         if arrangement not in plans:

@@ -4,7 +4,7 @@ import sys
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import msgspec
 import torch
@@ -56,6 +56,13 @@ class Link(Wire):
                 f"the process group ({dist.get_backend(group)}) cannot send {device.type} tensors; "
                 "use nccl for CUDA devices and gloo for the CPU"
             )
+
+    @classmethod
+    def to_own_ranks(cls, own_ranks: OwnRanks, device: torch.device, timeout: float) -> Self:
+        link = cls(own_ranks.group, device, timeout, own_ranks.bell)
+        link.own_ranks = own_ranks
+        own_ranks.watcher.on_loss.append(link._state.note_loss)
+        return link
 
     @contextmanager
     def turn(self) -> Iterator[HeldInterrupt]:

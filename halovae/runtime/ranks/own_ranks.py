@@ -5,8 +5,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, cast
@@ -23,6 +25,8 @@ from halovae.runtime.ranks.wire import group_timeout
 
 _RANK_PROGRAM = "halovae.runtime.rank_program"
 _POLL_SECONDS = 0.02
+_WATCH_SECONDS = 0.2
+_SECONDS_TO_ABORT = 10  # it lasts as long as a graph that the caller's own thread is still capturing
 
 
 class Assignment(Struct):
@@ -60,8 +64,8 @@ class OwnRanks:
     def __init__(self, devices: list[torch.device], timeout: float, bundle: Path, options: dict[str, Any]) -> None:
         folder = Path(tempfile.mkdtemp(prefix="halovae-ranks-"))
         self._children: list[subprocess.Popen[bytes]] = []
-        self._nccl_groups: list[dist.ProcessGroup] = []
-        self.stop = weakref.finalize(self, _stop, os.getpid(), self._children, self._nccl_groups, folder)
+        self.watcher = _Watcher(self._children)
+        self.stop = weakref.finalize(self, _stop, os.getpid(), self._children, self.watcher, folder)
         size = len(devices)
         threads = max(torch.get_num_threads() // size, 1)
         try:
@@ -77,7 +81,7 @@ class OwnRanks:
             self.stop()
             raise
         if devices[0].type == "cuda":
-            self._nccl_groups.append(self.group)
+            self.watcher.start(self.group)
         self.bell = PipeBell([_input_of(child) for child in self._children])
 
     def _start(self, assignment: Assignment) -> None:
@@ -106,20 +110,54 @@ class OwnRanks:
                 time.sleep(_POLL_SECONDS)
 
 
+class _Watcher:
+    """A thread that aborts the NCCL group when the ranks stop, or as soon as one of them dies.
+
+    A kernel that waits for a dead rank never ends, and only the abort ends it. Meanwhile the caller's thread may be
+    waiting for the GPU anywhere: in an allocation, or in a launch once CUDA's queue is full.
+    """
+
+    def __init__(self, children: list[subprocess.Popen[bytes]]) -> None:
+        # Both kinds of hook are called on the watcher's thread, and must not refer to the OwnRanks.
+        self.on_loss: list[Callable[[int], None]] = []  # they take the rank
+        self.before_abort: list[Callable[[], None]] = []
+        self._children = children
+        self._is_stopping = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self, group: dist.ProcessGroup) -> None:
+        self._thread = threading.Thread(target=self._watch, args=(group,), name="halovae-ranks", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._is_stopping.set()
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join(_SECONDS_TO_ABORT)
+
+    def _watch(self, group: dist.ProcessGroup) -> None:
+        lost: list[int] = []
+        while not lost and not self._is_stopping.wait(_WATCH_SECONDS):
+            lost = [rank for rank, child in enumerate(self._children, 1) if child.poll() is not None]
+        for report in self.on_loss if lost else ():
+            report(lost[0])
+        for child in self._children:
+            child.kill()
+        for prepare in self.before_abort:
+            prepare()
+        group.abort()
+
+
 def _input_of(child: subprocess.Popen[bytes]) -> IO[bytes]:
     return cast(IO[bytes], child.stdin)
 
 
-def _stop(
-    owner: int, children: list[subprocess.Popen[bytes]], nccl_groups: list[dist.ProcessGroup], folder: Path
-) -> None:
+def _stop(owner: int, children: list[subprocess.Popen[bytes]], watcher: _Watcher, folder: Path) -> None:
     """The children hold nothing that is worth saving, so they are killed."""
     if os.getpid() != owner:
         return  # this is a fork, and they still serve its parent
+    watcher.stop()
     for child in children:
         child.kill()
-    for group in nccl_groups:
-        group.abort()  # this also ends any kernel that waits for a lost rank
     for child in children:
         child.wait()
         _input_of(child).close()

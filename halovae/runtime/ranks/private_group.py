@@ -8,20 +8,29 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from halovae._util.devices import has_native_allocator
 from halovae.errors import BackendError
 from halovae.runtime.ranks.wire import group_timeout
-
-_NCCL_SETTINGS = {
-    "NCCL_SOCKET_IFNAME": "lo",
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # or a lost rank would make torch's watchdog end the caller's process
-}
 
 
 def check_transport(device: torch.device) -> None:
     if device.type not in ("cpu", "cuda"):
         raise BackendError(f"several ranks run on CUDA devices or on the CPU, not on {device}")
-    if device.type == "cuda" and not dist.is_nccl_available():
+    if device.type == "cpu":
+        return
+    if not dist.is_nccl_available():
         raise BackendError("several GPUs need NCCL, which this torch lacks; use one GPU, with `tiles` for large frames")
+    if _is_second_nccl_backend() and not has_native_allocator():
+        raise BackendError(
+            f"in torch {torch.__version__}, several GPUs need torch's own allocator, and this program has chosen "
+            f"{torch.cuda.get_allocator_backend()}; start ComfyUI with --disable-cuda-malloc, "
+            "or take `backend` out of PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF"
+        )
+
+
+def _is_second_nccl_backend() -> bool:
+    """From torch 2.16, ProcessGroupNCCL is a new class. It connects as it is made, and hooks into torch's allocator."""
+    return dist.ProcessGroupNCCL is getattr(dist, "ProcessGroupNCCL2", None)
 
 
 def open_store(folder: Path) -> dist.Store:
@@ -30,7 +39,7 @@ def open_store(folder: Path) -> dist.Store:
 
 
 def make_group(store: dist.Store, rank: int, size: int, device: torch.device, timeout: float) -> dist.ProcessGroup:
-    """Every rank calls this. The group's sockets are on the loopback interface."""
+    """Every rank calls this."""
     store.set_timeout(group_timeout(timeout))
     group = dist.ProcessGroup(store, rank, size)
     if device.type == "cuda":
@@ -54,10 +63,21 @@ def _nccl(
 ) -> torch._C._distributed_c10d.Backend:
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = group_timeout(timeout)
-    with _environment(_NCCL_SETTINGS), torch.cuda.device(device):
-        backend = dist.ProcessGroupNCCL(store, rank, size, options)
+    # Without its device, the second backend would connect on the GPU that has the rank's number.
+    binding = {"device_id": device} if _is_second_nccl_backend() else {}
+    with _environment(_nccl_settings()), torch.cuda.device(device):
+        backend = dist.ProcessGroupNCCL(store, rank, size, options, **binding)
         backend.eager_connect_single_device(device)  # NCCL reads its settings as it connects
     return backend
+
+
+def _nccl_settings() -> dict[str, str]:
+    """NCCL chooses its network interface once in a process. So it is loopback only if the host needs no other."""
+    settings = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}  # or a lost rank would make torch end the caller's process
+    job_spans_machines = os.environ.get("WORLD_SIZE", "1") != os.environ.get("LOCAL_WORLD_SIZE", "1")
+    if "NCCL_SOCKET_IFNAME" not in os.environ and not job_spans_machines:
+        settings["NCCL_SOCKET_IFNAME"] = "lo"
+    return settings
 
 
 @contextmanager

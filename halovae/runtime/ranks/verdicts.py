@@ -5,7 +5,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from halovae.errors import MemoryLimitError, NonFiniteError, RankError
+from halovae.errors import AllocationError, NonFiniteError, RankError
 from halovae.runtime.ranks.link import Link
 from halovae.runtime.ranks.notes import disagreement
 
@@ -35,13 +35,18 @@ class Verdict:
     def __init__(self, link: Link, report: Report, failure: Exception | None, dtype: torch.dtype) -> None:
         self._link, self.failure, self._dtype = link, failure, dtype
         if failure is not None:
-            outcome = _Outcome.OUT_OF_MEMORY if isinstance(failure, MemoryLimitError) else _Outcome.FAILED
+            outcome = _Outcome.OUT_OF_MEMORY if isinstance(failure, AllocationError) else _Outcome.FAILED
             report.not_finite.fill_(int(outcome))
         self._reports = link.start_to_host(_TITLE, link.share(_TITLE, report.row))
 
     def wait(self) -> Tensor:
         """Waits until the device has finished the chunk, and returns the reports."""
         return self._link.arrived(self._reports)
+
+    def ran_out_of_memory(self) -> bool:
+        """Waits, and returns whether a rank has run out of memory, with nothing worse on any. All ranks agree."""
+        outcomes, _ = self.wait().T.tolist()
+        return max(outcomes) == _Outcome.OUT_OF_MEMORY
 
     def error(self) -> Exception | None:
         """Waits, and returns what this rank must raise. If it is None here, it is None on every rank."""

@@ -59,6 +59,9 @@ class _GroupState:
     latest_copy: HostCopy | None = None  # every run of rounds ends with one
     why_broken: str | None = None
 
+    def note_loss(self, rank: int) -> None:
+        self.why_broken = self.why_broken or f"rank {rank} was lost"
+
 
 _GROUP_STATES: weakref.WeakKeyDictionary[Any, _GroupState] = weakref.WeakKeyDictionary()
 
@@ -140,7 +143,7 @@ class Wire:
         """Starts a copy that the host can wait for without waiting for the work that follows it."""
         if self.device.type != "cuda":
             return HostCopy(title, tensor.cpu(), done=None)
-        on_host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        on_host = torch.empty_like(tensor, device="cpu", pin_memory=True)
         on_host.copy_(tensor, non_blocking=True)
         self._state.latest_copy = HostCopy(title, on_host, torch.cuda.current_stream(self.device).record_event())
         return self._state.latest_copy
@@ -161,6 +164,7 @@ class Wire:
                 if waited > _SECONDS_TO_DELIVER and self.processes.ended():
                     raise RuntimeError("a rank has ended")
                 time.sleep(min(waited / 100, 0.01))
+        self._check_usable()  # an abort ends the rounds too, and leaves their tensors unwritten
         return copy.tensor
 
     def wait_for_earlier_rounds(self) -> None:

@@ -38,6 +38,7 @@ class BandRunner:
         self._is_stream, self._frame_format, self._timestep = is_stream, frame_format, timestep
         self._pixels = FlatBuffer(executor.dtype, executor.device)  # the floats that a piece of bytes is made of
         self._states: list[StreamState] = []  # a stream has one for each item, and whole clips have one for all
+        self._with_less = False
 
     def open(self, clips: Tensor, most: Capacity) -> Capacity:
         executor, manifest = self._executor, self._executor.manifest
@@ -55,7 +56,8 @@ class BandRunner:
             wishes = wishes_for(
                 manifest, request, part.longest_chunk(frames, most.chunk_length), most.items, most_pixels
             )
-        plan = executor.plan(request, self._division.bands_per_rank, wishes, stays_open=self._is_stream)
+        bands = self._division.bands_per_rank
+        plan = executor.plan(request, bands, wishes, stays_open=self._is_stream, with_less=self._with_less)
         for _ in range(request.streams):
             self._states.append(executor.open(plan))
         return Capacity(request.streams * plan.geometry.batch, plan.request.chunk_length)
@@ -106,6 +108,10 @@ class BandRunner:
     def restart(self) -> None:
         for state in self._states:
             state.restart()
+
+    def use_less_memory(self) -> None:
+        self.close()
+        self._with_less = True
 
     def close(self) -> None:
         self._pixels.release()

@@ -34,5 +34,8 @@ class ChunkRunner(Protocol):
     def restart(self) -> None:
         """Makes the next chunk the first of a clip."""
 
+    def use_less_memory(self) -> None:
+        """Gives back what it holds, and makes smaller plans from now on. It must be opened again."""
+
     def close(self) -> None:
         """Gives back what it holds."""

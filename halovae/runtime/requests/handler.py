@@ -204,6 +204,7 @@ class RequestHandler:
         self._link.close_streams(*(stream.record for stream in streams))
         with self._link.lock:
             self._closed = True
+            self.executor.forget_bindings()  # a group cannot end while a graph holds its exchanges
             self._link.dismiss_followers()
             for stream in streams:
                 stream.release()

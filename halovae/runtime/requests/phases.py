@@ -13,15 +13,24 @@ from halovae.runtime.requests.inputs import checksum
 from halovae.runtime.requests.timeline import Chunk
 
 
+class TryAgainWithLess(Exception):
+    """A rank has run out of memory. All ranks raise this at the same point, and at most once in a request."""
+
+
 def agree(
     executor: Executor,
     runner: ChunkRunner,
     intent: Mapping[str, Any],
-    own: Capacity,
+    own: Capacity | None,
     stream: StreamRecord | None = None,
 ) -> list[Capacity]:
-    """Raises on all ranks unless they have the same intent. Returns each rank's capacity."""
-    offers = executor.link.agree(intent, (*own, runner.graph_count()), stream)
+    """Raises on all ranks unless they have the same intent. Returns each rank's capacity.
+
+    A rank that has run out of memory has no capacity, and then all raise TryAgainWithLess.
+    """
+    offers = executor.link.agree(intent, None if own is None else (*own, runner.graph_count()), stream)
+    if None in offers:
+        raise TryAgainWithLess
     graph_counts = {graph_count for _, _, graph_count in offers}
     if len(graph_counts) > 1 and executor.graphs is not None:
         executor.graphs.clear()  # so that all ranks capture the same chunks again

@@ -3,6 +3,8 @@
 The caller may do anything between two chunks, so the ranks meet in an agreement before each. A rank on which anything
 has gone wrong since the last one, even in the caller's iterator, goes there to report it, so that all ranks raise
 together and none is left waiting. So does a rank that closes the stream.
+
+A stream that runs out of memory near its start is run again from there with a smaller plan, once.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from halovae.errors import AllocationError
 from halovae.runtime.execution.executor import explained
 from halovae.runtime.ranks.gathering import Gathering
 from halovae.runtime.ranks.notes import StreamClosedError, StreamEndedError
@@ -19,6 +22,7 @@ from halovae.runtime.ranks.verdicts import Verdict
 from halovae.runtime.requests import phases
 from halovae.runtime.requests.chunk_runner import Capacity, ChunkRunner
 from halovae.runtime.requests.feeding import Feeder
+from halovae.runtime.requests.first_chunks import FirstChunks
 from halovae.runtime.requests.orders import EndStream, RunChunk
 from halovae.runtime.requests.tasks import Task
 from halovae.runtime.requests.timeline import Chunk
@@ -41,6 +45,7 @@ class Stream:
         self._capacity: Capacity | None = None  # this rank's
         self._chunks_done = 0
         self._unread: _Enqueued | None = None  # the previous chunk, if its verdict is to be read after this one starts
+        self._first_chunks: FirstChunks | None = FirstChunks(task.executor, task.part)  # None if it cannot start again
 
     @property
     def is_ahead(self) -> bool:
@@ -75,7 +80,7 @@ class Stream:
         self._link.close_streams(self.record)
 
     def release(self) -> None:
-        self._unread = None
+        self._unread = self._first_chunks = None
         if self._runner is not None:
             self._runner.close()
 
@@ -106,10 +111,33 @@ class Stream:
 
     def _run_chunk(self, chunk: Chunk) -> list[Tensor]:
         """Returns the results that are now complete: the previous chunk's, this one's, both or neither."""
+        if self._runner is None:
+            self._runner = self.task.new_runner(self._is_followed)
+        with suppress(phases.TryAgainWithLess):
+            return self._attempt(chunk)
+        return self._start_again()
+
+    def _start_again(self) -> list[Tensor]:
+        """Runs all chunks so far with a smaller plan, and returns the results that the caller has not had."""
+        assert self._runner is not None and self._first_chunks is not None
+        first_chunks = self._first_chunks
+        self._unread = self._first_chunks = self._capacity = None
+        self._runner.use_less_memory()
+        self._executor.recover_memory()
+        results = []
+        for step, chunk in enumerate(first_chunks.step_by_step()):
+            result = self._attempt(chunk)
+            if step >= first_chunks.steps_delivered:
+                results += result
+        return results
+
+    def _attempt(self, chunk: Chunk) -> list[Tensor]:
+        assert self._runner is not None
         feeder = Feeder(self._executor, self._is_followed)
         gathering = self._reserve(chunk, feeder)
-        assert self._runner is not None and self._capacity is not None
-        capacities = phases.agree(self._executor, self._runner, self._intent_of(chunk), self._capacity, self.record)
+        own = None if gathering is None else self._capacity
+        capacities = phases.agree(self._executor, self._runner, self._intent_of(chunk), own, self.record)
+        assert gathering is not None
         self.chunk_length = min(capacity.chunk_length for capacity in capacities)
 
         finished = [] if self._unread is None else [self._unread]
@@ -123,22 +151,35 @@ class Stream:
             finished.append(self._unread)
             self._unread = None
         for enqueued in finished:
+            if self._first_chunks is not None and enqueued.verdict.ran_out_of_memory():
+                raise phases.TryAgainWithLess
             if error := enqueued.verdict.error():
                 self.record.end("it has failed")  # as it does on every rank
                 raise error
+        if self._first_chunks is not None:
+            self._first_chunks.count_as_delivered(len(finished))
+            if self._first_chunks.have_shown_the_plan_to_fit:
+                self._first_chunks = None
         return self._assemble(finished)
 
-    def _reserve(self, chunk: Chunk, feeder: Feeder) -> Gathering:
-        """Does all that may fail before the agreement."""
+    def _reserve(self, chunk: Chunk, feeder: Feeder) -> Gathering | None:
+        """Does all that may fail before the agreement. Returns None if it has run out of memory, and can try again."""
+        assert self._runner is not None
+        can_try_again = False
         try:
-            if self._runner is None:
-                self._runner = self.task.new_runner(self._is_followed)
+            if self._first_chunks is not None:
+                self._first_chunks.keep(chunk, has_values=self._link.rank == 0 or not self._is_followed)
+                can_try_again = True
+            if self._capacity is None:
                 self._capacity = self._runner.open(chunk.frames, Capacity(items=len(chunk.frames)))
             gathering = Gathering(self._link, self._runner.reserve(chunk))
             feeder.reserve(chunk.frames)
             return gathering
         except Exception as error:
-            self._link.fail(explained(error, self._executor.device), self.record)
+            failure = explained(error, self._executor.device)
+            if can_try_again and isinstance(failure, AllocationError):
+                return None
+            self._link.fail(failure, self.record)
 
     def _assemble(self, finished: list[_Enqueued]) -> list[Tensor]:
         try:

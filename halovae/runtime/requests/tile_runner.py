@@ -2,7 +2,7 @@
 
 import math
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 
@@ -76,6 +76,7 @@ class TileRunner:
         self._manifest, self._timestep = executor.manifest, timestep
         self._layout: _ChunkLayout  # of the chunk that was reserved last
         self._batches: list[_TileBatch] = []  # this rank's, of that chunk
+        self._with_less = False
 
     def open(self, clips: Tensor, most: Capacity) -> Capacity:
         """Takes as many items at once as fill one batch of tiles on each rank."""
@@ -130,6 +131,10 @@ class TileRunner:
     def restart(self) -> None:
         """No state outlives a chunk."""
 
+    def use_less_memory(self) -> None:
+        self.close()
+        self._with_less = True
+
     def close(self) -> None:
         self._batches = []
 
@@ -140,14 +145,16 @@ class TileRunner:
         while tiles:
             geometry = self._division.tile_geometry(tile_size, min(batch, len(tiles)), grid_bytes)
             plan = plan_largest_batch(geometry, self._plan)
+            if self._with_less and not batches:
+                plan = self._plan(replace(geometry, batch=max(plan.geometry.batch // 2, 1)), with_less=True)
             batch = plan.geometry.batch
             batches.append(_TileBatch(plan, tiles[:batch]))
             tiles = tiles[batch:]
         return batches
 
-    def _plan(self, geometry: Geometry) -> RankPlan:
+    def _plan(self, geometry: Geometry, with_less: bool = False) -> RankPlan:
         request = self._executor.plan_request(self._part, geometry, still=len(self._layout.programs) == 1)
-        return self._executor.plan(request, self._division.bands_per_rank)
+        return self._executor.plan(request, self._division.bands_per_rank, with_less=with_less)
 
     def _run_batch(self, batch: _TileBatch, chunk: Tensor, flat_result: Tensor, not_finite: Tensor) -> Exception | None:
         scale, programs = self._manifest.traits.input_scale(self._part), self._layout.programs

@@ -2,20 +2,22 @@
 
 The ranks agree before the first chunk and after the last, and take all their memory before the first agreement. In
 between, the host reads each chunk's verdict only once it has enqueued the next. So a rank that fails still takes part
-in the messages of a chunk or two, until all ranks have seen its report and stop together.
+in the messages of a chunk or two, until all ranks have seen its report and stop together. If it has only run out of
+memory, they all start again with smaller plans, once.
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TypeAlias
 
 from torch import Tensor
 
 from halovae._util.interrupts import HeldInterrupt
-from halovae.errors import RankError
+from halovae.errors import AllocationError, RankError
 from halovae.runtime.execution.executor import explained
 from halovae.runtime.ranks.gathering import Gathering
 from halovae.runtime.ranks.verdicts import Verdict
+from halovae.runtime.ranks.wire import HostCopy
 from halovae.runtime.requests import phases
 from halovae.runtime.requests.chunk_runner import Capacity
 from halovae.runtime.requests.feeding import Feeder
@@ -42,17 +44,24 @@ class WholeClips:
         self.clips, self.result, self.progress, self.held = clips, result, progress, held
         self.runner = task.new_runner(is_followed)
         self.intent = {**task.intent, "shape": list(clips.shape)}
+        self._has_run_out = False  # of memory
 
     def steps_of(self, chunk: Chunk) -> int:
         return 1 if chunk.program is None else self.executor.manifest.parts[self.task.part].length(chunk.program)
+
+    def deserves_another_try(self, error: Exception) -> bool:
+        return isinstance(error, AllocationError) and not self._has_run_out
 
     def run(self) -> None:
         """Runs as many groups of items as can have one size. If some items are left, it does the same with those."""
         done = 0
         while done < len(self.clips):
-            with closing(self.runner):
-                groups = self._agreed_groups(done)
-                done = groups.run()
+            with closing(self.runner), suppress(phases.TryAgainWithLess):
+                done = self._agreed_groups(done).run()
+                continue
+            self._has_run_out = True
+            self.runner.use_less_memory()
+            self.executor.recover_memory()
 
     def _agreed_groups(self, first_item: int) -> "_EqualGroups":
         executor = self.executor
@@ -61,9 +70,12 @@ class WholeClips:
             with executor.on_stream():
                 try:
                     groups = _EqualGroups(self, first_item, most)
+                    own = groups.capacity
                 except Exception as error:
-                    executor.link.fail(explained(error, executor.device))
-                capacities = phases.agree(executor, self.runner, self.intent, groups.capacity)
+                    failure, own = explained(error, executor.device), None
+                    if not self.deserves_another_try(failure):
+                        executor.link.fail(failure)
+                capacities = phases.agree(executor, self.runner, self.intent, own)
             if len(set(capacities)) == 1:
                 return groups
             # The ranks differ in what they have room for, so all plan again for the least.
@@ -107,9 +119,11 @@ class _EqualGroups:
             self._link.abandon(f"rank {self._link.rank} was interrupted in a clip")
             raise
         with self._executor.on_stream():
-            if self._failure is not None:
+            if self._failure is not None and not self._call.deserves_another_try(self._failure):
                 self._link.fail(self._failure)
-            self._link.agree({**self._call.intent, "items done": end})
+            have_run_out = self._link.agree({**self._call.intent, "items done": end}, offer=self._failure is not None)
+        if any(have_run_out):
+            raise phases.TryAgainWithLess
         if self._error is not None:
             raise self._error
         return end
@@ -148,13 +162,23 @@ class _EqualGroups:
     def _collect(self, outputs: Iterator[Tensor], result: Tensor) -> None:
         """Lays the outputs end to end in `result`."""
         done = 0
+        arriving: list[tuple[Tensor, HostCopy]] = []  # each copy to the host, after its place in the result
         for frames in map(self._call.task.finished, outputs):
-            if result.device != frames.device and self._unread is not None:
-                self._unread.wait()  # the copy would wait too, but with no limit
-            result[:, :, done : done + frames.shape[2]] = frames
+            place = result[:, :, done : done + frames.shape[2]]
             done += frames.shape[2]
+            if result.is_cpu and not frames.is_cpu:
+                arriving.append((place, self._link.start_to_host("the result of a chunk", frames)))
+            else:
+                place.copy_(frames)
+            if len(arriving) > 1:  # the device has the next chunk, so it does not idle while the host copies this one
+                self._put_in_place(*arriving.pop(0))
+        for place, copy in arriving:
+            self._put_in_place(place, copy)
         if done != result.shape[2] and self._error is None:
             raise RuntimeError(f"the result must have {result.shape[2]} frames, and the chunks made {done}")
+
+    def _put_in_place(self, place: Tensor, copy: HostCopy) -> None:
+        place.copy_(self._link.arrived(copy))
 
     def _results(self, chunks: list[Chunk], start: int) -> Iterator[Tensor]:
         """Runs the chunks, and yields their results unchecked. Each is valid until the next is asked for."""

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from halovae._util.precision import full_precision
 from halovae.bundle.dtypes import is_half
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
@@ -18,16 +17,10 @@ from halovae.bundle.manifest import Stage, TensorSpec
 from halovae.bundle.sizes import Sizes
 from halovae.runtime.backends.base import Backend, StageFunction, require
 from halovae.runtime.backends.torch.compiling import compiled_function
+from halovae.runtime.backends.torch.settings import StageSettings
 from halovae.runtime.planning.footprint import Footprint, SharedWeights
 
 log = logging.getLogger("halovae")
-
-
-def without_tf32(function: StageFunction, dtype: str, device: torch.device) -> StageFunction:
-    """Returns `function`, under `full_precision` where that makes a difference: for float32 on a GPU."""
-    if dtype == "float32" and device.type == "cuda":
-        return full_precision()(function)
-    return function
 
 
 class Torch(Backend):
@@ -40,6 +33,7 @@ class Torch(Backend):
         if device.type == "cuda" and not compile:
             log.info("the torch backend is about three times as fast on a GPU with --compile (compile=True)")
         self._compile = compile
+        self._settings = StageSettings(bundle.manifest.dtype, device, memory)
         self._weights = DeviceWeights(device, channels_last=is_half(bundle.manifest.dtype))
 
     @classmethod
@@ -65,7 +59,7 @@ class Torch(Backend):
         _write_to_arguments(graph, len(stage.outputs))
         module = fx.GraphModule(torch.nn.Module(), graph)
         function = compiled_function(module, weights) if self._compile else _eager_function(module, weights)
-        return without_tf32(function, self.bundle.manifest.dtype, self.device)
+        return self._settings.applied()(function)
 
     def release(self) -> None:
         super().release()

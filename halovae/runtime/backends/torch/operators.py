@@ -52,36 +52,7 @@ def conv(x: Tensor, filters: Tensor, bias: Tensor | None = None, **attributes: A
     if padding != (bottom, right):  # conv2d pads only symmetrically
         x = functional.pad(x, (left, right, top, bottom))
         padding = (0, 0)
-    if x.is_cuda and not torch.compiler.is_compiling():
-        return timed_conv(x, filters, bias, attributes["strides"], padding, attributes["group"])
     return functional.conv2d(x, filters, bias, attributes["strides"], padding, groups=attributes["group"])
-
-
-def timed_conv(
-    x: Tensor, filters: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int], groups: int
-) -> Tensor:
-    """Convolves by the fastest of cuDNN's algorithms, which torch times on the first call with each shape.
-
-    `torch.backends.cudnn.benchmark` would ask the same for the whole process. This operator takes it as an argument.
-    Timing may choose differently in each process, so a host that asks for determinism gets cuDNN's own choice.
-    """
-    cudnn = torch.backends.cudnn
-    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    return torch._convolution(
-        x,
-        filters,
-        bias,
-        stride,
-        padding,
-        dilation=(1, 1),
-        transposed=False,
-        output_padding=(0, 0),
-        groups=groups,
-        benchmark=not deterministic,
-        deterministic=deterministic,
-        cudnn_enabled=cudnn.enabled,
-        allow_tf32=False,
-    )
 
 
 def depth_to_space(x: Tensor, blocksize: int) -> Tensor:

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from halovae._util.precision import exact_products
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Stage, TensorSpec
 from halovae.errors import BackendError
 from halovae.runtime.backends.base import Backend, StageFunction, require
-from halovae.runtime.backends.torch.backend import without_tf32
+from halovae.runtime.backends.torch.settings import StageSettings
 
 if TYPE_CHECKING:
     from halovae.runtime.backends.triton.footprint import FusedFootprint
@@ -64,7 +65,9 @@ class Triton(Backend):
         self._handover: list[Tensor] = []
         self._graphs = self.footprint.graphs  # shared, so that each graph is read once
         self._weights = DeviceWeights(device, channels_last=True)
-        self.kernel_errors = check_kernels(self._graphs, device)
+        self._settings = StageSettings(bundle.manifest.dtype, device, memory)
+        with exact_products():
+            self.kernel_errors = check_kernels(self._graphs, device)
 
     @classmethod
     def require_ready(cls, name: str, device: torch.device) -> None:
@@ -93,7 +96,7 @@ class Triton(Backend):
 
         self.bundle.verify_weights(stage)
         function = FusedStage(self._graphs.of(stage), self._weights, self.device, self._handover)
-        return without_tf32(function, self.bundle.manifest.dtype, self.device)
+        return self._settings.applied()(function)
 
     def store(self, result: Tensor, band: Tensor, clamp: tuple[float, float] | None, not_finite: Tensor) -> None:
         from halovae.runtime.backends.triton.copy import store_result

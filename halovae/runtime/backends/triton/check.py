@@ -11,13 +11,12 @@ from torch import Tensor, fx
 from halovae._util.devices import as_current_gpu
 from halovae.bundle.graphs import attributes_of, spec_of
 from halovae.bundle.sizes import Sizes
-from halovae.errors import brief
 from halovae.runtime.backends.torch.operators import conv, translate
 from halovae.runtime.backends.torch.weights import read_tensor
 from halovae.runtime.backends.triton.common import empty
 from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, TiledFilter
 from halovae.runtime.backends.triton.copy import store_result
-from halovae.runtime.backends.triton.errors import KernelCheckError
+from halovae.runtime.backends.triton.errors import KernelCheckError, root_cause
 from halovae.runtime.backends.triton.graph import Step
 from halovae.runtime.backends.triton.stage import has_kernel, launch_fused
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
@@ -45,8 +44,10 @@ def check_kernels(graphs: StageGraphs, device: torch.device) -> dict[str, float]
         try:
             with as_current_gpu(device), torch.autocast(device.type, enabled=False):
                 error = measure()
-        except Exception as raised:  # Triton's compiler, a C compiler or the driver: their errors share no base
-            raise KernelCheckError(f"the {name} kernel does not run on {device}: {_root_cause(raised)}") from raised
+        except torch.OutOfMemoryError:
+            raise  # it is no fault of the kernel's
+        except Exception as raised:
+            raise KernelCheckError(f"the {name} kernel does not run on {device}: {root_cause(raised)}") from raised
         tolerance = _TILED_TOLERANCES[dtype] if name == TiledFilter.__name__ else _TOLERANCES[dtype]
         if math.isnan(error) or error > tolerance:
             raise KernelCheckError(
@@ -158,12 +159,3 @@ def _relative_error(found: Tensor, expected: Tensor) -> float:
     largest_difference = difference.flatten(1).amax(1)
     largest_value = expected.float().abs().flatten(1).amax(1).clamp_min(1e-30)
     return float((largest_difference / largest_value).max())
-
-
-def _root_cause(error: BaseException) -> str:
-    """Returns the innermost error's message. Triton wraps an error once for each function that it was compiling."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    # The text of one of Triton's own errors starts with source code, so its message is taken from this attribute.
-    message: str | None = getattr(error, "error_message", None)
-    return message if message else brief(error)

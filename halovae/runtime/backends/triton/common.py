@@ -12,6 +12,7 @@ from torch import Tensor
 from halovae._util.arithmetic import next_power_of_two
 from halovae.bundle.sizes import Sizes
 from halovae.runtime.backends.triton.blocks import WARPS
+from halovae.runtime.backends.triton.errors import KernelError, root_cause
 
 # The interpreter gets larger blocks: its time depends on the number of programs, and it has no registers to run out of.
 BLOCK_GROWTH = 8 if triton.knobs.runtime.interpret else 1
@@ -28,7 +29,14 @@ class Launch:
 
 def run_kernel(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **constants: Any) -> None:
     """Launches a kernel on the current stream. For tensors on the meta device, it only compiles the kernel."""
-    kernel.run(*args, grid=grid, warmup=device.type == "meta", num_warps=WARPS, enable_fp_fusion=True, **constants)
+    only_compiles = device.type == "meta"
+    try:
+        kernel.run(*args, grid=grid, warmup=only_compiles, num_warps=WARPS, enable_fp_fusion=True, **constants)
+    except Exception as error:  # Triton's compiler, a C compiler or the driver: their errors share no base
+        raise KernelError(
+            f"Triton cannot compile or launch {kernel.fn.__name__} ({root_cause(error)}); "
+            'use --backend torch, or backend="torch" in Python'
+        ) from error
 
 
 def grown_if_interpreted(on_gpu: int, rows: int) -> int:

@@ -9,6 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
+from halovae._util.collector import collector_paused
 from halovae.bundle.graphs import spec_of
 from halovae.runtime.backends.triton.common import empty
 from halovae.runtime.backends.triton.graph import StageGraph, Step
@@ -19,13 +20,18 @@ _ANY_SIZES = {"h": 2, "w": 2, "full": 4, "n": 2, "t": 4}  # no kernel depends on
 
 
 def compile_in_parallel(graphs: Iterable[StageGraph]) -> None:
-    """Compiles the graphs' kernels. Those that Triton already has, in memory or on disk, cost next to nothing."""
-    # After an error or an interrupt, Triton leaves its asynchronous mode on in the context. So it gets a copy of ours.
-    copy_context().run(_compile_graphs, graphs)
+    """Compiles the graphs' kernels. Those that Triton already has, in memory or on disk, cost next to nothing.
+
+    A kernel that fails to compile raises at its first launch, which knows its name.
+    """
+    # Before Python 3.11.8, two threads in `ast.parse` corrupt its state if the collector lets one overtake the other.
+    with collector_paused():
+        # After an interrupt, Triton leaves its asynchronous mode on in the context. So it gets a copy of ours.
+        copy_context().run(_compile_graphs, graphs)
 
 
 def _compile_graphs(graphs: Iterable[StageGraph]) -> None:
-    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
+    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads, ignore_errors=True):
         for graph in graphs:
             for step in graph.steps:
                 _compile_step(step)
