@@ -3,25 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CUDA ?= 13
 GPU_VENV := .venv-cu$(CUDA)
-# These share the exports of the released architectures and of the families, or just even out the two jobs.
-BACKEND_TESTS := tests/engines/test_released_size.py tests/engines/test_family_builds.py tests/runtime/backends \
-	tests/runtime/planning tests/integrations/server tests/integrations/test_accelerate.py \
-	tests/exporters/test_cuda_kernels.py
+# Most tests use one core, so each core gets a worker of one thread.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --dist worksteal
 
-.PHONY: demo test test-backends test-others lint gpu-check
+.PHONY: demo test test-all lint gpu-check
 
 demo: $(VENV)/.demo
 	$(BIN)/halovae demo -o demo
 
-# Most tests use one core, so they run as two jobs of about equal length, on one thread each.
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-backends test-others
+	$(PYTEST)
 
-test-backends: $(VENV)/.dev
-	$(BIN)/pytest $(BACKEND_TESTS)
-
-test-others: $(VENV)/.dev
-	$(BIN)/pytest $(addprefix --ignore ,$(BACKEND_TESTS))
+test-all: $(VENV)/.dev
+	$(PYTEST) -m ""
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -29,7 +23,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 gpu-check: $(GPU_VENV)/.installed
-	$(GPU_VENV)/bin/python scripts/gpu_check.py -o gpu-report/report.md
+	$(GPU_VENV)/bin/python -m benchmarks.gpu_check
 
 # An environment of its own, since onnxruntime-gpu cannot share one with onnxruntime. PyPI's torch is for CUDA 13.
 .venv-cu12/.installed: TORCH_INDEX := --extra-index-url https://download.pytorch.org/whl/cu126

@@ -1,35 +1,29 @@
-import functools
 import gc
 import os
 import shutil
 
 import pytest
 import torch
+from bundle_cache import BundleCache
+from cuda_double import simulated_cuda
 from gpu_skips import NOT_APPLICABLE
-from hypothesis import HealthCheck, settings
-from quick_interpreter import skip_idle_work
-from slow_cases import is_slow
-from support import TINY, Ranks
+from gpus import RealGpus, SimulatedGpus
+from kernel_runners import compiled_on_the_cpu, interpreting
+from layer_bundles import small_model, write_model
+from real_ranks import Ranks
+from support import TINY
 
 import halovae
 from benchmarks.hollow import hollow_bundle
+from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PARTS
+from halovae.exporters.rewrites.table import REWRITES
 from halovae.models import load_model
 from scripts.gpu_backends import why_not_applicable
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
-skip_idle_work()
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
-
-
-def pytest_itemcollected(item):
-    if is_slow(item):
-        item.add_marker(pytest.mark.exhaustive)
+def pytest_addoption(parser):
+    parser.addoption("--ptx", action="store_true", help="run the kernels' tests through the PTX executor alone")
 
 
 def pytest_collection_modifyitems(items):
@@ -37,11 +31,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not item.get_closest_marker("gpu"):
             continue
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        parameters = _parameters_of(item)
         if not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         elif reason := why_not_applicable(parameters.get("backend"), parameters.get("dtype")):
             item.add_marker(pytest.mark.skip(reason=NOT_APPLICABLE + reason))
+
+
+def _parameters_of(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
 
 
 def pytest_collection_finish():
@@ -54,20 +52,46 @@ def pytest_sessionfinish():
     gc.unfreeze()  # or Triton's bindings would report their objects as leaks
 
 
+# What all workers share
+
+
+@pytest.fixture(scope="session", autouse=True)
+def run_folder(tmp_path_factory):
+    """Triton's kernels go there too, unless TRITON_CACHE_DIR keeps them from one run to the next."""
+    own = tmp_path_factory.getbasetemp()
+    folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "kernels"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def bundle_cache(run_folder):
+    return BundleCache(run_folder / "bundles")
+
+
+@pytest.fixture
+def shared_cache(run_folder, monkeypatch):
+    """Has all tests keep the bundles of accelerated VAEs in one folder, so that each is exported once."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(run_folder / "cache"))
+
+
+# Models and their bundles
+
+
 @pytest.fixture(scope="session")
 def model():
     return load_model(TINY).float()
 
 
 @pytest.fixture(scope="session")
-def exported(tmp_path_factory):
-    """The tiny SeedVR2 exported with some options, once for each set. Tests must not change these bundles."""
+def exported(bundle_cache):
+    """The tiny SeedVR2, exported with some options."""
 
-    @functools.cache
-    def export(dtype="float32", **options):
-        return halovae.export(TINY, tmp_path_factory.mktemp("bundle"), dtype=dtype, **options)
+    def get(dtype="float32", **options):
+        key = ("seedvr2", dtype, sorted(options.items()))
+        return bundle_cache.get(key, lambda folder: halovae.export(TINY, folder, dtype=dtype, **options))
 
-    return export
+    return get
 
 
 @pytest.fixture(scope="session")
@@ -76,47 +100,91 @@ def bundle(exported):
 
 
 @pytest.fixture(scope="session")
+def family_bundle(bundle_cache):
+    """A bundle of a model that `families.checkpoint` knows."""
+    from families import checkpoint
+
+    def get(name, dtype="float32", **options):
+        def export(folder):
+            halovae.export(checkpoint(name, folder.parent / "vae"), folder, dtype=dtype, **options)
+
+        return bundle_cache.get((name, dtype, sorted(options.items())), export)
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def hollow(bundle_cache):
+    """A Bundle of a released architecture with zeros for weights."""
+
+    def get(name, dtype="float16"):
+        key = ("hollow", name, dtype)
+        return Bundle(bundle_cache.get(key, lambda folder: hollow_bundle(name, dtype, folder, PARTS)))
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def few_layers():
+    """A video VAE of a few layers, for tests in which the model does not matter."""
+    return small_model()
+
+
+@pytest.fixture(scope="session")
+def few_layers_bundle(bundle_cache):
+    def get(dtype="float32"):
+        key = ("few layers", dtype)
+        return bundle_cache.get(key, lambda folder: write_model(small_model(), folder, dtype, REWRITES))
+
+    return get
+
+
+# Where things run
+
+
+@pytest.fixture(scope="session")
 def ranks(tmp_path_factory):
     with Ranks(3, tmp_path_factory.mktemp("ranks")) as started:
         yield started
 
 
-@pytest.fixture(scope="session")
-def family_bundle(tmp_path_factory):
-    """A bundle of a model that `families.checkpoint` knows, exported once."""
-    from families import checkpoint
+@pytest.fixture
+def cuda():
+    """The stand-in for CUDA, as its Machine."""
+    with simulated_cuda() as machine:
+        yield machine
 
-    @functools.cache
-    def export(name, dtype="float32", **options):
-        folder = tmp_path_factory.mktemp(name)
-        return halovae.export(checkpoint(name, folder / "vae"), folder / "bundle", dtype=dtype, **options)
 
-    return export
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request, tmp_path):
+    """Runs a test on the stand-in for CUDA, and on a real GPU."""
+    if request.param == "real":
+        yield RealGpus(tmp_path)
+        return
+    ranks = request.getfixturevalue("ranks")  # first, so that they do not start as children of the stand-in
+    with simulated_cuda():
+        yield SimulatedGpus(ranks)
 
 
 @pytest.fixture
-def shared_cache(tmp_path_factory, monkeypatch):
-    """Has all tests keep the bundles of accelerated VAEs in one folder, so that each is exported once."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
-
-
-@pytest.fixture(scope="session")
-def hollow(tmp_path_factory):
-    """A Bundle of a released architecture with zeros for weights, exported once."""
-
-    @functools.cache
-    def export(name, dtype="float16", parts=PARTS):
-        return hollow_bundle(name, dtype, tmp_path_factory.mktemp("hollow"), parts)
-
-    return export
+def interpreter():
+    with interpreting():
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def triton_device(request):
-    """Where Triton's kernels run. One process has either its interpreter or its compiler."""
-    if request.param == "cpu" and torch.cuda.is_available():
-        pytest.skip("needs Triton's interpreter, which is off where there is a GPU")
-    return torch.device("cpu") if request.param == "cpu" else torch.device("cuda", 0)
+    """Where Triton's kernels run. The interpreter does not round to bfloat16 as a GPU does, so that runs as PTX."""
+    if request.param == "cuda":
+        yield torch.device("cuda", 0)
+        return
+    is_compiled = request.config.getoption("ptx") or request.node.get_closest_marker("ptx")
+    is_bfloat16 = _parameters_of(request.node).get("dtype") == "bfloat16"
+    with compiled_on_the_cpu() if is_compiled or is_bfloat16 else interpreting():
+        yield torch.device("cpu")
+
+
+# TensorRT
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import TINY, noise, shared_vae
+from support import TINY, noise, quick_vae
 
 import halovae
 from halovae.errors import InputError
@@ -115,7 +115,7 @@ def enter(context):
 )
 def test_the_methods(bundle, call, message):
     with pytest.raises(InputError, match=message):
-        call(shared_vae(bundle))
+        call(quick_vae(bundle))
 
 
 def test_numpys_numbers_and_float8_are_taken(bundle):

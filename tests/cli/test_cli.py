@@ -13,7 +13,7 @@ import torch
 from media_files import read_frames
 from PIL import Image
 from safetensors.torch import load_file
-from support import TINY, error, needs_interpreter
+from support import TINY, error
 
 from halovae.bundle.folder import Bundle
 from halovae.bundle.sizes import evaluate

@@ -1,6 +1,7 @@
 """Exports a few layers as a bundle of their own, in float64 if need be, so that one lowering can be tested alone."""
 
 from msgspec import Struct
+from torch import nn
 
 import halovae
 from halovae.bundle.manifest import Origin
@@ -9,11 +10,47 @@ from halovae.exporters.bundles import write_bundle
 from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.options import ExportOptions, layout_for
 from halovae.models.nn.autoencoder import Autoencoder
-from halovae.models.nn.layers import Conv
+from halovae.models.nn.layers import Chain, Conv, FrameAttention, GroupNorm, ShuffleUp
 
 
 class EmptyConfig(Struct, frozen=True):
     pass
+
+
+def _model(traits, **makers):
+    """Returns a seeded model in float64. `makers` has a function for each part, which makes its layers."""
+
+    class Probe(Autoencoder):
+        family = "probe"
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.traits = traits
+            for part, make in makers.items():
+                setattr(self, part, make())
+
+    return Probe(EmptyConfig()).double().seed()
+
+
+def write_model(model, folder, dtype, rewrites=(), axis="height", layout=None):
+    folder.mkdir(exist_ok=True)
+    layout = layout or layout_for(dtype)
+    options = ExportOptions(dtype=dtype, layout=layout, parts=model.parts, rewrites=tuple(rewrites), axis=axis)
+    write_bundle(model, WeightStore(folder), options, origin=Origin(sha256=""), stated_config={})
+
+
+def small_model():
+    """A whole video VAE in float32, which halves space and time. Its latents have 4 channels."""
+
+    def encoder():
+        return Chain(Conv(3, 8), GroupNorm(2, 8), nn.SiLU(), Conv(8, 8, stride=(2, 2)))
+
+    def decoder():
+        attention = FrameAttention(8, GroupNorm(2, 8))
+        return Chain(Conv(4, 8), attention, ShuffleUp(8, rate=2), GroupNorm(2, 8), nn.SiLU(), Conv(8, 3))
+
+    traits = Traits("probe", 4, stride=2, time_stride=2, half="float16", space=None)
+    return _model(traits, encoder=encoder, decoder=decoder).float()
 
 
 def layer_vae(
@@ -36,35 +73,22 @@ def layer_vae(
         latent_channels, pixel_channels = inputs, outputs
     else:  # an encoder gives a mean and a log-variance for each latent channel
         latent_channels, pixel_channels = outputs // 2, inputs
-
-    class Probe(Autoencoder):
-        family = "probe"
-
-        def __init__(self, config):
-            super().__init__()
-            self.config = config
-            self.traits = Traits(
-                "probe",
-                latent_channels,
-                stride=stride,
-                time_stride=time_stride,
-                half="float16",
-                space=None,
-                pixel_channels=(pixel_channels, pixel_channels),
-                max_latent_frames=max_latent_frames,
-            )
-            setattr(self, part, make())
-
-    model = Probe(EmptyConfig()).double().seed()
+    traits = Traits(
+        "probe",
+        latent_channels,
+        stride=stride,
+        time_stride=time_stride,
+        half="float16",
+        space=None,
+        pixel_channels=(pixel_channels, pixel_channels),
+        max_latent_frames=max_latent_frames,
+    )
+    model = _model(traits, **{part: make})
     for layer in model.modules():
         if isinstance(layer, Conv):
             layer.weight.mul_(conv_gain)
             layer.bias.mul_(conv_gain)
-    folder.mkdir(exist_ok=True)
-    if layout is None:
-        layout = layout_for(dtype)
-    options = ExportOptions(dtype=dtype, layout=layout, parts=(part,), rewrites=tuple(rewrites), axis=axis)
-    write_bundle(model, WeightStore(folder), options, origin=Origin(sha256=""), stated_config={})
+    write_model(model, folder, dtype, rewrites, axis, layout)
     return model, folder
 
 

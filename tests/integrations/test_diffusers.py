@@ -12,7 +12,7 @@ from families import CONFIGS, expected, reference, sample
 from original_names import original_ldm
 from pipelines import PIPELINES, generate, make_pipeline
 from safetensors.torch import save_file
-from support import error, noise, shared_vae
+from support import error, noise, quick_vae
 
 import halovae
 from halovae.errors import InputError
@@ -20,7 +20,7 @@ from halovae.errors import InputError
 
 @pytest.fixture
 def drop_in(family_bundle):
-    return lambda name: halovae.as_diffusers(shared_vae(family_bundle(name), tiles=2))
+    return lambda name: halovae.as_diffusers(quick_vae(family_bundle(name), tiles=2))
 
 
 @pytest.mark.parametrize("title", PIPELINES)
@@ -62,7 +62,7 @@ def test_it_has_the_originals_class_even_if_the_bundle_does_not_name_that(drop_i
 
 
 def test_a_family_that_diffusers_lacks_is_still_a_model(bundle):
-    adapter = halovae.as_diffusers(shared_vae(bundle))
+    adapter = halovae.as_diffusers(quick_vae(bundle))
     assert isinstance(adapter, diffusers.ModelMixin) and adapter.decode(noise(1, 4, 1, 2, 2)).sample.shape[-1] == 16
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import diffusers
 import pytest
 from families import CONFIGS, reference
-from support import shared_vae
+from support import quick_vae
 
 import halovae
 
@@ -58,7 +58,7 @@ def test_the_reader_finds_members():
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_drop_in_has_every_member_that_the_original_has(family_bundle, name):
     """Members of other families' VAEs drop out, since the original lacks them too."""
-    original, drop_in = reference(name), halovae.as_diffusers(shared_vae(family_bundle(name), tiles=2))
+    original, drop_in = reference(name), halovae.as_diffusers(quick_vae(family_bundle(name), tiles=2))
     needed = sorted(member for member in members_of_all_pipelines() if has(original, member))
     assert len(needed) > 10
     assert [member for member in needed if not has(drop_in, member)] == []

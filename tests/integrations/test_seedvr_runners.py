@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import DATA, error, shared_vae
+from support import DATA, error, quick_vae
 
 import halovae
 from halovae.errors import InputError
@@ -15,7 +15,7 @@ TILING = {"tiled": True, "tile_size": (16, 16), "tile_overlap": (8, 8)}
 
 @pytest.fixture
 def vae(bundle):
-    vae = halovae.as_seedvr(shared_vae(bundle, tiles=2))
+    vae = halovae.as_seedvr(quick_vae(bundle, tiles=2))
     vae.requires_grad_(False).eval().to(device="cpu")
     vae.set_causal_slicing(split_size=4, memory_device="same")
     vae.set_memory_limit(conv_max_mem=0.5, norm_max_mem=0.5)
@@ -52,6 +52,6 @@ def test_what_is_refused(vae, family_bundle):
     with pytest.raises(InputError, match=r"4n \+ 1 frames, found 4"):
         vae.preprocess(GOLDEN["video"][:, :, :4])
     with pytest.raises(InputError, match="need the VAE of SeedVR2"):
-        halovae.as_seedvr(shared_vae(family_bundle("wan2.1")))
+        halovae.as_seedvr(quick_vae(family_bundle("wan2.1")))
     with pytest.raises(InputError, match="`vae` must be"):
         halovae.as_seedvr("a bundle")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from media_files import read_frames
 from safetensors.torch import load_file, save_file
-from support import error, noise, shared_vae
+from support import error, noise, quick_vae
 from torch.nn import functional
 
 from halovae.errors import InputError
@@ -37,7 +37,7 @@ def save_as_comfy(path, latents, metadata=None):
 
 @pytest.fixture
 def vae(name, bundle, family_bundle):
-    return shared_vae(bundle if name == "seedvr2" else family_bundle(name))
+    return quick_vae(bundle if name == "seedvr2" else family_bundle(name))
 
 
 def decoded(vae, path, space=None):

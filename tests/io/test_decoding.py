@@ -8,7 +8,7 @@ import torch
 from media_files import read_frames
 from PIL import Image
 from safetensors.torch import load_file
-from support import error, noise, shared_vae
+from support import error, noise, quick_vae
 from torch.nn import functional
 
 import halovae
@@ -35,10 +35,10 @@ def image_vae(folder, **config):
 @pytest.mark.parametrize("file", ["z.safetensors", "z.latent"])
 def test_latents_of_a_sibling_get_a_warning(family_bundle, tmp_path, caplog, writer, reader, file):
     write_clip(tmp_path / "in.png", noise(1, 16, 24, 3).sigmoid().numpy(), None)
-    encode_file(shared_vae(family_bundle(writer)), tmp_path / "in.png", tmp_path / file)
-    decode_file(shared_vae(family_bundle(writer)), tmp_path / file, tmp_path / "same.png")
+    encode_file(quick_vae(family_bundle(writer)), tmp_path / "in.png", tmp_path / file)
+    decode_file(quick_vae(family_bundle(writer)), tmp_path / file, tmp_path / "same.png")
     assert "another checkpoint" not in caplog.text
-    decode_file(shared_vae(family_bundle(reader)), tmp_path / file, tmp_path / "sibling.png")
+    decode_file(quick_vae(family_bundle(reader)), tmp_path / file, tmp_path / "sibling.png")
     assert "another checkpoint" in caplog.text
 
 
@@ -46,7 +46,7 @@ def test_latents_of_a_sibling_get_a_warning(family_bundle, tmp_path, caplog, wri
 def test_each_still_of_a_batch_becomes_a_picture(family_bundle, tmp_path, name):
     z = families.sample(name, "decoder", 1, 2, 3, batch=3)
     torch.save(z, tmp_path / "z.pt")
-    decode_file(shared_vae(family_bundle(name)), tmp_path / "z.pt", tmp_path / "out", "vae")
+    decode_file(quick_vae(family_bundle(name)), tmp_path / "z.pt", tmp_path / "out", "vae")
     expected = in_unit_range(families.expected(name, "decoder", z).squeeze(2))
     assert (read_frames(tmp_path / "out") - expected).abs().max() < HALF_A_LEVEL
 
@@ -54,13 +54,13 @@ def test_each_still_of_a_batch_becomes_a_picture(family_bundle, tmp_path, name):
 def test_a_batch_of_clips_is_refused(bundle, tmp_path):
     torch.save(noise(2, 4, 3, 2, 2), tmp_path / "z.pt")
     with pytest.raises(InputError, match="a batch of 2 clips of 3 latent frames"):
-        decode_file(shared_vae(bundle), tmp_path / "z.pt", tmp_path / "out.mp4", "vae")
+        decode_file(quick_vae(bundle), tmp_path / "z.pt", tmp_path / "out.mp4", "vae")
 
 
 def test_packed_latents_are_told_by_their_channels(family_bundle, tmp_path):
     z = noise(1, 6, 4, 6)
     torch.save(families.reference("flux2").bn(functional.pixel_unshuffle(z, 2)), tmp_path / "z.pt")
-    decode_file(shared_vae(family_bundle("flux2")), tmp_path / "z.pt", tmp_path / "out.png")
+    decode_file(quick_vae(family_bundle("flux2")), tmp_path / "z.pt", tmp_path / "out.png")
     expected = in_unit_range(families.expected("flux2", "decoder", z))
     assert (read_frames(tmp_path / "out.png") - expected).abs().max() < HALF_A_LEVEL
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import noise, shared_vae
+from support import noise, quick_vae
 
 from halovae.errors import InputError
 from halovae.io.latents import read_latents
@@ -18,7 +18,7 @@ def read(family_bundle, tmp_path):
 
     def save_and_read(name, tensor, layout=None):
         np.save(tmp_path / "z.npy", tensor.numpy())
-        file = read_latents(tmp_path / "z.npy", shared_vae(family_bundle(name)).info, layout)
+        file = read_latents(tmp_path / "z.npy", quick_vae(family_bundle(name)).info, layout)
         batch, _, frames, _, _ = file.shape
         return torch.cat(list(file)).squeeze(2).unflatten(0, (batch, frames)).transpose(1, 2)
 

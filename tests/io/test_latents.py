@@ -8,7 +8,7 @@ import pytest
 import torch
 from media_files import read_frames
 from safetensors.torch import load_file, save_file
-from support import DATA, Trap, error, file_size_limit, noise, shared_vae
+from support import DATA, Trap, error, file_size_limit, noise, quick_vae
 
 import halovae
 from halovae.errors import InputError, OutputError
@@ -103,7 +103,7 @@ def test_a_file_is_read_a_frame_at_a_time(bundle, tmp_path, name):
     """A frame that changes on disk after the first has been read is seen to, so it was not in memory."""
     path = tmp_path / name
     write_latents(path, [Z], lambda: ORIGIN, image=False)
-    frames = iter(read_latents(path, shared_vae(bundle).info))
+    frames = iter(read_latents(path, quick_vae(bundle).info))
     first = next(frames)
     with path.open("rb+") as file:
         file.seek(-Z.nbytes, 2)
@@ -130,13 +130,13 @@ def test_a_file_is_read_a_frame_at_a_time(bundle, tmp_path, name):
 def test_bad_files(bundle, tmp_path, save, message):
     save(tmp_path / "z.npy")
     with pytest.raises(InputError, match=message):
-        read_latents(tmp_path / "z.npy", shared_vae(bundle).info)
+        read_latents(tmp_path / "z.npy", quick_vae(bundle).info)
     assert not (tmp_path / "sprung").exists()
 
 
 @pytest.mark.parametrize(("name", "frames"), [("wan2.1", 6), ("flux2", 3), ("h3", 3)])
 def test_the_space_is_recorded_in_our_files_and_a_flag_for_others(family_bundle, tmp_path, name, frames):
-    vae = shared_vae(family_bundle(name))
+    vae = quick_vae(family_bundle(name))
     write_clip(tmp_path / "in", noise(frames, 19, 27, 3).sigmoid().numpy(), None)
     for space, file in (("vae", "a.safetensors"), ("diffusion", "b.safetensors"), ("diffusion", "c.npy")):
         encode_file(vae, tmp_path / "in", tmp_path / file, space)
@@ -151,7 +151,7 @@ def test_the_space_is_recorded_in_our_files_and_a_flag_for_others(family_bundle,
 def test_latents_of_another_family_are_refused(family_bundle, tmp_path):
     write_latents(tmp_path / "z.safetensors", [Z], lambda: ORIGIN, image=False)
     with pytest.raises(InputError, match="seedvr2 family"):
-        decode_file(shared_vae(family_bundle("wan2.1")), tmp_path / "z.safetensors", tmp_path / "out.mp4")
+        decode_file(quick_vae(family_bundle("wan2.1")), tmp_path / "z.safetensors", tmp_path / "out.mp4")
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import error, noise, run_on_rank, run_part, shared_vae
+from support import error, noise, run_on_rank, run_part, quick_vae
 
 PARTS = ["encoder", "decoder"]
 
@@ -31,7 +31,7 @@ def sample(part, frames=9, rows=5, columns=3, batch=1, seed=0):
 )
 def test_tiles(model, bundle, part, shape, tiles):
     x = sample(part, **shape)
-    vae = shared_vae(bundle, tiles=tiles)
+    vae = quick_vae(bundle, tiles=tiles)
     assert error(run_part(vae, part, x), model.run(part, x)) < 1e-4
     assert vae.last_plan.tiles == min(tiles, shape.get("rows", 5))
 
@@ -54,7 +54,7 @@ def test_a_stream_in_uneven_chunks(model, bundle, ranks, part, lengths):
         assert error(result, model.run(part, x)) < 1e-4
 
 
-@settings(max_examples=25)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_random_divisions(model, bundle, ranks, data):
     def draw(low, high):
@@ -71,16 +71,16 @@ def test_random_divisions(model, bundle, ranks, data):
 def test_a_short_tail_is_padded_with_its_last_frame(model, bundle):
     x = sample("encoder", frames=7)
     padded = torch.cat([x, x[:, :, -1:], x[:, :, -1:]], dim=2)
-    assert error(shared_vae(bundle).encode(x).moments, model.encode(padded)) < 1e-4
+    assert error(quick_vae(bundle).encode(x).moments, model.encode(padded)) < 1e-4
 
 
 def test_images_have_four_axes(model, bundle):
     latents = noise(2, 4, 3, 2)
-    assert error(shared_vae(bundle).decode(latents), model.decode(latents[:, :, None])[:, :, 0]) < 1e-4
+    assert error(quick_vae(bundle).decode(latents), model.decode(latents[:, :, None])[:, :, 0]) < 1e-4
 
 
 def test_the_posterior_samples_with_its_generator(bundle):
-    posterior = shared_vae(bundle).encode(sample("encoder"))
+    posterior = quick_vae(bundle).encode(sample("encoder"))
     expected = posterior.mode() + (posterior.logvar / 2).exp() * noise(*posterior.mean.shape, seed=7)
     assert torch.allclose(posterior.sample(torch.Generator().manual_seed(7)), expected)
 
@@ -91,7 +91,7 @@ def test_the_posterior_samples_with_its_generator(bundle):
 )
 def test_other_exports(model, exported, part, options, tiles):
     x = sample(part, frames=13, rows=3, columns=4)
-    assert error(run_part(shared_vae(exported(**options), tiles=tiles), part, x), model.run(part, x)) < 1e-4
+    assert error(run_part(quick_vae(exported(**options), tiles=tiles), part, x), model.run(part, x)) < 1e-4
 
 
 def test_results_on_rank_0_or_left_in_bands(model, bundle, ranks):
@@ -107,6 +107,6 @@ def test_results_on_rank_0_or_left_in_bands(model, bundle, ranks):
 def test_attention_in_slices(model, bundle, monkeypatch):
     monkeypatch.setattr("halovae.runtime.planning.planner._SLICE_ELEMENTS", 2 * 9 * 99)  # the scores of two rows
     x = sample("decoder", frames=5, rows=11, columns=9)
-    vae = shared_vae(bundle, tiles=2)
+    vae = quick_vae(bundle, tiles=2)
     assert error(vae.decode(x), model.decode(x)) < 1e-4
     assert vae._executor.last_plan.arrangement.slice_lines == 2

@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from gpu_skips import NOT_APPLICABLE
-from support import Ranks, error, noise, run_part, stream_part
+from real_ranks import Ranks
+from support import error, noise, run_part, stream_part
 
 import halovae
 from halovae.errors import InputError, RankError, RankLostError

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from families import sample
-from support import error, noise, shared_vae
+from support import error, noise, quick_vae
 
 import halovae
 from halovae.bundle.folder import Bundle
@@ -13,17 +13,17 @@ Z = noise(1, 4, 3, 4, 2)
 
 
 def test_info(bundle, family_bundle):
-    info = shared_vae(bundle).info
+    info = quick_vae(bundle).info
     assert (info.family, info.parts) == ("seedvr2", ("encoder", "decoder"))
     assert (info.latent_channels, info.stride, info.time_stride, info.min_side) == (4, 8, 4, 8)
-    image = shared_vae(family_bundle("sdxl")).info
+    image = quick_vae(family_bundle("sdxl")).info
     assert (image.stride, image.time_stride, image.config["scaling_factor"]) == (4, None, 0.13025)
-    assert shared_vae(family_bundle("h3")).info.min_side == 32  # it reflects at the edge, which takes two lines
+    assert quick_vae(family_bundle("h3")).info.min_side == 32  # it reflects at the edge, which takes two lines
 
 
 @pytest.mark.parametrize("frames", [1, 9])
 def test_an_estimate_is_what_the_request_then_plans(bundle, frames):
-    vae = shared_vae(bundle, tiles=2)
+    vae = quick_vae(bundle, tiles=2)
     estimate = vae.estimate("decoder", (30, 16), frames=frames)
     vae.decode(Z[:, :, : 1 + frames // 4])
     assert (vae.last_plan.tiles, vae.last_plan.device_bytes) == (2, estimate)
@@ -31,7 +31,7 @@ def test_an_estimate_is_what_the_request_then_plans(bundle, frames):
 
 
 def test_an_estimate_counts_a_batch_of_the_models_tiles(family_bundle):
-    vae = shared_vae(family_bundle("h3"))
+    vae = quick_vae(family_bundle("h3"))
     estimate = vae.estimate("decoder", (17 * 16, 32))
     vae.decode(sample("h3", "decoder", 2, 17, 2))
     assert vae.last_plan.device_bytes == estimate > vae.estimate("decoder", (16 * 16, 32))
@@ -39,7 +39,7 @@ def test_an_estimate_counts_a_batch_of_the_models_tiles(family_bundle):
 
 def test_an_estimate_keeps_to_the_budget_and_takes_no_memory(exported):
     path, size = exported(parts=("decoder",)), (256, 256)
-    unbounded = shared_vae(path).estimate("decoder", size)
+    unbounded = quick_vae(path).estimate("decoder", size)
     with halovae.load(path, device="cpu", memory=unbounded - 1) as vae:
         assert vae.estimate("decoder", size) < unbounded
         assert vae.last_plan is None and vae._executor.pools["device"].peak_bytes == 0
@@ -54,7 +54,7 @@ def test_an_estimate_keeps_to_the_budget_and_takes_no_memory(exported):
 
 
 def estimate_on_rank_0_then_decode(group, bundle):
-    vae = shared_vae(bundle, group)
+    vae = quick_vae(bundle, group)
     estimate = vae.estimate("decoder", (40, 16)) if vae.rank == 0 else None
     vae.decode(noise(1, 4, 3, 5, 2))
     return estimate, vae.last_plan.device_bytes
@@ -66,7 +66,7 @@ def test_an_estimate_is_for_the_busiest_rank_and_needs_no_other(bundle, ranks):
 
 
 def test_progress_counts_the_chunks_of_all_items(bundle):
-    vae, calls = shared_vae(bundle), []
+    vae, calls = quick_vae(bundle), []
     vae.decode(torch.cat([Z, Z]), progress=lambda *call: calls.append(call))
     assert calls == [(done, 6) for done in range(7)]
     calls.clear()
@@ -75,7 +75,7 @@ def test_progress_counts_the_chunks_of_all_items(bundle):
 
 
 def test_progress_cancels_by_raising(model, bundle):
-    vae, chunks = shared_vae(bundle), set()
+    vae, chunks = quick_vae(bundle), set()
 
     def cancel(done, total):
         if done == 2:
@@ -88,7 +88,7 @@ def test_progress_cancels_by_raising(model, bundle):
 
 
 def test_a_trace_sees_every_stage_on_every_band_with_its_tensors(model, bundle):
-    vae, part = shared_vae(bundle, tiles=2), Bundle(bundle).part("decoder")
+    vae, part = quick_vae(bundle, tiles=2), Bundle(bundle).part("decoder")
     calls, results = [], []
 
     def hook(step):
@@ -109,7 +109,7 @@ def test_a_trace_sees_every_stage_on_every_band_with_its_tensors(model, bundle):
 
 
 def traced_exchanges(group, bundle):
-    vae, steps = shared_vae(bundle, group), []
+    vae, steps = quick_vae(bundle, group), []
     with vae.trace(steps.append):
         vae.decode(Z[:, :, :1])
     return [step.title for step in steps if step.kind == "exchange"]
@@ -123,7 +123,7 @@ def test_a_trace_sees_each_exchange_start_and_end(bundle, ranks):
 
 
 def test_release_can_keep_the_weights(bundle):
-    vae = shared_vae(bundle)
+    vae = quick_vae(bundle)
     vae.decode(Z)
     vae.release(keep_weights=True)
     assert vae._executor.pools["device"].held_bytes == 0 < vae._executor.backend.weight_bytes()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import TINY, needs_interpreter
+from support import TINY
 
 import halovae
 from halovae.cli import main
@@ -107,7 +107,7 @@ def test_a_faulty_backend_gets_a_command_that_runs(decoder, monkeypatch, tmp_pat
     assert done.returncode == 0 and "Loading input data" in done.stdout, done.stdout + done.stderr
 
 
-@needs_interpreter
+@pytest.mark.usefixtures("interpreter")
 def test_a_faulty_triton_kernel_is_named_with_its_stage(decoder, monkeypatch):
     right = products.pointwise_conv
     monkeypatch.setattr(products, "pointwise_conv", lambda y, *inputs: (right(y, *inputs), y.mul_(1.1)))

@@ -6,8 +6,9 @@ in the messages of a chunk or two, until all ranks have seen its report and stop
 memory, they all start again with smaller plans, once.
 """
 
+import traceback
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import TypeAlias
 
 from torch import Tensor
@@ -56,12 +57,14 @@ class WholeClips:
         """Runs as many groups of items as can have one size. If some items are left, it does the same with those."""
         done = 0
         while done < len(self.clips):
-            with closing(self.runner), suppress(phases.TryAgainWithLess):
-                done = self._agreed_groups(done).run()
-                continue
-            self._has_run_out = True
-            self.runner.use_less_memory()
-            self.executor.recover_memory()
+            try:
+                with closing(self.runner):
+                    done = self._agreed_groups(done).run()
+            except phases.TryAgainWithLess as signal:
+                traceback.clear_frames(signal.__traceback__)  # they hold the memory of the first try
+                self._has_run_out = True
+                self.runner.use_less_memory()
+                self.executor.recover_memory()
 
     def _agreed_groups(self, first_item: int) -> "_EqualGroups":
         executor = self.executor

@@ -4,7 +4,7 @@ A tensor "on a GPU" is a CPU tensor whose storage carries a record. Work runs as
 never show a missing wait. The records do: each access is checked against all that its stream is sure to come after.
 """
 
-from cuda_double.installation import simulated_cuda
+from cuda_double.installation import paused, simulated_cuda
 from cuda_double.machine import CudaFault, Machine, Settings
 
-__all__ = ["CudaFault", "Machine", "Settings", "simulated_cuda"]
+__all__ = ["CudaFault", "Machine", "Settings", "paused", "simulated_cuda"]

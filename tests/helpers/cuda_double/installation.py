@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 from ptx_on_cpu import running_ptx
+from torch.utils._python_dispatch import _disable_current_modes
 
 from cuda_double import graphs, nccl, streams
 from cuda_double.kernels import SimulatedDriver
@@ -24,6 +25,7 @@ from cuda_double.placement import Placement
 NAME = "Simulated GPU"
 _VARIABLE = "SIMULATED_CUDA"
 _HERE = Path(__file__).parent
+_FOR_LIFE = ExitStack()  # of a child
 
 
 @contextmanager
@@ -43,7 +45,14 @@ def simulated_cuda(**options):
             raise CudaFault(text)
 
 
-_FOR_LIFE = ExitStack()
+@contextmanager
+def paused():
+    """Within the block, this thread runs at the speed of plain torch, and cannot use the simulated GPUs."""
+    if Machine.active is None:
+        yield
+        return
+    with torch.overrides._pop_mode_temporarily(), _disable_current_modes():
+        yield
 
 
 def install_in_a_child():

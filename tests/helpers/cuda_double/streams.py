@@ -1,5 +1,6 @@
 """torch.cuda's streams and events, and its current device and stream."""
 
+import time
 from contextlib import contextmanager
 
 from cuda_double.machine import Machine
@@ -13,6 +14,12 @@ class Event:
         queue = (stream or current_stream()).queue
         queue.follow(Machine.active.host.seen)
         self._seen, self._capture = dict(queue.seen), queue.capture
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, end):
+        if not all(Machine.active.host.comes_after(*step) for step in end._seen.items()):
+            Machine.active.fail("the time of an event is read before the host has waited for it")
+        return 1000 * (end._seconds - self._seconds)
 
     def wait(self, stream=None):
         """A stream that waits for a captured event joins the capture. No other wait may cross a capture's edge."""

@@ -17,7 +17,7 @@ from diffusers.video_processor import VideoProcessor
 from families import expected, reference
 from PIL import Image
 from servers import begin, metric, post, server_process
-from support import error, has_ended, noise, shared_vae, wait_until
+from support import error, has_ended, noise, quick_vae, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*do_scaling")
 
@@ -124,7 +124,7 @@ def is_refused(url):
 def test_an_image_vae_on_one_rank(family_bundle):
     with server_process(family_bundle("flux1")) as server:
         assert server.url.startswith("http://127.0.0.1:")
-        check_images(server.url, shared_vae(family_bundle("flux1")))
+        check_images(server.url, quick_vae(family_bundle("flux1")))
         server.send_signal(signal.SIGINT)
         assert (server.stderr.read(), server.wait(60)) == ("", 0)
 
@@ -132,7 +132,7 @@ def test_an_image_vae_on_one_rank(family_bundle):
 def test_an_image_vae_on_two_ranks_until_one_is_lost(family_bundle):
     with server_process(family_bundle("flux1"), "--gpus=2") as server:
         assert requests.get(f"{server.url}/info").json()["ranks"] == 2
-        check_images(server.url, shared_vae(family_bundle("flux1")))
+        check_images(server.url, quick_vae(family_bundle("flux1")))
         (rank,) = server.children()
         rank.kill()
         assert server.wait(60) == 6 and server.stderr.read().startswith("halovae: error: rank 1 was lost")
@@ -140,7 +140,7 @@ def test_an_image_vae_on_two_ranks_until_one_is_lost(family_bundle):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_video_vae_until_it_is_drained(family_bundle, ranks):
-    vae = shared_vae(family_bundle("wan2.1"))
+    vae = quick_vae(family_bundle("wan2.1"))
     with server_process(family_bundle("wan2.1"), f"--gpus={ranks}", "--backend=torch") as server:
         connection, _ = begin_a_long_answer(server.url)
         connection.close()  # a client that hangs up must not break the requests after it

@@ -17,7 +17,7 @@ from diffusers.utils.remote_utils import remote_decode, remote_encode
 from families import expected
 from PIL import Image
 from servers import begin, metric, post, server_thread
-from support import Trap, error, noise, shared_vae, wait_until
+from support import Trap, error, noise, quick_vae, wait_until
 
 from halovae.cli import main
 from halovae.integrations.server import spool
@@ -31,7 +31,7 @@ FRAMES = {"output_type": "pt", "partial_postprocess": True}
 
 @pytest.fixture(scope="module")
 def vae(bundle):
-    return shared_vae(bundle, backend="torch")
+    return quick_vae(bundle, backend="torch")
 
 
 @pytest.fixture(scope="module")
@@ -306,7 +306,7 @@ def test_a_failure_of_the_servers_own_is_logged_and_never_looks_like_an_answer(v
 
 @pytest.mark.filterwarnings("ignore:.*do_scaling")
 def test_a_token_and_the_packed_latents_of_flux2(family_bundle):
-    vae, z = shared_vae(family_bundle("flux2")), noise(1, 6, 4, 6)
+    vae, z = quick_vae(family_bundle("flux2")), noise(1, 6, 4, 6)
     packed, wanted = vae.to_diffusion(z).contiguous(), expected("flux2", "decoder", z)
     with server_thread(vae, token="sesame") as url:
         for path in ("info", "metrics"):

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from families import CONFIGS, expected, reference, sample
-from support import error, noise, run_on_rank, run_part, shared_vae, stream_part
+from support import error, noise, run_on_rank, run_part, quick_vae, stream_part
 
 import halovae
 from halovae.bundle.folder import Bundle
@@ -37,7 +37,7 @@ def test_the_eager_model_and_the_torch_backend(family_bundle, name, part):
     wanted = expected(name, part, x)
     clip = x if x.ndim == 5 else x[:, :, None]
     assert error(load_model(reference(name)).run(part, clip).view_as(wanted), wanted) < 1e-5
-    assert error(run_part(shared_vae(family_bundle(name), tiles=2, backend="torch"), part, x), wanted) < 1e-4
+    assert error(run_part(quick_vae(family_bundle(name), tiles=2, backend="torch"), part, x), wanted) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_streams(family_bundle, name, latents, lengths):
     for part, cuts in zip(("encoder", "decoder"), lengths, strict=True):
         x = sample(name, part, latents, 3, 2, batch=2)
         assert (
-            error(stream_part(shared_vae(family_bundle(name), tiles=2), part, x, cuts), expected(name, part, x)) < 1e-4
+            error(stream_part(quick_vae(family_bundle(name), tiles=2), part, x, cuts), expected(name, part, x)) < 1e-4
         )
 
 
@@ -97,14 +97,14 @@ def test_h3_tiles_and_windows(family_bundle, ranks, part, latents, rows, columns
 def test_h3_decodes_clips_too_short_for_diffusers(family_bundle, latents, frames):
     x = sample("h3", "decoder", latents, 3, 2)
     padded = torch.cat([x, x[:, :, -1:].expand(-1, -1, 7 - latents, -1, -1)], dim=2)
-    assert error(shared_vae(family_bundle("h3")).decode(x), expected("h3", "decoder", padded)[:, :, :frames]) < 1e-4
+    assert error(quick_vae(family_bundle("h3")).decode(x), expected("h3", "decoder", padded)[:, :, :frames]) < 1e-4
 
 
 @pytest.mark.parametrize("frames", [10, 17])
 def test_h3_loses_no_frame_of_an_odd_length(family_bundle, frames):
     x = noise(1, 3, frames, 32, 32)
     padded = torch.cat([x, x[:, :, -1:].expand(-1, -1, 22 - frames, -1, -1)], dim=2)
-    assert error(shared_vae(family_bundle("h3")).encode(x).moments, expected("h3", "encoder", padded)) < 1e-4
+    assert error(quick_vae(family_bundle("h3")).encode(x).moments, expected("h3", "encoder", padded)) < 1e-4
 
 
 def test_h3_batches_its_tiles_and_cuts_heavy_stages(tmp_path, monkeypatch):
@@ -184,6 +184,6 @@ def test_latent_spaces_are_the_pipelines(family_bundle):
         ),
     }
     for name, formula in formulas.items():
-        vae, z = shared_vae(family_bundle(name)), sample(name, "decoder", 2, 4, 6)
+        vae, z = quick_vae(family_bundle(name)), sample(name, "decoder", 2, 4, 6)
         assert error(vae.to_diffusion(z), formula(z)) < 1e-6
         assert error(vae.from_diffusion(formula(z)), z) < 1e-6

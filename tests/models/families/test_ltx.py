@@ -10,7 +10,7 @@ from families import assert_same_output, call, expected, load_tensors, narrow, r
 from original_names import original_ltx
 from safetensors.torch import save_file
 from servers import post, server_thread
-from support import error, run_on_rank, shared_vae
+from support import error, run_on_rank, quick_vae
 
 import halovae
 from halovae.bundle.folder import Bundle
@@ -61,7 +61,7 @@ def test_the_timestep_is_an_input_of_the_call(family_bundle, ranks):
 
 def test_each_item_of_a_pipelines_batch_has_its_own_timestep(family_bundle):
     z, timesteps = sample("ltx0.9.5", "decoder", 1, 2, 2, batch=2), torch.tensor([0.05, 0.3])
-    drop_in = halovae.as_diffusers(shared_vae(family_bundle("ltx0.9.5")))
+    drop_in = halovae.as_diffusers(quick_vae(family_bundle("ltx0.9.5")))
     assert error(drop_in.decode(z, timesteps).sample, reference("ltx0.9.5").decode(z, timesteps).sample) < 1e-4
 
 
@@ -74,7 +74,7 @@ def test_the_command_and_the_server_take_a_timestep(family_bundle, tmp_path):
     _, frames = read_clip(tmp_path / "frames")
     written = torch.from_numpy(np.stack(list(frames))).permute(3, 0, 1, 2)
     assert (written - (wanted[0].clamp(-1, 1) + 1) / 2).abs().max() < 1 / 255
-    with server_thread(shared_vae(bundle), max_size=(64, 64)) as url:
+    with server_thread(quick_vae(bundle), max_size=(64, 64)) as url:
         answer = post(f"{url}/decode", z, output_type="pt", timestep=0.3)
     assert error(tensor_in(answer), wanted) < 1e-4
 
@@ -84,7 +84,7 @@ def test_the_command_and_the_server_take_a_timestep(family_bundle, tmp_path):
     [("ltx2.3", 0.05, "takes no timestep"), ("ltx0.9.5", float("nan"), "finite"), ("ltx0.9.5", "0.05", "finite")],
 )
 def test_a_bad_timestep(family_bundle, name, timestep, message):
-    vae, z = shared_vae(family_bundle(name)), sample(name, "decoder", 1, 2, 2)
+    vae, z = quick_vae(family_bundle(name)), sample(name, "decoder", 1, 2, 2)
     for request in (vae.decode, vae.decode_stream):
         with pytest.raises(InputError, match=message):
             request(z, timestep=timestep)
@@ -112,7 +112,7 @@ def test_a_causal_decoder_needs_no_delay_line(tmp_path):
     bundle = halovae.export(module, tmp_path, dtype="float32", parts=["decoder"], rewrites=[])
     z = sample("ltx2.3", "decoder", 3, 3, 2)
     assert Bundle(bundle).part("decoder").delay == 0
-    assert error(shared_vae(bundle, backend="torch", tiles=2).decode(z), module.decode(z).sample) < 1e-4
+    assert error(quick_vae(bundle, backend="torch", tiles=2).decode(z), module.decode(z).sample) < 1e-4
 
 
 def test_the_earliest_versions_are_refused_by_name():

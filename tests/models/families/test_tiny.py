@@ -6,7 +6,7 @@ from families import assert_same_output, load_tensors, reference
 from original_names import original_taesd
 from PIL import Image
 from safetensors.torch import load_file
-from support import DATA, error, noise, run_on_rank, shared_vae
+from support import DATA, error, noise, run_on_rank, quick_vae
 from tiny_autoencoders import TAEF2, TAEHV, golden, needs_taef2, taehv_tensors
 
 import halovae
@@ -38,7 +38,7 @@ def test_the_eager_taehv(tmp_path, name, part):
 def test_taehv_takes_frames_in_groups_from_the_first(family_bundle, tmp_path, frames):
     """As with any VAE, the latents cover every frame. The group of the last one is filled with copies of it."""
     x = noise(1, 3, frames, 24, 16)
-    latents = shared_vae(family_bundle("taew2_1"), tiles=3).encode(x).mean
+    latents = quick_vae(family_bundle("taew2_1"), tiles=3).encode(x).mean
     padded = torch.cat([x, x[:, :, -1:].expand(-1, -1, 4 * latents.shape[2] - frames, -1, -1)], dim=2)
     assert latents.shape[2] == {1: 1, 4: 2, 6: 3, 12: 4}[frames]
     assert error(latents, load_tensors(tmp_path, taehv_tensors("taew2_1")).encode(padded)) < 1e-4
@@ -74,7 +74,7 @@ def test_taef2s_branch_normalises_whole_frames():
 
 
 def test_every_sample_is_the_mean(family_bundle):
-    posterior = shared_vae(family_bundle("taesd")).encode(noise(1, 3, 16, 24))
+    posterior = quick_vae(family_bundle("taesd")).encode(noise(1, 3, 16, 24))
     assert posterior.moments.shape == (1, 4, 2, 3)
     assert torch.equal(posterior.sample(), posterior.moments) and torch.equal(posterior.mode(), posterior.moments)
 

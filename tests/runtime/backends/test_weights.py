@@ -1,14 +1,14 @@
 """A weight that several stages share is on the device once."""
 
 import pytest
-from support import needs_interpreter
 
 import halovae
 from halovae.runtime.backends.torch.weights import DeviceWeights
 from halovae.runtime.planning.geometry import Geometry
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=needs_interpreter)])
+@pytest.mark.usefixtures("interpreter")
+@pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_programs_share_their_weights(exported, monkeypatch, backend):
     placed = []
     place = DeviceWeights._placed

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import error, noise, plan_for, run_part, shared_vae
+from support import error, noise, plan_for, run_part, quick_vae
 
 from halovae.bundle.folder import Bundle
 from halovae.bundle.sizes import evaluate
@@ -26,16 +26,13 @@ def run_within(vae, part, x, budget):
     for pool in executor.pools.values():
         pool.peak_bytes = 0
     executor.budget = budget
-    try:
-        result = run_part(vae, part, x)
-    finally:
-        executor.budget = None
+    result = run_part(vae, part, x)
     return result, executor.last_plan, *(pool.peak_bytes for pool in executor.pools.values())
 
 
 @pytest.mark.parametrize("part", INPUTS)
 def test_offload_changes_nothing_and_keeps_the_budget(model, exported, part):
-    vae = shared_vae(exported(parts=(part,)), tiles=6)
+    vae = quick_vae(exported(parts=(part,)), tiles=6)
     resident, plan, device, host = run_within(vae, part, INPUTS[part], None)
     assert error(resident, model.run(part, INPUTS[part])) < 1e-4 and (device, host) == (plan.pooled_bytes, 0)
     for offload in (False, True):
@@ -52,7 +49,7 @@ def test_offload_changes_nothing_and_keeps_the_budget(model, exported, part):
 
 
 def run_offloaded(group, bundle, x):
-    vae = shared_vae(bundle, group, tiles=4)
+    vae = quick_vae(bundle, group, tiles=4)
     _, plan, *_ = run_within(vae, "decoder", x, None)
     for _ in range(2):
         result, plan, *_ = run_within(vae, "decoder", x, plan.device_bytes - 1)
@@ -96,7 +93,7 @@ def test_transfers_start_a_stage_before_they_are_needed(bundle):
 @pytest.mark.parametrize("name", ["wan2.1", "wan2.2", "sdxl"])
 @pytest.mark.parametrize("tiles", [1, 3])
 def test_a_request_takes_the_pool_that_is_planned_offline(family_bundle, name, tiles):
-    vae = shared_vae(family_bundle(name), tiles=tiles)
+    vae = quick_vae(family_bundle(name), tiles=tiles)
     traits = vae.info.traits
     *_, device, _ = run_within(vae, "decoder", noise(1, traits.latent_channels, 4, 5, 3), None)
     assert (
@@ -108,7 +105,7 @@ def test_a_request_takes_the_pool_that_is_planned_offline(family_bundle, name, t
 
 
 def test_one_bank_and_no_growth_over_a_long_stream(model, bundle):
-    vae, z = shared_vae(bundle, tiles=3), noise(1, 4, 40, 3, 1)
+    vae, z = quick_vae(bundle, tiles=3), noise(1, 4, 40, 3, 1)
     pool = vae._executor.pools["device"]
     chunks, used = zip(*((chunk, pool.held_bytes) for chunk in vae.decode_stream(z.split(1, dim=2))), strict=True)
     assert error(torch.cat(chunks, dim=2), model.decode(z)) < 1e-4 and len(set(used)) == 1
@@ -117,7 +114,7 @@ def test_one_bank_and_no_growth_over_a_long_stream(model, bundle):
 
 
 def test_a_still_keeps_no_caches(bundle):
-    _, plan, device, _ = run_within(shared_vae(bundle), "decoder", noise(1, 4, 4, 4), None)
+    _, plan, device, _ = run_within(quick_vae(bundle), "decoder", noise(1, 4, 4, 4), None)
     assert plan.bank_bytes == 0 and device == plan.activation_bytes
 
 
@@ -134,11 +131,11 @@ def test_the_bounds_that_rule_arrangements_out_are_never_too_high(bundle, part, 
 
 def test_alternating_sizes_are_planned_once(bundle, monkeypatch):
     """Without a stated budget, each request is planned for the memory that happens to be free."""
-    vae, schedules = shared_vae(bundle), mock.Mock(side_effect=unroll)
+    vae, schedules = quick_vae(bundle), mock.Mock(side_effect=unroll)
     monkeypatch.setattr("halovae.runtime.planning.plan.unroll", schedules)
     written = []
     for free in (2**33, 2**33 - 4096):
-        monkeypatch.setattr("halovae.runtime.execution.executor.available_bytes", lambda device, free=free: free)
+        monkeypatch.setattr("halovae.runtime.execution.executor.available_bytes", lambda *_, free=free: free)
         for size in ((2, 11), (11, 2)):
             vae.decode(noise(1, 4, 3, *size))
         written.append(schedules.call_count)

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support import error, noise, run_on_rank, shared_vae
+from support import error, noise, run_on_rank, quick_vae
 
 import halovae
 from halovae.errors import RankError
@@ -30,7 +30,7 @@ def assert_all_decode(results, model):
 
 
 def close_after(group, bundle, closers, outputs, lengths):
-    vae = shared_vae(bundle, group)
+    vae = quick_vae(bundle, group)
     stream, outcome = new_stream(vae, lengths), None
     if vae.rank in closers:
         for _ in range(outputs):
@@ -59,7 +59,7 @@ def test_the_others_hear_of_it(model, bundle, ranks, closers, outputs, lengths, 
 
 
 def hang_up_and_idle(group, bundle):
-    vae = shared_vae(bundle, group, gather="rank0")
+    vae = quick_vae(bundle, group, gather="rank0")
     for _ in new_stream(vae):
         break  # only rank 0 gets frames, so only it can leave
     dist.barrier(group)  # the others must be out of the stream before rank 0 makes another call
@@ -72,7 +72,7 @@ def test_ranks_that_get_no_frames_end_quietly_and_at_once(model, bundle, ranks):
 
 
 def close_one_of_two(group, bundle):
-    vae = shared_vae(bundle, group)
+    vae = quick_vae(bundle, group)
     closed, kept = new_stream(vae), new_stream(vae)
     next(closed)
     first = next(kept)
@@ -89,7 +89,7 @@ def test_other_streams_go_on(model, bundle, ranks):
 
 
 def leave_to_the_collector(group, bundle):
-    vae = shared_vae(bundle, group)
+    vae = quick_vae(bundle, group)
     cycle = [new_stream(vae)]
     next(cycle[0])
     cycle.append(cycle)
@@ -107,7 +107,7 @@ def test_a_stream_that_is_collected_is_announced_with_the_next_call(model, bundl
 
 
 def close_a_chain(group, bundle):
-    vae = shared_vae(bundle, group)
+    vae = quick_vae(bundle, group)
     latents = (posterior.mean for posterior in vae.encode_stream(noise(1, 3, 9, 24, 16).split(1, dim=2)))
     stream = vae.decode_stream(latents)
     del latents
@@ -135,7 +135,7 @@ def test_closing_the_vae_closes_its_streams(exported, ranks):
 
 
 def fail_to_pad(group, bundle):
-    vae = shared_vae(bundle, group)
+    vae = quick_vae(bundle, group)
     with mock.patch("halovae.runtime.requests.timeline.pad_frames", side_effect=torch.OutOfMemoryError) as pad:
         if vae.rank != 1:
             pad.side_effect = lambda frames, length: frames[:, :, :1].expand(-1, -1, length, -1, -1)

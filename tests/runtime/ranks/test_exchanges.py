@@ -8,7 +8,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support import Ranks, noise, run_part, shared_vae
+from real_ranks import Ranks
+from support import noise, run_part, quick_vae
 
 from halovae.runtime.planning.instructions import Call, Communicate, Wait
 
@@ -20,7 +21,7 @@ class Round(NamedTuple):
 
 
 def logged(group, bundle, part, x, tiles=None, **options):
-    vae = shared_vae(bundle, group, tiles=tiles[dist.get_rank(group)] if tiles else None, **options)
+    vae = quick_vae(bundle, group, tiles=tiles[dist.get_rank(group)] if tiles else None, **options)
     rounds, real = [], dist.all_to_all_single
 
     def record(incoming, outgoing, received, sent, used_group, async_op):
@@ -68,7 +69,7 @@ def test_the_check_notices_swapped_and_missing_rounds(bundle, ranks):
 
 def calls_into_torch(group, bundle, frames):
     """Returns the name of each public function of torch.distributed that a decode calls, as often as it does."""
-    vae, calls = shared_vae(bundle, group, backend="torch"), []
+    vae, calls = quick_vae(bundle, group, backend="torch"), []
 
     def noting(name, function):
         def noted(*args, **kwargs):
@@ -93,7 +94,7 @@ def test_a_steady_decoder_chunk_on_four_ranks_makes_at_most_40_calls(bundle, tmp
 
 
 def overlapped_calls(group, bundle):
-    vae = shared_vae(bundle, group, tiles=4)
+    vae = quick_vae(bundle, group, tiles=4)
     vae.decode(noise(1, 4, 3, 8, 2))
     count, in_flight = 0, False
     for instruction in vae._executor.last_plan.schedules[-1]:

@@ -7,7 +7,8 @@ import time
 import pytest
 import torch
 from families import expected, sample
-from support import Ranks, error, noise, run_on_rank, run_part, stream_part
+from real_ranks import Ranks
+from support import error, noise, run_on_rank, run_part, stream_part
 
 import halovae
 from halovae.errors import InputError, MemoryLimitError, RankError, RankLostError

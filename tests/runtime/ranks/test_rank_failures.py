@@ -16,10 +16,11 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from support import TINY, Ranks, error, has_ended, noise, overflow_the_result, run_on_rank, shared_vae, wait_until
+from real_ranks import Ranks
+from support import TINY, error, has_ended, noise, overflow_the_result, run_on_rank, quick_vae, wait_until
 
 import halovae
-from halovae.errors import BundleError, InputError, MemoryLimitError, NonFiniteError, RankError
+from halovae.errors import AllocationError, BundleError, InputError, MemoryLimitError, NonFiniteError, RankError
 
 Z = noise(1, 4, 3, 6, 2)
 
@@ -89,16 +90,12 @@ FAULTS = {
     "bad chunk": (lambda vae, odd: list(vae.decode_stream([Z, Z[:, odd:]])), InputError, RankError, "channels"),
     "cancelled": (cancelled_by_progress, InputError, RankError, "cancelled by the user"),
     "no memory": (without_memory, MemoryLimitError, RankError, "needs at least"),
-    "memory lost midway": (sabotaged(raising(torch.OutOfMemoryError())), MemoryLimitError, RankError, "out of memory"),
+    "memory lost midway": (sabotaged(raising(torch.OutOfMemoryError())), AllocationError, RankError, "out of memory"),
 }
 
 
 def commit(group, bundle, fault):
-    vae = shared_vae(bundle, group)
-    try:
-        FAULTS[fault][0](vae, int(dist.get_rank(group) == 1))
-    finally:
-        vae._executor.budget = None
+    FAULTS[fault][0](quick_vae(bundle, group), int(dist.get_rank(group) == 1))
 
 
 def assert_usable(ranks, model, bundle):
@@ -116,7 +113,7 @@ def test_all_raise_naming_the_rank_and_the_group_stays_usable(model, bundle, ran
 
 
 def overflow(group, bundle):
-    vae = shared_vae(bundle, group, gather="none")
+    vae = quick_vae(bundle, group, gather="none")
     with vae.trace(overflow_the_result(bundle)) if vae.rank == 2 else contextlib.nullcontext():
         vae.decode(Z[:, :, :1])
 
@@ -140,7 +137,7 @@ def test_ranks_agree_on_bundle_and_options(bundle, exported, ranks, tmp_path):
 
 
 def threads_in_turn(group, bundle):
-    vae, outcomes = shared_vae(bundle, group), []
+    vae, outcomes = quick_vae(bundle, group), []
 
     def request(seed):
         try:

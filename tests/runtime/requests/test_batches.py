@@ -3,7 +3,7 @@
 import pytest
 import torch
 from layer_bundles import layer_vae, load
-from support import error, noise, run_on_rank, run_part, shared_vae
+from support import error, noise, run_on_rank, run_part, quick_vae
 
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.nn.layers import Chain, Conv, FrameAttention, GroupNorm, NearestUp, ShuffleUp
@@ -21,7 +21,7 @@ def with_steps(vae, part, x):
 @pytest.mark.parametrize("part", STILLS)
 @pytest.mark.parametrize("tiles", [1, 2])
 def test_eight_stills_take_the_steps_of_one(model, bundle, part, tiles):
-    vae, x = shared_vae(bundle, tiles=tiles), STILLS[part]
+    vae, x = quick_vae(bundle, tiles=tiles), STILLS[part]
     together, steps = with_steps(vae, part, x)
     assert error(together, model.run(part, x)) < 1e-4
     for index, still in enumerate(x.split(1)):
@@ -35,7 +35,7 @@ def test_stills_on_ranks(model, bundle, ranks):
 
 
 def test_a_batch_is_divided_to_keep_the_budget(model, bundle):
-    vae, x = shared_vae(bundle, backend="torch"), STILLS["decoder"][:7]
+    vae, x = quick_vae(bundle, backend="torch"), STILLS["decoder"][:7]
     stages_of_one = with_steps(vae, "decoder", x[:1])[1].count("stage")
     vae.decode(x[:3])
     with load(bundle, memory=vae.last_plan.device_bytes) as limited:

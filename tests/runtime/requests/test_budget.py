@@ -4,7 +4,7 @@ import pytest
 import torch
 from families import sample
 from live_bytes import LiveBytes
-from support import error, noise, shared_vae
+from support import error, noise, quick_vae
 
 from halovae.errors import MemoryLimitError
 
@@ -13,10 +13,7 @@ LARGE, SMALL = noise(1, 4, 3, 8, 8), noise(1, 4, 3, 2, 8, seed=1)
 
 @pytest.fixture
 def vae(exported):
-    vae = shared_vae(exported(parts=("decoder",)), tiles=1)
-    vae.release(keep_weights=True)
-    yield vae
-    vae._executor.budget = None
+    return quick_vae(exported(parts=("decoder",)), tiles=1)
 
 
 def bytes_in_a_chunk(vae, plan):
@@ -60,8 +57,7 @@ def test_a_stream_that_would_leave_an_open_one_no_room_is_refused(model, vae):
     ("name", "options", "size"), [("sdxl", {"strategy": "tile"}, (1, 40, 40)), ("h3", {}, (17, 30, 17))]
 )
 def test_the_plan_of_a_grid_counts_its_whole_frames(family_bundle, name, options, size):
-    vae, z = shared_vae(family_bundle(name), **options), sample(name, "decoder", *size)
-    vae.release(keep_weights=True)
+    vae, z = quick_vae(family_bundle(name), **options), sample(name, "decoder", *size)
     with LiveBytes() as live:
         for _ in vae.decode_stream([z]):
             pass

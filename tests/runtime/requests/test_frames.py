@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from diffusers.image_processor import VaeImageProcessor
 from families import expected, narrow, sample
-from support import error, noise, shared_vae
+from support import error, noise, quick_vae
 
 import halovae
 from halovae.errors import InputError
@@ -29,7 +29,7 @@ def assert_same_frames(frames, wanted):
 
 
 def test_clips_stills_and_streams(model, bundle):
-    vae = shared_vae(bundle, tiles=2)
+    vae = quick_vae(bundle, tiles=2)
     frames = vae.decode(Z, output="uint8")
     assert_same_frames(frames, as_bytes(model.decode(Z)))
     assert torch.equal(frames, as_bytes(vae.decode(Z)))
@@ -40,14 +40,14 @@ def test_clips_stills_and_streams(model, bundle):
 
 
 def test_long_chunks_in_half_precision(exported):
-    vae = shared_vae(exported("float16"), backend="torch")
+    vae = quick_vae(exported("float16"), backend="torch")
     pieces = list(vae.decode_stream([Z[:1]], output="uint8"))
     assert [piece.shape[1] for piece in pieces] == [1, 4, 4, 4, 4, 4] and all(p.is_contiguous() for p in pieces)
     assert torch.equal(torch.cat(pieces, dim=1), as_bytes(torch.cat(list(vae.decode_stream([Z[:1]])), dim=2)))
 
 
 def test_tiles_and_windows_are_blended_first_and_have_their_own_range(family_bundle):
-    vae, z = shared_vae(family_bundle("h3")), sample("h3", "decoder", 12, 2, 2)
+    vae, z = quick_vae(family_bundle("h3")), sample("h3", "decoder", 12, 2, 2)
     mean, std = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
     wanted = ((expected("h3", "decoder", z).movedim(1, -1) * std + mean).clamp(0, 1) * 255).round().byte()
     assert_same_frames(vae.decode(z, output="uint8"), wanted)
@@ -66,7 +66,7 @@ def test_an_upscaling_decoder_and_pixels_that_are_not_colours(tmp_path):
 
 def decode_to_bytes(group, bundle, gather):
     """Returns the frames, and the types in which their shares were gathered."""
-    vae, dtypes, real = shared_vae(bundle, group, gather=gather), [], dist.all_to_all_single
+    vae, dtypes, real = quick_vae(bundle, group, gather=gather), [], dist.all_to_all_single
 
     def record(incoming, outgoing, *args, **kwargs):
         dtypes.append(outgoing.dtype)
@@ -88,7 +88,7 @@ def test_ranks_convert_their_shares_before_those_are_gathered(model, bundle, ran
 
 
 def test_the_encoder_takes_frames(model, bundle):
-    vae, frames = shared_vae(bundle), (noise(2, 9, 24, 16, 3).sigmoid() * 255).byte()
+    vae, frames = quick_vae(bundle), (noise(2, 9, 24, 16, 3).sigmoid() * 255).byte()
     wanted = model.run("encoder", VaeImageProcessor.normalize(frames.movedim(-1, 1) / 255))
     assert error(vae.encode(frames).moments, wanted) < 1e-4
     assert error(vae.encode(frames[:, 0]).moments, wanted[:, :, 0]) < 1e-4

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import TINY, error, noise, overflow_the_result, shared_vae
+from support import TINY, error, noise, overflow_the_result, quick_vae
 
 import halovae
 from halovae.errors import BackendError, BundleError, InputError, MemoryLimitError, NonFiniteError
@@ -17,7 +17,7 @@ Z = noise(1, 4, 4, 3, 2)
 
 @pytest.fixture
 def vae(bundle):
-    return shared_vae(bundle, tiles=2)
+    return quick_vae(bundle, tiles=2)
 
 
 def banks(vae):
@@ -125,7 +125,7 @@ def test_bad_input(vae, method, x, message):
 
 def test_latents_of_another_vae_are_recognised(family_bundle):
     with pytest.raises(InputError, match=r"Wan 2\.2 .* 16 channels belong to .*Wan 2\.1"):
-        shared_vae(family_bundle("wan2.2")).decode(torch.zeros(1, 16, 1, 2, 2))
+        quick_vae(family_bundle("wan2.2")).decode(torch.zeros(1, 16, 1, 2, 2))
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_bad_options(bundle, options):
 
 def test_what_a_bundle_cannot_do(exported):
     with pytest.raises(BundleError, match="without its encoder"):
-        shared_vae(exported(parts=("decoder",))).encode(torch.zeros(1, 3, 8, 8))
+        quick_vae(exported(parts=("decoder",))).encode(torch.zeros(1, 3, 8, 8))
     with pytest.raises(InputError, match="--whole"):
         halovae.load(exported(whole=True), tiles=2)
     with pytest.raises(BackendError, match="no bfloat16"):
@@ -162,7 +162,7 @@ def test_float16_overflow_raises_and_suggests_a_dtype(tmp_path):
 
 
 def test_a_clamp_does_not_hide_an_infinity(family_bundle):
-    vae = shared_vae(family_bundle("wan2.1"))
+    vae = quick_vae(family_bundle("wan2.1"))
     with vae.trace(overflow_the_result(family_bundle("wan2.1"))), pytest.raises(NonFiniteError):
         vae.decode(Z[:, :, :1])
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from halovae.errors import BackendError, MemoryLimitError
+from halovae.errors import AllocationError, BackendError
 
 LOG_ERRORS_ONLY = 3
 
@@ -32,5 +32,5 @@ def halovae_errors(what_failed: str) -> Iterator[None]:
     except Exception as error:  # its exception types share no base
         reason = " ".join(str(error).split())
         if "allocate" in reason or "bad_alloc" in reason:
-            raise MemoryLimitError(f"{what_failed} for want of memory; state a lower `memory`") from error
+            raise AllocationError(f"{what_failed} for want of memory; state a lower `memory`") from error
         raise BackendError(f"{what_failed}: {reason}") from error

@@ -15,7 +15,8 @@ from halovae.runtime.backends.triton.blocks import WARPS
 from halovae.runtime.backends.triton.errors import KernelError, root_cause
 
 # The interpreter gets larger blocks: its time depends on the number of programs, and it has no registers to run out of.
-BLOCK_GROWTH = 8 if triton.knobs.runtime.interpret else 1
+INTERPRETERS_GROWTH = 8
+BLOCK_GROWTH = INTERPRETERS_GROWTH if triton.knobs.runtime.interpret else 1
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 import torch
-from support import DATA, needs_interpreter
+import triton
+from support import DATA, slow
 
 import halovae
 from halovae.bundle.folder import Bundle
@@ -17,7 +18,7 @@ from halovae.runtime.backends import choice
 from halovae.runtime.backends.triton import stage
 from halovae.runtime.backends.triton.backend import require_triton
 
-pytestmark = needs_interpreter
+pytestmark = pytest.mark.usefixtures("interpreter")
 
 REAL_EPILOGUE = stage.LAUNCHERS[Epilogue]
 
@@ -67,7 +68,7 @@ def test_a_kernel_that_fails_the_check(as_on_a_gpu, exported, monkeypatch, caplo
     ("name", "kernels"),
     [
         ("seedvr2", {"Prologue", "Epilogue", "TiledFilter"}),
-        ("wan2.2", {"Prologue", "Epilogue", "Rearrange", "TiledFilter", "EpilogueEdges", "EpilogueAndPrologue"}),
+        slow("wan2.2", {"Prologue", "Epilogue", "Rearrange", "TiledFilter", "EpilogueEdges", "EpilogueAndPrologue"}),
         ("h3", {"Prologue", "Epilogue", "Rearrange", "AddNorm", "Rotary", "Gate"}),
     ],
 )
@@ -93,7 +94,7 @@ def test_a_cpu_never_takes_the_interpreter_by_itself(bundle):
 def test_a_cpu_needs_the_interpreter_and_a_gpu_must_not_have_it(bundle, monkeypatch):
     with pytest.raises(BackendError, match="TRITON_INTERPRET is set"):
         require_triton(torch.device("cuda"))
-    monkeypatch.delenv("TRITON_INTERPRET")
+    monkeypatch.setattr(type(triton.knobs.runtime), "interpret", False)
     with pytest.raises(BackendError, match=r"needs a CUDA device.*TRITON_INTERPRET=1"):
         halovae.load(bundle, backend="triton")
 

@@ -1,7 +1,6 @@
 """Every kernel at every released width, compiled in both half types. It needs no GPU."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -30,12 +29,10 @@ def target(request):
 
 @pytest.fixture(scope="module")
 def report(target):
-    """Compiles in another process, since this one may have Triton's interpreter in place of its compiler."""
     dtype, sm, models = target
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     flags = ["--heaviest", "--json", f"--dtype={dtype}", f"--sm={sm}", "--models", *models]
     command = [sys.executable, "-m", "benchmarks.kernels", *flags]
-    return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
+    return json.loads(subprocess.check_output(command, cwd=ROOT))
 
 
 def test_every_kernel_compiles_with_no_spill(target, report):

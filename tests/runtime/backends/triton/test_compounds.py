@@ -5,8 +5,9 @@ from functools import partial
 
 import pytest
 import torch
+from kernel_runners import interpreting
 from layer_bundles import layer_vae
-from support import buffers_of_nan, error, needs_interpreter, noise
+from support import buffers_of_nan, error, noise, slow
 
 import halovae
 from halovae.bundle.folder import Bundle
@@ -89,7 +90,7 @@ def test_a_tiled_filter_in_several_blocks(decoder, triton_device, monkeypatch):
     [
         ("pixel", "float32", "height", "zeros", 1),
         ("pixel", "float16", "width", "zeros", 1),
-        ("group", "float32", "height", "zeros", 2),
+        slow("group", "float32", "height", "zeros", 2),
         ("group", "bfloat16", "width", "reflect", 1),
     ],
 )
@@ -99,12 +100,16 @@ def test_a_clip_of_chunks_of_every_length(decoder, triton_device, norm, dtype, a
     assert error(decode(None, bundle, x, triton_device, tiles=tiles), model.decode(x.double())) < TOLERANCES[dtype]
 
 
-@needs_interpreter
-@pytest.mark.parametrize(("norm", "dtype", "axis"), [("pixel", "float32", "height"), ("pixel", "float16", "width")])
+def decode_in_the_interpreter(group, bundle, x):
+    with interpreting():
+        return decode(group, bundle, x)
+
+
+@pytest.mark.parametrize(("norm", "dtype", "axis"), [slow("pixel", "float32", "height"), ("pixel", "float16", "width")])
 def test_a_batch_on_three_ranks(decoder, ranks, norm, dtype, axis):
     model, bundle = decoder(norm, dtype, axis)
     x = noise(2, 4, 5, 4, 5)
-    for result in ranks.run(3, decode, bundle, x):
+    for result in ranks.run(3, decode_in_the_interpreter, bundle, x):
         assert error(result, model.decode(x.double())) < TOLERANCES[dtype]
 
 

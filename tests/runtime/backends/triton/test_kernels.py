@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from operator_cases import CASES, epilogue
-from support import needs_interpreter, noise
+from support import noise
 from triton.runtime import interpreter
 
 from halovae.bundle.graphs import spec_of
@@ -79,7 +79,7 @@ def test_the_last_kernel_checks_before_it_clamps(triton_device, monkeypatch, val
     assert torch.allclose(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@needs_interpreter
+@pytest.mark.usefixtures("interpreter")
 @pytest.mark.parametrize(
     "name",
     [

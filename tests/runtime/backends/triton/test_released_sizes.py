@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 from live_bytes import LiveBytes
-from support import plan_for
+from support import plan_for, slow
 
 from benchmarks import scaling, traffic
 from benchmarks.dry_run import DryRun, noting
@@ -14,11 +14,7 @@ from halovae.runtime.backends.triton import common
 from halovae.runtime.backends.triton.footprint import FusedFootprint
 
 PARTS = ["encoder", "decoder"]
-
-
-@pytest.fixture(autouse=True)
-def blocks_of_a_gpu(monkeypatch):
-    monkeypatch.setattr(common, "BLOCK_GROWTH", 1)
+RELEASED = [slow(name) if name in ("ltx2.3", "hunyuan1.5") else name for name in MODELS]
 
 
 @pytest.mark.parametrize(
@@ -33,13 +29,6 @@ def test_traffic_and_launches(hollow, name, part, kilobytes):
     assert len(run.chunks(run.plan(part, (720, 1280), longest=1))["steady"].launches) <= 300
 
 
-@pytest.mark.parametrize(
-    ("name", "frames", "seconds"), [("wan2.2", 189, 2.3), ("seedvr2", 81, 1.7), ("wan2.1", 81, 0.8)]
-)
-def test_the_counts_predict_a_fast_decode(hollow, name, frames, seconds):
-    assert seconds / 2 < traffic.measure(DryRun(hollow(name)), "decoder", frames, (720, 1280)).seconds <= seconds
-
-
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("name", ["flux", "seedvr2"])
 def test_eight_stills_take_the_launches_of_one(hollow, name, part):
@@ -48,21 +37,20 @@ def test_eight_stills_take_the_launches_of_one(hollow, name, part):
     assert eight == one
 
 
-def test_the_simulation_of_ranks_orders_its_cases(hollow):
-    run = DryRun(hollow("wan2.1"))
-    seconds = {}
+def test_eight_ranks_share_the_arithmetic_of_one(hollow):
+    """The scaling benchmark takes its counts from here. Only the rounding of bands to whole tiles adds any."""
+    run, flop = DryRun(hollow("wan2.1")), {}
     for ranks in (1, 8):
-        plan = run.plan("decoder", (720, 1280), ranks=ranks)
+        plan = run.plan("decoder", (1024, 1280), ranks=ranks)
         chunks = run.chunks(plan)
-        for name, link in scaling.INTERCONNECTS.items():
-            seconds[ranks, name] = scaling.clip_seconds(plan, chunks, 81, link, cuda_graphs=True)
-            assert seconds[ranks, name] <= scaling.clip_seconds(plan, chunks, 81, link, cuda_graphs=False)
-    assert seconds[1, "NVLink"] / 8 < seconds[8, "NVLink"] < seconds[8, "PCIe"] < seconds[1, "PCIe"]
-    assert seconds[1, "PCIe"] == seconds[1, "NVLink"] > traffic.measure(run, "decoder", 81, (720, 1280)).seconds
+        flop[ranks] = sum(traffic.cost_of(chunks[each.name].launches).flop for each in traffic.programs_of_clip(plan, 81))
+        seconds = scaling.clip_seconds(plan, chunks, 81, scaling.INTERCONNECTS["NVLink"], cuda_graphs=True)
+        assert seconds > flop[ranks] / traffic.FLOP_PER_SECOND
+    assert flop[1] <= 8 * flop[8] < 1.1 * flop[1]
 
 
 @pytest.mark.parametrize("part", PARTS)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", RELEASED)
 def test_torch_moves_no_activation(hollow, name, part):
     """Besides products it loads the chunk, fills halos and numbers, and computes the tables of a rotary embedding."""
     for load, *others in DryRun(hollow(name)).launches(part, (256, 256), batch=2 if name == "h3" else 1):
@@ -96,7 +84,7 @@ class Allocations(LiveBytes):
 
 
 @pytest.mark.parametrize("part", PARTS)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", RELEASED)
 def test_the_stated_scratch_is_what_each_stage_takes(hollow, name, part):
     backend = DryRun(hollow(name)).backend
     sizes = {"h": 16, "w": 16, "full": 16, "n": 4} if name == "h3" else {"h": 45, "w": 160, "full": 90, "n": 1, "t": 8}

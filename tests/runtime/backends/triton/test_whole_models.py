@@ -4,7 +4,7 @@ import families
 import pytest
 import torch
 from layer_bundles import layer_vae
-from support import TINY, buffers_of_nan, error, needs_interpreter, noise, run_part, stream_part
+from support import TINY, buffers_of_nan, error, noise, run_part, stream_part
 from tiny_autoencoders import TAEHV, golden, needs_taef2
 from torch import nn
 
