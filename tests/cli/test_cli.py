@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import subprocess
 import sys
 from collections import Counter
@@ -13,7 +14,7 @@ import torch
 from media_files import read_frames
 from PIL import Image
 from safetensors.torch import load_file
-from support import TINY, error
+from support import TINY, error, noise
 
 from halovae.bundle.folder import Bundle
 from halovae.bundle.sizes import evaluate
@@ -116,17 +117,14 @@ def test_doctor_says_why_a_backend_cannot_run(capsys, monkeypatch):
     assert "[tensorrt] extra" in printed and "ready on cpu" in printed
 
 
-@needs_interpreter
-def test_an_h264_file_through_the_triton_backend(demo, tmp_path, capsys):
-    clip, latents, triton = tmp_path / "in.mp4", tmp_path / "z.safetensors", ("--backend", "triton")
-    make_clip(clip, 5, (30, 44))
-    assert cli("encode", demo / "bundle", clip, "-o", latents, *triton) == 0
-    assert cli("decode", demo / "bundle", latents, "-o", tmp_path / "triton", *triton) == 0
-    assert cli("decode", demo / "bundle", latents, "-o", tmp_path / "other", "--backend", "onnxruntime") == 0
-    result, expected = (read_frames(tmp_path / name) for name in ("triton", "other"))
-    assert result.shape == (5, 30, 44, 3) and psnr(result, expected) > 60
-    assert cli("validate", demo / "bundle", "--checkpoint", TOY, "--input", clip, *triton) == 0
-    assert "backend triton" in capsys.readouterr().out
+def test_the_triton_backend_in_tritons_own_interpreter(few_layers, few_layers_bundle, tmp_path):
+    z = noise(1, 4, 2, 2, 3) / 4
+    torch.save(z, tmp_path / "z.pt")
+    words = ["decode", few_layers_bundle(), tmp_path / "z.pt", "-o", tmp_path / "out", "--latent-space", "vae"]
+    command = [sys.executable, "-m", "halovae", *words, "--backend", "triton", "--device", "cpu"]
+    subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+    expected = (few_layers.decode(z)[0].permute(1, 2, 3, 0).clamp(-1, 1) + 1) / 2
+    assert (read_frames(tmp_path / "out") - expected).abs().max() <= 1 / 255
 
 
 def test_help_has_examples_and_does_not_import_torch():

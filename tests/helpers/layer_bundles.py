@@ -36,7 +36,7 @@ def write_model(model, folder, dtype, rewrites=(), axis="height", layout=None):
     folder.mkdir(exist_ok=True)
     layout = layout or layout_for(dtype)
     options = ExportOptions(dtype=dtype, layout=layout, parts=model.parts, rewrites=tuple(rewrites), axis=axis)
-    write_bundle(model, WeightStore(folder), options, origin=Origin(sha256=""), stated_config={})
+    write_bundle(model, WeightStore(folder), options, origin=Origin(model.fingerprint()), stated_config={})
 
 
 def small_model():

@@ -1,6 +1,5 @@
 """Stands in for onnxruntime-gpu. It computes with the CPU's provider, and keeps count of the CUDA arena's regions."""
 
-import contextlib
 import sys
 from types import SimpleNamespace
 
@@ -71,7 +70,7 @@ class _Session:
     def run(self, outputs, feeds, options):
         if "libcudnn.so.9" not in self.ort.loaded:
             raise RuntimeError("cuDNN is unavailable or disabled for CUDA Execution Provider")
-        if options.get_run_config_entry("memory.enable_memory_arena_shrinkage") == "gpu:0":
+        if options.get_run_config_entry("memory.enable_memory_arena_shrinkage") == f"gpu:{self.settings['device_id']}":
             self.ort.regions.clear()
         return self.real.run(outputs, feeds)
 
@@ -79,26 +78,17 @@ class _Session:
         real = self.real.io_binding()
         return SimpleNamespace(
             real=real,
-            bind_input=lambda port, device, *rest: real.bind_input(port, "cpu", *rest),
-            bind_output=lambda port, device, *rest: real.bind_output(port, "cpu", *rest),
+            bind_input=lambda port, device, index, *rest: real.bind_input(port, "cpu", 0, *rest),
+            bind_output=lambda port, device, index, *rest: real.bind_output(port, "cpu", 0, *rest),
         )
 
     def run_with_iobinding(self, binding, options):
         self.real.run_with_iobinding(binding.real, options)
 
 
-class _Stream:
-    def __init__(self, device):
-        self.cuda_stream = id(self)
-
-    def synchronize(self):
-        pass
-
-
 def install(monkeypatch):
+    """Call it under the stand-in for CUDA."""
     double = OrtDouble()
     monkeypatch.setitem(sys.modules, "onnxruntime", double)
-    monkeypatch.setattr(torch.cuda, "Stream", _Stream)
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     return double

@@ -280,6 +280,8 @@ def make_pipeline(title, vae=None, dtype=torch.float32):
 
 def generate(pipe, call):
     pipe.set_progress_bar_config(disable=True)
-    generator = torch.Generator().manual_seed(0)
+    # LTX draws the noise for its decoder with torch.randn, which takes no generator of another device.
+    is_ltx = isinstance(pipe, diffusers.LTXImageToVideoPipeline)
+    generator = torch.Generator(pipe.device if is_ltx else "cpu").manual_seed(0)
     call = {"height": 32, "width": 48, **call}
     return pipe(**call, num_inference_steps=2, generator=generator, output_type="pt")[0]

@@ -24,7 +24,8 @@ TINY = DATA / "seedvr2_tiny.safetensors"
 def error(result, reference):
     """Relative L2 error."""
     assert result.shape == reference.shape
-    return float((result.double().cpu() - reference.double().cpu()).norm() / reference.double().norm())
+    result, reference = result.cpu().double(), reference.cpu().double()
+    return float((result - reference).norm() / reference.norm())
 
 
 def noise(*shape, seed=0):

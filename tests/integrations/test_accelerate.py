@@ -13,7 +13,7 @@ import torch
 from families import narrow, reference
 from pipelines import PIPELINES, generate, make_pipeline
 from psutil import Process
-from support import error, has_ended, noise, wait_until
+from support import error, has_ended, noise, slow, wait_until
 
 import halovae
 from halovae.errors import BackendError, CheckpointError, InputError
@@ -28,6 +28,7 @@ pytestmark = pytest.mark.usefixtures("shared_cache")
 
 QUICK = {"device": "cpu", "backend": "torch"}  # this backend is the quickest to load
 FLUX = "flux image to image"  # its VAE is the quickest to export
+QUICK_PIPELINES = (FLUX, "qwen-image image to image")
 
 
 @pytest.fixture
@@ -43,8 +44,9 @@ def exports(monkeypatch):
     return folders
 
 
-@pytest.mark.parametrize("title", PIPELINES)
+@pytest.mark.parametrize("title", [title if title in QUICK_PIPELINES else slow(title) for title in PIPELINES])
 def test_pipelines(title):
+    """test_diffusers.py runs them all with the same drop-in, on bundles that other tests share."""
     pipe, call = make_pipeline(title)
     wanted, config = generate(pipe, call), dict(pipe.vae.config)
     assert halovae.accelerate(pipe, tiles=2, **QUICK) is pipe
@@ -65,32 +67,40 @@ def test_pipelines_in_half_precision(title, dtype):
     assert error(result, wanted) < TOLERANCES[dtype]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("title", PIPELINES)
-def test_pipelines_on_a_gpu(title):
+def accelerated_on_the_gpu(title, **options):
+    """Returns the pipeline, its call, and its output before."""
     pipe, call = make_pipeline(title)
     original = pipe.to("cuda").vae
     call = {key: value.cuda() if isinstance(value, torch.Tensor) else value for key, value in call.items()}
     wanted = generate(pipe, call)
-    vae = halovae.accelerate(pipe).vae.vae
+    vae = halovae.accelerate(pipe, **options).vae.vae
     assert vae.device.type == "cuda" and vae.dtype == getattr(torch, vae.info.traits.half)
     assert original.device.type == "cpu"
-    pipe.vae.decode = torch.compile(pipe.vae.decode, mode="reduce-overhead", fullgraph=True)
-    for _ in range(3):  # torch captures a CUDA graph in the second call
-        assert error(generate(pipe, call), wanted) < TOLERANCES[vae.info.traits.half]
+    return pipe, call, wanted
+
+
+def test_a_pipeline_on_a_gpu(gpu):
+    pipe, call, wanted = accelerated_on_the_gpu(FLUX, backend="torch")
+    assert error(generate(pipe, call), wanted) < TOLERANCES[pipe.vae.vae.info.traits.half]
 
 
 @pytest.mark.gpu
-def test_a_vae_on_another_device_than_the_pipeline_stays_loaded(caplog):
+@pytest.mark.parametrize("title", PIPELINES)
+def test_compiled_pipelines_on_a_gpu(title):
+    pipe, call, wanted = accelerated_on_the_gpu(title)
+    torch.compiler.reset()  # it compiles one function only so many times
+    pipe.vae.decode = torch.compile(pipe.vae.decode, mode="reduce-overhead", fullgraph=True)
+    for _ in range(3):  # torch captures a CUDA graph in the second call
+        assert error(generate(pipe, call), wanted) < TOLERANCES[pipe.vae.vae.info.traits.half]
+
+
+def test_a_vae_on_another_device_than_the_pipeline_stays_loaded(gpu, caplog):
     pipe = halovae.accelerate(make_pipeline(FLUX)[0].to("cuda"), **QUICK)
     assert pipe.vae.decode(noise(1, 4, 2, 2).cuda()).sample.is_cuda and "still runs on" not in caplog.text
     assert pipe.vae.vae._executor.backend.weight_bytes() > 0
 
 
-def test_the_dtype_follows_the_device_and_is_logged(caplog):
-    on_a_gpu = AccelerationOptions({}, torch.device("cuda", 0), dtype=None, max_sizes=[])
-    traits = [load_model(reference(name)).traits for name in ("sdxl", "wan2.1")]
-    assert [on_a_gpu.dtype_for(each) for each in traits] == ["bfloat16", "float16"]
+def test_the_dtype_on_a_cpu_is_logged(caplog):
     with caplog.at_level(logging.INFO, "halovae"):
         halovae.accelerate(make_pipeline(FLUX)[0], device="cpu")
     assert "AutoencoderKL in float32 runs on onnxruntime, cpu" in caplog.messages

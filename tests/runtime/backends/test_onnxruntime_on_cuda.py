@@ -15,14 +15,15 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import read_inlined
 from halovae.errors import BackendError, MemoryLimitError
 from halovae.runtime.backends import choice
-from halovae.runtime.backends.onnxruntime import OnnxRuntime, cuda
+from halovae.runtime.backends.onnxruntime import OnnxRuntime
+from halovae.runtime.backends.onnxruntime.cuda import _PROBE
 from halovae.tools import doctor
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
 @pytest.fixture
-def ort(monkeypatch):
+def ort(cuda, monkeypatch):
     return ort_cuda_double.install(monkeypatch)
 
 
@@ -89,7 +90,7 @@ def test_a_fall_back_to_the_cpu_is_refused(ort, monkeypatch):
 
 
 def test_the_probe_is_a_convolution():
-    model = onnx.load_from_string(cuda._PROBE)
+    model = onnx.load_from_string(_PROBE)
     onnx.checker.check_model(model, full_check=True)
     assert [node.op_type for node in model.graph.node] == ["Conv"]
 
@@ -111,10 +112,12 @@ def test_the_arena_is_one_region_of_the_plans_scratch(ort, bundle):
     assert ort.regions == []
 
 
-def test_the_plan_leaves_room_for_gaps(ort, bundle):
-    backend = open_on(GPU, bundle)
-    without_gaps = plan_for(backend.bundle.manifest, "decoder", (48, 32))
-    assert plan_of(backend, (48, 32)).scratch_bytes == 1.5 * without_gaps.scratch_bytes
+def test_a_whole_decode_on_another_gpu(ort, few_layers, few_layers_bundle):
+    z = noise(1, 4, 3, 4, 2)
+    with halovae.load(few_layers_bundle(), backend="onnxruntime", device="cuda:1", tiles=2) as vae:
+        assert error(vae.decode(z), few_layers.decode(z)) < 1e-4
+        assert 0 < vae._executor.backend.held_scratch_bytes() <= vae._executor.last_plan.scratch_bytes
+    assert {session.settings["device_id"] for session in ort.sessions} == {"1"} and ort.regions == []
 
 
 def test_a_region_that_does_not_fit(ort, bundle):
@@ -126,7 +129,7 @@ def test_a_region_that_does_not_fit(ort, bundle):
     assert backend.held_scratch_bytes() == 0
 
 
-def test_a_stage_runs_as_the_planner_counts_it(bundle, monkeypatch, tmp_path):
+def test_a_stage_runs_as_the_planner_counts_it(bundle, cuda, monkeypatch, tmp_path):
     on_cpu = open_on(CPU, bundle)
     plan = plan_of(on_cpu, (16, 16))
     key = max(plan.stages, key=lambda key: len(plan.stages[key].inputs))
@@ -182,7 +185,7 @@ def test_scratch_that_a_larger_request_left_stays_only_within_the_budget(exporte
 
 
 def test_scratch_that_is_held_counts_as_free(exported, held, monkeypatch):
-    monkeypatch.setattr("halovae.runtime.execution.executor.available_bytes", lambda device: 0)
+    monkeypatch.setattr("halovae.runtime.execution.executor.available_bytes", lambda *_: 0)
     with halovae.load(exported(whole=True, parts=("decoder",)), device="cpu") as vae:
         with pytest.raises(MemoryLimitError):
             vae.decode(noise(1, 4, 1, 2, 2))

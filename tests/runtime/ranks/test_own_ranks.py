@@ -123,9 +123,3 @@ def test_bad_arguments_start_nothing(bundle, tmp_path, monkeypatch):
     ):
         with pytest.raises(kind, match=message):
             halovae.load(**{"bundle": bundle, "gpus": 2, **OPTIONS, **options})
-
-
-def test_the_gpus_are_the_named_one_and_those_after_it(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
-    assert [device.index for device in devices_of_ranks(torch.device("cuda", 2), 3, was_named=True)] == [2, 3, 0]

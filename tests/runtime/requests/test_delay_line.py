@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from graph_double import Graph, graphs_on_the_cpu
 from layer_bundles import layer_vae, load
 from support import buffers_of_nan, error, noise, stream_part
 from torch import nn
@@ -121,12 +120,12 @@ def test_with_its_caches_on_the_host(decoder):
         caches, memory = plan.arrangement.caches, plan.device_bytes - 1
 
 
-def test_as_cuda_graphs(decoder):
+def test_as_cuda_graphs(decoder, cuda):
     model, bundle = decoder
-    with graphs_on_the_cpu(), buffers_of_nan(), load(bundle, tiles=2, cuda_graphs=True) as vae:
+    with buffers_of_nan(), load(bundle, device="cuda", tiles=2, cuda_graphs=True) as vae:
         for x in (clip(12), clip(9, seed=1), clip(2)):
             assert error(vae.decode(x), model.decode(x)) < 1e-12
-    assert Graph.replays > 0
+    assert cuda.replays > 0
 
 
 class CutsTime(Causal):

@@ -106,21 +106,17 @@ def test_the_encoder_takes_frames(model, bundle):
         ([False, False, False], "made 0, wait, got 0, made 1, wait, got 1, made 2, wait, got 2"),
     ],
 )
-def test_the_host_waits_for_a_copy_only_once_the_gpu_has_more_to_do(monkeypatch, ahead, order):
+def test_the_host_waits_for_a_copy_only_once_the_gpu_has_more_to_do(cuda, monkeypatch, ahead, order):
     happened, made = [], []
 
     def outputs():
         for index in range(3):
             happened.append(f"made {index}")
             made.append(index)
-            yield [torch.tensor(index)]
+            yield [torch.tensor(index, device="cuda")]
 
-    event = mock.Mock(synchronize=lambda: happened.append("wait"))
-    empty = torch.empty
-    monkeypatch.setattr(torch, "empty", lambda *args, pin_memory, **kwargs: empty(*args, **kwargs))
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
-    streams = {"Stream": lambda device: mock.Mock(record_event=lambda: event), "current_stream": mock.Mock()}
-    with mock.patch.multiple(torch.cuda, stream=nullcontext, **streams):
-        for (piece,) in copied_to_host(outputs(), torch.device("cuda", 0), lambda: ahead[made[-1]]):
-            happened.append(f"got {int(piece)}")
+    wait = torch.cuda.Event.synchronize
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: happened.append("wait") or wait(event))
+    for (piece,) in copied_to_host(outputs(), torch.device("cuda", 0), lambda: ahead[made[-1]]):
+        happened.append(f"got {int(piece)}")
     assert ", ".join(happened) == order

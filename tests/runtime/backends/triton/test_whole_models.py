@@ -3,8 +3,9 @@
 import families
 import pytest
 import torch
+from kernel_runners import interpreting
 from layer_bundles import layer_vae
-from support import TINY, buffers_of_nan, error, noise, run_part, stream_part
+from support import TINY, buffers_of_nan, error, noise, run_part, slow, stream_part
 from tiny_autoencoders import TAEHV, golden, needs_taef2
 from torch import nn
 
@@ -19,13 +20,18 @@ DISTINCT = ["seedvr2", "wan2.1", "wan2.2", "flux2", "h3"]  # the others have the
 STREAMED = [*(name for name in families.CONFIGS if name not in NAMES), *TAEHV, "taef2"]
 QUICK_STREAMS = [("ltx0.9.5", 2, 1), ("hunyuan1.5", 2, 1), ("taew2_2", 2, 1), ("qwen-image2.1", 1, 1), ("taesd", 1, 3)]
 PARTS = ["encoder", "decoder"]
-ONE_BAND = [(name, 1) for name in NAMES]
-THREE_BANDS = [(name, 3) for name in DISTINCT if name != "h3"]  # H3 has tiles of its own, and no bands
+ONE_BAND = [(name, 1) if name in DISTINCT else slow(name, 1) for name in NAMES]
+THREE_BANDS = [slow("seedvr2", 3), slow("wan2.1", 3), slow("wan2.2", 3), ("flux2", 3)]  # H3 has no bands
 
 
 def run(group, bundle, part, x, device="cpu", lengths=None, **options):
     with buffers_of_nan(), halovae.load(bundle, backend="triton", device=device, group=group, **options) as vae:
         return run_part(vae, part, x) if lengths is None else stream_part(vae, part, x, lengths)
+
+
+def run_in_the_interpreter(group, *arguments, **options):
+    with interpreting():
+        return run(group, *arguments, **options)
 
 
 @pytest.fixture
@@ -54,20 +60,19 @@ def test_float32(case, triton_device, name, part, tiles):
     assert error(run(None, bundle, part, x, triton_device, tiles=tiles), expected) < 1e-4
 
 
-@needs_interpreter
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("name", DISTINCT)
 def test_float16_on_two_ranks(case, ranks, name, part):
     bundle, x, expected = case(name, part, "float16")
-    for result in ranks.run(2, run, bundle, part, x):
+    for result in ranks.run(2, run_in_the_interpreter, bundle, part, x):
         assert error(result, expected) < TOLERANCES["float16"]
 
 
-@needs_interpreter
-@pytest.mark.parametrize(("name", "part"), [("seedvr2", "decoder"), ("wan2.2", "encoder"), ("h3", "decoder")])
+@pytest.mark.parametrize(("name", "part"), [slow("seedvr2", "decoder"), ("wan2.2", "encoder"), ("h3", "decoder")])
 def test_float32_on_two_ranks(case, ranks, name, part):
     bundle, x, expected = case(name, part)
-    for result in ranks.run(2, run, bundle, part, x):
+    for result in ranks.run(2, run_in_the_interpreter, bundle, part, x):
         assert error(result, expected) < 1e-4
 
 
@@ -81,24 +86,23 @@ def streamed_cases():
             yield pytest.param(name, count, tiles, marks=marks)
 
 
-@needs_interpreter
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize(("name", "count", "tiles"), list(streamed_cases()))
 def test_streams_over_tiles_and_ranks(case, ranks, name, count, tiles, part):
     bundle, x, expected = case(name, part)
     lengths = [2, x.shape[2] - 2] if x.ndim == 5 else None
-    for result in ranks.run(count, run, bundle, part, x, lengths=lengths, tiles=tiles):
+    for result in ranks.run(count, run_in_the_interpreter, bundle, part, x, lengths=lengths, tiles=tiles):
         assert error(result, expected) < 1e-4
 
 
-@pytest.mark.parametrize("latents", [1, pytest.param(10, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("latents", [1, slow(10)])
 def test_ltx_on_a_still_and_on_a_clip_longer_than_its_lag(family_bundle, triton_device, latents):
     z = families.sample("ltx2.3", "decoder", latents, 1, 2)
     result = run(None, family_bundle("ltx2.3"), "decoder", z, triton_device)
     assert error(result, families.expected("ltx2.3", "decoder", z)) < 1e-4
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("seedvr2", "bfloat16"), ("flux2", "bfloat16"), ("wan2.2", "float16")])
+@pytest.mark.parametrize(("name", "dtype"), [slow("seedvr2", "bfloat16"), ("flux2", "bfloat16"), ("wan2.2", "float16")])
 def test_validate(case, triton_device, name, dtype):
     bundle, *_ = case(name, "decoder", dtype)
     checkpoint = TINY if name == "seedvr2" else families.reference(name)
@@ -107,8 +111,9 @@ def test_validate(case, triton_device, name, dtype):
     assert report.passed, report
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("axis", ["height", "width"])
+@pytest.mark.parametrize(
+    ("dtype", "axis"), [("float32", "height"), slow("float32", "width"), slow("float16", "height"), ("float16", "width")]
+)
 @pytest.mark.parametrize(("space", "time"), [("zeros", "replicate"), ("reflect", "zeros"), ("replicate", "replicate")])
 def test_every_padding_mode_on_both_axes(tmp_path, triton_device, space, time, axis, dtype):
     def make():

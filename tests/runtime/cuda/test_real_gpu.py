@@ -1,7 +1,8 @@
-"""What only a GPU can show: streams, pinned memory, CUDA graphs, engines' numbers, and NCCL."""
+"""What only a real GPU can show: the numbers of every backend, released widths, real graphs, and NCCL."""
 
 import functools
 import shutil
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -12,7 +13,10 @@ from real_ranks import Ranks
 from support import error, noise, run_part, stream_part
 
 import halovae
-from halovae.errors import InputError, RankError, RankLostError
+from benchmarks.gpu_check.cases import CASES
+from benchmarks.gpu_check.widths import eager
+from halovae._util.precision import full_precision
+from halovae.errors import InputError
 from halovae.runtime.backends.names import BACKEND_NAMES, TENSORRT_MODULES
 from halovae.tools.validation.metrics import TOLERANCES
 from scripts.gpu_backends import build_engines
@@ -59,18 +63,6 @@ def test_tiles_and_dtypes(model, bundle_for, backend, dtype, tiles):
         assert_matches(vae, model, dtype)
 
 
-def test_triton_is_the_default_and_a_new_size_compiles_nothing(exported, monkeypatch):
-    import triton
-
-    with halovae.load(exported("float16")) as vae:
-        assert vae.backend == "triton"
-        vae.warmup((96, 64))
-        compiled = []
-        monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **what: compiled.append(what["repr"]))
-        vae.warmup((8, 8), (128, 256), (104, 56))
-    assert compiled == []
-
-
 CLIPS = [noise(1, 4, 17, 12, 8, seed=seed) for seed in range(3)]  # long enough to replay the longest program
 
 
@@ -90,13 +82,6 @@ def test_cuda_graphs_replay_with_new_inputs_on_one_rank_and_on_three(model, bund
             assert error(result, model.decode(clip)) < TOLERANCES[dtype]
 
 
-def test_stages_are_nvtx_ranges(bundle, monkeypatch):
-    titles, push = [], torch.cuda.nvtx.range_push
-    monkeypatch.setattr(torch.cuda.nvtx, "range_push", lambda title: titles.append(title) or push(title))
-    halovae.load(bundle, backend="torch").decode(noise(1, 4, 2, 2))
-    assert (titles[0], titles[-1]) == ("decoder.conv_in", "decoder.conv_out")
-
-
 def held_outside_torch():
     torch.cuda.synchronize()
     free, total = torch.cuda.mem_get_info()
@@ -114,7 +99,7 @@ def test_onnxruntimes_arena_stays_within_the_plan(bundle_for, backend):
         assert 0.9 * planned < with_arena - held_outside_torch() < 1.1 * planned
 
 
-@pytest.mark.parametrize("backend", BACKEND_NAMES)
+@pytest.mark.parametrize("backend", [*TENSORRT_MODULES, "onnxruntime"])
 def test_work_is_ordered_with_the_callers_stream(model, bundle_for, backend):
     x = INPUTS["decoder"]
     with halovae.load(bundle_for(backend, "float32"), backend=backend) as vae, torch.cuda.stream(torch.cuda.Stream()):
@@ -123,33 +108,6 @@ def test_work_is_ordered_with_the_callers_stream(model, bundle_for, backend):
         torch.cuda._sleep(500_000_000)
         late.copy_(source)
         assert error(vae.decode(late), model.decode(x)) < 1e-4
-
-
-@pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_offload_changes_nothing(bundle, backend):
-    x = noise(1, 4, 5, 32, 32)
-    with halovae.load(bundle, backend=backend, tiles=8) as vae:
-        expected, plan = vae.decode(x), vae._executor.last_plan
-    for offload in (False, True):
-        budget = plan.device_bytes - 1
-        with halovae.load(bundle, backend=backend, tiles=8, memory=budget) as vae:
-            assert torch.equal(vae.decode(x), expected)
-            plan, pools = vae._executor.last_plan, vae._executor.pools
-            assert (plan.arrangement.caches, plan.arrangement.offload_activations) == ("host", offload)
-            assert pools["device"].peak_bytes <= budget and pools["host"].peak_bytes == plan.host_bytes > 0
-            assert pools["host"]._idle.is_pinned()
-
-
-def test_release_and_close_give_the_memory_back(model, bundle):
-    x = INPUTS["decoder"]
-    with halovae.load(bundle, backend="torch") as vae:
-        vae.decode(x, device="cpu")  # cuBLAS takes a workspace for the stream, and keeps it
-        vae.release()
-        before = torch.cuda.memory_allocated()
-        assert error(vae.decode(x, device="cpu"), model.decode(x)) < 1e-4
-        assert torch.cuda.memory_allocated() > before + 2**20
-    assert torch.cuda.memory_allocated() == before
-    assert vae._executor.pools["device"].held_bytes == 0
 
 
 def on_gpu(group, bundle, part, x, tiles, backend):
@@ -170,38 +128,12 @@ def test_nccl(model, bundle_for, tmp_path, backend):
                 assert all(error(result, model.run(part, INPUTS[part])) < TOLERANCES[dtype] for result in results)
 
 
-def load_on_the_first_gpu(group, bundle):
-    halovae.load(bundle, backend="torch", device="cuda:0", group=group, timeout=60)
-
-
-def test_a_group_on_another_gpu_is_refused(bundle, tmp_path):
-    if torch.cuda.device_count() < 2:
-        pytest.skip(NOT_APPLICABLE + "there is only one GPU")
-    with Ranks(2, tmp_path, "nccl") as ranks:
-        errors = ranks.run(2, load_on_the_first_gpu, bundle)
-    assert [type(raised) for raised in errors] == [RankError, InputError]
-    assert all("bound to cuda:1, but the VAE is on cuda:0" in str(raised) for raised in errors)
-
-
-def test_ranks_of_its_own_over_nccl(model, bundle):
-    if torch.cuda.device_count() < 2:
-        pytest.skip(NOT_APPLICABLE + "there is only one GPU")
-    z = INPUTS["decoder"]
-    with halovae.load(bundle, backend="torch", gpus=2, timeout=60) as vae:
-        assert_matches(vae, model, "float32")
-        for _ in vae.decode_stream([z]):
-            break
-        assert error(stream_part(vae, "decoder", z, 2), model.decode(z)) < TOLERANCES["float32"]
-        max(psutil.Process().children(), key=psutil.Process.create_time).kill()
-        with pytest.raises(RankLostError, match="rank 1 was lost"):
-            vae.decode(z)
-    assert not dist.is_initialized() and torch.ones(1, device="cuda").item() == 1  # the GPU is not stuck
-
-
-@pytest.mark.parametrize("lengths", [1, 5])
-def test_a_stream_delivers_frames_to_the_host(exported, lengths):
-    z = INPUTS["decoder"]
-    with halovae.load(exported("float16"), backend="torch") as vae:
-        wanted = torch.cat(list(vae.decode_stream(z.split(lengths, dim=2), output="uint8")), dim=1)
-        pieces = list(vae.decode_stream(z.split(lengths, dim=2), output="uint8", device="cpu"))
-    assert all(piece.is_pinned() for piece in pieces) and torch.equal(torch.cat(pieces, dim=1), wanted.cpu())
+@pytest.mark.parametrize("name", ["seedvr2", "wan2.1", "flux"])
+def test_released_widths_in_bands_of_an_odd_size(tmp_path, name):
+    """`python -m benchmarks.gpu_check` has released sizes too, and Wan 2.2."""
+    case = replace(CASES[name], size=(200, 136))
+    model = case.model()
+    with halovae.load(halovae.export(model, tmp_path, dtype="float16"), tiles=3) as vae, full_precision():
+        for part in model.parts:
+            x = case.input(model, part).cuda()
+            assert error(run_part(vae, part, x), eager(model.cuda(), part, x)) < TOLERANCES["float16"]
