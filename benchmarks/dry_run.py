@@ -30,7 +30,7 @@ from halovae.runtime.ranks.link import Link
 H100_MEMORY = 76 * 2**30  # what a process can allocate on a card of 80 GB
 
 _META = torch.device("meta")
-_NO_WORK = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view")
+NO_WORK = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view")
 
 
 @dataclass
@@ -140,7 +140,7 @@ class _Operators(TorchDispatchMode):
         if name == "convolution":  # cuDNN keeps its operands' layout, and the meta device does not
             result = result.contiguous(memory_format=torch.channels_last)
         uploads_table = name == "_to_copy" and args[0].is_cpu  # once for each size, not in every chunk
-        if not function.is_view and name not in _NO_WORK and not uploads_table:
+        if not function.is_view and name not in NO_WORK and not uploads_table:
             self.note(Launch(name, args, kwargs or {}, result=result))
         return result
 

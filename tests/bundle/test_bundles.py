@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from support import TINY, error, noise
+from support import TINY, error, noise, slow
 
 import halovae
 from halovae.bundle.folder import Bundle
@@ -36,7 +36,7 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", slow("float16"), "bfloat16"])
 def test_graphs_are_standard_onnx_that_suits_tensorrt(exported, dtype):
     bundle = Bundle(exported(dtype))
     for stage in (stage for part in bundle.manifest.parts.values() for stage in part.stages.values()):

@@ -14,7 +14,7 @@ from pathlib import Path
 import onnx
 import pytest
 import torch
-from support import TINY
+from support import TINY, slow
 
 import halovae
 import halovae._util.files
@@ -62,7 +62,7 @@ def limits(path):
     return record.limits
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float16", slow("bfloat16")])
 def test_tensorrt_builds_every_stage(copy, dtype):
     path = copy(dtype=dtype)
     build(path, gpus=2)

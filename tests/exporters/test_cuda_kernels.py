@@ -1,13 +1,14 @@
 """ONNX Runtime's CUDA provider has a kernel for every operator that the exporter writes, in the types that it has."""
 
 import tomllib
+from itertools import product
 from typing import get_args
 
 import onnx
 import onnx_ir as ir
 import pytest
 from layer_bundles import layer_vae
-from support import DATA
+from support import DATA, slow
 from torch import nn
 
 from halovae.bundle.dtypes import EXPORT_DTYPES
@@ -93,14 +94,20 @@ def test_every_family_has_a_model(bundle_of):
     assert {bundle.manifest.family for bundle in bundles} == families().keys()
 
 
-@pytest.mark.parametrize("export", EXPORTS)
-@pytest.mark.parametrize("model", MODELS)
+def cases_of_exports():
+    """What an option changes shows in any family, so by default one family takes each."""
+    quick = [("flux2", export) for export in EXPORTS if "width" not in export] + [("seedvr2", "float32")]
+    for case in product(MODELS, EXPORTS):
+        yield case if case in quick or case[1] == "bfloat16" else slow(*case)
+
+
+@pytest.mark.parametrize(("model", "export"), list(cases_of_exports()))
 def test_every_family(bundle_of, model, export):
     dtype, options = EXPORTS[export]
     assert without_kernel(bundle_of(model, dtype, **options)) == set()
 
 
-@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.exhaustive), "bfloat16"])
+@pytest.mark.parametrize("dtype", [slow("float32"), "bfloat16"])
 @pytest.mark.parametrize("model", MODELS_WITH_DEFAULTS)
 def test_the_other_families(bundle_of, model, dtype):
     assert without_kernel(bundle_of(model, dtype)) == set()

@@ -18,9 +18,7 @@ from support import error, has_ended, noise, slow, wait_until
 import halovae
 from halovae.errors import BackendError, CheckpointError, InputError
 from halovae.integrations.acceleration import cache
-from halovae.integrations.acceleration.options import AccelerationOptions
 from halovae.integrations.diffusers.drop_in import DiffusersVAE
-from halovae.models import load_model
 from halovae.runtime.backends.torch.backend import Torch
 from halovae.tools.validation.metrics import TOLERANCES
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from comfy_double import RESERVED_BYTES, Interrupted, StockVAE
 from families import CONFIGS, UNSTATED
-from support import error, noise
+from support import error, noise, slow
 
 from halovae.errors import BundleError, CheckpointError, InputError, MemoryLimitError
 from halovae.integrations import comfyui
@@ -73,8 +73,11 @@ def pictures(count, height=35, width=50):
     return noise(count, height, width, 3).sigmoid()
 
 
-@pytest.mark.parametrize("node", ["accelerate", "load"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "node"),
+    [(name, "load") for name in NAMES]
+    + [slow(name, "accelerate") if name in ("seedvr2", "wan2.2") else (name, "accelerate") for name in NAMES],
+)
 def test_each_family_keeps_its_conventions(accelerate, load, name, node):
     """The pictures need cropping, and the frames do not fill the last latent frame."""
     stock = StockVAE(name)

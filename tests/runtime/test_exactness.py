@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import error, noise, run_on_rank, run_part, quick_vae
+from support import error, noise, quick_vae, run_on_rank, run_part
 
 PARTS = ["encoder", "decoder"]
 

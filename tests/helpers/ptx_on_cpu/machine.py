@@ -151,7 +151,9 @@ class Machine:
         kind = "s64" if space == "global" else "s32"
         return numbers(self._read(name, kind), kind).astype(np.int64) + int(offset)
 
-    def _places(self, space: str, addresses: Array, width: int, is_store: bool) -> Iterator[tuple[Memory, Array, Array, Array | slice]]:
+    def _places(
+        self, space: str, addresses: Array, width: int, is_store: bool
+    ) -> Iterator[tuple[Memory, Array, Array, Array | slice]]:
         """Yields the memories that the active threads reach, with offsets, owners and which of the threads they are."""
         addresses, owners = self._of_active(addresses), self._of_active(self._thread_ids)
         if len(addresses) == 0:
@@ -174,7 +176,9 @@ class Machine:
 
     def _store_at(self, space: str, kind: str, addresses: Array, sources: Operand) -> None:
         rows = np.stack([self._of_active(self._read(name, kind)) for name in sources], 1)
-        for memory, offsets, owners, which in self._places(space, addresses, len(sources) * rows.itemsize, is_store=True):
+        for memory, offsets, owners, which in self._places(
+            space, addresses, len(sources) * rows.itemsize, is_store=True
+        ):
             memory.store(offsets, rows[which], owners)
 
     def _load(self, space: str, kind: str, targets: Operand, address: Operand) -> None:

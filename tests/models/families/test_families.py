@@ -2,11 +2,12 @@
 
 import copy
 import math
+from itertools import product
 
 import pytest
 import torch
 from families import CONFIGS, expected, reference, sample
-from support import error, noise, run_on_rank, run_part, quick_vae, stream_part
+from support import error, noise, quick_vae, run_on_rank, run_part, slow, stream_part
 
 import halovae
 from halovae.bundle.folder import Bundle
@@ -30,8 +31,10 @@ def test_bands(family_bundle, ranks, name, part):
             assert error(result, expected(name, part, x)) < 1e-4
 
 
-@pytest.mark.parametrize("part", ["encoder", "decoder"])
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [slow(*case) if case == ("h3", "encoder") else case for case in product(CONFIGS, ["encoder", "decoder"])],
+)
 def test_the_eager_model_and_the_torch_backend(family_bundle, name, part):
     x = sample(name, part, *((12, 18, 17) if name == "h3" else (4, 3, 2)))
     wanted = expected(name, part, x)
@@ -81,7 +84,7 @@ def test_wans_interleave_and_upsample_need_no_transpose_or_cast(family_bundle):
         ("decoder", 12, 18, 30, 1, 1),  # 2 x 3 tiles, 2 windows
         ("decoder", 9, 30, 5, 2, 3),
         ("decoder", 5, 17, 4, 3, 1),  # a rank has no job
-        ("encoder", 7, 18, 30, 2, 1),
+        slow("encoder", 7, 18, 30, 2, 1),
         ("encoder", 12, 17, 4, 3, 3),
         ("encoder", 1, 3, 18, 1, 1),
         ("encoder", 2, 2, 2, 2, 1),

@@ -10,7 +10,7 @@ from families import assert_same_output, call, expected, load_tensors, narrow, r
 from original_names import original_ltx
 from safetensors.torch import save_file
 from servers import post, server_thread
-from support import error, run_on_rank, quick_vae
+from support import error, quick_vae, run_on_rank
 
 import halovae
 from halovae.bundle.folder import Bundle

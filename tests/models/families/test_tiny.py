@@ -6,7 +6,7 @@ from families import assert_same_output, load_tensors, reference
 from original_names import original_taesd
 from PIL import Image
 from safetensors.torch import load_file
-from support import DATA, error, noise, run_on_rank, quick_vae
+from support import DATA, error, noise, quick_vae, run_on_rank
 from tiny_autoencoders import TAEF2, TAEHV, golden, needs_taef2, taehv_tensors
 
 import halovae

@@ -19,7 +19,10 @@ BACKENDS = ["torch", "triton"]
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_last_gpu_from_a_thread_that_is_on_the_first(gpu, few_layers, few_layers_bundle, backend):
     last = torch.device("cuda", torch.cuda.device_count() - 1)
-    with halovae.load(few_layers_bundle(), backend=backend, device=last, tiles=2) as vae, ThreadPoolExecutor(1) as other:
+    with (
+        halovae.load(few_layers_bundle(), backend=backend, device=last, tiles=2) as vae,
+        ThreadPoolExecutor(1) as other,
+    ):
         whole = other.submit(vae.decode, Z.cuda()).result()
         streamed = other.submit(stream_part, vae, "decoder", Z, 2).result()
     assert whole.device == streamed.device == last and torch.cuda.current_device() == 0

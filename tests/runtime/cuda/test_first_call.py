@@ -33,7 +33,9 @@ def test_the_first_decode_of_a_process_compiles_on_threads(gpu, few_layers, few_
     z = few_layers.encode(torch.cat([z[..., :4]] * 3, dim=2))[:, :4]
     torch.save(z, file)
     environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / "kernels")}
-    subprocess.run([sys.executable, "-c", FIRST_DECODE, few_layers_bundle("float16"), file], env=environment, check=True)
+    subprocess.run(
+        [sys.executable, "-c", FIRST_DECODE, few_layers_bundle("float16"), file], env=environment, check=True
+    )
     backend, result = torch.load(file)
     assert backend == "triton" and error(result, few_layers.decode(z)) < TOLERANCES["float16"]
 

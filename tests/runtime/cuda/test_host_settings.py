@@ -31,7 +31,10 @@ def a_host_that_wants_speed(monkeypatch):
 @pytest.mark.parametrize(("backend", "dtype"), [("torch", "float16"), ("torch", "float32"), ("triton", "float32")])
 def test_products_are_exact(few_layers_bundle, a_host_that_wants_speed, cuda, backend, dtype):
     halovae.load(few_layers_bundle(dtype), backend=backend).decode(Z)
-    assert {(product.is_convolution, product.is_inexact) for product in cuda.products} == {(True, False), (False, False)}
+    assert {(product.is_convolution, product.is_inexact) for product in cuda.products} == {
+        (True, False),
+        (False, False),
+    }
 
 
 def test_winograds_weights_are_exact(a_host_that_wants_speed, cuda):

@@ -4,11 +4,9 @@ import functools
 import shutil
 from dataclasses import replace
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from gpu_skips import NOT_APPLICABLE
 from real_ranks import Ranks
 from support import error, noise, run_part, stream_part
 
@@ -88,6 +86,7 @@ def held_outside_torch():
     return total - free - torch.cuda.memory_reserved()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", ["onnxruntime"])
 def test_onnxruntimes_arena_stays_within_the_plan(bundle_for, backend):
     """It reads the whole GPU's free memory, so no other program may be using the GPU."""

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import error, noise, plan_for, run_part, quick_vae
+from support import error, noise, plan_for, quick_vae, run_part
 
 from halovae.bundle.folder import Bundle
 from halovae.bundle.sizes import evaluate

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support import error, noise, run_on_rank, quick_vae
+from support import error, noise, quick_vae, run_on_rank
 
 import halovae
 from halovae.errors import RankError

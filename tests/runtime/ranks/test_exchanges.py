@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from real_ranks import Ranks
-from support import noise, run_part, quick_vae
+from support import noise, quick_vae, run_part
 
 from halovae.runtime.planning.instructions import Call, Communicate, Wait
 

@@ -7,13 +7,11 @@ import tempfile
 
 import psutil
 import pytest
-import torch
 import torch.distributed as dist
 from support import error, has_ended, noise, stream_part, wait_until
 
 import halovae
 from halovae.errors import BundleError, InputError, RankLostError
-from halovae.runtime.ranks.own_ranks import devices_of_ranks
 
 Z = noise(1, 4, 3, 3, 2)
 OPTIONS = {"device": "cpu", "backend": "torch", "timeout": 60}

@@ -17,7 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from real_ranks import Ranks
-from support import TINY, error, has_ended, noise, overflow_the_result, run_on_rank, quick_vae, wait_until
+from support import TINY, error, has_ended, noise, overflow_the_result, quick_vae, run_on_rank, wait_until
 
 import halovae
 from halovae.errors import AllocationError, BundleError, InputError, MemoryLimitError, NonFiniteError, RankError

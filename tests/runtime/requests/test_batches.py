@@ -3,7 +3,7 @@
 import pytest
 import torch
 from layer_bundles import layer_vae, load
-from support import error, noise, run_on_rank, run_part, quick_vae
+from support import error, noise, quick_vae, run_on_rank, run_part
 
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.nn.layers import Chain, Conv, FrameAttention, GroupNorm, NearestUp, ShuffleUp

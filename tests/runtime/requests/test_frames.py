@@ -1,6 +1,5 @@
 """Frames of bytes, out of the decoder and into the encoder. The references are diffusers' conversions."""
 
-from contextlib import nullcontext
 from unittest import mock
 
 import pytest

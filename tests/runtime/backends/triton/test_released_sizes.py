@@ -43,7 +43,9 @@ def test_eight_ranks_share_the_arithmetic_of_one(hollow):
     for ranks in (1, 8):
         plan = run.plan("decoder", (1024, 1280), ranks=ranks)
         chunks = run.chunks(plan)
-        flop[ranks] = sum(traffic.cost_of(chunks[each.name].launches).flop for each in traffic.programs_of_clip(plan, 81))
+        flop[ranks] = sum(
+            traffic.cost_of(chunks[each.name].launches).flop for each in traffic.programs_of_clip(plan, 81)
+        )
         seconds = scaling.clip_seconds(plan, chunks, 81, scaling.INTERCONNECTS["NVLink"], cuda_graphs=True)
         assert seconds > flop[ranks] / traffic.FLOP_PER_SECOND
     assert flop[1] <= 8 * flop[8] < 1.1 * flop[1]

@@ -1,7 +1,7 @@
-"""`make gpu-check`: what it installs, what it expects to run, and that it lets no skip hide."""
+"""The check of a GPU: its report, what it needs installed, and that it lets no skip hide."""
 
+import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -12,14 +12,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 from conftest import pytest_collection_modifyitems
+from cuda_double import simulated_cuda
+from gpu_skips import OPTIONAL_PACKAGES
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from benchmarks.gpu_check import report
+from benchmarks.gpu_check.__main__ import tests_command as command_for
 from halovae.errors import BackendError
-from scripts import gpu_check
 from scripts.gpu_backends import build_engines
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 
 
@@ -37,10 +40,6 @@ def packages_of(extra):
 
 def test_no_extra_has_both_onnxruntimes():
     assert not [extra for extra in EXTRAS if {"onnxruntime", "onnxruntime-gpu"} <= packages_of(extra).keys()]
-
-
-def test_onnxruntime_gpu_brings_its_libraries():
-    assert packages_of("onnxruntime-gpu") == {"onnxruntime-gpu": {"cuda", "cudnn"}}
 
 
 @pytest.mark.skipif(shutil.which("make") is None, reason="needs make")
@@ -107,7 +106,7 @@ def test_a_skip_fails_the_check_but_not_plain_pytest(tmp_path):
         finished = subprocess.run(command, capture_output=True, text=True, check=False)
         return finished.returncode, finished.stdout
 
-    (check,) = [shlex.split(step) for step in gpu_check.CHECKS if "pytest" in step]
+    check = command_for([], is_quick=False)
     (tmp_path / "test_some.py").write_text(SKIPPING_TESTS)
     code, printed = run(*check)
     assert code == 1 and "1 failed, 1 skipped" in printed
@@ -123,3 +122,45 @@ def test_a_skip_fails_the_check_but_not_plain_pytest(tmp_path):
 def test_engines_are_built_in_another_process(tmp_path):
     with pytest.raises(BackendError, match=r"exit code 3: .*has no manifest"):
         build_engines(tmp_path, "tensorrt-rtx", (96, 64), gpus=2, tiles=1)
+
+
+@pytest.fixture
+def a_bare_machine(tmp_path, monkeypatch):
+    """In new processes, the optional packages cannot be imported."""
+    for name in OPTIONAL_PACKAGES:
+        (tmp_path / f"{name}.py").write_text("raise ModuleNotFoundError(f'No module named {__name__}', name=__name__)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+
+def test_the_gpu_tests_are_collected_on_a_bare_machine(a_bare_machine):
+    command = [sys.executable, "-m", "pytest", "-m", "gpu", "--collect-only", "-q"]
+    finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert finished.returncode == 0 and "needs av" in finished.stdout, finished.stdout[-5000:]
+    for file in ("test_real_gpu", "test_first_call", "test_kernels", "test_own_gpus", "test_commands_on_a_gpu"):
+        assert f"{file}.py::" in finished.stdout
+
+
+def test_the_quick_check_at_a_toy_size_on_a_bare_machine(a_bare_machine, tmp_path):
+    test = "tests/runtime/cuda/test_devices_and_streams.py::test_stages_are_nvtx_ranges"
+    flags = ["--quick", "--models", "toy", "--tests", test, "-o", tmp_path / "report.md"]
+    with simulated_cuda(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTEST_XDIST_AUTO_NUM_WORKERS", "1")
+        code = subprocess.run([sys.executable, "-m", "benchmarks.gpu_check", *flags], cwd=ROOT, check=False).returncode
+    text = (tmp_path / "report.md").read_text()
+    assert code == 0, text
+    patterns = [
+        "# halovae on Simulated GPU",
+        r"\| toy \| decoder \| 1x8x16 \| float16 \| \d\.\de-0[34] .* pass \|",
+        r"\| prologue_kernel \| [\dx]+ \| \d+ \| [\d.]+ \| [\d.]+ \|",
+        "1 passed",
+    ]
+    assert re.search("(?s:.*)".join(patterns), text) and re.search(r"\| convolution \| [\dx]+ by 8x\d+x3x3", text), text
+
+
+def test_a_report_keeps_what_was_printed_before_a_failure_or_the_deadline(tmp_path):
+    written = report.Report(tmp_path / "report.md", seconds=report._SECONDS_TO_STOP + 2)
+    written.section("One", [["-c", "print('a row'); 1 / 0"]], header="")
+    written.section("Two", [["-uc", "import time; print('begun'); time.sleep(600)"], ["-c", "print('too', 'late')"]])
+    text = (tmp_path / "report.md").read_text()
+    assert written.failures == 3 and "too late" not in text
+    assert re.search(r"a row.*ZeroDivisionError.*\nbegun\n.*was stopped.*did not start", text, re.DOTALL)

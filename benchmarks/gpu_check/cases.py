@@ -1,0 +1,71 @@
+"""The models that the check runs, with seeded weights. As a program, it exports one and compiles its kernels."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import halovae
+from benchmarks.hollow import MODELS
+from halovae.bundle.traits import PartName
+from halovae.models.families.seedvr2 import SeedVR2, SeedVR2Config
+from halovae.models.nn.autoencoder import Autoencoder
+from scripts.seeded import seeded_input
+
+TOY = "toy"
+
+
+@dataclass(frozen=True)
+class Case:
+    make: Callable[[], Autoencoder]
+    frames: int
+    size: tuple[int, int]
+    parts: tuple[PartName, ...] = ("decoder", "encoder")
+
+    def model(self) -> Autoencoder:
+        with torch.device("meta"):  # skips the initialisation of weights that are about to be replaced
+            model = self.make()
+        return model.to_empty(device="cpu").seed()
+
+    def input(self, model: Autoencoder, part: PartName) -> Tensor:
+        return seeded_input(model, part, self.frames, self.size)
+
+    def __str__(self) -> str:
+        return "{}x{}x{}".format(self.frames, *self.size)
+
+
+def _toy() -> Autoencoder:
+    return SeedVR2(SeedVR2Config(channels=(8, 8, 8, 8), groups=2, latent_channels=8, layers_per_block=1))
+
+
+# 33 frames take the first chunks, and a longest one.
+RELEASED = {
+    "seedvr2": Case(MODELS["seedvr2"], 33, (720, 1280)),
+    "wan2.2": Case(MODELS["wan2.2"], 33, (704, 1280)),
+    "wan2.1": Case(MODELS["wan2.1"], 33, (720, 1280)),
+    "flux": Case(MODELS["flux"], 1, (1024, 1024)),
+}
+CASES = RELEASED | {TOY: Case(_toy, 1, (8, 16), parts=("decoder",))}
+
+
+def case_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("model", choices=CASES)
+    parser.add_argument("bundle", type=Path)
+    return parser
+
+
+def main() -> None:
+    args = case_parser(__doc__).parse_args()
+    case = CASES[args.model]
+    with halovae.load(halovae.export(case.model(), args.bundle, parts=case.parts), backend="triton") as vae:
+        side = vae.info.traits.stride
+        vae.warmup((side, side), frames=case.frames)
+    print(f"{args.model}: exported, and its kernels are compiled")
+
+
+if __name__ == "__main__":
+    main()
