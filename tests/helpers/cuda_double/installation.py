@@ -166,10 +166,7 @@ def _memory(machine):
 
     return {
         "get_allocator_backend": lambda: machine.settings.allocator,
-        "mem_get_info": lambda device=None: (
-            allocator(device).total - allocator(device).reserved,
-            allocator(device).total,
-        ),
+        "mem_get_info": lambda device=None: (allocator(device).free, allocator(device).total),
         "memory_allocated": lambda device=None: allocator(device).allocated,
         "memory_reserved": lambda device=None: allocator(device).reserved,
         "max_memory_allocated": lambda device=None: allocator(device).peak,

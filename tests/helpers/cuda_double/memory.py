@@ -45,6 +45,10 @@ class Allocator:
     def reserved(self):
         return self.allocated + self.idle
 
+    @property
+    def free(self):
+        return self.total - self.reserved
+
     def allocate(self, storage, stream):
         nbytes = storage.nbytes()
         is_captured = stream.capture is not None

@@ -76,9 +76,11 @@ def test_the_second_nccl_backend_connects_on_the_named_gpu(few_layers, few_layer
 def test_comfyuis_allocator_is_refused_where_nccl_cannot_use_it(few_layers_bundle, monkeypatch):
     bundle = few_layers_bundle()
     monkeypatch.delattr(subprocess, "Popen")
-    with simulated_cuda(second_nccl_backend=True, allocator="cudaMallocAsync"):
-        with pytest.raises(BackendError, match="--disable-cuda-malloc"):
-            halovae.load(bundle, **OPTIONS)
+    with (
+        simulated_cuda(second_nccl_backend=True, allocator="cudaMallocAsync"),
+        pytest.raises(BackendError, match="--disable-cuda-malloc"),
+    ):
+        halovae.load(bundle, **OPTIONS)
 
 
 def test_comfyuis_allocator_works_with_the_first_nccl_backend(few_layers, few_layers_bundle):
