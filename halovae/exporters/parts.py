@@ -8,7 +8,7 @@ from halovae.bundle.manifest import Part, Program, Stage
 from halovae.bundle.operators import Prologue
 from halovae.bundle.traits import PartName
 from halovae.exporters.ir.cost import multiplications
-from halovae.exporters.ir.dims import BATCH, COLUMNS, ROWS, as_size
+from halovae.exporters.ir.dims import BATCH, COLUMNS, ROWS, spelled
 from halovae.exporters.ir.graph import Graph, Node
 from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.options import ExportOptions
@@ -61,7 +61,7 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
         banded=trace_options.banded,
         min_side=2 if reflects else 1,
         clamp=first_chunk.clamp,
-        plain_multiplications=as_size(multiplications(plain_nodes, "Conv")),
+        plain_multiplications=spelled(multiplications(plain_nodes, "Conv")),
         long_programs=tuple(programs[name] for name in chunks.long),
         delay=first_chunk.delay,
     )

@@ -1,9 +1,10 @@
 """Counts the work and the memory of a list of operators, for a backend that fuses nothing."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from halovae.exporters.ir.dims import Dim, total, volume
+from halovae.exporters.ir.dims import Dim, Polynomial, polynomial, volume
 from halovae.exporters.ir.graph import Node, Value
 
 
@@ -25,10 +26,13 @@ def inlined(nodes: Sequence[Node]) -> list[Node]:
     return standard
 
 
-def multiplications(nodes: Sequence[Node], op: Literal["Conv", "MatMul"]) -> Dim:
+def multiplications(nodes: Sequence[Node], op: Literal["Conv", "MatMul"]) -> Polynomial:
     """Returns the multiplications in all nodes of one kind."""
-    counts = [volume((*node.output.shape, _multiplications_per_element(node))) for node in nodes if node.op == op]
-    return total(counts)
+    total: Polynomial = Counter()
+    for node in nodes:
+        if node.op == op:
+            total.update(polynomial(volume((*node.output.shape, _multiplications_per_element(node)))))
+    return total
 
 
 def _multiplications_per_element(node: Node) -> Dim:
@@ -38,22 +42,33 @@ def _multiplications_per_element(node: Node) -> Dim:
     return x.shape[-1]
 
 
-def live_bytes(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Dim]:
-    """Returns, for each standard operator, the bytes of the graph's inner tensors that are alive while it runs."""
+def peaks_of_live_bytes(nodes: Sequence[Node], outputs: Sequence[Value]) -> Iterator[Polynomial]:
+    """Yields the bytes of the graph's inner tensors that are alive, at each standard operator where they may peak."""
     last_readers = _last_readers(nodes)
-    alive: dict[Value, Dim] = {}
-    totals = []
+    freed_after: dict[Node, list[Polynomial]] = defaultdict(list)
+    alive: Polynomial = Counter()
+    has_grown = True  # since the last peak
     for node in nodes:
-        if node.op != "Reshape" and node.output not in outputs:
-            alive[node.output] = _nbytes(node.output)
-        sizes = list(alive.values())
-        if node.op == "Conv":  # a library may convolve in a layout of its own, which takes a second copy
-            sizes.append(_nbytes(node.output))
-        totals.append(total(sizes))
-        for value in list(alive):
-            if value not in last_readers or last_readers[value] is node:
-                del alive[value]
-    return totals
+        for last_user in _users_of_new_memory(node, outputs, last_readers):
+            nbytes = polynomial(volume((node.output.dtype.itemsize, *node.output.shape)))
+            alive.update(nbytes)
+            freed_after[last_user].append(nbytes)
+            has_grown = True
+        if has_grown and (node in freed_after or node is nodes[-1]):
+            yield alive.copy()
+            has_grown = False
+        for freed in freed_after.pop(node, ()):
+            alive.subtract(freed)
+
+
+def _users_of_new_memory(node: Node, outputs: Sequence[Value], last_readers: dict[Value, Node]) -> Iterator[Node]:
+    """Yields the last user of each tensor that a node makes. All have the size of its result."""
+    if not node.output.dtype.is_floating_point:  # a vector of sizes, which is too small to count
+        return
+    if node.op != "Reshape" and node.output not in outputs:
+        yield last_readers.get(node.output, node)
+    if node.op == "Conv":  # a library may convolve in a layout of its own, which takes a second copy
+        yield node
 
 
 def _last_readers(nodes: Sequence[Node]) -> dict[Value, Node]:
@@ -68,9 +83,3 @@ def _last_readers(nodes: Sequence[Node]) -> dict[Value, Node]:
             for owner in owners_of_inputs:
                 last_readers[owner] = node
     return last_readers
-
-
-def _nbytes(value: Value) -> Dim:
-    if not value.dtype.is_floating_point:  # a vector of sizes, which is too small to count
-        return 0
-    return volume((value.dtype.itemsize, *value.shape))

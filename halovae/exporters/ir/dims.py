@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache
+from operator import le
 from typing import Any, TypeAlias
 
 import sympy
@@ -12,6 +13,7 @@ from halovae.bundle.sizes import Size, evaluate
 
 Dim: TypeAlias = Any  # an int, or an expanded sympy polynomial
 Shape: TypeAlias = tuple[Dim, ...]
+Polynomial: TypeAlias = Counter[tuple[int, ...]]  # the coefficient of each term, by the powers of its symbols
 
 _SYMBOLS = sympy.symbols("h w full n t")  # halovae.bundle.sizes says what they stand for
 ROWS, COLUMNS, FULL, BATCH, FRAMES_SO_FAR = _SYMBOLS
@@ -27,16 +29,6 @@ def dim(expression: Dim) -> Dim:
 @cache
 def volume(shape: Shape) -> Dim:
     return dim(math.prod(shape))
-
-
-def total(sizes: Iterable[Dim]) -> Dim:
-    """Returns the sum of these sizes. sympy adds slowly, so each sum is worked out once."""
-    return _total(frozenset(Counter(sizes).items()))
-
-
-@cache
-def _total(counts: frozenset[tuple[Dim, int]]) -> Dim:
-    return dim(sympy.Add(*[count * size for size, count in counts]))
 
 
 def resized(shape: Shape, axis: int, size: Dim) -> Shape:
@@ -62,18 +54,26 @@ def terms(size: Dim) -> dict[Any, Any]:
 
 
 @cache
+def polynomial(size: Dim) -> Polynomial:
+    """Returns a size in plain numbers, which add and compare far faster than sympy's. Do not change the result."""
+    return Counter({powers: int(coefficient) for powers, coefficient in sympy.Poly(size, *_SYMBOLS).terms()})
+
+
+@cache
 def as_size(size: Dim) -> Size:
+    return spelled(polynomial(size))
+
+
+def spelled(size: Polynomial) -> Size:
     """Returns a size as the manifest spells it, such as "2*h*h + w"."""
-    size = dim(size)
-    if isinstance(size, int):
-        return size
+    nonzero = sorted((powers for powers in size if size[powers]), reverse=True)
+    if not any(map(any, nonzero)):
+        return sum(size.values())
     products = []
-    for powers, coefficient in sympy.Poly(size, *_SYMBOLS).terms():
-        factors = []
-        for symbol, power in zip(_SYMBOLS, powers, strict=True):
-            factors += [str(symbol)] * power
-        if coefficient != 1 or not factors:
-            factors.insert(0, str(coefficient))
+    for powers in nonzero:
+        factors = [str(symbol) for symbol, power in zip(_SYMBOLS, powers, strict=True) for _ in range(power)]
+        if size[powers] != 1 or not factors:
+            factors.insert(0, str(size[powers]))
         products.append("*".join(factors))
     return " + ".join(products)
 
@@ -83,18 +83,20 @@ def from_size(size: Size) -> Dim:
     return dim(evaluate(size, {str(symbol): symbol for symbol in _SYMBOLS}))
 
 
-def maxima(sizes: Iterable[Dim]) -> tuple[Size, ...]:
-    """Drops each size that is `at_most` another. Whatever the symbols' values, the greatest is among the rest."""
-    kept: list[Dim] = []
-    for size in dict.fromkeys(sizes):
-        if not any(at_most(size, other) for other in kept):
-            kept = [other for other in kept if not at_most(other, size)]
-            kept.append(size)
-    return tuple(as_size(size) for size in kept)
+def maxima(sizes: Iterable[Polynomial]) -> tuple[Size, ...]:
+    """Drops each size that is at most another in every term. For any symbols, the greatest is among the rest."""
+    distinct = {tuple(size.items()): size for size in sizes}.values()
+    all_terms = set().union(*distinct)
+    kept: dict[tuple[int, ...], Polynomial] = {}  # by their coefficients
+    for size in distinct:
+        own = tuple(size[powers] for powers in all_terms)
+        if not any(all(map(le, own, other)) for other in kept):
+            kept = {other: larger for other, larger in kept.items() if not all(map(le, other, own))}
+            kept[own] = size
+    return tuple(map(spelled, kept.values()))
 
 
 @cache
 def at_most(smaller: Dim, larger: Dim) -> bool:
     """Returns whether `smaller <= larger` holds in every term, and so for all values of the symbols."""
-    lower, upper = terms(dim(smaller)), terms(dim(larger))
-    return all(lower.get(monomial, 0) <= upper.get(monomial, 0) for monomial in lower | upper)
+    return polynomial(smaller) <= polynomial(larger)

@@ -1,6 +1,6 @@
 """Serialises a stage's operators as an ONNX model, in which each fused operator is a local function."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -60,9 +60,9 @@ class _Writer:
         outputs = [self.values[value] for value in node.outputs]
         name = f"{node.op}_{index}" if self.in_function else f"{node.layer}/{node.op}_{index}"
         if node.operator is None or node.body is None:
-            self.nodes.append(ir.node(node.op, inputs, node.attributes, outputs=outputs, name=name))
+            self.nodes.append(ir.node(node.op, inputs, _typed(node.attributes), outputs=outputs, name=name))
             return
-        attributes = _attributes(node.operator)
+        attributes = _typed(node.operator.attributes())
         key = (node.operator, signature(node.body.inputs))  # calls that agree in these share one function
         if key not in self.functions:
             self.functions[key] = _function(f"{node.op}_{len(self.functions)}", node.body, tuple(attributes))
@@ -99,16 +99,19 @@ def _function(name: str, body: Body, attribute_names: tuple[str, ...]) -> onnx.F
     return ir.to_proto(ir.Function(DOMAIN, name, graph=graph, attributes=declared))
 
 
-def _attributes(operator: Operator) -> dict[str, Any]:
-    """Returns an operator's fields in ONNX's types, where a matrix must be a tensor and a flag must be a number."""
-    attributes: dict[str, Any] = {}
-    for name, value in operator.attributes().items():
-        if isinstance(value, tuple) and isinstance(value[0], tuple):
-            attributes[name] = ir.Tensor(np.array(value))
-        elif isinstance(value, bool):
+def _typed(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns attributes in ONNX's types, where a matrix must be a tensor and a flag must be a number.
+
+    onnx_ir would find the type of a list too, but slowly.
+    """
+    attributes = dict(values)
+    for name, value in values.items():
+        if isinstance(value, bool):
             attributes[name] = int(value)
-        else:
-            attributes[name] = value
+        elif isinstance(value, tuple | list) and all(isinstance(item, int) for item in value):
+            attributes[name] = ir.AttrInt64s(name, value)
+        elif isinstance(value, tuple) and isinstance(value[0], tuple):
+            attributes[name] = ir.AttrTensor(name, ir.Tensor(np.array(value)))
     return attributes
 
 

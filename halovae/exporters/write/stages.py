@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from halovae.bundle.folder import STAGES
 from halovae.bundle.manifest import Stage
-from halovae.exporters.ir.cost import inlined, live_bytes, multiplications
-from halovae.exporters.ir.dims import as_size, maxima, volume
+from halovae.exporters.ir.cost import inlined, multiplications, peaks_of_live_bytes
+from halovae.exporters.ir.dims import maxima, polynomial, spelled, volume
 from halovae.exporters.ir.graph import Node, Value
 from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.write.onnx_file import serialised
@@ -19,7 +19,7 @@ def write_stage(
     constants = [value.weight for node in nodes for value in node.inputs if value.weight is not None]
     weights = list(dict.fromkeys(constants))  # each once, in order
     standard_nodes = inlined(nodes)
-    tensors = [*inputs, *[node.output for node in standard_nodes]]
+    shapes = dict.fromkeys(value.shape for value in (*inputs, *[node.output for node in standard_nodes]))
     stage = Stage(
         title=_title(nodes),
         graph=f"{STAGES}/{file_name}",
@@ -27,10 +27,10 @@ def write_stage(
         weight_bytes=sum(weight.nbytes for weight in weights),
         inputs=tuple(value.spec for value in inputs),
         outputs=tuple(value.spec for value in outputs),
-        conv_multiplications=as_size(multiplications(standard_nodes, "Conv")),
-        matmul_multiplications=as_size(multiplications(standard_nodes, "MatMul")),
-        largest=maxima(volume(value.shape) for value in tensors),
-        scratch=maxima(live_bytes(standard_nodes, outputs)),
+        conv_multiplications=spelled(multiplications(standard_nodes, "Conv")),
+        matmul_multiplications=spelled(multiplications(standard_nodes, "MatMul")),
+        largest=maxima(polynomial(volume(shape)) for shape in shapes),
+        scratch=maxima(peaks_of_live_bytes(standard_nodes, outputs)),
         sliced=sliced,
     )
     return file_name.removesuffix(".onnx"), stage
