@@ -117,9 +117,9 @@ def family_bundle(bundle_cache):
 def hollow(bundle_cache):
     """A Bundle of a released architecture with zeros for weights."""
 
-    def get(name, dtype="float16"):
-        key = ("hollow", name, dtype)
-        return Bundle(bundle_cache.get(key, lambda folder: hollow_bundle(name, dtype, folder, PARTS)))
+    def get(name, dtype="float16", parts=PARTS):
+        key = ("hollow", name, dtype, parts)
+        return Bundle(bundle_cache.get(key, lambda folder: hollow_bundle(name, dtype, folder, parts)))
 
     return get
 

@@ -1,7 +1,5 @@
 """The commands and the server with their defaults on a GPU, on the stand-in for CUDA and on a real one."""
 
-import json
-
 import pytest
 import torch
 from gpus import require_gpus
@@ -17,6 +15,10 @@ from halovae.tools.validation.metrics import TOLERANCES
 
 def cli(*words):
     return main([str(word) for word in words])
+
+
+def as_frames(pixels):
+    return (pixels[0].permute(1, 2, 3, 0).clamp(-1, 1) + 1) / 2
 
 
 @pytest.mark.exhaustive
@@ -67,8 +69,7 @@ def test_a_command_on_two_gpus(gpu, few_layers, few_layers_bundle, tmp_path):
     torch.save(z, tmp_path / "z.pt")
     flags = ("--gpus", 2, "--backend", "torch", "--latent-space", "vae")
     assert cli("decode", few_layers_bundle(), tmp_path / "z.pt", "-o", tmp_path / "out", *flags) == 0
-    expected = (few_layers.decode(z)[0].permute(1, 2, 3, 0).clamp(-1, 1) + 1) / 2
-    assert (read_frames(tmp_path / "out") - expected).abs().max() <= 1 / 255
+    assert (read_frames(tmp_path / "out") - as_frames(few_layers.decode(z))).abs().max() <= 1 / 255
 
 
 def test_the_server_on_the_last_gpu(gpu, few_layers, few_layers_bundle):
@@ -78,7 +79,7 @@ def test_the_server_on_the_last_gpu(gpu, few_layers, few_layers_bundle):
         halovae.load(few_layers_bundle(), device=f"cuda:{torch.cuda.device_count() - 1}") as vae,
         servers.server_thread(vae) as url,
     ):
-        answer = servers.post(url, z, output_type="pt", partial_postprocess=False, do_scaling=False)
+        answer = servers.post(f"{url}/decode", z, output_type="pt", partial_postprocess=True)
     assert answer.ok and vae.backend == "triton", answer.text
-    result = torch.frombuffer(bytearray(answer.content), dtype=torch.float32).view(json.loads(answer.headers["shape"]))
-    assert error(result, few_layers.decode(z)) < 1e-4
+    frames = torch.frombuffer(bytearray(answer.content), dtype=torch.uint8).view(5, 4, 4, 3)
+    assert (frames / 255 - as_frames(few_layers.decode(z))).abs().max() <= 1 / 255

@@ -81,7 +81,7 @@ class Ranks:
         return members
 
     def result(self, rank):
-        assert self.connections[rank].poll(300), f"rank {rank} hangs"
+        assert self.connections[rank].poll(180), f"rank {rank} hangs"
         return self.connections[rank].recv()
 
     def run(self, members, function, *args, **kwargs):

@@ -19,12 +19,12 @@ from halovae.runtime.ranks.bound_gpu import gpu_named_by, stated_gpu
 from halovae.runtime.ranks.notes import Note, StreamClosedError, StreamEndedError, StreamRecord, problem_in
 from halovae.runtime.ranks.own_ranks import OwnRanks
 from halovae.runtime.ranks.peer_processes import PeerProcesses, ProcessName, own_process_name
-from halovae.runtime.ranks.wire import Wire
+from halovae.runtime.ranks.wire import ROW_BYTES, Wire
 
 _AGREEMENT = "the agreement"
 _FIRST_CONTACT = "the first contact"
 _BELL = "the start of a request"
-_NOTE_BYTES = 3072  # every note is padded to this, so that a rank knows how much to receive
+_NOTE_BYTES = ROW_BYTES  # every note is padded to this, so that a rank knows how much to receive
 _ERROR_CHARACTERS = 330  # of an error's text in a note; JSON may take six bytes for each
 _CLOSED_PER_NOTE = 16  # streams
 
@@ -256,6 +256,5 @@ class Link(Wire):
         with as_current_gpu(self.device), torch.inference_mode(False):
             self.wait_for_earlier_rounds()
             own_row = torch.frombuffer(bytearray(text.ljust(_NOTE_BYTES)), dtype=torch.uint8)
-            rows = self.share(_AGREEMENT, own_row.to(self.device, non_blocking=True))
-            rows = self.arrived(self.start_to_host(_AGREEMENT, rows))
+            rows = self.arrived(self.start_to_host(_AGREEMENT, self.share(_AGREEMENT, own_row)))
         return [msgspec.json.decode(row.numpy().tobytes(), type=Note) for row in rows]

@@ -21,6 +21,7 @@ from halovae.runtime.ranks.notes import AgreementLog
 from halovae.runtime.ranks.peer_processes import PeerProcesses
 from halovae.runtime.ranks.roll_call import silent_peers
 
+ROW_BYTES = 3072  # the most that a rank can `share`
 _LONGEST_ROLL_CALL = 10.0  # seconds
 _SECONDS_TO_DELIVER = 1.0  # the last messages of a rank that has ended may still be on their way for this long
 
@@ -90,6 +91,8 @@ class Wire:
         self.processes = PeerProcesses({})
         self.rounds = 0
         self.bytes_sent = 0
+        with torch.inference_mode(False):  # taken now, so that a rank with no memory left can still say so
+            self._rows = torch.empty(2, self.size * ROW_BYTES if self.peers else 0, dtype=torch.uint8, device=device)
 
     # Rounds
 
@@ -117,12 +120,13 @@ class Wire:
                 round.work.wait(timedelta(seconds=self.timeout - self._roll_call_seconds))
 
     def share(self, title: str, row: Tensor) -> Tensor:
-        """Returns every rank's `row`, stacked, after one round."""
-        copies = row.repeat(self.size, 1)
+        """Returns every rank's `row`, stacked, after one round. They are valid until the next call."""
         if not self.peers:
-            return copies
-        rows, lengths = torch.empty_like(copies), [len(row)] * self.size
-        self.wait(self.start(title, Messages(copies.flatten(), lengths), Messages(rows.view(-1), lengths)))
+            return row[None]
+        copies, rows = (space[: self.size * row.nbytes].view(row.dtype).view(self.size, -1) for space in self._rows)
+        copies.copy_(row, non_blocking=True)
+        lengths = [len(row)] * self.size
+        self.wait(self.start(title, Messages(copies.view(-1), lengths), Messages(rows.view(-1), lengths)))
         return rows
 
     def broadcast(self, title: str, tensor: Tensor) -> None:
@@ -142,7 +146,7 @@ class Wire:
     def start_to_host(self, title: str, tensor: Tensor) -> HostCopy:
         """Starts a copy that the host can wait for without waiting for the work that follows it."""
         if self.device.type != "cuda":
-            return HostCopy(title, tensor.cpu(), done=None)
+            return HostCopy(title, tensor.to("cpu", copy=True), done=None)
         on_host = torch.empty_like(tensor, device="cpu", pin_memory=True)
         on_host.copy_(tensor, non_blocking=True)
         self._state.latest_copy = HostCopy(title, on_host, torch.cuda.current_stream(self.device).record_event())

@@ -92,7 +92,7 @@ class RequestHandler:
             order = RunWhole(part, output, list(clips.shape), task.timestep)
             is_followed = self._link.open_request({**task.intent, "shape": list(x.shape)}, order)
             try:
-                result = task.new_result(clips, device, is_followed)
+                result = self._new_result(task, clips, device, is_followed)
             except Exception as error:
                 self.executor.fail_on_all_ranks(explained(error, self.executor.device))
             WholeClips(task, is_followed, clips, result, progress, held).run()
@@ -101,6 +101,14 @@ class RequestHandler:
                 return None
             self.frames_made[part] += len(result) * result.shape[2]
         return as_returned(result, is_image=x.ndim == 4)
+
+    def _new_result(self, task: Task, clips: Tensor, device: torch.device, is_followed: bool) -> Tensor | None:
+        """The result comes before the plan, so it may need the memory that earlier requests have left."""
+        try:
+            return task.new_result(clips, device, is_followed)
+        except torch.OutOfMemoryError:
+            self.executor.release(keep_weights=False)
+        return task.new_result(clips, device, is_followed)
 
     def follow_whole(self, part: PartName, output: Output, clips: Tensor, timestep: float | None) -> None:
         """Does this rank's part of a call that rank 0 has announced."""

@@ -138,7 +138,8 @@ class _EqualGroups:
 
     def _divide(self, start: int) -> tuple[Timeline, list[Chunk]]:
         """Returns a group's chunks, which are views but for a padded end."""
-        timeline = self._call.task.new_timeline(lambda: self.capacity.chunk_length)
+        length = self.capacity.chunk_length  # a closure over `self` would keep the result alive, in a cycle
+        timeline = self._call.task.new_timeline(lambda: length)
         return timeline, list(timeline.chunks([self._call.clips[start : start + self.capacity.items]]))
 
     def _run_group(self, start: int) -> None:

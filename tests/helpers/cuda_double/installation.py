@@ -66,6 +66,7 @@ def _install(stack, machine):
         mock.patch.object(Machine, "active", machine),
         mock.patch.object(threading.Thread, "start", _starting_with_the_modes(threading.Thread.start)),
         mock.patch.multiple(torch.cuda, **_devices(machine), **_streams_and_graphs(), **_memory(machine)),
+        mock.patch.object(torch.Tensor, "record_stream", streams.record_stream),
         mock.patch.multiple(torch.cuda.nvtx, range_push=lambda title: 0, range_pop=lambda: 0),
         mock.patch.multiple(
             torch.accelerator,

@@ -81,6 +81,8 @@ def _run(machine, function, args, kwargs):
     if stream.capture is not None and writes:
         stream.capture.add(_call, function, args, kwargs)
         machine.enqueue(stream, title, reads, writes)
+        if not function._schema.returns:
+            return None
         return writes[0] if len(writes) == 1 else tuple(writes)
     result = function(*args, **kwargs)
     made = [tensor for tensor in _tensors([result]) if allocation_of(tensor) is None and not tensor.is_meta]

@@ -4,6 +4,7 @@ import time
 from contextlib import contextmanager
 
 from cuda_double.machine import Machine
+from cuda_double.memory import allocation_of
 
 
 class Event:
@@ -109,6 +110,10 @@ def stream_context(stream):
             yield
     finally:
         streams[gpu] = before
+
+
+def record_stream(tensor, stream):
+    allocation_of(tensor).recorded_streams.add(stream.queue)
 
 
 def synchronize(device=None):

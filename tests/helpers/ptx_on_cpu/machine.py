@@ -53,7 +53,7 @@ class Machine:
         self._registers["global_smem"] = np.array([[0]])
         self._registers |= {name: np.array([[8 * index]]) for index, name in enumerate(launch.program.parameters)}
         self._shared_step = launch.shared_bytes + -launch.shared_bytes % 32
-        self._shared = Memory(np.full(len(blocks) * self._shared_step // 2, 0xFFFF, np.uint16), "warp")
+        self._shared = Memory(np.full(len(blocks) * self._shared_step, 0xFF, np.uint8), "warp")
         self._next = np.zeros(self.shape, np.int32)  # each thread's next section
         self.active: Array | None = None  # the threads that take part in this instruction; None for all
 
@@ -169,7 +169,7 @@ class Machine:
 
     def _load_at(self, space: str, kind: str, targets: Operand, addresses: Array) -> None:
         width = len(targets) * bits_of(kind) // 8
-        rows = np.empty((np.count_nonzero(self._active_threads()), width // 2), np.uint16)
+        rows = np.empty((np.count_nonzero(self._active_threads()), width), np.uint8)
         for memory, offsets, owners, which in self._places(space, addresses, width, is_store=False):
             rows[which] = memory.load(offsets, width, owners)
         self._write_active(targets, rows, kind)

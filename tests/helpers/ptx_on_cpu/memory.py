@@ -10,14 +10,16 @@ from torch import Tensor
 from ptx_on_cpu.arithmetic import Array
 from ptx_on_cpu.program import Fault
 
-_UNIT = 2  # bytes; the smallest access that is modelled
 _WIDEST = 32  # bytes
 _SEVERAL = -1  # in place of an owner
 _TAG_SHIFT = 48  # a pointer's highest bits number the argument that it came from
 
 
 class Memory:
-    """Bytes that remember who has read and written them since the last barrier. Owners are numbered from 1."""
+    """Bytes that remember who has read and written them since the last barrier. Owners are numbered from 1.
+
+    The type of `units` is the smallest access that it takes.
+    """
 
     def __init__(self, units: Array, owner_name: str) -> None:
         self._units, self._owner_name = units, owner_name
@@ -36,12 +38,12 @@ class Memory:
         if _has_others(writers.take(rows, 0), owners):
             raise Fault(f"a race: it reads what another {self._owner_name} has written")
         _claim(readers, rows, owners)
-        return units.take(rows, 0)
+        return units.take(rows, 0).view(np.uint8)
 
     def store(self, offsets: Array, values: Array, owners: Array) -> None:
         """Several owners may write one place if they agree, as the threads that hold copies of an element do."""
         rows, units, readers, writers = self._in_rows(offsets, values.shape[1] * values.itemsize)
-        values, owners = values.view(np.uint16), owners[:, None]
+        values, owners = values.view(units.dtype), owners[:, None]
         if _has_others(readers.take(rows, 0), owners):
             raise Fault(f"a race: it overwrites what another {self._owner_name} has read")
         earlier = writers.take(rows, 0)
@@ -53,11 +55,11 @@ class Memory:
             raise Fault(f"a race: two {self._owner_name}s write different values to one place")
 
     def _in_rows(self, offsets: Array, width: int) -> tuple[Array, Array, Array, Array]:
-        if width < _UNIT:
-            raise Fault("accesses of one byte are not modelled")
+        if width < self._units.itemsize:
+            raise Fault("accesses of one byte to global memory are not modelled")
         if (offsets & (width - 1)).any():
             raise Fault(f"a misaligned access of {width} bytes")
-        shape = (-1, width // _UNIT)
+        shape = (-1, width // self._units.itemsize)
         return offsets // width, self._units.reshape(shape), self._readers.reshape(shape), self._writers.reshape(shape)
 
 

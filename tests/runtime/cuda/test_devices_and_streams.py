@@ -8,6 +8,7 @@ import torch.distributed as dist
 from support import error, noise, run_part, stream_part
 
 import halovae
+from halovae._util.collector import collector_paused
 from halovae.errors import InputError
 from halovae.tools.validation.metrics import TOLERANCES
 
@@ -74,14 +75,18 @@ def test_a_clip_for_the_host_does_not_hold_up_each_chunk(cuda, few_layers, few_l
     assert waits[1] == waits[2]
 
 
-def test_release_and_close_give_the_memory_back(gpu, few_layers, few_layers_bundle):
-    with halovae.load(few_layers_bundle(), backend="torch") as vae:
-        vae.decode(Z, device="cpu")  # cuBLAS takes a workspace for the stream, and keeps it
-        vae.release()
-        before = torch.cuda.memory_allocated()
-        assert error(vae.decode(Z, device="cpu"), few_layers.decode(Z)) < 1e-4
-        assert torch.cuda.memory_allocated() > before
-    assert torch.cuda.memory_allocated() == before
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_release_and_close_give_the_memory_back_at_once(gpu, few_layers_bundle, backend, cuda_graphs):
+    with collector_paused():
+        with halovae.load(few_layers_bundle(), backend=backend, cuda_graphs=cuda_graphs) as vae:
+            vae.decode(Z[:, :, :1], device="cpu")  # cuBLAS takes a workspace for the stream, and keeps it
+            vae.release()
+            before = torch.cuda.memory_allocated()
+            vae.decode(Z[:, :, :2])
+            list(vae.decode_stream([Z[:, :, :2]]))
+            assert torch.cuda.memory_allocated() > before
+        assert torch.cuda.memory_allocated() == before
 
 
 def test_stages_are_nvtx_ranges(gpu, few_layers_bundle, monkeypatch):

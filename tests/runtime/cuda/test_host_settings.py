@@ -19,13 +19,14 @@ Z = noise(1, 4, 1, 2, 2)
 @pytest.fixture
 def a_host_that_wants_speed(monkeypatch):
     """As ComfyUI's --fast does."""
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     torch.set_float32_matmul_precision("high")
     yield
-    assert torch.backends.cuda.matmul.allow_fp16_accumulation and torch.backends.cudnn.benchmark
-    assert torch.get_float32_matmul_precision() == "high" and torch.backends.cudnn.allow_tf32
+    found = torch.backends.cuda.matmul.allow_fp16_accumulation, torch.get_float32_matmul_precision()
+    torch.backends.cuda.matmul.allow_fp16_accumulation = False
     torch.set_float32_matmul_precision("highest")
+    assert found == (True, "high") and torch.backends.cudnn.benchmark and torch.backends.cudnn.allow_tf32
 
 
 @pytest.mark.parametrize(("backend", "dtype"), [("torch", "float16"), ("torch", "float32"), ("triton", "float32")])
