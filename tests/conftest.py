@@ -180,7 +180,8 @@ def triton_device(request):
         return
     is_compiled = request.config.getoption("ptx") or request.node.get_closest_marker("ptx")
     is_bfloat16 = _parameters_of(request.node).get("dtype") == "bfloat16"
-    with compiled_on_the_cpu() if is_compiled or is_bfloat16 else interpreting():
+    blocks_of_a_gpu = request.node.get_closest_marker("blocks_of_a_gpu") is not None
+    with compiled_on_the_cpu() if is_compiled or is_bfloat16 else interpreting(blocks_of_a_gpu):
         yield torch.device("cpu")
 
 

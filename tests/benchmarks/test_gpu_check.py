@@ -130,6 +130,8 @@ def a_bare_machine(tmp_path, monkeypatch):
     for name in OPTIONAL_PACKAGES:
         (tmp_path / f"{name}.py").write_text("raise ModuleNotFoundError(f'No module named {__name__}', name=__name__)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # some of those packages bring plugins
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p xdist.plugin")
 
 
 def test_the_gpu_tests_are_collected_on_a_bare_machine(a_bare_machine):

@@ -8,9 +8,10 @@ import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from layer_bundles import layer_vae
+from random_cases import seeded
 from safetensors.torch import load_file
 from support import DATA, error, noise
 from torch import nn
@@ -76,7 +77,7 @@ def test_a_manifest_saved_by_an_editor(own, expected):
     assert error(decode(own), expected) < 1e-4
 
 
-@settings(max_examples=200)
+@seeded(examples=200)
 @given(data=st.data())
 def test_a_damaged_manifest_gives_the_right_result_or_an_error(small, own, expected, data):
     text = bytearray((small[0] / "manifest.json").read_bytes())

@@ -1,7 +1,6 @@
 """Exporting into a folder that is already there: its engines, its users, and `halovae prune` afterwards."""
 
 import logging
-import multiprocessing
 import os
 import shutil
 import signal
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from families import expected, reference, sample
+from real_ranks import FORKS
 from support import error
 from trt_support import RTX, load, mend
 
@@ -142,9 +142,7 @@ def export_until_killed(out, renames):
 
 
 def kill_export(out, renames):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["families", "halovae.exporters.export"])
-    process = context.Process(target=export_until_killed, args=(out, renames))
+    process = FORKS.Process(target=export_until_killed, args=(out, renames))
     process.start()
     process.join(120)
     assert process.exitcode == -signal.SIGKILL

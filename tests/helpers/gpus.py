@@ -8,13 +8,18 @@ from cuda_double import simulated_cuda
 from gpu_skips import NOT_APPLICABLE
 from real_ranks import Ranks
 
+from halovae.runtime.ranks import wire
+
 
 @contextmanager
 def on_its_own_gpu(group, **settings):
     """Gives a rank on the CPU the simulated GPU that has its number."""
     with simulated_cuda(**settings) as machine:
         torch.cuda.set_device(group.rank())
-        yield machine
+        try:
+            yield machine
+        finally:
+            wire._GROUP_STATES.pop(group, None)  # it holds an event of this machine, and later tests get the same group
 
 
 def _simulated(group, function, *args):

@@ -5,6 +5,9 @@ runs what a GPU would run.
 """
 
 import dataclasses
+import importlib
+import pkgutil
+import sys
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from unittest import mock
@@ -17,6 +20,10 @@ from triton.runtime.jit import JITFunction
 
 from halovae.runtime.backends.triton import common
 
+# A kernel that is first imported while Triton interprets would stay interpreted.
+for _module in pkgutil.iter_modules(sys.modules[common.__package__].__path__):
+    importlib.import_module(f"{common.__package__}.{_module.name}")
+
 _interpreted = cache(interpreter.InterpretedFunction)
 
 
@@ -27,7 +34,7 @@ def compiled_on_the_cpu():
 
 
 @contextmanager
-def interpreting():
+def interpreting(blocks_of_a_gpu=False):
     """Does within the block what TRITON_INTERPRET=1 does to a whole process."""
 
     def launch(kernel, *args, **kwargs):
@@ -38,7 +45,7 @@ def interpreting():
 
     with (
         mock.patch.object(type(triton.knobs.runtime), "interpret", True),
-        mock.patch.object(common, "BLOCK_GROWTH", common.INTERPRETERS_GROWTH),
+        mock.patch.object(common, "BLOCK_GROWTH", 1 if blocks_of_a_gpu else common.INTERPRETERS_GROWTH),
         mock.patch.multiple(JITFunction, run=launch, __call__=call),
         _without_idle_work(),
     ):

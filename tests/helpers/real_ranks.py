@@ -12,8 +12,11 @@ import torch.distributed as dist
 import halovae
 from halovae.errors import RankLostError
 
-# A rank on the CPU is a fork of a process that has imported these.
-_PRELOADED = ["halovae.runtime.vae", "halovae.exporters.export", "diffusers.models.autoencoders", "triton", "pytest"]
+# Starts processes as forks of one that has done the slow imports.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    ["halovae.runtime.vae", "halovae.exporters.export", "diffusers.models.autoencoders", "triton", "pytest"]
+)
 
 
 def join(rank, size, store, backend):
@@ -50,8 +53,7 @@ class Ranks:
 
     def __init__(self, size, folder, backend="gloo"):
         self._size, self._folder, self._backend = size, folder, backend
-        self._context = multiprocessing.get_context("forkserver" if backend == "gloo" else "spawn")
-        multiprocessing.set_forkserver_preload(_PRELOADED)
+        self._context = FORKS if backend == "gloo" else multiprocessing.get_context("spawn")
         self.connections, self.processes = [], []
         self._start_processes()
 

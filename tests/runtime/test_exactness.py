@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from random_cases import seeded
 from support import error, noise, quick_vae, run_on_rank, run_part
 
 PARTS = ["encoder", "decoder"]
@@ -54,7 +55,7 @@ def test_a_stream_in_uneven_chunks(model, bundle, ranks, part, lengths):
         assert error(result, model.run(part, x)) < 1e-4
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@seeded(examples=25)
 @given(data=st.data())
 def test_random_divisions(model, bundle, ranks, data):
     def draw(low, high):

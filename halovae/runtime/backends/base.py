@@ -3,6 +3,7 @@
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from importlib.machinery import NamespaceLoader
 from types import ModuleType
 from typing import NamedTuple, TypeAlias
 
@@ -29,10 +30,14 @@ class _LoadedStage(NamedTuple):
 
 def require(module: str, extra: str) -> ModuleType:
     """Imports an optional package, or raises BackendError with the extra of halovae that installs it."""
+    advice = f"install halovae with its [{extra}] extra"
     try:
-        return importlib.import_module(module)
+        imported = importlib.import_module(module)
     except (ImportError, OSError) as error:
-        raise BackendError(f"cannot import {module} ({error}); install halovae with its [{extra}] extra") from error
+        raise BackendError(f"cannot import {module} ({error}); {advice}") from error
+    if isinstance(getattr(imported, "__loader__", None), NamespaceLoader):
+        raise BackendError(f"cannot import {module} (only a plain folder has that name); {advice}")
+    return imported
 
 
 class Backend(ABC):

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from random_cases import seeded
 from safetensors.torch import load_file, save_file
 from support import TINY, Trap
 
@@ -121,7 +122,7 @@ def test_files_that_are_not_checkpoints(tmp_path, content, message):
         load_model(tmp_path / "vae.safetensors")
 
 
-@settings(max_examples=150)
+@seeded(examples=150)
 @given(data=st.data())
 def test_a_damaged_header_loads_right_or_is_refused(model, tmp_path, data):
     content = bytearray(TINY.read_bytes())

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from halovae.bundle.folder import Bundle
-from halovae.errors import InputError
+from halovae.errors import BackendError, InputError
 from halovae.runtime.backends import choice
+from halovae.runtime.backends.base import require
 from halovae.runtime.backends.names import BACKEND_NAMES
 from halovae.tools import doctor
 
@@ -41,6 +42,13 @@ def test_what_doctor_says_beside_a_gpu(monkeypatch):
     assert doctor._backend_state("tensorrt", CPU_AND_CUDA).startswith("ready on cuda, once `halovae build`")
     state = doctor._backend_state("onnxruntime", CPU_AND_CUDA)
     assert state.startswith("ready on cpu; not on cuda") and state.endswith("install onnxruntime-gpu")
+
+
+def test_a_folder_with_a_backends_name_is_not_that_backend(tmp_path, monkeypatch):
+    (tmp_path / "not_installed").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(BackendError, match=r"only a plain folder.*\[tensorrt\] extra"):
+        require("not_installed", extra="tensorrt")
 
 
 def test_doctor_notices_both_onnxruntime_packages(monkeypatch):

@@ -16,7 +16,6 @@ from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.nn.blocks import Resnet, Style
 from halovae.models.nn.layers import Chain, Conv, GroupNorm, NearestUp, PixelNorm
 from halovae.runtime.backends import spatial_winograd
-from halovae.runtime.backends.triton import common
 from halovae.runtime.backends.triton.check import kernel_error
 from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, TiledFilter
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
@@ -79,8 +78,8 @@ def test_each_against_the_operators_that_it_stands_for(decoder, triton_device, n
         assert kernel_error(step, {"h": 5, "w": 3, "full": 7, "n": 2}, triton_device) < 3e-5
 
 
-def test_a_tiled_filter_in_several_blocks(decoder, triton_device, monkeypatch):
-    monkeypatch.setattr(common, "BLOCK_GROWTH", 1)
+@pytest.mark.ptx
+def test_a_tiled_filter_in_several_blocks(decoder, triton_device):
     step = compounds(decoder("group")[1], TiledFilter)[0]
     assert kernel_error(step, {"h": 22, "w": 27, "full": 22, "n": 1}, triton_device) < 3e-5
 

@@ -33,8 +33,8 @@ def test_a_size_that_fills_no_block(tmp_path, triton_device, name, dtype):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.blocks_of_a_gpu
 def test_several_blocks_and_a_batch(tmp_path, triton_device, monkeypatch, name):
-    monkeypatch.setattr(common, "BLOCK_GROWTH", 1)
     monkeypatch.setattr(blocks, "SCORES_AT_ONCE", 2**11)
     step = CASES[name].step("float32", tmp_path)
     wide = ("gate", "rotary", "frame attention", "rearrange: repeat", "prologue: group norm", "epilogue: F(4,3)")
@@ -42,8 +42,8 @@ def test_several_blocks_and_a_batch(tmp_path, triton_device, monkeypatch, name):
     assert kernel_error(step, sizes, triton_device) < TOLERANCES["float32"]
 
 
+@pytest.mark.ptx
 def test_moments_do_not_cancel_and_repeat_exactly(tmp_path, triton_device, monkeypatch):
-    monkeypatch.setattr(common, "BLOCK_GROWTH", 1)
     monkeypatch.setattr(moments, "_BLOCKS_AT_ONCE", 2)  # so that each lane merges several
     step = epilogue(64, [(1, 1)], identity(1), bias=False, groups=2).step("float32", tmp_path)
     x = 3000 + noise(1, 64, 29, 31) + torch.linspace(0, 2, 29)[:, None]  # E[x^2] - E[x]^2 would be off by about 1
@@ -67,8 +67,8 @@ def test_copy_casts_and_takes_any_strides(triton_device):
 
 
 @pytest.mark.parametrize("value", [0.5, math.nan, math.inf, -math.inf])
-def test_the_last_kernel_checks_before_it_clamps(triton_device, monkeypatch, value):
-    monkeypatch.setattr(common, "BLOCK_GROWTH", 1)
+@pytest.mark.ptx
+def test_the_last_kernel_checks_before_it_clamps(triton_device, value):
     band = (2 * noise(2, 1, 3, 19, 21)).half().to(triton_device)
     band[0, 0, 1, 3, 4] = value  # in the first block, whose verdict the second must not undo
     result = torch.zeros(2, 1, 3, 30, 21, dtype=torch.float16, device=triton_device)
