@@ -33,6 +33,9 @@ class Report:
         self._started = time.monotonic()
         self._deadline = None if seconds is None else self._started + seconds - _SECONDS_TO_STOP
         self.failures = 0
+        signal.signal(
+            signal.SIGINT, signal.default_int_handler
+        )  # a background job ignores it, and so would its programs
 
     def write(self, text: str) -> None:
         self._text += text + "\n"

@@ -102,7 +102,7 @@ def test_does_not_apply():
 
 def test_a_skip_fails_the_check_but_not_plain_pytest(tmp_path):
     def run(*arguments):
-        command = [sys.executable, *arguments, "-c", ROOT / "pyproject.toml", "-p", "no:cacheprovider", tmp_path]
+        command = [sys.executable, *arguments, "-c", ROOT / "pyproject.toml", "-p", "no:cacheprovider", "-ra", tmp_path]
         finished = subprocess.run(command, capture_output=True, text=True, check=False)
         return finished.returncode, finished.stdout
 

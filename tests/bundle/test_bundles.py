@@ -36,7 +36,7 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("dtype", ["float32", slow("float16"), "bfloat16"])
+@pytest.mark.parametrize("dtype", [slow("float32"), "float16", slow("bfloat16")])
 def test_graphs_are_standard_onnx_that_suits_tensorrt(exported, dtype):
     bundle = Bundle(exported(dtype))
     for stage in (stage for part in bundle.manifest.parts.values() for stage in part.stages.values()):

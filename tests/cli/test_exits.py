@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import pytest
-from support import TINY
+from support import TINY, slow
 
 from halovae.cli.exits import guarded
 from halovae.errors import InputError
@@ -68,7 +68,7 @@ def start_a_long_decode(bundle, folder, *flags, prefix=()):
     return process
 
 
-@pytest.mark.parametrize("flags", [(), ("--gpus", 2)], ids=["one rank", "two ranks"])
+@pytest.mark.parametrize("flags", [pytest.param((), id="one rank"), slow(("--gpus", 2), id="two ranks")])
 def test_a_closed_terminal_leaves_no_partial_file(bundle, tmp_path, flags):
     process = start_a_long_decode(bundle, tmp_path, *flags, prefix=["env", "--default-signal=HUP"])
     process.send_signal(signal.SIGHUP)
@@ -77,6 +77,7 @@ def test_a_closed_terminal_leaves_no_partial_file(bundle, tmp_path, flags):
     assert [path.name for path in tmp_path.iterdir()] == ["z.npy"]
 
 
+@pytest.mark.exhaustive
 def test_under_nohup_a_command_goes_on(bundle, tmp_path):
     process = start_a_long_decode(bundle, tmp_path, prefix=["nohup"])
     process.send_signal(signal.SIGHUP)

@@ -2,7 +2,6 @@
 
 import errno
 import itertools
-import multiprocessing
 import os
 import runpy
 import shutil
@@ -14,7 +13,8 @@ from pathlib import Path
 import onnx
 import pytest
 import torch
-from support import TINY, slow
+from families import checkpoint
+from real_ranks import FORKS
 
 import halovae
 import halovae._util.files
@@ -62,7 +62,8 @@ def limits(path):
     return record.limits
 
 
-@pytest.mark.parametrize("dtype", ["float16", slow("bfloat16")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_tensorrt_builds_every_stage(copy, dtype):
     path = copy(dtype=dtype)
     build(path, gpus=2)
@@ -226,12 +227,11 @@ def build_in_process(path, barrier, count, killed_at=None):
 
 
 def test_a_killed_build_and_then_two_at_once(copy):
-    path, context = copy(), multiprocessing.get_context("spawn")
-    count = context.Value("i")
+    path, count = copy(), FORKS.Value("i")
 
     def exit_codes(processes, **options):
-        args = (path, context.Barrier(processes), count)
-        started = [context.Process(target=build_in_process, args=args, kwargs=options) for _ in range(processes)]
+        args = (path, FORKS.Barrier(processes), count)
+        started = [FORKS.Process(target=build_in_process, args=args, kwargs=options) for _ in range(processes)]
         for process in started:
             process.daemon = True
             process.start()
@@ -270,7 +270,8 @@ def test_the_script_exports_builds_and_validates(tmp_path, monkeypatch):
         return calls[-1][1]
 
     flags = f"--backend {RTX} --max-size 36x48 --memory 1GiB --whole --parts decoder --dtype float32 --validate-on-cpu"
-    monkeypatch.setattr(sys, "argv", [str(SCRIPT), str(TINY), "-o", str(tmp_path / "bundle"), *flags.split()])
+    source = checkpoint("flux1", tmp_path / "vae")
+    monkeypatch.setattr(sys, "argv", [str(SCRIPT), str(source), "-o", str(tmp_path / "bundle"), *flags.split()])
     monkeypatch.setattr(halovae, "validate", spy)
     with pytest.raises(SystemExit, match=r"^0$"):
         runpy.run_path(str(SCRIPT), run_name="__main__")

@@ -3,19 +3,47 @@
 import shutil
 
 import pytest
-from support import slow
 
 import halovae
-from halovae.bundle.engine_records import read_builds
+from halovae.bundle.engine_records import Limits, read_builds
 from halovae.bundle.folder import Bundle
+from halovae.bundle.graphs import read_inlined
+from halovae.engines.compiler import Compiler, profile
 
-FLOAT16 = ["wan2.2", "h3", "taesd", "taew2_2", "hunyuan1.5"]
+FLOAT16 = ["wan2.1", "wan2.2", "h3", "taesd", "taew2_2", "hunyuan1.5"]
 BFLOAT16 = ["flux2", "qwen-image2.1", "ltx0.9.5"]  # that LTX has all the layers of the others, and a timestep
+ONE_OF_EACH_FAMILY = ["flux2", "wan2.2", "h3", "ltx0.9.5", "hunyuan1.5", "taesd", "taew2_2"]
 
 
+def operators_of(bundle, stage):
+    """Each comes with the names of its attributes, and with those that are text, such as a padding's mode."""
+    return {
+        (
+            node.op_type,
+            *sorted((name, isinstance(each.value, str) and each.value) for name, each in node.attributes.items()),
+        )
+        for node in read_inlined(bundle.graph(stage)).graph
+    }
+
+
+def test_each_stage_with_an_operator_that_no_earlier_one_has(exported, family_bundle):
+    seen, built = set(), 0
+    for path in [exported("float16"), *(family_bundle(name, "bfloat16") for name in ONE_OF_EACH_FAMILY)]:
+        bundle = Bundle(path)
+        compiler = Compiler(bundle, "tensorrt-rtx")
+        for part in bundle.manifest.parts.values():
+            for stage in part.stages_of(part.programs[-1:]).values():
+                if operators := operators_of(bundle, stage) - seen:
+                    seen |= operators
+                    limits = Limits(full=16, across=16, band=8 if part.banded else 16, slice=8, batch=1)
+                    assert len(compiler.compile(stage, profile(bundle.manifest, part, stage, limits)).engine) > 1000
+                    built += 1
+    assert built > len(ONE_OF_EACH_FAMILY)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("name", "dtype"),
-    [slow("wan2.1", "float16"), *((name, "float16") for name in FLOAT16), *((name, "bfloat16") for name in BFLOAT16)],
+    ("name", "dtype"), [*((name, "float16") for name in FLOAT16), *((name, "bfloat16") for name in BFLOAT16)]
 )
 def test_every_stage_builds(family_bundle, tmp_path, name, dtype):
     bundle = Bundle(shutil.copytree(family_bundle(name, dtype), tmp_path / "bundle"))

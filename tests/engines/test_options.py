@@ -1,11 +1,11 @@
 """The options of `halovae build`, as the real builder of TensorRT-RTX receives them."""
 
 import logging
-import shutil
 import sys
 
 import onnx
 import pytest
+from layer_bundles import layer_vae
 from trt_double import ADA, TURING
 from trt_support import RTX, trt
 
@@ -15,13 +15,16 @@ from halovae.bundle.folder import Bundle
 from halovae.cli import main
 from halovae.engines import compiler, target
 from halovae.errors import BackendError, InputError
+from halovae.models.nn.layers import Chain, Conv
 from halovae.runtime.backends.tensorrt.library import logger_for
 
 
 @pytest.fixture
-def own(family_bundle, tmp_path):
+def own(tmp_path):
     """A bundle of one stage."""
-    return shutil.copytree(family_bundle("flux1", "float16", parts=("decoder",), whole=True), tmp_path / "bundle")
+    return layer_vae(tmp_path / "bundle", lambda: Chain(Conv(8, 8, (1, 1))), (8, 8), time_stride=None, dtype="float16")[
+        1
+    ]
 
 
 @pytest.fixture

@@ -163,7 +163,9 @@ def test_a_plain_half_filter_takes_winograd_only_after_a_norm(tmp_path, norm, co
 def test_inspect_counts_what_the_graphs_hold(bundle, exported):
     facts = describe(bundle, (128, 128))["parts"]["decoder"]
     assert facts["conv_multiplications"] == conv_multiplications(bundle, "decoder", STEADY)
-    assert facts["conv_multiplications_before"] == conv_multiplications(exported(rewrites=()), "decoder", STEADY)
+    assert facts["conv_multiplications_before"] == conv_multiplications(
+        exported(rewrites=(), parts=("decoder",)), "decoder", STEADY
+    )
 
 
 @pytest.mark.parametrize(("family", "gain"), [("seedvr2", 2.15), ("wan2.1", 1.8)])

@@ -35,6 +35,13 @@ def noise(*shape, seed=0):
 slow = partial(pytest.param, marks=pytest.mark.exhaustive)  # for a case that only `make test-all` runs
 
 
+def slow_except(cases, *quick):
+    """Marks all cases as slow but the quick ones."""
+    cases = list(cases)
+    assert all(case in cases for case in quick)
+    return [case if case in quick else slow(*case) if isinstance(case, tuple) else slow(case) for case in cases]
+
+
 @contextmanager
 def file_size_limit(nbytes):
     """Makes every write past this size of a file fail, as on a full disk."""

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("shared_cache")
 
 QUICK = {"device": "cpu", "backend": "torch"}  # this backend is the quickest to load
 FLUX = "flux image to image"  # its VAE is the quickest to export
-QUICK_PIPELINES = (FLUX, "qwen-image image to image")
+QUICK_PIPELINES = (FLUX,)
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_pipelines(title):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("title", ["sd image to image", "qwen-image image to image"])
+@pytest.mark.parametrize("title", ["sd image to image", slow("qwen-image image to image")])
 def test_pipelines_in_half_precision(title, dtype):
     """The original rounds at every layer, and halovae here only at the end. So they agree to the type's tolerance."""
     pipe, call = make_pipeline(title, dtype=getattr(torch, dtype))

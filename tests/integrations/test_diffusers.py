@@ -12,7 +12,7 @@ from families import CONFIGS, expected, reference, sample
 from original_names import original_ldm
 from pipelines import PIPELINES, generate, make_pipeline
 from safetensors.torch import save_file
-from support import error, noise, quick_vae
+from support import error, noise, quick_vae, slow
 
 import halovae
 from halovae.errors import InputError
@@ -75,7 +75,7 @@ def test_from_pipe_takes_it(drop_in):
     pipe.unfuse_qkv_projections(unet=False)
 
 
-@pytest.mark.parametrize("name", ["sdxl", "wan2.1", "h3"])
+@pytest.mark.parametrize("name", [slow("sdxl"), "wan2.1", slow("h3")])
 def test_torch_compile_of_its_methods(drop_in, name):
     """`fullgraph` is in diffusers' own recipe, and allows no break in the graph."""
     adapter = drop_in(name)

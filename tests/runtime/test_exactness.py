@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from random_cases import seeded
-from support import error, noise, quick_vae, run_on_rank, run_part
+from support import error, noise, quick_vae, run_on_rank, run_part, slow
 
 PARTS = ["encoder", "decoder"]
 
@@ -39,7 +39,8 @@ def test_tiles(model, bundle, part, shape, tiles):
 
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize(
-    ("count", "tiles", "rows"), [(2, 1, 4), (2, 3, 7), (3, 1, 5), (3, 2, 7), (3, 1, 3), (3, 1, 2), (3, 2, 1)]
+    ("count", "tiles", "rows"),
+    [(3, 2, 7), (3, 1, 2), slow(2, 1, 4), slow(2, 3, 7), slow(3, 1, 5), slow(3, 1, 3), slow(3, 2, 1)],
 )
 def test_ranks(model, bundle, ranks, part, count, tiles, rows):
     x = sample(part, frames=13, rows=rows)
@@ -55,6 +56,7 @@ def test_a_stream_in_uneven_chunks(model, bundle, ranks, part, lengths):
         assert error(result, model.run(part, x)) < 1e-4
 
 
+@pytest.mark.exhaustive
 @seeded(examples=25)
 @given(data=st.data())
 def test_random_divisions(model, bundle, ranks, data):
@@ -86,13 +88,15 @@ def test_the_posterior_samples_with_its_generator(bundle):
     assert torch.allclose(posterior.sample(torch.Generator().manual_seed(7)), expected)
 
 
-@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("part", [slow("encoder"), "decoder"])
 @pytest.mark.parametrize(
     ("options", "tiles"), [({"whole": True}, 1), ({"axis": "width"}, 3), ({"rewrites": ()}, 2)], ids=str
 )
 def test_other_exports(model, exported, part, options, tiles):
     x = sample(part, frames=13, rows=3, columns=4)
-    assert error(run_part(quick_vae(exported(**options), tiles=tiles), part, x), model.run(part, x)) < 1e-4
+    assert (
+        error(run_part(quick_vae(exported(**options, parts=(part,)), tiles=tiles), part, x), model.run(part, x)) < 1e-4
+    )
 
 
 def test_results_on_rank_0_or_left_in_bands(model, bundle, ranks):

@@ -9,7 +9,7 @@ import families
 import psutil
 import pytest
 from safetensors.torch import save_file
-from support import TINY, file_size_limit, noise
+from support import TINY, file_size_limit, noise, slow_except
 
 import halovae
 from halovae.bundle.folder import Bundle
@@ -20,7 +20,7 @@ from halovae.io.media import write_clip
 SMALL = {"size": (32, 48), "frames": 1, "backend": "torch", "device": "cpu"}
 
 
-@pytest.mark.parametrize("name", families.CONFIGS)
+@pytest.mark.parametrize("name", slow_except(families.CONFIGS, "wan2.1", "flux2", "taesd", "ltx0.9.5"))
 def test_a_diffusers_folder_is_run_by_diffusers(family_bundle, name):
     bundle = family_bundle(name)
     report = halovae.validate(bundle, checkpoint=bundle.with_name("vae"), **SMALL | {"size": (64, 96)})

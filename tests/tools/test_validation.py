@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import TINY
+from support import TINY, slow
 
 import halovae
 from halovae.cli import main
@@ -130,7 +130,7 @@ def test_a_local_checkpoint_must_be_named(bundle):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "backend"), [("float16", "onnxruntime"), ("float16", "torch"), ("bfloat16", "torch")]
+    ("dtype", "backend"), [("float16", "onnxruntime"), slow("float16", "torch"), slow("bfloat16", "torch")]
 )
 def test_half_types_meet_their_tolerances(exported, dtype, backend):
     report = halovae.validate(exported(dtype), backend=backend, **SMALL)

@@ -17,7 +17,7 @@ from diffusers.video_processor import VideoProcessor
 from families import expected, reference
 from PIL import Image
 from servers import begin, metric, post, server_process
-from support import error, has_ended, noise, quick_vae, wait_until
+from support import error, has_ended, noise, quick_vae, slow, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*do_scaling")
 
@@ -121,6 +121,7 @@ def is_refused(url):
     return False
 
 
+@pytest.mark.exhaustive
 def test_an_image_vae_on_one_rank(family_bundle):
     with server_process(family_bundle("flux1")) as server:
         assert server.url.startswith("http://127.0.0.1:")
@@ -138,7 +139,7 @@ def test_an_image_vae_on_two_ranks_until_one_is_lost(family_bundle):
         assert server.wait(60) == 6 and server.stderr.read().startswith("halovae: error: rank 1 was lost")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, slow(2)])
 def test_a_video_vae_until_it_is_drained(family_bundle, ranks):
     vae = quick_vae(family_bundle("wan2.1"))
     with server_process(family_bundle("wan2.1"), f"--gpus={ranks}", "--backend=torch") as server:
@@ -150,6 +151,7 @@ def test_a_video_vae_until_it_is_drained(family_bundle, ranks):
         assert (server.returncode, server.stderr.read()) == (0, "")
 
 
+@pytest.mark.exhaustive
 def test_under_torchrun_rank_0_serves(family_bundle):
     bundle, z = family_bundle("flux1"), noise(1, 4, 4, 4)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]

@@ -21,19 +21,22 @@ from halovae.runtime.planning.grids import patch_grid
 BANDED = [name for name in CONFIGS if name != "h3"]
 
 
+@pytest.mark.parametrize(
+    ("latents", "rows", "columns", "count", "tiles"),
+    [(3, 5, 2, 2, 2), slow(1, 4, 3, 1, 1), slow(2, 3, 5, 1, 3), slow(5, 7, 2, 2, 3), slow(3, 5, 3, 3, 1)],
+)
 @pytest.mark.parametrize("part", ["encoder", "decoder"])
 @pytest.mark.parametrize("name", BANDED)
-def test_bands(family_bundle, ranks, name, part):
-    bundle = family_bundle(name)
-    for latents, rows, columns, count, tiles in [(1, 4, 3, 1, 1), (2, 3, 5, 1, 3), (5, 7, 2, 2, 3), (3, 5, 3, 3, 1)]:
-        x = sample(name, part, latents, rows, columns, batch=1 + (count == 3))
-        for result in ranks.run(count, run_on_rank, bundle, part, x, tiles=tiles):
-            assert error(result, expected(name, part, x)) < 1e-4
+def test_bands(family_bundle, ranks, name, part, latents, rows, columns, count, tiles):
+    x = sample(name, part, latents, rows, columns, batch=1 + (count == 3))
+    wanted = expected(name, part, x)
+    for result in ranks.run(count, run_on_rank, family_bundle(name), part, x, tiles=tiles):
+        assert error(result, wanted) < 1e-4
 
 
 @pytest.mark.parametrize(
     ("name", "part"),
-    [slow(*case) if case == ("h3", "encoder") else case for case in product(CONFIGS, ["encoder", "decoder"])],
+    [slow(*case) if case[0] == "h3" else case for case in product(CONFIGS, ["encoder", "decoder"])],
 )
 def test_the_eager_model_and_the_torch_backend(family_bundle, name, part):
     x = sample(name, part, *((12, 18, 17) if name == "h3" else (4, 3, 2)))
@@ -47,10 +50,10 @@ def test_the_eager_model_and_the_torch_backend(family_bundle, name, part):
     ("name", "latents", "lengths"),
     [
         ("wan2.1", 5, ([3, 9, 5], [2, 3])),
-        ("wan2.2", 4, ([1, 7, 5], [3, 1])),
+        slow("wan2.2", 4, ([1, 7, 5], [3, 1])),
         ("h3", 12, ([1, 20, 18], [3, 6, 3])),
         ("ltx2.3", 3, ([3, 13, 1], [1, 2])),
-        ("hunyuan1.5", 4, ([2, 8, 3], [3, 1])),
+        slow("hunyuan1.5", 4, ([2, 8, 3], [3, 1])),
     ],
 )
 def test_streams(family_bundle, name, latents, lengths):
@@ -81,19 +84,21 @@ def test_wans_interleave_and_upsample_need_no_transpose_or_cast(family_bundle):
 @pytest.mark.parametrize(
     ("part", "latents", "rows", "columns", "count", "tiles"),
     [
-        ("decoder", 12, 18, 30, 1, 1),  # 2 x 3 tiles, 2 windows
+        ("decoder", 7, 17, 17, 1, 1),  # 2 x 2 tiles
+        slow("decoder", 12, 18, 30, 1, 1),  # 2 x 3 tiles, 2 windows
         ("decoder", 9, 30, 5, 2, 3),
         ("decoder", 5, 17, 4, 3, 1),  # a rank has no job
         slow("encoder", 7, 18, 30, 2, 1),
-        ("encoder", 12, 17, 4, 3, 3),
+        slow("encoder", 12, 17, 4, 3, 3),
         ("encoder", 1, 3, 18, 1, 1),
         ("encoder", 2, 2, 2, 2, 1),
     ],
 )
 def test_h3_tiles_and_windows(family_bundle, ranks, part, latents, rows, columns, count, tiles):
     x = sample("h3", part, latents, rows, columns)
+    wanted = expected("h3", part, x)
     for result in ranks.run(count, run_on_rank, family_bundle("h3"), part, x, tiles=tiles):
-        assert error(result, expected("h3", part, x)) < 1e-4
+        assert error(result, wanted) < 1e-4
 
 
 @pytest.mark.parametrize(("latents", "frames"), [(1, 1), (2, 5)])
@@ -110,14 +115,14 @@ def test_h3_loses_no_frame_of_an_odd_length(family_bundle, frames):
     assert error(quick_vae(family_bundle("h3")).encode(x).moments, expected("h3", "encoder", padded)) < 1e-4
 
 
-def test_h3_batches_its_tiles_and_cuts_heavy_stages(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("part", "latents"), [("encoder", 1), ("decoder", 7), slow("encoder", 7)])
+def test_h3_batches_its_tiles_and_cuts_heavy_stages(tmp_path, monkeypatch, part, latents):
     monkeypatch.setattr("halovae.exporters.trace.tracer.STAGE_WEIGHT_BYTES", 20_000)
-    with halovae.load(halovae.export(reference("h3"), tmp_path, dtype="float32"), device="cpu") as vae:
-        for part in ("encoder", "decoder"):
-            x = sample("h3", part, 7, 17, 17)
-            assert error(run_part(vae, part, x), expected("h3", part, x)) < 1e-4
-            plan = vae._executor.last_plan
-            assert plan.geometry.batch == 4 and len(plan.programs[-1].steps) > 1
+    with halovae.load(halovae.export(reference("h3"), tmp_path, dtype="float32", parts=[part]), device="cpu") as vae:
+        x = sample("h3", part, latents, 17, 17)
+        assert error(run_part(vae, part, x), expected("h3", part, x)) < 1e-4
+        plan = vae._executor.last_plan
+        assert plan.geometry.batch == 4 and len(plan.programs[-1].steps) > 1
 
 
 def test_h3_tile_origins():
@@ -157,7 +162,7 @@ def test_validate_shows_how_far_a_strategy_is_from_exact(family_bundle):
     assert all(1e-3 < c.metrics.relative_error < 1 for c in report.comparisons)
 
 
-@pytest.mark.parametrize("name", ["wan2.2", "flux2", "h3"])
+@pytest.mark.parametrize("name", [slow("wan2.2"), "flux2", "h3"])
 def test_validate_in_float16(family_bundle, name):
     report = halovae.validate(
         family_bundle(name, "float16"), checkpoint=reference(name), size=(48, 32), tiles=2, backend="torch"

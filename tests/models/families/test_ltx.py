@@ -10,7 +10,7 @@ from families import assert_same_output, call, expected, load_tensors, narrow, r
 from original_names import original_ltx
 from safetensors.torch import save_file
 from servers import post, server_thread
-from support import error, quick_vae, run_on_rank
+from support import error, quick_vae, run_on_rank, slow
 
 import halovae
 from halovae.bundle.folder import Bundle
@@ -34,7 +34,7 @@ ORIGINAL_CONFIG = {
 }
 
 
-@pytest.mark.parametrize("name", ["ltx2.0", "ltx2.3", "ltx0.9.5"])
+@pytest.mark.parametrize("name", [slow("ltx2.0"), "ltx2.3", slow("ltx0.9.5")])
 def test_a_still_and_clips_shorter_and_longer_than_the_lag(family_bundle, ranks, name):
     bundle = family_bundle(name)
     assert 8 * 3 < Bundle(bundle).part("decoder").delay < 8 * 9

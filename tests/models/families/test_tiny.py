@@ -6,7 +6,7 @@ from families import assert_same_output, load_tensors, reference
 from original_names import original_taesd
 from PIL import Image
 from safetensors.torch import load_file
-from support import DATA, error, noise, quick_vae, run_on_rank
+from support import DATA, error, noise, quick_vae, run_on_rank, slow
 from tiny_autoencoders import TAEF2, TAEHV, golden, needs_taef2, taehv_tensors
 
 import halovae
@@ -19,12 +19,13 @@ PARTS = ["encoder", "decoder"]
 
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("name", [*TAEHV, pytest.param("taef2", marks=needs_taef2)])
-def test_the_authors_results(family_bundle, ranks, name, part):
+@pytest.mark.parametrize(("count", "tiles"), [(2, 1), slow(1, 1), slow(1, 3)])
+def test_the_authors_results(family_bundle, ranks, name, part, count, tiles):
     x, wanted = golden(name, part)
     lengths = None if name == "taef2" else {"encoder": [2, 5, 2], "decoder": [1, 2]}[part]
-    for count, tiles, cuts in [(1, 1, None), (1, 3, lengths), (2, 1, lengths)]:
-        for result in ranks.run(count, run_on_rank, family_bundle(name), part, x, cuts, tiles=tiles):
-            assert error(result, wanted) < 1e-4
+    cuts = lengths if count * tiles > 1 else None
+    for result in ranks.run(count, run_on_rank, family_bundle(name), part, x, cuts, tiles=tiles):
+        assert error(result, wanted) < 1e-4
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -59,7 +60,7 @@ def test_taeh3_is_refused_by_name(tmp_path):
 
 
 @needs_taef2
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", [slow("float32"), "float16", slow("bfloat16")])
 def test_taef2_validates_on_a_photograph(family_bundle, tmp_path, dtype):
     (picture,) = load_file(DATA / "taef2_io.safetensors")["picture"]
     Image.fromarray(picture.permute(1, 2, 0).numpy()).save(tmp_path / "portrait.png")

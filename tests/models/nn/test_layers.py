@@ -10,7 +10,7 @@ import torch
 from layer_bundles import layer_vae
 from safetensors import safe_open
 from safetensors.torch import load_file
-from support import DATA, error, noise, run_on_rank
+from support import DATA, error, noise, run_on_rank, slow
 
 import halovae
 from halovae.bundle.manifest import input_port
@@ -171,7 +171,7 @@ def test_torch_compile_takes_more_sizes_than_torch_allows_one_function(tmp_path,
             vae.decode(noise(1, 2, 1, 3, 2))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", [slow("cpu"), pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_torch_backend_under_torch_compile(tmp_path, device):
     model, bundle = layer_vae(
         tmp_path, lambda: Chain(GroupNorm(2, 8), Conv(8, 8, (1, 3))), (8, 8), time_stride=None, dtype="float32"

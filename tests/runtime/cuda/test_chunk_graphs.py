@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from cuda_double import simulated_cuda
 from gpus import on_its_own_gpu
-from support import buffers_of_nan, error, noise
+from support import buffers_of_nan, error, noise, slow
 
 import halovae
 from halovae.errors import NonFiniteError, RankError
@@ -46,7 +46,9 @@ def decode_each(group, bundle, backend, tiles):
     return outcomes
 
 
-@pytest.mark.parametrize(("backend", "size", "tiles"), [("torch", 1, 2), ("torch", 3, 1), ("triton", 2, 1)])
+@pytest.mark.parametrize(
+    ("backend", "size", "tiles"), [("triton", 1, 1), ("torch", 1, 2), ("torch", 3, 1), slow("triton", 2, 1)]
+)
 def test_a_chunk_is_one_replay_with_its_exchanges(gpu, few_layers, bundle, backend, size, tiles):
     for outcomes in gpu.on_ranks(size, decode_each, bundle, backend, tiles):
         results, replays, rounds = zip(*outcomes, strict=True)

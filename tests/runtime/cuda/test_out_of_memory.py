@@ -3,7 +3,7 @@
 import pytest
 import torch
 from gpus import on_its_own_gpu
-from support import error, noise, stream_part
+from support import error, noise, slow, slow_except, stream_part
 
 import halovae
 from halovae.errors import MemoryLimitError, RankError
@@ -26,7 +26,7 @@ def leave_less_than_it_takes(machine, vae, request, share):
 
 
 @pytest.mark.parametrize("share", [0.97, 0.75], ids=["in a stage", "at the start"])
-@pytest.mark.parametrize("request_", REQUESTS)
+@pytest.mark.parametrize("request_", slow_except(REQUESTS, "clip", "stream"))
 def test_it_tries_again_with_a_smaller_plan(cuda, few_layers, few_layers_bundle, caplog, request_, share):
     with halovae.load(few_layers_bundle(), backend="torch") as vae:
         allocator = leave_less_than_it_takes(cuda, vae, request_, share)
@@ -36,7 +36,7 @@ def test_it_tries_again_with_a_smaller_plan(cuda, few_layers, few_layers_bundle,
     assert caplog.text.count("tries again with less") == 1
 
 
-@pytest.mark.parametrize("request_", REQUESTS)
+@pytest.mark.parametrize("request_", slow_except(REQUESTS, "clip"))
 def test_it_tries_again_only_once_and_stays_usable(cuda, few_layers, few_layers_bundle, caplog, request_):
     with halovae.load(few_layers_bundle(), backend="torch") as vae:
         allocator = leave_less_than_it_takes(cuda, vae, request_, 0.1)
@@ -53,7 +53,7 @@ def run_out_on_rank_1(group, bundle, request, share):
         return REQUESTS[request](vae), allocator.refusals > 0
 
 
-@pytest.mark.parametrize("request_", ["clip", "stream of one tensor"])
+@pytest.mark.parametrize("request_", ["clip", slow("stream of one tensor")])
 def test_all_ranks_try_again(few_layers, few_layers_bundle, ranks, request_):
     results, ran_out = zip(*ranks.run(2, run_out_on_rank_1, few_layers_bundle(), request_, 0.9), strict=True)
     assert ran_out == (False, True) and all(error(result, few_layers.decode(Z)) < 1e-4 for result in results)
@@ -75,7 +75,7 @@ def run_out_on_a_follower(group, bundle, request):
         return result, allocator.refusals > 0
 
 
-@pytest.mark.parametrize("request_", ["clip", "stream"])
+@pytest.mark.parametrize("request_", [slow("clip"), "stream"])
 def test_a_rank_that_follows_tries_again_too(few_layers, few_layers_bundle, ranks, request_):
     (result, _), (_, ran_out) = ranks.run(2, run_out_on_a_follower, few_layers_bundle(), request_)
     assert ran_out and error(result, few_layers.decode(Z)) < 1e-4

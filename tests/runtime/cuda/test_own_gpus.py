@@ -83,6 +83,7 @@ def test_comfyuis_allocator_is_refused_where_nccl_cannot_use_it(few_layers_bundl
         halovae.load(bundle, **OPTIONS)
 
 
+@pytest.mark.exhaustive
 def test_comfyuis_allocator_works_with_the_first_nccl_backend(few_layers, few_layers_bundle):
     with simulated_cuda(allocator="cudaMallocAsync"), halovae.load(few_layers_bundle(), **OPTIONS) as vae:
         assert error(vae.decode(Z), few_layers.decode(Z)) < 1e-4

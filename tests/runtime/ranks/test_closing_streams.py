@@ -14,6 +14,11 @@ from halovae.errors import RankError
 Z = noise(1, 4, 3, 3, 2)
 
 
+@pytest.fixture
+def bundle(few_layers_bundle):
+    return few_layers_bundle()
+
+
 def new_stream(vae, lengths=1):
     return vae.decode_stream(Z.split(lengths, dim=2))
 
@@ -25,8 +30,8 @@ def outcome_of(stream):
         return str(raised)
 
 
-def assert_all_decode(results, model):
-    assert all(error(result, model.decode(Z)) < 1e-4 for result in results)
+def assert_all_decode(results, few_layers):
+    assert all(error(result, few_layers.decode(Z)) < 1e-4 for result in results)
 
 
 def close_after(group, bundle, closers, outputs, lengths):
@@ -51,10 +56,10 @@ def close_after(group, bundle, closers, outputs, lengths):
         ((0, 1, 2), 2, 1, None),
     ],
 )
-def test_the_others_hear_of_it(model, bundle, ranks, closers, outputs, lengths, outcome):
+def test_the_others_hear_of_it(few_layers, bundle, ranks, closers, outputs, lengths, outcome):
     outcomes, results, banks = zip(*ranks.run(3, close_after, bundle, closers, outputs, lengths), strict=True)
     assert outcomes == tuple(None if rank in closers else outcome for rank in range(3))
-    assert_all_decode(results, model)
+    assert_all_decode(results, few_layers)
     assert banks == (0, 0, 0)
 
 
@@ -66,9 +71,9 @@ def hang_up_and_idle(group, bundle):
     return vae.decode(Z)
 
 
-def test_ranks_that_get_no_frames_end_quietly_and_at_once(model, bundle, ranks):
+def test_ranks_that_get_no_frames_end_quietly_and_at_once(few_layers, bundle, ranks):
     result, *others = ranks.run(3, hang_up_and_idle, bundle)
-    assert error(result, model.decode(Z)) < 1e-4 and others == [None, None]
+    assert error(result, few_layers.decode(Z)) < 1e-4 and others == [None, None]
 
 
 def close_one_of_two(group, bundle):
@@ -82,10 +87,10 @@ def close_one_of_two(group, bundle):
     return outcome_of(closed), result
 
 
-def test_other_streams_go_on(model, bundle, ranks):
+def test_other_streams_go_on(few_layers, bundle, ranks):
     outcomes, results = zip(*ranks.run(3, close_one_of_two, bundle), strict=True)
     assert outcomes[1] == 0 and all("rank 1 has closed it" in outcomes[rank] for rank in (0, 2))
-    assert_all_decode(results, model)
+    assert_all_decode(results, few_layers)
 
 
 def leave_to_the_collector(group, bundle):
@@ -100,15 +105,15 @@ def leave_to_the_collector(group, bundle):
     return vae.decode(Z), None if vae.rank == 0 else outcome_of(cycle[0])
 
 
-def test_a_stream_that_is_collected_is_announced_with_the_next_call(model, bundle, ranks):
+def test_a_stream_that_is_collected_is_announced_with_the_next_call(few_layers, bundle, ranks):
     results, outcomes = zip(*ranks.run(3, leave_to_the_collector, bundle), strict=True)
-    assert_all_decode(results, model)
+    assert_all_decode(results, few_layers)
     assert all("rank 0 has closed it" in outcome for outcome in outcomes[1:])
 
 
 def close_a_chain(group, bundle):
     vae = quick_vae(bundle, group)
-    latents = (posterior.mean for posterior in vae.encode_stream(noise(1, 3, 9, 24, 16).split(1, dim=2)))
+    latents = (posterior.mean for posterior in vae.encode_stream(noise(1, 3, 5, 6, 4).split(1, dim=2)))
     stream = vae.decode_stream(latents)
     del latents
     next(stream)
@@ -116,10 +121,10 @@ def close_a_chain(group, bundle):
     return outcome, vae.decode(Z)
 
 
-def test_a_stream_that_feeds_another(model, bundle, ranks):
+def test_a_stream_that_feeds_another(few_layers, bundle, ranks):
     outcomes, results = zip(*ranks.run(2, close_a_chain, bundle), strict=True)
     assert "rank 0 has closed it" in outcomes[1]
-    assert_all_decode(results, model)
+    assert_all_decode(results, few_layers)
 
 
 def close_the_vae(group, bundle):
@@ -129,8 +134,8 @@ def close_the_vae(group, bundle):
     return vae.close() if vae.rank == 0 else outcome_of(stream)
 
 
-def test_closing_the_vae_closes_its_streams(exported, ranks):
-    _, outcome = ranks.run(2, close_the_vae, exported(parts=("decoder",)))
+def test_closing_the_vae_closes_its_streams(bundle, ranks):
+    _, outcome = ranks.run(2, close_the_vae, bundle)
     assert "rank 0 has closed it" in outcome
 
 
@@ -139,10 +144,10 @@ def fail_to_pad(group, bundle):
     with mock.patch("halovae.runtime.requests.timeline.pad_frames", side_effect=torch.OutOfMemoryError) as pad:
         if vae.rank != 1:
             pad.side_effect = lambda frames, length: frames[:, :, :1].expand(-1, -1, length, -1, -1)
-        vae.encode(noise(1, 3, 3, 24, 16))
+        vae.encode(noise(1, 3, 2, 6, 4))
 
 
-def test_an_error_in_dividing_a_whole_clip_reaches_all_ranks(model, bundle, ranks):
+def test_an_error_in_dividing_a_whole_clip_reaches_all_ranks(few_layers, bundle, ranks):
     errors = ranks.run(3, fail_to_pad, bundle)
     assert all("rank 1" in str(raised) and "out of memory" in str(raised) for raised in errors)
-    assert_all_decode(ranks.run(3, run_on_rank, bundle, "decoder", Z), model)
+    assert_all_decode(ranks.run(3, run_on_rank, bundle, "decoder", Z), few_layers)

@@ -13,7 +13,12 @@ from support import error, noise, run_on_rank, run_part, stream_part
 import halovae
 from halovae.errors import InputError, MemoryLimitError, RankError, RankLostError
 
-Z, X = noise(1, 4, 4, 3, 2), noise(1, 3, 7, 24, 16)
+Z, X = noise(1, 4, 4, 3, 2), noise(1, 3, 6, 6, 4)
+
+
+@pytest.fixture
+def bundle(few_layers_bundle):
+    return few_layers_bundle()
 
 
 def lead(group, bundle, calls, *arguments, **options):
@@ -60,10 +65,10 @@ def with_a_short_patience(group, bundle):
         return vae.counters.exchanges
 
 
-def test_rank_0_gets_whole_results_however_long_it_is_idle(model, bundle, ranks):
+def test_rank_0_gets_whole_results_however_long_it_is_idle(few_layers, bundle, ranks):
     results, *exchanges = ranks.run(3, with_a_short_patience, bundle)
-    decoded, encoded = model.decode(Z), model.run("encoder", torch.cat([X, X[:, :, -1:], X[:, :, -1:]], dim=2))
-    both = torch.cat([decoded, model.decode(-Z)])
+    decoded, encoded = few_layers.decode(Z), few_layers.run("encoder", torch.cat([X, X[:, :, -1:]], dim=2))
+    both = torch.cat([decoded, few_layers.decode(-Z)])
     wanted = {"encode": encoded, "encode_stream": encoded, "batch": both, "interleaved": both}
     for name, result in results.items():
         assert error(result, wanted.get(name, decoded)) < 1e-4, name
@@ -116,9 +121,9 @@ def things_that_go_wrong(vae):
     return vae.decode(Z)
 
 
-def test_errors_and_interrupts_raise_on_rank_0_alone(model, exported, ranks):
-    result, *others = ranks.run(3, lead, exported(parts=("decoder",)), things_that_go_wrong)
-    assert error(result, model.decode(Z)) < 1e-4 and others == [True, True]
+def test_errors_and_interrupts_raise_on_rank_0_alone(few_layers, bundle, ranks):
+    result, *others = ranks.run(3, lead, bundle, things_that_go_wrong)
+    assert error(result, few_layers.decode(Z)) < 1e-4 and others == [True, True]
 
 
 def held_by_a_follower(group, bundle):
@@ -142,10 +147,8 @@ def held_by_a_follower(group, bundle):
         return held
 
 
-def test_followers_give_back_a_closed_streams_memory_and_release_with_rank_0(exported, ranks):
-    _, (*_, in_the_stream, after_closing, after_release) = ranks.run(
-        2, held_by_a_follower, exported(parts=("decoder",))
-    )
+def test_followers_give_back_a_closed_streams_memory_and_release_with_rank_0(bundle, ranks):
+    _, (*_, in_the_stream, after_closing, after_release) = ranks.run(2, held_by_a_follower, bundle)
     assert in_the_stream[0] > 0 and after_closing[0] == 0 and after_closing[1] > 0 and after_release == (0, 0)
 
 
@@ -165,10 +168,10 @@ def follow_on_one_rank(group, bundle):
         return vae.follow() if vae.rank == 2 else vae.decode(Z)
 
 
-def test_all_ranks_must_follow_or_none(model, bundle, exported, ranks):
-    *errors, followed = ranks.run(3, follow_on_one_rank, exported(parts=("decoder",)))
+def test_all_ranks_must_follow_or_none(few_layers, bundle, ranks):
+    *errors, followed = ranks.run(3, follow_on_one_rank, bundle)
     assert followed is None and all(type(e) is RankError and "only rank 2 follows" in str(e) for e in errors)
-    assert all(error(result, model.decode(Z)) < 1e-4 for result in ranks.run(3, run_on_rank, bundle, "decoder", Z))
+    assert all(error(result, few_layers.decode(Z)) < 1e-4 for result in ranks.run(3, run_on_rank, bundle, "decoder", Z))
 
 
 def die(vae):
@@ -176,8 +179,8 @@ def die(vae):
     os._exit(1)
 
 
-def test_an_idle_follower_notices_that_rank_0_has_died(exported, tmp_path):
+def test_an_idle_follower_notices_that_rank_0_has_died(bundle, tmp_path):
     with Ranks(2, tmp_path) as own:
-        own.start(2, lead, exported(parts=("decoder",)), die)
+        own.start(2, lead, bundle, die)
         raised = own.result(1)
     assert isinstance(raised, RankLostError) and "rank 0 was lost" in str(raised)

@@ -17,6 +17,11 @@ Z = noise(1, 4, 3, 3, 2)
 OPTIONS = {"device": "cpu", "backend": "torch", "timeout": 60}
 
 
+@pytest.fixture
+def bundle(few_layers_bundle):
+    return few_layers_bundle()
+
+
 def own_ranks(parent=None):
     children = psutil.Process(parent).children()
     return [child for child in children if not has_ended(child) and "halovae.runtime.rank_program" in child.cmdline()]
@@ -29,14 +34,14 @@ def temporary(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_three_ranks_work_on_loopback_and_end_when_one_is_lost(model, exported, temporary):
-    with halovae.load(exported(parts=("decoder",)), gpus=3, **OPTIONS) as vae:
+def test_three_ranks_work_on_loopback_and_end_when_one_is_lost(few_layers, bundle, temporary):
+    with halovae.load(bundle, gpus=3, **OPTIONS) as vae:
         children = own_ranks()
         assert (vae.rank, vae.ranks, len(children)) == (0, 3, 2) and not dist.is_initialized()
         for _ in vae.decode_stream([Z]):
             break
-        assert error(vae.decode(Z), model.decode(Z)) < 1e-4 and vae.counters.bytes_sent > 0
-        assert error(stream_part(vae, "decoder", Z, 2), model.decode(Z)) < 1e-4
+        assert error(vae.decode(Z), few_layers.decode(Z)) < 1e-4 and vae.counters.bytes_sent > 0
+        assert error(stream_part(vae, "decoder", Z, 2), few_layers.decode(Z)) < 1e-4
         for process in (psutil.Process(), *children):
             assert {connection.laddr.ip for connection in process.net_connections("inet")} == {"127.0.0.1"}
 
@@ -64,26 +69,26 @@ def beside_the_callers_group(world, bundle):
     return shape, dist.get_pg_count() - groups_before
 
 
-def test_the_callers_default_group_is_left_alone(exported, ranks):
-    results = ranks.run(3, beside_the_callers_group, exported(parts=("decoder",)))
-    assert results == [(None, 0), ((0, 1, 3, 9, 24, 16), 0), (None, 0)]
+def test_the_callers_default_group_is_left_alone(bundle, ranks):
+    results = ranks.run(3, beside_the_callers_group, bundle)
+    assert results == [(None, 0), ((0, 1, 3, 5, 6, 4), 0), (None, 0)]
 
 
 PROGRAM = """
 import sys, torch, halovae
 open(sys.argv[2], "a").write("the main module ran\\n")
 vae = halovae.load(sys.argv[1], gpus=2, device="cpu", backend="torch")
-stream = vae.decode_stream([torch.zeros(1, 4, 1000, 2, 2)])
+stream = vae.decode_stream([torch.zeros(1, 4, 50_000, 2, 2)])
 next(stream)
 print("ready", flush=True)
 list(stream)
 """
 
 
-def test_they_never_import_the_main_module_and_end_with_a_parent_that_is_killed(exported, tmp_path, monkeypatch):
+def test_they_never_import_the_main_module_and_end_with_a_parent_that_is_killed(bundle, tmp_path, monkeypatch):
     (tmp_path / "unguarded.py").write_text(PROGRAM)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    words = [sys.executable, tmp_path / "unguarded.py", exported(parts=("decoder",)), tmp_path / "log"]
+    words = [sys.executable, tmp_path / "unguarded.py", bundle, tmp_path / "log"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as parent:
         try:
             assert parent.stdout.readline() == "ready\n"
@@ -95,8 +100,9 @@ def test_they_never_import_the_main_module_and_end_with_a_parent_that_is_killed(
     assert (tmp_path / "log").read_text() == "the main module ran\n" and not list(tmp_path.glob("halovae*"))
 
 
-def test_they_end_with_a_vae_that_is_dropped(exported):
-    vae = halovae.load(exported(parts=("decoder",)), gpus=2, **OPTIONS)
+@pytest.mark.exhaustive
+def test_they_end_with_a_vae_that_is_dropped(bundle):
+    vae = halovae.load(bundle, gpus=2, **OPTIONS)
     assert len(own_ranks()) == 1
     del vae
     gc.collect()

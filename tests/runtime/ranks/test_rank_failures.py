@@ -17,19 +17,25 @@ import pytest
 import torch
 import torch.distributed as dist
 from real_ranks import Ranks
-from support import TINY, error, has_ended, noise, overflow_the_result, quick_vae, run_on_rank, wait_until
+from support import TINY, error, has_ended, noise, overflow_the_result, quick_vae, run_on_rank, slow, wait_until
 
 import halovae
 from halovae.errors import AllocationError, BundleError, InputError, MemoryLimitError, NonFiniteError, RankError
 
 Z = noise(1, 4, 3, 6, 2)
+MIDDLE_STAGE = "decoder.2"
+
+
+@pytest.fixture
+def bundle(few_layers_bundle):
+    return few_layers_bundle()
 
 
 def sabotage(vae, act):
     """Within this context, `act()` is called at one stage in the middle of the second chunk."""
 
     def hook(step):
-        if step.kind == "stage" and step.chunk == 1 and "up_blocks.1.resnets.1.conv1" in step.title:
+        if step.kind == "stage" and step.chunk == 1 and step.title == MIDDLE_STAGE:
             act()
 
     return vae.trace(hook)
@@ -98,18 +104,18 @@ def commit(group, bundle, fault):
     FAULTS[fault][0](quick_vae(bundle, group), int(dist.get_rank(group) == 1))
 
 
-def assert_usable(ranks, model, bundle):
+def assert_usable(ranks, few_layers, bundle):
     for result in ranks.run(3, run_on_rank, bundle, "decoder", Z):
-        assert error(result, model.decode(Z)) < 1e-4
+        assert error(result, few_layers.decode(Z)) < 1e-4
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_all_raise_naming_the_rank_and_the_group_stays_usable(model, bundle, ranks, fault):
+def test_all_raise_naming_the_rank_and_the_group_stays_usable(few_layers, bundle, ranks, fault):
     _, own, others, message = FAULTS[fault]
     raised = ranks.run(3, commit, bundle, fault)
     assert [type(error) for error in raised] == [others, own, others]
     assert all("rank 1" in str(error) and message in str(error) for error in raised), raised
-    assert_usable(ranks, model, bundle)
+    assert_usable(ranks, few_layers, bundle)
 
 
 def overflow(group, bundle):
@@ -118,9 +124,9 @@ def overflow(group, bundle):
         vae.decode(Z[:, :, :1])
 
 
-def test_output_that_is_not_finite_on_one_rank_raises_on_all(model, bundle, ranks):
+def test_output_that_is_not_finite_on_one_rank_raises_on_all(few_layers, bundle, ranks):
     assert all(isinstance(e, NonFiniteError) and "rank 2" in str(e) for e in ranks.run(3, overflow, bundle))
-    assert_usable(ranks, model, bundle)
+    assert_usable(ranks, few_layers, bundle)
 
 
 def load_differently(group, bundle, change):
@@ -152,9 +158,9 @@ def threads_in_turn(group, bundle):
     return outcomes
 
 
-def test_threads_in_a_different_order_raise_everywhere(model, bundle, ranks):
+def test_threads_in_a_different_order_raise_everywhere(few_layers, bundle, ranks):
     assert [[type(e) for e in outcomes] for outcomes in ranks.run(3, threads_in_turn, bundle)] == [[RankError] * 2] * 3
-    assert_usable(ranks, model, bundle)
+    assert_usable(ranks, few_layers, bundle)
 
 
 def in_subgroups(world, bundle):
@@ -166,10 +172,10 @@ def in_subgroups(world, bundle):
     return result, vae.counters.bytes_sent
 
 
-def test_two_vaes_on_disjoint_ranks(model, bundle, ranks):
+def test_two_vaes_on_disjoint_ranks(few_layers, bundle, ranks):
     (first, alone), (second, sent), (third, _) = ranks.run(3, in_subgroups, bundle)
-    assert error(first, model.decode(noise(*Z.shape, seed=0))) < 1e-4 and alone == 0
-    assert error(second, model.decode(noise(*Z.shape, seed=1))) < 1e-4 and sent > 0 and third is None
+    assert error(first, few_layers.decode(noise(*Z.shape, seed=0))) < 1e-4 and alone == 0
+    assert error(second, few_layers.decode(noise(*Z.shape, seed=1))) < 1e-4 and sent > 0 and third is None
 
 
 def vanish(world, bundle, how):
@@ -187,15 +193,15 @@ def vanish(world, bundle, how):
     return messages
 
 
-def test_a_rank_that_never_calls_stalls_or_dies(exported, tmp_path):
-    stage = "decoder.up_blocks.1.resnets.1.conv2"
+def test_a_rank_that_never_calls_stalls_or_dies(bundle, tmp_path):
+    stage = "decoder.5"
     with Ranks(3, tmp_path) as own:
         for how, message in (
             ("never calls", "rank 1 did not answer within 1.5 s at the agreement"),
             ("stalls", f"rank 1 did not answer within 1.5 s at {stage}"),
             ("dies", f"rank 1 was lost at {stage}"),
         ):
-            own.start(3, vanish, exported(parts=("decoder",)), how)
+            own.start(3, vanish, bundle, how)
             for rank in (0, 2):
                 first, second = own.result(rank)
                 assert first.startswith(message) and "unusable" in second
@@ -205,7 +211,7 @@ def test_a_rank_that_never_calls_stalls_or_dies(exported, tmp_path):
 
 @contextlib.contextmanager
 def decoding_on_two_ranks(bundle, folder):
-    np.save(folder / "z.npy", np.zeros((1, 4, 5000, 4, 2), np.float32))
+    np.save(folder / "z.npy", np.zeros((1, 4, 50_000, 4, 2), np.float32))
     words = ["decode", bundle, folder / "z.npy", "-o", folder / "out.mp4", "--gpus", "2", "--device", "cpu", "-q"]
     launcher = psutil.Popen(
         [sys.executable, "-m", "halovae", *words, "--latent-space", "vae"], stderr=subprocess.PIPE, text=True
@@ -227,7 +233,12 @@ def decoding_on_two_ranks(bundle, folder):
 
 @pytest.mark.parametrize(
     ("victim", "number", "code"),
-    [(None, signal.SIGINT, 130), (None, signal.SIGKILL, -9), (1, signal.SIGKILL, 6), (0, signal.SIGKILL, 6)],
+    [
+        (1, signal.SIGKILL, 6),
+        slow(0, signal.SIGKILL, 6),
+        slow(None, signal.SIGINT, 130),
+        slow(None, signal.SIGKILL, -9),
+    ],
 )
 def test_the_launcher_leaves_no_process_and_no_file(bundle, tmp_path, victim, number, code):
     with decoding_on_two_ranks(bundle, tmp_path) as (launcher, children):
@@ -238,6 +249,7 @@ def test_the_launcher_leaves_no_process_and_no_file(bundle, tmp_path, victim, nu
     assert launcher.returncode == code and "Traceback" not in printed, printed
 
 
+@pytest.mark.exhaustive
 def test_an_error_on_all_ranks_is_printed_once(bundle, tmp_path):
     words = [
         "decode",
@@ -255,6 +267,7 @@ def test_an_error_on_all_ranks_is_printed_once(bundle, tmp_path):
     assert (done.returncode, len(done.stderr.splitlines())) == (3, 1), done.stderr
 
 
+@pytest.mark.exhaustive
 def test_torchrun_over_two_hosts(exported):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -140,8 +140,8 @@ def test_suboptimal_engines_run_with_one_warning(fake_tensorrt, model, built, ca
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a host with no NVIDIA driver")
-def test_the_real_library_gives_its_verdicts(exported, tmp_path):
-    path = shutil.copytree(exported(whole=True, parts=("encoder",)), tmp_path / "bundle")
+def test_the_real_library_gives_its_verdicts(family_bundle, tmp_path):
+    path = shutil.copytree(family_bundle("flux1", whole=True, parts=("decoder",)), tmp_path / "bundle")
     halovae.build(path, backend=RTX, max_size=(8, 8))
     engine = next(path.glob("engines/*/*.engine"))
     runtime = RtxRuntime(trt, tmp_path / "cache")

@@ -8,7 +8,7 @@ import pytest
 import torch
 import trt_double
 from layer_bundles import layer_vae
-from support import error, noise, run_part, set_tiles, stream_part
+from support import error, noise, run_part, set_tiles, slow, stream_part
 from torch import nn
 from trt_support import LATENTS, RTX, decodes, load, mend, pretend_regular_tensorrt, trt
 
@@ -23,7 +23,7 @@ from halovae.runtime.planning.geometry import Geometry
 from halovae.tools.validation.metrics import TOLERANCES
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", [slow("float32"), "float16"])
 def test_results_match_the_eager_model(fake_tensorrt, model, exported, tmp_path, dtype):
     path = shutil.copytree(exported(dtype=dtype), tmp_path / "bundle")
     halovae.build(path, backend=RTX, max_size=(40, 32))

@@ -67,9 +67,10 @@ def test_a_kernel_that_fails_the_check(as_on_a_gpu, exported, monkeypatch, caplo
 @pytest.mark.parametrize(
     ("name", "kernels"),
     [
-        ("seedvr2", {"Prologue", "Epilogue", "TiledFilter"}),
+        slow("seedvr2", {"Prologue", "Epilogue", "TiledFilter"}),
         slow("wan2.2", {"Prologue", "Epilogue", "Rearrange", "TiledFilter", "EpilogueEdges", "EpilogueAndPrologue"}),
-        ("h3", {"Prologue", "Epilogue", "Rearrange", "AddNorm", "Rotary", "Gate"}),
+        ("flux", {"Prologue", "Epilogue", "TiledFilter"}),
+        slow("h3", {"Prologue", "Epilogue", "Rearrange", "AddNorm", "Rotary", "Gate"}),
     ],
 )
 def test_released_architectures_pass_the_check_of_each_kernel_that_they_use(hollow, name, kernels):

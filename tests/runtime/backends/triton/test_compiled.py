@@ -6,17 +6,20 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import slow
 
 from benchmarks.hollow import MODELS
+from halovae.bundle.traits import PARTS
 
 ROOT = Path(__file__).parents[4]
 THREADS = 256
 SMALLER_MODELS = [name for name in MODELS if name not in ("ltx2.3", "hunyuan1.5")]
-# Each takes minutes. `python -m benchmarks.kernels` compiles any other.
+# The first has each kernel but the delay line's. The others take minutes. `python -m benchmarks.kernels` does the rest.
 TARGETS = [
-    pytest.param(("float16", 90, SMALLER_MODELS), id="float16, SM90"),
-    pytest.param(("float16", 120, SMALLER_MODELS), id="float16, SM120", marks=pytest.mark.exhaustive),
-    pytest.param(("bfloat16", 80, list(MODELS)), id="bfloat16, SM80", marks=pytest.mark.exhaustive),
+    pytest.param(("float16", 90, ["flux", "h3"], ["decoder"]), id="float16, SM90, two decoders"),
+    slow(("float16", 90, SMALLER_MODELS, PARTS), id="float16, SM90"),
+    slow(("float16", 120, SMALLER_MODELS, PARTS), id="float16, SM120"),
+    slow(("bfloat16", 80, list(MODELS), PARTS), id="bfloat16, SM80"),
 ]
 STREAMING = {f"{name}_kernel" for name in ("prologue", "epilogue", "copy", "add_norm", "rotary", "gate")}
 KERNELS = STREAMING | {f"{name}_kernel" for name in ("moments", "merge", "tile_inputs", "tile_outputs")}
@@ -29,14 +32,14 @@ def target(request):
 
 @pytest.fixture(scope="module")
 def report(target):
-    dtype, sm, models = target
-    flags = ["--heaviest", "--json", f"--dtype={dtype}", f"--sm={sm}", "--models", *models]
+    dtype, sm, models, parts = target
+    flags = ["--heaviest", "--json", f"--dtype={dtype}", f"--sm={sm}", "--models", *models, "--parts", *parts]
     command = [sys.executable, "-m", "benchmarks.kernels", *flags]
     return json.loads(subprocess.check_output(command, cwd=ROOT))
 
 
 def test_every_kernel_compiles_with_no_spill(target, report):
-    _, sm, models = target
+    _, sm, models, _ = target
     kernels = KERNELS | {"delay_kernel"} if "ltx2.3" in models else KERNELS
     assert {(each["kernel"], each["sm"]) for each in report["kernels"]} == {(kernel, sm) for kernel in kernels}
     assert [each for each in report["kernels"] if each["spilled_bytes"]] == []

@@ -69,7 +69,7 @@ def decode(group, bundle, x, device="cpu", **options):
 
 @pytest.mark.parametrize(
     ("norm", "kind"),
-    [("group", TiledFilter), ("pixel", TiledFilter), ("pixel", EpilogueEdges), ("pixel", EpilogueAndPrologue)],
+    [slow("group", TiledFilter), ("pixel", TiledFilter), ("pixel", EpilogueEdges), ("pixel", EpilogueAndPrologue)],
 )
 def test_each_against_the_operators_that_it_stands_for(decoder, triton_device, norm, kind):
     steps = compounds(decoder(norm)[1], kind)
@@ -79,18 +79,19 @@ def test_each_against_the_operators_that_it_stands_for(decoder, triton_device, n
 
 
 @pytest.mark.ptx
-def test_a_tiled_filter_in_several_blocks(decoder, triton_device):
-    step = compounds(decoder("group")[1], TiledFilter)[0]
-    assert kernel_error(step, {"h": 22, "w": 27, "full": 22, "n": 1}, triton_device) < 3e-5
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 3e-5), ("bfloat16", 2e-2)])
+def test_a_tiled_filter_in_several_blocks(decoder, triton_device, dtype, tolerance):
+    step = compounds(decoder("group", dtype)[1], TiledFilter)[0]
+    assert kernel_error(step, {"h": 22, "w": 27, "full": 22, "n": 1}, triton_device) < tolerance
 
 
 @pytest.mark.parametrize(
     ("norm", "dtype", "axis", "space", "tiles"),
     [
         ("pixel", "float32", "height", "zeros", 1),
-        ("pixel", "float16", "width", "zeros", 1),
+        slow("pixel", "float16", "width", "zeros", 1),
         slow("group", "float32", "height", "zeros", 2),
-        ("group", "bfloat16", "width", "reflect", 1),
+        slow("group", "bfloat16", "width", "reflect", 1),
     ],
 )
 def test_a_clip_of_chunks_of_every_length(decoder, triton_device, norm, dtype, axis, space, tiles):
@@ -104,10 +105,13 @@ def decode_in_the_interpreter(group, bundle, x):
         return decode(group, bundle, x)
 
 
-@pytest.mark.parametrize(("norm", "dtype", "axis"), [slow("pixel", "float32", "height"), ("pixel", "float16", "width")])
-def test_a_batch_on_three_ranks(decoder, ranks, norm, dtype, axis):
+@pytest.mark.parametrize(
+    ("norm", "dtype", "axis", "latents"),
+    [("pixel", "float16", "width", 1), slow("pixel", "float16", "width", 5), slow("pixel", "float32", "height", 5)],
+)
+def test_a_batch_on_three_ranks(decoder, ranks, norm, dtype, axis, latents):
     model, bundle = decoder(norm, dtype, axis)
-    x = noise(2, 4, 5, 4, 5)
+    x = noise(2, 4, latents, 4, 5)
     for result in ranks.run(3, decode_in_the_interpreter, bundle, x):
         assert error(result, model.decode(x.double())) < TOLERANCES[dtype]
 

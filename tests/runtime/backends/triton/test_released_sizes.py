@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 from live_bytes import LiveBytes
-from support import plan_for, slow
+from support import plan_for, slow_except
 
 from benchmarks import scaling, traffic
 from benchmarks.dry_run import DryRun, noting
@@ -14,7 +14,7 @@ from halovae.runtime.backends.triton import common
 from halovae.runtime.backends.triton.footprint import FusedFootprint
 
 PARTS = ["encoder", "decoder"]
-RELEASED = [slow(name) if name in ("ltx2.3", "hunyuan1.5") else name for name in MODELS]
+RELEASED = slow_except(MODELS, "seedvr2", "wan2.1", "flux", "h3")
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """Every family on the triton backend against its independent reference, in memory that starts as NaN."""
 
+from itertools import product
+
 import families
 import pytest
 import torch
 from kernel_runners import interpreting
 from layer_bundles import layer_vae
-from support import TINY, buffers_of_nan, error, noise, run_part, slow, stream_part
+from support import TINY, buffers_of_nan, error, noise, run_part, slow, slow_except, stream_part
 from tiny_autoencoders import TAEHV, golden, needs_taef2
 from torch import nn
 
@@ -18,10 +20,11 @@ from halovae.tools.validation.metrics import TOLERANCES
 NAMES = ["seedvr2", "wan2.1", "qwen-image", "wan2.2", "sdxl", "flux1", "flux2", "h3"]
 DISTINCT = ["seedvr2", "wan2.1", "wan2.2", "flux2", "h3"]  # the others have the layers of one of these
 STREAMED = [*(name for name in families.CONFIGS if name not in NAMES), *TAEHV, "taef2"]
-QUICK_STREAMS = [("ltx0.9.5", 2, 1), ("hunyuan1.5", 2, 1), ("taew2_2", 2, 1), ("qwen-image2.1", 1, 1), ("taesd", 1, 3)]
+QUICK_STREAMS = [("ltx0.9.5", 2, 1), ("hunyuan1.5", 1, 1), ("taew2_2", 1, 1), ("taesd", 1, 3)]
 PARTS = ["encoder", "decoder"]
-ONE_BAND = [(name, 1) if name in DISTINCT else slow(name, 1) for name in NAMES]
-THREE_BANDS = [slow("seedvr2", 3), slow("wan2.1", 3), slow("wan2.2", 3), ("flux2", 3)]  # H3 has no bands
+ONE_BAND = list(product(NAMES, PARTS, [1]))
+THREE_BANDS = list(product(["seedvr2", "wan2.1", "wan2.2", "flux2"], PARTS, [3]))  # H3 has no bands
+QUICK = [*product(["seedvr2", "wan2.2"], PARTS, [1]), *product(["flux2"], PARTS, [3])]
 
 
 def run(group, bundle, part, x, device="cpu", lengths=None, **options):
@@ -53,8 +56,7 @@ def case(model, exported, family_bundle):
     return make
 
 
-@pytest.mark.parametrize("part", PARTS)
-@pytest.mark.parametrize(("name", "tiles"), ONE_BAND + THREE_BANDS)
+@pytest.mark.parametrize(("name", "part", "tiles"), slow_except(ONE_BAND + THREE_BANDS, *QUICK))
 def test_float32(case, triton_device, name, part, tiles):
     bundle, x, expected = case(name, part)
     assert error(run(None, bundle, part, x, triton_device, tiles=tiles), expected) < 1e-4
@@ -69,7 +71,7 @@ def test_float16_on_two_ranks(case, ranks, name, part):
         assert error(result, expected) < TOLERANCES["float16"]
 
 
-@pytest.mark.parametrize(("name", "part"), [slow("seedvr2", "decoder"), ("wan2.2", "encoder"), ("h3", "decoder")])
+@pytest.mark.parametrize(("name", "part"), [slow("seedvr2", "decoder"), slow("wan2.2", "encoder"), ("h3", "decoder")])
 def test_float32_on_two_ranks(case, ranks, name, part):
     bundle, x, expected = case(name, part)
     for result in ranks.run(2, run_in_the_interpreter, bundle, part, x):
@@ -86,7 +88,7 @@ def streamed_cases():
             yield pytest.param(name, count, tiles, marks=marks)
 
 
-@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("part", [slow("encoder"), "decoder"])
 @pytest.mark.parametrize(("name", "count", "tiles"), list(streamed_cases()))
 def test_streams_over_tiles_and_ranks(case, ranks, name, count, tiles, part):
     bundle, x, expected = case(name, part)
@@ -102,7 +104,10 @@ def test_ltx_on_a_still_and_on_a_clip_longer_than_its_lag(family_bundle, triton_
     assert error(result, families.expected("ltx2.3", "decoder", z)) < 1e-4
 
 
-@pytest.mark.parametrize(("name", "dtype"), [slow("seedvr2", "bfloat16"), ("flux2", "bfloat16"), ("wan2.2", "float16")])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("flux2", "float16"), slow("seedvr2", "bfloat16"), slow("flux2", "bfloat16"), slow("wan2.2", "float16")],
+)
 def test_validate(case, triton_device, name, dtype):
     bundle, *_ = case(name, "decoder", dtype)
     checkpoint = TINY if name == "seedvr2" else families.reference(name)
@@ -143,7 +148,9 @@ def test_either_layout_with_or_without_rewrites(tmp_path, triton_device, layout,
 
 def test_a_whole_bundle(model, exported, triton_device):
     x = noise(1, 4, 2, 2, 3)
-    assert error(run(None, exported(whole=True), "decoder", x, triton_device), model.decode(x)) < 1e-4
+    assert (
+        error(run(None, exported(whole=True, parts=("decoder",)), "decoder", x, triton_device), model.decode(x)) < 1e-4
+    )
 
 
 def test_offload_changes_nothing(tmp_path, triton_device):
