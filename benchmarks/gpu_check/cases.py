@@ -48,7 +48,7 @@ RELEASED = {
     "wan2.1": Case(MODELS["wan2.1"], 33, (720, 1280)),
     "flux": Case(MODELS["flux"], 1, (1024, 1024)),
 }
-CASES = RELEASED | {TOY: Case(_toy, 1, (8, 16), parts=("decoder",))}
+CASES = RELEASED | {TOY: Case(_toy, 1, (16, 16), parts=("decoder",))}
 
 
 def case_parser(description: str | None) -> argparse.ArgumentParser:

@@ -20,7 +20,8 @@ from triton.runtime.jit import JITFunction
 
 from halovae.runtime.backends.triton import common
 
-# A kernel that is first imported while Triton interprets would stay interpreted.
+# Triton's compiler, or a kernel, that is first imported while Triton interprets would keep the interpreter's functions.
+importlib.import_module("triton.compiler.code_generator")
 for _module in pkgutil.iter_modules(sys.modules[common.__package__].__path__):
     importlib.import_module(f"{common.__package__}.{_module.name}")
 

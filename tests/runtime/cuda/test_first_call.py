@@ -59,6 +59,7 @@ def test_a_kernel_that_does_not_compile_is_named(gpu, few_layers_bundle, monkeyp
         common.run_kernel(epilogue_kernel, grid, device, 0)
 
     with halovae.load(few_layers_bundle()) as vae:
+        assert vae.backend == "triton"
         monkeypatch.setattr(epilogue, "run_kernel", run_the_faulty_one)
         with pytest.raises(BackendError, match=r"epilogue_kernel \(.*this GPU is too old.*--backend torch"):
             vae.decode(noise(1, 4, 2, 2))
