@@ -47,7 +47,7 @@ _WAN_2_2 = WanConfig(
     scale_factor_spatial=16,
     scale_factor_temporal=4,
 )
-_FLUX = KLConfig(
+FLUX = KLConfig(
     in_channels=3,
     out_channels=3,
     latent_channels=16,
@@ -89,7 +89,7 @@ MODELS: dict[str, Callable[[], Autoencoder]] = {
     "seedvr2": lambda: SeedVR2(SeedVR2Config()),
     "wan2.1": lambda: Wan(_WAN_2_1),
     "wan2.2": lambda: Wan(_WAN_2_2),
-    "flux": lambda: AutoencoderKL(_FLUX),
+    "flux": lambda: AutoencoderKL(FLUX),
     "h3": lambda: MiniMaxH3(_H3),
     "ltx2.3": lambda: LTX(_LTX_2_3),
     "hunyuan1.5": lambda: HunyuanVideo15(HunyuanVideo15Config()),

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 import halovae
-from benchmarks.hollow import MODELS
+from benchmarks.hollow import FLUX, MODELS
 from halovae.bundle.traits import PartName
-from halovae.models.families.seedvr2 import SeedVR2, SeedVR2Config
+from halovae.models.families.autoencoder_kl import AutoencoderKL
 from halovae.models.nn.autoencoder import Autoencoder
 from scripts.seeded import seeded_input
 
@@ -38,7 +39,8 @@ class Case:
 
 
 def _toy() -> Autoencoder:
-    return SeedVR2(SeedVR2Config(channels=(8, 8, 8, 8), groups=2, latent_channels=8, layers_per_block=1))
+    narrow = {"block_out_channels": (8,), "decoder_block_out_channels": (8,), "norm_num_groups": 2}
+    return AutoencoderKL(replace(FLUX, latent_channels=8, layers_per_block=1, **narrow))
 
 
 # 33 frames take the first chunks, and a longest one.
@@ -48,7 +50,7 @@ RELEASED = {
     "wan2.1": Case(MODELS["wan2.1"], 33, (720, 1280)),
     "flux": Case(MODELS["flux"], 1, (1024, 1024)),
 }
-CASES = RELEASED | {TOY: Case(_toy, 1, (16, 16), parts=("decoder",))}
+CASES = RELEASED | {TOY: Case(_toy, 1, (4, 6), parts=("decoder",))}
 
 
 def case_parser(description: str | None) -> argparse.ArgumentParser:

@@ -33,9 +33,8 @@ class Report:
         self._started = time.monotonic()
         self._deadline = None if seconds is None else self._started + seconds - _SECONDS_TO_STOP
         self.failures = 0
-        signal.signal(
-            signal.SIGINT, signal.default_int_handler
-        )  # a background job ignores it, and so would its programs
+        # A shell's background job ignores this signal, and the programs would inherit that.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def write(self, text: str) -> None:
         self._text += text + "\n"

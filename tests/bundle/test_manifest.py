@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from layer_bundles import layer_vae
 from random_cases import seeded
 from safetensors.torch import load_file
-from support import DATA, error, noise
+from support import DATA, error, noise, slow
 from torch import nn
 
 import halovae
@@ -119,7 +119,9 @@ def spoil(path, value, content):
         parent[path[-1]] = value
 
 
-@pytest.mark.parametrize("value", ["(deleted)", None, 0, -1, 7, "t1", "3*h", "h +", "float16", []], ids=str)
+@pytest.mark.parametrize(
+    "value", ["(deleted)", 0, "3*h", *map(slow, [None, -1, 7, "t1", "h +", "float16", []])], ids=str
+)
 def test_a_wrong_manifest_with_a_right_digest_gives_the_right_result_or_an_error(own, expected, value):
     """The digest stops nearly all damage. This reaches the parser, and the runtime's use of what the parser lets by."""
     intact, faults = (own / "manifest.json").read_text(), {}

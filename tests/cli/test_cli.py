@@ -14,11 +14,12 @@ import torch
 from media_files import read_frames
 from PIL import Image
 from safetensors.torch import load_file
-from support import TINY, error, noise
+from support import TINY, error, noise, slow
 
 from halovae.bundle.folder import Bundle
 from halovae.bundle.sizes import evaluate
 from halovae.cli import main
+from halovae.cli.demo import FRAMES
 from halovae.demo import TOY
 from halovae.demo.scenes import scenes
 from halovae.io.media import read_clip, write_clip
@@ -38,12 +39,13 @@ def make_clip(path, frames, size, rate=None):
     write_clip(path, ((pixels + 1) / 2).permute(1, 2, 3, 0).numpy(), rate)
 
 
-@pytest.fixture(scope="module")
-def demo(tmp_path_factory):
+@pytest.fixture(scope="module", params=[5, slow(FRAMES)], ids="{} frames".format)
+def demo(request, tmp_path_factory):
     """Without tensorrt-rtx, whose builds test_build.py covers."""
     folder = tmp_path_factory.mktemp("a d\u00e9mo")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("halovae.cli.demo.can_build", lambda: False)
+        patch.setattr("halovae.cli.demo.FRAMES", request.param)
         assert cli("demo", "-o", folder) == 0
     return folder
 

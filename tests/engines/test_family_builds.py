@@ -17,13 +17,11 @@ ONE_OF_EACH_FAMILY = ["flux2", "wan2.2", "h3", "ltx0.9.5", "hunyuan1.5", "taesd"
 
 def operators_of(bundle, stage):
     """Each comes with the names of its attributes, and with those that are text, such as a padding's mode."""
-    return {
-        (
-            node.op_type,
-            *sorted((name, isinstance(each.value, str) and each.value) for name, each in node.attributes.items()),
-        )
-        for node in read_inlined(bundle.graph(stage)).graph
-    }
+    operators = set()
+    for node in read_inlined(bundle.graph(stage)).graph:
+        attributes = {(name, isinstance(each.value, str) and each.value) for name, each in node.attributes.items()}
+        operators.add((node.op_type, frozenset(attributes)))
+    return operators
 
 
 def test_each_stage_with_an_operator_that_no_earlier_one_has(exported, family_bundle):

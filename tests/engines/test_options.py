@@ -22,9 +22,9 @@ from halovae.runtime.backends.tensorrt.library import logger_for
 @pytest.fixture
 def own(tmp_path):
     """A bundle of one stage."""
-    return layer_vae(tmp_path / "bundle", lambda: Chain(Conv(8, 8, (1, 1))), (8, 8), time_stride=None, dtype="float16")[
-        1
-    ]
+    folder = tmp_path / "bundle"
+    layer_vae(folder, lambda: Chain(Conv(8, 8, (1, 1))), (8, 8), time_stride=None, dtype="float16")
+    return folder
 
 
 @pytest.fixture
@@ -122,10 +122,10 @@ def test_a_gpu_that_runs_out_of_memory_while_building(own, monkeypatch):
         halovae.build(own, backend=RTX, max_size=(16, 16))
 
 
-def test_turing_has_no_bfloat16(exported, see_gpu):
+def test_turing_has_no_bfloat16(few_layers_bundle, see_gpu):
     see_gpu(TURING)
     with pytest.raises(BackendError, match=r"\(sm75\) has no bfloat16; export with"):
-        halovae.build(exported("bfloat16"), backend=RTX, max_size=(16, 16))
+        halovae.build(few_layers_bundle("bfloat16"), backend=RTX, max_size=(16, 16))
 
 
 def test_every_max_size_is_built(fake_tensorrt, own):

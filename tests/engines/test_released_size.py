@@ -15,6 +15,8 @@ from halovae.engines import target
 from halovae.engines.compiler import Compiler, profile
 from halovae.tools.inspect import describe
 
+pytestmark = pytest.mark.exhaustive
+
 GIB = 2**30
 SIZE = (1080, 1920)
 
@@ -45,14 +47,12 @@ def decoder(path, size, **options):
     return describe(path, size, **options)["parts"]["decoder"]
 
 
-@pytest.mark.exhaustive
 def test_inspect_gives_the_builders_figure(built_1080p):
     path, stated = built_1080p
     assert decoder(path, SIZE)["memory"]["scratch"] == stated
 
 
 @pytest.mark.parametrize(("gib", "most_tiles"), [(8, 8), (16, 2), (24, 4)])
-@pytest.mark.exhaustive
 def test_1080p_fits_common_cards(built_1080p, gib, most_tiles):
     path, _ = built_1080p
     plan = decoder(path, SIZE, memory=gib * GIB)
@@ -60,7 +60,6 @@ def test_1080p_fits_common_cards(built_1080p, gib, most_tiles):
     assert int(plan["arrangement"].split()[0]) <= most_tiles
 
 
-@pytest.mark.exhaustive
 def test_a_small_frame_fits_on_those_engines(built_1080p):
     path, _ = built_1080p
     plan = decoder(path, (128, 96), memory=8 * GIB)
@@ -68,7 +67,6 @@ def test_a_small_frame_fits_on_those_engines(built_1080p):
 
 
 @pytest.mark.parametrize(("size", "tiles"), [(SIZE, 8), ((128, 96), 1)])
-@pytest.mark.exhaustive
 def test_the_prediction_for_a_smaller_band_is_near_the_builders_figure(built_1080p, size, tiles):
     path, _ = built_1080p
     bundle = Bundle(path)

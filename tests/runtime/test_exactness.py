@@ -94,9 +94,8 @@ def test_the_posterior_samples_with_its_generator(bundle):
 )
 def test_other_exports(model, exported, part, options, tiles):
     x = sample(part, frames=13, rows=3, columns=4)
-    assert (
-        error(run_part(quick_vae(exported(**options, parts=(part,)), tiles=tiles), part, x), model.run(part, x)) < 1e-4
-    )
+    vae = quick_vae(exported(**options, parts=(part,)), tiles=tiles)
+    assert error(run_part(vae, part, x), model.run(part, x)) < 1e-4
 
 
 def test_results_on_rank_0_or_left_in_bands(model, bundle, ranks):

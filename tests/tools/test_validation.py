@@ -98,6 +98,7 @@ def test_a_nan_exits_non_zero(decoder, monkeypatch, capsys, tmp_path):
     assert "NaN" in printed and "first divergence: decoder.conv_out" in printed
 
 
+@pytest.mark.exhaustive
 def test_a_faulty_backend_gets_a_command_that_runs(decoder, monkeypatch, tmp_path):
     spoil_backend(monkeypatch, "decoder.up_blocks.1.resnets.1.conv2", lambda output: output.mul_(1.01))
     diagnosis = missed(decoder, report=tmp_path / "a report").diagnosis

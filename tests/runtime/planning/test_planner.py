@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import error, noise, plan_for, quick_vae, run_part
+from support import error, noise, plan_for, quick_vae, run_part, slow_except
 
 from halovae.bundle.folder import Bundle
 from halovae.bundle.sizes import evaluate
@@ -30,7 +30,7 @@ def run_within(vae, part, x, budget):
     return result, executor.last_plan, *(pool.peak_bytes for pool in executor.pools.values())
 
 
-@pytest.mark.parametrize("part", INPUTS)
+@pytest.mark.parametrize("part", slow_except(INPUTS, "decoder"))
 def test_offload_changes_nothing_and_keeps_the_budget(model, exported, part):
     vae = quick_vae(exported(parts=(part,)), tiles=6)
     resident, plan, device, host = run_within(vae, part, INPUTS[part], None)
@@ -57,6 +57,7 @@ def run_offloaded(group, bundle, x):
     return result
 
 
+@pytest.mark.exhaustive
 def test_offload_over_ranks(model, exported, ranks):
     for result in ranks.run(2, run_offloaded, exported(parts=("decoder",)), INPUTS["decoder"]):
         assert error(result, model.decode(INPUTS["decoder"])) < 1e-4

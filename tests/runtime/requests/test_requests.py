@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import TINY, error, noise, overflow_the_result, quick_vae
+from layer_bundles import small_model, write_model
+from support import error, noise, overflow_the_result, quick_vae
 
 import halovae
 from halovae.errors import BackendError, BundleError, InputError, MemoryLimitError, NonFiniteError
-from halovae.models import load_model
 
 Z = noise(1, 4, 4, 3, 2)
 
@@ -96,11 +96,11 @@ def test_inputs_in_any_layout_or_type(model, vae, disguise):
     assert result.dtype == torch.float32 and not result.requires_grad and error(result, model.decode(z)) < 1e-4
 
 
-def test_the_callers_modes_change_nothing(model, bundle):
-    with halovae.load(bundle, backend="torch", device="cpu") as vae:
+def test_the_callers_modes_change_nothing(few_layers, few_layers_bundle):
+    with halovae.load(few_layers_bundle(), backend="torch", device="cpu") as vae:
         with torch.inference_mode(), torch.autocast("cpu"):
             inside = vae.decode(Z)
-        assert error(inside, model.decode(Z)) < 1e-4 and torch.equal(vae.decode(Z), inside)
+        assert error(inside, few_layers.decode(Z)) < 1e-4 and torch.equal(vae.decode(Z), inside)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_what_a_bundle_cannot_do(exported):
     with pytest.raises(BundleError, match="without its encoder"):
         quick_vae(exported(parts=("decoder",))).encode(torch.zeros(1, 3, 8, 8))
     with pytest.raises(InputError, match="--whole"):
-        halovae.load(exported(whole=True), tiles=2)
+        halovae.load(exported(whole=True, parts=("decoder",)), tiles=2)
     with pytest.raises(BackendError, match="no bfloat16"):
         halovae.load(exported("bfloat16"), backend="onnxruntime", device="cpu")
 
@@ -154,9 +154,9 @@ def test_the_backend_that_is_taken_is_logged(exported, caplog):
 
 
 def test_float16_overflow_raises_and_suggests_a_dtype(tmp_path):
-    model = load_model(TINY).float()
-    model.decoder.conv_in.weight.mul_(3e4)
-    halovae.export(model, tmp_path, dtype="float16", parts=["decoder"], whole=True)
+    model = small_model()
+    next(model.decoder.parameters()).mul_(3e4)
+    write_model(model, tmp_path, "float16")
     with pytest.raises(NonFiniteError, match="bfloat16"):
         halovae.load(tmp_path, backend="torch").decode(Z * 9)
 

@@ -79,7 +79,7 @@ def test_each_against_the_operators_that_it_stands_for(decoder, triton_device, n
 
 
 @pytest.mark.ptx
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 3e-5), ("bfloat16", 2e-2)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [slow("float32", 3e-5), ("bfloat16", 2e-2)])
 def test_a_tiled_filter_in_several_blocks(decoder, triton_device, dtype, tolerance):
     step = compounds(decoder("group", dtype)[1], TiledFilter)[0]
     assert kernel_error(step, {"h": 22, "w": 27, "full": 22, "n": 1}, triton_device) < tolerance

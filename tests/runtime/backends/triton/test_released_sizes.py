@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 from live_bytes import LiveBytes
-from support import plan_for, slow_except
+from support import plan_for, slow, slow_except
 
 from benchmarks import scaling, traffic
 from benchmarks.dry_run import DryRun, noting
@@ -14,12 +14,17 @@ from halovae.runtime.backends.triton import common
 from halovae.runtime.backends.triton.footprint import FusedFootprint
 
 PARTS = ["encoder", "decoder"]
-RELEASED = slow_except(MODELS, "seedvr2", "wan2.1", "flux", "h3")
+RELEASED = slow_except(MODELS, "seedvr2", "flux")
 
 
 @pytest.mark.parametrize(
     ("name", "part", "kilobytes"),
-    [("seedvr2", "decoder", 24), ("wan2.1", "decoder", 16), ("seedvr2", "encoder", 17), ("wan2.1", "encoder", 13)],
+    [
+        ("seedvr2", "decoder", 24),
+        slow("wan2.1", "decoder", 16),
+        ("seedvr2", "encoder", 17),
+        slow("wan2.1", "encoder", 13),
+    ],
 )
 def test_traffic_and_launches(hollow, name, part, kilobytes):
     run = DryRun(hollow(name))
@@ -39,7 +44,7 @@ def test_eight_stills_take_the_launches_of_one(hollow, name, part):
 
 def test_eight_ranks_share_the_arithmetic_of_one(hollow):
     """The scaling benchmark takes its counts from here. Only the rounding of bands to whole tiles adds any."""
-    run, flop = DryRun(hollow("wan2.1")), {}
+    run, flop = DryRun(hollow("seedvr2")), {}
     for ranks in (1, 8):
         plan = run.plan("decoder", (1024, 1280), ranks=ranks)
         chunks = run.chunks(plan)
@@ -70,7 +75,7 @@ def test_torch_moves_no_activation(hollow, name, part):
                 assert (name, part) == ("h3", "decoder") and launch.result.numel() <= (7 * 16 * 16 + 5) * 24
 
 
-@pytest.mark.parametrize(("name", "rearrangements"), [("seedvr2", 0), ("flux", 0), ("wan2.1", 2)])
+@pytest.mark.parametrize(("name", "rearrangements"), [("seedvr2", 0), ("flux", 0), slow("wan2.1", 2)])
 def test_the_copy_kernel_adds_no_hidden_pass(hollow, name, rearrangements):
     """A steady decoder needs it for the result, and Wan's to turn channels into frames."""
     launches = DryRun(hollow(name)).launches("decoder", (256, 256))[-1]

@@ -148,9 +148,8 @@ def test_either_layout_with_or_without_rewrites(tmp_path, triton_device, layout,
 
 def test_a_whole_bundle(model, exported, triton_device):
     x = noise(1, 4, 2, 2, 3)
-    assert (
-        error(run(None, exported(whole=True, parts=("decoder",)), "decoder", x, triton_device), model.decode(x)) < 1e-4
-    )
+    bundle = exported(whole=True, parts=("decoder",))
+    assert error(run(None, bundle, "decoder", x, triton_device), model.decode(x)) < 1e-4
 
 
 def test_offload_changes_nothing(tmp_path, triton_device):
