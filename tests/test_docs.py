@@ -33,19 +33,18 @@ def test_the_examples_run(tmp_path, monkeypatch):
     Path("tour.py").write_text("\n".join(examples(ROOT / "docs/python.md")))
     subprocess.run([sys.executable, "tour.py"], check=True)
 
-    first_request, _ = examples(ROOT / "docs/deployment.md")
+
+@pytest.mark.exhaustive
+def test_the_examples_of_deployment_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    halovae.export(TOY, "toy", dtype="float32")
+    first_request, on_ranks = examples(ROOT / "docs/deployment.md")
     (flags,) = re.findall(r"^halovae serve demo/bundle (.*)", (ROOT / "docs/deployment.md").read_text(), re.MULTILINE)
     with server_process("toy", *flags.split()) as server, pytest.warns(FutureWarning, match="do_scaling"):
         exec(first_request.replace("http://127.0.0.1:8000", server.url), {})
     with av.open("first.mp4") as video:
         assert [(frame.height, frame.width) for frame in video.decode()] == [(64, 96)] * 9
 
-
-@pytest.mark.exhaustive
-def test_the_example_on_ranks_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    halovae.export(TOY, "toy", dtype="float32")
-    _, on_ranks = examples(ROOT / "docs/deployment.md")
     Path("ranks.py").write_text(on_ranks)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run([*torchrun, "--nproc-per-node=2", "ranks.py", "toy"], capture_output=True, text=True)

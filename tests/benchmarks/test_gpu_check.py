@@ -119,6 +119,7 @@ def test_a_skip_fails_the_check_but_not_plain_pytest(tmp_path):
     assert code == 0 and "3 skipped" in printed
 
 
+@pytest.mark.exhaustive
 def test_engines_are_built_in_another_process(tmp_path):
     with pytest.raises(BackendError, match=r"exit code 3: .*has no manifest"):
         build_engines(tmp_path, "tensorrt-rtx", (96, 64), gpus=2, tiles=1)
@@ -152,7 +153,7 @@ def test_the_quick_check_at_a_toy_size_on_a_bare_machine(a_bare_machine, tmp_pat
     assert code == 0, text
     patterns = [
         "# halovae on Simulated GPU",
-        r"\| toy \| decoder \| 1x4x6 \| float16 \| \d\.\de-0[34] .* pass \|",
+        r"\| toy \| decoder \| 1x4x6 \| bfloat16 \| \d\.\de-03 .* pass \|",
         r"\| prologue_kernel \| [\dx]+ \| \d+ \| [\d.]+ \| [\d.]+ \|",
         "1 passed",
     ]

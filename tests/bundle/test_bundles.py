@@ -36,9 +36,10 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("dtype", [slow("float32"), "float16", slow("bfloat16")])
-def test_graphs_are_standard_onnx_that_suits_tensorrt(exported, dtype):
-    bundle = Bundle(exported(dtype))
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("name", ["few layers", slow("seedvr2")])
+def test_graphs_are_standard_onnx_that_suits_tensorrt(exported, few_layers_bundle, name, dtype):
+    bundle = Bundle(exported(dtype) if name == "seedvr2" else few_layers_bundle(dtype))
     for stage in (stage for part in bundle.manifest.parts.values() for stage in part.stages.values()):
         onnx.checker.check_model(bundle.graph(stage), full_check=True)
         model = ir.to_proto(read_inlined(bundle.graph(stage)))

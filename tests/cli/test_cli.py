@@ -14,12 +14,11 @@ import torch
 from media_files import read_frames
 from PIL import Image
 from safetensors.torch import load_file
-from support import TINY, error, noise, slow
+from support import TINY, error, noise
 
 from halovae.bundle.folder import Bundle
 from halovae.bundle.sizes import evaluate
 from halovae.cli import main
-from halovae.cli.demo import FRAMES
 from halovae.demo import TOY
 from halovae.demo.scenes import scenes
 from halovae.io.media import read_clip, write_clip
@@ -39,28 +38,24 @@ def make_clip(path, frames, size, rate=None):
     write_clip(path, ((pixels + 1) / 2).permute(1, 2, 3, 0).numpy(), rate)
 
 
-@pytest.fixture(scope="module", params=[5, slow(FRAMES)], ids="{} frames".format)
-def demo(request, tmp_path_factory):
+@pytest.mark.exhaustive
+def test_the_demo_gives_a_recognisable_video_and_a_picture(tmp_path, monkeypatch):
     """Without tensorrt-rtx, whose builds test_build.py covers."""
-    folder = tmp_path_factory.mktemp("a d\u00e9mo")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("halovae.cli.demo.can_build", lambda: False)
-        patch.setattr("halovae.cli.demo.FRAMES", request.param)
-        assert cli("demo", "-o", folder) == 0
-    return folder
-
-
-def test_the_demo_gives_a_recognisable_video_and_a_picture(demo):
+    demo = tmp_path / "a d\u00e9mo"
+    monkeypatch.setattr("halovae.cli.demo.can_build", lambda: False)
+    assert cli("demo", "-o", demo) == 0
     assert TOY.stat().st_size <= 3_000_000
     assert psnr(read_frames(demo / "output.mp4"), read_frames(demo / "input.mp4")) > 22
     assert Image.open(demo / "demo.png").width > 1000
 
 
-def test_a_clip_comes_back_at_its_own_length_size_and_rate(demo, tmp_path):
+def test_a_clip_comes_back_at_its_own_length_size_and_rate(tmp_path):
+    toy = tmp_path / "a b\u00fcndle"
+    assert cli("export", TOY, "-o", toy, "--dtype", "float32") == 0
     make_clip(tmp_path / "in.mp4", 11, (45, 70), Fraction(30000, 1001))
-    assert cli("encode", demo / "bundle", tmp_path / "in.mp4", "-o", tmp_path / "z.safetensors") == 0
+    assert cli("encode", toy, tmp_path / "in.mp4", "-o", tmp_path / "z.safetensors") == 0
     assert load_file(tmp_path / "z.safetensors")["latents"].shape == (1, 16, 4, 6, 9)
-    assert cli("decode", demo / "bundle", tmp_path / "z.safetensors", "-o", tmp_path / "out.mp4", "--tiles", 2) == 0
+    assert cli("decode", toy, tmp_path / "z.safetensors", "-o", tmp_path / "out.mp4", "--tiles", 2) == 0
     before, after = read_clip(tmp_path / "in.mp4")[0], read_clip(tmp_path / "out.mp4")[0]
     source, result = read_frames(tmp_path / "in.mp4"), read_frames(tmp_path / "out.mp4")
     assert after == before and result.shape == (11, 45, 70, 3)
@@ -119,6 +114,7 @@ def test_doctor_says_why_a_backend_cannot_run(capsys, monkeypatch):
     assert "[tensorrt] extra" in printed and "ready on cpu" in printed
 
 
+@pytest.mark.exhaustive
 def test_the_triton_backend_in_tritons_own_interpreter(few_layers, few_layers_bundle, tmp_path):
     z = noise(1, 4, 2, 2, 3) / 4
     torch.save(z, tmp_path / "z.pt")

@@ -222,6 +222,7 @@ def test_a_pipeline_that_is_already_offloaded_stays_so(offload, device):
     assert error(generate(pipe, call), wanted) < 1e-3
 
 
+@pytest.mark.exhaustive
 def test_ranks_of_its_own_end_with_the_pipeline():
     pipe, call = make_pipeline(FLUX)
     wanted, earlier = generate(pipe, call), Process().children()

@@ -85,6 +85,7 @@ def calls_into_torch(group, bundle, frames):
     return calls
 
 
+@pytest.mark.exhaustive
 def test_a_steady_decoder_chunk_on_four_ranks_makes_at_most_40_calls(bundle, tmp_path):
     with Ranks(4, tmp_path) as four:
         short, long = (four.run(4, calls_into_torch, bundle, frames) for frames in (3, 4))

@@ -85,6 +85,7 @@ list(stream)
 """
 
 
+@pytest.mark.exhaustive
 def test_they_never_import_the_main_module_and_end_with_a_parent_that_is_killed(bundle, tmp_path, monkeypatch):
     (tmp_path / "unguarded.py").write_text(PROGRAM)
     monkeypatch.setenv("TMPDIR", str(tmp_path))

@@ -38,11 +38,12 @@ def test_clips_stills_and_streams(model, bundle):
     assert_same_frames(torch.cat(pieces, dim=1), frames)
 
 
-def test_long_chunks_in_half_precision(exported):
-    vae = quick_vae(exported("float16"), backend="torch")
-    z = Z[:1, :, :, :1]
+def test_long_chunks_in_half_precision(few_layers_bundle):
+    vae = quick_vae(few_layers_bundle("float16"), backend="torch")
+    z = Z[:1]
     pieces = list(vae.decode_stream([z], output="uint8"))
-    assert [piece.shape[1] for piece in pieces] == [1, 4, 4, 4, 4, 4] and all(p.is_contiguous() for p in pieces)
+    assert [piece.shape[1] for piece in pieces] == [1, 2, 2, 2, 2, 2] and all(p.is_contiguous() for p in pieces)
+    assert len(vae._executor.last_plan.programs) > 3
     assert torch.equal(torch.cat(pieces, dim=1), as_bytes(torch.cat(list(vae.decode_stream([z])), dim=2)))
 
 

@@ -78,6 +78,7 @@ def test_engines_that_do_not_shrink_name_the_build_that_fits(fake_tensorrt, mode
             assert error(vae.decode(latents), model.decode(latents)) < 1e-4
 
 
+@pytest.mark.exhaustive
 def test_a_smaller_frame_is_advised_where_it_would_help(fake_tensorrt, hungry):
     fake_tensorrt.scratch_shrinks = False
     halovae.build(hungry, backend=RTX, max_size=SIZE)
@@ -89,6 +90,7 @@ def test_a_smaller_frame_is_advised_where_it_would_help(fake_tensorrt, hungry):
         load(hungry, memory=budget).decode(CLIP)
 
 
+@pytest.mark.exhaustive
 def test_no_build_is_advised_where_none_would_help(hungry):
     halovae.build(hungry, backend=RTX, max_size=SIZE)
     with pytest.raises(MemoryLimitError, match="smaller frame") as raised:

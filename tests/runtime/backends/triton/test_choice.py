@@ -107,6 +107,7 @@ def test_a_triton_that_is_missing_or_too_old(as_on_a_gpu, bundle, monkeypatch, c
     assert halovae.load(bundle).backend == "torch" and "cannot import triton" in caplog.text
 
 
+@pytest.mark.exhaustive
 def test_doctor_shows_the_check(capsys, monkeypatch):
     assert main(["doctor", "-q"]) == 0
     assert "its kernels match their definitions (" in capsys.readouterr().out

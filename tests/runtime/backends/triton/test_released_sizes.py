@@ -42,9 +42,10 @@ def test_eight_stills_take_the_launches_of_one(hollow, name, part):
     assert eight == one
 
 
+@pytest.mark.exhaustive
 def test_eight_ranks_share_the_arithmetic_of_one(hollow):
     """The scaling benchmark takes its counts from here. Only the rounding of bands to whole tiles adds any."""
-    run, flop = DryRun(hollow("seedvr2")), {}
+    run, flop = DryRun(hollow("wan2.1")), {}
     for ranks in (1, 8):
         plan = run.plan("decoder", (1024, 1280), ranks=ranks)
         chunks = run.chunks(plan)

@@ -137,8 +137,10 @@ def small_decoder():
     return Chain(Conv(4, 10), attention, *ups, GroupNorm(5, 10), nn.SiLU(), Conv(10, 3))
 
 
-@pytest.mark.parametrize("rewrites", [(), REWRITES], ids=["plain", "rewritten"])
-@pytest.mark.parametrize("layout", ["planar", "channels-last"])
+@pytest.mark.parametrize(
+    ("layout", "rewrites"),
+    [("planar", REWRITES), ("channels-last", ()), slow("planar", ()), slow("channels-last", REWRITES)],
+)
 def test_either_layout_with_or_without_rewrites(tmp_path, triton_device, layout, rewrites):
     options = {"stride": 8, "time_stride": 3, "dtype": "float32", "axis": "width"}
     model, bundle = layer_vae(tmp_path, small_decoder, (4, 3), rewrites=rewrites, layout=layout, **options)
