@@ -8,7 +8,7 @@ from bundle_cache import BundleCache
 from cuda_double import simulated_cuda
 from gpu_skips import NOT_APPLICABLE
 from gpus import RealGpus, SimulatedGpus
-from kernel_runners import compiled_on_the_cpu, interpreting
+from kernel_runners import compiled_on_the_cpu, forget_compiled_kernels, interpreting
 from layer_bundles import small_model, write_model
 from real_ranks import Ranks
 from support import TINY
@@ -164,6 +164,16 @@ def gpu(request, tmp_path):
     ranks = request.getfixturevalue("ranks")  # first, so that they do not start as children of the stand-in
     with simulated_cuda():
         yield SimulatedGpus(ranks)
+
+
+@pytest.fixture
+def no_kernels_yet(monkeypatch, tmp_path):
+    """Gives Triton empty caches, in memory and on disk."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "kernels"))
+    forget_compiled_kernels()
+    yield
+    forget_compiled_kernels()  # the executor would look for their PTX in the next test's folder
+    assert list((tmp_path / "kernels").glob("*/prologue_kernel.cubin"))
 
 
 @pytest.fixture

@@ -14,7 +14,6 @@ from benchmarks.hollow import FLUX, MODELS
 from halovae.bundle.traits import PartName
 from halovae.models.families.autoencoder_kl import AutoencoderKL
 from halovae.models.nn.autoencoder import Autoencoder
-from scripts.seeded import seeded_input
 
 TOY = "toy"
 
@@ -32,7 +31,10 @@ class Case:
         return model.to_empty(device="cpu").seed()
 
     def input(self, model: Autoencoder, part: PartName) -> Tensor:
-        return seeded_input(model, part, self.frames, self.size)
+        traits = model.traits
+        shape = traits.input_shape(part, traits.latent_frames(self.frames), traits.latent_size(self.size))
+        noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        return noise.div(2).clamp(-1, 1) if part == "encoder" else noise
 
     def __str__(self) -> str:
         return "{}x{}x{}".format(self.frames, *self.size)

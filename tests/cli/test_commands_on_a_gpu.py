@@ -22,13 +22,12 @@ def as_frames(pixels):
 
 
 @pytest.mark.exhaustive
-def test_an_h264_file_through_the_toy(gpu, tmp_path, capsys, monkeypatch):
+def test_an_h264_file_through_the_toy(gpu, no_kernels_yet, tmp_path, capsys):
     av = pytest.importorskip("av")
     from media_files import read_frames
 
     from halovae.io.media import write_clip
 
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "kernels"))
     clip, latents, bundle = tmp_path / "in.mp4", tmp_path / "z.safetensors", tmp_path / "bundle"
     frames = scenes(1, 5, (32, 48), torch.Generator().manual_seed(1))[0]
     write_clip(clip, ((frames + 1) / 2).permute(1, 2, 3, 0).numpy(), None)

@@ -22,10 +22,20 @@ from halovae.runtime.backends.triton import common
 
 # Triton's compiler, or a kernel, that is first imported while Triton interprets would keep the interpreter's functions.
 importlib.import_module("triton.compiler.code_generator")
-for _module in pkgutil.iter_modules(sys.modules[common.__package__].__path__):
-    importlib.import_module(f"{common.__package__}.{_module.name}")
+_MODULES = [
+    importlib.import_module(f"{common.__package__}.{module.name}")
+    for module in pkgutil.iter_modules(sys.modules[common.__package__].__path__)
+]
 
 _interpreted = cache(interpreter.InterpretedFunction)
+
+
+def forget_compiled_kernels():
+    """Empties Triton's cache in memory."""
+    for module in _MODULES:
+        for kernel in vars(module).values():
+            if isinstance(kernel, JITFunction):
+                kernel.device_caches.clear()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from tiny_autoencoders import golden, needs_taef2
 
 import halovae
 from halovae.errors import BackendError
-from halovae.runtime.backends.triton import common, copy, epilogue
+from halovae.runtime.backends.triton import common, epilogue
 from halovae.tools.validation.metrics import TOLERANCES, measure
 
 SD_VAE = "stabilityai/sd-vae-ft-mse"
@@ -68,19 +68,6 @@ def test_a_kernel_that_does_not_compile_is_named(gpu, few_layers_bundle, monkeyp
 
 def photograph():
     return load_file(DATA / "taef2_io.safetensors")["picture"] / 127.5 - 1
-
-
-@pytest.fixture
-def no_kernels_yet(monkeypatch, tmp_path):
-    """Empties Triton's caches, in memory and on disk."""
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "kernels"))
-    for name, module in list(sys.modules.items()):
-        if name.startswith(copy.__package__):
-            for kernel in vars(module).values():
-                if isinstance(kernel, triton.JITFunction):
-                    kernel.device_caches.clear()
-    yield
-    assert list((tmp_path / "kernels").glob("*/prologue_kernel.cubin"))
 
 
 def assert_as_validate_would(bundle, cases):
