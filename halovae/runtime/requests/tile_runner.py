@@ -141,7 +141,7 @@ class TileRunner:
     def _plan_batches(self, tile_size: tuple[int, int], tiles: list[ItemTile], grid_bytes: int) -> list[_TileBatch]:
         """Divides tiles of one size into batches that are as large as the engines and the memory allow."""
         batch = self._division.max_tile_batch
-        batches = []
+        batches: list[_TileBatch] = []
         while tiles:
             geometry = self._division.tile_geometry(tile_size, min(batch, len(tiles)), grid_bytes)
             plan = plan_largest_batch(geometry, self._plan)
