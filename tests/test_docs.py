@@ -61,6 +61,7 @@ def test_the_examples_of_accelerate_run(shared_cache):
     assert vae.counters.frames_decoded > 1 and error(after, before) < TOLERANCES[dtype_name(vae.dtype)]
 
 
+@pytest.mark.exhaustive
 def test_the_guides_family_is_a_package_of_its_own(tmp_path, monkeypatch):
     """Only the package's entry point tells halovae of the family. Its bundle then runs here, without the package."""
     monkeypatch.chdir(tmp_path)

@@ -6,6 +6,7 @@ from gpus import require_gpus
 from support import error, noise
 
 import halovae
+from halovae.bundle.folder import Bundle
 from halovae.cli import main
 from halovae.demo import TOY
 from halovae.demo.scenes import scenes
@@ -52,6 +53,13 @@ def test_bench(gpu, few_layers_bundle, capsys, monkeypatch):
     monkeypatch.setattr("halovae.tools.bench.matmul_ceiling", lambda device, dtype: 1e12)  # minutes on a CPU
     assert cli("bench", few_layers_bundle(), "--backend", "torch", "--size", "4x4", "--frames", 1) == 0
     assert torch.cuda.get_device_name() in capsys.readouterr().out
+
+
+def test_doctor(gpu, capsys, monkeypatch, few_layers_bundle):
+    monkeypatch.setattr("halovae.tools.doctor._export_toy_decoder", lambda _: Bundle(few_layers_bundle("float16")))
+    assert cli("doctor") == 0
+    printed = capsys.readouterr().out
+    assert torch.cuda.get_device_name() in printed and "ready on cuda; in float16 its kernels match" in printed
 
 
 def test_validate(gpu, few_layers, few_layers_bundle):

@@ -96,7 +96,7 @@ def test_every_family_has_a_model(bundle_of):
 
 def cases_of_exports():
     """What an option changes shows in any family, so by default one family takes each."""
-    quick = [("flux2", export) for export in EXPORTS if "width" not in export] + [("seedvr2", "float32")]
+    quick = [("flux2", export) for export in EXPORTS if "no rewrites" not in export] + [("seedvr2", "float32")]
     for case in product(MODELS, EXPORTS):
         yield case if case in quick or case[1] == "bfloat16" else slow(*case)
 

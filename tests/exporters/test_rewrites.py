@@ -9,7 +9,7 @@ import pytest
 import torch
 from layer_bundles import layer_vae, load
 from onnx.reference import ReferenceEvaluator
-from support import error, noise, run_part
+from support import error, noise, run_part, slow
 from torch import nn
 
 from halovae._util.winograd import transforms
@@ -100,7 +100,7 @@ def test_every_rewrite_has_a_case():
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.rewrite)
-@pytest.mark.parametrize("layout", ["planar", "channels-last"])
+@pytest.mark.parametrize("layout", [slow("planar"), "channels-last"])
 def test_exact_in_float64(tmp_path, case, layout):
     part = case.layers["part"]
     x = noise(1, 8, 13 if part == "encoder" else 4, 6, 4).double()
@@ -168,7 +168,7 @@ def test_inspect_counts_what_the_graphs_hold(bundle, exported):
     )
 
 
-@pytest.mark.parametrize(("family", "gain"), [("seedvr2", 2.15), ("wan2.1", 1.8)])
+@pytest.mark.parametrize(("family", "gain"), [("seedvr2", 2.15), slow("wan2.1", 1.8)])
 def test_full_size_decoders_multiply_less(hollow, family, gain):
     part = hollow(family, "float32", ("decoder",)).part("decoder")
     sizes = {"h": 16, "w": 16, "full": 16}

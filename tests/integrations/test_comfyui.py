@@ -75,8 +75,8 @@ def pictures(count, height=35, width=50):
 
 @pytest.mark.parametrize(
     ("name", "node"),
-    [(name, "load") for name in NAMES]
-    + [(name, "accelerate") if name in ("sdxl", "wan2.1", "h3") else slow(name, "accelerate") for name in NAMES],
+    [slow(name, "load") if name == "wan2.2" else (name, "load") for name in NAMES]
+    + [(name, "accelerate") if name in ("sdxl", "h3") else slow(name, "accelerate") for name in NAMES],
 )
 def test_each_family_keeps_its_conventions(accelerate, load, name, node):
     """The pictures need cropping, and the frames do not fill the last latent frame."""

@@ -21,6 +21,7 @@ from cuda_double.machine import CudaFault, Machine, Settings
 from cuda_double.memory import Allocation
 from cuda_double.operations import Operations
 from cuda_double.placement import Placement
+from halovae.runtime.backends.triton.tables import release_tables
 
 NAME = "Simulated GPU"
 _VARIABLE = "SIMULATED_CUDA"
@@ -40,6 +41,8 @@ def simulated_cuda(**options):
         }
         stack.enter_context(mock.patch.dict(os.environ, inherited))
         stack.enter_context(mock.patch.object(sys, "path", [*paths, *sys.path]))
+        release_tables()  # the backend keeps them by device, and another machine's cuda:0 is not this one's
+        stack.callback(release_tables)
         yield _install(stack, Machine(settings, faults.name))
         if text := faults.read():
             raise CudaFault(text)

@@ -19,6 +19,8 @@ from halovae.runtime.planning.division import balance
 from halovae.runtime.planning.grids import patch_grid
 
 BANDED = [name for name in CONFIGS if name != "h3"]
+SECOND_FORMS = ("qwen-image", "ltx2.0", "flux1")  # they have the layers of Wan 2.1, LTX-Video and SDXL
+SLOW_EAGER_CASES = [("h3", "encoder"), *product(SECOND_FORMS, ["encoder", "decoder"])]
 
 
 @pytest.mark.parametrize(
@@ -26,7 +28,7 @@ BANDED = [name for name in CONFIGS if name != "h3"]
     [(3, 5, 2, 2, 2), slow(1, 4, 3, 1, 1), slow(2, 3, 5, 1, 3), slow(5, 7, 2, 2, 3), slow(3, 5, 3, 3, 1)],
 )
 @pytest.mark.parametrize("part", ["encoder", "decoder"])
-@pytest.mark.parametrize("name", BANDED)
+@pytest.mark.parametrize("name", [slow(name) if name in SECOND_FORMS else name for name in BANDED])
 def test_bands(family_bundle, ranks, name, part, latents, rows, columns, count, tiles):
     x = sample(name, part, latents, rows, columns, batch=1 + (count == 3))
     wanted = expected(name, part, x)
@@ -36,7 +38,7 @@ def test_bands(family_bundle, ranks, name, part, latents, rows, columns, count, 
 
 @pytest.mark.parametrize(
     ("name", "part"),
-    [slow(*case) if case[0] == "h3" else case for case in product(CONFIGS, ["encoder", "decoder"])],
+    [slow(*case) if case in SLOW_EAGER_CASES else case for case in product(CONFIGS, ["encoder", "decoder"])],
 )
 def test_the_eager_model_and_the_torch_backend(family_bundle, name, part):
     x = sample(name, part, *((12, 18, 17) if name == "h3" else (4, 3, 2)))
@@ -64,6 +66,7 @@ def test_streams(family_bundle, name, latents, lengths):
         )
 
 
+@pytest.mark.exhaustive
 def test_wans_interleave_and_upsample_need_no_transpose_or_cast(family_bundle):
     bundle = Bundle(family_bundle("wan2.1", "float16", parts=("decoder",)))
     nodes = [

@@ -72,7 +72,7 @@ def test_padding(tmp_path, key):
     assert error(frames_through_onnx(tmp_path, conv, x), PADDING[key]) < 1e-6
 
 
-@pytest.mark.parametrize("axis", ["height", "width"])
+@pytest.mark.parametrize("axis", [slow("height"), "width"])
 @pytest.mark.parametrize("space", ["zeros", "reflect", "replicate"])
 def test_every_spatial_mode_is_exact_across_bands(tmp_path, ranks, space, axis):
     def make():

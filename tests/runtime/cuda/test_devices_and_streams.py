@@ -64,6 +64,12 @@ def test_a_stream_delivers_frames_to_the_host(gpu, few_layers_bundle, lengths):
     assert all(piece.is_pinned() for piece in pieces) and torch.equal(torch.cat(pieces, dim=1), wanted.cpu())
 
 
+def test_frames_of_bytes_from_the_host(gpu, few_layers, few_layers_bundle):
+    frames = (255 * noise(1, 5, 12, 8, 3).sigmoid()).byte()
+    with halovae.load(few_layers_bundle(), backend="torch") as vae:
+        assert error(vae.encode(frames).moments, few_layers.encode(frames.movedim(-1, 1) / 127.5 - 1)) < 1e-4
+
+
 def test_a_clip_for_the_host_does_not_hold_up_each_chunk(cuda, few_layers, few_layers_bundle):
     waits = []
     with halovae.load(few_layers_bundle(), backend="torch") as vae:

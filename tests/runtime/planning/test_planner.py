@@ -63,6 +63,7 @@ def test_offload_over_ranks(model, exported, ranks):
         assert error(result, model.decode(INPUTS["decoder"])) < 1e-4
 
 
+@pytest.mark.exhaustive
 def test_a_falling_budget_takes_tiles_then_caches_then_activations(bundle):
     manifest, steps, budget = Bundle(bundle).manifest, [], None
     with pytest.raises(MemoryLimitError):

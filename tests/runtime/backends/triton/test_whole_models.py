@@ -118,7 +118,7 @@ def test_validate(case, triton_device, name, dtype):
 
 @pytest.mark.parametrize(
     ("dtype", "axis"),
-    [("float32", "height"), slow("float32", "width"), slow("float16", "height"), ("float16", "width")],
+    [("float32", "height"), slow("float32", "width"), slow("float16", "height"), slow("float16", "width")],
 )
 @pytest.mark.parametrize(("space", "time"), [("zeros", "replicate"), ("reflect", "zeros"), ("replicate", "replicate")])
 def test_every_padding_mode_on_both_axes(tmp_path, triton_device, space, time, axis, dtype):
