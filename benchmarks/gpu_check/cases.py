@@ -42,7 +42,7 @@ class Case:
 
 def _toy() -> Autoencoder:
     narrow = {"block_out_channels": (8,), "decoder_block_out_channels": (8,), "norm_num_groups": 2}
-    return AutoencoderKL(replace(FLUX, latent_channels=8, layers_per_block=1, **narrow))
+    return AutoencoderKL(replace(FLUX, latent_channels=8, layers_per_block=1, force_upcast=False, **narrow))
 
 
 # 33 frames take the first chunks, and a longest one.

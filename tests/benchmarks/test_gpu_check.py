@@ -153,7 +153,7 @@ def test_the_quick_check_at_a_toy_size_on_a_bare_machine(a_bare_machine, tmp_pat
     assert code == 0, text
     patterns = [
         "# halovae on Simulated GPU",
-        r"\| toy \| decoder \| 1x4x6 \| bfloat16 \| \d\.\de-03 .* pass \|",
+        r"\| toy \| decoder \| 1x4x6 \| float16 \| \d\.\de-0[34] .* pass \|",
         r"\| prologue_kernel \| [\dx]+ \| \d+ \| [\d.]+ \| [\d.]+ \|",
         "1 passed",
     ]

@@ -51,7 +51,7 @@ def test_an_h264_file_through_the_toy(gpu, no_kernels_yet, tmp_path, capsys):
 
 def test_bench(gpu, few_layers_bundle, capsys, monkeypatch):
     monkeypatch.setattr("halovae.tools.bench.matmul_ceiling", lambda device, dtype: 1e12)  # minutes on a CPU
-    assert cli("bench", few_layers_bundle(), "--backend", "torch", "--size", "4x4", "--frames", 1) == 0
+    assert cli("bench", few_layers_bundle(), "--backend", "torch", "--size", "8x8", "--frames", 3) == 0
     assert torch.cuda.get_device_name() in capsys.readouterr().out
 
 
