@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 from layer_bundles import layer_vae
-from support import DATA, slow
+from support import DATA, slow, slow_except
 from torch import nn
 
 from halovae.bundle.dtypes import EXPORT_DTYPES
@@ -94,14 +94,11 @@ def test_every_family_has_a_model(bundle_of):
     assert {bundle.manifest.family for bundle in bundles} == families().keys()
 
 
-def cases_of_exports():
-    """What an option changes shows in any family, so by default one family takes each."""
-    quick = [("flux2", export) for export in EXPORTS if "no rewrites" not in export] + [("seedvr2", "float32")]
-    for case in product(MODELS, EXPORTS):
-        yield case if case in quick or case[1] == "bfloat16" else slow(*case)
+# Every family in the type that has the fewest kernels, one family in every type, and the bundle that most tests use.
+QUICK_EXPORTS = [*product(MODELS, ["bfloat16"]), *product(["flux2"], EXPORT_DTYPES), ("seedvr2", "float32")]
 
 
-@pytest.mark.parametrize(("model", "export"), list(cases_of_exports()))
+@pytest.mark.parametrize(("model", "export"), slow_except(product(MODELS, EXPORTS), *QUICK_EXPORTS))
 def test_every_family(bundle_of, model, export):
     dtype, options = EXPORTS[export]
     assert without_kernel(bundle_of(model, dtype, **options)) == set()

@@ -7,7 +7,6 @@ runs what a GPU would run.
 import dataclasses
 import importlib
 import pkgutil
-import sys
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from unittest import mock
@@ -18,13 +17,13 @@ from triton.language import core
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from halovae.runtime.backends import triton as package
 from halovae.runtime.backends.triton import common
 
 # Triton's compiler, or a kernel, that is first imported while Triton interprets would keep the interpreter's functions.
 importlib.import_module("triton.compiler.code_generator")
 _MODULES = [
-    importlib.import_module(f"{common.__package__}.{module.name}")
-    for module in pkgutil.iter_modules(sys.modules[common.__package__].__path__)
+    importlib.import_module(f"{package.__name__}.{module.name}") for module in pkgutil.iter_modules(package.__path__)
 ]
 
 _interpreted = cache(interpreter.InterpretedFunction)

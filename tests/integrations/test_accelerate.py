@@ -13,7 +13,7 @@ import torch
 from families import narrow, reference
 from pipelines import PIPELINES, generate, make_pipeline
 from psutil import Process
-from support import error, has_ended, noise, slow, wait_until
+from support import error, has_ended, noise, slow, slow_except, wait_until
 
 import halovae
 from halovae.errors import BackendError, CheckpointError, InputError
@@ -26,7 +26,6 @@ pytestmark = pytest.mark.usefixtures("shared_cache")
 
 QUICK = {"device": "cpu", "backend": "torch"}  # this backend is the quickest to load
 FLUX = "flux image to image"  # its VAE is the quickest to export
-QUICK_PIPELINES = (FLUX,)
 
 
 @pytest.fixture
@@ -42,7 +41,7 @@ def exports(monkeypatch):
     return folders
 
 
-@pytest.mark.parametrize("title", [title if title in QUICK_PIPELINES else slow(title) for title in PIPELINES])
+@pytest.mark.parametrize("title", slow_except(PIPELINES, FLUX))
 def test_pipelines(title):
     """test_diffusers.py runs them all with the same drop-in, on bundles that other tests share."""
     pipe, call = make_pipeline(title)

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import comfy_double
@@ -12,7 +13,7 @@ import pytest
 import torch
 from comfy_double import RESERVED_BYTES, Interrupted, StockVAE
 from families import CONFIGS, UNSTATED
-from support import error, noise, slow
+from support import error, noise, slow_except
 
 from halovae.errors import BundleError, CheckpointError, InputError, MemoryLimitError
 from halovae.integrations import comfyui
@@ -73,11 +74,10 @@ def pictures(count, height=35, width=50):
     return noise(count, height, width, 3).sigmoid()
 
 
-@pytest.mark.parametrize(
-    ("name", "node"),
-    [slow(name, "load") if name == "wan2.2" else (name, "load") for name in NAMES]
-    + [(name, "accelerate") if name in ("sdxl", "h3") else slow(name, "accelerate") for name in NAMES],
-)
+QUICK_CASES = [*((name, "load") for name in NAMES if name != "wan2.2"), ("sdxl", "accelerate"), ("h3", "accelerate")]
+
+
+@pytest.mark.parametrize(("name", "node"), slow_except(product(NAMES, ["load", "accelerate"]), *QUICK_CASES))
 def test_each_family_keeps_its_conventions(accelerate, load, name, node):
     """The pictures need cropping, and the frames do not fill the last latent frame."""
     stock = StockVAE(name)

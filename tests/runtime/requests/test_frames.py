@@ -40,11 +40,10 @@ def test_clips_stills_and_streams(model, bundle):
 
 def test_long_chunks_in_half_precision(few_layers_bundle):
     vae = quick_vae(few_layers_bundle("float16"), backend="torch")
-    z = Z[:1]
-    pieces = list(vae.decode_stream([z], output="uint8"))
+    pieces = list(vae.decode_stream([Z[:1]], output="uint8"))
     assert [piece.shape[1] for piece in pieces] == [1, 2, 2, 2, 2, 2] and all(p.is_contiguous() for p in pieces)
     assert len(vae._executor.last_plan.programs) > 3
-    assert torch.equal(torch.cat(pieces, dim=1), as_bytes(torch.cat(list(vae.decode_stream([z])), dim=2)))
+    assert torch.equal(torch.cat(pieces, dim=1), as_bytes(torch.cat(list(vae.decode_stream([Z[:1]])), dim=2)))
 
 
 def test_tiles_and_windows_are_blended_first_and_have_their_own_range(family_bundle):

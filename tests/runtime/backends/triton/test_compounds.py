@@ -78,7 +78,7 @@ def test_each_against_the_operators_that_it_stands_for(decoder, triton_device, n
         assert kernel_error(step, {"h": 5, "w": 3, "full": 7, "n": 2}, triton_device) < 3e-5
 
 
-@pytest.mark.ptx
+@pytest.mark.blocks_of_a_gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [slow("float32", 3e-5), ("bfloat16", 2e-2)])
 def test_a_tiled_filter_in_several_blocks(decoder, triton_device, dtype, tolerance):
     step = compounds(decoder("group", dtype)[1], TiledFilter)[0]
