@@ -1,9 +1,11 @@
 """How a command ends: its exit codes, and the one line that it prints for a user's error."""
 
+import _thread
 import logging
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,25 +24,35 @@ _EXIT_CODES = {
     errors.OutputError: 8,
 }
 _SECONDS_TO_UNWIND = 20
+_SECONDS_TO_LEAVE_A_FINALISER = 0.2
 
 
 @contextmanager
-def _quiet_about_swallowed_interrupts() -> Iterator[None]:
-    """A signal may arrive while a finaliser runs. Python then drops our KeyboardInterrupt, and prints its traceback."""
+def _repeating_dropped_interrupts() -> Iterator[None]:
+    """Interrupts the command again if a signal came while a finaliser ran, where Python drops any exception."""
     report = sys.unraisablehook
+    timers: list[threading.Timer] = []
 
-    def report_others(unraisable: "sys.UnraisableHookArgs") -> None:
+    def repeat_or_report(unraisable: "sys.UnraisableHookArgs") -> None:
         if unraisable.exc_type is not KeyboardInterrupt:
             report(unraisable)
+            return
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores the signal
+        timer = threading.Timer(_SECONDS_TO_LEAVE_A_FINALISER, _thread.interrupt_main)
+        timer.daemon = True
+        timers.append(timer)
+        timer.start()
 
-    sys.unraisablehook = report_others
+    sys.unraisablehook = repeat_or_report
     try:
         yield
     finally:
         sys.unraisablehook = report
+        for timer in timers:
+            timer.cancel()
 
 
-@_quiet_about_swallowed_interrupts()  # to its very end, since dropping an error runs finalisers too
+@_repeating_dropped_interrupts()  # to its very end, since dropping an error runs finalisers too
 def guarded(command: Callable[[], int], level: int = logging.INFO) -> int:
     """Runs a command with logging on, and turns a user's error into one line and an exit code."""
     is_rank_0 = os.environ.get("RANK", "0") == "0"
@@ -108,7 +120,7 @@ def _exit_code(error: errors.HalovaeError) -> int:
 
 
 def _terminate(number: int, frame: object) -> None:
-    """Unwinds once, so that partial files are removed. If that stalls or is swallowed, the alarm ends the process."""
+    """Unwinds once, so that partial files are removed. If that stalls, the alarm ends the process."""
     for ending_signal in ending_signals():
         signal.signal(ending_signal, signal.SIG_IGN)
     signal.alarm(_SECONDS_TO_UNWIND)

@@ -12,10 +12,27 @@ import numpy as np
 import pytest
 from support import TINY, slow
 
+from halovae.cli import exits
 from halovae.cli.exits import guarded
 from halovae.errors import InputError
 
 RUN_EACH = "import json, sys; from halovae.cli import main; print([main(words) for words in json.loads(sys.argv[1])])"
+SIGNAL_IN_A_FINALISER = """
+import signal, sys, time
+from halovae.cli.exits import guarded
+
+class Signalling:
+    def __del__(self):
+        signal.raise_signal(signal.Signals[sys.argv[1]])
+
+def command():
+    Signalling()
+    for _ in range(6000):
+        time.sleep(0.01)
+    return 0
+
+sys.exit(guarded(command))
+"""
 WITHOUT_ROOTS_POWERS = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
 
 
@@ -96,7 +113,16 @@ def test_standard_output_on_a_full_disk(bundle):
     assert done.stderr == "halovae: error: cannot write to standard output: No space left on device\n"
 
 
+@pytest.mark.parametrize(
+    ("name", "ctrl_c"), [("SIGINT", "--default-signal=INT"), ("SIGTERM", "--ignore-signal=INT")], ids=["Ctrl-C", "TERM"]
+)
+def test_a_signal_that_lands_in_a_finaliser_ends_the_command(name, ctrl_c):
+    done = subprocess.run(["env", ctrl_c, sys.executable, "-c", SIGNAL_IN_A_FINALISER, name], capture_output=True)
+    assert (done.returncode, done.stderr) == (130, b"")
+
+
 def test_a_signal_that_lands_in_a_finaliser_prints_no_traceback(monkeypatch):
+    monkeypatch.setattr(exits, "_SECONDS_TO_LEAVE_A_FINALISER", 3600)  # these commands end before the repeat
     reported = []
     monkeypatch.setattr(sys, "unraisablehook", lambda unraisable: reported.append(unraisable.exc_type))
 
