@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -73,6 +74,14 @@ def bundle_cache(run_folder):
 def shared_cache(run_folder, monkeypatch):
     """Has all tests keep the bundles of accelerated VAEs in one folder, so that each is exported once."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(run_folder / "cache"))
+
+
+@pytest.fixture
+def ctrl_c_raises():
+    """Has SIGINT raise KeyboardInterrupt even in a shell's background job, which ignores that signal."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 # Models and their bundles

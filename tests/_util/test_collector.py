@@ -2,7 +2,6 @@
 
 import _thread
 import gc
-import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,13 +29,9 @@ def test_only_the_thread_that_collects_is_collecting():
     assert seen == [True, False]
 
 
-def test_ctrl_c_during_a_collection_is_not_lost():
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores the signal
-    try:
-        with collector_paused(), pytest.raises(KeyboardInterrupt):
-            gc.collect(0)  # other garbage may have finalisers in Python
-            Interrupting()
-            gc.collect(0)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+def test_ctrl_c_during_a_collection_is_not_lost(ctrl_c_raises):
+    with collector_paused(), pytest.raises(KeyboardInterrupt):
+        gc.collect(0)  # other garbage may have finalisers in Python
+        Interrupting()
+        gc.collect(0)
     assert not is_collecting()

@@ -121,7 +121,7 @@ def test_a_failure_gives_tensorrts_reason_in_one_line(copy, tmp_path, monkeypatc
     assert read_builds(Bundle(path), RTX) == []
 
 
-def test_ctrl_c_is_not_lost_in_tensorrts_logger(copy, monkeypatch):
+def test_ctrl_c_is_not_lost_in_tensorrts_logger(copy, monkeypatch, ctrl_c_raises):
     path, messages = copy(), itertools.count()
 
     def log(*_):
@@ -129,12 +129,8 @@ def test_ctrl_c_is_not_lost_in_tensorrts_logger(copy, monkeypatch):
             os.kill(os.getpid(), signal.SIGINT)
 
     monkeypatch.setattr(type(logger_for(trt)), "log", log)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores the signal
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            build(path)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        build(path)
 
 
 def test_one_process_builds_for_one_tensorrt(monkeypatch):

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from families import ONE_OF_EACH_FAMILY
 
 import halovae
 from halovae.bundle.engine_records import Limits, read_builds
@@ -12,7 +13,6 @@ from halovae.engines.compiler import Compiler, profile
 
 FLOAT16 = ["wan2.1", "wan2.2", "h3", "taesd", "taew2_2", "hunyuan1.5"]
 BFLOAT16 = ["flux2", "qwen-image2.1", "ltx0.9.5"]  # that LTX has all the layers of the others, and a timestep
-ONE_OF_EACH_FAMILY = ["flux2", "wan2.2", "h3", "ltx0.9.5", "hunyuan1.5", "taesd", "taew2_2"]
 
 
 def operators_of(bundle, stage):

@@ -7,6 +7,7 @@ from typing import get_args
 import onnx
 import onnx_ir as ir
 import pytest
+from families import ONE_OF_EACH_FAMILY
 from layer_bundles import layer_vae
 from support import DATA, slow, slow_except
 from torch import nn
@@ -21,10 +22,9 @@ from halovae.models.registry import families
 
 KERNELS = tomllib.loads((DATA / "onnxruntime_cuda_kernels.toml").read_text())
 
-# Each is the model of its family that has the most kinds of layer.
 MODELS = ("seedvr2", "wan2.2", "flux2", "h3")
 # These have no layer that the options of an export would lower in a way that those above do not show.
-MODELS_WITH_DEFAULTS = ("ltx0.9.5", "hunyuan1.5", "taesd", "taew2_2")
+MODELS_WITH_DEFAULTS = [model for model in ONE_OF_EACH_FAMILY if model not in MODELS]
 # bfloat16 has the fewest kernels, and the same bodies as float16. float32 has the planar bodies.
 EXPORTS = {
     **{dtype: (dtype, {}) for dtype in EXPORT_DTYPES},
@@ -90,7 +90,7 @@ def has_kernel(schema, arguments):
 
 
 def test_every_family_has_a_model(bundle_of):
-    bundles = [Bundle(bundle_of(model, "bfloat16")) for model in MODELS + MODELS_WITH_DEFAULTS]
+    bundles = [Bundle(bundle_of(model, "bfloat16")) for model in ("seedvr2", *ONE_OF_EACH_FAMILY)]
     assert {bundle.manifest.family for bundle in bundles} == families().keys()
 
 
