@@ -1,6 +1,6 @@
 """Runs the real executor and the triton backend on torch's meta device, and notes each launch instead of making it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,24 +13,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
+from benchmarks.targets import compiling_for
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Program
 from halovae.bundle.traits import PartName
 from halovae.runtime.backends.triton.backend import Triton
+from halovae.runtime.backends.triton.kernels import tables
 from halovae.runtime.execution.binding import Numbers, RunArguments
 from halovae.runtime.execution.executor import Executor
 from halovae.runtime.execution.state import StreamState
-from halovae.runtime.execution.tracing import title_of
 from halovae.runtime.planning.division import Division
 from halovae.runtime.planning.instructions import Communicate, Wait
 from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.planning.wishes import ANY_LENGTH, wishes_for
 from halovae.runtime.ranks.link import Link
+from halovae.runtime.requests.timeline import CausalTimeline
 
 H100_MEMORY = 76 * 2**30  # what a process can allocate on a card of 80 GB
 
 _META = torch.device("meta")
-NO_WORK = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view")
+NO_WORK = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh")
 
 
 @dataclass
@@ -41,38 +43,71 @@ class Launch:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     kernel: Any = None
+    grid: tuple[int, ...] = ()
     result: Any = None
-    stage: str | None = None  # its title, or None between two stages
+
+    def specialisation(self, target: str) -> Hashable:
+        """Returns what Triton compiles the kernel for: constants, types, and what it notices in other arguments."""
+        with compiling_for(target):
+            bind_arguments = self.kernel.device_caches[target][-1]  # Triton's own function, which ends that tuple
+        _, specialised_on, _ = bind_arguments(**self.kwargs)
+        return self.name, str(specialised_on)
+
+    def compiled(self, target: str) -> Any:
+        with compiling_for(target):
+            return self.kernel.run(grid=(1,), warmup=True, **self.kwargs)
 
 
 @dataclass
 class Chunk:
     """What one run of a program asks of the device."""
 
+    program: Program
     launches: list[Launch]
     exchanges: list[Sequence[int]]  # for each, the bytes that go to each rank
 
 
 class DryRun:
-    def __init__(self, bundle: Bundle, memory: int = H100_MEMORY) -> None:
+    def __init__(self, bundle: Bundle, memory: int = H100_MEMORY, target: str = "sm90") -> None:
         with (
             mock.patch("halovae.runtime.backends.triton.backend.require_triton"),
             mock.patch("halovae.runtime.backends.triton.check.check_kernels"),
         ):
             self.backend = Triton("triton", bundle, _META, memory)
-        self.manifest = bundle.manifest
+        self.manifest, self.target = bundle.manifest, target
         self._executor = Executor(bundle.manifest, self.backend, Link(None, _META, timeout=1), budget=memory)
 
     def plan(
-        self, part: PartName, size: tuple[int, int], batch: int = 1, ranks: int = 1, longest: int = ANY_LENGTH
+        self,
+        part: PartName,
+        size: tuple[int, int],
+        batch: int = 1,
+        ranks: int = 1,
+        frames: int | None = None,
+        longest: int = ANY_LENGTH,
     ) -> RankPlan:
-        """Returns the plan of the rank with the most lines, on frames of `size` pixels."""
-        latent_size = self.manifest.traits.latent_size(size)
-        division = Division(self.manifest, ranks=ranks)
-        geometries = [division.frame_geometry(latent_size, rank) for rank in range(ranks)]
+        """Returns the plan of the rank with the most lines, for a clip of `frames` frames of `size` pixels."""
+        traits, division = self.manifest.traits, Division(self.manifest, ranks=ranks)
+        latent_frames = None if frames is None else traits.latent_frames(frames)
+        geometries = [division.frame_geometry(traits.latent_size(size), rank, latent_frames) for rank in range(ranks)]
         geometry = max(geometries, key=lambda each: (len(each.own_share), 0 < each.rank < ranks - 1))
-        request = self._executor.plan_request(part, replace(geometry, batch=batch), still=False)
+        request = self._executor.plan_request(part, replace(geometry, batch=batch), still=frames == 1)
+        if frames is not None:
+            longest = self.manifest.parts[part].longest_chunk(self._input_frames(part, frames), longest)
         return self._executor.plan(request, None, wishes_for(self.manifest, request, longest))
+
+    def _input_frames(self, part: PartName, frames: int) -> int:
+        return frames if part == "encoder" else self.manifest.traits.latent_frames(frames)
+
+    def clip(self, plan: RankPlan, frames: int) -> list[Chunk]:
+        """Runs a clip that has this many pixel frames, and returns its chunks."""
+        part = plan.request.part
+        timeline = CausalTimeline(self.manifest.traits, part, plan.part, lambda: plan.request.chunk_length)
+        clip = torch.empty(1, 1, self._input_frames(part, frames), 1, 1)
+        with closing(self._executor.open(plan)) as state:
+            if plan.part.delay:
+                state.place_delay_line(self.backend.channels_last)
+            return [self._run(state, chunk.program, chunk.flush) for chunk in timeline.chunks([clip]) if chunk.program]
 
     def chunks(self, plan: RankPlan) -> dict[str, Chunk]:
         """Runs each of the plan's programs once, and returns the chunks by the programs' names."""
@@ -82,46 +117,46 @@ class DryRun:
                 state.steps_done = plan.part.output_period.first_step
             return {program.name: self._run(state, program) for program in plan.programs}
 
-    def launches_of_stills(self, part: PartName, size: tuple[int, int], batch: int) -> list[Launch]:
-        geometry = Division(self.manifest).frame_geometry(self.manifest.traits.latent_size(size), rank=0)
-        request = self._executor.plan_request(part, replace(geometry, batch=batch), still=True)
-        (chunk,) = self.chunks(self._executor.plan(request, None)).values()
-        return chunk.launches
-
     def launches(self, part: PartName, size: tuple[int, int], batch: int = 1, ranks: int = 1) -> list[list[Launch]]:
         """Returns the launches of each program. The longest program is the last."""
         return [chunk.launches for chunk in self.chunks(self.plan(part, size, batch, ranks)).values()]
 
-    def _run(self, state: StreamState, program: Program) -> Chunk:
+    def _run(self, state: StreamState, program: Program, flush: int = 0) -> Chunk:
         geometry, dtype = state.plan.geometry, self._executor.dtype
         _, *frame_shape = program.tensors[program.input].resolve(geometry.sizes(self.manifest, geometry.full))
         channels, _, rows, columns = state.result_shape(program, len(geometry.own_share))
         source = torch.empty(program.input_frames, geometry.batch, *frame_shape, dtype=dtype, device=_META)
         result = source.new_empty(program.output_frames, geometry.batch, channels, rows, columns)
         not_finite = source.new_empty(1, dtype=torch.int32)
-        arguments = RunArguments(source, result, not_finite, state.bank, Numbers(state.steps_done), state.stores)
+        numbers = Numbers(state.steps_done, flush)
+        arguments = RunArguments(source, result, not_finite, state.bank, numbers, state.stores_so_far(program))
 
-        chunk = Chunk([], [])
+        chunk = Chunk(program, [], [])
         schedule = self._executor.prepare(state, program)
-        launches: list[Launch] = []
-        with noting(launches.append):
+        with noting(chunk.launches.append, self.target):
             for instruction, action in schedule:
                 if isinstance(instruction, Communicate):
                     chunk.exchanges.append(instruction.outgoing.bytes_by_rank)
                 elif not (isinstance(instruction, Wait) and isinstance(instruction.started, Communicate)):
                     action(arguments)
-                    chunk.launches += [replace(each, stage=title_of(state.plan, instruction)) for each in launches]
-                    launches.clear()
+        for launch in chunk.launches:
+            if launch.name == "delay_kernel":  # the meta device has lost these values
+                launch.kwargs |= {"step": torch.tensor([float(numbers.step)]), "flush": torch.tensor([float(flush)])}
         state.end_chunk(program)
         return chunk
 
 
 @contextmanager
-def noting(note: Callable[[Launch], object]) -> Iterator[None]:
-    def run(kernel: Any, *args: Any, grid: object, warmup: bool, **kwargs: Any) -> None:
-        note(Launch(kernel.fn.__name__, args, kwargs, kernel))
+def noting(note: Callable[[Launch], object], target: str = "sm90") -> Iterator[None]:
+    def run(kernel: Any, grid: tuple[int, ...], warmup: bool, **kwargs: Any) -> None:
+        note(Launch(kernel.fn.__name__, (), kwargs, kernel, grid))
+
+    def keep_on_the_host(table: tables.Table, dtype: torch.dtype, *where: object) -> Tensor:
+        return torch.tensor(table, dtype=dtype)
 
     with (
+        compiling_for(target),
+        mock.patch.object(tables, "_upload", keep_on_the_host),  # the meta device would lose its values
         mock.patch.object(JITFunction, "run", run),
         mock.patch.object(InterpretedFunction, "run", run),
         _Attention(note),
@@ -139,8 +174,7 @@ class _Operators(TorchDispatchMode):
         name, result = function.overloadpacket.__name__, function(*args, **(kwargs or {}))
         if name == "convolution":  # cuDNN keeps its operands' layout, and the meta device does not
             result = result.contiguous(memory_format=torch.channels_last)
-        uploads_table = name == "_to_copy" and args[0].is_cpu  # once for each size, not in every chunk
-        if not function.is_view and name not in NO_WORK and not uploads_table:
+        if not function.is_view and name not in NO_WORK:
             self.note(Launch(name, args, kwargs or {}, result=result))
         return result
 

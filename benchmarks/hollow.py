@@ -18,6 +18,8 @@ from halovae.models.families.hunyuan_video15 import HunyuanVideo15, HunyuanVideo
 from halovae.models.families.ltx import LTX, LTXConfig
 from halovae.models.families.minimax_h3 import H3Config, MiniMaxH3
 from halovae.models.families.seedvr2 import SeedVR2, SeedVR2Config
+from halovae.models.families.taehv import TAEHV, TAEHVConfig
+from halovae.models.families.taesd import TAESD, TAESDConfig
 from halovae.models.families.wan import Wan, WanConfig
 from halovae.models.nn.autoencoder import Autoencoder
 
@@ -84,6 +86,15 @@ _LTX_2_3 = LTXConfig(
     upsample_residual=False,
     decoder_spatial_padding_mode="zeros",
 )
+_TAESD = TAESDConfig(
+    in_channels=3,
+    out_channels=3,
+    latent_channels=4,
+    encoder_width=64,
+    decoder_width=64,
+    num_encoder_blocks=(1, 3, 3, 3),
+    num_decoder_blocks=(3, 3, 3, 1),
+)
 
 MODELS: dict[str, Callable[[], Autoencoder]] = {
     "seedvr2": lambda: SeedVR2(SeedVR2Config()),
@@ -93,6 +104,8 @@ MODELS: dict[str, Callable[[], Autoencoder]] = {
     "h3": lambda: MiniMaxH3(_H3),
     "ltx2.3": lambda: LTX(_LTX_2_3),
     "hunyuan1.5": lambda: HunyuanVideo15(HunyuanVideo15Config()),
+    "taesd": lambda: TAESD(_TAESD),
+    "taew2.1": lambda: TAEHV(TAEHVConfig(latent_channels=16, patch_size=1, time_stride=4)),
 }
 
 

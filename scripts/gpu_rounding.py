@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from halovae.runtime.backends.triton import common
+from halovae.runtime.backends.triton.kernels import launching
 
 _BLOCK_GROWTH = 64  # the interpreter is fastest on large blocks; the tests want several blocks in a small frame
 _PRODUCTS = ("convolution", "_convolution", "mm", "bmm", "addmm", "baddbmm")
@@ -45,7 +45,7 @@ def rounding_as_a_gpu() -> Iterator[None]:
 
     with (
         mock.patch.object(InterpreterBuilder, "cast_impl", cast),
-        mock.patch.object(common, "BLOCK_GROWTH", _BLOCK_GROWTH),
+        mock.patch.object(launching, "BLOCK_GROWTH", _BLOCK_GROWTH),
         _ProductsInFloat32(),
     ):
         yield

@@ -4,20 +4,22 @@ import math
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeAlias
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from halovae.bundle.dtypes import is_half, item_bytes
 from halovae.bundle.sizes import Size, Sizes, evaluate
 from halovae.bundle.traits import Padding, PartName, Traits
 
-FORMAT = 2
+FORMAT = 3
 SPATIAL_WINOGRAD = "winograd-space"  # the one rewrite that a backend may apply by itself, if the manifest lists it
+_FEWEST_DELAYED_CHUNKS = 8  # of a clip, if they are long; with fewer, those at its ends waste more than all gain
 
 Axis: TypeAlias = Literal["height", "width"]
 Layout: TypeAlias = Literal["planar", "channels-last"]
 # The numbers that a program may take besides its frames:
-#   step      the chunks of the clip that came before this one
-#   flush     0 while the clip's input lasts, and then 1, 2, ... for the chunks that empty a delay line
+#   step      the steps of the clip that came before this chunk
+#   flush     0 while the clip's input lasts, and then 1, 2, ... for the steps that empty a delay line; a long chunk has
+#             the number of its last step
 #   timestep  the caller's
 NumberName: TypeAlias = Literal["step", "flush", "timestep"]
 SomeSizes: TypeAlias = Annotated[tuple[Size, ...], Meta(min_length=1)]
@@ -82,13 +84,14 @@ class Stage(Struct, frozen=True):
 
 
 class Period(Struct, frozen=True):
-    """The chunks in which a place in a delay line holds any of the clip's frames."""
+    """The steps in which a place in a delay line holds any of the clip's frames."""
 
     first_step: int
     last_flush: int
 
-    def includes(self, step: float, flush: float) -> bool:
-        return step >= self.first_step and flush <= self.last_flush
+    def includes(self, step: int, flush: int, length: int) -> bool:
+        """Whether it includes any step of a chunk that has these numbers, and takes `length` steps."""
+        return step + length > self.first_step and flush - length < self.last_flush
 
 
 class Run(Struct, frozen=True, tag="run"):
@@ -177,12 +180,19 @@ class Part(Struct, frozen=True):
     long_programs: tuple[Program, ...] = ()
     # A part that looks ahead has one program, whose output starts with this many frames that are not the clip's.
     delay: Annotated[int, Meta(ge=0)] = 0
+    still: Program | None = None  # of such a part: it takes a clip of one latent frame with no delay line
+
+    def for_stills(self) -> "Part":
+        """Returns the part as a clip of one frame runs it."""
+        if self.still is None:
+            return self
+        return structs.replace(self, programs=(self.still,), long_programs=(), delay=0, still=None)
 
     @property
     def output_period(self) -> Period:
-        """The chunks whose output has any of the clip's frames. The flush ends with the last of them."""
-        chunks = self.delay // self.programs[-1].output_frames
-        return Period(first_step=chunks, last_flush=chunks)
+        """The steps whose output has any of the clip's frames. The flush ends with the last of them."""
+        steps = self.delay // self.programs[-1].output_frames
+        return Period(first_step=steps, last_flush=steps)
 
     @property
     def grows(self) -> bool:
@@ -222,7 +232,12 @@ class Part(Struct, frozen=True):
 
     def longest_chunk(self, input_frames: int, longest: int) -> int:
         """Returns the length of the longest program that such a clip runs."""
+        longest = self.longest_worth_running(input_frames, longest)
         return max(self.length(program) for program in self.programs_for(input_frames, longest))
+
+    def longest_worth_running(self, input_frames: int, longest: int) -> int:
+        """In a delay line, a long chunk at either end of a clip also computes frames that lie outside it."""
+        return min(longest, max(input_frames // _FEWEST_DELAYED_CHUNKS, 1)) if self.delay else longest
 
     def stages_of(self, programs: Iterable[Program]) -> dict[str, Stage]:
         return {run.stage: self.stages[run.stage] for program in programs for run in program.runs}

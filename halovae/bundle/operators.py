@@ -1,4 +1,4 @@
-"""The fused operators of bundle format 2: what their names and attributes mean.
+"""The fused operators of a bundle: what their names and attributes mean.
 
 Each is stored as an ONNX local function, whose body is its definition. The function names its inputs and outputs, and
 each class below lists those names; the ones in brackets are optional. "Frames" are tensors of shape
@@ -77,11 +77,12 @@ class Delay(Operator, frozen=True):
     x, past, step, flush  ->  y, history
 
     A frame of `y` that lies before the clip is a copy of the clip's first, and one after it is a copy of its last. With
-    r frames in `x`, those two are the frames `first - r * step` and `last - r * flush` of `y`. There is no batch.
+    r frames in each step, those two are the frames `first - r * step` and `last - r * flush` of `y`. There is no batch.
     """
 
     first: int
     last: int
+    steps: int = 1  # that `x` holds
 
 
 class Rearrange(Operator, frozen=True):

@@ -21,14 +21,20 @@ def parse_manifest(content: dict[str, Any]) -> Manifest:
         _check_sizes(part.plain_multiplications)
         for stage in part.stages.values():
             _check_stage(stage)
-        for program in part.all_programs:
-            _check_steps(part, program)
-            _check_input_and_output(manifest, name, program)
+        _check_programs(manifest, name, part)
+        if part.still is not None:
+            _check_programs(manifest, name, part.for_stills())
         _check_caches(part)
-        _check_frames(manifest.traits, name, part)
-        _check_long_programs(part)
-        _check_stores(manifest.traits, part)
     return manifest
+
+
+def _check_programs(manifest: Manifest, name: PartName, part: Part) -> None:
+    for program in part.all_programs:
+        _check_steps(part, program)
+        _check_input_and_output(manifest, name, program)
+    _check_frames(manifest.traits, name, part)
+    _check_long_programs(part)
+    _check_stores(manifest.traits, part)
 
 
 def _split_windows(content: dict[str, Any]) -> None:

@@ -32,7 +32,7 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
     delayed = part == "decoder" and model.traits.is_causal(part) and model.looks_ahead(part)
     holds_one_clip = delayed or model.traits.max_latent_frames is not None  # in its delay line, or in its stores
     takes_batches = is_tiled or (banded and not planar and not holds_one_clip)
-    has_long_chunks = banded and not planar and not delayed and winograd.FOUR_FRAMES.name in options.rewrites
+    has_long_chunks = banded and not planar and winograd.FOUR_FRAMES.name in options.rewrites
     blank = Graph(store, getattr(torch, options.dtype), batch=BATCH if takes_batches else 1, planar=planar)
     trace_options = TraceOptions(
         lowerings_with(options.rewrites),
@@ -41,7 +41,7 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
         uncut=options.uncut,
         chunked=model.traits.is_causal(part),
         delayed=delayed,
-        batched_stills=banded and not holds_one_clip,
+        batched_stills=banded and model.traits.max_latent_frames is None,
         long_chunks=_LONG_CHUNKS if has_long_chunks else (),
     )
     chunks = trace_chunks(model, part, blank, trace_options)
@@ -49,7 +49,8 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
     _check_against_traits(model, part, chunks)
     programs: dict[str, Program] = {}
     stages: dict[str, Stage] = {}
-    for name, chunk in (chunks.in_order | chunks.long).items():
+    of_stills = {} if chunks.still is None else {"still": chunks.still}
+    for name, chunk in (chunks.in_order | chunks.long | of_stills).items():
         programs[name], its_stages = write_program(name, chunk, store)
         stages |= its_stages
 
@@ -64,6 +65,7 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
         plain_multiplications=spelled(multiplications(plain_nodes, "Conv")),
         long_programs=tuple(programs[name] for name in chunks.long),
         delay=first_chunk.delay,
+        still=programs.get("still"),
     )
 
 

@@ -20,7 +20,7 @@ def list_stages(path: str | os.PathLike[str], name: str) -> dict[str, list[str]]
     stages: dict[str, Stage] = {}
     programs: dict[str, list[str]] = {}  # those that run each stage
     for part_name, part in bundle.manifest.parts.items():
-        for program in part.all_programs:
+        for program in filter(None, (*part.all_programs, part.still)):
             for key in dict.fromkeys(run.stage for run in program.runs):
                 stages[key] = part.stages[key]
                 programs.setdefault(key, []).append(f"{part_name} {program.name}")

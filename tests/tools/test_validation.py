@@ -15,7 +15,7 @@ import halovae
 from halovae.cli import main
 from halovae.errors import CheckpointError, InputError
 from halovae.runtime.backends.onnxruntime import OnnxRuntime
-from halovae.runtime.backends.triton import products
+from halovae.runtime.backends.triton.kernels import products
 from halovae.runtime.execution import banks, binding
 from halovae.runtime.planning import exchanges, instructions
 

@@ -45,18 +45,16 @@ class TracedChunks(NamedTuple):
 
     in_order: dict[str, TracedChunk]  # as a clip starts; the last serves all later chunks too
     long: dict[str, TracedChunk]  # each does the work of several of that last one
+    still: TracedChunk | None = None  # of a delay line
 
 
 def trace_chunks(model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions) -> TracedChunks:
     """Traces each chunk into a copy of the graph `blank`."""
     traits = model.traits
+    first_blank = replace(blank, batch=BATCH, planar=False) if options.batched_stills else blank
     if options.delayed:
-        chunk, _ = _trace_chunk(model, part, blank, options, traits.chunk_frames(part, 0), past=None)
-        return TracedChunks({"steady": chunk}, long={})
+        return _trace_delay_line(model, part, blank, first_blank, options)
 
-    first_blank = blank
-    if options.batched_stills:
-        first_blank = replace(blank, batch=BATCH, planar=False)
     chunk, state = _trace_chunk(model, part, first_blank, options, traits.chunk_frames(part, 0), past=None)
     if not options.chunked:
         return TracedChunks({"single": chunk}, long={})
@@ -79,6 +77,19 @@ def trace_chunks(model: Autoencoder, part: PartName, blank: Graph, options: Trac
     )
 
 
+def _trace_delay_line(
+    model: Autoencoder, part: PartName, blank: Graph, still_blank: Graph, options: TraceOptions
+) -> TracedChunks:
+    def of_length(length: int) -> TracedChunk:
+        return _trace_chunk(model, part, blank, options, length, past=None)[0]
+
+    steady, long = of_length(1), {f"steady-{length}": of_length(length) for length in options.long_chunks}
+    still = None
+    if not options.uncut:
+        still, _ = _trace_chunk(model, part, still_blank, replace(options, chunked=False, delayed=False), 1, past=None)
+    return TracedChunks({"steady": steady}, long, still)
+
+
 def _caches_that_change_shape(chunk: TracedChunk) -> list[str]:
     before: dict[str, Shape] = {path: value.shape for path, value in chunk.caches_in.items()}
     after: dict[str, Shape] = {path: value.shape for path, value in chunk.caches_out.items()}
@@ -93,7 +104,7 @@ def _trace_chunk(
     source = Value(blank.dtype, (dim(frames * blank.batch), traits.input_channels(part), scale * ROWS, scale * COLUMNS))
     graph = replace(blank, nodes=[], source=source)
     if options.delayed:
-        tracer: Tracer = DelayTracer(graph, options)
+        tracer: Tracer = DelayTracer(graph, options, latent_frames=frames)
     else:
         frames_per_latent = traits.chunk_frames(part, 0 if past is None else 1)
         tracer = Tracer(graph, options, latent_frames=frames // frames_per_latent)

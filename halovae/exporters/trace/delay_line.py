@@ -4,8 +4,8 @@ A centred convolution cannot make a frame until the next one has arrived. So it 
 lie one earlier, and every tensor has a `Lag`. Where two tensors meet, the one that is ahead waits in a cache. Each
 filter reads its input through a Delay, which keeps the last frames and puts in the padding at the clip's two ends.
 
-All chunks run the same program. The first ones give no output, and the last frames come out in a flush: more chunks,
-whose input is ignored. A stage runs only in the `Period` in which it has some of the clip's frames to work on.
+All steps do the same work, and a long chunk does several. The first ones give no output, and the last frames come out
+in a flush: more steps, whose input is ignored. A stage runs only in the `Period` in which it has frames of the clip.
 """
 
 from collections.abc import Mapping, Sequence
@@ -33,12 +33,12 @@ class _Window(NamedTuple):
 
 
 class DelayTracer(Tracer):
-    def __init__(self, graph: Graph, options: TraceOptions) -> None:
-        super().__init__(graph, options)
+    def __init__(self, graph: Graph, options: TraceOptions, latent_frames: int) -> None:
+        super().__init__(graph, options, latent_frames)
         self.caches_in: dict[str, Value] = {}
         self.caches_out: dict[str, Value] = {}
         self._windows: dict[tuple[Value, Lag | None, int], _Window] = {}  # by what each is made of
-        self._periods: dict[TracedStage, list[Period | None]] = {}  # of all that each makes; None is every chunk
+        self._periods: dict[TracedStage, list[Period | None]] = {}  # of all that each makes; None is every step
         self._is_lowering = False
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -73,8 +73,12 @@ class DelayTracer(Tracer):
 
     def _needs(self, stage: TracedStage, x: Traced) -> None:
         """Notes that a stage must run whenever `x` holds any of the clip's frames."""
-        period = None if x.lag is None else Period(x.lag.first // x.frame_count, x.lag.last // x.frame_count)
+        period = None if x.lag is None else Period(x.lag.first // self._rate(x), x.lag.last // self._rate(x))
         self._periods.setdefault(stage, []).append(period)
+
+    def _rate(self, x: Traced) -> int:
+        """Returns the frames that `x` has for each step."""
+        return x.frame_count // self.latent_frames
 
     def _lower(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         lagging = [x for x in stand_ins(args) if x.lag is not None]
@@ -135,8 +139,9 @@ class DelayTracer(Tracer):
             return self._windows[key]
         past = Value(x.value.dtype, resized(x.value.shape, 0, earlier_frames))
         first, last = _later(x, earlier_frames)
+        last += x.frame_count - self._rate(x)  # `flush` is that of the chunk's last step
         numbers = {"step": self.number("step"), "flush": self.number("flush")}
-        outputs = emit_fused(self.graph, Delay(first, last), x=x.value, past=past, **numbers)
+        outputs = emit_fused(self.graph, Delay(first, last, self.latent_frames), x=x.value, past=past, **numbers)
         name = f"delay{len(self.caches_in)}"
         self.caches_in[name], self.caches_out[name] = past, outputs["history"]
         self._needs(self.stages[-1], x)

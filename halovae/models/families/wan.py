@@ -117,10 +117,7 @@ class TimeDown(Causal):
 
 
 class TimeUp(Causal):
-    """Doubles the number of frames after a clip's first, which passes through and never enters the history.
-
-    The state is a dictionary, so that it differs from None even while the convolution has no history.
-    """
+    """Doubles the number of frames after a clip's first, which passes through and never enters the history."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -130,7 +127,8 @@ class TimeUp(Causal):
         starts_clip = past is None
         skipped = 1 if starts_clip else 0
         if x.shape[2] == skipped:
-            return x, {"conv": None}
+            # The history is the convolution's padding. With that, the second chunk is like all later ones.
+            return x, {"conv": torch.zeros_like(torch.cat([x] * self.conv.history_frames, dim=2))}
         y, state = self.conv(x[:, :, skipped:], state_of(past, "conv"))
         y = rearrange(y, "b (dt c) t h w -> b c (t dt) h w", dt=2)
         if starts_clip:

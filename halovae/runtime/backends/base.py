@@ -16,6 +16,7 @@ from halovae.bundle.manifest import Stage, TensorSpec
 from halovae.bundle.sizes import Sizes
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError
+from halovae.runtime.backends.tuning import UNTUNED, Tuning
 from halovae.runtime.planning.footprint import UNFUSED, Footprint
 from halovae.runtime.planning.geometry import Geometry
 
@@ -43,12 +44,17 @@ def require(module: str, extra: str) -> ModuleType:
 class Backend(ABC):
     """One way to run a bundle's stages. The constructor raises BackendError if it cannot run them on this device."""
 
-    def __init__(self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None) -> None:
+    needs_engines = False
+
+    def __init__(
+        self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None, tuning: Tuning = UNTUNED
+    ) -> None:
         self.require_ready(name, device)
         self.name = name
         self.bundle = bundle
         self.device = device
-        self.footprint = self.footprint_for(bundle, memory)
+        self.tuning = tuning
+        self.footprint = self.footprint_for(bundle, memory, tuning)
         # On the default stream TensorRT may synchronise the whole device, so a backend has a stream of its own.
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._loaded: dict[tuple[str, Limits | None], _LoadedStage] = {}  # by the stage's key and its engine's limits
@@ -59,7 +65,7 @@ class Backend(ABC):
         """Raises BackendError, with the remedy, if the backend cannot run on `device` here, whatever the bundle."""
 
     @classmethod
-    def footprint_for(cls, bundle: Bundle, memory: int | None = None) -> Footprint:
+    def footprint_for(cls, bundle: Bundle, memory: int | None = None, tuning: Tuning = UNTUNED) -> Footprint:
         """Returns how to count the backend's memory, if it has `memory` bytes. It needs no GPU."""
         return UNFUSED
 

@@ -5,6 +5,8 @@ times, so it pays only where there are many channels.
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
@@ -18,6 +20,7 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import attributes_of
 from halovae.bundle.manifest import SPATIAL_WINOGRAD, Stage
 from halovae.bundle.sizes import evaluate
+from halovae.runtime.backends.tuning import Tuning
 
 TILE = 4  # the side of the square of pixels that one transform makes
 TILE_INPUT = TILE + 2  # the side of the square that it reads
@@ -30,6 +33,18 @@ TRANSFORMS = transforms((0.0, 1.5, -1.5, 0.625, -0.625))
 
 _SHARE_FOR_TILING = 1 / 8  # of the memory, that the growth of the weights may take
 _SOME_SIZES = {"h": 64, "w": 64, "full": 64, "n": 1, "t": 1}
+
+
+class Widths(NamedTuple):
+    inputs: int
+    outputs: int
+
+    def __str__(self) -> str:
+        return f"{self.inputs}-{self.outputs}"
+
+    @property
+    def can_be_tuned(self) -> bool:
+        return min(self) >= WIDE // 2
 
 
 def tile_count(rows: int, columns: int) -> int:
@@ -45,22 +60,33 @@ def filter_points(filters: Tensor) -> Tensor:
         return (of_nine_taps @ taps).view(-1, outputs, inputs)
 
 
-def is_wide_3x3(node: ir.Node, on_both_sides: bool = False) -> bool:
-    """Whether a node is a convolution with no bias and no stride, each of whose groups is wide.
-
-    A group's inputs or its outputs may be half as wide, unless it must be wide `on_both_sides`.
-    """
+def widths_of(node: ir.Node) -> Widths | None:
+    """Returns those of one group of a 3x3 convolution that has no bias and no stride, and None for any other node."""
     if node.op_type != "Conv" or len(node.inputs) != 2:
-        return False
+        return None
     weights = node.inputs[1]
     assert weights is not None and weights.const_value is not None
     all_outputs, inputs, *filter_size = weights.const_value.shape.numpy()
     attributes = attributes_of(node)
-    outputs = all_outputs // attributes["group"]
     top, left, bottom, right = attributes["pads"]
     is_plain = filter_size == [3, 3] and tuple(attributes["strides"]) == (1, 1) and (top, left) == (bottom, right)
-    narrowest = WIDE if on_both_sides else WIDE // 2
-    return is_plain and max(inputs, outputs) >= WIDE and min(inputs, outputs) >= narrowest
+    return Widths(inputs, all_outputs // attributes["group"]) if is_plain else None
+
+
+@dataclass
+class ConvChoice:
+    """Chooses the convolutions to transform: as the tuning says for their widths, and otherwise the wide ones."""
+
+    tuning: Tuning
+    on_both_sides: bool = False  # otherwise the inputs or the outputs may be half as wide
+
+    def __call__(self, node: ir.Node) -> bool:
+        widths = widths_of(node)
+        return widths is not None and self.takes(widths)
+
+    def takes(self, widths: Widths) -> bool:
+        is_wide = max(widths) >= WIDE and min(widths) >= (WIDE if self.on_both_sides else WIDE // 2)
+        return widths.can_be_tuned and self.tuning.spatial_winograd.get(str(widths), is_wide)
 
 
 def files_of(stage: Stage, constants: Iterable[ir.TensorProtocol | None]) -> set[str]:
@@ -78,7 +104,7 @@ def choose_files(bundle: Bundle, memory: int | None, candidates_of: Callable[[St
     manifest = bundle.manifest
     if SPATIAL_WINOGRAD not in manifest.rewrites:
         return {}
-    least_bytes = WIDE * (WIDE // 2) * 9 * item_bytes(manifest.dtype)  # a lighter stage's graph need not be read
+    least_bytes = (WIDE // 2) ** 2 * 9 * item_bytes(manifest.dtype)  # a lighter stage's graph need not be read
     stages = [stage for part in manifest.parts.values() for stage in part.stages.values()]
     stages = [stage for stage in stages if stage.conv_multiplications != 0 and stage.weight_bytes >= least_bytes]
     of_longest = {

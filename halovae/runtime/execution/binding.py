@@ -42,9 +42,6 @@ class Numbers(NamedTuple):
     flush: int = 0
     timestep: float = 0.0
 
-    def are_within(self, period: Period | None) -> bool:
-        return period is None or period.includes(self.step, self.flush)
-
 
 @dataclass
 class RunArguments:
@@ -159,7 +156,7 @@ class Binder:
                 fixed[buffer] if buffer.cache is None else bank.write(buffer, channels_last(buffer.spec))
                 for buffer in call.outputs
             ]
-            is_needed = arguments.numbers.are_within(call.run.period)
+            is_needed = self._is_within(call.run.period, arguments.numbers)
             if is_needed:  # the caches move on either way, since a ring renews them all in turn
                 function(inputs, outputs, scratch, sizes)
             for key in call.expired_caches:
@@ -167,6 +164,12 @@ class Binder:
             return CallTensors(inputs, outputs) if is_needed else None
 
         return action
+
+    def _is_within(self, period: Period | None, numbers: Numbers) -> bool:
+        if period is None:
+            return True
+        length = self.plan.part.length(self.plan.programs[self.program_index])
+        return period.includes(numbers.step, numbers.flush, length)
 
     def _load(self, load: Load) -> Action:
         band, length = self.tensor(load.target), load.target.shape[self.band_dim]
@@ -182,7 +185,7 @@ class Binder:
         period = self.plan.part.output_period
 
         def action(arguments: RunArguments) -> None:
-            if not arguments.numbers.are_within(period):
+            if not self._is_within(period, arguments.numbers):
                 return
             lines = arguments.result.narrow(self.band_dim, store.start, length)
             self.backend.store(lines, band.unflatten(0, lines.shape[:2]), self.plan.part.clamp, arguments.not_finite)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from halovae._util.devices import available_bytes
 from halovae._util.units import format_bytes
-from halovae.bundle.manifest import Manifest, Program
+from halovae.bundle.manifest import Manifest, Part, Program
 from halovae.bundle.traits import PartName
 from halovae.errors import AllocationError, MemoryLimitError, RankError
 from halovae.runtime.backends.base import Backend
@@ -84,13 +84,18 @@ class Executor:
 
     # Planning
 
+    def part_for(self, name: PartName, is_still: bool) -> Part:
+        """Returns a part as a clip runs it on this backend. No engines are built for a delay line's stills."""
+        part = self.manifest.parts[name]
+        return part.for_stills() if is_still and not self.backend.needs_engines else part
+
     def plan_request(self, part: PartName, geometry: Geometry, still: bool, streams: int = 1) -> PlanRequest:
         """Adds what the planner must know of the backend."""
         limits, exported = self.backend.limits(part, geometry), self.manifest.parts[part]
         return PlanRequest(
             part,
             geometry,
-            still and not exported.delay,  # even one frame takes many chunks to go through a delay line
+            still and not self.part_for(part, is_still=True).delay,  # through a delay line, it takes many chunks
             streams,
             limits=limits,
             fixed_addresses=self.graphs is not None and not exported.grows,  # a graph cannot change its shapes
@@ -242,7 +247,7 @@ class Executor:
         part, numbers = state.plan.part, Numbers(state.steps_done, flush, timestep)
         if part.delay and numbers.step == 0:
             state.place_delay_line(self.backend.channels_last)
-        stores = {name: store[: numbers.step + part.length(program)] for name, store in state.stores.items()}
+        stores = state.stores_so_far(program)
         arguments = RunArguments(source.movedim(2, 0), result.movedim(2, 0), not_finite, state.bank, numbers, stores)
         is_at_an_end = part.delay > 0 and (numbers.step <= part.output_period.first_step or flush > 0)
         can_be_a_graph = state.plan.request.fixed_addresses and not is_at_an_end and self.trace_hook is None

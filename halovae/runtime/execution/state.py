@@ -52,12 +52,16 @@ class StreamState:
             offset += aligned(buffer.nbytes)
         return stores
 
+    def stores_so_far(self, program: Program) -> dict[str, Tensor]:
+        """Returns the stores up to the end of the next chunk, which runs `program`."""
+        steps = self.steps_done + self.plan.part.length(program)
+        return {name: store[:steps] for name, store in self.stores.items()}
+
     def place_delay_line(self, channels_last: Callable[[TensorSpec], bool]) -> None:
         """Gives the caches places before a clip's first chunk, which reads them though it uses none of their values."""
         if not isinstance(self.bank, Ring):
             return  # their places are fixed
-        (schedule,) = self.plan.schedules
-        for instruction in schedule:
+        for instruction in self.plan.schedules[0]:
             for buffer in instruction.outputs if isinstance(instruction, Call) else ():
                 if buffer.cache is not None:
                     self.bank.write(buffer, channels_last(buffer.spec))

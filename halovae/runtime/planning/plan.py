@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from halovae.bundle.engine_records import Limits
-from halovae.bundle.manifest import Manifest, Program, Stage, TensorSpec
+from halovae.bundle.manifest import Manifest, Part, Program, Stage, TensorSpec
 from halovae.bundle.traits import PartName
 from halovae.runtime.planning.arena import Lifetimes, Placement
 from halovae.runtime.planning.arrangement import Arrangement
@@ -34,9 +34,13 @@ class PlanRequest:
     chunk_length: int = 1  # of the longest program, in steps
     traced: bool = False  # a hook looks at each stage's outputs, so no stage may leave work to the next
 
+    def exported(self, manifest: Manifest) -> Part:
+        part = manifest.parts[self.part]
+        return part.for_stills() if self.still else part
+
     def programs(self, manifest: Manifest) -> tuple[Program, ...]:
         """Returns those that a clip may need. The longest is the last."""
-        part = manifest.parts[self.part]
+        part = self.exported(manifest)
         if self.still:
             return part.programs[:1]
         return tuple(program for program in part.all_programs if part.length(program) <= self.chunk_length)
@@ -74,7 +78,7 @@ class RankPlan:
     def __init__(self, manifest: Manifest, request: PlanRequest, arrangement: Arrangement) -> None:
         self.manifest, self.request, self.arrangement = manifest, request, arrangement
         self.geometry = request.geometry
-        self.part = manifest.parts[request.part]
+        self.part = request.exported(manifest)
         self.programs: list[Program] = []
         self.stages: dict[str, Stage] = {}
         for program in request.programs(manifest):

@@ -40,8 +40,10 @@ class FirstChunks:
             if self._steps_of(chunk) == 1:
                 yield chunk._replace(next_is_ready=False)
             else:
-                for frames in chunk.frames.split(steady.input_frames, dim=2):
-                    yield Chunk(frames, next_is_ready=False, program=steady)
+                pieces = chunk.frames.split(steady.input_frames, dim=2)
+                for number, frames in enumerate(pieces, start=1):
+                    flush = max(chunk.flush - (len(pieces) - number), 0)
+                    yield Chunk(frames, next_is_ready=False, program=steady, flush=flush)
 
     def _steps_of(self, chunk: Chunk) -> int:
         return 1 if chunk.program is None else self._part.length(chunk.program)

@@ -162,10 +162,14 @@ class RequestHandler:
         timeline = task.new_timeline(lambda: stream.chunk_length)
         inputs = CheckedStream(self._manifest, task.part, tensors, self._link.wait_for_earlier_rounds)
 
+        is_first = True
+
         def as_pieces(output: Tensor) -> list[Tensor]:
+            nonlocal is_first
             with self._link.lock:
                 self.frames_made[task.part] += len(output) * output.shape[2]
-            pieces = self._in_steps(task.part, task.finished(output))
+            pieces = self._in_steps(task.part, task.finished(output), is_first)
+            is_first = False
             return [as_returned(piece, inputs.has_images) for piece in pieces]
 
         outputs = map(as_pieces, timeline.outputs(stream.run(timeline.chunks(inputs))))
@@ -175,14 +179,16 @@ class RequestHandler:
             for pieces in outputs:
                 yield [piece.to(target) for piece in pieces]
 
-    def _in_steps(self, part: PartName, frames: Tensor) -> list[Tensor]:
+    def _in_steps(self, part: PartName, frames: Tensor, is_first: bool) -> list[Tensor]:
         """Divides a long chunk's result, so that the lengths of a stream's outputs do not depend on the plan."""
         exported = self.bundle.part(part)
         step_frames = exported.programs[-1].output_frames
-        if not exported.long_programs or frames.shape[2] <= step_frames:
+        dropped = exported.delay % step_frames if is_first else 0  # of the first step that a delay line gives
+        starts = range(step_frames - dropped, frames.shape[2], step_frames)
+        if not exported.long_programs or not starts:
             return [frames]
         layout = torch.channels_last_3d if frames.dtype == torch.uint8 else torch.contiguous_format
-        return [piece.clone(memory_format=layout) for piece in frames.split(step_frames, dim=2)]
+        return [piece.clone(memory_format=layout) for piece in frames.tensor_split(list(starts), dim=2)]
 
     def _counted(self, outputs: Iterator[Item]) -> Iterator[Item]:
         """Counts the seconds that the outputs take. The time that the caller takes between two is left out."""

@@ -42,11 +42,11 @@ class Task:
         """Returns None if the result is to stay in floats."""
         return frame_format(self.executor.manifest.traits, self.part) if self.output == "uint8" else None
 
-    def new_timeline(self, longest: Callable[[], int]) -> Timeline:
+    def new_timeline(self, longest: Callable[[], int], is_still: bool = False) -> Timeline:
         """Chooses how time is divided. `longest()` gives the steps that a chunk may have."""
         manifest = self.executor.manifest
         if manifest.traits.windows is None:
-            return CausalTimeline(manifest, self.part, longest)
+            return CausalTimeline(manifest.traits, self.part, self.executor.part_for(self.part, is_still), longest)
         return EncoderWindows(manifest.traits) if self.part == "encoder" else DecoderWindows(manifest.traits)
 
     def new_runner(self, is_followed: bool) -> ChunkRunner:

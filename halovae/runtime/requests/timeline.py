@@ -6,15 +6,15 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from halovae.bundle.manifest import Manifest, Program
-from halovae.bundle.traits import PartName
+from halovae.bundle.manifest import Part, Program
+from halovae.bundle.traits import PartName, Traits
 
 
 class Chunk(NamedTuple):
     frames: Tensor  # (B, C, T, H, W)
     next_is_ready: bool  # the next chunk can follow without waiting for the caller
     program: Program | None = None  # None for a window, which may take several
-    flush: int = 0  # 1, 2, ... for the chunks after a clip's end that empty a delay line
+    flush: int = 0  # 1, 2, ... for the steps after a clip's end that empty a delay line; that of the chunk's last
 
 
 class Timeline(Protocol):
@@ -33,9 +33,9 @@ class CausalTimeline:
     Copies of the clip's last frame fill its last chunk, and make up those of a flush.
     """
 
-    def __init__(self, manifest: Manifest, part: PartName, longest: Callable[[], int]) -> None:
+    def __init__(self, traits: Traits, name: PartName, part: Part, longest: Callable[[], int]) -> None:
         """`longest()` gives the steps that a chunk may have. A stream learns that with its first chunk."""
-        self._traits, self._name, self._part, self._longest = manifest.traits, part, manifest.parts[part], longest
+        self._traits, self._name, self._part, self._longest = traits, name, part, longest
         self._input_frames = 0  # that have arrived
 
     def chunks(self, inputs: Iterable[Tensor]) -> Iterator[Chunk]:
@@ -47,7 +47,7 @@ class CausalTimeline:
             if frames.shape[2] > 0 and (part.delay or self._traits.encoder_lookahead):
                 last_frame = frames[:, :, -1:].clone()
             while len(pending) >= part.program(steps_done).input_frames:
-                program = part.program(steps_done, len(pending), self._longest())
+                program = part.program(steps_done, len(pending), self._longest_now())
                 chunk = pending.take(program.input_frames)
                 steps_done += part.length(program)
                 yield Chunk(chunk, len(pending) >= part.program(steps_done).input_frames, program)
@@ -57,12 +57,17 @@ class CausalTimeline:
 
         steps_of_clip = self._traits.covered_latent_frames(self._name, self._input_frames)
         steps = steps_of_clip + part.output_period.last_flush
-        for step in range(steps_done, steps):
-            program = part.program(step)
+        while steps_done < steps:
+            frames_to_flush = steps - steps_done if steps_done >= steps_of_clip else 0  # a delay line's step takes one
+            program = part.program(steps_done, frames_to_flush, self._longest_now())
+            steps_done += part.length(program)
             rest = pending.take(len(pending)) if len(pending) > 0 else last_frame
             assert rest is not None
-            flush = max(step + 1 - steps_of_clip, 0)
-            yield Chunk(pad_frames(rest, program.input_frames), step + 1 < steps, program, flush)
+            flush = max(steps_done - steps_of_clip, 0)
+            yield Chunk(pad_frames(rest, program.input_frames), steps_done < steps, program, flush)
+
+    def _longest_now(self) -> int:
+        return self._part.longest_worth_running(self._input_frames, self._longest())
 
     def outputs(self, results: Iterable[Tensor]) -> Iterator[Tensor]:
         return self._without_delay(results) if self._part.delay else iter(results)

@@ -139,7 +139,7 @@ class _EqualGroups:
     def _divide(self, start: int) -> tuple[Timeline, list[Chunk]]:
         """Returns a group's chunks, which are views but for a padded end."""
         length = self.capacity.chunk_length  # a closure over `self` would keep the result alive, in a cycle
-        timeline = self._call.task.new_timeline(lambda: length)
+        timeline = self._call.task.new_timeline(lambda: length, is_still=self._call.clips.shape[2] == 1)
         return timeline, list(timeline.chunks([self._call.clips[start : start + self.capacity.items]]))
 
     def _run_group(self, start: int) -> None:

@@ -13,7 +13,7 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import NonFiniteError
 from halovae.models import Autoencoder
-from halovae.runtime.backends.names import TORCH
+from halovae.runtime.backends.names import TENSORRT_MODULES, TORCH
 from halovae.runtime.backends.torch.backend import Torch
 from halovae.runtime.execution.tracing import StageCall, Step
 from halovae.runtime.vae import VAE
@@ -66,6 +66,8 @@ class _StageChecker:
         self.diagnosis: Diagnosis | None = None
         self._vae, self._bundle, self._folder = vae, bundle, folder
         self._part = bundle.part(part)
+        if x.shape[2] == 1 and vae.backend not in TENSORRT_MODULES:
+            self._part = self._part.for_stills()
         self._tolerance = TOLERANCES[bundle.manifest.dtype]
         self._step_count = model.traits.covered_latent_frames(part, x.shape[2])
         if model.traits.windows is not None:
@@ -114,7 +116,7 @@ class _StageChecker:
             else:
                 continue
             if self._part.delay:
-                output, expected = self._delayed_portions(eager, output, steps.start, call.lines)
+                output, expected = self._delayed_portions(eager, output, steps, call.lines)
             else:
                 expected = self._portion(eager, output, steps, call.lines)
             worst = max(worst, relative_error(output.cpu(), expected))
@@ -130,10 +132,10 @@ class _StageChecker:
         first_frame = 0 if steps.start == 0 else len(frames) - frames_from_the_end
         return frames.narrow(0, first_frame, len(output))
 
-    def _delayed_portions(self, eager: Tensor, output: Tensor, step: int, lines: range) -> tuple[Tensor, Tensor]:
+    def _delayed_portions(self, eager: Tensor, output: Tensor, steps: range, lines: range) -> tuple[Tensor, Tensor]:
         """Returns those frames of a delay line's `output` that are the clip's, and their counterparts."""
         frames = self._band_of(eager, output, lines)
-        places = torch.arange(len(output)) + step * len(output) - self._part.delay
+        places = torch.arange(len(output)) + steps.start * len(output) // len(steps) - self._part.delay
         in_clip = (places >= 0) & (places < len(frames))
         return output.cpu()[in_clip], frames[places[in_clip]]
 

@@ -12,16 +12,16 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from ptx_on_cpu import running_ptx
 from torch.utils._python_dispatch import _disable_current_modes
 
+from benchmarks.ptx_on_cpu import running_ptx
 from cuda_double import graphs, nccl, streams
 from cuda_double.kernels import SimulatedDriver
 from cuda_double.machine import CudaFault, Machine, Settings
 from cuda_double.memory import Allocation
 from cuda_double.operations import Operations
 from cuda_double.placement import Placement
-from halovae.runtime.backends.triton.tables import release_tables
+from halovae.runtime.backends.triton.kernels.tables import release_tables
 
 NAME = "Simulated GPU"
 _VARIABLE = "SIMULATED_CUDA"

@@ -1,7 +1,6 @@
 """Triton's kernels, which run as their PTX. As on a GPU, a launch goes to the current device's current stream."""
 
-from ptx_on_cpu import Driver, Launcher
-
+from benchmarks.ptx_on_cpu import Driver, Launcher
 from cuda_double.machine import Machine, unobserved
 from cuda_double.memory import gpu_of
 

@@ -13,7 +13,7 @@ from tiny_autoencoders import golden, needs_taef2
 
 import halovae
 from halovae.errors import BackendError
-from halovae.runtime.backends.triton import common, epilogue
+from halovae.runtime.backends.triton.kernels import epilogue, launching
 from halovae.tools.validation.metrics import TOLERANCES, measure
 
 SD_VAE = "stabilityai/sd-vae-ft-mse"
@@ -55,8 +55,8 @@ def epilogue_kernel(x):
 
 
 def test_a_kernel_that_does_not_compile_is_named(gpu, few_layers_bundle, monkeypatch):
-    def run_the_faulty_one(kernel, grid, device, x, *args, **constants):
-        common.run_kernel(epilogue_kernel, grid, device, 0)
+    def run_the_faulty_one(kernel, grid, device, *threads, **arguments):
+        launching.run_kernel(epilogue_kernel, grid, device, x=0)
 
     with halovae.load(few_layers_bundle()) as vae:
         assert vae.backend == "triton"

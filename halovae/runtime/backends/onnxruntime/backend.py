@@ -21,6 +21,7 @@ from halovae.runtime.backends.base import Backend, StageFunction, require
 from halovae.runtime.backends.onnxruntime import cpu
 from halovae.runtime.backends.onnxruntime.cuda import CudaProvider, RegionFootprint, started_provider
 from halovae.runtime.backends.onnxruntime.sessions import halovae_errors
+from halovae.runtime.backends.tuning import UNTUNED, Tuning
 
 if TYPE_CHECKING:
     from halovae.runtime.backends.onnxruntime.tiled_convs import TiledConvs
@@ -31,8 +32,10 @@ _ONNX_TYPES = {getattr(torch, name): dtype.onnx for name, dtype in DTYPES.items(
 
 
 class OnnxRuntime(Backend):
-    def __init__(self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None) -> None:
-        super().__init__(name, bundle, device, memory)
+    def __init__(
+        self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None, tuning: Tuning = UNTUNED
+    ) -> None:
+        super().__init__(name, bundle, device, memory, tuning)
         self._ort = _import_onnxruntime(device)
         self._cuda: CudaProvider | None = None
         self._tiled: TiledConvs | None = None
@@ -43,7 +46,7 @@ class OnnxRuntime(Backend):
         elif bundle.manifest.dtype == "bfloat16":
             raise BackendError("onnxruntime has no bfloat16 kernels for the CPU; export in float32, or use torch")
         elif bundle.manifest.dtype == "float32" and SPATIAL_WINOGRAD in bundle.manifest.rewrites:
-            self._tiled = _tiled_convs(bundle, memory)
+            self._tiled = _tiled_convs(bundle, memory, tuning)
             self.footprint = self._tiled or self.footprint
 
     @classmethod
@@ -121,7 +124,7 @@ def _import_onnxruntime(device: torch.device) -> ModuleType:
     return require("onnxruntime", extra="onnxruntime-gpu" if device.type == "cuda" else "onnxruntime")
 
 
-def _tiled_convs(bundle: Bundle, memory: int | None) -> "TiledConvs | None":
+def _tiled_convs(bundle: Bundle, memory: int | None, tuning: Tuning) -> "TiledConvs | None":
     """A host that lacks the packages to rewrite graphs can still run them as they are."""
     try:
         for module in ("onnx", "onnx_ir"):
@@ -131,7 +134,7 @@ def _tiled_convs(bundle: Bundle, memory: int | None) -> "TiledConvs | None":
         return None
     from halovae.runtime.backends.onnxruntime.tiled_convs import TiledConvs
 
-    return TiledConvs(bundle, available_bytes(torch.device("cpu")) if memory is None else memory)
+    return TiledConvs(bundle, available_bytes(torch.device("cpu")) if memory is None else memory, tuning)
 
 
 def _trim_heap() -> None:

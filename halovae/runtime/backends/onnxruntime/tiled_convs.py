@@ -19,6 +19,7 @@ from halovae.bundle.manifest import Stage, TensorSpec
 from halovae.bundle.sizes import Sizes
 from halovae.runtime.backends import spatial_winograd
 from halovae.runtime.backends.spatial_winograd import TILE, TILE_INPUT, TILE_POINTS, TILED_GROWTH, TRANSFORMS
+from halovae.runtime.backends.tuning import Tuning
 from halovae.runtime.planning.footprint import Footprint
 
 
@@ -30,8 +31,10 @@ class _WideConv(NamedTuple):
 class TiledConvs(Footprint):
     """Chooses the convolutions, counts their memory, and rewrites their stages."""
 
-    def __init__(self, bundle: Bundle, memory: int | None) -> None:
+    def __init__(self, bundle: Bundle, memory: int | None, tuning: Tuning) -> None:
         self._bundle, self._memory = bundle, memory
+        # On a CPU, those that are wide on one side only, such as Wan 2.1's, gain nothing.
+        self._is_tiled = spatial_winograd.ConvChoice(tuning, on_both_sides=True)
         self._convs: dict[str, list[_WideConv]] = {}  # by the stage's `graph`
         self._points: dict[Hashable, Tensor] = {}
 
@@ -40,7 +43,7 @@ class TiledConvs(Footprint):
         return spatial_winograd.choose_files(self._bundle, self._memory, self._wide_files)
 
     def _wide_files(self, stage: Stage) -> set[str]:
-        nodes = _wide_convs(ir.load(self._bundle.graph_alone(stage)))
+        nodes = list(filter(self._is_tiled, ir.load(self._bundle.graph_alone(stage)).graph))
         self._convs[stage.graph] = [_WideConv(spec_of(_operand(node)), spec_of(node.outputs[0])) for node in nodes]
         return spatial_winograd.files_of(stage, map(_filters, nodes))
 
@@ -70,7 +73,7 @@ class TiledConvs(Footprint):
         """Returns a stage's model with its other weights inside, and the tensors for the inputs that it has gained."""
         model = ir.load(self._bundle.graph(stage))
         graph, new_inputs = model.graph, {}
-        for index, node in enumerate(_wide_convs(model)):
+        for index, node in enumerate(list(filter(self._is_tiled, graph))):
             name = f"points{index}"
             new_inputs[name] = self._points_of(node)
             points = ir.val(name, ir.DataType.FLOAT, ir.Shape(new_inputs[name].shape))
@@ -94,11 +97,6 @@ class TiledConvs(Footprint):
 
     def release(self) -> None:
         self._points.clear()
-
-
-def _wide_convs(model: ir.Model) -> list[ir.Node]:
-    """On a CPU, those that are wide on one side only, such as Wan 2.1's, gain nothing."""
-    return [node for node in model.graph if spatial_winograd.is_wide_3x3(node, on_both_sides=True)]
 
 
 def _operand(conv: ir.Node) -> ir.Value:

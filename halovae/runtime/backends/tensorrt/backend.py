@@ -21,14 +21,19 @@ from halovae.runtime.backends.tensorrt.engine import EngineFunction
 from halovae.runtime.backends.tensorrt.library import gpu_of
 from halovae.runtime.backends.tensorrt.rtx import RtxRuntime
 from halovae.runtime.backends.tensorrt.runtime import Runtime
+from halovae.runtime.backends.tuning import UNTUNED, Tuning
 from halovae.runtime.planning.engine_scratch import RecordedScratch
 from halovae.runtime.planning.footprint import Footprint
 from halovae.runtime.planning.geometry import Geometry
 
 
 class TensorRT(Backend):
-    def __init__(self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None) -> None:
-        super().__init__(name, bundle, device, memory)
+    needs_engines = True
+
+    def __init__(
+        self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None, tuning: Tuning = UNTUNED
+    ) -> None:
+        super().__init__(name, bundle, device, memory, tuning)
         trt = require(TENSORRT_MODULES[name], extra=name)
         gpu = gpu_of(device)
         with as_current_gpu(device):  # TensorRT looks at the current one

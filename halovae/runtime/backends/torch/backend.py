@@ -18,6 +18,7 @@ from halovae.bundle.sizes import Sizes
 from halovae.runtime.backends.base import Backend, StageFunction, require
 from halovae.runtime.backends.torch.compiling import compiled_function
 from halovae.runtime.backends.torch.settings import StageSettings
+from halovae.runtime.backends.tuning import UNTUNED, Tuning
 from halovae.runtime.planning.footprint import Footprint, SharedWeights
 
 log = logging.getLogger("halovae")
@@ -25,9 +26,15 @@ log = logging.getLogger("halovae")
 
 class Torch(Backend):
     def __init__(
-        self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None, compile: bool = False
+        self,
+        name: str,
+        bundle: Bundle,
+        device: torch.device,
+        memory: int | None = None,
+        tuning: Tuning = UNTUNED,
+        compile: bool = False,
     ) -> None:
-        super().__init__(name, bundle, device, memory)
+        super().__init__(name, bundle, device, memory, tuning)
         from halovae.runtime.backends.torch.weights import DeviceWeights
 
         if device.type == "cuda" and not compile:
@@ -41,7 +48,7 @@ class Torch(Backend):
         require("onnx_ir", extra="torch")
 
     @classmethod
-    def footprint_for(cls, bundle: Bundle, memory: int | None = None) -> Footprint:
+    def footprint_for(cls, bundle: Bundle, memory: int | None = None, tuning: Tuning = UNTUNED) -> Footprint:
         return SharedWeights(bundle)
 
     def channels_last(self, spec: TensorSpec) -> bool:

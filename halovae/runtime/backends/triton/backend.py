@@ -13,6 +13,7 @@ from halovae.bundle.manifest import Stage, TensorSpec
 from halovae.errors import BackendError
 from halovae.runtime.backends.base import Backend, StageFunction, require
 from halovae.runtime.backends.torch.settings import StageSettings
+from halovae.runtime.backends.tuning import UNTUNED, Tuning
 
 if TYPE_CHECKING:
     from halovae.runtime.backends.triton.footprint import FusedFootprint
@@ -54,14 +55,16 @@ def require_fused_operators(bundle: Bundle) -> None:
 class Triton(Backend):
     footprint: "FusedFootprint"
 
-    def __init__(self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None) -> None:
+    def __init__(
+        self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None, tuning: Tuning = UNTUNED
+    ) -> None:
         require_fused_operators(bundle)  # this comes first, since no installation can make up for it
-        super().__init__(name, bundle, device, memory)
+        super().__init__(name, bundle, device, memory, tuning)
         from halovae.runtime.backends.torch.weights import DeviceWeights
         from halovae.runtime.backends.triton.check import check_kernels
 
         if memory is None and device.type == "cuda":
-            self.footprint = self.footprint_for(bundle, torch.cuda.get_device_properties(device).total_memory)
+            self.footprint = self.footprint_for(bundle, torch.cuda.get_device_properties(device).total_memory, tuning)
         self._handover: list[Tensor] = []
         self._graphs = self.footprint.graphs  # shared, so that each graph is read once
         self._weights = DeviceWeights(device, channels_last=True)
@@ -74,11 +77,11 @@ class Triton(Backend):
         require_triton(device)
 
     @classmethod
-    def footprint_for(cls, bundle: Bundle, memory: int | None = None) -> "FusedFootprint":
+    def footprint_for(cls, bundle: Bundle, memory: int | None = None, tuning: Tuning = UNTUNED) -> "FusedFootprint":
         from halovae.runtime.backends.triton.footprint import FusedFootprint
 
         require_fused_operators(bundle)
-        return FusedFootprint(bundle, memory)
+        return FusedFootprint(bundle, memory, tuning)
 
     def channels_last(self, spec: TensorSpec) -> bool:
         return len(spec.shape) == 4
@@ -88,28 +91,28 @@ class Triton(Backend):
 
         if self.device.type == "cuda":
             new_stages = [stage for key, stage in stages.items() if (key, limits) not in self._loaded]
-            compile_in_parallel(self._graphs.of(stage) for stage in new_stages)
+            compile_in_parallel(map(self._graphs.of, new_stages), self.tuning)
         return super().stage_functions(stages, limits)
 
     def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
         from halovae.runtime.backends.triton.stage import FusedStage
 
         self.bundle.verify_weights(stage)
-        function = FusedStage(self._graphs.of(stage), self._weights, self.device, self._handover)
+        function = FusedStage(self._graphs.of(stage), self._weights, self.device, self._handover, self.tuning)
         return self._settings.applied()(function)
 
     def store(self, result: Tensor, band: Tensor, clamp: tuple[float, float] | None, not_finite: Tensor) -> None:
-        from halovae.runtime.backends.triton.copy import store_result
+        from halovae.runtime.backends.triton.kernels.copy import store_result
 
         store_result(result, band, clamp, not_finite)
 
     def merger(self, target: Tensor, sources: Sequence[Tensor], lengths: Sequence[int]) -> Callable[[], None]:
-        from halovae.runtime.backends.triton.merge import merger
+        from halovae.runtime.backends.triton.kernels.merge import merger
 
         return merger(target, sources, lengths)
 
     def cached_tensors(self) -> list[Tensor]:
-        from halovae.runtime.backends.triton.tables import live_tables
+        from halovae.runtime.backends.triton.kernels.tables import live_tables
 
         return live_tables()
 
@@ -117,7 +120,7 @@ class Triton(Backend):
         self._handover.clear()  # a chunk that fails may leave some
 
     def release(self) -> None:
-        from halovae.runtime.backends.triton.tables import release_tables
+        from halovae.runtime.backends.triton.kernels.tables import release_tables
 
         super().release()
         self._weights.clear()

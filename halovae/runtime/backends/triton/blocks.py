@@ -10,12 +10,16 @@ from typing import NamedTuple
 from halovae._util.arithmetic import next_power_of_two
 from halovae.bundle.operators import Epilogue, Matrix
 from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat
+from halovae.runtime.backends.tuning import BlockShape, Tuning
 
-WARPS = 8  # of each program
 SCORES_AT_ONCE = 2**26  # of each frame, that attention holds in memory
-
-_THREADS = WARPS * 32
-ELEMENTS_PER_LOAD = _THREADS * 8  # if every thread loads 16 bytes of a 16-bit type
+FEWEST_THREADS = 128  # that a BlockShape may have
+USUAL_SHAPE = BlockShape()
+# The kernels whose shape can be tuned, each with its default.
+DEFAULT_SHAPES = {
+    **dict.fromkeys(("prologue", "epilogue", "tile_inputs", "delay", "add_norm", "rotary", "gate"), USUAL_SHAPE),
+    "tile_outputs": BlockShape(threads=128),  # at its registers, a multiprocessor holds three of these, or one of 256
+}
 
 
 class UsedColumns(NamedTuple):
@@ -30,18 +34,26 @@ class EpilogueBlock(NamedTuple):
     group_lanes: int  # the channels of one group, padded likewise
 
 
-def rows_per_block(width: int, tensors: int, reduces_rows: bool = False) -> int:
+def shape_of(kernel: str, tuning: Tuning) -> BlockShape:
+    return tuning.blocks.get(kernel, DEFAULT_SHAPES[kernel])
+
+
+def elements_per_load(shape: BlockShape) -> int:
+    """Returns the elements of a block in which, before its growth, every thread has 16 bytes of a 16-bit type."""
+    return shape.threads * 8 * shape.growth
+
+
+def rows_per_block(shape: BlockShape, width: int, tensors: int, reduces_rows: bool = False) -> int:
     """Returns how many rows of `width` lanes a block has, if a program holds `tensors` blocks in registers at once.
 
     A program that `reduces_rows` holds the blocks in float32 until it has each row's sum.
     """
+    elements = elements_per_load(shape)
     # Narrow rows take more registers, since each of their elements may need an address of its own.
     if width < 8 and tensors > 8:
-        elements = ELEMENTS_PER_LOAD // 2
+        elements //= 2
     elif width > 16 and tensors <= 3 and not reduces_rows:
-        elements = 2 * ELEMENTS_PER_LOAD
-    else:
-        elements = ELEMENTS_PER_LOAD
+        elements *= 2
     return max(elements // width, 1)
 
 
@@ -57,19 +69,19 @@ def used_columns(mix: Matrix) -> UsedColumns:
 
 
 @cache
-def epilogue_block(operator: Epilogue) -> EpilogueBlock:
+def epilogue_block(shape: BlockShape, operator: Epilogue) -> EpilogueBlock:
     groups = epilogue_groups(operator)
     block_groups = next_power_of_two(groups)
     group_lanes = next_power_of_two(operator.channels // groups)
     one_repeat = one_epilogue_repeat(operator, most_repeats(operator))
-    pixels = rows_per_block(block_groups * group_lanes, tensors=len(used_columns(one_repeat.mix).indices))
+    pixels = rows_per_block(shape, block_groups * group_lanes, tensors=len(used_columns(one_repeat.mix).indices))
     return EpilogueBlock(pixels, block_groups, group_lanes)
 
 
-def tile_block(channels: int, elements_per_thread: int) -> tuple[int, int]:
+def tile_block(shape: BlockShape, channels: int, elements_per_thread: int) -> tuple[int, int]:
     """Returns the tiles and the channels of a block. Each thread holds all pixels of a tile for its elements."""
-    block_channels = min(next_power_of_two(channels), _THREADS)
-    return elements_per_thread * _THREADS // block_channels, block_channels
+    block_channels = min(next_power_of_two(channels), shape.threads)
+    return elements_per_thread * shape.growth * shape.threads // block_channels, block_channels
 
 
 def epilogue_groups(operator: Epilogue) -> int:

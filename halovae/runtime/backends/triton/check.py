@@ -13,14 +13,15 @@ from halovae.bundle.graphs import attributes_of, spec_of
 from halovae.bundle.sizes import Sizes
 from halovae.runtime.backends.torch.operators import conv, translate
 from halovae.runtime.backends.torch.weights import read_tensor
-from halovae.runtime.backends.triton.common import empty
 from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, TiledFilter
-from halovae.runtime.backends.triton.copy import store_result
 from halovae.runtime.backends.triton.errors import KernelCheckError, root_cause
 from halovae.runtime.backends.triton.graph import Step
+from halovae.runtime.backends.triton.kernels.copy import store_result
+from halovae.runtime.backends.triton.kernels.launching import empty
 from halovae.runtime.backends.triton.stage import has_kernel, launch_fused
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
 from halovae.runtime.backends.triton.tile_weights import tiled_weights
+from halovae.runtime.backends.tuning import UNTUNED, Tuning
 
 # The greatest error allowed, relative to the greatest value. A body rounds some values twice, and a kernel only once.
 _TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
@@ -36,7 +37,7 @@ def check_kernels(graphs: StageGraphs, device: torch.device) -> dict[str, float]
         raise KernelCheckError(f"the kernels compute in float32, so they cannot run a bundle in {dtype}")
     measurements: dict[str, Callable[[], float]] = {}
     for name, step in _busiest_steps(graphs).items():
-        measurements[name] = partial(kernel_error, step, _SMALL_SIZES, device)
+        measurements[name] = partial(kernel_error, step, _SMALL_SIZES, device, graphs.tuning)
     measurements["result"] = partial(_result_error, dtype, device)
 
     errors = {}
@@ -58,14 +59,13 @@ def check_kernels(graphs: StageGraphs, device: torch.device) -> dict[str, float]
     return errors
 
 
-def kernel_error(step: Step, sizes: Sizes, device: torch.device) -> float:
+def kernel_error(step: Step, sizes: Sizes, device: torch.device, tuning: Tuning = UNTUNED) -> float:
     """Returns how far a launch on seeded noise is from the operator's body, which torch computes on the CPU.
 
     For a compound, the reference is the bodies and the convolutions that it stands for, one after another.
     """
     assert step.call is not None
     generator = torch.Generator().manual_seed(0)
-    named: dict[str, Tensor] = {}  # the launch's inputs
     values: dict[ir.Value, Tensor] = {}
     filters = []
     for plain in step.plain_steps or [step]:
@@ -74,11 +74,8 @@ def kernel_error(step: Step, sizes: Sizes, device: torch.device) -> float:
             values[plain.outputs[0]] = _convolved(plain, values[plain.inputs[0]], filters[-1])
             continue
         for name, value in plain.call.inputs.items():
-            if name == "x" and isinstance(step.operator, EpilogueAndPrologue):
-                values[value] = values[step.plain_steps[0].outputs[0]]
-            elif value not in values:
+            if value not in values:
                 values[value] = _noise(name, value, sizes, generator)
-            named[name] = values[value]
         graph, constants = translate(plain.call.body())
         body = fx.GraphModule(torch.nn.Module(), graph)
         results = body(*map(read_tensor, constants), *(values[value] for value in plain.inputs))
@@ -91,15 +88,16 @@ def kernel_error(step: Step, sizes: Sizes, device: torch.device) -> float:
     def unwritten(tensor: Tensor) -> Tensor:
         return on_device(torch.full_like(tensor, math.nan))
 
-    inputs = {name: on_device(tensor) for name, tensor in named.items()}
+    inputs = {name: on_device(values[value]) for name, value in step.call.inputs.items() if value in values}
     for index, filter in enumerate(filters):
         inputs[f"filter{index}"], inputs[f"scale{index}"] = tiled_weights(filter.to(device))
     outputs = [unwritten(values[value]) for value in step.outputs]
     pairs = [(output, values[value]) for output, value in zip(outputs, step.outputs, strict=True)]
     if isinstance(step.operator, EpilogueAndPrologue) and "x" in step.call.inputs:
-        inputs["x"] = unwritten(named["x"])
-        pairs.append((inputs["x"], named["x"]))
-    launch_fused(step.call, [inputs[name] for name in step.call.inputs], outputs, sizes)
+        x = values[step.call.inputs["x"]]
+        inputs["x"] = unwritten(x)
+        pairs.append((inputs["x"], x))
+    launch_fused(step.call, [inputs[name] for name in step.call.inputs], outputs, sizes, tuning)
     if isinstance(step.operator, EpilogueEdges):
         edges = (slice(None),) * step.operator.axis + ([0, -1],)
         pairs = [(found[edges], expected[edges]) for found, expected in pairs]

@@ -11,15 +11,16 @@ from torch import Tensor
 
 from halovae._util.collector import collector_paused
 from halovae.bundle.graphs import spec_of
-from halovae.runtime.backends.triton.common import empty
 from halovae.runtime.backends.triton.graph import StageGraph, Step
+from halovae.runtime.backends.triton.kernels.launching import empty
 from halovae.runtime.backends.triton.stage import has_kernel, launch_fused
 from halovae.runtime.backends.triton.tile_weights import tiled_weights
+from halovae.runtime.backends.tuning import Tuning
 
 _ANY_SIZES = {"h": 2, "w": 2, "full": 4, "n": 2, "t": 4}  # no kernel depends on them
 
 
-def compile_in_parallel(graphs: Iterable[StageGraph]) -> None:
+def compile_in_parallel(graphs: Iterable[StageGraph], tuning: Tuning) -> None:
     """Compiles the graphs' kernels. Those that Triton already has, in memory or on disk, cost next to nothing.
 
     A kernel that fails to compile raises at its first launch, which knows its name.
@@ -27,17 +28,17 @@ def compile_in_parallel(graphs: Iterable[StageGraph]) -> None:
     # Before Python 3.11.8, two threads in `ast.parse` corrupt its state if the collector lets one overtake the other.
     with collector_paused():
         # After an interrupt, Triton leaves its asynchronous mode on in the context. So it gets a copy of ours.
-        copy_context().run(_compile_graphs, graphs)
+        copy_context().run(_compile_graphs, graphs, tuning)
 
 
-def _compile_graphs(graphs: Iterable[StageGraph]) -> None:
+def _compile_graphs(graphs: Iterable[StageGraph], tuning: Tuning) -> None:
     with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads, ignore_errors=True):
         for graph in graphs:
             for step in graph.steps:
-                _compile_step(step)
+                _compile_step(step, tuning)
 
 
-def _compile_step(step: Step) -> None:
+def _compile_step(step: Step, tuning: Tuning) -> None:
     """Launches the step's kernels, if it has any, on the meta device. That compiles them and runs nothing."""
     if step.call is None or not has_kernel(step.call):
         return
@@ -48,7 +49,7 @@ def _compile_step(step: Step) -> None:
         if value not in tensors:
             tensors[value] = _meta_tensor(value, step.channels_last)
     inputs = [tensors[value] for value in step.inputs]
-    launch_fused(step.call, inputs, [tensors[value] for value in step.outputs], _ANY_SIZES)
+    launch_fused(step.call, inputs, [tensors[value] for value in step.outputs], _ANY_SIZES, tuning)
 
 
 def _meta_tensor(value: ir.Value, channels_last: bool) -> Tensor:

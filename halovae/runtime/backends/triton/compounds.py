@@ -1,6 +1,6 @@
 """The operators that this backend makes of several of a graph's, as it loads them. It needs no Triton."""
 
-from halovae.bundle.operators import Epilogue, Operator, Prologue
+from halovae.bundle.operators import Epilogue, Operator, Prologue, Rearrange
 
 
 class TiledFilter(Operator, frozen=True):
@@ -16,6 +16,12 @@ class TiledFilter(Operator, frozen=True):
     pads: tuple[int, int]  # the rows and the columns of zeros that the convolutions add on each side
 
 
+class ShortcutEpilogue(Epilogue, frozen=True, kw_only=True):
+    """A Rearrange, and the Epilogue whose residual it makes. `residual` is the Rearrange's input."""
+
+    shortcut: Rearrange
+
+
 class EpilogueEdges(Operator, frozen=True):
     """An Epilogue on just the two outermost lines of a band, which are all that its neighbours need.
 
@@ -24,6 +30,7 @@ class EpilogueEdges(Operator, frozen=True):
 
     epilogue: Epilogue
     axis: int  # that bands divide
+    pads_the_frame: bool  # copies of those lines are also the padding at the frame's own edges
 
 
 class EpilogueAndPrologue(Operator, frozen=True):

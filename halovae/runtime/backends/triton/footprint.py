@@ -5,20 +5,24 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import onnx_ir as ir
+
 from halovae._util.arithmetic import ceil_div
 from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import FusedCall, spec_of
 from halovae.bundle.manifest import Program, Stage, TensorSpec
-from halovae.bundle.operators import Epilogue, FrameAttention
+from halovae.bundle.operators import Epilogue, FrameAttention, Prologue
 from halovae.bundle.sizes import Sizes
 from halovae.runtime.backends.spatial_winograd import TILE_POINTS, TILED_GROWTH, tile_count
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.compounds import TiledFilter
+from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, TiledFilter
 from halovae.runtime.backends.triton.graph import StageGraph, Step
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
+from halovae.runtime.backends.tuning import UNTUNED, Tuning
 from halovae.runtime.planning.footprint import SharedWeights, without_variant
 
+_OF_ANY_SIZE = (Prologue, Epilogue, TiledFilter, EpilogueEdges, EpilogueAndPrologue)
 _MOMENT_BYTES = 2 * item_bytes("float32")  # a mean and a sum of squares
 
 
@@ -33,7 +37,7 @@ class _Snapshot:
 class _TiledElements(NamedTuple):
     """The elements of a TiledFilter's inner tensors. It has as many operands as products."""
 
-    normalised: int
+    mixed: int  # the frames of all operands, before the transform in space
     operand: int
     product: int
 
@@ -41,12 +45,12 @@ class _TiledElements(NamedTuple):
 class FusedFootprint(SharedWeights):
     needs_slices = False  # attention takes its queries a block at a time by itself
 
-    def __init__(self, bundle: Bundle, memory: int | None = None) -> None:
+    def __init__(self, bundle: Bundle, memory: int | None = None, tuning: Tuning = UNTUNED) -> None:
         super().__init__(bundle)
-        self.graphs = StageGraphs(bundle, memory)
+        self.graphs = StageGraphs(bundle, memory, tuning)
         # The planner asks about many sizes, so what does not depend on the size is kept, by the stage's graph.
         self._snapshots: dict[str, list[_Snapshot]] = {}
-        self._distinct_specs: dict[str, set[TensorSpec]] = {}
+        self._limited_specs: dict[str, set[TensorSpec]] = {}
         self._joined: dict[int, tuple[Program, dict[str, Stage]]] = {}  # by the identity of the manifest's program
 
     def joined(self, program: Program, stages: Mapping[str, Stage]) -> tuple[Program, Mapping[str, Stage]]:
@@ -69,18 +73,31 @@ class FusedFootprint(SharedWeights):
         peak = 0
         for snapshot in self._snapshots[stage.graph]:
             held = sum(spec.nbytes(sizes) for spec in snapshot.alive)
-            peak = max(peak, held + _launcher_bytes(snapshot.step, sizes))
+            peak = max(peak, held + _launcher_bytes(snapshot.step, sizes, self.graphs.tuning))
         return peak
 
     def largest_tensor(self, stage: Stage, sizes: Sizes) -> int:
+        """Leaves out the tensors that only Prologues and Epilogues touch, which have no limit of 2^31 elements."""
         steps = self.graphs.of(stage).steps
-        if stage.graph not in self._distinct_specs:
-            self._distinct_specs[stage.graph] = set(stage.inputs).union(*(step.output_specs for step in steps))
-        largest = max(math.prod(spec.resolve(sizes)) for spec in self._distinct_specs[stage.graph])
+        if stage.graph not in self._limited_specs:
+            limited = [step for step in steps if step.kind != "sizes" and not _takes_any_size(step)]
+            self._limited_specs[stage.graph] = {spec_of(value) for step in limited for value in _activations(step)}
+        largest = max((math.prod(spec.resolve(sizes)) for spec in self._limited_specs[stage.graph]), default=0)
         for step in steps:
             if step.call is not None and isinstance(step.call.operator, TiledFilter):
-                largest = max(largest, *_tiled_elements(step.call.operator, step.call, sizes))
+                _, operand, product = _tiled_elements(step.call.operator, step.call, sizes)
+                largest = max(largest, operand, product)
         return largest
+
+
+def _takes_any_size(step: Step) -> bool:
+    """The offsets of these kernels have 64 bits, and a 1x1 convolution runs in pieces."""
+    is_pointwise_conv = step.kind == "fills" and step.call is None and step.node.op_type == "Conv"
+    return is_pointwise_conv or isinstance(step.operator, _OF_ANY_SIZE)
+
+
+def _activations(step: Step) -> list[ir.Value]:
+    return [value for value in (*step.inputs, *step.outputs) if value.const_value is None]
 
 
 def _snapshots(graph: StageGraph) -> list[_Snapshot]:
@@ -100,13 +117,13 @@ def _snapshots(graph: StageGraph) -> list[_Snapshot]:
     return snapshots
 
 
-def _launcher_bytes(step: Step, sizes: Sizes) -> int:
+def _launcher_bytes(step: Step, sizes: Sizes, tuning: Tuning) -> int:
     """Returns what the step's launcher allocates for its own use, besides the step's outputs."""
     if step.call is None:
         return 0
     operator = step.call.operator
     if isinstance(operator, Epilogue) and operator.groups:
-        return _partial_moments_bytes(operator, step.output_specs[0], sizes)
+        return _partial_moments_bytes(operator, step.output_specs[0], sizes, tuning)
     if isinstance(operator, FrameAttention):
         return _scores_bytes(operator, step.call, step.output_specs[0].dtype, sizes)
     if isinstance(operator, TiledFilter):
@@ -114,9 +131,10 @@ def _launcher_bytes(step: Step, sizes: Sizes) -> int:
     return 0
 
 
-def _partial_moments_bytes(operator: Epilogue, y: TensorSpec, sizes: Sizes) -> int:
+def _partial_moments_bytes(operator: Epilogue, y: TensorSpec, sizes: Sizes, tuning: Tuning) -> int:
     frames, _, rows, columns = y.resolve(sizes)
-    block_count = ceil_div(rows * columns, blocks.epilogue_block(operator).pixels)
+    block = blocks.epilogue_block(blocks.shape_of("epilogue", tuning), operator)
+    block_count = ceil_div(rows * columns, block.pixels)
     return frames * operator.groups * block_count * _MOMENT_BYTES
 
 
@@ -132,17 +150,18 @@ def _tiled_elements(operator: TiledFilter, call: FusedCall, sizes: Sizes) -> _Ti
     count, inputs, rows, columns = spec_of(call.inputs["x"]).resolve(sizes)
     top, left, bottom, right = operator.prologue.margins
     _, outputs, *output_size = spec_of(call.outputs["y"]).resolve(sizes)
-    points = TILE_POINTS * operator.epilogue.frames[0] * (count // operator.prologue.frames) * tile_count(*output_size)
-    normalised = count * inputs * (top + rows + bottom) * (left + columns + right)
-    return _TiledElements(normalised, points * inputs, points * outputs)
+    batch = count // operator.prologue.frames
+    points = TILE_POINTS * operator.epilogue.frames[0] * batch * tile_count(*output_size)
+    mixed = len(operator.prologue.mix) * batch * inputs * (top + rows + bottom) * (left + columns + right)
+    return _TiledElements(mixed, points * inputs, points * outputs)
 
 
 def _tiled_bytes(operator: TiledFilter, call: FusedCall, sizes: Sizes) -> int:
-    normalised, operand, product = _tiled_elements(operator, call, sizes)
+    mixed, operand, product = _tiled_elements(operator, call, sizes)
     y = spec_of(call.outputs["y"])
     frames, _, rows, columns = y.resolve(sizes)
     count, nbytes = len(operator.epilogue.frames), item_bytes(y.dtype)
-    while_transforming = (normalised + count * operand) * nbytes
+    while_transforming = (mixed + count * operand) * nbytes
     while_multiplying = max(count * operand + product, operand + count * product) * nbytes
     partial_moments = frames * operator.epilogue.groups * tile_count(rows, columns) * _MOMENT_BYTES
     return max(while_transforming, while_multiplying, count * product * nbytes + partial_moments)

@@ -1,6 +1,6 @@
 """A stage's graph as this backend runs it: a list of steps, and what each does with memory. It needs no Triton."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -40,6 +40,7 @@ class Step:
     kind: StepKind
     channels_last: bool = False  # whether it fills outputs of four axes with their channels last
     plain_steps: tuple["Step", ...] = ()  # those that a compound stands for
+    fills_the_end_of: ir.Value | None = None  # the stage's output whose last frames are this step's only output
 
     @cached_property
     def inputs(self) -> list[ir.Value]:
@@ -67,8 +68,18 @@ class Step:
             for index, convolution in enumerate(convolutions)
         ]
 
+    def renamed(self, new: Mapping[ir.Value, ir.Value]) -> "Step":
+        """Returns the step of a fused operator, with some of its values replaced."""
+        assert self.call is not None
+        inputs = {name: new.get(value, value) for name, value in self.call.inputs.items()}
+        outputs = {name: new.get(value, value) for name, value in self.call.outputs.items()}
+        plain_steps = tuple(step.renamed(new) for step in self.plain_steps)
+        return replace(self, call=replace(self.call, inputs=inputs, outputs=outputs), plain_steps=plain_steps)
+
     def fills_in_place(self, output: ir.Value) -> bool:
         """Whether the step writes this output straight into one of the stage's output buffers."""
+        if self.fills_the_end_of is not None:
+            return True
         if self.kind != "fills" or not output.is_graph_output():
             return False
         # A buffer of four axes always has its channels last, so the step must write that layout.
@@ -94,6 +105,11 @@ class StageGraph:
         """Those that the steps read as the file has them."""
         read = dict.fromkeys(value for step in self.steps for value in step.inputs)
         return [value for value in read if value.const_value is not None]
+
+    @cached_property
+    def ends_of_outputs(self) -> dict[ir.Value, ir.Value]:
+        """The values that lie in the last frames of one of the stage's outputs, each with that output."""
+        return {step.outputs[0]: step.fills_the_end_of for step in self.steps if step.fills_the_end_of is not None}
 
     @property
     def tiled_weights(self) -> list[tuple[ir.TensorProtocol, TiledWeights]]:
@@ -122,6 +138,17 @@ class StageGraph:
     def maker(self, value: ir.Value) -> Step | None:
         return next((step for step in self.steps if value in step.outputs), None)
 
+    def maker_for_one_reader(self, value: ir.Value) -> Step | None:
+        """Returns the step that makes a value, if it is read only once, and so need not be in memory."""
+        reads = sum(step.inputs.count(value) for step in self.steps)
+        return self.maker(value) if reads == 1 and not value.is_graph_output() else None
+
+    def with_compound(self, compound: Step) -> "StageGraph":
+        """Returns the graph without the steps that a compound stands for. It takes the place of the last."""
+        nodes = {step.node for step in compound.plain_steps[:-1]}
+        steps = [compound if step.node is compound.node else step for step in self.steps if step.node not in nodes]
+        return replace(self, steps=steps)
+
 
 def read_stage_graph(path: Path) -> StageGraph:
     stored = FusedGraph(path)
@@ -133,8 +160,10 @@ def compound_step(
     operator: operators.Operator,
     inputs: dict[str, ir.Value],
     outputs: dict[str, ir.Value],
-    plain_steps: Sequence[Step],
+    steps: Sequence[Step],
 ) -> Step:
+    """Returns one step that stands for several, which may be compounds themselves."""
+    plain_steps = [plain for step in steps for plain in step.plain_steps or [step]]
     last = plain_steps[-1]
     assert last.call is not None
     call = replace(last.call, operator=operator, inputs=inputs, outputs=outputs)

@@ -12,6 +12,8 @@ from msgspec import structs
 
 from halovae.bundle.operators import Epilogue, Matrix, Prologue
 
+_MOST_LEADING_FRAMES = 2  # a filter has at most three taps
+
 
 @cache
 def most_repeats(*operators: Prologue | Epilogue) -> int:
@@ -37,6 +39,18 @@ def _common_divisors(*numbers: int) -> list[int]:
 def past_frames(operator: Prologue) -> int:
     any_row = (operator.mix + operator.history)[0]
     return len(any_row) - operator.frames
+
+
+@cache
+def with_leading_frames_as_past(operator: Prologue) -> Prologue:
+    """Returns a Prologue that counts some frames at the start of `x` as its past, if that lets it repeat.
+
+    In a delay line, `x` starts with the frames before the chunk's own.
+    """
+    if past_frames(operator) > 0 or operator.history:
+        return operator
+    leads = range(min(operator.frames, _MOST_LEADING_FRAMES + 1))
+    return max((structs.replace(operator, frames=operator.frames - lead) for lead in leads), key=most_repeats)
 
 
 @cache

@@ -10,22 +10,24 @@ from torch import Tensor
 from torch.nn import functional
 
 from halovae.bundle import operators
-from halovae.bundle.graphs import FusedCall
+from halovae.bundle.graphs import FusedCall, spec_of
 from halovae.bundle.sizes import Sizes
 from halovae.runtime.backends.torch.operators import is_python_value, operator_for
 from halovae.runtime.backends.torch.weights import DeviceWeights, read_tensor
-from halovae.runtime.backends.triton import compounds, products
-from halovae.runtime.backends.triton.add_norm import add_norm
-from halovae.runtime.backends.triton.common import Launch, empty
-from halovae.runtime.backends.triton.copy import copy, rearrange
-from halovae.runtime.backends.triton.delay import delay
-from halovae.runtime.backends.triton.epilogue import epilogue, epilogue_edges
-from halovae.runtime.backends.triton.gate import gate
+from halovae.runtime.backends.triton import compounds
 from halovae.runtime.backends.triton.graph import StageGraph, Step
-from halovae.runtime.backends.triton.prologue import epilogue_and_prologue, prologue
-from halovae.runtime.backends.triton.rotary import rotary
+from halovae.runtime.backends.triton.kernels import products
+from halovae.runtime.backends.triton.kernels.add_norm import add_norm
+from halovae.runtime.backends.triton.kernels.copy import copy, rearrange
+from halovae.runtime.backends.triton.kernels.delay import delay
+from halovae.runtime.backends.triton.kernels.epilogue import epilogue, epilogue_edges
+from halovae.runtime.backends.triton.kernels.gate import gate
+from halovae.runtime.backends.triton.kernels.launching import Launch, empty
+from halovae.runtime.backends.triton.kernels.prologue import epilogue_and_prologue, prologue
+from halovae.runtime.backends.triton.kernels.rotary import rotary
+from halovae.runtime.backends.triton.kernels.tiled_filter import tiled_filter
 from halovae.runtime.backends.triton.tile_weights import tiled_weights
-from halovae.runtime.backends.triton.tiled_filter import tiled_filter
+from halovae.runtime.backends.tuning import UNTUNED, Tuning
 
 Launcher: TypeAlias = Callable[[Any, Launch], None]  # it takes its own kind of operator
 _Values: TypeAlias = dict[ir.Value, Any]  # a tensor, a list of sizes or a number for each value of a graph
@@ -40,6 +42,7 @@ KERNELS: dict[type[operators.Operator], Launcher] = {
     operators.Rotary: rotary,
     operators.Gate: gate,
     compounds.TiledFilter: tiled_filter,
+    compounds.ShortcutEpilogue: epilogue,
     compounds.EpilogueEdges: epilogue_edges,
     compounds.EpilogueAndPrologue: epilogue_and_prologue,
 }
@@ -55,17 +58,21 @@ def has_kernel(call: FusedCall) -> bool:
     return type(call.operator) in KERNELS
 
 
-def launch_fused(call: FusedCall, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> None:
+def launch_fused(
+    call: FusedCall, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes, tuning: Tuning = UNTUNED
+) -> None:
     named_inputs = dict(zip(call.inputs, inputs, strict=True))
     named_outputs = dict(zip(call.outputs, outputs, strict=True))
     launcher = LAUNCHERS[type(call.operator)]
-    launcher(call.operator, Launch(named_inputs, named_outputs, sizes))
+    launcher(call.operator, Launch(named_inputs, named_outputs, sizes, tuning))
 
 
 class FusedStage:
     """The StageFunction of one graph. Inner tensors come from torch's allocator, and go back after their last use."""
 
-    def __init__(self, graph: StageGraph, weights: DeviceWeights, device: torch.device, handover: list[Tensor]) -> None:
+    def __init__(
+        self, graph: StageGraph, weights: DeviceWeights, device: torch.device, handover: list[Tensor], tuning: Tuning
+    ) -> None:
         """All stages share `handover`, in which one leaves inner tensors to the next."""
         self._graph, self._handover = graph, handover
         self._constants: _Values = {}
@@ -78,7 +85,7 @@ class FusedStage:
                 self._constants[value] = weights.get(constant)
         for constant, made_of_it in graph.tiled_weights:
             self._constants.update(zip(made_of_it, weights.derived(constant, tiled_weights), strict=True))
-        self._runners = [_StepRunner(step, device) for step in graph.steps]
+        self._runners = [_StepRunner(step, device, tuning) for step in graph.steps]
 
     def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor, sizes: Sizes) -> None:
         graph = self._graph
@@ -87,6 +94,8 @@ class FusedStage:
             values.update(zip(graph.taken_over, self._handover, strict=True))
         self._handover.clear()
         output_buffers = dict(zip(graph.outputs, outputs, strict=True))
+        for value, output in graph.ends_of_outputs.items():
+            output_buffers[value] = output_buffers[output][-spec_of(value).resolve(sizes)[0] :]
         for runner, last_uses in zip(self._runners, graph.last_uses, strict=True):
             runner.run(values, output_buffers, sizes)
             for value in last_uses:
@@ -97,13 +106,13 @@ class FusedStage:
 class _StepRunner:
     """Runs one step. What is the same in every call is worked out once."""
 
-    def __init__(self, step: Step, device: torch.device) -> None:
+    def __init__(self, step: Step, device: torch.device, tuning: Tuning) -> None:
         self.step = step
         self._device = device
         self._inputs = step.inputs
         self._outputs = step.outputs
         self._filled_in_place = {value for value in self._outputs if step.fills_in_place(value)}
-        self._function = _filling_function(step) if step.kind == "fills" else _returning_function(step)
+        self._function = _filling_function(step, tuning) if step.kind == "fills" else _returning_function(step)
 
     def run(self, values: _Values, output_buffers: dict[ir.Value, Tensor], sizes: Sizes) -> None:
         """Adds the step's outputs to `values`. Those that are the stage's outputs also go into their buffers."""
@@ -138,10 +147,10 @@ def _returning_function(step: Step) -> Callable[..., Any]:
     return partial(function, **keywords)
 
 
-def _filling_function(step: Step) -> Callable[..., Any]:
+def _filling_function(step: Step, tuning: Tuning) -> Callable[..., Any]:
     """Returns a function that takes (inputs, outputs, the symbols' values), and fills the outputs."""
     if step.call is not None:
-        return partial(launch_fused, step.call)
+        return partial(launch_fused, step.call, tuning=tuning)
     if step.node.op_type == "Conv":
         return _fill_with_pointwise_conv
     if step.node.op_type == "Concat":

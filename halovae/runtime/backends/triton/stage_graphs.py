@@ -1,4 +1,4 @@
-"""A bundle's stages as this backend runs them: with wide filters tiled, and joined if asked. It needs no Triton."""
+"""A bundle's stages as this backend runs them: after all passes, and joined if asked. It needs no Triton."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -8,18 +8,22 @@ from msgspec import structs
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Exchange, Program, Run, Stage
 from halovae.runtime.backends import spatial_winograd
-from halovae.runtime.backends.triton import tiling
 from halovae.runtime.backends.triton.graph import StageGraph, read_stage_graph
-from halovae.runtime.backends.triton.joining import Join, find_join, handing_over, taking_over
+from halovae.runtime.backends.triton.passes import tiling
+from halovae.runtime.backends.triton.passes.delaying import with_direct_delays
+from halovae.runtime.backends.triton.passes.joining import Join, find_join, handing_over, taking_over, with_inner_joins
+from halovae.runtime.backends.triton.passes.rearranging import with_fewer_copies
+from halovae.runtime.backends.tuning import UNTUNED, Tuning
 from halovae.runtime.planning.footprint import VARIANT_MARK
 
 
 class StageGraphs:
     """Each graph is read when it is first asked for."""
 
-    def __init__(self, bundle: Bundle, memory: int | None = None) -> None:
+    def __init__(self, bundle: Bundle, memory: int | None = None, tuning: Tuning = UNTUNED) -> None:
         """`memory` is the bytes that the VAE has on its device. With None, every wide filter is tiled."""
-        self.bundle, self._memory = bundle, memory
+        self.bundle, self._memory, self.tuning = bundle, memory, tuning
+        self._is_tiled = spatial_winograd.ConvChoice(tuning)
         self._as_stored: dict[str, StageGraph] = {}  # by the stage's `graph`, like the next
         self._as_run: dict[str, StageGraph] = {}
         self._variants: dict[tuple[str, Join | None, Join | None], str] = {}  # the mark that each has after its names
@@ -27,8 +31,9 @@ class StageGraphs:
     def of(self, stage: Stage) -> StageGraph:
         if stage.graph not in self._as_run:
             graph = self._stored(stage)
-            is_tiled = stage.graph in self.tiled_files
-            self._as_run[stage.graph] = tiling.with_tiled_filters(graph) if is_tiled else graph
+            if stage.graph in self.tiled_files:
+                graph = tiling.with_tiled_filters(graph, self._is_tiled)
+            self._as_run[stage.graph] = with_direct_delays(with_inner_joins(with_fewer_copies(graph)))
         return self._as_run[stage.graph]
 
     def _stored(self, stage: Stage) -> StageGraph:
@@ -42,7 +47,7 @@ class StageGraphs:
         return spatial_winograd.choose_files(self.bundle, self._memory, self._files_to_tile)
 
     def _files_to_tile(self, stage: Stage) -> set[str]:
-        tiled = tiling.with_tiled_filters(self._stored(stage))
+        tiled = tiling.with_tiled_filters(self._stored(stage), self._is_tiled)
         return spatial_winograd.files_of(stage, (constant for constant, _ in tiled.tiled_weights))
 
     def joined(self, program: Program, stages: Mapping[str, Stage]) -> tuple[Program, dict[str, Stage]]:

@@ -11,14 +11,14 @@ from triton.runtime import interpreter
 
 from halovae.bundle.graphs import spec_of
 from halovae.exporters.ir.arithmetic import identity
-from halovae.runtime.backends.triton import blocks, common, moments
+from halovae.runtime.backends.triton import blocks, compounds
 from halovae.runtime.backends.triton.check import kernel_error
-from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, TiledFilter
-from halovae.runtime.backends.triton.copy import copy, dense, store_result
+from halovae.runtime.backends.triton.kernels import launching, moments
+from halovae.runtime.backends.triton.kernels.copy import copy, dense, store_result
 from halovae.runtime.backends.triton.stage import LAUNCHERS, launch_fused
 
 TOLERANCES = {"float32": 2e-6, "float16": 2e-3, "bfloat16": 2e-2}  # a few roundings
-COMPOUNDS = {TiledFilter, EpilogueEdges, EpilogueAndPrologue}  # test_compounds.py has these
+COMPOUNDS = {kind for kind in LAUNCHERS if kind.__module__ == compounds.__name__}  # test_compounds.py has these
 
 
 def test_every_launcher_has_a_case():
@@ -49,7 +49,7 @@ def test_moments_do_not_cancel_and_repeat_exactly(tmp_path, triton_device, monke
     x = 3000 + noise(1, 64, 29, 31) + torch.linspace(0, 2, 29)[:, None]  # E[x^2] - E[x]^2 would be off by about 1
     results = []
     for _ in range(2):
-        outputs = [common.empty(shape, x.dtype, triton_device, True) for shape in (x.shape, (2, 1, 2))]
+        outputs = [launching.empty(shape, x.dtype, triton_device, True) for shape in (x.shape, (2, 1, 2))]
         launch_fused(step.call, [x.to(triton_device)], outputs, {})
         results.append(outputs[1].cpu())
     variance, mean = torch.var_mean(x.double().view(1, 2, -1), dim=2, correction=0)
@@ -111,7 +111,7 @@ def test_offsets_are_64_bit(tmp_path, monkeypatch, name):
             file.truncate(spec.nbytes(sizes))
         flat = torch.from_file(file.name, shared=True, size=math.prod(shape), dtype=dtype)
         tensors.append(flat)
-        return flat.as_strided(shape, common.empty(shape, dtype, "meta", step.channels_last).stride())
+        return flat.as_strided(shape, launching.empty(shape, dtype, "meta", step.channels_last).stride())
 
     inputs = [sparse(value) for value in step.call.inputs.values()]
     outputs = [sparse(value) for value in step.call.outputs.values()]
@@ -120,13 +120,13 @@ def test_offsets_are_64_bit(tmp_path, monkeypatch, name):
     run = interpreter.InterpretedFunction.run
     load, store = builder.create_masked_load, builder.create_masked_store
 
-    def last_program(kernel, *args, grid, **options):
-        tensors.extend(arg for arg in args if isinstance(arg, torch.Tensor))
+    def last_program(kernel, grid, **arguments):
+        tensors.extend(arg for arg in arguments.values() if isinstance(arg, torch.Tensor))
         full_grid = (*grid, 1, 1)[:3]
         last_index = [count - 1 for count in full_grid]
         monkeypatch.setattr(builder, "set_grid_dim", lambda self, *_: setattr(self, "grid_dim", full_grid))
         monkeypatch.setattr(builder, "set_grid_idx", lambda self, *_: setattr(self, "grid_idx", last_index))
-        run(kernel, *args, grid=(1,), **options)
+        run(kernel, grid=(1,), **arguments)
 
     def checked_addresses(pointers, mask):
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]

@@ -10,8 +10,8 @@ from support import plan_for, slow, slow_except
 from benchmarks import scaling, traffic
 from benchmarks.dry_run import DryRun, noting
 from benchmarks.hollow import MODELS
-from halovae.runtime.backends.triton import common
 from halovae.runtime.backends.triton.footprint import FusedFootprint
+from halovae.runtime.backends.triton.kernels import launching
 
 PARTS = ["encoder", "decoder"]
 RELEASED = slow_except(MODELS, "seedvr2", "flux")
@@ -98,7 +98,9 @@ def test_the_stated_scratch_is_what_each_stage_takes(hollow, name, part):
     sizes = {"h": 16, "w": 16, "full": 16, "n": 4} if name == "h3" else {"h": 45, "w": 160, "full": 90, "n": 1, "t": 8}
 
     def buffers(specs):
-        return [common.empty(spec.resolve(sizes), getattr(torch, spec.dtype), backend.device, True) for spec in specs]
+        return [
+            launching.empty(spec.resolve(sizes), getattr(torch, spec.dtype), backend.device, True) for spec in specs
+        ]
 
     for key, stage in hollow(name).part(part).stages.items():
         inputs, outputs = buffers(stage.inputs), buffers(stage.outputs)

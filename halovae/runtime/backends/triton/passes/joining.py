@@ -1,8 +1,8 @@
-"""Joins the Epilogue that ends a stage with the Prologue that starts the next. It needs no Triton.
+"""Joins an Epilogue with the Prologue that reads its result, so that the tensor between them need not be in memory.
 
-A pixel norm needs nothing of other bands, so the tensor between the two has no reason to be in memory, but for the
-lines that the band's neighbours get. The first stage makes only those lines, and hands its products over. The second
-does the Epilogue's work inside its Prologue. The products wait in torch's allocator, so this is for a rank of one band.
+Only a group norm needs all of that tensor first. Usually an exchange lies between the two, for the lines that go into
+halos. Then the first stage makes only those lines, and hands its products over. The second does the Epilogue's work
+inside its Prologue. The products wait in torch's allocator, so this is for a rank of one band.
 """
 
 from dataclasses import dataclass, replace
@@ -15,12 +15,29 @@ from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, Epilo
 from halovae.runtime.backends.triton.graph import StageGraph, Step, compound_step
 
 
+def with_inner_joins(graph: StageGraph) -> StageGraph:
+    """Joins those that lie in one stage."""
+    for prologue in list(graph.steps):
+        second = prologue.call
+        if second is None or not isinstance(second.operator, Prologue) or second.operator.norm == "group":
+            continue
+        epilogue = graph.maker_for_one_reader(second.inputs["x"])
+        first = None if epilogue is None else epilogue.call
+        if epilogue is None or first is None or not isinstance(first.operator, Epilogue) or first.operator.groups:
+            continue
+        inputs = first.inputs | {name: value for name, value in second.inputs.items() if name != "x"}
+        operator = EpilogueAndPrologue(first.operator, second.operator)
+        graph = graph.with_compound(compound_step(operator, inputs, second.outputs, [epilogue, prologue]))
+    return graph
+
+
 @dataclass(frozen=True)
 class Join:
     epilogue: Step
     prologue: Step
     keeps_result: bool  # something besides the Prologue reads the Epilogue's result
     residual: str | None  # the program's name for the Epilogue's residual, if that comes from outside the first stage
+    pads_the_frame: bool  # the result's outermost lines are needed even where the band has no neighbour
 
     @property
     def handed_over(self) -> list[ir.Value]:
@@ -37,7 +54,7 @@ def find_join(program: Program, index: int, first: StageGraph, second: StageGrap
     if first_run.period != second_run.period:  # one would run without the other
         return None
     name = exchange.halos[0].source
-    if exchange.halos[0].edge != "zeros" or name not in first_run.outputs or name not in second_run.inputs:
+    if exchange.halos[0].edge == "reflect" or name not in first_run.outputs or name not in second_run.inputs:
         return None
 
     result = first.outputs[first_run.outputs.index(name)]
@@ -48,7 +65,7 @@ def find_join(program: Program, index: int, first: StageGraph, second: StageGrap
         return None
     x = second.inputs[second_run.inputs.index(name)]
     prologue, *other_readers = second.readers(x)
-    if not isinstance(prologue.operator, Prologue) or not prologue.operator.normalises_pixels:
+    if not isinstance(prologue.operator, Prologue) or prologue.operator.norm == "group":
         return None
     if prologue.operator.halo_axis == 0 or prologue.inputs[0] is not x:
         return None
@@ -61,7 +78,9 @@ def find_join(program: Program, index: int, first: StageGraph, second: StageGrap
     if residual in program.caches_in.values():
         return None  # its room is free once the first stage has run
     is_read_later = name == program.output or any(name in step.inputs for step in program.steps[index + 2 :])
-    return Join(epilogue, prologue, is_read_later or bool(other_readers), residual)
+    return Join(
+        epilogue, prologue, is_read_later or bool(other_readers), residual, exchange.halos[0].edge == "replicate"
+    )
 
 
 def _can_wait(value: ir.Value, graph: StageGraph) -> bool:
@@ -74,7 +93,8 @@ def handing_over(graph: StageGraph, join: Join) -> StageGraph:
     """Returns the first stage of a join."""
     call, prologue = join.epilogue.call, join.prologue.operator
     assert call is not None and isinstance(call.operator, Epilogue) and isinstance(prologue, Prologue)
-    edges = compound_step(EpilogueEdges(call.operator, prologue.halo_axis), call.inputs, call.outputs, [join.epilogue])
+    operator = EpilogueEdges(call.operator, prologue.halo_axis, join.pads_the_frame)
+    edges = compound_step(operator, call.inputs, call.outputs, [join.epilogue])
     steps = [edges if step is join.epilogue else step for step in graph.steps]
     return replace(graph, steps=steps, handed_over=join.handed_over)
 
@@ -93,7 +113,8 @@ def taking_over(graph: StageGraph, join: Join) -> StageGraph:
     if not join.keeps_result:
         del inputs["x"]
     operator = EpilogueAndPrologue(first.operator, second.operator)
-    both = compound_step(operator, inputs, second.outputs, [join.epilogue, join.prologue])
+    epilogue = join.epilogue.renamed(own | {first.outputs["y"]: second.inputs["x"]})
+    both = compound_step(operator, inputs, second.outputs, [epilogue, join.prologue])
     return replace(
         graph,
         inputs=graph.inputs if join.residual is None else [*graph.inputs, inputs["residual"]],

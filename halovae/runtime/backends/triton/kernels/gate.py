@@ -6,7 +6,8 @@ import triton.language as tl
 from halovae._util.arithmetic import ceil_div, next_power_of_two
 from halovae.bundle.operators import Gate
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, grown_if_interpreted, run_kernel, silu
+from halovae.runtime.backends.triton.kernels.common import silu
+from halovae.runtime.backends.triton.kernels.launching import Launch, grown_if_interpreted, run_kernel
 
 _WIDEST_BLOCK = 1024
 
@@ -37,15 +38,17 @@ def gate(operator: Gate, launch: Launch) -> None:
     gates = launch.inputs["gate"].reshape(-1, width)
     tokens = len(x)
     block_width = min(next_power_of_two(width), _WIDEST_BLOCK)
-    block_tokens = grown_if_interpreted(blocks.rows_per_block(block_width, tensors=2), tokens)
+    shape = blocks.shape_of("gate", launch.tuning)
+    block_tokens = grown_if_interpreted(blocks.rows_per_block(shape, block_width, tensors=2), tokens)
     run_kernel(
         gate_kernel,
         (ceil_div(tokens, block_tokens), ceil_div(width, block_width)),
         x.device,
-        x,
-        gates,
-        launch.outputs["y"],
-        tokens,
+        shape.threads,
+        x=x,
+        gate=gates,
+        y=launch.outputs["y"],
+        tokens=tokens,
         WIDTH=width,
         X_STRIDES=x.stride(),
         GATE_STRIDES=gates.stride(),

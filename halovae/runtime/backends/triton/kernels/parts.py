@@ -9,8 +9,8 @@ from torch import Tensor
 
 from halovae.bundle.operators import Epilogue
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch
-from halovae.runtime.backends.triton.copy import dense
+from halovae.runtime.backends.triton.kernels.copy import dense
+from halovae.runtime.backends.triton.kernels.launching import Launch
 
 
 @triton.jit

@@ -1,12 +1,11 @@
-"""Turns a graph's wide 3x3 convolutions into TiledFilters. It needs no Triton."""
-
-from dataclasses import replace
+"""Turns a graph's wide 3x3 convolutions into TiledFilters."""
 
 import onnx_ir as ir
 
+from halovae._util.arithmetic import next_power_of_two
 from halovae.bundle.graphs import attributes_of
 from halovae.bundle.operators import Epilogue, Prologue
-from halovae.runtime.backends.spatial_winograd import is_wide_3x3
+from halovae.runtime.backends.spatial_winograd import ConvChoice
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.compounds import TiledFilter
 from halovae.runtime.backends.triton.graph import StageGraph, Step, compound_step
@@ -15,22 +14,19 @@ from halovae.runtime.backends.triton.repeats import most_repeats
 _MOST_FRAMES = 4  # of one repeat: a thread holds 16 pixels of each
 
 
-def with_tiled_filters(graph: StageGraph) -> StageGraph:
-    steps = list(graph.steps)
-    for epilogue in graph.steps:
-        plain_steps = _wide_filter_that_ends_with(epilogue, graph)
-        if plain_steps:
-            steps[steps.index(epilogue)] = _tiled_step(plain_steps)
-            steps = [step for step in steps if step not in plain_steps]
-    return replace(graph, steps=steps)
+def with_tiled_filters(graph: StageGraph, is_chosen: ConvChoice) -> StageGraph:
+    for epilogue in list(graph.steps):
+        if plain_steps := _wide_filter_that_ends_with(epilogue, graph, is_chosen):
+            graph = graph.with_compound(_tiled_step(plain_steps))
+    return graph
 
 
-def _wide_filter_that_ends_with(epilogue: Step, graph: StageGraph) -> list[Step]:
+def _wide_filter_that_ends_with(epilogue: Step, graph: StageGraph, is_chosen: ConvChoice) -> list[Step]:
     """Returns a Prologue, its convolutions and `epilogue` if they can be one TiledFilter, and otherwise no steps."""
     if not isinstance(epilogue.operator, Epilogue) or not _suits_tiles(epilogue.operator):
         return []
     makers = [graph.maker(product) for product in epilogue.inputs[: len(epilogue.operator.frames)]]
-    convolutions = [step for step in makers if step is not None and _is_wide_3x3(step)]
+    convolutions = [step for step in makers if step is not None and _is_tiled(step, is_chosen)]
     if len(convolutions) != len(makers):
         return []
     prologue = graph.maker(convolutions[0].inputs[0])
@@ -45,7 +41,7 @@ def _wide_filter_that_ends_with(epilogue: Step, graph: StageGraph) -> list[Step]
     if operands != [step.inputs[0] for step in convolutions]:
         return []
     inner_values = operands + [step.outputs[0] for step in convolutions]
-    if any(value.is_graph_output() or len(graph.readers(value)) != 1 for value in inner_values):
+    if any(graph.maker_for_one_reader(value) is None for value in inner_values):
         return []
     if any(graph.readers(history) for history in prologue.outputs[len(operands) :]):
         return []  # the TiledFilter writes it later than the Prologue does
@@ -58,12 +54,12 @@ def _suits_tiles(operator: Epilogue) -> bool:
         return False
     if operator.groups == 0:
         return True
-    _, block_channels = blocks.tile_block(operator.channels, elements_per_thread=1)
+    block_channels = min(next_power_of_two(operator.channels), blocks.FEWEST_THREADS)
     return block_channels % (operator.channels // operator.groups) == 0  # no group lies in two blocks
 
 
-def _is_wide_3x3(step: Step) -> bool:
-    return is_wide_3x3(step.node) and attributes_of(step.node)["group"] == 1
+def _is_tiled(step: Step, is_chosen: ConvChoice) -> bool:
+    return is_chosen(step.node) and attributes_of(step.node)["group"] == 1
 
 
 def _tiled_step(plain_steps: list[Step]) -> Step:

@@ -7,6 +7,7 @@ compile the kernel anew for other values in a tuple.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,23 +18,44 @@ from halovae._util.arithmetic import ceil_div, next_power_of_two
 from halovae.bundle.operators import Rearrange
 from halovae.bundle.sizes import evaluate
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, clamp, empty, grown_if_interpreted, run_kernel
-from halovae.runtime.backends.triton.tables import on_device
+from halovae.runtime.backends.triton.kernels.common import clamp
+from halovae.runtime.backends.triton.kernels.launching import Launch, empty, grown_if_interpreted, run_kernel
+from halovae.runtime.backends.triton.kernels.tables import on_device
 
 _WIDEST_BLOCK = 256
 
 
+class _Axis(NamedTuple):
+    """A row of the kernel's table."""
+
+    size: int
+    in_source: int  # a stride, as is the next
+    in_target: int
+    multiplier: int  # with these two, `index // size` is `2 * index * multiplier >> 32 + shift`, for 31 bits of index
+    shift: int
+
+
+def _axis(size: int, in_source: int, in_target: int) -> _Axis:
+    shift = (size - 1).bit_length()
+    return _Axis(size, in_source, in_target, ceil_div(2 ** (31 + shift), size), shift)
+
+
 @triton.jit
 def _offsets(index: tl.tensor, table: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
-    """Turns a flat index over COUNT of the table's axes, from FIRST on, into offsets in the source and the target."""
+    """Turns a flat index over COUNT of the table's axes, from FIRST on, into offsets in the source and the target.
+
+    A GPU has no instruction that divides integers, so the table has a multiplier for each size.
+    """
     in_source = (index * 0).to(tl.int64)
     in_target = in_source
-    for axis in tl.static_range(FIRST + COUNT - 1, FIRST - 1, -1):
-        size = tl.load(table + 3 * axis).to(tl.int32)
-        position = (index % size).to(tl.int64)
-        index = index // size
-        in_source += position * tl.load(table + 3 * axis + 1)
-        in_target += position * tl.load(table + 3 * axis + 2)
+    index = index.to(tl.uint32)
+    for number in tl.static_range(FIRST + COUNT - 1, FIRST - 1, -1):
+        axis, position = table + 5 * number, index
+        if number > FIRST:
+            index = tl.umulhi(2 * index, tl.load(axis + 3).to(tl.uint32)) >> tl.load(axis + 4).to(tl.uint32)
+            position -= index * tl.load(axis).to(tl.uint32)
+        in_source += position.to(tl.int64) * tl.load(axis + 1)
+        in_target += position.to(tl.int64) * tl.load(axis + 2)
     return in_source, in_target
 
 
@@ -42,7 +64,7 @@ def copy_kernel(
     source: tl.tensor,
     target: tl.tensor,
     not_finite: tl.tensor,  # if given, it is set to 1 when the source holds NaN or infinity
-    table: tl.tensor,  # for each axis: its size, its stride in the source, and its stride in the target
+    table: tl.tensor,  # an `_Axis` for each axis
     rows: tl.int32,
     run: tl.int32,  # how many elements of the source are averaged for each one of the target
     ROW_AXES: tl.constexpr,
@@ -57,7 +79,10 @@ def copy_kernel(
 ) -> None:
     row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     column = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-    valid = (row < rows)[:, None] & (column < COLUMNS)[None, :]
+    # The compiler spreads a block's last axis over the threads. If that were a few columns, each of those threads would
+    # work out the same row's offsets.
+    ROW_AXIS: tl.constexpr = 1 if BLOCK_COLUMNS <= 4 else 0
+    valid = tl.expand_dims(row < rows, 1 - ROW_AXIS) & tl.expand_dims(column < COLUMNS, ROW_AXIS)
     row_in_source, row_in_target = _offsets(row, table, 0, ROW_AXES)
     column_in_source, column_in_target = _offsets(column, table, ROW_AXES, COLUMN_AXES)
     source_rows, target_rows = source + row_in_source, target + row_in_target
@@ -66,8 +91,8 @@ def copy_kernel(
         source_rows, column_in_source = tl.multiple_of(source_rows, 16), column
     if TARGET_ALIGNED:
         target_rows, column_in_target = tl.multiple_of(target_rows, 16), column
-    sources = source_rows[:, None] + column_in_source[None, :]
-    targets = target_rows[:, None] + column_in_target[None, :]
+    sources = tl.expand_dims(source_rows, 1 - ROW_AXIS) + tl.expand_dims(column_in_source, ROW_AXIS)
+    targets = tl.expand_dims(target_rows, 1 - ROW_AXIS) + tl.expand_dims(column_in_target, ROW_AXIS)
 
     value = tl.load(sources, valid, 0.0).to(tl.float32)
     if MEAN_AXES > 0:
@@ -153,22 +178,22 @@ def _launch(
     columns = math.prod(target.shape[row_axes:])
     elements_per_mean = math.prod(source.shape[target.ndim :])
     target_strides = target.stride() + (0,) * mean_axes
-    table = tuple(zip(source.shape, source.stride(), target_strides, strict=True))
+    table = tuple(map(_axis, source.shape, source.stride(), target_strides))
     block_columns = min(next_power_of_two(columns), _WIDEST_BLOCK)
     # A gather holds two addresses for each element, so it counts as four tensors.
-    block_rows = grown_if_interpreted(blocks.rows_per_block(block_columns, tensors=4), rows)
+    block_rows = grown_if_interpreted(blocks.rows_per_block(blocks.USUAL_SHAPE, block_columns, tensors=4), rows)
     # A chunk's result is planar, and its channels are adjacent only at some sizes, which must not specialise a kernel.
     may_align = not_finite is None
     run_kernel(
         copy_kernel,
         (ceil_div(rows, block_rows), ceil_div(columns, block_columns)),
         target.device,
-        source,
-        target,
-        not_finite,
-        on_device(table, torch.int64, target.device),
-        rows,
-        elements_per_mean,
+        source=source,
+        target=target,
+        not_finite=not_finite,
+        table=on_device(table, torch.int64, target.device),
+        rows=rows,
+        run=elements_per_mean,
         ROW_AXES=row_axes,
         COLUMN_AXES=column_axes,
         MEAN_AXES=mean_axes,

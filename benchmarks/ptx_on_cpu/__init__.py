@@ -9,7 +9,7 @@ It does not model ptxas, timing, atomics, tensor cores or the error of `.approx`
 share a global address, one of them writing, count as a race even across a barrier, unless both only write one value.
 """
 
-from ptx_on_cpu.driver import Driver, Launcher, running_ptx
-from ptx_on_cpu.program import Fault
+from benchmarks.ptx_on_cpu.driver import Driver, Launcher, running_ptx
+from benchmarks.ptx_on_cpu.program import Fault
 
 __all__ = ["Driver", "Fault", "Launcher", "running_ptx"]

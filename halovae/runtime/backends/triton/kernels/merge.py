@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from halovae._util.arithmetic import ceil_div
-from halovae.runtime.backends.triton.common import run_kernel
-from halovae.runtime.backends.triton.tables import on_device
+from halovae.runtime.backends.triton.kernels.launching import run_kernel
+from halovae.runtime.backends.triton.kernels.tables import on_device
 
 _BLOCK_PAIRS = 256
 
@@ -48,5 +48,5 @@ def merger(target: Tensor, sources: Sequence[Tensor], lengths: Sequence[int]) ->
     table = on_device(tuple(zip(distances, lengths, strict=True)), torch.int64, target.device)
     pairs = target[0].numel()
     grid = (ceil_div(pairs, _BLOCK_PAIRS),)
-    arguments = (target, table, len(sources), pairs)
-    return partial(run_kernel, merge_kernel, grid, target.device, *arguments, BLOCK_PAIRS=_BLOCK_PAIRS)
+    arguments = {"merged": target, "table": table, "count": len(sources), "pairs": pairs, "BLOCK_PAIRS": _BLOCK_PAIRS}
+    return partial(run_kernel, merge_kernel, grid, target.device, **arguments)

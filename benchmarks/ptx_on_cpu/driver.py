@@ -13,9 +13,9 @@ import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
-from ptx_on_cpu import machine
-from ptx_on_cpu.memory import GlobalMemory
-from ptx_on_cpu.program import Fault, Program, parse
+from benchmarks.ptx_on_cpu import machine
+from benchmarks.ptx_on_cpu.memory import GlobalMemory
+from benchmarks.ptx_on_cpu.program import Fault, Program, parse
 
 _SHARED_BYTES = 99 * 1024  # the least that a block gets on any GPU since SM80
 _MOST_THREADS = 1024
@@ -29,6 +29,7 @@ class Launcher:
     def __init__(self, source: Any, metadata: Any) -> None:
         self._signature, self._metadata = source.signature, metadata
         self.name: str = metadata.name
+        self.threads: int = machine.WARP * metadata.num_warps
         self.written: set[int] = set()  # which of its tensors any launch has written
 
     @cached_property
@@ -50,7 +51,14 @@ class Launcher:
                 yield name, kind, value
 
     def launch(self, grid: tuple[int, int, int], arguments: Sequence[Any]) -> None:
-        memory, bits = GlobalMemory(), []
+        memory = GlobalMemory()
+        machine.run(self.bound(grid, arguments, memory))
+        self.written |= memory.written
+        Driver.launches[self.name] += 1
+
+    def bound(self, grid: tuple[int, int, int], arguments: Sequence[Any], memory: Any) -> machine.Launch:
+        """Returns the launch, with its tensors placed in `memory`: a GlobalMemory, or a stand-in for one."""
+        bits = []
         for name, kind, value in self._parameters(arguments):
             if isinstance(value, Tensor):
                 bits.append(memory.pointer_to(value, name, self.name in _REACH_BEYOND_A_VIEW))
@@ -59,10 +67,7 @@ class Launcher:
         bits += _SCRATCH_POINTERS
         if len(bits) != len(self._program.parameters):
             raise Fault(f"{self.name} has {len(self._program.parameters)} parameters, and {len(bits)} arguments")
-        threads = 32 * self._metadata.num_warps
-        machine.run(machine.Launch(self._program, grid, threads, self._metadata.shared, bits, memory))
-        self.written |= memory.written
-        Driver.launches[self.name] += 1
+        return machine.Launch(self._program, grid, self.threads, self._metadata.shared, bits, memory)
 
 
 class Driver:

@@ -13,12 +13,15 @@ from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import Epilogue
 from halovae.runtime.backends.spatial_winograd import TILE, tile_count
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, chosen, run_kernel, tiles_per_block, weighted_sum
-from halovae.runtime.backends.triton.copy import dense
-from halovae.runtime.backends.triton.moments import merge_moments
+from halovae.runtime.backends.triton.kernels.common import chosen, weighted_sum
+from halovae.runtime.backends.triton.kernels.copy import dense
+from halovae.runtime.backends.triton.kernels.launching import Launch, run_kernel, tiles_per_block
+from halovae.runtime.backends.triton.kernels.moments import merge_moments
+from halovae.runtime.backends.triton.kernels.tables import on_device
 from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat
-from halovae.runtime.backends.triton.tables import on_device
 from halovae.runtime.backends.triton.tile_weights import OUTPUT_TRANSFORM
+
+_MOST_REGISTERS = 168  # with which a multiprocessor holds three blocks of 128 threads
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "repeats", "parts"])
@@ -54,7 +57,21 @@ def tile_outputs_kernel(
     point_step = (repeats * frames_per_product * batch * tiles).to(tl.int64) * CHANNELS
 
     # `totals` holds the tile's pixels in the first frame, then those in the second, and so on.
-    totals = (tl.full((BLOCK_TILES, BLOCK_CHANNELS), 0.0, tl.float32),) * (FRAMES * TILE * TILE)
+    # They start as the residual, since a load that came after a store would have to wait for it.
+    top, left = tile // tiles_across * TILE, tile % tiles_across * TILE
+    masks = ()
+    for pixel in tl.static_range(TILE * TILE):
+        masks += (valid & ((top + pixel // TILE < rows) & (left + pixel % TILE < columns)),)  # type: ignore[assignment]
+    totals = ()
+    for index in tl.static_range(FRAMES):
+        corner = ((((repeat * FRAMES + index) * batch + item) * rows + top) * columns + left) * CHANNELS + channel
+        for pixel in tl.static_range(TILE * TILE):
+            total = tl.full((BLOCK_TILES, BLOCK_CHANNELS), 0.0, tl.float32)
+            if residual is not None:
+                in_row = residual + corner + pixel // TILE * columns * CHANNELS
+                total = tl.load(in_row + pixel % TILE * CHANNELS, masks[pixel], 0.0).to(tl.float32)
+            totals += (total,)  # type: ignore[assignment]
+
     part = parts * 0  # 0, with the type of `parts`
     while part < parts:
         product = part // frames_per_product
@@ -64,25 +81,20 @@ def tile_outputs_kernel(
         totals = _add_to_frames(totals, pixels, mix + part, parts, tl.load(chosen(scales, product)))
         part += 1
 
-    top, left = tile // tiles_across * TILE, tile % tiles_across * TILE
     if bias is not None:
         bias_value = tl.load(bias + channel, channel < CHANNELS, 0.0).to(tl.float32)
     for index in tl.static_range(FRAMES):
         frame = (repeat * FRAMES + index) * batch + item
         corner = ((frame * rows + top) * columns + left) * CHANNELS + channel
-        values, masks = (), ()
+        values = ()
         for pixel in tl.static_range(TILE * TILE):
-            in_y = corner + (pixel // TILE * columns + pixel % TILE) * CHANNELS
-            in_frame = valid & ((top + pixel // TILE < rows) & (left + pixel % TILE < columns))
+            in_row = y + corner + pixel // TILE * columns * CHANNELS
             value = totals[index * TILE * TILE + pixel]
             if bias is not None:
                 value += bias_value
-            if residual is not None:
-                value += tl.load(residual + in_y, in_frame, 0.0).to(tl.float32)
             rounded = value.to(y.dtype.element_ty)
-            tl.store(y + in_y, rounded, in_frame)
+            tl.store(in_row + pixel % TILE * CHANNELS, rounded, masks[pixel])
             values += (rounded.to(tl.float32),)  # type: ignore[assignment]
-            masks += (in_frame,)  # type: ignore[assignment]
         if partials is not None:
             count = tl.maximum(tl.minimum(rows - top, TILE), 1) * tl.minimum(columns - left, TILE) * GROUP_WIDTH
             mean, squares = _tile_moments(values, masks, count, GROUP_WIDTH)
@@ -148,7 +160,8 @@ def tile_outputs(operator: Epilogue, products: list[Tensor], launch: Launch) -> 
     tiles = tile_count(rows, columns)
     repeats = most_repeats(operator)
     mix = one_epilogue_repeat(operator, repeats).mix
-    block_tiles, block_channels = blocks.tile_block(channels, elements_per_thread=2 if len(mix) == 1 else 1)
+    shape = blocks.shape_of("tile_outputs", launch.tuning)
+    block_tiles, block_channels = blocks.tile_block(shape, channels, elements_per_thread=2 if len(mix) == 1 else 1)
     block_tiles = tiles_per_block(block_tiles, tiles)
     partials = None
     if operator.groups:
@@ -157,17 +170,19 @@ def tile_outputs(operator: Epilogue, products: list[Tensor], launch: Launch) -> 
         tile_outputs_kernel,
         (ceil_div(tiles, block_tiles) * repeats, count // len(operator.mix), ceil_div(channels, block_channels)),
         y.device,
-        tuple(products),
-        tuple(inputs[f"scale{index}"] for index in range(len(products))),
-        on_device(mix, torch.float32, y.device),
-        inputs.get("bias"),
-        dense(inputs["residual"]) if "residual" in inputs else None,
-        y,
-        partials,
-        rows,
-        columns,
-        repeats,
-        len(mix[0]),
+        shape.threads,
+        most_registers=_MOST_REGISTERS if shape.growth == 1 else None,
+        products=tuple(products),
+        scales=tuple(inputs[f"scale{index}"] for index in range(len(products))),
+        mix=on_device(mix, torch.float32, y.device),
+        bias=inputs.get("bias"),
+        residual=dense(inputs["residual"]) if "residual" in inputs else None,
+        y=y,
+        partials=partials,
+        rows=rows,
+        columns=columns,
+        repeats=repeats,
+        parts=len(mix[0]),
         CHANNELS=channels,
         GROUPS=blocks.epilogue_groups(operator),
         FRAMES=len(mix),

@@ -10,15 +10,16 @@ import triton.language as tl
 from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import Epilogue
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, grown_if_interpreted, run_kernel, weighted_sum
 from halovae.runtime.backends.triton.compounds import EpilogueEdges
-from halovae.runtime.backends.triton.copy import dense
-from halovae.runtime.backends.triton.moments import merge_moments
-from halovae.runtime.backends.triton.parts import more_parts, part_constants, place_in_products, products_of
+from halovae.runtime.backends.triton.kernels.common import weighted_sum
+from halovae.runtime.backends.triton.kernels.launching import Launch, grown_if_interpreted, run_kernel
+from halovae.runtime.backends.triton.kernels.moments import merge_moments
+from halovae.runtime.backends.triton.kernels.parts import more_parts, part_constants, place_in_products, products_of
+from halovae.runtime.backends.triton.kernels.residuals import load_residual, residual_arguments
 from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat
 
 
-@triton.jit(do_not_specialize=["rows", "columns"])
+@triton.jit(do_not_specialize=["rows", "columns", "residual_rows", "residual_columns"])
 def epilogue_kernel(
     products: tl.tuple,
     bias: tl.tensor,
@@ -27,6 +28,8 @@ def epilogue_kernel(
     partials: tl.tensor,  # (frames * batch, groups, blocks, 2): a mean, and the sum of squared deviations from it
     rows: tl.int32,  # of `y`
     columns: tl.int32,
+    residual_rows: tl.int32,
+    residual_columns: tl.int32,
     CHANNELS: tl.constexpr,
     GROUPS: tl.constexpr,
     EDGE_AXIS: tl.constexpr,  # 2 to make only the first and the last row, 3 for such columns, 0 for all pixels
@@ -34,6 +37,7 @@ def epilogue_kernel(
     PARTS: tl.constexpr,
     PART_MIX: tl.constexpr,  # a row for each frame of one repeat
     PARTS_NEEDED: tl.constexpr,
+    SHORTCUT: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     GROUP_LANES: tl.constexpr,
@@ -60,7 +64,8 @@ def epilogue_kernel(
     if bias is not None:
         bias_value = tl.load(bias + channel, has_channel, 0.0).to(tl.float32)
 
-    parts = ()
+    # All loads come before the first store. One that came after it would have to wait for it.
+    parts, results = (), ()
     for row in tl.static_range(len(PART_MIX)):
         parts = more_parts(parts, products, place, repeat, channel, valid, PARTS, PARTS_NEEDED[row])
         frame = (repeat * len(PART_MIX) + row) * batch + item
@@ -69,12 +74,16 @@ def epilogue_kernel(
         if bias is not None:
             value += bias_value
         if residual is not None:
-            value += tl.load(residual + in_y, valid, 0.0).to(tl.float32)
-        rounded = value.to(y.dtype.element_ty)
-        tl.store(y + in_y, rounded, valid)
+            in_item = (repeat * len(PART_MIX) + row, channel, (pixel // columns)[:, None], (pixel % columns)[:, None])
+            value += load_residual(residual, in_y, in_item, (residual_rows, residual_columns), valid, SHORTCUT)
+        results += (value.to(y.dtype.element_ty),)  # type: ignore[assignment]
+
+    for row in tl.static_range(len(PART_MIX)):
+        frame = (repeat * len(PART_MIX) + row) * batch + item
+        tl.store(y + ((frame * pixels + pixel) * CHANNELS)[:, None] + channel, results[row], valid)
         if partials is not None:
             count = tl.minimum(pixels - block * BLOCK_PIXELS, BLOCK_PIXELS) * GROUP_WIDTH
-            mean, squares = _block_moments(rounded.to(tl.float32), valid, count, BLOCK_GROUPS, GROUP_LANES)
+            mean, squares = _block_moments(results[row].to(tl.float32), valid, count, BLOCK_GROUPS, GROUP_LANES)
             group = tl.arange(0, BLOCK_GROUPS)
             partial = partials + ((frame * GROUPS + group) * tl.num_programs(0) + block) * 2
             tl.store(partial, mean, group < GROUPS)
@@ -98,7 +107,8 @@ def epilogue(operator: Epilogue, launch: Launch) -> None:
 
 def epilogue_edges(operator: EpilogueEdges, launch: Launch) -> None:
     band_lines = launch.sizes["h" if operator.axis == 2 else "w"]
-    if band_lines < launch.sizes["full"]:  # a band that is the whole frame has no neighbours
+    has_neighbours = band_lines < launch.sizes["full"]
+    if has_neighbours or operator.pads_the_frame:
         _launch(operator.epilogue, launch, operator.axis)
 
 
@@ -108,7 +118,8 @@ def _launch(operator: Epilogue, launch: Launch, edge_axis: int) -> None:
     count, channels, rows, columns = y.shape
     batch = count // len(operator.mix)
     repeats = most_repeats(operator)
-    block = blocks.epilogue_block(operator)
+    shape = blocks.shape_of("epilogue", launch.tuning)
+    block = blocks.epilogue_block(shape, operator)
     pixels_to_make = {0: rows * columns, 2: 2 * columns, 3: 2 * rows}[edge_axis]
     block_pixels = grown_if_interpreted(block.pixels, pixels_to_make)
     block_count = ceil_div(pixels_to_make, block_pixels)
@@ -119,19 +130,20 @@ def _launch(operator: Epilogue, launch: Launch, edge_axis: int) -> None:
         epilogue_kernel,
         (block_count, batch, repeats),
         y.device,
-        products,
-        inputs.get("bias"),
-        dense(inputs["residual"]) if "residual" in inputs else None,
-        y,
-        partials,
-        rows,
-        columns,
+        shape.threads,
+        products=products,
+        bias=inputs.get("bias"),
+        y=y,
+        partials=partials,
+        rows=rows,
+        columns=columns,
         CHANNELS=channels,
         GROUPS=blocks.epilogue_groups(operator),
         EDGE_AXIS=edge_axis,
         BLOCK_PIXELS=block_pixels,
         BLOCK_GROUPS=block.groups,
         GROUP_LANES=block.group_lanes,
+        **residual_arguments(operator, launch),
         **part_constants(one_epilogue_repeat(operator, repeats), tuple(product.shape[1] for product in products)),
     )
     if partials is not None:

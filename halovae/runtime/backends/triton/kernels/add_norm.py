@@ -6,8 +6,8 @@ import triton.language as tl
 from halovae._util.arithmetic import ceil_div, next_power_of_two
 from halovae.bundle.operators import AddNorm
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, grown_if_interpreted, run_kernel
-from halovae.runtime.backends.triton.copy import dense
+from halovae.runtime.backends.triton.kernels.copy import dense
+from halovae.runtime.backends.triton.kernels.launching import Launch, grown_if_interpreted, run_kernel
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -51,19 +51,21 @@ def add_norm(operator: AddNorm, launch: Launch) -> None:
     width = x.shape[-1]
     tokens = x.numel() // width
     block_width = next_power_of_two(width)
-    block_tokens = grown_if_interpreted(blocks.rows_per_block(block_width, tensors=2), tokens)
+    shape = blocks.shape_of("add_norm", launch.tuning)
+    block_tokens = grown_if_interpreted(blocks.rows_per_block(shape, block_width, tensors=2), tokens)
     run_kernel(
         add_norm_kernel,
         (ceil_div(tokens, block_tokens),),
         x.device,
-        x,
-        inputs.get("branch"),
-        inputs.get("scale"),
-        inputs.get("gamma"),
-        inputs.get("beta"),
-        launch.outputs.get("total"),
-        launch.outputs.get("y"),
-        tokens,
+        shape.threads,
+        x=x,
+        branch=inputs.get("branch"),
+        scale=inputs.get("scale"),
+        gamma=inputs.get("gamma"),
+        beta=inputs.get("beta"),
+        total=launch.outputs.get("total"),
+        y=launch.outputs.get("y"),
+        tokens=tokens,
         WIDTH=width,
         NORM=operator.norm,
         EPS=operator.eps,

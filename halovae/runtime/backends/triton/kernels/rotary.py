@@ -6,8 +6,8 @@ import triton.language as tl
 from halovae._util.arithmetic import ceil_div, next_power_of_two
 from halovae.bundle.operators import Rotary
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import Launch, grown_if_interpreted, run_kernel
-from halovae.runtime.backends.triton.copy import dense
+from halovae.runtime.backends.triton.kernels.copy import dense
+from halovae.runtime.backends.triton.kernels.launching import Launch, grown_if_interpreted, run_kernel
 
 
 @triton.jit(do_not_specialize=["rows", "tokens", "table_batch", "table_tokens"])
@@ -65,19 +65,21 @@ def rotary(operator: Rotary, launch: Launch) -> None:
     table_batch, table_tokens, table_heads, pairs = cos.shape
     rows = batch * tokens * heads
     block_width = next_power_of_two(width)
-    block_rows = grown_if_interpreted(blocks.rows_per_block(block_width, tensors=4), rows)
+    shape = blocks.shape_of("rotary", launch.tuning)
+    block_rows = grown_if_interpreted(blocks.rows_per_block(shape, block_width, tensors=4), rows)
     run_kernel(
         rotary_kernel,
         (ceil_div(rows, block_rows),),
         x.device,
-        x,
-        cos,
-        sin,
-        launch.outputs["y"],
-        rows,
-        tokens,
-        table_batch,
-        table_tokens,
+        shape.threads,
+        x=x,
+        cos=cos,
+        sin=sin,
+        y=launch.outputs["y"],
+        rows=rows,
+        tokens=tokens,
+        table_batch=table_batch,
+        table_tokens=table_tokens,
         TABLE_HEADS=table_heads,
         HEADS=heads,
         WIDTH=width,

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from halovae._util.arithmetic import ceil_div
-from halovae.runtime.backends.triton.common import grown_if_interpreted, run_kernel
+from halovae.runtime.backends.triton.kernels.launching import grown_if_interpreted, run_kernel
 
 _BLOCKS_AT_ONCE = 2048
 
@@ -65,13 +65,15 @@ def merge_moments(
         moments_kernel,
         (ceil_div(frames * groups, pairs_per_program),),
         moments.device,
-        partials,
-        moments,
-        frames * groups,
-        block_count,
-        *frame,
-        *block,
-        group_width,
+        partials=partials,
+        moments=moments,
+        pairs=frames * groups,
+        block_count=block_count,
+        rows=frame[0],
+        columns=frame[1],
+        block_rows=block[0],
+        block_columns=block[1],
+        group_width=group_width,
         PAIRS=pairs_per_program,
         LANES=_BLOCKS_AT_ONCE,
     )

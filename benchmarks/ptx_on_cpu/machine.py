@@ -8,11 +8,11 @@ from functools import cache
 
 import numpy as np
 
-from ptx_on_cpu.arithmetic import UNSIGNED, Array, bits_of, numbers, operation, to_bits
-from ptx_on_cpu.memory import GlobalMemory, Memory
-from ptx_on_cpu.program import Fault, Instruction, Operand, Program, stem
+from benchmarks.ptx_on_cpu.arithmetic import UNSIGNED, Array, bits_of, numbers, operation, to_bits
+from benchmarks.ptx_on_cpu.memory import GlobalMemory, Memory
+from benchmarks.ptx_on_cpu.program import Fault, Instruction, Operand, Program, stem
 
-_WARP = 32
+WARP = 32
 _BLOCKS_AT_ONCE = 64
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _EXITED = 2**30  # in place of a section's number
@@ -45,7 +45,7 @@ class Machine:
         self._register_bits = launch.program.register_bits | {"%half": 16}
         self._thread = np.arange(launch.threads)[None, :]
         self._thread_ids = (blocks[:, None] * launch.threads + self._thread + 1).astype(np.int32)
-        self._registers: dict[str, Array] = {"%tid.x": self._thread, "%laneid": self._thread % _WARP}
+        self._registers: dict[str, Array] = {"%tid.x": self._thread, "%laneid": self._thread % WARP}
         places = np.unravel_index(blocks[:, None], launch.grid, order="F")
         for axis, place, size in zip("xyz", places, launch.grid, strict=True):
             self._registers |= {f"%ctaid.{axis}": place, f"%nctaid.{axis}": np.array([[size]])}
@@ -165,7 +165,7 @@ class Machine:
         if addresses.min() < 0 or addresses.max() + width > self.launch.shared_bytes:
             raise Fault(f"an access outside the {self.launch.shared_bytes} bytes of shared memory")
         starts = self._of_active(np.arange(self.shape[0])[:, None] * self._shared_step)
-        yield self._shared, starts + addresses, (owners - 1) // _WARP + 1, slice(None)
+        yield self._shared, starts + addresses, (owners - 1) // WARP + 1, slice(None)
 
     def _load_at(self, space: str, kind: str, targets: Operand, addresses: Array) -> None:
         width = len(targets) * bits_of(kind) // 8
@@ -189,13 +189,13 @@ class Machine:
 
     def _from_lanes(self, values: Array, lanes: Array) -> Array:
         """Returns for each thread the value of a lane of its warp."""
-        self._require_whole(_WARP)
-        threads = np.broadcast_to(self._thread // _WARP * _WARP + lanes, self.shape)
+        self._require_whole(WARP)
+        threads = np.broadcast_to(self._thread // WARP * WARP + lanes, self.shape)
         return np.take_along_axis(np.broadcast_to(values, self.shape), threads, 1)
 
     def _matrix_pieces(self, transposed: str | None, matrix: int, address: Operand) -> list[Array]:
         """Returns the addresses of each thread's two elements of an 8x8 matrix. Eight lanes point to its rows."""
-        lane, rows = self._thread % _WARP, self.addresses("shared", address)
+        lane, rows = self._thread % WARP, self.addresses("shared", address)
         pairs = [(lane // 4, lane % 4 * 2 + half) for half in (0, 1)]
         pieces = []
         for row, column in [pair[::-1] for pair in pairs] if transposed else pairs:
@@ -222,7 +222,7 @@ class Machine:
         if [self._read(name, "b32").tolist() for (name,) in limits] != [[[31]], [[2**32 - 1]]]:
             raise Fault("a shuffle within a part of a warp is not modelled")
         lanes = self._read(lane[0], "b32").astype(np.int64)
-        lanes = (self._thread ^ lanes if mode == "bfly" else lanes) % _WARP
+        lanes = (self._thread ^ lanes if mode == "bfly" else lanes) % WARP
         self._write(target[0], self._from_lanes(self._read(source[0], "b32"), lanes), "b32")
 
     def _reduce(self, name: str, kind: str, target: Operand, source: Operand, members: Operand) -> None:
@@ -231,7 +231,7 @@ class Machine:
         combine = operation(f"{name}.{kind}").function
         values = numbers(self._read(source[0], kind), kind)
         for distance in (1, 2, 4, 8, 16):
-            values = combine(values, self._from_lanes(values, (self._thread ^ distance) % _WARP))
+            values = combine(values, self._from_lanes(values, (self._thread ^ distance) % WARP))
         self._write(target[0], to_bits(values, kind), kind)
 
     def _block_barrier(self, number: Operand) -> None:
@@ -239,7 +239,7 @@ class Machine:
         self._shared.pass_barrier(self._active_threads()[:, 0])
 
     def _warp_barrier(self, members: Operand) -> None:
-        self._require_whole(_WARP)
+        self._require_whole(WARP)
 
     def _branch(self, label: Operand) -> None:
         self._next[self._active_threads()] = self.launch.program.labels[label[0]]

@@ -15,23 +15,27 @@ from torch import Tensor
 from halovae._util.arithmetic import ceil_div, next_power_of_two
 from halovae.bundle.operators import Epilogue, Prologue
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import (
-    Launch,
-    activated,
-    clamp,
-    grown_if_interpreted,
-    run_kernel,
-    weighted_sum,
-)
 from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue
-from halovae.runtime.backends.triton.copy import dense
-from halovae.runtime.backends.triton.parts import more_parts, part_constants, place_in_products, products_of
-from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat, one_prologue_repeat, past_frames
+from halovae.runtime.backends.triton.kernels.common import activated, clamp, weighted_sum
+from halovae.runtime.backends.triton.kernels.copy import dense
+from halovae.runtime.backends.triton.kernels.launching import Launch, grown_if_interpreted, run_kernel
+from halovae.runtime.backends.triton.kernels.parts import more_parts, part_constants, place_in_products, products_of
+from halovae.runtime.backends.triton.kernels.residuals import load_residual, residual_arguments
+from halovae.runtime.backends.triton.repeats import (
+    most_repeats,
+    one_epilogue_repeat,
+    one_prologue_repeat,
+    past_frames,
+    with_leading_frames_as_past,
+)
 
+_MOST_REGISTERS = 128  # a few more would halve the threads that a multiprocessor holds
 _NO_EPILOGUE: dict[str, Any] = {"SHUFFLE": False, "PARTS": (), "PART_MIX": (), "PARTS_NEEDED": ()}
+_SIZES = ["rows", "columns", "repeats", "residual_rows", "residual_columns"]
+_SIZES += ["halo_frame_step", "halo_line_step", "halo_pixel_step"]
 
 
-@triton.jit(do_not_specialize=["rows", "columns", "repeats", "halo_frame_step", "halo_line_step", "halo_pixel_step"])
+@triton.jit(do_not_specialize=_SIZES)
 def prologue_kernel(
     x: tl.tensor,  # with `products` it is an output, and may be None
     moments: tl.tensor,
@@ -47,12 +51,14 @@ def prologue_kernel(
     rows: tl.int32,  # of `x`
     columns: tl.int32,
     repeats: tl.int32,  # the constants describe one of them
+    residual_rows: tl.int32,
+    residual_columns: tl.int32,
     halo_frame_step: tl.int64,  # the halo's strides, since its two lines may lie in two messages
     halo_line_step: tl.int64,
     halo_pixel_step: tl.int64,
     CHANNELS: tl.constexpr,
     FRAMES: tl.constexpr,
-    PAST: tl.constexpr,  # the frames of `past`
+    PAST: tl.constexpr,  # the frames of `past`; if that is None, as many at the start of `x` stand in for them
     NORM: tl.constexpr,
     GROUPS: tl.constexpr,
     EPS: tl.constexpr,
@@ -66,10 +72,11 @@ def prologue_kernel(
     USED: tl.constexpr,  # for each column of MIX, whether its frame is needed
     MIX: tl.constexpr,
     SLOTS: tl.constexpr,  # for each row of MIX: (target, frame, the target's frames, tap, the target's taps)
-    SHUFFLE: tl.constexpr,  # these four are the Epilogue's
+    SHUFFLE: tl.constexpr,  # these five are the Epilogue's
     PARTS: tl.constexpr,
     PART_MIX: tl.constexpr,
     PARTS_NEEDED: tl.constexpr,
+    SHORTCUT: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
@@ -106,8 +113,6 @@ def prologue_kernel(
         gain = tl.load(gamma + channel, channel < CHANNELS, 0.0)
     if beta is not None:
         shift = tl.load(beta + channel, channel < CHANNELS, 0.0)
-    if NORM == "group":
-        group = tl.minimum(channel // (CHANNELS // GROUPS), GROUPS - 1)
     if len(PARTS) > 0:
         place = place_in_products(source_pixel, rows, columns, CHANNELS, SHUFFLE)
         is_own_pixel = ((row == source_row) & (column == source_column))[:, None]  # and not a copy in the margin
@@ -117,14 +122,20 @@ def prologue_kernel(
     # The frames before a repeat's own. They were normalised and padded by an earlier chunk or repeat.
     earlier = ()
     for past_frame in tl.static_range(PAST):
-        in_past = ((past_frame * batch + item) * padded_pixels + pixel) * WIDTH
-        earlier += (_load_if(USED[past_frame], (past + in_past)[:, None] + channel, written),)  # type: ignore[assignment]
+        if past is None:
+            earlier += (tl.full(written.shape, 0.0, tl.float32),)  # type: ignore[assignment]
+        else:
+            in_past = ((past_frame * batch + item) * padded_pixels + pixel) * WIDTH
+            earlier += (_load_if(USED[past_frame], (past + in_past)[:, None] + channel, written),)  # type: ignore[assignment]
 
-    repeat = repeats * 0  # 0, with the type of `repeats`
+    # Repeats below 0 only normalise the leading frames of `x`, and store nothing.
+    LEADING: tl.constexpr = PAST if past is None else 0
+    repeat = repeats * 0 - (LEADING + FRAMES - 1) // FRAMES  # with the type of `repeats`
     while repeat < repeats:
-        frames, parts = earlier, ()
+        # A repeat's loads all come first. One that came after a store or a barrier would have to wait for it.
+        parts, loaded, statistics = (), (), ()
         for index in tl.static_range(FRAMES):
-            frame = (repeat * FRAMES + index) * batch + item
+            frame = tl.maximum(LEADING + repeat * FRAMES + index, 0) * batch + item
             in_band = ((frame * rows * columns + source_pixel) * CHANNELS)[:, None] + channel
             if len(PARTS) > 0:
                 parts = more_parts(parts, products, place, repeat, channel, from_band, PARTS, PARTS_NEEDED[index])
@@ -132,10 +143,11 @@ def prologue_kernel(
                 if bias is not None:
                     value += bias_value
                 if residual is not None:
-                    value += tl.load(residual + in_band, from_band, 0.0).to(tl.float32)
-                value = value.to(halo.dtype.element_ty)  # as the band's neighbours get it
-                if x is not None:
-                    tl.store(x + in_band, value, from_band & is_own_pixel)
+                    in_item = (repeat * FRAMES + index, channel, source_row[:, None], source_column[:, None])
+                    size = (residual_rows, residual_columns)
+                    value += load_residual(residual, in_band, in_item, size, from_band, SHORTCUT)
+                if halo is not None:
+                    value = value.to(halo.dtype.element_ty)  # as the band's neighbours get it
             else:
                 value = _load_if(USED[PAST + index], x + in_band, from_band)
             if HALO_AXIS != 0:
@@ -143,12 +155,23 @@ def prologue_kernel(
                 if CHANNELS % 8 == 0:  # the compiler cannot know that the steps keep a pixel aligned
                     in_line = tl.multiple_of(in_line, 16)
                 value = tl.where(from_band, value, tl.load(in_line[:, None] + channel, from_halo, 0.0))
-            value = value.to(tl.float32)
-
+            loaded += (value,)  # type: ignore[assignment]
             if NORM == "group":
-                mean = tl.load(moments + frame * GROUPS + group)
-                variance = tl.load(moments + (repeats * FRAMES * batch + frame) * GROUPS + group)
-                value = (value - mean) * (gain * tl.rsqrt(variance + EPS)) + shift
+                means = moments + frame * GROUPS
+                variances = means + (LEADING + repeats * FRAMES) * batch * GROUPS
+                statistics += (_load_moments(means, variances, EPS, GROUPS, CHANNELS, BLOCK_CHANNELS),)  # type: ignore[assignment]
+
+        frames = earlier
+        for index in tl.static_range(FRAMES):
+            if len(PARTS) > 0 and x is not None:
+                frame = (repeat * FRAMES + index) * batch + item
+                in_band = ((frame * rows * columns + source_pixel) * CHANNELS)[:, None] + channel
+                tl.store(x + in_band, loaded[index], from_band & is_own_pixel)
+            value = loaded[index].to(tl.float32)
+            if NORM == "group":
+                mean, scale = statistics[index]
+                factor = gain * _by_channel(scale, BLOCK_CHANNELS)
+                value = (value - _by_channel(mean, BLOCK_CHANNELS)) * factor + shift
             if NORM == "pixel":
                 rms = tl.sqrt(tl.sum(value * value, 1) / CHANNELS)
                 value = value * (1.0 / tl.maximum(rms, EPS))[:, None] * gain
@@ -168,15 +191,42 @@ def prologue_kernel(
         # Store each row of MIX. The taps of a target lie side by side in its channels.
         for slot in tl.static_range(len(SLOTS)):
             # The history counts as having no frames for each repeat, and only the last repeat stores it.
-            if SLOTS[slot][2] > 0 or repeat == repeats - 1:
+            if (SLOTS[slot][2] > 0 or repeat == repeats - 1) and (LEADING == 0 or repeat >= 0):
                 target_frame = (repeat * SLOTS[slot][2] + SLOTS[slot][1]) * batch + item
                 target_row = (target_frame * padded_pixels + pixel) * SLOTS[slot][4] + SLOTS[slot][3]
                 # The target gets no name: targets may differ in type, and a variable in a loop may not.
                 in_target = (target_row * WIDTH)[:, None] + channel
                 _store(targets[SLOTS[slot][0]], in_target, weighted_sum(frames, MIX, slot), written)
         if PAST > 0:
-            earlier = _last_frames(frames, PAST, past.dtype.element_ty)
+            earlier = _last_frames(frames, PAST, earlier[0].dtype)
         repeat += 1
+
+
+@triton.jit
+def _load_moments(
+    means: tl.tensor,
+    variances: tl.tensor,
+    EPS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> tl.tuple:
+    """Returns a frame's means, and what scales its deviations: one for each group, or if need be for each channel.
+
+    Given a load for each channel, the compiler would lay the whole block out to suit that, through shared memory.
+    """
+    if CHANNELS == BLOCK_CHANNELS:
+        group = tl.arange(0, GROUPS)
+    else:
+        group = tl.minimum(tl.arange(0, BLOCK_CHANNELS) // (CHANNELS // GROUPS), GROUPS - 1)
+    return tl.load(means + group), tl.rsqrt(tl.load(variances + group) + EPS)
+
+
+@triton.jit
+def _by_channel(of_groups: tl.tensor, BLOCK_CHANNELS: tl.constexpr) -> tl.tensor:
+    GROUPS: tl.constexpr = of_groups.shape[0]
+    repeated = tl.broadcast_to(of_groups[None, :, None], (1, GROUPS, BLOCK_CHANNELS // GROUPS))
+    return tl.reshape(repeated, (1, BLOCK_CHANNELS))
 
 
 @triton.jit
@@ -226,6 +276,7 @@ def _launch(operator: Prologue, epilogue: Epilogue | None, launch: Launch) -> No
     if epilogue is None:
         x: Tensor | None = dense(inputs["x"])
         batch = len(inputs["x"]) // operator.frames
+        operator = with_leading_frames_as_past(operator)
         repeats, products, of_epilogue = most_repeats(operator), (), _NO_EPILOGUE
     else:
         x = inputs.get("x")
@@ -237,35 +288,40 @@ def _launch(operator: Prologue, epilogue: Epilogue | None, launch: Launch) -> No
     channels = inputs["x"].shape[1] if epilogue is None else epilogue.channels
     top, left, bottom, right = operator.margins
     _, _, padded_rows, padded_columns = targets[0].shape
-    halo, halo_steps = _halo_and_steps(inputs.get("halo"), operator.halo_axis)
+    halo, (halo_frame_step, halo_line_step, halo_pixel_step) = _halo_and_steps(inputs.get("halo"), operator.halo_axis)
     constants = _constants(one_prologue_repeat(operator, repeats), channels, repeats > 1)
     tensors = sum(constants["USED"]) + len(of_epilogue["PARTS"])
     pixels = padded_rows * padded_columns
-    on_gpu = blocks.rows_per_block(constants["BLOCK_CHANNELS"], tensors, reduces_rows=operator.normalises_pixels)
+    shape = blocks.shape_of("prologue", launch.tuning)
+    on_gpu = blocks.rows_per_block(shape, constants["BLOCK_CHANNELS"], tensors, operator.normalises_pixels)
     block_pixels = grown_if_interpreted(on_gpu, pixels)
     run_kernel(
         prologue_kernel,
         (ceil_div(pixels, block_pixels), batch),
         targets[0].device,
-        x,
-        inputs.get("moments"),
-        inputs.get("gamma"),
-        inputs.get("beta"),
-        halo,
-        inputs.get("mask"),
-        dense(inputs["past"]) if "past" in inputs else None,
-        targets,
-        products,
-        inputs.get("bias"),
-        dense(inputs["residual"]) if "residual" in inputs else None,
-        padded_rows - top - bottom,
-        padded_columns - left - right,
-        repeats,
-        *halo_steps,
+        shape.threads,
+        most_registers=_MOST_REGISTERS if tensors > 3 and shape.growth == 1 and targets[0].itemsize == 2 else None,
+        x=x,
+        moments=inputs.get("moments"),
+        gamma=inputs.get("gamma"),
+        beta=inputs.get("beta"),
+        halo=halo,
+        mask=inputs.get("mask"),
+        past=dense(inputs["past"]) if "past" in inputs else None,
+        targets=targets,
+        products=products,
+        bias=inputs.get("bias"),
+        rows=padded_rows - top - bottom,
+        columns=padded_columns - left - right,
+        repeats=repeats,
+        halo_frame_step=halo_frame_step,
+        halo_line_step=halo_line_step,
+        halo_pixel_step=halo_pixel_step,
         GROUPS=inputs["moments"].shape[2] if "moments" in inputs else 0,
         BLOCK_PIXELS=block_pixels,
         **constants,
         **of_epilogue,
+        **residual_arguments(epilogue, launch),
     )
 
 

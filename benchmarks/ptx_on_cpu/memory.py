@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ptx_on_cpu.arithmetic import Array
-from ptx_on_cpu.program import Fault
+from benchmarks.ptx_on_cpu.arithmetic import Array
+from benchmarks.ptx_on_cpu.program import Fault
 
 _WIDEST = 32  # bytes
 _SEVERAL = -1  # in place of an owner
-_TAG_SHIFT = 48  # a pointer's highest bits number the argument that it came from
+TAG_SHIFT = 48  # a pointer's highest bits number the argument that it came from
 
 
 class Memory:
@@ -105,18 +105,18 @@ class GlobalMemory:
             start = tensor.data_ptr()
             end = start + (last + 1) * tensor.element_size() if tensor.numel() else start
         self._arguments.append(_Argument(name, start, end, memory, memory_start))
-        return len(self._arguments) << _TAG_SHIFT | tensor.data_ptr()
+        return len(self._arguments) << TAG_SHIFT | tensor.data_ptr()
 
     def resolve(self, pointers: Array, width: int, is_store: bool) -> Iterator[tuple[Memory, Array, Array | slice]]:
         """Yields each memory that some pointers lead to, their offsets in it, and which of the pointers those are."""
-        tags = pointers >> _TAG_SHIFT
+        tags = pointers >> TAG_SHIFT
         is_one_tensor = tags.min() == tags.max()
         for tag in tags[:1].tolist() if is_one_tensor else np.unique(tags).tolist():
             if not 1 <= tag <= len(self._arguments):
                 raise Fault("an access far outside every argument")
             name, start, end, memory, memory_start = self._arguments[tag - 1]
             which = slice(None) if is_one_tensor else tags == tag
-            addresses = pointers[which] - (tag << _TAG_SHIFT)
+            addresses = pointers[which] - (tag << TAG_SHIFT)
             first, last = int(addresses.min()), int(addresses.max()) + width
             if first < start or last > end:
                 raise Fault(f"it reaches bytes {first - start} to {last - start} of `{name}`, which has {end - start}")

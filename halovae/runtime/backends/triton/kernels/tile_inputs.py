@@ -1,4 +1,4 @@
-"""The kernel that makes the operands of a TiledFilter: Winograd's input transforms, along time and in space.
+"""The kernel that makes the operands of a TiledFilter: Winograd's input transform in space.
 
 An operand is (points, frames * batch * tiles, channels), so each point is one matrix. A program makes all points of
 some tiles and channels in one frame of one operand. The programs that read the same pixels are neighbours in the grid,
@@ -12,21 +12,18 @@ from torch import Tensor
 from halovae._util.arithmetic import ceil_div
 from halovae.runtime.backends.spatial_winograd import TILE, TILE_INPUT, tile_count
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.common import chosen, run_kernel, tiles_per_block, weighted_sum
 from halovae.runtime.backends.triton.compounds import TiledFilter
+from halovae.runtime.backends.triton.kernels.common import chosen, weighted_sum
+from halovae.runtime.backends.triton.kernels.launching import Launch, run_kernel, tiles_per_block
 from halovae.runtime.backends.triton.tile_weights import INPUT_TRANSFORM
 
 
-@triton.jit(do_not_specialize=["rows", "columns", "past_frames", "sources", "frames", "tiles_across", "tiles"])
+@triton.jit(do_not_specialize=["rows", "columns", "frames", "tiles_across", "tiles"])
 def tile_inputs_kernel(
-    past: tl.tensor,  # normalised frames with their margins, as `x` is
-    x: tl.tensor,
-    reads: tl.tensor,  # (operands * frames, sources): the Prologue's mix
+    x: tl.tensor,  # with its margins: the first frame of each operand, then the second of each, and so on
     operands: tl.tuple,
     rows: tl.int32,  # of `x`
     columns: tl.int32,
-    past_frames: tl.int32,
-    sources: tl.int32,  # the frames of `past` and `x` together
     frames: tl.int32,  # of each operand
     tiles_across: tl.int32,
     tiles: tl.int32,  # of one frame
@@ -39,29 +36,17 @@ def tile_inputs_kernel(
 ) -> None:
     SIDE: tl.constexpr = len(TRANSFORM)
     item, batch = tl.program_id(1).to(tl.int64), tl.num_programs(1)
-    operand, rest = tl.program_id(0) % len(operands), tl.program_id(0) // len(operands)
-    frame, block = rest % frames, rest // frames
+    block_count = tl.cdiv(tiles, BLOCK_TILES)
+    source, block = tl.program_id(0) // block_count, tl.program_id(0) % block_count
+    frame, operand = source // len(operands), source % len(operands)
     tile = (block * BLOCK_TILES + tl.arange(0, BLOCK_TILES))[:, None]
     channel = (tl.program_id(2) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS))[None, :]
     valid = (tile < tiles) & (channel < CHANNELS)
     top, left = tile // tiles_across * TILE - PADS[0], tile % tiles_across * TILE - PADS[1]
-    corner = (top * columns + left).to(tl.int64) * CHANNELS + channel
+    corner = x + (((source * batch + item) * rows + top) * columns + left) * CHANNELS + channel
+    pixels = _load_tile(corner, top, left, rows, columns, valid, CHANNELS, SIDE)
 
-    # Along time: the weighted sum of the source frames, for each pixel of the tile.
-    pixels = (tl.full((BLOCK_TILES, BLOCK_CHANNELS), 0.0, tl.float32),) * (SIDE * SIDE)
-    source = sources * 0  # 0, with the type of `sources`
-    while source < sources:
-        weight = tl.load(reads + (operand * frames + frame) * sources + source)
-        if weight != 0:
-            is_past = source < past_frames
-            source_frame = tl.where(is_past, source, source - past_frames) * batch + item
-            start = tl.where(is_past, past, x) + source_frame * rows * columns * CHANNELS
-            if CHANNELS % 8 == 0:  # the compiler forgets the alignment of a pointer that tl.where has chosen
-                start = tl.multiple_of(start, 16)
-            pixels = _add_tile(pixels, weight, start + corner, top, left, rows, columns, valid, CHANNELS, SIDE)
-        source += 1
-
-    # In space: along each row, and then along each column.
+    # The transform goes along each row, and then along each column.
     along_rows = ()
     for row in tl.static_range(SIDE):
         for point in tl.static_range(SIDE):
@@ -76,9 +61,7 @@ def tile_inputs_kernel(
 
 
 @triton.jit
-def _add_tile(
-    totals: tl.tuple,
-    weight: tl.tensor,
+def _load_tile(
     corner: tl.tensor,  # points to the tile's first pixel, which may lie outside the frame
     top: tl.tensor,
     left: tl.tensor,
@@ -88,46 +71,42 @@ def _add_tile(
     CHANNELS: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> tl.tuple:
-    """Returns `totals` plus `weight` times the tile's pixels. Those outside the frame are zeros."""
+    """Returns the tile's pixels row by row. Those outside the frame are zeros."""
     has_column = ()
     for column in tl.static_range(SIDE):
         has_column += ((left + column >= 0) & (left + column < columns),)  # type: ignore[assignment]
-    sums = ()
+    pixels = ()
     for row in tl.static_range(SIDE):
         has_row = valid & ((top + row >= 0) & (top + row < rows))
         row_start = corner + row * columns * CHANNELS
         for column in tl.static_range(SIDE):
-            value = tl.load(row_start + column * CHANNELS, has_row & has_column[column], 0.0)
-            sums += (totals[row * SIDE + column] + weight * value.to(tl.float32),)  # type: ignore[assignment]
-    return sums
+            pixels += (tl.load(row_start + column * CHANNELS, has_row & has_column[column], 0.0),)  # type: ignore[assignment]
+    return pixels
 
 
-def tile_inputs(operator: TiledFilter, past: Tensor | None, x: Tensor, reads: Tensor, operands: list[Tensor]) -> None:
+def tile_inputs(operator: TiledFilter, x: Tensor, operands: list[Tensor], launch: Launch) -> None:
     _, channels, rows, columns = x.shape
     pad_rows, pad_columns = operator.pads
     output_rows = rows + 2 * pad_rows - (TILE_INPUT - TILE)
     output_columns = columns + 2 * pad_columns - (TILE_INPUT - TILE)
     tiles = tile_count(output_rows, output_columns)
     frames, _ = operator.prologue.operands[0]
-    sources = reads.shape[1]
-    block_tiles, block_channels = blocks.tile_block(channels, elements_per_thread=2)
+    shape = blocks.shape_of("tile_inputs", launch.tuning)
+    block_tiles, block_channels = blocks.tile_block(shape, channels, elements_per_thread=2)
     block_tiles = tiles_per_block(block_tiles, tiles)
     programs = ceil_div(tiles, block_tiles) * frames * len(operands)
     run_kernel(
         tile_inputs_kernel,
-        (programs, len(x) // operator.prologue.frames, ceil_div(channels, block_channels)),
+        (programs, len(x) // (frames * len(operands)), ceil_div(channels, block_channels)),
         x.device,
-        x if past is None else past,
-        x,
-        reads,
-        tuple(operands),
-        rows,
-        columns,
-        sources - operator.prologue.frames,
-        sources,
-        frames,
-        ceil_div(output_columns, TILE),
-        tiles,
+        shape.threads,
+        x=x,
+        operands=tuple(operands),
+        rows=rows,
+        columns=columns,
+        frames=frames,
+        tiles_across=ceil_div(output_columns, TILE),
+        tiles=tiles,
         CHANNELS=channels,
         PADS=operator.pads,
         TILE=TILE,

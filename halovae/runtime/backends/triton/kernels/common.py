@@ -1,0 +1,69 @@
+"""The functions that several kernels call."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * _sigmoid(x)
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    """`exp2` and `rsqrt` are one instruction each. `exp` and a division take several, to treat subnormal numbers."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))  # the logarithm of e
+    return root * root
+
+
+@triton.jit
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr, SLOPE: tl.constexpr) -> tl.tensor:
+    """Applies one of a Prologue's activations, and leaves NaN as it is."""
+    if ACTIVATION == "silu":
+        x = silu(x)
+    if ACTIVATION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    if ACTIVATION == "leaky-relu":
+        x = tl.where(x < 0, x * SLOPE, x)
+    if ACTIVATION == "gelu":
+        x = 0.5 * x * (1.0 + tl.erf(x * 0.5**0.5))
+    if ACTIVATION == "gelu-tanh":
+        x = 0.5 * x * (1.0 + _tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)))  # the root of 2 / pi
+    if ACTIVATION == "tanh":
+        x = _tanh(x)
+    if ACTIVATION == "sigmoid":
+        x = _sigmoid(x)
+    return x
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    return 1.0 - 2.0 / (1.0 + tl.exp(2.0 * x))
+
+
+@triton.jit
+def clamp(x: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
+    """Limits `x` to a range, and leaves NaN as it is."""
+    return tl.where(x < low, low, tl.where(x > high, high, x))
+
+
+@triton.jit
+def chosen(pointers: tl.tuple, index: tl.tensor) -> tl.tensor:
+    """Returns one of some aligned pointers, by an index that is known only at run time."""
+    pointer = pointers[0]
+    if len(pointers) > 1:
+        for other in tl.static_range(1, len(pointers)):
+            pointer = tl.where(index == other, pointers[other], pointer)
+        pointer = tl.multiple_of(pointer, 16)  # the compiler forgets the alignment of what tl.where has chosen
+    return pointer
+
+
+@triton.jit
+def weighted_sum(terms: tl.tuple, MIX: tl.constexpr, ROW: tl.constexpr) -> tl.tensor:
+    """Sums blocks in float32, weighted by one row of a matrix. The terms with a weight of 0 are not compiled."""
+    # These bits are -0.0. Unlike 0.0, it changes no number that it is added to, so the compiler drops that addition.
+    total = tl.full(terms[0].shape, 0x80000000, tl.uint32).to(tl.float32, bitcast=True)
+    for column in tl.static_range(len(terms)):
+        if MIX[ROW][column] != 0:
+            total += MIX[ROW][column] * terms[column].to(tl.float32)
+    return total

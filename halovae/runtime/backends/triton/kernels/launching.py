@@ -1,0 +1,78 @@
+"""What the kernels' launchers share."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from halovae._util.arithmetic import next_power_of_two
+from halovae.bundle.sizes import Sizes
+from halovae.runtime.backends.triton.blocks import USUAL_SHAPE
+from halovae.runtime.backends.triton.errors import KernelError, root_cause
+from halovae.runtime.backends.tuning import Tuning
+
+# The interpreter gets larger blocks: its time depends on the number of programs, and it has no registers to run out of.
+INTERPRETERS_GROWTH = 8
+BLOCK_GROWTH = INTERPRETERS_GROWTH if triton.knobs.runtime.interpret else 1
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The tensors of one call of a fused operator, by the operator's names for them. A launcher fills `outputs`."""
+
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    sizes: Sizes
+    tuning: Tuning
+
+
+def run_kernel(
+    kernel: Any,
+    grid: tuple[int, ...],
+    device: torch.device,
+    threads: int = USUAL_SHAPE.threads,
+    most_registers: int | None = None,
+    **arguments: Any,
+) -> None:
+    """Launches a kernel on the current stream. For tensors on the meta device, it only compiles the kernel."""
+    only_compiles = device.type == "meta"
+    try:
+        if not triton.knobs.runtime.interpret:
+            arguments |= _compiler_options(triton.runtime.driver.active.get_current_device(), threads, most_registers)
+        kernel.run(grid=grid, warmup=only_compiles, **arguments)
+    except Exception as error:  # Triton's compiler, a C compiler or the driver: their errors share no base
+        raise KernelError(
+            f"Triton cannot compile or launch {kernel.fn.__name__} ({root_cause(error)}); "
+            'use --backend torch, or backend="torch" in Python'
+        ) from error
+
+
+@cache
+def _compiler_options(current_gpu: Hashable, threads: int, most_registers: int | None) -> dict[str, Any]:
+    target = triton.runtime.driver.active.get_current_target()
+    options = {"num_warps": threads // target.warp_size, "enable_fp_fusion": True}  # AMD's may have 64 lanes
+    if most_registers is not None and target.backend == "cuda":  # no other compiler takes this option
+        options["maxnreg"] = most_registers
+    return options
+
+
+def grown_if_interpreted(on_gpu: int, rows: int) -> int:
+    """Returns how many of a tensor's `rows` a block has in this process. The interpreter pays for idle ones too."""
+    if BLOCK_GROWTH == 1:
+        return on_gpu
+    return min(on_gpu * BLOCK_GROWTH, next_power_of_two(rows))
+
+
+def tiles_per_block(on_gpu: int, tiles: int) -> int:
+    """Returns the tiles that a block has in this process. A tile takes the interpreter hundreds of operations."""
+    return grown_if_interpreted(on_gpu * BLOCK_GROWTH**2, tiles)
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, channels_last: bool) -> Tensor:
+    """Returns a new tensor. `channels_last` applies only to one of four axes."""
+    layout = torch.channels_last if channels_last and len(shape) == 4 else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype, device=device, memory_format=layout)
