@@ -2,8 +2,8 @@
 
 The launches and the messages are the real executor's. Their costs are assumptions:
 
-- A launch takes its time by the model of benchmarks/traffic.py, plus a fixed gap. Small bands are as efficient as large
-  ones, which flatters many GPUs.
+- A launch takes the time of its roofline on an H100. Small bands are as efficient as large ones, which flatters many
+  GPUs.
 - An exchange takes a fixed latency, plus this rank's outgoing bytes at the link's rate. No computing overlaps it.
 - Rank 0 gets the result. That takes the other ranks' bytes at the link's rate, and two latencies.
 - Without CUDA graphs, a chunk takes at least as long as the host needs to enqueue it.
@@ -11,13 +11,13 @@ The launches and the messages are the real executor's. Their costs are assumptio
 
 import argparse
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.costs import H100, Costs
 from benchmarks.dry_run import Chunk, DryRun
 from benchmarks.hollow import hollow_bundle
-from benchmarks.traffic import cost_of, programs_of_clip
 from halovae._util.units import parse_size
 from halovae.bundle.manifest import Program
 from halovae.bundle.traits import PARTS
@@ -30,7 +30,6 @@ class Interconnect(NamedTuple):
 
 
 INTERCONNECTS = {"NVLink": Interconnect(20e-6, 300e9), "PCIe": Interconnect(50e-6, 20e9)}
-GAP_SECONDS = 2e-6  # for which the device is idle at each launch
 HOST_SECONDS_PER_LAUNCH = 40e-6
 HOST_SECONDS_PER_EXCHANGE = 100e-6
 
@@ -38,19 +37,13 @@ _CLIP_FRAMES = {"wan2.2": 189, "seedvr2": 81, "wan2.1": 81}
 _RANKS = (1, 2, 4, 8)
 
 
-def clip_seconds(
-    plan: RankPlan, chunks: Mapping[str, Chunk], frames: int, link: Interconnect, cuda_graphs: bool
-) -> float:
+def clip_seconds(plan: RankPlan, chunks: Sequence[Chunk], costs: Costs, link: Interconnect, cuda_graphs: bool) -> float:
     total = 0.0
-    for program in programs_of_clip(plan, frames):
-        chunk = chunks[program.name]
-        on_device = _kernel_seconds(chunk) + _exchange_seconds(chunk, link) + _gathering_seconds(plan, program, link)
+    for chunk in chunks:
+        on_device = sum(map(costs.seconds, chunk.launches))
+        on_device += _exchange_seconds(chunk, link) + _gathering_seconds(plan, chunk.program, link)
         total += on_device if cuda_graphs else max(on_device, _host_seconds(chunk))
     return total
-
-
-def _kernel_seconds(chunk: Chunk) -> float:
-    return cost_of(chunk.launches).seconds + len(chunk.launches) * GAP_SECONDS
 
 
 def _exchange_seconds(chunk: Chunk, link: Interconnect) -> float:
@@ -79,16 +72,17 @@ def main() -> None:
     print("Predicted seconds on H100s, and in brackets with CUDA graphs.\n")
     print(f"| Model | Frames | Link | {' | '.join(f'{ranks} GPU' for ranks in _RANKS)} |")
     print("|---" * (3 + len(_RANKS)) + "|")
+    costs = Costs(H100)
     for name in args.models:
         frames = _CLIP_FRAMES[name]
         cells: dict[str, list[str]] = {link_name: [] for link_name in INTERCONNECTS}
         with tempfile.TemporaryDirectory() as folder:
             run = DryRun(hollow_bundle(name, "float16", Path(folder), [args.part]))
             for ranks in _RANKS:
-                plan = run.plan(args.part, args.size, ranks=ranks)
-                chunks = run.chunks(plan)
+                plan = run.plan(args.part, args.size, ranks=ranks, frames=frames)
+                chunks = run.clip(plan, frames)
                 for link_name, link in INTERCONNECTS.items():
-                    eager, graphed = (clip_seconds(plan, chunks, frames, link, graphs) for graphs in (False, True))
+                    eager, graphed = (clip_seconds(plan, chunks, costs, link, graphs) for graphs in (False, True))
                     cells[link_name].append(f"{eager:.3f} ({graphed:.3f})")
         for link_name, row in cells.items():
             print(f"| {name} | {frames} | {link_name} | {' | '.join(row)} |", flush=True)

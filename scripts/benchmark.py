@@ -5,7 +5,6 @@ An arm is a name and options: eager, or halovae,backend=torch,compile=1,tiles=4,
 
 import argparse
 import copy
-import functools
 import importlib.util
 import os
 import statistics
@@ -16,14 +15,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from arms import ARMS, Case, Run, Unavailable, eager, in_chunks
+from arms import ARMS, Case, Run, Unavailable, eager
 from seeded import MODELS
 
+from halovae._util.environment import describe_host
 from halovae._util.precision import full_precision
 from halovae._util.units import parse_size
 from halovae.errors import BackendError
 from halovae.runtime.backends.names import TENSORRT_MODULES
-from halovae.tools.environment import describe_host
 from halovae.tools.measuring import seconds
 from halovae.tools.validation.metrics import TOLERANCES, relative_error
 
@@ -62,10 +61,7 @@ def reference(case: Case) -> torch.Tensor:
     model = copy.deepcopy(shared_model).to(case.device)
     x = case.input().float()
     with full_precision():
-        if model.traits.windows is not None or model.looks_ahead(case.part):
-            return model.run(case.part, x)
-        # The whole clip would not fit on a GPU, and its chunks give the same result.
-        return in_chunks(functools.partial(model.run_chunk, case.part), case.chunks(x))
+        return model.run_in_chunks(case.part, x)  # the whole clip would not fit on a GPU
 
 
 def parse_spec(spec: str) -> tuple[str, dict[str, int | str]]:

@@ -1,4 +1,4 @@
-"""The measured time of each kernel and each convolution in one request, beside what benchmarks.traffic predicts."""
+"""The measured time of each kernel and each convolution in one request, beside the least that an H100 needs."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -14,10 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import JITFunction
 
 import halovae
+from benchmarks.costs import H100, least_work
 from benchmarks.dry_run import NO_WORK, Launch
 from benchmarks.gpu_check.cases import CASES, case_parser
 from benchmarks.gpu_check.widths import run_part
-from benchmarks.traffic import cost_of
 
 # The GPU idles for this long before each launch, so that the host has enqueued it by the time that the clock starts.
 _HEAD_START_CYCLES = 1_000_000
@@ -26,7 +26,7 @@ _HEAD_START_CYCLES = 1_000_000
 @dataclass
 class _Timed:
     title: tuple[str, str]  # the launch's name and shapes
-    predicted_seconds: float
+    least_seconds: float  # for its bytes or its arithmetic
     start: torch.cuda.Event
     end: torch.cuda.Event
 
@@ -45,7 +45,8 @@ class _Timer(TorchDispatchMode):
         result = work()
         end.record()
         launch.result = None if launch.kernel is not None else result
-        self.launches.append(_Timed((launch.name, _shapes(launch)), cost_of([launch]).seconds, start, end))
+        least_seconds = max(H100.bounds(least_work(launch)).values())
+        self.launches.append(_Timed((launch.name, _shapes(launch)), least_seconds, start, end))
         return result
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -69,7 +70,7 @@ def _timing() -> Iterator[list[_Timed]]:
 
 def _shapes(launch: Launch) -> str:
     """Returns the shapes of a product's two operands, or of any other launch's largest tensor."""
-    tensors = [leaf for leaf in pytree.tree_leaves(launch.args) if isinstance(leaf, Tensor)]
+    tensors = [leaf for leaf in pytree.tree_leaves((launch.args, launch.kwargs)) if isinstance(leaf, Tensor)]
     is_a_product = launch.name in ("convolution", "mm", "bmm", "attention")
     shown = tensors[:2] if is_a_product else sorted(tensors, key=Tensor.numel)[-1:]
     return " by ".join("x".join(map(str, tensor.shape)) for tensor in shown)
@@ -83,9 +84,9 @@ def _print_table(launches: list[_Timed]) -> None:
     rows = []
     for (name, shapes), group in by_title.items():
         measured = sum(launch.start.elapsed_time(launch.end) for launch in group)
-        predicted = 1000 * sum(launch.predicted_seconds for launch in group)
-        rows.append((measured, f"| {name} | {shapes} | {len(group)} | {measured:.3f} | {predicted:.3f} |"))
-    print("| Launch | Shapes | Count | Measured ms | Predicted ms on an H100 |\n|---|---|---|---|---|")
+        least = 1000 * sum(launch.least_seconds for launch in group)
+        rows.append((measured, f"| {name} | {shapes} | {len(group)} | {measured:.3f} | {least:.3f} |"))
+    print("| Launch | Shapes | Count | Measured ms | Least ms on an H100 |\n|---|---|---|---|---|")
     for _, row in sorted(rows, reverse=True):
         print(row)
 

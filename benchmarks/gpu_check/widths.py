@@ -12,7 +12,6 @@ import halovae
 from benchmarks.gpu_check.cases import CASES, case_parser
 from halovae._util.precision import full_precision
 from halovae.bundle.traits import PartName
-from halovae.models.nn.autoencoder import Autoencoder
 from halovae.runtime.vae import VAE
 from halovae.tools.measuring import seconds
 from halovae.tools.validation.metrics import TOLERANCES, measure
@@ -21,16 +20,6 @@ HEADER = """\
 | Model | Part | Clip | Type | Error | Eager's error | Allowed | Seconds | Eager's seconds | Speed-up | Peak GiB | |
 |---|---|---|---|---|---|---|---|---|---|---|---|"""
 _RUNS = 3
-
-
-def eager(model: Autoencoder, part: PartName, x: Tensor) -> Tensor:
-    """Runs one latent frame's worth at a time, as diffusers does. A whole clip would not fit."""
-    step = (model.traits.time_stride or 1) if part == "encoder" else 1
-    past, results = None, []
-    for chunk in x.split([1] + [step] * ((x.shape[2] - 1) // step), dim=2):
-        result, past = model.run_chunk(part, chunk, past)
-        results.append(result)
-    return torch.cat(results, dim=2)
 
 
 def run_part(vae: VAE, part: PartName, x: Tensor) -> Tensor:
@@ -53,8 +42,8 @@ def main() -> int:
         for part in case.parts:
             x = case.input(model, part).to(vae.device, vae.dtype)
             with full_precision():
-                reference = eager(model, part, x.float())
-            eagers, eagers_seconds = _result_and_seconds(partial(eager, in_half, part, x), vae.device)
+                reference = model.run_in_chunks(part, x.float())
+            eagers, eagers_seconds = _result_and_seconds(partial(in_half.run_in_chunks, part, x), vae.device)
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
             held = torch.cuda.memory_allocated()

@@ -75,6 +75,13 @@ def _claim(known: Array, rows: Array, owners: Array) -> None:
     known[rows[contested]] = _SEVERAL
 
 
+def extent_of(tensor: Tensor) -> tuple[int, int]:
+    """Returns the bytes of its storage at which a tensor starts and ends."""
+    first = int(tensor.storage_offset())
+    last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return first * tensor.element_size(), (last + 1 if tensor.numel() else first) * tensor.element_size()
+
+
 class _Argument(NamedTuple):
     name: str
     start: int  # the addresses that its pointer may reach
@@ -101,9 +108,7 @@ class GlobalMemory:
             self._storages[start] = Memory(units, "thread")
         memory = self._storages[start]
         if not whole_storage:
-            last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-            start = tensor.data_ptr()
-            end = start + (last + 1) * tensor.element_size() if tensor.numel() else start
+            start, end = (storage.data_ptr() + offset for offset in extent_of(tensor))
         self._arguments.append(_Argument(name, start, end, memory, memory_start))
         return len(self._arguments) << TAG_SHIFT | tensor.data_ptr()
 

@@ -1,4 +1,7 @@
-"""Runs a few blocks of a launch on tensors that need no memory, and counts their trips and their traffic."""
+"""Runs a few blocks of a launch on tensors that need no memory, and counts their trips and their traffic.
+
+It checks their addresses too, so it shows at any size whether an offset has too few bits.
+"""
 
 import math
 import statistics
@@ -12,8 +15,8 @@ from torch import Tensor
 from benchmarks.ptx_on_cpu.arithmetic import Array
 from benchmarks.ptx_on_cpu.driver import Launcher
 from benchmarks.ptx_on_cpu.machine import WARP, Launch, Machine
-from benchmarks.ptx_on_cpu.memory import TAG_SHIFT
-from benchmarks.ptx_on_cpu.program import Instruction, Program
+from benchmarks.ptx_on_cpu.memory import TAG_SHIFT, extent_of
+from benchmarks.ptx_on_cpu.program import Fault, Instruction, Program
 
 _SECTOR = 32  # bytes; the least that moves between the L1 and L2 caches
 _BLOCKS = 12
@@ -34,14 +37,24 @@ class _CountingMemory:
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._tables: list[Array | None] = []  # for each tensor, its bytes if it has any
+        self._extents: list[tuple[str, int, int]] = []  # for each tensor, its name, and its place in its storage
         self.sectors_read: set[tuple[int, int]] = set()  # with the block that read each
         self.sectors_written = 0
 
     def pointer_to(self, tensor: Tensor, name: str, whole_storage: bool) -> int:
+        start, end = (0, tensor.untyped_storage().nbytes()) if whole_storage else extent_of(tensor)
+        self._extents.append((name, start, end))
         self._tables.append(None if tensor.is_meta else tensor.numpy().ravel().view(np.uint8))
         return len(self._tables) << TAG_SHIFT | int(tensor.storage_offset()) * tensor.element_size()
 
     def resolve(self, pointers: Array, width: int, is_store: bool) -> Iterator[tuple["_CountingMemory", Array, slice]]:
+        tags, offsets = np.divmod(pointers, 2**TAG_SHIFT)
+        for tag in np.unique(tags).tolist():
+            if not 1 <= tag <= len(self._extents):
+                raise Fault("an access far outside every argument")
+            name, start, end = self._extents[tag - 1]
+            if offsets[tags == tag].min() < start or offsets[tags == tag].max() + width > end:
+                raise Fault(f"it reaches outside `{name}`")
         yield self, pointers, slice(None)
 
     def load(self, pointers: Array, width: int, owners: Array) -> Array:

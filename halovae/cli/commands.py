@@ -136,12 +136,32 @@ def validate(args: Namespace, options: dict[str, Any]) -> int:
 
 
 def bench(args: Namespace, options: dict[str, Any]) -> int:
+    if args.tune or args.against is not None:
+        return _contest(args, options)
     from halovae.tools.bench import measure, render
 
     figures = measure(args.bundle, args.size, args.frames, **options)
     if figures is not None:
         print_result(json.dumps(figures, indent=2) if args.json else render(figures))
     return 0
+
+
+def _contest(args: Namespace, options: dict[str, Any]) -> int:
+    """With both flags the tuning comes first, so that the comparison shows its result."""
+    figures, texts, is_right = {}, [], True
+    if args.tune:
+        from halovae.tools import tuner
+
+        figures["tuning"] = tuner.tune(args.bundle, args.size, args.frames, **options)
+        texts.append(tuner.render(figures["tuning"]))
+    if args.against is not None:
+        from halovae.tools import comparison
+
+        figures["comparison"] = comparison.compare(args.bundle, args.against, args.size, args.frames, **options)
+        texts.append(comparison.render(figures["comparison"]))
+        is_right = comparison.all_backends_are_right(figures["comparison"])
+    print_result(json.dumps(figures, indent=2) if args.json else "\n\n".join(texts))
+    return 0 if is_right else VALIDATION_MISSED
 
 
 def serve(args: Namespace, options: dict[str, Any]) -> int:

@@ -105,7 +105,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add_planning_flags(parser)
     add("--timeout", metavar="SECONDS", type=_positive(float), default=300.0, help="to wait for another rank")
     add("--compile", action="store_true", help="the torch backend, under torch.compile")
-    add("--cuda-graphs", action="store_true", help="replay chunks as CUDA graphs (triton and torch backends)")
+    add("--cuda-graphs", action=argparse.BooleanOptionalAction, help="replay chunks as graphs (triton and torch)")
 
 
 def _add_decode_flags(parser: argparse.ArgumentParser) -> None:
@@ -195,6 +195,8 @@ def make_parser() -> argparse.ArgumentParser:
     inspect.add_argument("--backend", choices=counted, help="count memory as this backend takes it")
     inspect.add_argument("--stage", metavar="NAME", help="print the stages with this in their title, or with this hash")
     bench = command("bench", "time a bundle", "seedvr2 --size 720x1280 --frames 33")
+    bench.add_argument("--against", metavar="CHECKPOINT", help="time eager PyTorch and every backend that is ready")
+    bench.add_argument("--tune", action="store_true", help="time the alternatives on this card, and keep the fastest")
     for sub in (validate, inspect, bench):
         sub.add_argument("--size", metavar="HxW", type=SIZE, help="in pixels")
         sub.add_argument("--json", action="store_true", help="print JSON")

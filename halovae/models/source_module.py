@@ -1,4 +1,4 @@
-"""Runs another library's VAE module as a reference: in float32, on whole frames, and without changing it."""
+"""Runs another library's VAE module as a reference: in its input's type, on whole frames, and without changing it."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -66,7 +66,7 @@ class SourceModule:
         method = _Method(self.module, _METHODS[part])
         tensors = {}
         for name, tensor in chain(method.named_parameters(), method.named_buffers()):
-            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+            dtype = x.dtype if tensor.is_floating_point() else tensor.dtype
             tensors[name] = tensor.detach().to(x.device, dtype)
         timestep = self._traits.sample_timestep(part)
         arguments = (x,) if timestep is None else (x, x.new_full((len(x),), timestep))

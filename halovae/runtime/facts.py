@@ -48,6 +48,7 @@ class PlanSummary:
     arrangement: str  # in words, such as "4 tiles, caches on the host"
     device_bytes: int
     host_bytes: int
+    chunk_length: int  # the latent frames of the longest chunk
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Opens a bundle on one rank, and agrees with the other ranks that they have done the same."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +13,14 @@ from halovae._util.units import parse_bytes
 from halovae.bundle.folder import Bundle
 from halovae.errors import check_choice
 from halovae.runtime.backends.choice import BACKENDS, open_backend
+from halovae.runtime.backends.tuning import TunedChoices, kept_choices
 from halovae.runtime.execution.executor import Executor
 from halovae.runtime.planning.division import Division
 from halovae.runtime.ranks.gathering import Gather
 from halovae.runtime.ranks.link import Link
 from halovae.runtime.requests.handler import RequestHandler
+
+log = logging.getLogger("halovae")
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Options:
     strategy: str
     gather: Gather
     compile: bool
-    cuda_graphs: bool
+    cuda_graphs: bool | None  # None leaves it to the tuning
 
     def checked(self) -> Self:
         """Returns them in plain types, with the memory in bytes. The strategy depends on the bundle."""
@@ -42,19 +46,28 @@ class Options:
             tiles=None if self.tiles is None else as_count("tiles", self.tiles),
             memory=None if self.memory is None else parse_bytes(self.memory),
             compile=bool(self.compile),
-            cuda_graphs=bool(self.cuda_graphs),
+            cuda_graphs=None if self.cuda_graphs is None else bool(self.cuda_graphs),
         )
 
 
-def open_handler(bundle: str | os.PathLike[str] | Bundle, link: Link, options: Options) -> RequestHandler:
-    """Every rank makes this call. If it fails on one, it raises on all."""
+def open_handler(
+    bundle: str | os.PathLike[str] | Bundle, link: Link, options: Options, tuned: TunedChoices | None = None
+) -> RequestHandler:
+    """Every rank makes this call. If it fails on one, it raises on all. `tuned` takes the place of the cache's."""
     try:
         options = options.checked()
         budget = None if options.memory is None else int(options.memory)
         opened = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
         division = Division(opened.manifest, options.strategy, link.size, options.tiles)
-        backend = open_backend(options.backend, opened, link.device, options.compile, options.cuda_graphs, budget)
-        executor = Executor(opened.manifest, backend, link, budget, options.cuda_graphs)
+        choices = kept_choices(opened, link.device) if tuned is None else tuned
+        if link.size > 1:
+            choices = choices.for_several_ranks()
+        asks_for_graphs = bool(options.cuda_graphs)
+        backend = open_backend(options.backend, opened, link.device, options.compile, asks_for_graphs, budget, choices)
+        if tuned is None and backend.name in choices.by_backend and not options.compile:
+            log.info("as `halovae bench --tune` has found, %s runs with %s", backend.name, backend.tuning)
+        cuda_graphs = backend.tuning.cuda_graphs if options.cuda_graphs is None else options.cuda_graphs
+        executor = Executor(opened.manifest, backend, link, budget, cuda_graphs)
         handler = RequestHandler(opened, executor, division, options.gather)
     except Exception as error:
         with _first_contact(link):

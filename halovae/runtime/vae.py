@@ -23,7 +23,7 @@ from halovae.runtime.planning.division import Division
 from halovae.runtime.planning.geometry import Geometry, check_size
 from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.planning.planner import plan_busiest_rank
-from halovae.runtime.planning.wishes import ANY_LENGTH, wishes_for
+from halovae.runtime.planning.wishes import wishes_for
 from halovae.runtime.ranks.devices import resolve_device
 from halovae.runtime.ranks.gathering import Gather
 from halovae.runtime.ranks.link import Link
@@ -52,7 +52,7 @@ def load(
     gather: Gather = "all",
     timeout: float = 300.0,
     compile: bool = False,
-    cuda_graphs: bool = False,
+    cuda_graphs: bool | None = None,
 ) -> "VAE":
     """Opens a bundle, which is a folder or an id on Hugging Face's hub.
 
@@ -62,6 +62,8 @@ def load(
     `tiles` is the bands on each rank, and `memory` the budget on the device, such as "20GiB". By default the budget is
     what is free, and the tiles are as few as fit. `timeout` is the seconds to wait for another rank. `compile` is
     an option of the torch backend, and `cuda_graphs` of the triton and torch backends.
+
+    What `halovae bench --tune` has found for this bundle and card takes the place of the defaults.
     """
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise InputError(f"`group` must be a process group that this rank belongs to, found {group!r}")
@@ -212,12 +214,12 @@ class VAE:
         frames = None if frames is None else as_count("frames", frames)
         exported = self._handler.bundle.part(part)  # raises if the bundle lacks it
         executor, division = self._executor, self._handler.division
-        traits, longest, latent_frames = self.info.traits, ANY_LENGTH, None
+        traits, longest, latent_frames = self.info.traits, executor.longest_chunk, None
         if frames is not None:
             latent_frames = traits.latent_frames(frames)
             input_frames = frames if part == "encoder" else latent_frames
             check_length(traits, part, input_frames)
-            longest = exported.longest_chunk(input_frames, ANY_LENGTH)
+            longest = exported.longest_chunk(input_frames, longest)
 
         def make_plan(geometry: Geometry) -> RankPlan:
             geometry = replace(geometry, frames=traits.frames_to_keep(latent_frames))
@@ -251,7 +253,8 @@ class VAE:
         plan = self._executor.last_plan
         if plan is None:
             return None
-        return PlanSummary(plan.arrangement.bands_per_rank, str(plan), plan.device_bytes, plan.host_bytes)
+        tiles, chunk_length = plan.arrangement.bands_per_rank, plan.request.chunk_length
+        return PlanSummary(tiles, str(plan), plan.device_bytes, plan.host_bytes, chunk_length)
 
     @property
     def counters(self) -> Counters:

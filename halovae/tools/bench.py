@@ -5,8 +5,7 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-import torch
-
+from halovae._util.environment import describe_host
 from halovae._util.units import format_bytes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Part
@@ -14,9 +13,9 @@ from halovae.bundle.sizes import evaluate
 from halovae.bundle.traits import PartName
 from halovae.runtime.execution.tracing import Step
 from halovae.runtime.vae import VAE, load
-from halovae.tools.environment import describe_host
 from halovae.tools.measuring import matmul_ceiling, peak_memory, seconds
 from halovae.tools.parts import run_part
+from halovae.tools.workload import Workload
 
 _REPEATS = 3
 
@@ -27,16 +26,8 @@ def measure(
     """With a group, rank 0 gets its own figures, and the others get None."""
     with load(bundle, **options) as vae:
         manifest, traits = Bundle(bundle).manifest, vae.info.traits
-        if size is None:
-            size = (720, 1280) if vae.device.type == "cuda" else (128, 128)
-        if frames is None:
-            frames = 1 if traits.time_stride is None else 17
-        rows, columns = traits.latent_size(size)
-        latent_frames = traits.latent_frames(frames)
-        parts = {
-            name: _measure_part(vae, name, part, latent_frames, (rows, columns))
-            for name, part in manifest.parts.items()
-        }
+        workload = Workload.of(traits, vae.device, size, frames)
+        parts = {name: _measure_part(vae, name, part, workload) for name, part in manifest.parts.items()}
     if vae.rank != 0:
         return None
     return {
@@ -44,7 +35,7 @@ def measure(
         "dtype": manifest.dtype,
         "backend": vae.backend,
         "ranks": vae.ranks,
-        "shape": (traits.pixel_frames(latent_frames), rows * traits.stride, columns * traits.stride),
+        "shape": workload.shape,
         **describe_host(vae.device),
         "matmul_flops": matmul_ceiling(vae.device, vae.dtype),
         "parts": parts,
@@ -70,12 +61,8 @@ class _Profile:
         return dict(sorted(self._seconds[kind].items(), key=lambda item: item[1], reverse=True))
 
 
-def _measure_part(
-    vae: VAE, name: PartName, part: Part, latent_frames: int, latent_size: tuple[int, int]
-) -> dict[str, Any]:
-    traits = vae.info.traits
-    shape = traits.input_shape(name, latent_frames, latent_size)
-    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(vae.device, vae.dtype)
+def _measure_part(vae: VAE, name: PartName, part: Part, workload: Workload) -> dict[str, Any]:
+    x = workload.input(name, vae.dtype).to(vae.device)
 
     def run() -> None:
         run_part(vae, name, x)
@@ -95,7 +82,7 @@ def _measure_part(
         "arrangement": plan.arrangement,
         "first_seconds": first_seconds,
         "warm_seconds": warm_seconds,
-        "frames_per_second": traits.pixel_frames(latent_frames) / warm_seconds,
+        "frames_per_second": workload.shape[0] / warm_seconds,
         "peak_bytes": peak_bytes,
         "predicted_bytes": plan.device_bytes,
         "flops": profile.flop / warm_seconds,

@@ -9,6 +9,7 @@ from importlib import metadata
 import torch
 import torch.distributed as dist
 
+from halovae._util.environment import describe_host
 from halovae.bundle.folder import Bundle
 from halovae.demo import TOY
 from halovae.errors import EXTRAS, BackendError, HalovaeError, optional_dependencies
@@ -18,7 +19,6 @@ from halovae.runtime.backends.names import TRITON
 from halovae.runtime.backends.tensorrt.backend import TensorRT
 from halovae.runtime.backends.tensorrt.library import gpu_of
 from halovae.runtime.backends.triton.backend import Triton
-from halovae.tools.environment import describe_host
 
 _NAME_WIDTH = 14
 

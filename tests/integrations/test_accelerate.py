@@ -4,6 +4,7 @@ import copy
 import gc
 import logging
 import os
+import sys
 import weakref
 from unittest import mock
 
@@ -79,6 +80,24 @@ def accelerated_on_the_gpu(title, **options):
 def test_a_pipeline_on_a_gpu(gpu):
     pipe, call, wanted = accelerated_on_the_gpu(FLUX, backend="torch")
     assert error(generate(pipe, call), wanted) < TOLERANCES[pipe.vae.vae.info.traits.half]
+
+
+def test_the_original_stays_if_only_the_torch_backend_is_ready(cuda, exports, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setitem(sys.modules, "tensorrt_rtx", None)
+    pipe = make_pipeline(FLUX)[0].to("cuda")
+    original = pipe.vae
+    assert halovae.accelerate(pipe).vae is original and original.device.type == "cuda" and exports == []
+    assert "the original VAE stays" in caplog.text and "triton-windows" in caplog.text
+    assert halovae.accelerate(pipe, backend="torch").vae.vae.backend == "torch"
+
+
+def test_the_original_stays_if_the_kernels_fail_their_check(cuda, monkeypatch, caplog):
+    monkeypatch.setattr("halovae.runtime.backends.triton.check.kernel_error", lambda *arguments: 1.0)
+    pipe = make_pipeline(FLUX)[0].to("cuda")
+    original = pipe.vae
+    assert halovae.accelerate(pipe).vae is original and original.device.type == "cuda"
+    assert "kernel is off by" in caplog.text and "the original VAE stays" in caplog.text
 
 
 @pytest.mark.gpu

@@ -248,3 +248,11 @@ def test_a_real_checkout(name, tmp_path):
     if done.returncode == 77:
         pytest.skip(f"this version of ComfyUI lacks {name}")
     assert done.returncode == 0
+
+
+def test_the_node_keeps_comfyuis_vae_if_only_the_torch_backend_is_ready(cuda, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setitem(sys.modules, "tensorrt_rtx", None)
+    stock = StockVAE("sdxl")
+    stock.device = torch.device("cuda", 0)
+    assert run_node(ACCELERATE, vae=stock) is stock and "the original VAE stays" in caplog.text

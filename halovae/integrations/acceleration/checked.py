@@ -7,15 +7,40 @@ from typing import NamedTuple
 from torch import Tensor
 
 from halovae.bundle.traits import PartName
-from halovae.errors import CheckpointError
+from halovae.errors import BackendError, CheckpointError
 from halovae.integrations.acceleration.cache import cached_bundle
 from halovae.integrations.acceleration.engines import SelfBuildingVAE
 from halovae.integrations.acceleration.options import AccelerationOptions
 from halovae.integrations.hosted import HostedVAE
 from halovae.models.nn.autoencoder import Autoencoder
+from halovae.runtime.backends.choice import BACKENDS
+from halovae.runtime.backends.names import TENSORRT_MODULES, TORCH, TRITON
 from halovae.tools.validation.metrics import TOLERANCES, relative_error
 
 log = logging.getLogger("halovae")
+
+
+class OriginalIsFaster(Exception):
+    """Tells a host to keep its own VAE. The message says why."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            "the original VAE stays, because on this GPU only halovae's torch backend is ready, and that is slower "
+            f'unless it is compiled. {reason}. To use it anyway, set `backend` to "torch"'
+        )
+
+
+def require_a_fast_backend(options: AccelerationOptions) -> None:
+    """Raises OriginalIsFaster if it is clear before any export that the default would be slow."""
+    if not options.takes_the_default_on_a_gpu:
+        return None
+    reasons = {}
+    for name in (*TENSORRT_MODULES, TRITON):
+        try:
+            return BACKENDS[name].require_ready(name, options.device)
+        except BackendError as error:
+            reasons[name] = error
+    raise OriginalIsFaster(f"As for triton: {reasons[TRITON]}")
 
 
 class Comparison(NamedTuple):
@@ -34,6 +59,8 @@ def checked_vae(
     dtype = options.dtype_for(model.traits)
     hosted = SelfBuildingVAE(cached_bundle(model, dtype), options)
     try:
+        if options.takes_the_default_on_a_gpu and hosted.vae.backend == TORCH:
+            raise OriginalIsFaster("`halovae doctor` says what the other backends lack")
         for comparison in compare(hosted):
             _check(comparison, hosted, dtype)
     except BaseException:

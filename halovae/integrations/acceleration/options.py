@@ -47,6 +47,10 @@ class AccelerationOptions:
             raise InputError(f"`max_size` is for engines; set `backend` to {' or '.join(TENSORRT_MODULES)}")
         return cls(given, device, dtype, [] if max_size is None else checked_sizes(max_size))
 
+    @property
+    def takes_the_default_on_a_gpu(self) -> bool:
+        return self.device.type != "cpu" and self.load["backend"] is None and not self.load["compile"]
+
     def dtype_for(self, traits: Traits) -> str:
         if self.dtype is not None:
             return self.dtype

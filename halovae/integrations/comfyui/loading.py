@@ -12,7 +12,7 @@ from torch import Tensor
 
 from halovae.bundle.dtypes import dtype_name
 from halovae.bundle.traits import Traits
-from halovae.integrations.acceleration.checked import Comparison, checked_vae
+from halovae.integrations.acceleration.checked import Comparison, OriginalIsFaster, checked_vae, require_a_fast_backend
 from halovae.integrations.acceleration.engines import SelfBuildingVAE
 from halovae.integrations.acceleration.options import AccelerationOptions
 from halovae.integrations.comfyui.vae import AcceleratedVAE
@@ -28,15 +28,21 @@ log = logging.getLogger("halovae")
 _UNMASKED_FAMILY = "hunyuan-video-1.5"  # ComfyUI leaves out the causal mask of its attention
 
 
-def accelerated(vae: Any, dtype: str | None, load_options: dict[str, Any]) -> AcceleratedVAE:
-    """Leaves `vae` as it is, since other nodes share it."""
+def accelerated(vae: Any, dtype: str | None, load_options: dict[str, Any]) -> Any:
+    """Leaves `vae` as it is, since other nodes share it. Returns ComfyUI's own VAE if that is the faster."""
     vae.throw_exception_if_invalid()
-    tensors = {key: tensor.detach().cpu() for key, tensor in vae.get_sd().items()}
     original = vae.original if isinstance(vae, AcceleratedVAE) else vae
+    tensors = vae.get_sd()
     options = AccelerationOptions.checked({**load_options, "device": original.device}, dtype)
-    checkpoint = Checkpoint("this VAE", tensors, _config_of(original.first_stage_model))
-    model = from_checkpoint(checkpoint, family=None, overrides=None)
-    hosted = checked_vae(model, options, partial(_compare, original))
+    try:
+        require_a_fast_backend(options)
+        on_the_cpu = {key: tensor.detach().cpu() for key, tensor in tensors.items()}
+        checkpoint = Checkpoint("this VAE", on_the_cpu, _config_of(original.first_stage_model))
+        model = from_checkpoint(checkpoint, family=None, overrides=None)
+        hosted = checked_vae(model, options, partial(_compare, original))
+    except OriginalIsFaster as reason:
+        log.warning("%s", reason)
+        return original
     return AcceleratedVAE(vars(original), hosted, original)
 
 

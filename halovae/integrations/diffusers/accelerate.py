@@ -1,5 +1,6 @@
 """`halovae.accelerate`, which replaces a pipeline's own VAE."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from halovae._util.arguments import wrong_argument
 from halovae.bundle.traits import PartName
 from halovae.errors import CheckpointError, InputError
 from halovae.exporters.live_check import check_live_module
-from halovae.integrations.acceleration.checked import Comparison, checked_vae
+from halovae.integrations.acceleration.checked import Comparison, OriginalIsFaster, checked_vae, require_a_fast_backend
 from halovae.integrations.acceleration.engines import SelfBuildingVAE
 from halovae.integrations.acceleration.options import AccelerationOptions
 from halovae.integrations.diffusers.classes import drop_in_for
@@ -21,6 +22,8 @@ from halovae.integrations.diffusers.offload import check_hooks, execution_device
 from halovae.integrations.hosted import HostedVAE
 from halovae.models.registry import load_model
 from halovae.tools.validation.metrics import channel_groups
+
+log = logging.getLogger("halovae")
 
 Pipeline = TypeVar("Pipeline")
 
@@ -37,7 +40,8 @@ def accelerate(
     `dtype` is by default the family's half type on a GPU, and float32 on a CPU. With a TensorRT backend, engines are
     built for `max_size`, and later for any larger frame. The other options are those of `halovae.load`.
 
-    The original is moved to the CPU. If anything fails, the pipeline keeps it.
+    The original is moved to the CPU. If anything fails, the pipeline keeps it. It also does, with a warning, if
+    no backend is named and the only one that is ready on this GPU would be slower.
     """
     original = _vae_of(pipe)
     if not isinstance(original, ModelMixin):
@@ -52,17 +56,26 @@ def accelerate(
         return pipe
 
     check_hooks(original)
+    try:
+        require_a_fast_backend(options)
+        _replace(pipe, original, options)
+    except OriginalIsFaster as reason:
+        log.warning("%s", reason)
+    return pipe
+
+
+def _replace(pipe: Any, original: ModelMixin, options: AccelerationOptions) -> None:
+    device = execution_device(original)
     with offload_carried_over(pipe, original):
         drop_in = _checked_drop_in(original, options)
         if device.type != "cpu":
             drop_in.home = device
         drop_in.appear_as(original.device, original.dtype)
         for owner in [pipe, *_inner_pipelines(pipe, original)]:
-            owner.vae = drop_in  # type: ignore[union-attr]
+            owner.vae = drop_in
     original.to("cpu")
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-    return pipe
 
 
 def _vae_of(pipe: object) -> Any:

@@ -148,14 +148,13 @@ class DownLevel(Chain):
         self.stride = stride
 
     def forward(self, x: Tensor, past: State = None) -> tuple[Tensor, State]:
+        y, state = super().forward(x, past)
         rate, side = self.stride
         padded = x
         if past is None and rate > 1:  # a clip's first frame makes a block with a frame of zeros
             padded = torch.cat([torch.zeros_like(x[:, :, :1]), x], dim=2)
         blocks = rearrange(padded, "b c (t dt) (h dy) (w dx) -> b (c dt dy dx) t h w", dt=rate, dy=side, dx=side)
-        shortcut = average(blocks, "b (c run) t h w -> b c t h w", c=self.outputs)
-        y, state = super().forward(x, past)
-        return y + shortcut, state
+        return y + average(blocks, "b (c run) t h w -> b c t h w", c=self.outputs), state
 
 
 class UpLevel(Chain):

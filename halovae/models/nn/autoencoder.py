@@ -122,6 +122,18 @@ class Autoencoder(nn.Module):
         pixels, _ = self.run_chunk(part, x, timestep=timestep)
         return pixels
 
+    def run_in_chunks(self, part: PartName, x: Tensor, timestep: float | None = None) -> Tensor:
+        """Gives what `run` gives in far less memory, by one latent frame at a time if the part allows that."""
+        traits = self.traits
+        needs_later_frames = self.looks_ahead(part) or (part == "encoder" and traits.encoder_lookahead > 0)
+        if traits.time_stride is None or traits.windows is not None or needs_later_frames:
+            return self.run(part, x, timestep)
+        past, results = None, []
+        for chunk in x.split(traits.chunk_lengths(part, x.shape[2]), dim=2):
+            result, past = self.run_chunk(part, chunk, past, timestep or 0.0)
+            results.append(result)
+        return torch.cat(results, dim=2)
+
     def fingerprint(self) -> str:
         """Returns a SHA-256 of the weights' names and values, which is the same for every lossless repack."""
         digest = hashlib.sha256()

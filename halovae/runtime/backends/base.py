@@ -16,7 +16,7 @@ from halovae.bundle.manifest import Stage, TensorSpec
 from halovae.bundle.sizes import Sizes
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError
-from halovae.runtime.backends.tuning import UNTUNED, Tuning
+from halovae.runtime.backends.tuning import UNTUNED, BlockShape, Tuning
 from halovae.runtime.planning.footprint import UNFUSED, Footprint
 from halovae.runtime.planning.geometry import Geometry
 
@@ -72,6 +72,14 @@ class Backend(ABC):
     @abstractmethod
     def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
         """Makes the function that runs a stage. Callers use `stage_function`, which loads each stage only once."""
+
+    def tunable_widths(self) -> dict[str, bool]:
+        """Returns the widths of the convolutions that can run as Winograd in space, and whether each is to."""
+        return {}
+
+    def tunable_blocks(self) -> dict[str, BlockShape]:
+        """Returns the block of each kernel that the bundle needs, if it can be tuned."""
+        return {}
 
     def channels_last(self, spec: TensorSpec) -> bool:
         """Whether the stages want this tensor with its channels last in memory."""

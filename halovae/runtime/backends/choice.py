@@ -14,6 +14,7 @@ from halovae.runtime.backends.tensorrt.backend import TensorRT
 from halovae.runtime.backends.torch.backend import Torch
 from halovae.runtime.backends.triton.backend import Triton
 from halovae.runtime.backends.triton.errors import KernelCheckError
+from halovae.runtime.backends.tuning import NO_CHOICES, UNTUNED, TunedChoices
 from halovae.runtime.planning.footprint import Footprint
 
 log = logging.getLogger("halovae")
@@ -32,27 +33,40 @@ _FASTEST_FIRST = {  # by the type of device; only torch runs on any other
     "cuda": (TENSORRT, TENSORRT_RTX, TRITON, TORCH, ONNXRUNTIME),
     "cpu": (ONNXRUNTIME, TORCH),
 }
-_WITH_CUDA_GRAPHS = (TRITON, TORCH)
+WITH_CUDA_GRAPHS = (TRITON, TORCH)
+
+
+def backends_for(device: torch.device, compile: bool = False, cuda_graphs: bool = False) -> tuple[str, ...]:
+    """Returns the backends that have these options, in the order of their usual speed on such a device."""
+    if compile:
+        return (TORCH,)
+    return WITH_CUDA_GRAPHS if cuda_graphs else _FASTEST_FIRST.get(device.type, (TORCH,))
 
 
 def open_backend(
-    name: str | None, bundle: Bundle, device: torch.device, compile: bool, cuda_graphs: bool, memory: int | None = None
+    name: str | None,
+    bundle: Bundle,
+    device: torch.device,
+    compile: bool,
+    cuda_graphs: bool,
+    memory: int | None = None,
+    tuned: TunedChoices = NO_CHOICES,
 ) -> Backend:
     """Opens the backend of this name, or with no name the fastest that can run the bundle on the device."""
     if name is not None:
         check_choice("backend", name, BACKENDS)
     if compile and name not in (None, TORCH):
         raise InputError(f"compile is an option of the torch backend, not of {name}")
-    if cuda_graphs and name not in (None, *_WITH_CUDA_GRAPHS):
+    if cuda_graphs and name not in (None, *WITH_CUDA_GRAPHS):
         raise InputError(f"cuda_graphs is an option of the triton and torch backends, not of {name}")
     if cuda_graphs and device.type != "cuda":
         raise BackendError(f"CUDA graphs need a CUDA device, and this is {device}")
     if compile:
         return Torch(TORCH, bundle, device, memory, compile=True)
     if name is not None:
-        return BACKENDS[name](name, bundle, device, memory)
-    names = _WITH_CUDA_GRAPHS if cuda_graphs else _FASTEST_FIRST.get(device.type, (TORCH,))
-    return _open_first(names, bundle, device, memory)
+        return _open(name, bundle, device, memory, tuned)
+    names = sorted(backends_for(device, cuda_graphs=cuda_graphs), key=lambda name: name != tuned.fastest)
+    return _open_first(names, bundle, device, memory, tuned)
 
 
 def footprint_of(name: str, bundle: Bundle, memory: int | None = None) -> Footprint:
@@ -61,14 +75,24 @@ def footprint_of(name: str, bundle: Bundle, memory: int | None = None) -> Footpr
     return BACKENDS[name].footprint_for(bundle, memory)
 
 
-def _open_first(names: Sequence[str], bundle: Bundle, device: torch.device, memory: int | None) -> Backend:
+def _open(name: str, bundle: Bundle, device: torch.device, memory: int | None, tuned: TunedChoices) -> Backend:
+    return BACKENDS[name](name, bundle, device, memory, tuned.by_backend.get(name, UNTUNED))
+
+
+def _open_first(
+    names: Sequence[str], bundle: Bundle, device: torch.device, memory: int | None, tuned: TunedChoices
+) -> Backend:
     reasons = []
     for name in names:
         try:
-            return BACKENDS[name](name, bundle, device, memory)
+            backend = _open(name, bundle, device, memory, tuned)
         except BackendError as error:
             # It is normal for a backend not to be set up, but a kernel that fails its check is a fault.
             level = logging.WARNING if isinstance(error, KernelCheckError) else logging.INFO
             log.log(level, "passing over %s: %s", name, error)
             reasons.append(f"{name}: {error}")
+            continue
+        if name == TORCH and device.type == "cuda":
+            log.warning("only the torch backend is ready, which on a GPU is slower than eager PyTorch unless compiled")
+        return backend
     raise BackendError(f"no backend can run {bundle.quoted} on {device}. {'. '.join(reasons)}")

@@ -88,6 +88,11 @@ class ConvChoice:
         is_wide = max(widths) >= WIDE and min(widths) >= (WIDE if self.on_both_sides else WIDE // 2)
         return widths.can_be_tuned and self.tuning.spatial_winograd.get(str(widths), is_wide)
 
+    def by_widths(self, nodes: Iterable[ir.Node]) -> dict[str, bool]:
+        """Returns the choice for each of these nodes' widths that can be tuned."""
+        found = {widths for widths in map(widths_of, nodes) if widths is not None and widths.can_be_tuned}
+        return {str(widths): self.takes(widths) for widths in sorted(found)}
+
 
 def files_of(stage: Stage, constants: Iterable[ir.TensorProtocol | None]) -> set[str]:
     """Returns the manifest's names for the files that hold some of a stage's constants."""

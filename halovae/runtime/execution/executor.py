@@ -27,6 +27,7 @@ from halovae.runtime.planning.geometry import Geometry
 from halovae.runtime.planning.instructions import Home, Instruction, communication_of
 from halovae.runtime.planning.plan import PlanRequest, RankPlan
 from halovae.runtime.planning.planner import Planner
+from halovae.runtime.planning.wishes import ANY_LENGTH
 from halovae.runtime.ranks.link import Link
 from halovae.runtime.ranks.notes import StreamRecord
 
@@ -48,6 +49,7 @@ class Executor:
         self.manifest, self.backend, self.link, self.budget = manifest, backend, link, budget
         self.device, self.stream = backend.device, backend.stream
         self.dtype: torch.dtype = getattr(torch, manifest.dtype)
+        self.longest_chunk: int = backend.tuning.longest_chunk or ANY_LENGTH
         self.planner = Planner(manifest)
         self.pools: dict[Home, Pool] = {
             "device": Pool(self.device),

@@ -43,19 +43,18 @@ class BandRunner:
     def open(self, clips: Tensor, most: Capacity) -> Capacity:
         executor, manifest = self._executor, self._executor.manifest
         size = latent_size_of(manifest.traits, self._part, clips)
+        longest = min(most.chunk_length, executor.longest_chunk)
         if self._is_stream:
             geometry = self._division.frame_geometry(size, executor.link.rank)
             request = executor.plan_request(self._part, geometry, still=False, streams=len(clips))
-            wishes = wishes_for(manifest, request, most.chunk_length)
+            wishes = wishes_for(manifest, request, longest)
         else:
             frames, part = clips.shape[2], manifest.parts[self._part]
             latent_frames = manifest.traits.covered_latent_frames(self._part, frames)
             geometry = self._division.frame_geometry(size, executor.link.rank, latent_frames)
             request = executor.plan_request(self._part, geometry, still=frames == 1)
             most_pixels = _BATCH_PIXELS_ON_A_CPU if executor.device.type == "cpu" else _BATCH_PIXELS
-            wishes = wishes_for(
-                manifest, request, part.longest_chunk(frames, most.chunk_length), most.items, most_pixels
-            )
+            wishes = wishes_for(manifest, request, part.longest_chunk(frames, longest), most.items, most_pixels)
         bands = self._division.bands_per_rank
         plan = executor.plan(request, bands, wishes, stays_open=self._is_stream, with_less=self._with_less)
         for _ in range(request.streams):

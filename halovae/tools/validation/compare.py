@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from halovae._util.arguments import as_count, as_path, as_size
+from halovae._util.environment import describe_host
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Manifest
 from halovae.bundle.traits import PartName
@@ -21,7 +22,6 @@ from halovae.runtime.facts import Info
 from halovae.runtime.planning.division import Division
 from halovae.runtime.requests.inputs import checked_input, latent_size_of
 from halovae.runtime.vae import VAE, load
-from halovae.tools.environment import describe_host
 from halovae.tools.parts import run_part
 from halovae.tools.validation.diagnose import diagnose, source_difference
 from halovae.tools.validation.memory import within_memory

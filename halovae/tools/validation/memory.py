@@ -23,7 +23,7 @@ def within_memory(device: torch.device) -> Iterator[None]:
             raise
         traceback.clear_frames(error.__traceback__)  # their tensors would live for as long as the error does
         raise MemoryLimitError(
-            f"validation holds the whole clip at once, and this one does not fit on {device}; lower --size or --frames"
+            f"a comparison holds the whole clip, and this one does not fit on {device}; lower --size or --frames"
         ) from error
 
 

@@ -50,7 +50,7 @@ class Reference:
     def run(self, part: PartName, x: Tensor, device: torch.device) -> Tensor:
         with within_memory(device), full_precision():
             if self.source is not None:
-                return self.source.run(part, x.to(device)).cpu()
+                return self.source.run(part, x.to(device, torch.float32)).cpu()
             try:
                 return self.model.to(device).run(part, x.to(device), self.model.traits.sample_timestep(part)).cpu()
             finally:

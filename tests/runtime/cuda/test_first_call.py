@@ -96,3 +96,9 @@ def test_stable_diffusions_vae_against_diffusers(gpu, bundle_cache, no_kernels_y
     decoded = original.decode(posterior.mean).sample
     bundle = bundle_cache.get(SD_VAE, lambda folder: halovae.export(SD_VAE, folder, dtype="float16"))
     assert_as_validate_would(bundle, {"encoder": (pixels, posterior.parameters), "decoder": (posterior.mean, decoded)})
+
+
+def test_a_default_that_is_slower_than_eager_says_so(cuda, few_layers_bundle, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert halovae.load(few_layers_bundle(), backend="torch").backend == "torch" and caplog.text == ""
+    assert halovae.load(few_layers_bundle()).backend == "torch" and "slower than eager PyTorch" in caplog.text

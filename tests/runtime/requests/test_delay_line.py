@@ -86,16 +86,62 @@ def test_a_stage_runs_only_while_it_has_frames_of_the_clip(decoder):
         calls.append(step.call is not None)
 
     with load(bundle, tiles=1) as vae, vae.trace(note):
-        vae.decode(clip(1))
+        vae.decode(clip(2))
     (program,) = Bundle(bundle).part("decoder").programs
     runs = sum(hasattr(step, "stage") for step in program.steps)
-    assert len(chunks) == 1 + LAG // 2 and sum(calls) < 0.6 * len(chunks) * runs
+    assert len(chunks) == 2 + LAG // 2 and sum(calls) < 0.6 * len(chunks) * runs
+
+
+@pytest.mark.parametrize("backend", ["torch", "onnxruntime"])
+def test_stills_take_one_chunk_of_one_frame(tmp_path, backend):
+    model, bundle = layer_vae(tmp_path, layers, (4, 3), time_stride=2, rewrites=REWRITES, dtype="float32")
+    x, outputs = clip(1, batch=3), []
+    with buffers_of_nan(), load(bundle, backend=backend, tiles=2) as vae:
+        with vae.trace(lambda step: step.call and outputs.extend(step.call.outputs.values())):
+            assert error(vae.decode(x), model.decode(x)) < 1e-5
+        assert vae.estimate("decoder", (6, 4), frames=1) < vae.estimate("decoder", (6, 4), frames=3)
+        assert error(stream_part(vae, "decoder", x, [1]), model.decode(x)) < 1e-5  # which cannot know that it is one
+    assert {len(output) for output in outputs if output.ndim == 4} <= {3, 2 * 3}  # the three items, as one batch
+
+
+@pytest.fixture(scope="module")
+def with_long_chunks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("long")
+    return layer_vae(folder, layers, (4, 3), time_stride=2, rewrites=REWRITES, layout="channels-last")
+
+
+@pytest.mark.parametrize("tiles", [1, 3])
+def test_long_chunks_at_every_distance_from_the_clips_end(with_long_chunks, tiles):
+    model, bundle = with_long_chunks
+    with buffers_of_nan(), load(bundle, tiles=tiles) as vae:
+        for latents, length in [(15, 1), (16, 2), (17, 2), (32, 4), (33, 4), (34, 4), (35, 4)]:
+            x = clip(latents)
+            assert error(vae.decode(x), model.decode(x)) < 1e-12
+            assert vae.last_plan.chunk_length == length
+
+
+@pytest.mark.parametrize("lengths", [[35], [1, 34], [18, 3, 13, 1]])
+def test_long_chunks_do_not_show_in_a_streams_outputs(with_long_chunks, lengths):
+    model, bundle = with_long_chunks
+    x, steps = clip(35), set()
+    with buffers_of_nan(), load(bundle) as vae, vae.trace(lambda step: steps.add(len(step.latents))):
+        received = list(vae.decode_stream(x.split(lengths, dim=2)))
+    assert 4 in steps and [frames.shape[2] for frames in received] == [1] + [2] * 34
+    assert error(torch.cat(received, dim=2), model.decode(x)) < 1e-12
+
+
+def test_long_chunks_on_the_kernels(tmp_path, triton_device):
+    options = {"time_stride": 2, "rewrites": REWRITES, "dtype": "float32", "layout": "channels-last"}
+    model, bundle = layer_vae(tmp_path, layers, (4, 3), **options)
+    x = clip(33)[..., :2, :2]
+    with buffers_of_nan(), load(bundle, backend="triton", device=triton_device) as vae:
+        assert error(vae.decode(x), model.decode(x)) < 1e-5 and vae.last_plan.chunk_length == 4
 
 
 def test_memory_does_not_grow_with_the_clip(decoder):
     _, bundle = decoder
     with load(bundle) as vae:
-        assert vae.estimate("decoder", (6, 4), frames=21) == vae.estimate("decoder", (6, 4), frames=2001)
+        assert vae.estimate("decoder", (6, 4), frames=201) == vae.estimate("decoder", (6, 4), frames=2001)
 
 
 def test_interleaved_streams_and_one_that_is_closed_early(decoder):
@@ -123,7 +169,7 @@ def test_with_its_caches_on_the_host(decoder):
 def test_as_cuda_graphs(decoder, cuda):
     model, bundle = decoder
     with buffers_of_nan(), load(bundle, device="cuda", tiles=2, cuda_graphs=True) as vae:
-        for x in (clip(12), clip(9, seed=1), clip(2)):
+        for x in (clip(12), clip(9, seed=1), clip(2), clip(40)):
             assert error(vae.decode(x), model.decode(x)) < 1e-12
     assert cuda.replays > 0
 

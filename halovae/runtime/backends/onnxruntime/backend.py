@@ -100,6 +100,9 @@ class OnnxRuntime(Backend):
         torch.cuda.empty_cache()  # the weights may need the memory of torch's idle blocks
         return self._cuda.open_session(model)
 
+    def tunable_widths(self) -> dict[str, bool]:
+        return {} if self._tiled is None else self._tiled.tunable_widths()
+
     def held_scratch_bytes(self) -> int:
         return 0 if self._cuda is None else self._cuda.region_bytes
 

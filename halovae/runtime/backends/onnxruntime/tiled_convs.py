@@ -47,6 +47,12 @@ class TiledConvs(Footprint):
         self._convs[stage.graph] = [_WideConv(spec_of(_operand(node)), spec_of(node.outputs[0])) for node in nodes]
         return spatial_winograd.files_of(stage, map(_filters, nodes))
 
+    def tunable_widths(self) -> dict[str, bool]:
+        stages = [stage for part in self._bundle.manifest.parts.values() for stage in part.stages.values()]
+        return self._is_tiled.by_widths(
+            node for stage in stages for node in ir.load(self._bundle.graph_alone(stage)).graph
+        )
+
     def weight_bytes(self, stages: Iterable[Stage]) -> int:
         total, shared = 0, set()
         for stage in stages:

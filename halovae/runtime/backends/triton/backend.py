@@ -13,7 +13,7 @@ from halovae.bundle.manifest import Stage, TensorSpec
 from halovae.errors import BackendError
 from halovae.runtime.backends.base import Backend, StageFunction, require
 from halovae.runtime.backends.torch.settings import StageSettings
-from halovae.runtime.backends.tuning import UNTUNED, Tuning
+from halovae.runtime.backends.tuning import UNTUNED, BlockShape, Tuning
 
 if TYPE_CHECKING:
     from halovae.runtime.backends.triton.footprint import FusedFootprint
@@ -28,7 +28,8 @@ def require_triton(device: torch.device) -> None:
         import triton
     except ImportError as error:
         raise BackendError(
-            f"cannot import triton ({error}); on Linux it comes with a CUDA build of torch, or run `pip install triton`"
+            f"cannot import triton ({error}); on Linux it comes with a CUDA or ROCm build of torch, "
+            "and on Windows with `pip install triton-windows`"
         ) from error
     major, minor = triton.__version__.split(".")[:2]
     if (int(major), int(minor)) < _OLDEST_TRITON:
@@ -82,6 +83,16 @@ class Triton(Backend):
 
         require_fused_operators(bundle)
         return FusedFootprint(bundle, memory, tuning)
+
+    def tunable_widths(self) -> dict[str, bool]:
+        return self._graphs.tunable_widths()
+
+    def tunable_blocks(self) -> dict[str, BlockShape]:
+        from halovae.runtime.backends.triton import blocks
+
+        stages = [stage for part in self.bundle.manifest.parts.values() for stage in part.stages.values()]
+        operators = [step.operator for stage in stages for step in self._graphs.of(stage).steps]
+        return {kernel: blocks.shape_of(kernel, self.tuning) for kernel in blocks.kernels_of(operators)}
 
     def channels_last(self, spec: TensorSpec) -> bool:
         return len(spec.shape) == 4

@@ -4,21 +4,30 @@ A block is some rows (pixels or tokens) of some lanes (channels, padded to a pow
 counts of channels and frames, and never on a frame's size, so that a new size needs no new compilation.
 """
 
+from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
 from halovae._util.arithmetic import next_power_of_two
-from halovae.bundle.operators import Epilogue, Matrix
+from halovae.bundle import operators
+from halovae.bundle.operators import Epilogue, Matrix, Operator
+from halovae.runtime.backends.triton.compounds import TiledFilter
 from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat
 from halovae.runtime.backends.tuning import BlockShape, Tuning
 
 SCORES_AT_ONCE = 2**26  # of each frame, that attention holds in memory
 FEWEST_THREADS = 128  # that a BlockShape may have
 USUAL_SHAPE = BlockShape()
-# The kernels whose shape can be tuned, each with its default.
-DEFAULT_SHAPES = {
-    **dict.fromkeys(("prologue", "epilogue", "tile_inputs", "delay", "add_norm", "rotary", "gate"), USUAL_SHAPE),
-    "tile_outputs": BlockShape(threads=128),  # at its registers, a multiprocessor holds three of these, or one of 256
+# At the registers that this kernel takes, a multiprocessor holds three blocks of 128 threads, or one of 256.
+_OTHER_SHAPES = {"tile_outputs": BlockShape(threads=128)}
+_TUNABLE_KERNELS: dict[type[Operator], tuple[str, ...]] = {
+    operators.Prologue: ("prologue",),
+    operators.Epilogue: ("epilogue",),
+    TiledFilter: ("prologue", "tile_inputs", "tile_outputs"),
+    operators.Delay: ("delay",),
+    operators.AddNorm: ("add_norm",),
+    operators.Rotary: ("rotary",),
+    operators.Gate: ("gate",),
 }
 
 
@@ -35,7 +44,13 @@ class EpilogueBlock(NamedTuple):
 
 
 def shape_of(kernel: str, tuning: Tuning) -> BlockShape:
-    return tuning.blocks.get(kernel, DEFAULT_SHAPES[kernel])
+    return tuning.blocks.get(kernel, _OTHER_SHAPES.get(kernel, USUAL_SHAPE))
+
+
+def kernels_of(used: Iterable[Operator | None]) -> list[str]:
+    """Returns the names of the kernels that run these operators, and whose blocks can be tuned."""
+    kinds = {kind for operator in used for kind in _TUNABLE_KERNELS if isinstance(operator, kind)}
+    return sorted({kernel for kind in kinds for kernel in _TUNABLE_KERNELS[kind]})
 
 
 def elements_per_load(shape: BlockShape) -> int:

@@ -6,8 +6,9 @@ from functools import cached_property
 from msgspec import structs
 
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Exchange, Program, Run, Stage
+from halovae.bundle.manifest import SPATIAL_WINOGRAD, Exchange, Program, Run, Stage
 from halovae.runtime.backends import spatial_winograd
+from halovae.runtime.backends.spatial_winograd import widths_of
 from halovae.runtime.backends.triton.graph import StageGraph, read_stage_graph
 from halovae.runtime.backends.triton.passes import tiling
 from halovae.runtime.backends.triton.passes.delaying import with_direct_delays
@@ -49,6 +50,16 @@ class StageGraphs:
     def _files_to_tile(self, stage: Stage) -> set[str]:
         tiled = tiling.with_tiled_filters(self._stored(stage), self._is_tiled)
         return spatial_winograd.files_of(stage, (constant for constant, _ in tiled.tiled_weights))
+
+    def tunable_widths(self) -> dict[str, bool]:
+        if SPATIAL_WINOGRAD not in self.bundle.manifest.rewrites:
+            return {}
+        convolutions = []
+        for part in self.bundle.manifest.parts.values():
+            for stage in part.stages.values():
+                graph = tiling.with_tiled_filters(self._stored(stage), lambda node: widths_of(node) is not None)
+                convolutions += [convolution.node for step in graph.steps for convolution, _ in step.tiled_convolutions]
+        return self._is_tiled.by_widths(convolutions)
 
     def joined(self, program: Program, stages: Mapping[str, Stage]) -> tuple[Program, dict[str, Stage]]:
         """Returns a program with its stages joined wherever they can be, and the stages that it then runs."""

@@ -93,10 +93,10 @@ def rearrange(source, target, shape, like=False, **sizes):
     return Case(operator, shapes)
 
 
-def delay(channels, frames, past, first, last):
+def delay(channels, frames, past, first, last, steps=1):
     """The check takes 1 for both `step` and `flush`."""
     shapes = {"x": (frames, channels, h, w), "past": (past, channels, h, w), "step": (1, 1), "flush": (1, 1)}
-    return Case(op.Delay(first, last), shapes, batch=dim(1))
+    return Case(op.Delay(first, last, steps), shapes, batch=dim(1))
 
 
 def rotary(width, table, **fields):
@@ -129,6 +129,14 @@ CASES = {
         f"prologue: {activation}": prologue(5, masked=True, activation=activation, slope=0.2, **HALO)
         for activation in ("relu", "leaky-relu", "gelu", "gelu-tanh", "tanh", "sigmoid")
     },
+    **{
+        f"prologue: a window that slides by {step}": prologue(
+            16, 2 + 4 * step, groups=4, masked=True, norm="group", **NORM, **HALO,
+            operands=((4, 3),),
+            mix=selection(*(step * at + tap for at in range(4) for tap in (0, 1, step + 1)), among=2 + 4 * step),
+        )
+        for step in (1, 3)
+    },
     "prologue: history alone": prologue(9, 4, past=2, operands=(), mix=(), history=selection(4, 5, among=6)),
     **{
         f"prologue: {edge}, {margins}, halo axis {axis}": prologue(5, edge=edge, margins=margins, halo_axis=axis)
@@ -145,6 +153,8 @@ CASES = {
     "epilogue: shares of taps": epilogue(3, [(2, 3), (1, 3)], ((1.0, 0, 0, 0, 1.0, 0, 0, 0, 1.0),)),
     "delay: inside the clip": delay(8, 2, past=2, first=-3, last=9),
     "delay: both ends of the clip": delay(5, 4, past=2, first=5, last=7),
+    "delay: a long chunk with both ends": delay(8, 8, past=2, first=6, last=9, steps=4),
+    "delay: one frame, after the clip": delay(8, 1, past=2, first=-3, last=1),
     "rearrange: channels to frames": rearrange("t b, dt c, h, w", "t dt b, c, h, w", (2 * n, 16, h, w), t=2, dt=2, c=8),
     "rearrange: patches": rearrange("b, c, h dy, w dx", "b, c dx dy, h, w", (n, 3, 2 * h, 2 * w), c=3, dy=2, dx=2),
     "rearrange: whole pixels": rearrange("b, c, h dy, w", "b, dy c, h, w", (n, 8, 2 * h, w), c=8, dy=2),

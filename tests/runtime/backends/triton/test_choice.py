@@ -114,3 +114,9 @@ def test_doctor_shows_the_check(capsys, monkeypatch):
     monkeypatch.setitem(stage.LAUNCHERS, Epilogue, drops_a_pixel)
     assert main(["doctor", "-q"]) == 0
     assert "triton        no: the Epilogue kernel is off by" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("version", ["3.6.0.post25", "3.7.0+rocm7.2.0.git1a2b3c4d"])
+def test_the_tritons_of_windows_and_rocm_are_taken(as_on_a_gpu, bundle, monkeypatch, version):
+    monkeypatch.setattr("triton.__version__", version)
+    assert halovae.load(bundle).backend == "triton"

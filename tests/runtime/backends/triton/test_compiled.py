@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -12,14 +13,14 @@ from benchmarks.hollow import MODELS
 from halovae.bundle.traits import PARTS
 
 ROOT = Path(__file__).parents[4]
-THREADS = 256
 SMALLER_MODELS = [name for name in MODELS if name not in ("ltx2.3", "hunyuan1.5")]
+WITH_EVERY_KERNEL = ["flux", "h3", "ltx2.3", "wan2.2"]
 # The first has each kernel but the delay line's. The others take minutes. `python -m benchmarks.kernels` does the rest.
 TARGETS = [
-    pytest.param(("float16", 90, ["flux", "h3"], ["decoder"]), id="float16, SM90, two decoders"),
-    slow(("float16", 90, SMALLER_MODELS, PARTS), id="float16, SM90"),
-    slow(("float16", 120, SMALLER_MODELS, PARTS), id="float16, SM120"),
-    slow(("bfloat16", 80, list(MODELS), PARTS), id="bfloat16, SM80"),
+    pytest.param(("float16", "sm90", ["flux", "h3", "wan2.2"], ["decoder"]), id="float16, sm90, three decoders"),
+    slow(("float16", "sm90", SMALLER_MODELS, PARTS), id="float16, sm90"),
+    slow(("float16", "sm120", SMALLER_MODELS, PARTS), id="float16, sm120"),
+    slow(("bfloat16", "sm80", list(MODELS), PARTS), id="bfloat16, sm80"),
 ]
 STREAMING = {f"{name}_kernel" for name in ("prologue", "epilogue", "copy", "add_norm", "rotary", "gate")}
 KERNELS = STREAMING | {f"{name}_kernel" for name in ("moments", "merge", "tile_inputs", "tile_outputs")}
@@ -30,19 +31,46 @@ def target(request):
     return request.param
 
 
+def compile_heaviest(dtype, targets, models, parts):
+    flags = ["--heaviest", "--json", f"--dtype={dtype}", "--targets", *targets, "--models", *models, "--parts", *parts]
+    return json.loads(subprocess.check_output([sys.executable, "-m", "benchmarks.kernels", *flags], cwd=ROOT))
+
+
 @pytest.fixture(scope="module")
 def report(target):
-    dtype, sm, models, parts = target
-    flags = ["--heaviest", "--json", f"--dtype={dtype}", f"--sm={sm}", "--models", *models, "--parts", *parts]
-    command = [sys.executable, "-m", "benchmarks.kernels", *flags]
-    return json.loads(subprocess.check_output(command, cwd=ROOT))
+    dtype, name, models, parts = target
+    return compile_heaviest(dtype, [name], models, parts)
 
 
 def test_every_kernel_compiles_with_no_spill(target, report):
-    _, sm, models, _ = target
+    _, name, models, _ = target
     kernels = KERNELS | {"delay_kernel"} if "ltx2.3" in models else KERNELS
-    assert {(each["kernel"], each["sm"]) for each in report["kernels"]} == {(kernel, sm) for kernel in kernels}
+    assert {(each["kernel"], each["target"]) for each in report["kernels"]} == {(kernel, name) for kernel in kernels}
     assert [each for each in report["kernels"] if each["spilled_bytes"]] == []
+
+
+def test_enough_warps_fit_to_hide_the_latency_of_memory(report):
+    """A thread of the output transform holds 64 sums, and has 36 loads on their way at once."""
+    for each in report["kernels"]:
+        assert each["resident_warps"] >= (12 if each["kernel"] == "tile_outputs_kernel" else 16), each
+
+
+def test_loads_do_not_wait_behind_stores(report):
+    """One such place is where a loop goes round."""
+    assert [each for each in report["kernels"] if each["loads_behind_stores"] > 2] == []
+
+
+@pytest.mark.parametrize(
+    ("targets", "models"),
+    [(["gfx942"], ["taesd"]), slow(["sm75", "gfx1100", "gfx1201", "gfx942"], WITH_EVERY_KERNEL)],
+    ids=["one model with waves of 64", "every kernel"],
+)
+def test_turing_and_amd(targets, models):
+    kernels = compile_heaviest("float16", targets, models, ["decoder"])["kernels"]
+    expected = KERNELS | {"delay_kernel"} if len(models) > 1 else {"prologue_kernel", "epilogue_kernel", "copy_kernel"}
+    assert {(each["kernel"], each["target"]) for each in kernels} == set(product(expected, targets))
+    for each in kernels:
+        assert each["threads"] == (128 if each["kernel"] == "tile_outputs_kernel" else 256), each
 
 
 def test_a_new_size_makes_no_new_specialisation(report):
@@ -68,8 +96,10 @@ def activations_read(kernel, constants):
 def test_activations_move_16_bytes_at_a_time(report):
     checked = set()
     for each in report["kernels"]:
+        if each["constants"].get("SHORTCUT"):  # it may gather single elements
+            continue
         if elements := activations_read(each["kernel"], each["constants"]):
-            assert 16 * each["load_bytes"].count(16) >= 2 * elements / THREADS, each
+            assert 16 * each["load_bytes"].count(16) >= 2 * elements / each["threads"], each
             assert each["load_bytes"].count(2) <= 1, each  # a bias
             assert 16 in each["store_bytes"] and 2 not in each["store_bytes"], each
             checked.add(each["kernel"])

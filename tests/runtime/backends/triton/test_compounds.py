@@ -20,6 +20,7 @@ from halovae.runtime.backends.triton.check import kernel_error
 from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, TiledFilter
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
 from halovae.runtime.backends.triton.tile_weights import tiled_weights
+from halovae.runtime.backends.tuning import BlockShape, Tuning
 from halovae.tools.validation.metrics import TOLERANCES
 
 WIDTH = 16
@@ -117,7 +118,31 @@ def test_a_batch_on_three_ranks(decoder, ranks, norm, dtype, axis, latents):
 
 
 def test_a_group_norm_is_never_joined(decoder):
-    assert compounds(decoder("group")[1], EpilogueAndPrologue) == []
+    assert {step.operator.prologue.norm for step in compounds(decoder("group")[1], EpilogueAndPrologue)} == {"none"}
+
+
+@pytest.mark.parametrize(("space", "is_joined"), [("replicate", True), ("reflect", False)])
+def test_a_join_leaves_the_lines_that_pad_the_frame(decoder, triton_device, space, is_joined):
+    model, bundle = decoder("pixel", space=space)
+    assert any(step.operator.pads_the_frame for step in compounds(bundle, EpilogueEdges)) == is_joined
+    x = noise(1, 4, 2, 3, 2)
+    assert error(decode(None, bundle, x, triton_device), model.decode(x.double())) < TOLERANCES["float32"]
+
+
+@pytest.mark.ptx
+@pytest.mark.parametrize("shape", [BlockShape(128, growth=2), slow(BlockShape(512))], ids=str)
+def test_a_tiled_filter_in_tuned_blocks(decoder, triton_device, shape):
+    step = compounds(decoder("group", "float16")[1], TiledFilter)[0]
+    tuning = Tuning(blocks=dict.fromkeys(("tile_inputs", "tile_outputs"), shape))
+    assert kernel_error(step, {"h": 22, "w": 27, "full": 22, "n": 1}, triton_device, tuning) < 4e-3
+
+
+def test_a_tuning_decides_which_widths_are_tiled(decoder):
+    bundle = Bundle(decoder("group")[1])
+    assert StageGraphs(bundle).tunable_widths() == {"8-8": False, "16-16": True}
+    graphs = StageGraphs(bundle, tuning=Tuning({"8-8": True, "16-16": False}))
+    steps = [step for stage in bundle.part("decoder").stages.values() for step in graphs.of(stage).steps]
+    assert {step.operator.epilogue.channels for step in steps if isinstance(step.operator, TiledFilter)} == {8}
 
 
 def test_filters_are_tiled_only_if_the_export_allows_it_and_they_fit(decoder):

@@ -6,16 +6,19 @@ import numpy as np
 import pytest
 import torch
 from operator_cases import CASES, epilogue
-from support import noise
+from support import noise, slow
 from triton.runtime import interpreter
 
 from halovae.bundle.graphs import spec_of
 from halovae.exporters.ir.arithmetic import identity
 from halovae.runtime.backends.triton import blocks, compounds
 from halovae.runtime.backends.triton.check import kernel_error
+from halovae.runtime.backends.triton.kernels import copy as copy_module
 from halovae.runtime.backends.triton.kernels import launching, moments
 from halovae.runtime.backends.triton.kernels.copy import copy, dense, store_result
+from halovae.runtime.backends.triton.repeats import most_repeats, with_leading_frames_as_past
 from halovae.runtime.backends.triton.stage import LAUNCHERS, launch_fused
+from halovae.runtime.backends.tuning import BlockShape, Tuning
 
 TOLERANCES = {"float32": 2e-6, "float16": 2e-3, "bfloat16": 2e-2}  # a few roundings
 COMPOUNDS = {kind for kind in LAUNCHERS if kind.__module__ == compounds.__name__}  # test_compounds.py has these
@@ -40,6 +43,35 @@ def test_several_blocks_and_a_batch(tmp_path, triton_device, monkeypatch, name):
     wide = ("gate", "rotary", "frame attention", "rearrange: repeat", "prologue: group norm", "epilogue: F(4,3)")
     sizes = {"h": 7, "w": 11, "full": 9, "n": 2} if name.startswith(wide) else {"h": 23, "w": 47, "n": 2}
     assert kernel_error(step, sizes, triton_device) < TOLERANCES["float32"]
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_window_of_a_delay_line_is_a_loop(step):
+    """Unrolled, LTX's 34 frames would not fit in a thread's registers."""
+    operator = with_leading_frames_as_past(CASES[f"prologue: a window that slides by {step}"].operator)
+    assert (operator.frames, most_repeats(operator)) == (4 * step, 4)
+
+
+TUNED = ["prologue: group norm, F(4,3)", "epilogue: F(4,3), residual, moments", "delay: both ends of the clip"]
+TUNED += ["add_norm: sum, layer norm", "rotary: half-split, norm", "gate"]
+
+
+@pytest.mark.ptx
+@pytest.mark.parametrize("shape", [BlockShape(128), slow(BlockShape(512)), BlockShape(256, growth=2)], ids=str)
+@pytest.mark.parametrize("name", TUNED)
+def test_a_tuned_block(tmp_path, triton_device, name, shape):
+    tuning = Tuning(blocks={name.partition(":")[0]: shape})
+    sizes = {"h": 3, "w": 3, "n": 1} if name == "gate" else {"h": 13, "w": 21, "n": 1}
+    assert kernel_error(CASES[name].step("float16", tmp_path), sizes, triton_device, tuning) < TOLERANCES["float16"]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 720, 1280, 2**16 + 1, 2**31 - 1])
+def test_the_copy_kernels_multiplier_divides_exactly(size):
+    axis, largest = copy_module._axis(size, 0, 0), 2**31 - 1
+    last_multiple = largest // size * size
+    for index in (0, size - 1, size, last_multiple - 1, last_multiple, largest):
+        assert 2 * index * axis.multiplier >> 32 + axis.shift == index // size
+    assert axis.multiplier < 2**32
 
 
 @pytest.mark.ptx

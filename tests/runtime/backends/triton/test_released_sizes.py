@@ -7,7 +7,8 @@ import torch
 from live_bytes import LiveBytes
 from support import plan_for, slow, slow_except
 
-from benchmarks import scaling, traffic
+from benchmarks import scaling
+from benchmarks.costs import H100, Costs, least_work
 from benchmarks.dry_run import DryRun, noting
 from benchmarks.hollow import MODELS
 from halovae.runtime.backends.triton.footprint import FusedFootprint
@@ -15,6 +16,10 @@ from halovae.runtime.backends.triton.kernels import launching
 
 PARTS = ["encoder", "decoder"]
 RELEASED = slow_except(MODELS, "seedvr2", "flux")
+
+
+def work_of(launches):
+    return [least_work(launch) for launch in launches]
 
 
 @pytest.mark.parametrize(
@@ -28,10 +33,30 @@ RELEASED = slow_except(MODELS, "seedvr2", "flux")
 )
 def test_traffic_and_launches(hollow, name, part, kilobytes):
     run = DryRun(hollow(name))
-    figures = traffic.measure(run, part, 17, (720, 1280))
-    assert kilobytes / 2 < figures.bytes_per_pixel / 1000 <= kilobytes
-    assert 100 < figures.launches <= 350  # for four latent frames
+    launches = run.chunks(run.plan(part, (720, 1280)))["steady-4"].launches
+    between_products = sum(work.memory_bytes for work in work_of(launches) if not work.flop)
+    assert kilobytes / 2 < between_products / (16 * 720 * 1280) / 1000 <= kilobytes
+    assert 100 < len(launches) <= 350
     assert len(run.chunks(run.plan(part, (720, 1280), longest=1))["steady"].launches) <= 300
+
+
+def test_wan_goes_from_its_first_frame_straight_to_long_chunks(hollow):
+    run = DryRun(hollow("wan2.2"))
+    chunks = run.clip(run.plan("decoder", (720, 1280), frames=33), 33)
+    assert [chunk.program.name for chunk in chunks] == ["first", "steady-4", "steady-4"]
+
+
+@pytest.mark.exhaustive
+def test_ltx_takes_a_still_for_a_fraction_of_a_chunk_and_a_long_clip_in_long_chunks(hollow):
+    run = DryRun(hollow("ltx2.3"))
+
+    def chunks_of(frames):
+        return run.clip(run.plan("decoder", (704, 1280), frames=frames), frames)
+
+    (still,) = chunks_of(1)
+    steady = run.chunks(run.plan("decoder", (704, 1280), longest=1))["steady"]
+    assert sum(work.flop for work in work_of(still.launches)) < sum(work.flop for work in work_of(steady.launches)) / 3
+    assert [chunks_of(frames)[0].program.name for frames in (49, 121, 249)] == ["steady", "steady-2", "steady-4"]
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -47,13 +72,11 @@ def test_eight_ranks_share_the_arithmetic_of_one(hollow):
     """The scaling benchmark takes its counts from here. Only the rounding of bands to whole tiles adds any."""
     run, flop = DryRun(hollow("wan2.1")), {}
     for ranks in (1, 8):
-        plan = run.plan("decoder", (1024, 1280), ranks=ranks)
-        chunks = run.chunks(plan)
-        flop[ranks] = sum(
-            traffic.cost_of(chunks[each.name].launches).flop for each in traffic.programs_of_clip(plan, 81)
-        )
-        seconds = scaling.clip_seconds(plan, chunks, 81, scaling.INTERCONNECTS["NVLink"], cuda_graphs=True)
-        assert seconds > flop[ranks] / traffic.FLOP_PER_SECOND
+        plan = run.plan("decoder", (1024, 1280), ranks=ranks, frames=17)
+        chunks = run.clip(plan, 17)
+        flop[ranks] = sum(work.flop for chunk in chunks for work in work_of(chunk.launches))
+    seconds = scaling.clip_seconds(plan, chunks, Costs(H100), scaling.INTERCONNECTS["NVLink"], cuda_graphs=True)
+    assert flop[8] / H100.flop_rate < seconds < 3 * flop[8] / H100.flop_rate
     assert flop[1] <= 8 * flop[8] < 1.1 * flop[1]
 
 
@@ -76,11 +99,20 @@ def test_torch_moves_no_activation(hollow, name, part):
                 assert (name, part) == ("h3", "decoder") and launch.result.numel() <= (7 * 16 * 16 + 5) * 24
 
 
-@pytest.mark.parametrize(("name", "rearrangements"), [("seedvr2", 0), ("flux", 0), slow("wan2.1", 2)])
-def test_the_copy_kernel_adds_no_hidden_pass(hollow, name, rearrangements):
-    """A steady decoder needs it for the result, and Wan's to turn channels into frames."""
-    launches = DryRun(hollow(name)).launches("decoder", (256, 256))[-1]
-    assert Counter(launch.name for launch in launches)["copy_kernel"] == 1 + rearrangements
+@pytest.mark.parametrize(
+    ("name", "part", "copies"),
+    [
+        ("seedvr2", "decoder", 0),
+        ("flux", "decoder", 0),
+        slow("wan2.1", "decoder", 0),
+        ("wan2.2", "decoder", 1),
+        ("wan2.2", "encoder", 1),
+    ],
+)
+def test_the_copy_kernel_adds_no_hidden_pass(hollow, name, part, copies):
+    """A steady chunk needs it for the result, and Wan 2.2 for its patches of pixels, but for none of its shortcuts."""
+    launches = DryRun(hollow(name)).launches(part, (256, 256))[-1]
+    assert Counter(launch.name for launch in launches)["copy_kernel"] == 1 + copies
     assert launches[-1].name == "copy_kernel"
 
 

@@ -37,11 +37,11 @@ def delay_kernel(
     valid = element < frame_size
 
     # The first PAST frames of `y`, and then the last. Any frames outside the clip are like the first or the last.
-    values = ()
+    values: tl.tuple = ()
     for index in tl.static_range(2 * PAST):
         source = tl.minimum(tl.maximum(index if index < PAST else frames - 2 * PAST + index, start), end)
         tensor = tl.multiple_of(tl.where(source < PAST, past, y), 16)  # the compiler forgets that both are aligned
-        values += (tl.load(tensor + source * frame_size + element, valid),)  # type: ignore[assignment]
+        values += (tl.load(tensor + source * frame_size + element, valid),)
     for index in tl.static_range(PAST):
         tl.store(y + index * frame_size + element, values[index], valid)
         tl.store(history + index * frame_size + element, values[PAST + index], valid)

@@ -65,7 +65,8 @@ def epilogue_kernel(
         bias_value = tl.load(bias + channel, has_channel, 0.0).to(tl.float32)
 
     # All loads come before the first store. One that came after it would have to wait for it.
-    parts, results = (), ()
+    parts: tl.tuple = ()
+    results: tl.tuple = ()
     for row in tl.static_range(len(PART_MIX)):
         parts = more_parts(parts, products, place, repeat, channel, valid, PARTS, PARTS_NEEDED[row])
         frame = (repeat * len(PART_MIX) + row) * batch + item
@@ -76,7 +77,7 @@ def epilogue_kernel(
         if residual is not None:
             in_item = (repeat * len(PART_MIX) + row, channel, (pixel // columns)[:, None], (pixel % columns)[:, None])
             value += load_residual(residual, in_y, in_item, (residual_rows, residual_columns), valid, SHORTCUT)
-        results += (value.to(y.dtype.element_ty),)  # type: ignore[assignment]
+        results += (value.to(y.dtype.element_ty),)
 
     for row in tl.static_range(len(PART_MIX)):
         frame = (repeat * len(PART_MIX) + row) * batch + item

@@ -15,6 +15,8 @@ from halovae.runtime.backends.triton.blocks import USUAL_SHAPE
 from halovae.runtime.backends.triton.errors import KernelError, root_cause
 from halovae.runtime.backends.tuning import Tuning
 
+_REGISTERS = 2**16  # that one block can have
+
 # The interpreter gets larger blocks: its time depends on the number of programs, and it has no registers to run out of.
 INTERPRETERS_GROWTH = 8
 BLOCK_GROWTH = INTERPRETERS_GROWTH if triton.knobs.runtime.interpret else 1
@@ -56,7 +58,7 @@ def _compiler_options(current_gpu: Hashable, threads: int, most_registers: int |
     target = triton.runtime.driver.active.get_current_target()
     options = {"num_warps": threads // target.warp_size, "enable_fp_fusion": True}  # AMD's may have 64 lanes
     if most_registers is not None and target.backend == "cuda":  # no other compiler takes this option
-        options["maxnreg"] = most_registers
+        options["maxnreg"] = min(most_registers, _REGISTERS // threads)
     return options
 
 

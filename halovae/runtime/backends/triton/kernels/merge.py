@@ -48,5 +48,14 @@ def merger(target: Tensor, sources: Sequence[Tensor], lengths: Sequence[int]) ->
     table = on_device(tuple(zip(distances, lengths, strict=True)), torch.int64, target.device)
     pairs = target[0].numel()
     grid = (ceil_div(pairs, _BLOCK_PAIRS),)
-    arguments = {"merged": target, "table": table, "count": len(sources), "pairs": pairs, "BLOCK_PAIRS": _BLOCK_PAIRS}
-    return partial(run_kernel, merge_kernel, grid, target.device, **arguments)
+    return partial(
+        run_kernel,
+        merge_kernel,
+        grid,
+        target.device,
+        merged=target,
+        table=table,
+        count=len(sources),
+        pairs=pairs,
+        BLOCK_PAIRS=_BLOCK_PAIRS,
+    )

@@ -120,20 +120,22 @@ def prologue_kernel(
         bias_value = tl.load(bias + channel, channel < CHANNELS, 0.0).to(tl.float32)
 
     # The frames before a repeat's own. They were normalised and padded by an earlier chunk or repeat.
-    earlier = ()
+    earlier: tl.tuple = ()
     for past_frame in tl.static_range(PAST):
         if past is None:
-            earlier += (tl.full(written.shape, 0.0, tl.float32),)  # type: ignore[assignment]
+            earlier += (tl.full(written.shape, 0.0, tl.float32),)
         else:
             in_past = ((past_frame * batch + item) * padded_pixels + pixel) * WIDTH
-            earlier += (_load_if(USED[past_frame], (past + in_past)[:, None] + channel, written),)  # type: ignore[assignment]
+            earlier += (_load_if(USED[past_frame], (past + in_past)[:, None] + channel, written),)
 
     # Repeats below 0 only normalise the leading frames of `x`, and store nothing.
     LEADING: tl.constexpr = PAST if past is None else 0
     repeat = repeats * 0 - (LEADING + FRAMES - 1) // FRAMES  # with the type of `repeats`
     while repeat < repeats:
         # A repeat's loads all come first. One that came after a store or a barrier would have to wait for it.
-        parts, loaded, statistics = (), (), ()
+        parts: tl.tuple = ()
+        loaded: tl.tuple = ()
+        statistics: tl.tuple = ()
         for index in tl.static_range(FRAMES):
             frame = tl.maximum(LEADING + repeat * FRAMES + index, 0) * batch + item
             in_band = ((frame * rows * columns + source_pixel) * CHANNELS)[:, None] + channel
@@ -155,11 +157,11 @@ def prologue_kernel(
                 if CHANNELS % 8 == 0:  # the compiler cannot know that the steps keep a pixel aligned
                     in_line = tl.multiple_of(in_line, 16)
                 value = tl.where(from_band, value, tl.load(in_line[:, None] + channel, from_halo, 0.0))
-            loaded += (value,)  # type: ignore[assignment]
+            loaded += (value,)
             if NORM == "group":
                 means = moments + frame * GROUPS
                 variances = means + (LEADING + repeats * FRAMES) * batch * GROUPS
-                statistics += (_load_moments(means, variances, EPS, GROUPS, CHANNELS, BLOCK_CHANNELS),)  # type: ignore[assignment]
+                statistics += (_load_moments(means, variances, EPS, GROUPS, CHANNELS, BLOCK_CHANNELS),)
 
         frames = earlier
         for index in tl.static_range(FRAMES):
@@ -186,7 +188,7 @@ def prologue_kernel(
                 value = clamp(value, CLAMP[0], CLAMP[1])
             if ONES > 0:
                 value = tl.where(channel < CHANNELS, value, 1.0)
-            frames += (tl.where(is_read, value, 0.0),)  # type: ignore[assignment]
+            frames += (tl.where(is_read, value, 0.0),)
 
         # Store each row of MIX. The taps of a target lie side by side in its channels.
         for slot in tl.static_range(len(SLOTS)):
@@ -254,9 +256,9 @@ def _padding(line: tl.tensor, length: tl.tensor, EDGE: tl.constexpr) -> tl.tuple
 @triton.jit
 def _last_frames(frames: tl.tuple, COUNT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
     """Returns the last frames, rounded as a history is. So one long chunk computes what several short ones do."""
-    last = ()
+    last: tl.tuple = ()
     for index in tl.static_range(len(frames) - COUNT, len(frames)):
-        last += (frames[index].to(DTYPE),)  # type: ignore[assignment]
+        last += (frames[index].to(DTYPE),)
     return last
 
 

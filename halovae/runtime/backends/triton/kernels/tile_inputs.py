@@ -47,10 +47,10 @@ def tile_inputs_kernel(
     pixels = _load_tile(corner, top, left, rows, columns, valid, CHANNELS, SIDE)
 
     # The transform goes along each row, and then along each column.
-    along_rows = ()
+    along_rows: tl.tuple = ()
     for row in tl.static_range(SIDE):
         for point in tl.static_range(SIDE):
-            along_rows += (weighted_sum(pixels[row * SIDE : (row + 1) * SIDE], TRANSFORM, point),)  # type: ignore[assignment]
+            along_rows += (weighted_sum(pixels[row * SIDE : (row + 1) * SIDE], TRANSFORM, point),)
     target = chosen(operands, operand) + ((frame * batch + item) * tiles + tile) * CHANNELS + channel
     point_step = (frames * batch * tiles).to(tl.int64) * CHANNELS
     for column_point in tl.static_range(SIDE):
@@ -72,15 +72,15 @@ def _load_tile(
     SIDE: tl.constexpr,
 ) -> tl.tuple:
     """Returns the tile's pixels row by row. Those outside the frame are zeros."""
-    has_column = ()
+    has_column: tl.tuple = ()
     for column in tl.static_range(SIDE):
-        has_column += ((left + column >= 0) & (left + column < columns),)  # type: ignore[assignment]
-    pixels = ()
+        has_column += ((left + column >= 0) & (left + column < columns),)
+    pixels: tl.tuple = ()
     for row in tl.static_range(SIDE):
         has_row = valid & ((top + row >= 0) & (top + row < rows))
         row_start = corner + row * columns * CHANNELS
         for column in tl.static_range(SIDE):
-            pixels += (tl.load(row_start + column * CHANNELS, has_row & has_column[column], 0.0),)  # type: ignore[assignment]
+            pixels += (tl.load(row_start + column * CHANNELS, has_row & has_column[column], 0.0),)
     return pixels
 
 

@@ -59,10 +59,10 @@ def tile_outputs_kernel(
     # `totals` holds the tile's pixels in the first frame, then those in the second, and so on.
     # They start as the residual, since a load that came after a store would have to wait for it.
     top, left = tile // tiles_across * TILE, tile % tiles_across * TILE
-    masks = ()
+    masks: tl.tuple = ()
     for pixel in tl.static_range(TILE * TILE):
-        masks += (valid & ((top + pixel // TILE < rows) & (left + pixel % TILE < columns)),)  # type: ignore[assignment]
-    totals = ()
+        masks += (valid & ((top + pixel // TILE < rows) & (left + pixel % TILE < columns)),)
+    totals: tl.tuple = ()
     for index in tl.static_range(FRAMES):
         corner = ((((repeat * FRAMES + index) * batch + item) * rows + top) * columns + left) * CHANNELS + channel
         for pixel in tl.static_range(TILE * TILE):
@@ -70,7 +70,7 @@ def tile_outputs_kernel(
             if residual is not None:
                 in_row = residual + corner + pixel // TILE * columns * CHANNELS
                 total = tl.load(in_row + pixel % TILE * CHANNELS, masks[pixel], 0.0).to(tl.float32)
-            totals += (total,)  # type: ignore[assignment]
+            totals += (total,)
 
     part = parts * 0  # 0, with the type of `parts`
     while part < parts:
@@ -86,7 +86,7 @@ def tile_outputs_kernel(
     for index in tl.static_range(FRAMES):
         frame = (repeat * FRAMES + index) * batch + item
         corner = ((frame * rows + top) * columns + left) * CHANNELS + channel
-        values = ()
+        values: tl.tuple = ()
         for pixel in tl.static_range(TILE * TILE):
             in_row = y + corner + pixel // TILE * columns * CHANNELS
             value = totals[index * TILE * TILE + pixel]
@@ -94,7 +94,7 @@ def tile_outputs_kernel(
                 value += bias_value
             rounded = value.to(y.dtype.element_ty)
             tl.store(in_row + pixel % TILE * CHANNELS, rounded, masks[pixel])
-            values += (rounded.to(tl.float32),)  # type: ignore[assignment]
+            values += (rounded.to(tl.float32),)
         if partials is not None:
             count = tl.maximum(tl.minimum(rows - top, TILE), 1) * tl.minimum(columns - left, TILE) * GROUP_WIDTH
             mean, squares = _tile_moments(values, masks, count, GROUP_WIDTH)
@@ -109,18 +109,18 @@ def _tile_pixels(first_point: tl.tensor, point_step: tl.tensor, valid: tl.tensor
     """Returns a tile's pixels row by row. It transforms the points along each row, and then along each column."""
     TILE: tl.constexpr = len(TRANSFORM)
     SIDE: tl.constexpr = len(TRANSFORM[0])
-    along_rows = ()
+    along_rows: tl.tuple = ()
     for row_point in tl.static_range(SIDE):
-        points = ()
+        points: tl.tuple = ()
         for column_point in tl.static_range(SIDE):
             pointers = first_point + (row_point * SIDE + column_point) * point_step
-            points += (tl.load(pointers, valid, 0.0).to(tl.float32),)  # type: ignore[assignment]
+            points += (tl.load(pointers, valid, 0.0).to(tl.float32),)
         for column in tl.static_range(TILE):
-            along_rows += (weighted_sum(points, TRANSFORM, column),)  # type: ignore[assignment]
-    pixels = ()
+            along_rows += (weighted_sum(points, TRANSFORM, column),)
+    pixels: tl.tuple = ()
     for row in tl.static_range(TILE):
         for column in tl.static_range(TILE):
-            pixels += (weighted_sum(along_rows[column::TILE], TRANSFORM, row),)  # type: ignore[assignment]
+            pixels += (weighted_sum(along_rows[column::TILE], TRANSFORM, row),)
     return pixels
 
 
@@ -129,11 +129,11 @@ def _add_to_frames(
     totals: tl.tuple, pixels: tl.tuple, weights: tl.tensor, weight_step: tl.tensor, scale: tl.tensor
 ) -> tl.tuple:
     """Returns `totals` with `pixels` added to each frame, by that frame's weight."""
-    sums = ()
+    sums: tl.tuple = ()
     for frame in tl.static_range(len(totals) // len(pixels)):
         weight = tl.load(weights + frame * weight_step) * scale
         for pixel in tl.static_range(len(pixels)):
-            sums += (totals[frame * len(pixels) + pixel] + weight * pixels[pixel],)  # type: ignore[assignment]
+            sums += (totals[frame * len(pixels) + pixel] + weight * pixels[pixel],)
     return sums
 
 

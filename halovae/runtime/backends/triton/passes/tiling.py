@@ -1,27 +1,31 @@
 """Turns a graph's wide 3x3 convolutions into TiledFilters."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import onnx_ir as ir
 
 from halovae._util.arithmetic import next_power_of_two
 from halovae.bundle.graphs import attributes_of
 from halovae.bundle.operators import Epilogue, Prologue
-from halovae.runtime.backends.spatial_winograd import ConvChoice
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.compounds import TiledFilter
 from halovae.runtime.backends.triton.graph import StageGraph, Step, compound_step
 from halovae.runtime.backends.triton.repeats import most_repeats
 
+NodeTest: TypeAlias = Callable[[ir.Node], bool]
+
 _MOST_FRAMES = 4  # of one repeat: a thread holds 16 pixels of each
 
 
-def with_tiled_filters(graph: StageGraph, is_chosen: ConvChoice) -> StageGraph:
+def with_tiled_filters(graph: StageGraph, is_chosen: NodeTest) -> StageGraph:
     for epilogue in list(graph.steps):
         if plain_steps := _wide_filter_that_ends_with(epilogue, graph, is_chosen):
             graph = graph.with_compound(_tiled_step(plain_steps))
     return graph
 
 
-def _wide_filter_that_ends_with(epilogue: Step, graph: StageGraph, is_chosen: ConvChoice) -> list[Step]:
+def _wide_filter_that_ends_with(epilogue: Step, graph: StageGraph, is_chosen: NodeTest) -> list[Step]:
     """Returns a Prologue, its convolutions and `epilogue` if they can be one TiledFilter, and otherwise no steps."""
     if not isinstance(epilogue.operator, Epilogue) or not _suits_tiles(epilogue.operator):
         return []
@@ -58,7 +62,7 @@ def _suits_tiles(operator: Epilogue) -> bool:
     return block_channels % (operator.channels // operator.groups) == 0  # no group lies in two blocks
 
 
-def _is_tiled(step: Step, is_chosen: ConvChoice) -> bool:
+def _is_tiled(step: Step, is_chosen: NodeTest) -> bool:
     return is_chosen(step.node) and attributes_of(step.node)["group"] == 1
 
 

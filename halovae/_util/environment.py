@@ -18,6 +18,9 @@ _PACKAGES = (
     "tensorrt-rtx",
     "tensorrt-rtx-cu12",
     "triton",
+    "triton-windows",
+    "triton-rocm",
+    "pytorch-triton-rocm",
 )
 
 

@@ -1,0 +1,221 @@
+"""`halovae bench --tune`: times the alternatives on this card, and keeps the fastest that give the right result.
+
+Within each backend it changes one choice at a time, and keeps a change that is clearly faster. The reference is the
+torch backend with its defaults, which runs the definitions of the bundle's operators.
+"""
+
+import logging
+import os
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, get_args
+
+import torch
+from msgspec import structs, to_builtins
+from torch import Tensor
+
+from halovae._util.environment import describe_host
+from halovae.bundle.folder import Bundle
+from halovae.bundle.traits import PartName
+from halovae.errors import BackendError, InputError, MemoryLimitError, NonFiniteError
+from halovae.runtime.backends.choice import WITH_CUDA_GRAPHS
+from halovae.runtime.backends.names import TORCH
+from halovae.runtime.backends.tuning import (
+    UNTUNED,
+    BlockShape,
+    Threads,
+    TunedChoices,
+    Tuning,
+    keep_choices,
+    kept_choices,
+)
+from halovae.runtime.opening import Options, open_handler
+from halovae.runtime.ranks.link import Link
+from halovae.runtime.requests.handler import RequestHandler
+from halovae.runtime.vae import VAE
+from halovae.tools.contest import contestants, device_of_contest, error_of, is_right, none_could_run
+from halovae.tools.measuring import seconds
+from halovae.tools.parts import run_part
+from halovae.tools.workload import Workload
+
+log = logging.getLogger("halovae")
+
+_REPEATS = 3
+_LEAST_GAIN = 0.01  # of the time; a smaller one may be noise
+
+
+@dataclass
+class _Trial:
+    """A backend with one tuning, and what came of it."""
+
+    backend: str
+    tuning: Tuning
+    seconds: float | None = None  # of all parts together; None if it is refused
+    refusal: str | None = None
+    # What it ran with, stated in full. The alternatives start from these.
+    widths: dict[str, bool] = field(default_factory=dict)
+    blocks: dict[str, BlockShape] = field(default_factory=dict)
+    chunk_length: int = 1
+    can_be_graphs: bool = False
+
+    def is_faster_than(self, other: "_Trial") -> bool:
+        return self.seconds is not None and (other.seconds is None or self.seconds < (1 - _LEAST_GAIN) * other.seconds)
+
+    def __str__(self) -> str:
+        outcome = f"{self.seconds:.3f} s" if self.refusal is None else self.refusal
+        return f"{self.backend} with {self.tuning}: {outcome}"
+
+
+_Change = Callable[[Tuning], Tuning]
+
+
+def _other_widths(best: _Trial) -> Iterator[_Change]:
+    for widths, is_on in best.widths.items():
+        yield partial(_with_entry, "spatial_winograd", widths, not is_on)
+
+
+def _other_blocks(best: _Trial) -> Iterator[_Change]:
+    for kernel, own in best.blocks.items():
+        shapes = [BlockShape(threads) for threads in get_args(Threads) if threads != own.threads]
+        for shape in (*shapes, BlockShape(own.threads, growth=2)):
+            yield partial(_with_entry, "blocks", kernel, shape)
+
+
+def _shorter_chunks(best: _Trial) -> Iterator[_Change]:
+    for length in (2, 1):
+        if length < best.chunk_length:
+            yield partial(structs.replace, longest_chunk=length)
+
+
+def _with_graphs(best: _Trial) -> Iterator[_Change]:
+    if best.can_be_graphs:
+        yield partial(structs.replace, cuda_graphs=True)
+
+
+def _with_entry(table: str, key: str, value: object, tuning: Tuning) -> Tuning:
+    return structs.replace(tuning, **{table: {**getattr(tuning, table), key: value}})
+
+
+# In this order, since the widths decide which kernels run.
+_ALTERNATIVES = (_other_widths, _other_blocks, _shorter_chunks, _with_graphs)
+
+
+class _Tuner:
+    def __init__(self, bundle: Bundle, device: torch.device, workload: Workload, options: Options) -> None:
+        self._bundle, self._device, self._options = bundle, device, options
+        dtype = getattr(torch, bundle.manifest.dtype)
+        self._inputs: dict[PartName, Tensor] = {part: workload.input(part, dtype) for part in bundle.manifest.parts}
+        self._expected: dict[PartName, Tensor] = {}
+        self.trials: list[_Trial] = []
+
+    def best_of(self, backend: str) -> _Trial:
+        best = self._tried(backend, UNTUNED)
+        if best.refusal is not None:
+            return best
+        for alternatives in _ALTERNATIVES:
+            for change in list(alternatives(best)):
+                trial = self._tried(backend, change(best.tuning))
+                # A card's speed drifts as it warms up, so the best so far gets another turn before it is replaced.
+                if trial.is_faster_than(best) and trial.is_faster_than(self._tried(backend, best.tuning)):
+                    best = trial
+        return best
+
+    def _tried(self, backend: str, tuning: Tuning) -> _Trial:
+        trial = _Trial(backend, tuning)
+        try:
+            handler = self._open(backend, tuning)  # this checks the kernels, with their tuned blocks
+            with VAE(handler) as vae:
+                self._measure(trial, vae)
+            trial.widths = handler.executor.backend.tunable_widths()
+            trial.blocks = handler.executor.backend.tunable_blocks()
+        except (BackendError, MemoryLimitError, NonFiniteError) as error:
+            trial.seconds, trial.refusal = None, str(error)
+        trial.can_be_graphs = self._device.type == "cuda" and backend in WITH_CUDA_GRAPHS
+        log.info("%s", trial)
+        self.trials.append(trial)
+        return trial
+
+    def _measure(self, trial: _Trial, vae: VAE) -> None:
+        total = 0.0
+        for part, x in self._inputs.items():
+            run = partial(run_part, vae, part, x.to(self._device))
+            run()
+            total += statistics.median(seconds(run, self._device) for _ in range(_REPEATS))
+            metrics = error_of(self._bundle, part, run().cpu(), self._expected[part])  # once warm, as graphs replay
+            if not is_right(self._bundle, metrics):
+                trial.refusal = f"its {part} is wrong: it is off the definition by {metrics.relative_error:.1e}"
+                return
+            assert vae.last_plan is not None
+            trial.chunk_length = max(trial.chunk_length, vae.last_plan.chunk_length)
+            vae.release()
+        trial.seconds = total
+
+    def compute_the_reference(self) -> None:
+        with VAE(self._open(TORCH, UNTUNED)) as vae:
+            for part, x in self._inputs.items():
+                self._expected[part] = run_part(vae, part, x, torch.device("cpu"))
+                vae.release()
+
+    def _open(self, backend: str, tuning: Tuning) -> RequestHandler:
+        link, choices = Link(None, self._device, timeout=1), TunedChoices(by_backend={backend: tuning})
+        return open_handler(self._bundle, link, replace(self._options, backend=backend), choices)
+
+
+def tune(
+    path: str | os.PathLike[str], size: tuple[int, int] | None, frames: int | None, **given: Any
+) -> dict[str, Any]:
+    """The options are those of `load`. With a `backend`, only that one is tuned."""
+    if given.get("compile") or given.get("cuda_graphs") is not None:
+        raise InputError("--tune chooses whether to use CUDA graphs, and does not tune --compile; leave those out")
+    bundle, device = Bundle(path), device_of_contest(given)
+    options = Options(given.get("backend"), given.get("tiles"), given.get("memory"), "exact", "all", False, None)
+    workload = Workload.of(bundle.manifest.traits, device, size, frames)
+    tuner = _Tuner(bundle, device, workload, options.checked())
+    tuner.compute_the_reference()
+
+    results = [tuner.best_of(backend) for backend in contestants(device, given)]
+    fastest = results[0]
+    for result in results:
+        if result.is_faster_than(fastest):
+            fastest = result
+    if fastest.refusal is not None:
+        raise none_could_run(bundle, device, {result.backend: str(result.refusal) for result in results})
+
+    by_backend = {result.backend: result.tuning for result in results if result.refusal is None}
+    choices = TunedChoices(fastest.backend, by_backend)
+    if options.backend is not None:
+        earlier = kept_choices(bundle, device)
+        choices = TunedChoices(earlier.fastest, earlier.by_backend | by_backend)
+    return {
+        "vae": bundle.manifest.traits.title,
+        "dtype": bundle.manifest.dtype,
+        "shape": workload.shape,
+        **describe_host(device),
+        "trials": [_described(trial) for trial in tuner.trials],
+        "best": [_described(result) for result in results],
+        "fastest": fastest.backend,
+        "record": str(keep_choices(bundle, device, choices)),
+    }
+
+
+def _described(trial: _Trial) -> dict[str, Any]:
+    return {
+        "backend": trial.backend,
+        "tuning": to_builtins(trial.tuning),
+        "seconds": trial.seconds,
+        "refusal": trial.refusal,
+        "summary": str(trial),
+    }
+
+
+def render(figures: dict[str, Any]) -> str:
+    shape = "x".join(map(str, figures["shape"]))
+    return "\n".join(
+        [
+            f"{figures['vae']} in {figures['dtype']}, {shape}, on {figures['hardware']}",
+            *(f"  {best['summary']}" for best in figures["best"]),
+            f"{figures['fastest']} is the fastest; later loads take these choices from {figures['record']}",
+        ]
+    )
