@@ -69,8 +69,8 @@ def least_work(launch: Launch) -> Work:
             return Work(nbytes, flop=2 * launch.result.numel() * matrices.shape[1])
         case "attention", (queries, keys, _):
             return Work(nbytes, flop=4 * queries.numel() * keys.shape[-2])
-        case "epilogue_kernel", _ if launch.kwargs["EDGE_AXIS"]:  # it touches two lines of each frame
-            return Work(nbytes * 2 / launch.kwargs["y"].shape[launch.kwargs["EDGE_AXIS"]])
+        case "epilogue_kernel", _ if launch.kwargs["edge_axis"]:  # it touches two lines of each frame
+            return Work(nbytes * 2 / launch.kwargs["y"].shape[launch.kwargs["edge_axis"]])
         case "delay_kernel", _:
             return Work(_frames_that_a_delay_moves(**launch.kwargs) * _bytes(launch.kwargs["y"][0]))
     return Work(nbytes)

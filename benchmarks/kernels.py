@@ -28,7 +28,7 @@ _SIZE = (720, 1280)
 # Sizes that Triton would specialise on if it were allowed to: 1, odd, and a multiple of 16, in latent lines.
 _OTHER_LATENT_SIZES = ((1, 1), (2, 3), (7, 13), (16, 32))
 # Launches of one kernel that agree in these constants have the same width and the same way of addressing.
-_KIND_CONSTANTS = ("CHANNELS", "WIDTH", "COLUMNS", "NORM", "ONES", "SHUFFLE", "SOURCE_ALIGNED", "EDGE_AXIS", "SHORTCUT")
+_KIND_CONSTANTS = ("CHANNELS", "WIDTH", "COLUMNS", "NORM", "ONES", "SHUFFLE", "SOURCE_ALIGNED", "AVERAGED")
 
 
 @dataclass

@@ -94,7 +94,7 @@ def _title(launch: Launch) -> str:
     arguments = launch.kwargs
     words = [f"{name.lower()} {arguments[name]}" for name in _TITLE_CONSTANTS if name in arguments]
     words += [f"parts {len(arguments['PARTS'])}"] if arguments.get("PARTS") else []
-    words += [name for name in ("residual", "partials") if arguments.get(name) is not None]
+    words += [name for name in ("residual", "shortcut", "partials") if arguments.get(name) is not None]
     return ", ".join([launch.name.removesuffix("_kernel"), *words])
 
 

@@ -61,10 +61,11 @@ def read_sass(kernel: Any) -> Sass:
         file.write(kernel.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
-        return parse_sass(subprocess.check_output(command, text=True), kernel.metadata.num_warps)
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return _parse(listing, kernel.metadata.num_warps)
 
 
-def parse_sass(listing: str, warps: int) -> Sass:
+def _parse(listing: str, warps: int) -> Sass:
     lines = [(int(address, 16), opcode, rest) for address, opcode, rest in _INSTRUCTION.findall(listing)]
     last_exit = max(address for address, opcode, _ in lines if opcode == "EXIT")
     jumps = [(int(rest.split()[-1], 16), address) for address, opcode, rest in lines if opcode == "BRA"]

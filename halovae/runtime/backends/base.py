@@ -144,8 +144,8 @@ class Backend(ABC):
             self._loaded[key, limits] = _LoadedStage(self.load(key, stage, limits), stage)
         return self._loaded[key, limits].function
 
-    def stage_functions(self, stages: Mapping[str, Stage], limits: Limits | None) -> dict[str, StageFunction]:
-        return {key: self.stage_function(key, stage, limits) for key, stage in stages.items()}
+    def prepare_stages(self, stages: Mapping[str, Stage], has_neighbours: bool) -> None:  # noqa: B027 (most need not)
+        """Does for all of a plan's stages at once what would take longer one by one, before they are loaded."""
 
     def weight_bytes(self, besides: tuple[Mapping[str, Stage], Limits | None] = ({}, None)) -> int:
         """Returns the bytes of the loaded stages' weights.

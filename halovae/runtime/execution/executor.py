@@ -220,7 +220,8 @@ class Executor:
     def _bind(self, plan: RankPlan, program_index: int) -> BoundSchedule:
         # The stages of later programs load too: loading takes memory of its own, and should not stall a stream midway.
         stages = plan.stages if plan.geometry.own_share else {}
-        functions = self.backend.stage_functions(stages, plan.request.limits)
+        self.backend.prepare_stages(stages, has_neighbours=plan.geometry.ranks > 1)
+        functions = {key: self.backend.stage_function(key, stage, plan.request.limits) for key, stage in stages.items()}
         needed: dict[Home, int] = {"device": plan.device_arena_bytes, "host": plan.host_arena_bytes}
         for home, nbytes in needed.items():
             if len(self._arenas[home]) < nbytes:

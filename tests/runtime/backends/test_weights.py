@@ -21,7 +21,8 @@ def test_programs_share_their_weights(exported, monkeypatch, backend):
         monkeypatch.setattr(DeviceWeights, "_placed", note_and_place)
         executor = vae._executor
         plan = executor.plan(executor.plan_request("decoder", Geometry(2, 2), still=False), None)
-        executor.backend.stage_functions(plan.stages, None)
+        for key, stage in plan.stages.items():
+            executor.backend.stage_function(key, stage, None)
         files = [constant for constant in placed if hasattr(constant, "location")]
         assert len({constant.location for constant in files}) == len(files)
         assert sum(constant.nbytes for constant in files) == plan.weight_bytes == executor.backend.weight_bytes()

@@ -97,13 +97,12 @@ class Triton(Backend):
     def channels_last(self, spec: TensorSpec) -> bool:
         return len(spec.shape) == 4
 
-    def stage_functions(self, stages: Mapping[str, Stage], limits: Limits | None) -> dict[str, StageFunction]:
+    def prepare_stages(self, stages: Mapping[str, Stage], has_neighbours: bool) -> None:
         from halovae.runtime.backends.triton.compiling import compile_in_parallel
 
         if self.device.type == "cuda":
-            new_stages = [stage for key, stage in stages.items() if (key, limits) not in self._loaded]
-            compile_in_parallel(map(self._graphs.of, new_stages), self.tuning)
-        return super().stage_functions(stages, limits)
+            new_stages = [stage for key, stage in stages.items() if (key, None) not in self._loaded]
+            compile_in_parallel(map(self._graphs.of, new_stages), self.tuning, has_neighbours)
 
     def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
         from halovae.runtime.backends.triton.stage import FusedStage

@@ -65,7 +65,9 @@ def rows_per_block(shape: BlockShape, width: int, tensors: int, reduces_rows: bo
     """
     elements = elements_per_load(shape)
     # Narrow rows take more registers, since each of their elements may need an address of its own.
-    if width < 8 and tensors > 8:
+    if width <= 16 and tensors > 16:
+        elements //= 8
+    elif width < 8:
         elements //= 2
     elif width > 16 and tensors <= 3 and not reduces_rows:
         elements *= 2
@@ -90,6 +92,8 @@ def epilogue_block(shape: BlockShape, operator: Epilogue) -> EpilogueBlock:
     group_lanes = next_power_of_two(operator.channels // groups)
     one_repeat = one_epilogue_repeat(operator, most_repeats(operator))
     pixels = rows_per_block(shape, block_groups * group_lanes, tensors=len(used_columns(one_repeat.mix).indices))
+    if operator.channels % 8 != 0 and group_lanes > 16:  # as in a narrow row, each element has an address of its own
+        pixels = max(pixels // 2, 1)
     return EpilogueBlock(pixels, block_groups, group_lanes)
 
 

@@ -30,7 +30,6 @@ class EpilogueEdges(Operator, frozen=True):
 
     epilogue: Epilogue
     axis: int  # that bands divide
-    pads_the_frame: bool  # copies of those lines are also the padding at the frame's own edges
 
 
 class EpilogueAndPrologue(Operator, frozen=True):

@@ -21,6 +21,7 @@ from halovae.runtime.backends.triton.backend import require_triton
 pytestmark = pytest.mark.usefixtures("interpreter")
 
 REAL_EPILOGUE = stage.LAUNCHERS[Epilogue]
+TILED_AND_JOINED = ("TiledFilter", "EpilogueEdges", "EpilogueAndPrologue")
 
 
 @pytest.fixture
@@ -67,10 +68,10 @@ def test_a_kernel_that_fails_the_check(as_on_a_gpu, exported, monkeypatch, caplo
 @pytest.mark.parametrize(
     ("name", "kernels"),
     [
-        slow("seedvr2", {"Prologue", "Epilogue", "TiledFilter"}),
-        slow("wan2.2", {"Prologue", "Epilogue", "Rearrange", "TiledFilter", "EpilogueEdges", "EpilogueAndPrologue"}),
-        ("flux", {"Prologue", "Epilogue", "TiledFilter"}),
-        slow("h3", {"Prologue", "Epilogue", "Rearrange", "AddNorm", "Rotary", "Gate"}),
+        slow("seedvr2", {"Prologue", "Epilogue", *TILED_AND_JOINED}),
+        slow("wan2.2", {"Prologue", "Epilogue", "Rearrange", "ShortcutEpilogue", *TILED_AND_JOINED}),
+        ("flux", {"Prologue", "Epilogue", *TILED_AND_JOINED}),
+        slow("h3", {"Prologue", "Epilogue", "Rearrange", "AddNorm", "Rotary", "Gate", "EpilogueAndPrologue"}),
     ],
 )
 def test_released_architectures_pass_the_check_of_each_kernel_that_they_use(hollow, name, kernels):

@@ -56,8 +56,9 @@ def test_enough_warps_fit_to_hide_the_latency_of_memory(report):
 
 
 def test_loads_do_not_wait_behind_stores(report):
-    """One such place is where a loop goes round."""
-    assert [each for each in report["kernels"] if each["loads_behind_stores"] > 2] == []
+    """One such place is where a loop goes round. The compiler unrolls the short loops of narrow tensors."""
+    for each in report["kernels"]:
+        assert each["loads_behind_stores"] <= (8 if each["constants"].get("CHANNELS", 8) < 8 else 2), each
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,7 @@ def activations_read(kernel, constants):
 def test_activations_move_16_bytes_at_a_time(report):
     checked = set()
     for each in report["kernels"]:
-        if each["constants"].get("SHORTCUT"):  # it may gather single elements
+        if each["constants"].get("AVERAGED"):  # it may gather single elements
             continue
         if elements := activations_read(each["kernel"], each["constants"]):
             assert 16 * each["load_bytes"].count(16) >= 2 * elements / each["threads"], each

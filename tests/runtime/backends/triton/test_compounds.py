@@ -121,14 +121,6 @@ def test_a_group_norm_is_never_joined(decoder):
     assert {step.operator.prologue.norm for step in compounds(decoder("group")[1], EpilogueAndPrologue)} == {"none"}
 
 
-@pytest.mark.parametrize(("space", "is_joined"), [("replicate", True), ("reflect", False)])
-def test_a_join_leaves_the_lines_that_pad_the_frame(decoder, triton_device, space, is_joined):
-    model, bundle = decoder("pixel", space=space)
-    assert any(step.operator.pads_the_frame for step in compounds(bundle, EpilogueEdges)) == is_joined
-    x = noise(1, 4, 2, 3, 2)
-    assert error(decode(None, bundle, x, triton_device), model.decode(x.double())) < TOLERANCES["float32"]
-
-
 @pytest.mark.ptx
 @pytest.mark.parametrize("shape", [BlockShape(128, growth=2), slow(BlockShape(512))], ids=str)
 def test_a_tiled_filter_in_tuned_blocks(decoder, triton_device, shape):

@@ -63,8 +63,8 @@ def test_ltx_takes_a_still_for_a_fraction_of_a_chunk_and_a_long_clip_in_long_chu
 @pytest.mark.parametrize("name", ["flux", "seedvr2"])
 def test_eight_stills_take_the_launches_of_one(hollow, name, part):
     run = DryRun(hollow(name))
-    one, eight = ([launch.name for launch in run.launches_of_stills(part, (512, 512), batch)] for batch in (1, 8))
-    assert eight == one
+    (one,), (eight,) = (run.clip(run.plan(part, (512, 512), batch, frames=1), frames=1) for batch in (1, 8))
+    assert [launch.name for launch in eight.launches] == [launch.name for launch in one.launches]
 
 
 @pytest.mark.exhaustive

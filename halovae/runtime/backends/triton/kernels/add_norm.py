@@ -57,7 +57,7 @@ def add_norm(operator: AddNorm, launch: Launch) -> None:
         add_norm_kernel,
         (ceil_div(tokens, block_tokens),),
         x.device,
-        shape.threads,
+        shape,
         x=x,
         branch=inputs.get("branch"),
         scale=inputs.get("scale"),

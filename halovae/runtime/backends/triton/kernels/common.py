@@ -61,9 +61,14 @@ def chosen(pointers: tl.tuple, index: tl.tensor) -> tl.tensor:
 @triton.jit
 def weighted_sum(terms: tl.tuple, MIX: tl.constexpr, ROW: tl.constexpr) -> tl.tensor:
     """Sums blocks in float32, weighted by one row of a matrix. The terms with a weight of 0 are not compiled."""
-    # These bits are -0.0. Unlike 0.0, it changes no number that it is added to, so the compiler drops that addition.
-    total = tl.full(terms[0].shape, 0x80000000, tl.uint32).to(tl.float32, bitcast=True)
+    weighted: tl.tuple = ()
     for column in tl.static_range(len(terms)):
-        if MIX[ROW][column] != 0:
-            total += MIX[ROW][column] * terms[column].to(tl.float32)
+        if MIX[ROW][column] == 1:
+            weighted += (terms[column].to(tl.float32),)
+        elif MIX[ROW][column] != 0:
+            weighted += (MIX[ROW][column] * terms[column].to(tl.float32),)
+    # A sum that started from 0.0 would cost one more addition, which the compiler must keep for the sake of -0.0.
+    total = weighted[0] if len(weighted) > 0 else tl.full(terms[0].shape, 0.0, tl.float32)
+    for index in tl.static_range(1, len(weighted)):
+        total += weighted[index]
     return total

@@ -72,7 +72,7 @@ def delay(operator: Delay, launch: Launch) -> None:
         delay_kernel,
         (ceil_div(elements, block),),
         y.device,
-        shape.threads,
+        shape,
         past=dense(past),
         step=launch.inputs["step"],
         flush=launch.inputs["flush"],

@@ -12,32 +12,39 @@ from halovae.bundle.operators import Epilogue
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.compounds import EpilogueEdges
 from halovae.runtime.backends.triton.kernels.common import weighted_sum
-from halovae.runtime.backends.triton.kernels.launching import Launch, grown_if_interpreted, run_kernel
+from halovae.runtime.backends.triton.kernels.launching import (
+    Launch,
+    grown_if_interpreted,
+    run_kernel,
+)
 from halovae.runtime.backends.triton.kernels.moments import merge_moments
 from halovae.runtime.backends.triton.kernels.parts import more_parts, part_constants, place_in_products, products_of
-from halovae.runtime.backends.triton.kernels.residuals import load_residual, residual_arguments
+from halovae.runtime.backends.triton.kernels.residuals import load_shortcut, residual_arguments
 from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat
 
 
-@triton.jit(do_not_specialize=["rows", "columns", "residual_rows", "residual_columns"])
+@triton.jit(do_not_specialize=["rows", "columns", "shortcut_rows", "shortcut_columns", "edge_axis"])
 def epilogue_kernel(
     products: tl.tuple,
     bias: tl.tensor,
     residual: tl.tensor,
+    shortcut: tl.tensor,
     y: tl.tensor,
     partials: tl.tensor,  # (frames * batch, groups, blocks, 2): a mean, and the sum of squared deviations from it
     rows: tl.int32,  # of `y`
     columns: tl.int32,
-    residual_rows: tl.int32,
-    residual_columns: tl.int32,
+    shortcut_rows: tl.int32,
+    shortcut_columns: tl.int32,
+    edge_axis: tl.int32,  # 2 to make only the first and the last row, 3 for such columns, 0 for all pixels
     CHANNELS: tl.constexpr,
     GROUPS: tl.constexpr,
-    EDGE_AXIS: tl.constexpr,  # 2 to make only the first and the last row, 3 for such columns, 0 for all pixels
     SHUFFLE: tl.constexpr,
     PARTS: tl.constexpr,
     PART_MIX: tl.constexpr,  # a row for each frame of one repeat
     PARTS_NEEDED: tl.constexpr,
-    SHORTCUT: tl.constexpr,
+    SHORTCUT_CHANNELS: tl.constexpr,  # these three describe `shortcut`
+    DIGITS: tl.constexpr,
+    AVERAGED: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     GROUP_LANES: tl.constexpr,
@@ -47,9 +54,9 @@ def epilogue_kernel(
     repeat = tl.program_id(2)
     pixels = rows * columns
     index = block * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
-    if EDGE_AXIS == 2:
+    if edge_axis == 2:
         pixel, has_pixel = index // columns * (rows - 1) * columns + index % columns, index < 2 * columns
-    elif EDGE_AXIS == 3:
+    elif edge_axis == 3:
         pixel, has_pixel = index // 2 * columns + index % 2 * (columns - 1), index < 2 * rows
     else:
         pixel, has_pixel = index, index < pixels
@@ -69,14 +76,17 @@ def epilogue_kernel(
     results: tl.tuple = ()
     for row in tl.static_range(len(PART_MIX)):
         parts = more_parts(parts, products, place, repeat, channel, valid, PARTS, PARTS_NEEDED[row])
-        frame = (repeat * len(PART_MIX) + row) * batch + item
-        in_y = ((frame * pixels + pixel) * CHANNELS)[:, None] + channel
         value = weighted_sum(parts, PART_MIX, row)
         if bias is not None:
             value += bias_value
         if residual is not None:
+            frame = (repeat * len(PART_MIX) + row) * batch + item
+            in_y = ((frame * pixels + pixel) * CHANNELS)[:, None] + channel
+            value += tl.load(residual + in_y, valid, 0.0).to(tl.float32)
+        if shortcut is not None:
             in_item = (repeat * len(PART_MIX) + row, channel, (pixel // columns)[:, None], (pixel % columns)[:, None])
-            value += load_residual(residual, in_y, in_item, (residual_rows, residual_columns), valid, SHORTCUT)
+            size = (shortcut_rows, shortcut_columns)
+            value += load_shortcut(shortcut, in_item, size, valid, SHORTCUT_CHANNELS, DIGITS, AVERAGED)
         results += (value.to(y.dtype.element_ty),)
 
     for row in tl.static_range(len(PART_MIX)):
@@ -108,8 +118,7 @@ def epilogue(operator: Epilogue, launch: Launch) -> None:
 
 def epilogue_edges(operator: EpilogueEdges, launch: Launch) -> None:
     band_lines = launch.sizes["h" if operator.axis == 2 else "w"]
-    has_neighbours = band_lines < launch.sizes["full"]
-    if has_neighbours or operator.pads_the_frame:
+    if band_lines < launch.sizes["full"]:  # a band that is the whole frame has no neighbours
         _launch(operator.epilogue, launch, operator.axis)
 
 
@@ -131,16 +140,16 @@ def _launch(operator: Epilogue, launch: Launch, edge_axis: int) -> None:
         epilogue_kernel,
         (block_count, batch, repeats),
         y.device,
-        shape.threads,
+        shape,
         products=products,
         bias=inputs.get("bias"),
         y=y,
         partials=partials,
         rows=rows,
         columns=columns,
+        edge_axis=edge_axis,
         CHANNELS=channels,
         GROUPS=blocks.epilogue_groups(operator),
-        EDGE_AXIS=edge_axis,
         BLOCK_PIXELS=block_pixels,
         BLOCK_GROUPS=block.groups,
         GROUP_LANES=block.group_lanes,

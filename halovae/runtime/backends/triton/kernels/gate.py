@@ -44,7 +44,7 @@ def gate(operator: Gate, launch: Launch) -> None:
         gate_kernel,
         (ceil_div(tokens, block_tokens), ceil_div(width, block_width)),
         x.device,
-        shape.threads,
+        shape,
         x=x,
         gate=gates,
         y=launch.outputs["y"],

@@ -13,9 +13,10 @@ from halovae._util.arithmetic import next_power_of_two
 from halovae.bundle.sizes import Sizes
 from halovae.runtime.backends.triton.blocks import USUAL_SHAPE
 from halovae.runtime.backends.triton.errors import KernelError, root_cause
-from halovae.runtime.backends.tuning import Tuning
+from halovae.runtime.backends.tuning import BlockShape, Tuning
 
-_REGISTERS = 2**16  # that one block can have
+_REGISTERS = 2**16  # of a multiprocessor
+REGISTERS_FOR_TWO_BLOCKS = _REGISTERS // (2 * USUAL_SHAPE.threads)
 
 # The interpreter gets larger blocks: its time depends on the number of programs, and it has no registers to run out of.
 INTERPRETERS_GROWTH = 8
@@ -36,15 +37,19 @@ def run_kernel(
     kernel: Any,
     grid: tuple[int, ...],
     device: torch.device,
-    threads: int = USUAL_SHAPE.threads,
-    most_registers: int | None = None,
+    shape: BlockShape = USUAL_SHAPE,
+    registers: int | None = None,
     **arguments: Any,
 ) -> None:
-    """Launches a kernel on the current stream. For tensors on the meta device, it only compiles the kernel."""
+    """Launches a kernel on the current stream. For tensors on the meta device, it only compiles the kernel.
+
+    `registers` is how many a thread is to have. Without it, ptxas may spill a few to fit one more block, or take a few
+    too many for two blocks.
+    """
     only_compiles = device.type == "meta"
     try:
         if not triton.knobs.runtime.interpret:
-            arguments |= _compiler_options(triton.runtime.driver.active.get_current_device(), threads, most_registers)
+            arguments |= _compiler_options(triton.runtime.driver.active.get_current_device(), shape, registers)
         kernel.run(grid=grid, warmup=only_compiles, **arguments)
     except Exception as error:  # Triton's compiler, a C compiler or the driver: their errors share no base
         raise KernelError(
@@ -54,11 +59,11 @@ def run_kernel(
 
 
 @cache
-def _compiler_options(current_gpu: Hashable, threads: int, most_registers: int | None) -> dict[str, Any]:
+def _compiler_options(current_gpu: Hashable, shape: BlockShape, registers: int | None) -> dict[str, Any]:
     target = triton.runtime.driver.active.get_current_target()
-    options = {"num_warps": threads // target.warp_size, "enable_fp_fusion": True}  # AMD's may have 64 lanes
-    if most_registers is not None and target.backend == "cuda":  # no other compiler takes this option
-        options["maxnreg"] = min(most_registers, _REGISTERS // threads)
+    options = {"num_warps": shape.threads // target.warp_size, "enable_fp_fusion": True}  # AMD's may have 64 lanes
+    if registers is not None and shape.growth == 1 and target.backend == "cuda":  # no other compiler has this option
+        options["maxnreg"] = min(registers, _REGISTERS // shape.threads)
     return options
 
 

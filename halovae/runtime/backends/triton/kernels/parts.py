@@ -49,7 +49,8 @@ def more_parts(
     for index in tl.static_range(len(parts), COUNT):
         frame = (repeat * PARTS[index][2] + PARTS[index][1]) * batch + item
         offset = (frame * part_pixels + part_pixel) * PARTS[index][4] + PARTS[index][3] + phase_channel
-        parts += (tl.load((products[PARTS[index][0]] + offset)[:, None] + channel, valid, 0.0),)
+        # With the channel added to each product's pointer instead, the compiler would keep all of those in registers.
+        parts += (tl.load(products[PARTS[index][0]] + (offset[:, None] + channel), valid, 0.0),)
     return parts
 
 

@@ -18,9 +18,14 @@ from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue
 from halovae.runtime.backends.triton.kernels.common import activated, clamp, weighted_sum
 from halovae.runtime.backends.triton.kernels.copy import dense
-from halovae.runtime.backends.triton.kernels.launching import Launch, grown_if_interpreted, run_kernel
+from halovae.runtime.backends.triton.kernels.launching import (
+    REGISTERS_FOR_TWO_BLOCKS,
+    Launch,
+    grown_if_interpreted,
+    run_kernel,
+)
 from halovae.runtime.backends.triton.kernels.parts import more_parts, part_constants, place_in_products, products_of
-from halovae.runtime.backends.triton.kernels.residuals import load_residual, residual_arguments
+from halovae.runtime.backends.triton.kernels.residuals import load_shortcut, residual_arguments
 from halovae.runtime.backends.triton.repeats import (
     most_repeats,
     one_epilogue_repeat,
@@ -29,9 +34,8 @@ from halovae.runtime.backends.triton.repeats import (
     with_leading_frames_as_past,
 )
 
-_MOST_REGISTERS = 128  # a few more would halve the threads that a multiprocessor holds
 _NO_EPILOGUE: dict[str, Any] = {"SHUFFLE": False, "PARTS": (), "PART_MIX": (), "PARTS_NEEDED": ()}
-_SIZES = ["rows", "columns", "repeats", "residual_rows", "residual_columns"]
+_SIZES = ["rows", "columns", "repeats", "shortcut_rows", "shortcut_columns"]
 _SIZES += ["halo_frame_step", "halo_line_step", "halo_pixel_step"]
 
 
@@ -45,14 +49,15 @@ def prologue_kernel(
     mask: tl.tensor,
     past: tl.tensor,
     targets: tl.tuple,  # the operands, and then the history
-    products: tl.tuple,  # these three are the Epilogue's inputs, if the kernel does its work
+    products: tl.tuple,  # these four are the Epilogue's inputs, if the kernel does its work
     bias: tl.tensor,
     residual: tl.tensor,
+    shortcut: tl.tensor,
     rows: tl.int32,  # of `x`
     columns: tl.int32,
     repeats: tl.int32,  # the constants describe one of them
-    residual_rows: tl.int32,
-    residual_columns: tl.int32,
+    shortcut_rows: tl.int32,
+    shortcut_columns: tl.int32,
     halo_frame_step: tl.int64,  # the halo's strides, since its two lines may lie in two messages
     halo_line_step: tl.int64,
     halo_pixel_step: tl.int64,
@@ -72,11 +77,13 @@ def prologue_kernel(
     USED: tl.constexpr,  # for each column of MIX, whether its frame is needed
     MIX: tl.constexpr,
     SLOTS: tl.constexpr,  # for each row of MIX: (target, frame, the target's frames, tap, the target's taps)
-    SHUFFLE: tl.constexpr,  # these five are the Epilogue's
+    SHUFFLE: tl.constexpr,  # these four are the Epilogue's
     PARTS: tl.constexpr,
     PART_MIX: tl.constexpr,
     PARTS_NEEDED: tl.constexpr,
-    SHORTCUT: tl.constexpr,
+    SHORTCUT_CHANNELS: tl.constexpr,  # these three describe `shortcut`
+    DIGITS: tl.constexpr,
+    AVERAGED: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
@@ -107,7 +114,6 @@ def prologue_kernel(
             is_read &= tl.load(mask + after, in_halo, 1.0) != 0
     is_read = (is_read & (pixel < padded_pixels))[:, None]
     from_band = is_read & ~in_halo[:, None] & (channel < CHANNELS)
-    from_halo = is_read & in_halo[:, None] & (channel < CHANNELS)
 
     if gamma is not None:
         gain = tl.load(gamma + channel, channel < CHANNELS, 0.0)
@@ -116,8 +122,6 @@ def prologue_kernel(
     if len(PARTS) > 0:
         place = place_in_products(source_pixel, rows, columns, CHANNELS, SHUFFLE)
         is_own_pixel = ((row == source_row) & (column == source_column))[:, None]  # and not a copy in the margin
-    if bias is not None:
-        bias_value = tl.load(bias + channel, channel < CHANNELS, 0.0).to(tl.float32)
 
     # The frames before a repeat's own. They were normalised and padded by an earlier chunk or repeat.
     earlier: tl.tuple = ()
@@ -136,27 +140,28 @@ def prologue_kernel(
         parts: tl.tuple = ()
         loaded: tl.tuple = ()
         statistics: tl.tuple = ()
+        if bias is not None:  # each repeat loads it anew, so that it takes no registers for the rest
+            bias_value = tl.load(bias + channel, channel < CHANNELS, 0.0).to(tl.float32)
         for index in tl.static_range(FRAMES):
             frame = tl.maximum(LEADING + repeat * FRAMES + index, 0) * batch + item
-            in_band = ((frame * rows * columns + source_pixel) * CHANNELS)[:, None] + channel
-            if len(PARTS) > 0:
+            in_band = (frame * rows * columns + source_pixel) * CHANNELS
+            in_line = None if HALO_AXIS == 0 else halo_pixel + frame * halo_frame_step
+            if len(PARTS) == 0:
+                band = x if USED[PAST + index] else None
+                value = _load_pixels(band, in_band, in_line, in_halo, channel, is_read, CHANNELS)
+            else:
                 parts = more_parts(parts, products, place, repeat, channel, from_band, PARTS, PARTS_NEEDED[index])
                 value = weighted_sum(parts, PART_MIX, index)
                 if bias is not None:
-                    value += bias_value
-                if residual is not None:
+                    value = tl.where(in_halo[:, None], 0.0, value + bias_value)
+                if shortcut is not None:
                     in_item = (repeat * FRAMES + index, channel, source_row[:, None], source_column[:, None])
-                    size = (residual_rows, residual_columns)
-                    value += load_residual(residual, in_band, in_item, size, from_band, SHORTCUT)
+                    size = (shortcut_rows, shortcut_columns)
+                    value += load_shortcut(shortcut, in_item, size, from_band, SHORTCUT_CHANNELS, DIGITS, AVERAGED)
+                if residual is not None or halo is not None:  # in the halo, all else is zero
+                    value += _load_pixels(residual, in_band, in_line, in_halo, channel, is_read, CHANNELS)
                 if halo is not None:
                     value = value.to(halo.dtype.element_ty)  # as the band's neighbours get it
-            else:
-                value = _load_if(USED[PAST + index], x + in_band, from_band)
-            if HALO_AXIS != 0:
-                in_line = halo_pixel + frame * halo_frame_step
-                if CHANNELS % 8 == 0:  # the compiler cannot know that the steps keep a pixel aligned
-                    in_line = tl.multiple_of(in_line, 16)
-                value = tl.where(from_band, value, tl.load(in_line[:, None] + channel, from_halo, 0.0))
             loaded += (value,)
             if NORM == "group":
                 means = moments + frame * GROUPS
@@ -175,10 +180,10 @@ def prologue_kernel(
                 factor = gain * _by_channel(scale, BLOCK_CHANNELS)
                 value = (value - _by_channel(mean, BLOCK_CHANNELS)) * factor + shift
             if NORM == "pixel":
-                rms = tl.sqrt(tl.sum(value * value, 1) / CHANNELS)
-                value = value * (1.0 / tl.maximum(rms, EPS))[:, None] * gain
+                mean_square = tl.maximum(tl.sum(value * value, 1) * (1 / CHANNELS), EPS * EPS)
+                value = value * tl.rsqrt(mean_square)[:, None] * gain
             if NORM == "rms":
-                value *= tl.rsqrt(tl.sum(value * value, 1) / CHANNELS + EPS)[:, None]
+                value *= tl.rsqrt(tl.sum(value * value, 1) * (1 / CHANNELS) + EPS)[:, None]
                 if gamma is not None:
                     value *= gain
                 if beta is not None:
@@ -202,6 +207,33 @@ def prologue_kernel(
         if PAST > 0:
             earlier = _last_frames(frames, PAST, earlier[0].dtype)
         repeat += 1
+
+
+@triton.jit
+def _load_pixels(
+    band: tl.tensor,  # or None, for zeros
+    in_band: tl.tensor,
+    in_line: tl.tensor,  # points to each pixel in the halo, or is None if there is no halo
+    in_halo: tl.tensor,
+    channel: tl.tensor,
+    is_read: tl.tensor,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    """Loads each pixel from the band or from the halo. One load for both takes half the registers of two."""
+    valid = is_read & (channel < CHANNELS)
+    if band is None and in_line is None:
+        block = tl.full(valid.shape, 0.0, tl.float32)
+    else:
+        if band is None:
+            first_channel, valid = in_line, valid & in_halo[:, None]
+        elif in_line is None:
+            first_channel = band + in_band
+        else:
+            first_channel = tl.where(in_halo, in_line, band + in_band)
+        if CHANNELS % 8 == 0:  # the compiler cannot know that the halo's steps keep a pixel aligned
+            first_channel = tl.multiple_of(first_channel, 16)
+        block = tl.load(first_channel[:, None] + channel, valid, 0.0)
+    return block
 
 
 @triton.jit
@@ -297,12 +329,15 @@ def _launch(operator: Prologue, epilogue: Epilogue | None, launch: Launch) -> No
     shape = blocks.shape_of("prologue", launch.tuning)
     on_gpu = blocks.rows_per_block(shape, constants["BLOCK_CHANNELS"], tensors, operator.normalises_pixels)
     block_pixels = grown_if_interpreted(on_gpu, pixels)
+    needs_many_registers = (tensors > 3 or channels % 8 != 0) and targets[0].itemsize == 2
+    # By themselves these stay within the limit. Told of it, ptxas aims at it, and spills.
+    has_joined_norms = len(of_epilogue["PARTS"]) > 1 and operator.normalises_pixels
     run_kernel(
         prologue_kernel,
         (ceil_div(pixels, block_pixels), batch),
         targets[0].device,
-        shape.threads,
-        most_registers=_MOST_REGISTERS if tensors > 3 and shape.growth == 1 and targets[0].itemsize == 2 else None,
+        shape,
+        registers=REGISTERS_FOR_TWO_BLOCKS if needs_many_registers and not has_joined_norms else None,
         x=x,
         moments=inputs.get("moments"),
         gamma=inputs.get("gamma"),

@@ -1,4 +1,4 @@
-"""Reads an Epilogue's residual. That of a shortcut is read where it lies, by the pattern that would rearrange it."""
+"""Reads a ShortcutEpilogue's residual where it lies, by the pattern that would rearrange it."""
 
 from functools import cache
 from typing import Any
@@ -12,32 +12,18 @@ from halovae.runtime.backends.triton.compounds import ShortcutEpilogue
 from halovae.runtime.backends.triton.kernels.copy import dense
 from halovae.runtime.backends.triton.kernels.launching import Launch
 
-
-@triton.jit
-def load_residual(
-    residual: tl.tensor,
-    in_result: tl.tensor,  # the offsets of the block in the Epilogue's result
-    place: tl.tuple,  # the same as its frame in one item, its channels, its rows and its columns
-    size: tl.tuple,  # the residual's rows and columns
-    valid: tl.tensor,
-    SHORTCUT: tl.constexpr,  # (the residual's channels, the pattern's digits, its averaged places), or ()
-) -> tl.tensor:
-    if len(SHORTCUT) == 0:
-        value = tl.load(residual + in_result, valid, 0.0).to(tl.float32)
-    else:
-        value = _gathered(residual, place, size, valid, SHORTCUT[0], SHORTCUT[1], SHORTCUT[2])
-    return value
+_NO_SHORTCUT: dict[str, Any] = {"SHORTCUT_CHANNELS": 0, "DIGITS": (), "AVERAGED": ()}
 
 
 @triton.jit
-def _gathered(
+def load_shortcut(
     source: tl.tensor,
-    place: tl.tuple,
-    size: tl.tuple,
+    place: tl.tuple,  # of a block of the Epilogue's result: its frame in one item, its channels, rows and columns
+    size: tl.tuple,  # the source's rows and columns
     valid: tl.tensor,
-    CHANNELS: tl.constexpr,
+    CHANNELS: tl.constexpr,  # the source's
     DIGITS: tl.constexpr,  # each is a `patterns.Digit`
-    AVERAGED: tl.constexpr,  # for each element of a mean, its distance from the first along the four dimensions
+    AVERAGED: tl.constexpr,  # as `patterns.averaged_places` gives them
 ) -> tl.tensor:
     row_step = size[1].to(tl.int64) * CHANNELS
     item_step = size[0] * row_step
@@ -60,15 +46,16 @@ def _gathered(
 
 
 def residual_arguments(operator: Epilogue | None, launch: Launch) -> dict[str, Any]:
-    """Returns the arguments with which a kernel reads the residual, if there is one."""
+    """Returns the arguments with which a kernel reads a residual. At most one of its two tensors is given."""
     residual = dense(launch.inputs["residual"]) if "residual" in launch.inputs else None
     if residual is None or not isinstance(operator, ShortcutEpilogue):
-        return {"residual": residual, "residual_rows": 0, "residual_columns": 0, "SHORTCUT": ()}
+        return {"residual": residual, "shortcut": None, "shortcut_rows": 0, "shortcut_columns": 0, **_NO_SHORTCUT}
     _, channels, rows, columns = residual.shape
-    shortcut = _shortcut_constants(operator.shortcut, channels)
-    return {"residual": residual, "residual_rows": rows, "residual_columns": columns, "SHORTCUT": shortcut}
+    constants = _shortcut_constants(operator.shortcut, channels)
+    return {"residual": None, "shortcut": residual, "shortcut_rows": rows, "shortcut_columns": columns, **constants}
 
 
 @cache
-def _shortcut_constants(pattern: Rearrange, channels: int) -> tuple[Any, ...]:
-    return channels, tuple(map(tuple, patterns.digits(pattern))), patterns.averaged_places(pattern)
+def _shortcut_constants(pattern: Rearrange, channels: int) -> dict[str, Any]:
+    digits = tuple(map(tuple, patterns.digits(pattern)))
+    return {"SHORTCUT_CHANNELS": channels, "DIGITS": digits, "AVERAGED": patterns.averaged_places(pattern)}

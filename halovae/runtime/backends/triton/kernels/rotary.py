@@ -71,7 +71,7 @@ def rotary(operator: Rotary, launch: Launch) -> None:
         rotary_kernel,
         (ceil_div(rows, block_rows),),
         x.device,
-        shape.threads,
+        shape,
         x=x,
         cos=cos,
         sin=sin,

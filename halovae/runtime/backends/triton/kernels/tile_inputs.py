@@ -99,7 +99,7 @@ def tile_inputs(operator: TiledFilter, x: Tensor, operands: list[Tensor], launch
         tile_inputs_kernel,
         (programs, len(x) // (frames * len(operands)), ceil_div(channels, block_channels)),
         x.device,
-        shape.threads,
+        shape,
         x=x,
         operands=tuple(operands),
         rows=rows,

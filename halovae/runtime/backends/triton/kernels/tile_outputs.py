@@ -21,7 +21,7 @@ from halovae.runtime.backends.triton.kernels.tables import on_device
 from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat
 from halovae.runtime.backends.triton.tile_weights import OUTPUT_TRANSFORM
 
-_MOST_REGISTERS = 168  # with which a multiprocessor holds three blocks of 128 threads
+_REGISTERS = 168  # for four frames; a multiprocessor then holds three blocks of 128 threads
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "repeats", "parts"])
@@ -43,6 +43,7 @@ def tile_outputs_kernel(
     TRANSFORM: tl.constexpr,
     BLOCK_TILES: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
+    ADJACENT: tl.constexpr,  # the channels of one thread
 ) -> None:
     TILE: tl.constexpr = len(TRANSFORM)
     GROUP_WIDTH: tl.constexpr = CHANNELS // GROUPS
@@ -50,27 +51,30 @@ def tile_outputs_kernel(
     repeat, block = tl.program_id(0) % repeats, tl.program_id(0) // repeats
     tiles_across = (columns + TILE - 1) // TILE
     tiles = (rows + TILE - 1) // TILE * tiles_across
-    tile = (block * BLOCK_TILES + tl.arange(0, BLOCK_TILES))[:, None]
-    channel = (tl.program_id(2) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS))[None, :]
+    # A block has the axes (frames, tiles, channels), and each thread is to hold all frames. If the compiler knew how
+    # many channels are adjacent, it would give a thread more of those instead.
+    index = tl.arange(0, FRAMES)[:, None, None]
+    tile = (block * BLOCK_TILES + tl.arange(0, BLOCK_TILES))[None, :, None]
+    channel = tl.max_contiguous(tl.program_id(2) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS), ADJACENT)
+    channel = channel[None, None, :]
     valid = (tile < tiles) & (channel < CHANNELS)
     frames_per_product = parts // len(products)
     point_step = (repeats * frames_per_product * batch * tiles).to(tl.int64) * CHANNELS
-
-    # `totals` holds the tile's pixels in the first frame, then those in the second, and so on.
-    # They start as the residual, since a load that came after a store would have to wait for it.
+    frame = (repeat * FRAMES + index) * batch + item
     top, left = tile // tiles_across * TILE, tile % tiles_across * TILE
+    corner = ((frame * rows + top) * columns + left) * CHANNELS + channel
+
+    # Each of a tile's pixels has a total. It starts as the residual, since a load after a store would wait for that.
     masks: tl.tuple = ()
-    for pixel in tl.static_range(TILE * TILE):
-        masks += (valid & ((top + pixel // TILE < rows) & (left + pixel % TILE < columns)),)
     totals: tl.tuple = ()
-    for index in tl.static_range(FRAMES):
-        corner = ((((repeat * FRAMES + index) * batch + item) * rows + top) * columns + left) * CHANNELS + channel
-        for pixel in tl.static_range(TILE * TILE):
-            total = tl.full((BLOCK_TILES, BLOCK_CHANNELS), 0.0, tl.float32)
-            if residual is not None:
-                in_row = residual + corner + pixel // TILE * columns * CHANNELS
-                total = tl.load(in_row + pixel % TILE * CHANNELS, masks[pixel], 0.0).to(tl.float32)
-            totals += (total,)
+    for pixel in tl.static_range(TILE * TILE):
+        in_frame = valid & ((top + pixel // TILE < rows) & (left + pixel % TILE < columns))
+        masks += (in_frame,)
+        total = tl.full(corner.shape, 0.0, tl.float32)
+        if residual is not None:
+            in_row = residual + corner + pixel // TILE * columns * CHANNELS
+            total = tl.load(in_row + pixel % TILE * CHANNELS, in_frame, 0.0).to(tl.float32)
+        totals += (total,)
 
     part = parts * 0  # 0, with the type of `parts`
     while part < parts:
@@ -83,25 +87,22 @@ def tile_outputs_kernel(
 
     if bias is not None:
         bias_value = tl.load(bias + channel, channel < CHANNELS, 0.0).to(tl.float32)
-    for index in tl.static_range(FRAMES):
-        frame = (repeat * FRAMES + index) * batch + item
-        corner = ((frame * rows + top) * columns + left) * CHANNELS + channel
-        values: tl.tuple = ()
-        for pixel in tl.static_range(TILE * TILE):
-            in_row = y + corner + pixel // TILE * columns * CHANNELS
-            value = totals[index * TILE * TILE + pixel]
-            if bias is not None:
-                value += bias_value
-            rounded = value.to(y.dtype.element_ty)
-            tl.store(in_row + pixel % TILE * CHANNELS, rounded, masks[pixel])
-            values += (rounded.to(tl.float32),)
-        if partials is not None:
-            count = tl.maximum(tl.minimum(rows - top, TILE), 1) * tl.minimum(columns - left, TILE) * GROUP_WIDTH
-            mean, squares = _tile_moments(values, masks, count, GROUP_WIDTH)
-            group = tl.program_id(2) * mean.shape[1] + tl.arange(0, mean.shape[1])[None, :]
-            partial = partials + ((frame * GROUPS + group) * tiles + tile) * 2
-            tl.store(partial, mean, (tile < tiles) & (group < GROUPS))
-            tl.store(partial + 1, squares, (tile < tiles) & (group < GROUPS))
+    values: tl.tuple = ()
+    for pixel in tl.static_range(TILE * TILE):
+        value = totals[pixel]
+        if bias is not None:
+            value += bias_value
+        rounded = value.to(y.dtype.element_ty)
+        in_row = y + corner + pixel // TILE * columns * CHANNELS
+        tl.store(in_row + pixel % TILE * CHANNELS, rounded, masks[pixel])
+        values += (rounded.to(tl.float32),)
+    if partials is not None:
+        count = tl.maximum(tl.minimum(rows - top, TILE), 1) * tl.minimum(columns - left, TILE) * GROUP_WIDTH
+        mean, squares = _tile_moments(values, masks, count, GROUP_WIDTH)
+        group = tl.program_id(2) * mean.shape[2] + tl.arange(0, mean.shape[2])[None, None, :]
+        partial = partials + ((frame * GROUPS + group) * tiles + tile) * 2
+        tl.store(partial, mean, (tile < tiles) & (group < GROUPS))
+        tl.store(partial + 1, squares, (tile < tiles) & (group < GROUPS))
 
 
 @triton.jit
@@ -129,29 +130,34 @@ def _add_to_frames(
     totals: tl.tuple, pixels: tl.tuple, weights: tl.tensor, weight_step: tl.tensor, scale: tl.tensor
 ) -> tl.tuple:
     """Returns `totals` with `pixels` added to each frame, by that frame's weight."""
+    FRAMES: tl.constexpr = totals[0].shape[0]
+    by_frame = tl.full((FRAMES, 1, 1), 0.0, tl.float32)
+    for frame in tl.static_range(FRAMES):  # a load of all at once would be spread over the threads
+        is_this_frame = tl.arange(0, FRAMES)[:, None, None] == frame
+        by_frame = tl.where(is_this_frame, tl.load(weights + frame * weight_step) * scale, by_frame)
     sums: tl.tuple = ()
-    for frame in tl.static_range(len(totals) // len(pixels)):
-        weight = tl.load(weights + frame * weight_step) * scale
-        for pixel in tl.static_range(len(pixels)):
-            sums += (totals[frame * len(pixels) + pixel] + weight * pixels[pixel],)
+    for pixel in tl.static_range(len(pixels)):
+        sums += (totals[pixel] + by_frame * pixels[pixel],)
     return sums
 
 
 @triton.jit
 def _tile_moments(values: tl.tuple, masks: tl.tuple, count: tl.tensor, GROUP_WIDTH: tl.constexpr) -> tl.tuple:
     """Returns each group's mean over each tile, and its sum of squared deviations."""
-    TILES: tl.constexpr = values[0].shape[0]
-    GROUPS: tl.constexpr = values[0].shape[1] // GROUP_WIDTH
+    FRAMES: tl.constexpr = values[0].shape[0]
+    TILES: tl.constexpr = values[0].shape[1]
+    GROUPS: tl.constexpr = values[0].shape[2] // GROUP_WIDTH
     total = tl.full(values[0].shape, 0.0, tl.float32)
     for pixel in tl.static_range(len(values)):
         total += tl.where(masks[pixel], values[pixel], 0.0)
-    mean = tl.sum(tl.reshape(total, (TILES, GROUPS, GROUP_WIDTH)), 2) / count.to(tl.float32)
-    of_channel = tl.reshape(tl.broadcast_to(mean[:, :, None], (TILES, GROUPS, GROUP_WIDTH)), values[0].shape)
+    mean = tl.sum(tl.reshape(total, (FRAMES, TILES, GROUPS, GROUP_WIDTH)), 3) / count.to(tl.float32)
+    repeated = tl.broadcast_to(mean[:, :, :, None], (FRAMES, TILES, GROUPS, GROUP_WIDTH))
+    of_channel = tl.reshape(repeated, values[0].shape)
     squares = tl.full(values[0].shape, 0.0, tl.float32)
     for pixel in tl.static_range(len(values)):
         deviation = tl.where(masks[pixel], values[pixel] - of_channel, 0.0)
         squares += deviation * deviation
-    return mean, tl.sum(tl.reshape(squares, (TILES, GROUPS, GROUP_WIDTH)), 2)
+    return mean, tl.sum(tl.reshape(squares, (FRAMES, TILES, GROUPS, GROUP_WIDTH)), 3)
 
 
 def tile_outputs(operator: Epilogue, products: list[Tensor], launch: Launch) -> None:
@@ -161,7 +167,8 @@ def tile_outputs(operator: Epilogue, products: list[Tensor], launch: Launch) -> 
     repeats = most_repeats(operator)
     mix = one_epilogue_repeat(operator, repeats).mix
     shape = blocks.shape_of("tile_outputs", launch.tuning)
-    block_tiles, block_channels = blocks.tile_block(shape, channels, elements_per_thread=2 if len(mix) == 1 else 1)
+    elements_per_thread = 2 if len(mix) == 1 else 1
+    block_tiles, block_channels = blocks.tile_block(shape, channels, elements_per_thread)
     block_tiles = tiles_per_block(block_tiles, tiles)
     partials = None
     if operator.groups:
@@ -170,8 +177,8 @@ def tile_outputs(operator: Epilogue, products: list[Tensor], launch: Launch) -> 
         tile_outputs_kernel,
         (ceil_div(tiles, block_tiles) * repeats, count // len(operator.mix), ceil_div(channels, block_channels)),
         y.device,
-        shape.threads,
-        most_registers=_MOST_REGISTERS if shape.growth == 1 else None,
+        shape,
+        registers=_REGISTERS if len(mix) == 4 else None,
         products=tuple(products),
         scales=tuple(inputs[f"scale{index}"] for index in range(len(products))),
         mix=on_device(mix, torch.float32, y.device),
@@ -189,6 +196,7 @@ def tile_outputs(operator: Epilogue, products: list[Tensor], launch: Launch) -> 
         TRANSFORM=OUTPUT_TRANSFORM,
         BLOCK_TILES=block_tiles,
         BLOCK_CHANNELS=block_channels,
+        ADJACENT=min(elements_per_thread * shape.growth, block_channels),
     )
     if partials is not None:
         merge_moments(launch.outputs["y_moments"], partials, (rows, columns), (TILE, TILE), channels // operator.groups)

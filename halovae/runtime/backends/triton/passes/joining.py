@@ -1,8 +1,8 @@
 """Joins an Epilogue with the Prologue that reads its result, so that the tensor between them need not be in memory.
 
-Only a group norm needs all of that tensor first. Usually an exchange lies between the two, for the lines that go into
-halos. Then the first stage makes only those lines, and hands its products over. The second does the Epilogue's work
-inside its Prologue. The products wait in torch's allocator, so this is for a rank of one band.
+Only a group norm needs all of that tensor first. Usually an exchange lies between the two. Then the first stage makes
+only the lines that the band's neighbours get, and hands its products over. The second does the Epilogue's work inside
+its Prologue. The products wait in torch's allocator, so this is for a rank of one band.
 """
 
 from dataclasses import dataclass, replace
@@ -10,21 +10,26 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from halovae.bundle.manifest import Exchange, Program, Run
-from halovae.bundle.operators import Epilogue, Prologue
-from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges
+from halovae.bundle.operators import Epilogue, Operator, Prologue
+from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, ShortcutEpilogue
 from halovae.runtime.backends.triton.graph import StageGraph, Step, compound_step
+from halovae.runtime.backends.triton.patterns import averaged_places
+from halovae.runtime.backends.triton.repeats import most_repeats
+
+_MOST_FRAMES = 4  # of one repeat of a joined kernel, whose threads hold the products of them all
 
 
 def with_inner_joins(graph: StageGraph) -> StageGraph:
     """Joins those that lie in one stage."""
     for prologue in list(graph.steps):
         second = prologue.call
-        if second is None or not isinstance(second.operator, Prologue) or second.operator.norm == "group":
+        if second is None or not isinstance(second.operator, Prologue):
             continue
         epilogue = graph.maker_for_one_reader(second.inputs["x"])
-        first = None if epilogue is None else epilogue.call
-        if epilogue is None or first is None or not isinstance(first.operator, Epilogue) or first.operator.groups:
+        if epilogue is None or not _fit_one_kernel(epilogue.operator, second.operator):
             continue
+        first = epilogue.call
+        assert first is not None and isinstance(first.operator, Epilogue)
         inputs = first.inputs | {name: value for name, value in second.inputs.items() if name != "x"}
         operator = EpilogueAndPrologue(first.operator, second.operator)
         graph = graph.with_compound(compound_step(operator, inputs, second.outputs, [epilogue, prologue]))
@@ -37,7 +42,6 @@ class Join:
     prologue: Step
     keeps_result: bool  # something besides the Prologue reads the Epilogue's result
     residual: str | None  # the program's name for the Epilogue's residual, if that comes from outside the first stage
-    pads_the_frame: bool  # the result's outermost lines are needed even where the band has no neighbour
 
     @property
     def handed_over(self) -> list[ir.Value]:
@@ -54,18 +58,18 @@ def find_join(program: Program, index: int, first: StageGraph, second: StageGrap
     if first_run.period != second_run.period:  # one would run without the other
         return None
     name = exchange.halos[0].source
-    if exchange.halos[0].edge == "reflect" or name not in first_run.outputs or name not in second_run.inputs:
+    if exchange.halos[0].edge != "zeros" or name not in first_run.outputs or name not in second_run.inputs:
+        return None
+    if name in program.caches_out.values():
         return None
 
     result = first.outputs[first_run.outputs.index(name)]
     epilogue = first.maker(result)
-    if epilogue is None or not isinstance(epilogue.operator, Epilogue) or epilogue.operator.groups:
-        return None
-    if first.readers(result) or not all(_can_wait(value, first) for value in epilogue.inputs):
+    if epilogue is None or first.readers(result) or not all(_can_wait(value, first) for value in epilogue.inputs):
         return None
     x = second.inputs[second_run.inputs.index(name)]
     prologue, *other_readers = second.readers(x)
-    if not isinstance(prologue.operator, Prologue) or prologue.operator.norm == "group":
+    if not isinstance(prologue.operator, Prologue) or not _fit_one_kernel(epilogue.operator, prologue.operator):
         return None
     if prologue.operator.halo_axis == 0 or prologue.inputs[0] is not x:
         return None
@@ -78,9 +82,15 @@ def find_join(program: Program, index: int, first: StageGraph, second: StageGrap
     if residual in program.caches_in.values():
         return None  # its room is free once the first stage has run
     is_read_later = name == program.output or any(name in step.inputs for step in program.steps[index + 2 :])
-    return Join(
-        epilogue, prologue, is_read_later or bool(other_readers), residual, exchange.halos[0].edge == "replicate"
-    )
+    return Join(epilogue, prologue, is_read_later or bool(other_readers), residual)
+
+
+def _fit_one_kernel(first: Operator | None, second: Prologue) -> bool:
+    if not isinstance(first, Epilogue) or first.groups or second.norm == "group":
+        return False
+    if isinstance(first, ShortcutEpilogue) and len(averaged_places(first.shortcut)) > 1:
+        return False  # the loads of its means would leave the Prologue too few registers
+    return second.frames // most_repeats(first, second) <= _MOST_FRAMES
 
 
 def _can_wait(value: ir.Value, graph: StageGraph) -> bool:
@@ -93,7 +103,7 @@ def handing_over(graph: StageGraph, join: Join) -> StageGraph:
     """Returns the first stage of a join."""
     call, prologue = join.epilogue.call, join.prologue.operator
     assert call is not None and isinstance(call.operator, Epilogue) and isinstance(prologue, Prologue)
-    operator = EpilogueEdges(call.operator, prologue.halo_axis, join.pads_the_frame)
+    operator = EpilogueEdges(call.operator, prologue.halo_axis)
     edges = compound_step(operator, call.inputs, call.outputs, [join.epilogue])
     steps = [edges if step is join.epilogue else step for step in graph.steps]
     return replace(graph, steps=steps, handed_over=join.handed_over)

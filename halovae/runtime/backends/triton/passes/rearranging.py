@@ -14,7 +14,7 @@ from halovae.runtime.backends.triton import patterns
 from halovae.runtime.backends.triton.compounds import ShortcutEpilogue
 from halovae.runtime.backends.triton.graph import StageGraph, Step, compound_step
 
-_LONGEST_MEAN = 16  # elements, each of which is a load in the Epilogue's code
+_LONGEST_MEAN = 8  # elements, each of which is a load in the Epilogue's code
 _ONE_ITEM = {"h": 1, "w": 1, "full": 1, "n": 1, "t": 1}
 
 

@@ -15,7 +15,7 @@ from halovae.runtime.backends.triton.repeats import most_repeats
 
 NodeTest: TypeAlias = Callable[[ir.Node], bool]
 
-_MOST_FRAMES = 4  # of one repeat: a thread holds 16 pixels of each
+_FRAME_COUNTS = (1, 2, 4)  # of one repeat: a thread holds 16 pixels of each
 
 
 def with_tiled_filters(graph: StageGraph, is_chosen: NodeTest) -> StageGraph:
@@ -54,7 +54,7 @@ def _wide_filter_that_ends_with(epilogue: Step, graph: StageGraph, is_chosen: No
 
 def _suits_tiles(operator: Epilogue) -> bool:
     is_one_part_each = len(operator.mix[0]) == sum(operator.frames) and len(set(operator.frames)) == 1
-    if operator.shuffle or not is_one_part_each or len(operator.mix) > _MOST_FRAMES * most_repeats(operator):
+    if operator.shuffle or not is_one_part_each or len(operator.mix) // most_repeats(operator) not in _FRAME_COUNTS:
         return False
     if operator.groups == 0:
         return True
