@@ -55,7 +55,7 @@ def test_graphs_are_standard_onnx_that_suits_tensorrt(exported, few_layers_bundl
 
 def test_fused_operators_are_local_functions_that_read_back(exported):
     bundle, kinds = Bundle(exported("float16")), set()
-    assert (bundle.manifest.format, bundle.manifest.layout) == (2, "channels-last")
+    assert (bundle.manifest.format, bundle.manifest.layout) == (3, "channels-last")
     assert Bundle(exported()).manifest.layout == "planar"
     for stage in bundle.part("decoder").stages.values():
         stored = FusedGraph(bundle.graph(stage))

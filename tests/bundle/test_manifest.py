@@ -60,8 +60,8 @@ def rewrite_manifest(folder, change):
 
 
 def test_a_newer_format(own):
-    rewrite_manifest(own, lambda content: content.update(format=3))
-    with pytest.raises(BundleError, match=r"format 3.*upgrade"):
+    rewrite_manifest(own, lambda content: content.update(format=4))
+    with pytest.raises(BundleError, match=r"format 4.*upgrade"):
         decode(own)
 
 

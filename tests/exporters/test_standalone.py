@@ -48,7 +48,7 @@ def names(folder):
 
 def test_files_and_tensors_have_names(standalone):
     folder = standalone("wan2.1")
-    programs = ["decoder_first", "decoder_second", "decoder_steady", "encoder_first", "encoder_steady"]
+    programs = ["decoder_first", "decoder_steady", "encoder_first", "encoder_steady"]
     assert names(folder) == ["README.md", "commands.py", *(f"{name}.onnx" for name in programs), "run.py"]
 
     model = onnx.load(folder / "decoder_steady.onnx")
@@ -60,7 +60,7 @@ def test_files_and_tensors_have_names(standalone):
     assert [tensor.name.replace("past.", "present.", 1) for tensor in past] == [tensor.name for tensor in present]
 
     metadata = {entry.key: entry.value for entry in model.metadata_props}
-    assert metadata.items() >= {"part": "decoder", "programs": "first,second,steady", "output_frames": "4"}.items()
+    assert metadata.items() >= {"part": "decoder", "programs": "first,steady", "output_frames": "4"}.items()
     assert json.loads(metadata["traits"])["space"]["std"] == pytest.approx(reference("wan2.1").config.latents_std)
 
 

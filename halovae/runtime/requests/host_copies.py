@@ -1,6 +1,7 @@
-"""Copies a stream's outputs from the GPU to the host, while the GPU goes on with the next chunk."""
+"""Copies outputs from the GPU to the host, while the GPU goes on with the next chunk."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -28,7 +29,7 @@ def copied_to_host(
     copy_stream = torch.cuda.Stream(device)
     earlier: _Copies | None = None
     for tensors in outputs:
-        latest = _start_copies(tensors, device, copy_stream)
+        latest = _start_copies(tensors, copy_stream)
         del tensors
         if earlier is not None:
             yield earlier.arrived()
@@ -40,12 +41,20 @@ def copied_to_host(
         yield earlier.arrived()
 
 
-def _start_copies(tensors: list[Tensor], device: torch.device, copy_stream: torch.cuda.Stream) -> _Copies:
-    copy_stream.wait_stream(torch.cuda.current_stream(device))
+def _start_copies(tensors: list[Tensor], copy_stream: torch.cuda.Stream) -> _Copies:
     copies = []
-    with torch.cuda.stream(copy_stream):
+    with beside_the_current_stream(copy_stream, tensors):
         for tensor in tensors:
             copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
             copies.append(copy.copy_(tensor, non_blocking=True))
-            tensor.record_stream(copy_stream)
     return _Copies(copies, copy_stream.record_event())
+
+
+@contextmanager
+def beside_the_current_stream(copy_stream: torch.cuda.Stream, sources: Iterable[Tensor]) -> Iterator[None]:
+    """Within the block, work goes to `copy_stream`, after all so far. The sources' memory is kept until it is done."""
+    copy_stream.wait_stream(torch.cuda.current_stream(copy_stream.device))
+    for tensor in sources:
+        tensor.record_stream(copy_stream)
+    with torch.cuda.stream(copy_stream):
+        yield

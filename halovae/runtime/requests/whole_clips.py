@@ -9,8 +9,10 @@ memory, they all start again with smaller plans, once.
 import traceback
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing
+from functools import cached_property
 from typing import TypeAlias
 
+import torch
 from torch import Tensor
 
 from halovae._util.interrupts import HeldInterrupt
@@ -22,6 +24,7 @@ from halovae.runtime.ranks.wire import HostCopy
 from halovae.runtime.requests import phases
 from halovae.runtime.requests.chunk_runner import Capacity
 from halovae.runtime.requests.feeding import Feeder
+from halovae.runtime.requests.host_copies import beside_the_current_stream
 from halovae.runtime.requests.tasks import Task
 from halovae.runtime.requests.timeline import Chunk, Timeline
 
@@ -171,7 +174,7 @@ class _EqualGroups:
             place = result[:, :, done : done + frames.shape[2]]
             done += frames.shape[2]
             if result.is_cpu and not frames.is_cpu:
-                arriving.append((place, self._link.start_to_host("the result of a chunk", frames)))
+                arriving.append((place, self._start_to_host(frames)))
             else:
                 place.copy_(frames)
             if len(arriving) > 1:  # the device has the next chunk, so it does not idle while the host copies this one
@@ -180,6 +183,19 @@ class _EqualGroups:
             self._put_in_place(place, copy)
         if done != result.shape[2] and self._error is None:
             raise RuntimeError(f"the result must have {result.shape[2]} frames, and the chunks made {done}")
+
+    def _start_to_host(self, frames: Tensor) -> HostCopy:
+        """On a GPU the copy has a stream of its own, so that the next chunk need not wait for it."""
+        title = "the result of a chunk"
+        if self._executor.stream is None:
+            return self._link.start_to_host(title, frames)
+        kept = frames.clone()  # the next chunk overwrites `frames`
+        with beside_the_current_stream(self._copy_stream, [kept]):
+            return self._link.start_to_host(title, kept)
+
+    @cached_property
+    def _copy_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._executor.device)
 
     def _put_in_place(self, place: Tensor, copy: HostCopy) -> None:
         place.copy_(self._link.arrived(copy))

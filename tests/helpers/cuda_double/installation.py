@@ -34,7 +34,7 @@ def simulated_cuda(**options):
     """Gives a Machine with these Settings. At the end it raises any fault that the block or its processes have met."""
     settings = Settings(**options)
     with tempfile.NamedTemporaryFile("r") as faults, ExitStack() as stack:
-        paths = [str(_HERE / "children"), str(_HERE.parent)]
+        paths = [str(_HERE / "children"), str(_HERE.parent), str(_HERE.parents[2])]
         inherited = {
             _VARIABLE: json.dumps([asdict(settings), faults.name]),
             "PYTHONPATH": os.pathsep.join([*paths, *filter(None, [os.environ.get("PYTHONPATH")])]),

@@ -10,6 +10,8 @@ from support import error, noise, run_part, stream_part
 import halovae
 from halovae._util.collector import collector_paused
 from halovae.errors import InputError
+from halovae.runtime.execution.executor import Executor
+from halovae.runtime.ranks.link import Link
 from halovae.tools.validation.metrics import TOLERANCES
 
 INPUTS = {"encoder": noise(1, 3, 5, 12, 8), "decoder": noise(1, 4, 3, 6, 4)}
@@ -79,6 +81,29 @@ def test_a_clip_for_the_host_does_not_hold_up_each_chunk(cuda, few_layers, few_l
             waits.append(cuda.stream_waits - before)
             assert result.is_cpu and error(result, few_layers.decode(z)) < 1e-4
     assert waits[1] == waits[2]
+
+
+def test_the_next_chunk_runs_while_a_result_is_copied_to_the_host(cuda, few_layers, few_layers_bundle, monkeypatch):
+    copies, waits_for_the_copy = [], []
+    start_to_host, run = Link.start_to_host, Executor.run
+
+    def noted_copy(link, title, tensor):
+        copy, queue = start_to_host(link, title, tensor), torch.cuda.current_stream().queue
+        if title == "the result of a chunk":
+            copies.append((queue, queue.steps))
+        return copy
+
+    def noted_run(executor, *arguments):
+        failure = run(executor, *arguments)
+        waits_for_the_copy.extend(executor.stream.queue.comes_after(*copy) for copy in copies[-1:])
+        return failure
+
+    monkeypatch.setattr(Link, "start_to_host", noted_copy)
+    monkeypatch.setattr(Executor, "run", noted_run)
+    z = noise(1, 4, 4, 2, 2)
+    with halovae.load(few_layers_bundle(), backend="torch") as vae:
+        assert error(vae.decode(z, device="cpu"), few_layers.decode(z)) < 1e-4
+    assert waits_for_the_copy == [False] * 3
 
 
 @pytest.mark.parametrize("cuda_graphs", [False, True])

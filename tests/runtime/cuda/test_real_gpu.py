@@ -12,7 +12,6 @@ from support import error, noise, run_part, stream_part
 
 import halovae
 from benchmarks.gpu_check.cases import CASES
-from benchmarks.gpu_check.widths import eager
 from halovae._util.precision import full_precision
 from halovae.errors import InputError
 from halovae.runtime.backends.names import BACKEND_NAMES, TENSORRT_MODULES
@@ -135,4 +134,4 @@ def test_released_widths_in_bands_of_an_odd_size(tmp_path, name):
     with halovae.load(halovae.export(model, tmp_path, dtype="float16"), tiles=3) as vae, full_precision():
         for part in model.parts:
             x = case.input(model, part).cuda()
-            assert error(run_part(vae, part, x), eager(model.cuda(), part, x)) < TOLERANCES["float16"]
+            assert error(run_part(vae, part, x), model.cuda().run_in_chunks(part, x)) < TOLERANCES["float16"]

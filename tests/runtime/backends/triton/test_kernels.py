@@ -14,7 +14,7 @@ from halovae.exporters.ir.arithmetic import identity
 from halovae.runtime.backends.triton import blocks, compounds
 from halovae.runtime.backends.triton.check import kernel_error
 from halovae.runtime.backends.triton.kernels import copy as copy_module
-from halovae.runtime.backends.triton.kernels import launching, moments
+from halovae.runtime.backends.triton.kernels import launching, moments, products
 from halovae.runtime.backends.triton.kernels.copy import copy, dense, store_result
 from halovae.runtime.backends.triton.repeats import most_repeats, with_leading_frames_as_past
 from halovae.runtime.backends.triton.stage import LAUNCHERS, launch_fused
@@ -185,3 +185,11 @@ def test_offsets_are_64_bit(tmp_path, monkeypatch, name):
         if output.numel() > 2**31:
             last_element = output.data_ptr() + output.nbytes - output.element_size()
             assert last_element in stored
+
+
+def test_a_pointwise_convolution_in_pieces(monkeypatch):
+    monkeypatch.setattr(products, "_MOST_ELEMENTS", 100)
+    x, filters, bias = noise(2, 6, 5, 7).contiguous(memory_format=torch.channels_last), noise(4, 6, 1, 1), noise(4)
+    y = torch.full((2, 4, 5, 7), math.nan).contiguous(memory_format=torch.channels_last)
+    products.pointwise_conv(y, x, filters, bias)
+    assert torch.allclose(y, torch.conv2d(x, filters, bias), atol=1e-5)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from live_bytes import LiveBytes
 from support import plan_for, slow, slow_except
+from torch.utils._pytree import tree_leaves
 
 from benchmarks import scaling
 from benchmarks.costs import H100, Costs, least_work
@@ -38,6 +39,16 @@ def test_traffic_and_launches(hollow, name, part, kilobytes):
     assert kilobytes / 2 < between_products / (16 * 720 * 1280) / 1000 <= kilobytes
     assert 100 < len(launches) <= 350
     assert len(run.chunks(run.plan(part, (720, 1280), longest=1))["steady"].launches) <= 300
+
+
+def test_only_the_kernels_get_a_tensor_of_over_2_to_the_31_elements(hollow):
+    run = DryRun(hollow("seedvr2"))
+    largest = {}
+    for launch in run.chunks(run.plan("decoder", (720, 1280)))["steady-4"].launches:
+        tensors = [x for x in tree_leaves((launch.args, launch.kwargs, launch.result)) if isinstance(x, torch.Tensor)]
+        largest[launch.name] = max(largest.get(launch.name, 0), *map(torch.numel, tensors))
+    beyond = {name for name, count in largest.items() if count >= 2**31}
+    assert beyond == {"prologue_kernel", "epilogue_kernel", "tile_inputs_kernel"}
 
 
 def test_wan_goes_from_its_first_frame_straight_to_long_chunks(hollow):
@@ -146,7 +157,9 @@ def test_the_stated_scratch_is_what_each_stage_takes(hollow, name, part):
 def test_the_planner_does_not_tile_for_tensors_that_no_longer_exist(hollow):
     bundle = hollow("seedvr2")
     job = (bundle.manifest, "decoder", (1080, 1920))
-    unfused, fused = plan_for(*job), plan_for(*job, footprint=FusedFootprint(bundle))
+    footprint = FusedFootprint(bundle)
+    footprint.takes_long_chunks = False  # so that both plans are for the same chunk
+    unfused, fused = plan_for(*job), plan_for(*job, footprint=footprint)
     assert (
         fused.arrangement.bands_per_rank == unfused.arrangement.bands_per_rank
         and fused.scratch_bytes < unfused.scratch_bytes / 2

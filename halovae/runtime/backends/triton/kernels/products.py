@@ -3,13 +3,12 @@
 import torch
 from torch import Tensor
 
-from halovae._util.arithmetic import next_power_of_two
 from halovae.bundle.operators import FrameAttention, Linear
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.kernels.copy import dense
 from halovae.runtime.backends.triton.kernels.launching import Launch
 
-_MOST_ELEMENTS = 2**30  # of a matrix that cuBLAS gets
+_MOST_ELEMENTS = 2**31 - 1  # of a matrix that cuBLAS gets
 
 
 def linear(operator: Linear, launch: Launch) -> None:
@@ -22,7 +21,7 @@ def pointwise_conv(y: Tensor, x: Tensor, filters: Tensor, bias: Tensor | None = 
     """Computes a 1x1 convolution. With channels last, that is a matrix product with a row for each pixel."""
     x_rows = _as_pixels(dense(x)).flatten(0, 1)
     y_rows = _as_pixels(y).flatten(0, 1)
-    count = _MOST_ELEMENTS // next_power_of_two(max(x.shape[1], y.shape[1]))  # so that each piece is aligned
+    count = _MOST_ELEMENTS // max(x.shape[1], y.shape[1]) // 8 * 8  # rows; a multiple of 8 keeps each piece aligned
     for some_y, some_x in zip(y_rows.split(count), x_rows.split(count), strict=True):
         _multiply(some_y, some_x, filters.flatten(1).T, bias)
 
