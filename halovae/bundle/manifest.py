@@ -181,6 +181,8 @@ class Part(Struct, frozen=True):
     # A part that looks ahead has one program, whose output starts with this many frames that are not the clip's.
     delay: Annotated[int, Meta(ge=0)] = 0
     still: Program | None = None  # of such a part: it takes a clip of one latent frame with no delay line
+    # With fewer input frames, a clip takes its second step in a chunk by itself. See `Autoencoder.second_alone_below`.
+    second_alone_below: Annotated[int, Meta(ge=0)] = 0
 
     def for_stills(self) -> "Part":
         """Returns the part as a clip of one frame runs it."""
@@ -214,6 +216,8 @@ class Part(Struct, frozen=True):
         """
         if steps_done < len(self.programs) - 1:
             return self.programs[steps_done]
+        if steps_done == 1 and 1 + frames_at_hand < self.second_alone_below:
+            return self.programs[-1]
         for program in reversed(self.long_programs):
             if program.input_frames <= frames_at_hand and self.length(program) <= longest:
                 return program

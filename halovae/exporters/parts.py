@@ -66,6 +66,7 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
         long_programs=tuple(programs[name] for name in chunks.long),
         delay=first_chunk.delay,
         still=programs.get("still"),
+        second_alone_below=model.second_alone_below if part == "decoder" else 0,
     )
 
 

@@ -64,6 +64,7 @@ _STATISTICS: dict[int, dict[str, tuple[float, ...]]] = {
 }
 # fmt: on
 
+_ANY_LENGTH = 2**31
 _KEYS = ConfigKeys(
     aliases={"input_channels": "in_channels"},  # Qwen-Image's name
     # Attention in a level would show in the weights. diffusers clamps the pixels whatever `clip_output` says.
@@ -261,6 +262,8 @@ class Wan(Autoencoder):
             pixel_std=config.pixel_std or (0.5,),
             stills_have_time_axis=config.is_image,
         )
+        # In float16, a long chunk there costs Wan 2.1 1.4 dB on 5 latent frames and 0.3 on 21. Wan 2.2 loses more.
+        self.second_alone_below = _ANY_LENGTH if config.is_residual else 21
         self.encoder = _encoder(config)
         self.decoder = _decoder(config)
 

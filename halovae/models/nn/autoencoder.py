@@ -25,6 +25,10 @@ class Autoencoder(nn.Module):
     family: ClassVar[str]
     released: ClassVar[Mapping[str, int]] = {}  # the family's released VAEs and their latent channels
 
+    # Long chunks round more. A decoder whose first frames carry that into most of a short clip can put them off: a clip
+    # of fewer latent frames than this decodes its second in a chunk by itself.
+    second_alone_below = 0
+
     config: Any  # a frozen msgspec.Struct, the constructor's one argument
     traits: Traits
     encoder: nn.Module

@@ -104,8 +104,8 @@ class _StageChecker:
 
     def _error_against_eager(self, call: StageCall, steps: range) -> float:
         """Compares those outputs that have a counterpart in the eager model."""
-        frames_at_hand = len(steps) * self._part.programs[-1].input_frames
-        program, worst = self._part.program(steps.start, frames_at_hand, longest=len(steps)), 0.0
+        by_length = {self._part.length(program): program for program in self._part.long_programs}
+        program, worst = by_length.get(len(steps)) or self._part.program(steps.start), 0.0
         for name, output in call.outputs.items():
             if name == program.output:
                 eager = self._eager_result

@@ -51,10 +51,15 @@ def test_only_the_kernels_get_a_tensor_of_over_2_to_the_31_elements(hollow):
     assert beyond == {"prologue_kernel", "epilogue_kernel", "tile_inputs_kernel"}
 
 
-def test_wan_goes_from_its_first_frame_straight_to_long_chunks(hollow):
-    run = DryRun(hollow("wan2.2"))
-    chunks = run.clip(run.plan("decoder", (720, 1280), frames=33), 33)
-    assert [chunk.program.name for chunk in chunks] == ["first", "steady-4", "steady-4"]
+@pytest.mark.parametrize(
+    ("name", "frames", "lengths"),
+    [slow("wan2.1", 81, [1, 4, 4, 4, 4, 4]), slow("wan2.1", 17, [1, 1, 2, 1]), ("wan2.2", 33, [1, 1, 4, 2, 1])],
+)
+def test_only_a_long_clip_of_wan_2_1_goes_from_its_first_frame_to_a_long_chunk(hollow, name, frames, lengths):
+    run = DryRun(hollow(name))
+    plan = run.plan("decoder", (720, 1280), frames=frames)
+    assert [plan.part.length(chunk.program) for chunk in run.clip(plan, frames)] == lengths
+    assert plan.request.chunk_length == max(lengths)
 
 
 @pytest.mark.exhaustive
