@@ -37,9 +37,11 @@ def require_a_fast_backend(options: AccelerationOptions) -> None:
     reasons = {}
     for name in (*TENSORRT_MODULES, TRITON):
         try:
-            return BACKENDS[name].require_ready(name, options.device)
+            BACKENDS[name].require_ready(name, options.device)
         except BackendError as error:
             reasons[name] = error
+        else:
+            return
     raise OriginalIsFaster(f"As for triton: {reasons[TRITON]}")
 
 
