@@ -33,7 +33,7 @@ class OriginalIsFaster(Exception):
 def require_a_fast_backend(options: AccelerationOptions) -> None:
     """Raises OriginalIsFaster if it is clear before any export that the default would be slow."""
     if not options.takes_the_default_on_a_gpu:
-        return None
+        return
     reasons = {}
     for name in (*TENSORRT_MODULES, TRITON):
         try:

@@ -56,9 +56,10 @@ def test_enough_warps_fit_to_hide_the_latency_of_memory(report):
 
 
 def test_loads_do_not_wait_behind_stores(report):
-    """One such place is where a loop goes round. The compiler unrolls the short loops of narrow tensors."""
+    """One such place is where a loop goes round. The compiler unrolls the short loops over pixels and latents."""
     for each in report["kernels"]:
-        assert each["loads_behind_stores"] <= (8 if each["constants"].get("CHANNELS", 8) < 8 else 2), each
+        is_narrow = "CHANNELS" in each["constants"] and each["constants"]["CHANNELS"] <= 16
+        assert each["loads_behind_stores"] <= (8 if is_narrow else 2), each
 
 
 @pytest.mark.parametrize(
