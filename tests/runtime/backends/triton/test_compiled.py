@@ -17,7 +17,7 @@ SMALLER_MODELS = [name for name in MODELS if name not in ("ltx2.3", "hunyuan1.5"
 WITH_EVERY_KERNEL = ["flux", "h3", "ltx2.3", "wan2.2"]
 # The first has each kernel but the delay line's. The others take minutes. `python -m benchmarks.kernels` does the rest.
 TARGETS = [
-    pytest.param(("float16", "sm90", ["flux", "h3", "wan2.2"], ["decoder"]), id="float16, sm90, three decoders"),
+    pytest.param(("float16", "sm90", ["flux", "h3", "taew2.1", "wan2.2"], ["decoder"]), id="four decoders"),
     slow(("float16", "sm90", SMALLER_MODELS, PARTS), id="float16, sm90"),
     slow(("float16", "sm120", SMALLER_MODELS, PARTS), id="float16, sm120"),
     slow(("bfloat16", "sm80", list(MODELS), PARTS), id="bfloat16, sm80"),

@@ -145,7 +145,7 @@ def prologue_kernel(
         for index in tl.static_range(FRAMES):
             frame = tl.maximum(LEADING + repeat * FRAMES + index, 0) * batch + item
             in_band = (frame * rows * columns + source_pixel) * CHANNELS
-            in_line = None if HALO_AXIS == 0 else halo_pixel + frame * halo_frame_step
+            in_line = None if HALO_AXIS == 0 else (halo_pixel, frame * halo_frame_step)
             if len(PARTS) == 0:
                 band = x if USED[PAST + index] else None
                 value = _load_pixels(band, in_band, in_line, in_halo, channel, is_read, CHANNELS)
@@ -213,7 +213,7 @@ def prologue_kernel(
 def _load_pixels(
     band: tl.tensor,  # or None, for zeros
     in_band: tl.tensor,
-    in_line: tl.tensor,  # points to each pixel in the halo, or is None if there is no halo
+    in_line: tl.tuple,  # pointers to the pixels in the halo's first frame, and this frame's offset; None for no halo
     in_halo: tl.tensor,
     channel: tl.tensor,
     is_read: tl.tensor,
@@ -225,12 +225,13 @@ def _load_pixels(
         block = tl.full(valid.shape, 0.0, tl.float32)
     else:
         if band is None:
-            first_channel, valid = in_line, valid & in_halo[:, None]
+            first_channel, valid = in_line[0] + in_line[1], valid & in_halo[:, None]
         elif in_line is None:
             first_channel = band + in_band
         else:
-            first_channel = tl.where(in_halo, in_line, band + in_band)
-        if CHANNELS % 8 == 0:  # the compiler cannot know that the halo's steps keep a pixel aligned
+            first_channel = tl.where(in_halo, in_line[0] + in_line[1], band + in_band)
+        # The compiler cannot know that the halo's steps keep a pixel aligned. It would drop a hint on an argument.
+        if CHANNELS % 8 == 0:
             first_channel = tl.multiple_of(first_channel, 16)
         block = tl.load(first_channel[:, None] + channel, valid, 0.0)
     return block
