@@ -26,10 +26,10 @@ def work_of(launches):
 @pytest.mark.parametrize(
     ("name", "part", "kilobytes"),
     [
-        ("seedvr2", "decoder", 24),
-        slow("wan2.1", "decoder", 16),
-        ("seedvr2", "encoder", 17),
-        slow("wan2.1", "encoder", 13),
+        ("seedvr2", "decoder", 23),
+        slow("wan2.1", "decoder", 10),
+        ("seedvr2", "encoder", 13),
+        slow("wan2.1", "encoder", 7),
     ],
 )
 def test_traffic_and_launches(hollow, name, part, kilobytes):
@@ -99,7 +99,11 @@ def test_eight_ranks_share_the_arithmetic_of_one(hollow):
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("name", RELEASED)
 def test_torch_moves_no_activation(hollow, name, part):
-    """Besides products it loads the chunk, fills halos and numbers, and computes the tables of a rotary embedding."""
+    """Besides products it loads the chunk, fills halos and numbers, and computes the tables of a rotary embedding.
+
+    It also scales the pixels and the latents of a tiny autoencoder.
+    """
+    ends = (3, hollow(name).manifest.traits.latent_channels)
     for load, *others in DryRun(hollow(name)).launches(part, (256, 256), batch=2 if name == "h3" else 1):
         assert load.name == "copy_"
         torch_launches = [launch for launch in others if launch.kernel is None]
@@ -111,6 +115,8 @@ def test_torch_moves_no_activation(hollow, name, part):
                 assert name == "hunyuan1.5" and (launch.result.shape[2] == 1 or launch.result.shape[1:3] == (16, 16))
             elif launch.name == "fill_":
                 assert launch.result.numel() == 1 or launch.result.shape[2] <= 2
+            elif name in ("taesd", "taew2.1") and launch.name in ("add", "sub", "mul", "div"):
+                assert launch.result.shape[1] in ends
             elif launch.name not in ("mm", "addmm", "bmm", "_softmax", "attention"):
                 assert (name, part) == ("h3", "decoder") and launch.result.numel() <= (7 * 16 * 16 + 5) * 24
 
