@@ -1,6 +1,7 @@
 """Bundles of the released architectures whose weights are all zeros. They export in seconds, and take no memory."""
 
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -135,3 +136,15 @@ def hollow_bundle(name: str, dtype: str, folder: Path, parts: Sequence[PartName]
     options = ExportOptions(dtype=dtype, layout=layout_for(dtype), parts=tuple(parts), rewrites=REWRITES)
     write_bundle(hollow_model(name), _ZeroWeights(folder), options, origin=Origin(sha256=""), stated_config={})
     return Bundle(folder)
+
+
+def named_bundles(
+    exported: Sequence[Path] | None, models: Sequence[str], parts: Sequence[PartName]
+) -> Iterator[tuple[str, Bundle]]:
+    """Yields the exported bundles under their folders' names, or if there are none, the models' hollow ones."""
+    if exported:
+        yield from ((folder.name, Bundle(folder)) for folder in exported)
+        return
+    for name in models:
+        with tempfile.TemporaryDirectory() as folder:
+            yield name, hollow_bundle(name, "float16", Path(folder), parts)

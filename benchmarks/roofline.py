@@ -2,11 +2,12 @@
 
 The models have their released widths, and the launches are the real executor's. Each takes the greatest of the times
 that it needs of the card's memory, L2 cache, issue slots, special functions and tensor cores, plus a fixed gap.
+
+The weights of --models take no room, so every wide layer gets Winograd in space. Those of --bundles count in full.
 """
 
 import argparse
 import math
-import tempfile
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.costs import CARDS, Costs
 from benchmarks.dry_run import DryRun, Launch
-from benchmarks.hollow import MODELS, hollow_bundle
+from benchmarks.hollow import MODELS, named_bundles
 from benchmarks.sass import Sass
 from halovae._util.units import parse_size
 from halovae.bundle.traits import PARTS, PartName
@@ -58,6 +59,10 @@ def predict(run: DryRun, costs: Costs, part: PartName, frames: int, size: tuple[
         for name, seconds in bounds.items():
             kind.bounds[name] += times * seconds
     return sorted(kinds.values(), key=lambda kind: kind.seconds, reverse=True)
+
+
+def usual_frames(model: str) -> int:
+    return _CLIP_FRAMES.get(model, _USUAL_FRAMES)
 
 
 def heavy_kernels(kinds: list[Kind]) -> list[Kind]:
@@ -122,7 +127,9 @@ def _print_kinds(kinds: list[Kind], least_share: float) -> None:
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    sources = parser.add_mutually_exclusive_group()
+    sources.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    sources.add_argument("--bundles", nargs="+", type=Path, help="exported bundles, each named after its model")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(reversed(PARTS)))
     parser.add_argument("--cards", nargs="+", choices=CARDS, default=list(CARDS))
     parser.add_argument("--size", type=parse_size, help="default: 720x1280, or 1024x1024 for an image model")
@@ -135,21 +142,19 @@ def main() -> None:
     args = _parse_arguments()
     print("| Model | Part | Clip | Card | Launches | Predicted s | In kernels | Over memory | Loads behind stores |")
     print("|---" * 9 + "|")
-    for name in args.models:
-        with tempfile.TemporaryDirectory() as folder:
-            bundle = hollow_bundle(name, "float16", Path(folder), args.parts)
-            frames, size = 1, args.size or (1024, 1024)
-            if bundle.manifest.traits.time_stride is not None:
-                frames, size = args.frames or _CLIP_FRAMES.get(name, _USUAL_FRAMES), args.size or (720, 1280)
-            for card_name in args.cards:
-                card = CARDS[card_name]
-                run, costs = DryRun(bundle, card.memory, card.target), Costs(card)
-                for part in args.parts:
-                    kinds = predict(run, costs, part, frames, size)
-                    clip = f"{frames}x{size[0]}x{size[1]}"
-                    print(f"| {name} | {part} | {clip} | {card_name} | {_summary(kinds)} |", flush=True)
-                    if args.above is not None:
-                        _print_kinds(kinds, args.above / 100)
+    for name, bundle in named_bundles(args.bundles, args.models, args.parts):
+        frames, size = 1, args.size or (1024, 1024)
+        if bundle.manifest.traits.time_stride is not None:
+            frames, size = args.frames or usual_frames(name), args.size or (720, 1280)
+        for card_name in args.cards:
+            card = CARDS[card_name]
+            run, costs = DryRun(bundle, card.memory, card.target), Costs(card)
+            for part in args.parts:
+                kinds = predict(run, costs, part, frames, size)
+                clip = f"{frames}x{size[0]}x{size[1]}"
+                print(f"| {name} | {part} | {clip} | {card_name} | {_summary(kinds)} |", flush=True)
+                if args.above is not None:
+                    _print_kinds(kinds, args.above / 100)
 
 
 if __name__ == "__main__":

@@ -10,14 +10,14 @@ The launches and the messages are the real executor's. Their costs are assumptio
 """
 
 import argparse
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.costs import H100, Costs
 from benchmarks.dry_run import Chunk, DryRun
-from benchmarks.hollow import hollow_bundle
+from benchmarks.hollow import named_bundles
+from benchmarks.roofline import usual_frames
 from halovae._util.units import parse_size
 from halovae.bundle.manifest import Program
 from halovae.bundle.traits import PARTS
@@ -33,7 +33,7 @@ INTERCONNECTS = {"NVLink": Interconnect(20e-6, 300e9), "PCIe": Interconnect(50e-
 HOST_SECONDS_PER_LAUNCH = 40e-6
 HOST_SECONDS_PER_EXCHANGE = 100e-6
 
-_CLIP_FRAMES = {"wan2.2": 189, "seedvr2": 81, "wan2.1": 81}
+_MODELS = ("wan2.2", "seedvr2", "wan2.1")
 _RANKS = (1, 2, 4, 8)
 
 
@@ -65,7 +65,9 @@ def _host_seconds(chunk: Chunk) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=_CLIP_FRAMES, default=list(_CLIP_FRAMES))
+    sources = parser.add_mutually_exclusive_group()
+    sources.add_argument("--models", nargs="+", choices=_MODELS, default=list(_MODELS))
+    sources.add_argument("--bundles", nargs="+", type=Path, help="exported bundles, each named after its model")
     parser.add_argument("--part", choices=PARTS, default="decoder")
     parser.add_argument("--size", type=parse_size, default=(720, 1280))
     args = parser.parse_args()
@@ -73,17 +75,15 @@ def main() -> None:
     print(f"| Model | Frames | Link | {' | '.join(f'{ranks} GPU' for ranks in _RANKS)} |")
     print("|---" * (3 + len(_RANKS)) + "|")
     costs = Costs(H100)
-    for name in args.models:
-        frames = _CLIP_FRAMES[name]
+    for name, bundle in named_bundles(args.bundles, args.models, [args.part]):
+        run, frames = DryRun(bundle), usual_frames(name)
         cells: dict[str, list[str]] = {link_name: [] for link_name in INTERCONNECTS}
-        with tempfile.TemporaryDirectory() as folder:
-            run = DryRun(hollow_bundle(name, "float16", Path(folder), [args.part]))
-            for ranks in _RANKS:
-                plan = run.plan(args.part, args.size, ranks=ranks, frames=frames)
-                chunks = run.clip(plan, frames)
-                for link_name, link in INTERCONNECTS.items():
-                    eager, graphed = (clip_seconds(plan, chunks, costs, link, graphs) for graphs in (False, True))
-                    cells[link_name].append(f"{eager:.3f} ({graphed:.3f})")
+        for ranks in _RANKS:
+            plan = run.plan(args.part, args.size, ranks=ranks, frames=frames)
+            chunks = run.clip(plan, frames)
+            for link_name, link in INTERCONNECTS.items():
+                eager, graphed = (clip_seconds(plan, chunks, costs, link, graphs) for graphs in (False, True))
+                cells[link_name].append(f"{eager:.3f} ({graphed:.3f})")
         for link_name, row in cells.items():
             print(f"| {name} | {frames} | {link_name} | {' | '.join(row)} |", flush=True)
 
