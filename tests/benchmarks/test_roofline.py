@@ -1,5 +1,7 @@
 """The roofline's counts, on kernels whose counts are known, and what it predicts for the released architectures."""
 
+import sys
+
 import pytest
 import torch
 import triton
@@ -9,6 +11,7 @@ from support import slow
 from benchmarks import roofline
 from benchmarks.costs import H100, LAUNCH_SECONDS, RTX_4090, Costs, least_work
 from benchmarks.dry_run import DryRun, Launch
+from benchmarks.hollow import hollow_bundle
 from benchmarks.ptx_on_cpu import Fault
 
 BLOCK, BLOCKS = 1024, 4096  # four warps, whose threads have 16 bytes each
@@ -102,3 +105,12 @@ def test_every_heavy_kernel_of_a_decode_is_bound_by_memory(hollow, name, frames,
     assert len(heavy) >= 5
     assert [kind for kind in heavy if kind.over_memory > 1.15 or kind.sass.loads_behind_stores > 8] == []
     assert seconds / 2 < sum(kind.seconds for kind in kinds) <= seconds
+
+
+def test_an_exported_bundle_is_predicted_under_its_folders_name(tmp_path, monkeypatch, capsys):
+    hollow_bundle("taesd", "float16", tmp_path / "mine", ["decoder"])
+    flags = ["--bundles", str(tmp_path / "mine"), "--parts", "decoder", "--cards", "h100", "--size", "64x96"]
+    monkeypatch.setattr(sys, "argv", ["roofline", *flags])
+    roofline.main()
+    _, _, row = capsys.readouterr().out.splitlines()
+    assert row.startswith("| mine | decoder | 1x64x96 | h100 | 124 |")
