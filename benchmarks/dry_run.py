@@ -132,7 +132,8 @@ class DryRun:
         arguments = RunArguments(source, result, not_finite, state.bank, numbers, state.stores_so_far(program))
 
         chunk = Chunk(program, [], [])
-        schedule = self._executor.prepare(state, program)
+        with _tables_on_the_host():
+            schedule = self._executor.prepare(state, program)
         with noting(chunk.launches.append, self.target):
             for instruction, action in schedule:
                 if isinstance(instruction, Communicate):
@@ -151,17 +152,25 @@ def noting(note: Callable[[Launch], object], target: str = "sm90") -> Iterator[N
     def run(kernel: Any, grid: tuple[int, ...], warmup: bool, **kwargs: Any) -> None:
         note(Launch(kernel.fn.__name__, (), kwargs, kernel, grid))
 
-    def keep_on_the_host(table: tables.Table, dtype: torch.dtype, *where: object) -> Tensor:
-        return torch.tensor(table, dtype=dtype)
-
     with (
         compiling_for(target),
-        mock.patch.object(tables, "_upload", keep_on_the_host),  # the meta device would lose its values
+        _tables_on_the_host(),
         mock.patch.object(JITFunction, "run", run),
         mock.patch.object(InterpretedFunction, "run", run),
         _Attention(note),
         _Operators(note),
     ):
+        yield
+
+
+@contextmanager
+def _tables_on_the_host() -> Iterator[None]:
+    """The meta device would lose their values, which kernels take addresses from."""
+
+    def keep(table: tables.Table, dtype: torch.dtype, *where: object) -> Tensor:
+        return torch.tensor(table, dtype=dtype)
+
+    with mock.patch.object(tables, "_upload", keep):
         yield
 
 

@@ -96,6 +96,13 @@ def test_eight_ranks_share_the_arithmetic_of_one(hollow):
     assert flop[1] <= 8 * flop[8] < 1.1 * flop[1]
 
 
+def test_the_merge_of_ranks_moments_has_a_cost(hollow):
+    launches = DryRun(hollow("flux")).launches("decoder", (256, 256), ranks=4)[-1]
+    merge = next(launch for launch in launches if launch.name == "merge_kernel")
+    assert merge.kwargs["table"][:, 1].tolist() == [8] * 4  # the lines of each rank
+    assert Costs(H100).work(merge).l2_bytes >= 5 * merge.kwargs["merged"].nbytes
+
+
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("name", RELEASED)
 def test_torch_moves_no_activation(hollow, name, part):
