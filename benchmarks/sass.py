@@ -15,6 +15,7 @@ _LOAD, _STORE = "LDG", "STG"  # of global memory
 _SPECIAL = ("MUFU", "I2F", "F2I", "F2F", "FRND")  # these share the unit of special functions
 _REGISTERS, _REGISTER_STEP = 65536, 8  # of a multiprocessor; and a thread gets them in multiples of this
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\w+)([^;]*);", re.MULTILINE)
+_NUMBER = re.compile(r"0x[0-9a-f]+")  # for SM120, hints to the scheduler may follow a jump's target
 
 
 class Counts(NamedTuple):
@@ -68,7 +69,7 @@ def read_sass(kernel: Any) -> Sass:
 def _parse(listing: str, warps: int) -> Sass:
     lines = [(int(address, 16), opcode, rest) for address, opcode, rest in _INSTRUCTION.findall(listing)]
     last_exit = max(address for address, opcode, _ in lines if opcode == "EXIT")
-    jumps = [(int(rest.split()[-1], 16), address) for address, opcode, rest in lines if opcode == "BRA"]
+    jumps = [(int(_NUMBER.findall(rest)[-1], 16), address) for address, opcode, rest in lines if opcode == "BRA"]
     loops = [(target, source) for target, source in jumps if target <= min(source, last_exit)]
     end = max([last_exit, *(last for _, last in loops)])  # only rare paths and padding follow
     lines = [line for line in lines if line[0] <= end]

@@ -7,10 +7,15 @@ from itertools import product
 from pathlib import Path
 
 import pytest
+import torch
+import triton
+import triton.language as tl
 from support import slow
 
 from benchmarks.hollow import MODELS
+from benchmarks.targets import compiling_for
 from halovae.bundle.traits import PARTS
+from halovae.runtime.backends.triton.kernels.common import chosen
 
 ROOT = Path(__file__).parents[4]
 SMALLER_MODELS = [name for name in MODELS if name not in ("ltx2.3", "hunyuan1.5")]
@@ -73,6 +78,21 @@ def test_turing_and_amd(targets, models):
     assert {(each["kernel"], each["target"]) for each in kernels} == set(product(expected, targets))
     for each in kernels:
         assert each["threads"] == (128 if each["kernel"] == "tile_outputs_kernel" else 256), each
+
+
+@triton.jit(do_not_specialize=["index"])
+def copy_of_one(sources, y, index):
+    element = tl.arange(0, 1024)
+    tl.store(y + element, tl.load(chosen(sources, index) + element))
+
+
+@pytest.mark.parametrize(("target", "wide_load"), [("gfx942", "_load_dwordx2 v"), ("sm90", "ld.global.v4.b32")])
+def test_a_choice_between_a_small_tensor_and_a_huge_one(target, wide_load):
+    """For AMD, Triton addresses tensors of over 2 GiB in another way. The check at load has none so large."""
+    small, huge = (torch.empty(size, dtype=torch.float16, device="meta") for size in (1024, 2**31))
+    with compiling_for(target):
+        code = copy_of_one.run((small, huge), small, 0, grid=(1,), warmup=True).asm
+    assert wide_load in code["ptx" if target == "sm90" else "amdgcn"]
 
 
 def test_a_new_size_makes_no_new_specialisation(report):

@@ -48,13 +48,20 @@ def clamp(x: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def either(condition: tl.tensor, pointer: tl.tensor, other: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    """tl.where for pointers into two tensors. For AMD, Triton 3.6 can compile that only as a choice of integers."""
+    result = tl.where(condition, pointer.to(tl.int64), other.to(tl.int64)).to(pointer.dtype)
+    if ALIGNED:  # the compiler forgets that, and Triton 3.6 would drop the caller's hint
+        result = tl.multiple_of(result, 16)
+    return result
+
+
+@triton.jit
 def chosen(pointers: tl.tuple, index: tl.tensor) -> tl.tensor:
     """Returns one of some aligned pointers, by an index that is known only at run time."""
     pointer = pointers[0]
-    if len(pointers) > 1:
-        for other in tl.static_range(1, len(pointers)):
-            pointer = tl.where(index == other, pointers[other], pointer)
-        pointer = tl.multiple_of(pointer, 16)  # the compiler forgets the alignment of what tl.where has chosen
+    for other in tl.static_range(1, len(pointers)):
+        pointer = either(index == other, pointers[other], pointer, ALIGNED=True)
     return pointer
 
 

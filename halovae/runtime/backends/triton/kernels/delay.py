@@ -9,6 +9,7 @@ import triton.language as tl
 from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import Delay
 from halovae.runtime.backends.triton import blocks
+from halovae.runtime.backends.triton.kernels.common import either
 from halovae.runtime.backends.triton.kernels.copy import copy, dense
 from halovae.runtime.backends.triton.kernels.launching import Launch, grown_if_interpreted, run_kernel
 
@@ -40,7 +41,7 @@ def delay_kernel(
     values: tl.tuple = ()
     for index in tl.static_range(2 * PAST):
         source = tl.minimum(tl.maximum(index if index < PAST else frames - 2 * PAST + index, start), end)
-        tensor = tl.multiple_of(tl.where(source < PAST, past, y), 16)  # the compiler forgets that both are aligned
+        tensor = either(source < PAST, past, y, ALIGNED=True)
         values += (tl.load(tensor + source * frame_size + element, valid),)
     for index in tl.static_range(PAST):
         tl.store(y + index * frame_size + element, values[index], valid)

@@ -16,7 +16,7 @@ from halovae._util.arithmetic import ceil_div, next_power_of_two
 from halovae.bundle.operators import Epilogue, Prologue
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue
-from halovae.runtime.backends.triton.kernels.common import activated, clamp, weighted_sum
+from halovae.runtime.backends.triton.kernels.common import activated, clamp, either, weighted_sum
 from halovae.runtime.backends.triton.kernels.copy import dense
 from halovae.runtime.backends.triton.kernels.launching import (
     REGISTERS_FOR_TWO_BLOCKS,
@@ -229,7 +229,7 @@ def _load_pixels(
         elif in_line is None:
             first_channel = band + in_band
         else:
-            first_channel = tl.where(in_halo, in_line[0] + in_line[1], band + in_band)
+            first_channel = either(in_halo, in_line[0] + in_line[1], band + in_band, ALIGNED=CHANNELS % 8 == 0)
         # The compiler cannot know that the halo's steps keep a pixel aligned. It would drop a hint on an argument.
         if CHANNELS % 8 == 0:
             first_channel = tl.multiple_of(first_channel, 16)
