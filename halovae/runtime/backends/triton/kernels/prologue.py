@@ -226,13 +226,13 @@ def _load_pixels(
     else:
         if band is None:
             first_channel, valid = in_line[0] + in_line[1], valid & in_halo[:, None]
+            # The compiler cannot know that the halo's steps keep a pixel aligned. It would drop a hint on an argument.
+            if CHANNELS % 8 == 0:
+                first_channel = tl.multiple_of(first_channel, 16)
         elif in_line is None:
             first_channel = band + in_band
         else:
             first_channel = either(in_halo, in_line[0] + in_line[1], band + in_band, ALIGNED=CHANNELS % 8 == 0)
-        # The compiler cannot know that the halo's steps keep a pixel aligned. It would drop a hint on an argument.
-        if CHANNELS % 8 == 0:
-            first_channel = tl.multiple_of(first_channel, 16)
         block = tl.load(first_channel[:, None] + channel, valid, 0.0)
     return block
 
