@@ -1,5 +1,6 @@
 """Bundles of the released architectures whose weights are all zeros. They export in seconds, and take no memory."""
 
+import argparse
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -138,13 +139,17 @@ def hollow_bundle(name: str, dtype: str, folder: Path, parts: Sequence[PartName]
     return Bundle(folder)
 
 
-def named_bundles(
-    exported: Sequence[Path] | None, models: Sequence[str], parts: Sequence[PartName]
-) -> Iterator[tuple[str, Bundle]]:
+def add_bundle_flags(parser: argparse.ArgumentParser, models: Sequence[str]) -> None:
+    sources = parser.add_mutually_exclusive_group()
+    sources.add_argument("--models", nargs="+", choices=models, default=models)
+    sources.add_argument("--bundles", nargs="+", type=Path, help="exported bundles, each named after its model")
+
+
+def named_bundles(args: argparse.Namespace, parts: Sequence[PartName]) -> Iterator[tuple[str, Bundle]]:
     """Yields the exported bundles under their folders' names, or if there are none, the models' hollow ones."""
-    if exported:
-        yield from ((folder.name, Bundle(folder)) for folder in exported)
+    if args.bundles:
+        yield from ((folder.name, Bundle(folder)) for folder in args.bundles)
         return
-    for name in models:
+    for name in args.models:
         with tempfile.TemporaryDirectory() as folder:
             yield name, hollow_bundle(name, "float16", Path(folder), parts)

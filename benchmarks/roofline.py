@@ -11,11 +11,10 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from benchmarks.costs import CARDS, Costs
 from benchmarks.dry_run import DryRun, Launch
-from benchmarks.hollow import MODELS, named_bundles
+from benchmarks.hollow import MODELS, add_bundle_flags, named_bundles
 from benchmarks.sass import Sass
 from halovae._util.units import parse_size
 from halovae.bundle.traits import PARTS, PartName
@@ -127,9 +126,7 @@ def _print_kinds(kinds: list[Kind], least_share: float) -> None:
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    sources = parser.add_mutually_exclusive_group()
-    sources.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    sources.add_argument("--bundles", nargs="+", type=Path, help="exported bundles, each named after its model")
+    add_bundle_flags(parser, list(MODELS))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(reversed(PARTS)))
     parser.add_argument("--cards", nargs="+", choices=CARDS, default=list(CARDS))
     parser.add_argument("--size", type=parse_size, help="default: 720x1280, or 1024x1024 for an image model")
@@ -142,7 +139,7 @@ def main() -> None:
     args = _parse_arguments()
     print("| Model | Part | Clip | Card | Launches | Predicted s | In kernels | Over memory | Loads behind stores |")
     print("|---" * 9 + "|")
-    for name, bundle in named_bundles(args.bundles, args.models, args.parts):
+    for name, bundle in named_bundles(args, args.parts):
         frames, size = 1, args.size or (1024, 1024)
         if bundle.manifest.traits.time_stride is not None:
             frames, size = args.frames or usual_frames(name), args.size or (720, 1280)

@@ -11,12 +11,11 @@ The launches and the messages are the real executor's. Their costs are assumptio
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.costs import H100, Costs
 from benchmarks.dry_run import Chunk, DryRun
-from benchmarks.hollow import named_bundles
+from benchmarks.hollow import add_bundle_flags, named_bundles
 from benchmarks.roofline import usual_frames
 from halovae._util.units import parse_size
 from halovae.bundle.manifest import Program
@@ -65,9 +64,7 @@ def _host_seconds(chunk: Chunk) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    sources = parser.add_mutually_exclusive_group()
-    sources.add_argument("--models", nargs="+", choices=_MODELS, default=list(_MODELS))
-    sources.add_argument("--bundles", nargs="+", type=Path, help="exported bundles, each named after its model")
+    add_bundle_flags(parser, _MODELS)
     parser.add_argument("--part", choices=PARTS, default="decoder")
     parser.add_argument("--size", type=parse_size, default=(720, 1280))
     args = parser.parse_args()
@@ -75,7 +72,7 @@ def main() -> None:
     print(f"| Model | Frames | Link | {' | '.join(f'{ranks} GPU' for ranks in _RANKS)} |")
     print("|---" * (3 + len(_RANKS)) + "|")
     costs = Costs(H100)
-    for name, bundle in named_bundles(args.bundles, args.models, [args.part]):
+    for name, bundle in named_bundles(args, [args.part]):
         run, frames = DryRun(bundle), usual_frames(name)
         cells: dict[str, list[str]] = {link_name: [] for link_name in INTERCONNECTS}
         for ranks in _RANKS:
