@@ -122,7 +122,7 @@ class DryRun:
         return [chunk.launches for chunk in self.chunks(self.plan(part, size, batch, ranks)).values()]
 
     def _run(self, state: StreamState, program: Program, flush: int = 0) -> Chunk:
-        geometry, dtype = state.plan.geometry, self._executor.dtype
+        geometry, dtype = state.plan.geometry, self._executor.dtypes[state.plan.request.part]
         _, *frame_shape = program.tensors[program.input].resolve(geometry.sizes(self.manifest, geometry.full))
         channels, _, rows, columns = state.result_shape(program, len(geometry.own_share))
         source = torch.empty(program.input_frames, geometry.batch, *frame_shape, dtype=dtype, device=_META)

@@ -13,7 +13,8 @@ from halovae.bundle.manifest import Origin
 from halovae.bundle.traits import PARTS, PartName
 from halovae.exporters.bundles import write_bundle
 from halovae.exporters.ir.weights import Weight, WeightStore
-from halovae.exporters.options import ExportOptions, layout_for
+from halovae.exporters.options import ExportOptions
+from halovae.exporters.precision import Precision
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.families.autoencoder_kl import AutoencoderKL, KLConfig
 from halovae.models.families.hunyuan_video15 import HunyuanVideo15, HunyuanVideo15Config
@@ -134,7 +135,7 @@ def hollow_model(name: str) -> Autoencoder:
 
 def hollow_bundle(name: str, dtype: str, folder: Path, parts: Sequence[PartName] = PARTS) -> Bundle:
     folder.mkdir(parents=True, exist_ok=True)
-    options = ExportOptions(dtype=dtype, layout=layout_for(dtype), parts=tuple(parts), rewrites=REWRITES)
+    options = ExportOptions(parts=dict.fromkeys(parts, Precision(dtype)), rewrites=REWRITES)
     write_bundle(hollow_model(name), _ZeroWeights(folder), options, origin=Origin(sha256=""), stated_config={})
     return Bundle(folder)
 

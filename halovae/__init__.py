@@ -1,6 +1,7 @@
 """Compile image and video VAEs to ONNX and TensorRT, and run them exactly over one GPU or many."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from halovae._util.version import __version__
@@ -10,13 +11,16 @@ if TYPE_CHECKING:
     from halovae import nn
     from halovae.engines.build import build
     from halovae.exporters.export import export
-    from halovae.integrations.diffusers.accelerate import accelerate
+    from halovae.integrations.diffusers.accelerate import accelerate, restore
     from halovae.integrations.diffusers.classes import as_diffusers
     from halovae.integrations.seedvr import as_seedvr
     from halovae.models.known_families import register
     from halovae.runtime.vae import VAE, load
     from halovae.tools.family_check import check_family
     from halovae.tools.validation.compare import validate
+
+# ONNX Runtime reports to its maker unless this is set as it starts, and some of our dependencies import it too.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "VAE",
@@ -31,6 +35,7 @@ __all__ = [
     "load",
     "nn",
     "register",
+    "restore",
     "validate",
 ]
 
@@ -45,6 +50,7 @@ _MODULES = {
     "export": "exporters.export",
     "load": "runtime.vae",
     "register": "models.known_families",
+    "restore": "integrations.diffusers.accelerate",
     "validate": "tools.validation.compare",
 }
 

@@ -7,7 +7,10 @@ FAMILY_GUIDE = "halovae's docs/adding-a-family.md"
 
 # The extra of pyproject.toml that brings each optional package.
 EXTRAS = {
+    "onnx": "export",
     "onnx_ir": "export",
+    "sympy": "export",
+    "filelock": "export",
     "einops": "export",
     "huggingface_hub": "hub",
     "polygraphy": "build",
@@ -62,6 +65,14 @@ class RankError(HalovaeError):
     """Another rank failed, disagreed or did not answer."""
 
 
+class RankInputError(RankError, InputError):
+    """Another rank has refused the input."""
+
+
+class RankMemoryError(RankError, MemoryLimitError):
+    """Another rank lacks the memory."""
+
+
 class RankLostError(RankError):
     """Another rank has died or stays silent. Unlike any other error, this leaves the ranks unusable."""
 
@@ -83,8 +94,9 @@ def optional_dependencies() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name not in EXTRAS:
+        package = str(error.name).partition(".")[0]
+        if package not in EXTRAS:
             raise
         raise HalovaeError(
-            f"this needs the package {error.name}; install halovae with its [{EXTRAS[error.name]}] extra"
+            f"this needs the package {package}; install halovae with its [{EXTRAS[package]}] extra"
         ) from error

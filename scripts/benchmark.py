@@ -21,10 +21,10 @@ from seeded import MODELS
 from halovae._util.environment import describe_host
 from halovae._util.precision import full_precision
 from halovae._util.units import parse_size
+from halovae.bundle.metrics import TOLERANCES, relative_error
 from halovae.errors import BackendError
 from halovae.runtime.backends.names import TENSORRT_MODULES
 from halovae.tools.measuring import seconds
-from halovae.tools.validation.metrics import TOLERANCES, relative_error
 
 DEFAULT_FRAMES = 17
 DEFAULT_FRAMES_BY_MODEL = {"flux": 1, "qwen-image": 1, "qwen-image2.1": 1, "taesd": 1, "h3": 22}

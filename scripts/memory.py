@@ -7,6 +7,7 @@ delay    the same for a decode of LTX-2.3, whose decoder looks ahead
 """
 
 import argparse
+import importlib
 import multiprocessing
 import subprocess
 import sys
@@ -17,7 +18,6 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import onnxruntime  # noqa: F401  (loaded before any measurement starts)
 import torch
 from arms import Case, eager
 from safetensors.torch import save_file
@@ -50,6 +50,7 @@ def fresh(function: Callable[..., Any], *args: Any) -> Any:
 
 def run_ours(bundle: Path, frames: int, size: tuple[int, int], tiles: int) -> tuple[int, int]:
     """Returns the process's growth, and the planner's prediction of it."""
+    importlib.import_module("onnxruntime")  # before the measurement starts
     with peak_memory(CPU) as growth, halovae.load(bundle, backend="onnxruntime", device="cpu", tiles=tiles) as vae:
         vae.warmup(size, frames=frames)
         assert vae.last_plan is not None

@@ -23,10 +23,10 @@ from torch import Tensor
 import halovae
 from halovae._util.precision import full_precision
 from halovae._util.units import parse_size
+from halovae.bundle.metrics import TOLERANCES, relative_error
 from halovae.bundle.traits import PARTS, PartName
 from halovae.demo import TOY
 from halovae.models import Autoencoder, load_model
-from halovae.tools.validation.metrics import TOLERANCES, relative_error
 
 MAX_LOSS_DB = 3.0  # to the rewrites that are in the graphs; Winograd in space has only the two other limits
 _H100_MEMORY = "80GiB"

@@ -27,9 +27,9 @@ from seeded import seeded_input
 from serving import BYTE_FRAMES, Server, post, query_for, started_server, tensor_in
 from torch import Tensor
 
+from halovae.bundle.metrics import TOLERANCES, relative_error
 from halovae.io.pixels import to_frames
 from halovae.models import Autoencoder, load_model
-from halovae.tools.validation.metrics import TOLERANCES, relative_error
 
 GOOD = ["pixels"] * 4 + ["frames"] * 4 + ["latents"] * 4 + ["mp4"] * 2
 BAD = ["not finite", "wrong shape", "oversized", "abandoned body", "abandoned wait", "abandoned answer"]

@@ -27,7 +27,7 @@ LAYERS = {
     "runtime": {*BASE, "bundle"},
     "engines": {*BASE, "bundle", "runtime.planning", "runtime.backends"},
     "io": {*BASE, "bundle", "runtime"},
-    "integrations": {*BASE, "bundle", "models", "exporters", "runtime", "engines", "io", "tools.validation.metrics"},
+    "integrations": {*BASE, "bundle", "models", "exporters", "runtime", "engines", "io"},
     "tools": {*BASE, "bundle", "demo", "models", "exporters", "runtime", "io"},
 }
 ON_TOP = {"__init__", "__main__", "cli"}  # they may import any layer

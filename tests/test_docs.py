@@ -15,8 +15,8 @@ from support import error, noise
 
 import halovae
 from halovae.bundle.dtypes import dtype_name
+from halovae.bundle.metrics import TOLERANCES
 from halovae.demo import TOY
-from halovae.tools.validation.metrics import TOLERANCES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -11,10 +11,10 @@ from torch import Tensor
 import halovae
 from benchmarks.gpu_check.cases import CASES, case_parser
 from halovae._util.precision import full_precision
+from halovae.bundle.metrics import TOLERANCES, measure
 from halovae.bundle.traits import PartName
 from halovae.runtime.vae import VAE
 from halovae.tools.measuring import seconds
-from halovae.tools.validation.metrics import TOLERANCES, measure
 
 HEADER = """\
 | Model | Part | Clip | Type | Error | Eager's error | Allowed | Seconds | Eager's seconds | Speed-up | Peak GiB | |

@@ -9,7 +9,9 @@ from pathlib import Path
 
 from halovae.errors import OutputError
 
-PARTIAL_FILES = ".*.partial*"  # a glob pattern for the names that `temporary_name` gives
+# Glob patterns for the names that `temporary_name` gives.
+RANDOM_PART = "[0-9a-f]" * 8
+PARTIAL_FILES = f".*.{RANDOM_PART}.partial*"
 
 
 def sha256(path: Path) -> str:

@@ -6,7 +6,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from halovae._util.files import flush_to_disk, temporary_name, writing
@@ -31,6 +31,14 @@ def output_file(path: Path) -> Iterator[Path]:
                 partial = Path(folder, f"output{path.suffix}")
                 yield partial
                 _copy_content(partial, path)
+
+
+def check_is_no_input(out: Path | None, *inputs: Path | None) -> None:
+    """Raises OutputError if writing `out` would replace one of the inputs, under whatever name."""
+    for source in inputs:
+        with suppress(OSError):  # one of the two does not exist
+            if out is not None and source is not None and out.samefile(source):
+                raise OutputError(f"cannot write {out}: it is the input {source}; name another output")
 
 
 def write_output(path: Path, content: bytes) -> None:

@@ -70,6 +70,10 @@ class Stage(Struct, frozen=True):
     sliced: bool = False  # its lines are independent, so a band goes through it in slices
 
     @property
+    def has_half_ports(self) -> bool:
+        return any(is_half(spec.dtype) for spec in (*self.inputs, *self.outputs))
+
+    @property
     def input_ports(self) -> dict[str, TensorSpec]:
         return {input_port(index): spec for index, spec in enumerate(self.inputs)}
 
@@ -183,6 +187,13 @@ class Part(Struct, frozen=True):
     still: Program | None = None  # of such a part: it takes a clip of one latent frame with no delay line
     # With fewer input frames, a clip takes its second step in a chunk by itself. See `Autoencoder.second_alone_below`.
     second_alone_below: Annotated[int, Meta(ge=0)] = 0
+    input_scales: dict[str, int] = {}  # for layers of the eager model, what the graphs have divided their input by
+
+    @property
+    def dtype(self) -> str:
+        """The type of its input, its result and its weights."""
+        program = self.programs[-1]
+        return program.tensors[program.input].dtype
 
     def for_stills(self) -> "Part":
         """Returns the part as a clip of one frame runs it."""
@@ -263,13 +274,17 @@ class Manifest(Struct, frozen=True):
     config: dict[str, Any]
     traits: Traits
     checkpoint: Origin
-    dtype: str
+    dtype: str  # the decoder's, if there is one
     axis: Axis
     rewrites: tuple[str, ...]
     parts: Annotated[dict[PartName, Part], Meta(min_length=1)]
     released: dict[str, int]  # latent channels of well-known VAEs, to tell whose latents a wrong input holds
     files: dict[str, str]  # path to SHA-256
-    layout: Layout | None = None  # of the memory that the graphs are written for; format 1 does not state it
+    layout: Layout | None = None  # of the memory that `dtype`'s graphs are written for; format 1 does not state it
+
+    @property
+    def dtypes(self) -> dict[PartName, str]:
+        return {name: part.dtype for name, part in self.parts.items()}
 
     def sizes(self, lines: int, across: int, full: int, batch: int = 1, frames: int = 1) -> dict[str, int]:
         """Returns the symbols' values for a band of `lines` out of the frame's `full`, each line `across` long."""

@@ -31,6 +31,7 @@ def parse_manifest(content: dict[str, Any]) -> Manifest:
 def _check_programs(manifest: Manifest, name: PartName, part: Part) -> None:
     for program in part.all_programs:
         _check_steps(part, program)
+    for program in part.all_programs:
         _check_input_and_output(manifest, name, program)
     _check_frames(manifest.traits, name, part)
     _check_long_programs(part)
@@ -94,13 +95,14 @@ def _check_run(part: Part, program: Program, run: Run) -> None:
 
 def _check_input_and_output(manifest: Manifest, part: PartName, program: Program) -> None:
     traits = manifest.traits
+    dtype = manifest.dtype if part == "decoder" else manifest.parts[part].dtype
     ends = (
         (program.input, program.input_frames, traits.input_channels(part), traits.input_scale(part)),
         (program.output, program.output_frames, traits.output_channels(part), traits.output_scale(part)),
     )
     for name, frames, channels, scale in ends:
         spec = program.tensors[name]
-        expected = (manifest.dtype, frames, channels, scale, scale)
+        expected = (dtype, frames, channels, scale, scale)
         found = (spec.dtype, *spec.resolve(_UNIT_SIZES))
         if found != expected:
             raise ValueError(f"{name!r} in the {part}'s {program.name} program must be {expected}, found {found}")

@@ -62,7 +62,7 @@ class Traits(Struct, frozen=True):
     latent_channels: Positive
     stride: Positive
     time_stride: Positive | None  # None for an image model
-    half: Literal["float16", "bfloat16"]  # the 16-bit type in which the released weights are safe
+    half: Literal["float16", "bfloat16"]  # the 16-bit type that export tries first
     space: LatentSpace | None  # None if the checkpoint does not tell
     pixel_channels: tuple[int, int] = (3, 3)  # into the encoder, and out of the decoder
     pixel_mean: tuple[float, ...] = (0.5,)  # VAE pixels = (RGB in [0, 1] - mean) / std

@@ -36,6 +36,7 @@ def export(args: Namespace) -> int:
         args.out,
         family=args.family,
         dtype=args.dtype,
+        encoder_dtype=args.encoder_dtype,
         parts=[part.strip() for part in args.parts.split(",")],
         whole=args.whole,
         axis=args.axis,

@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 
 import halovae
+from halovae._util.files import sha256, visible_names
+from halovae._util.own_files import check_replaceable, record_own_files
 from halovae.bundle.traits import Traits
 from halovae.cli.exits import VALIDATION_MISSED, print_result
 from halovae.cli.launch import launch
@@ -25,13 +27,22 @@ log = logging.getLogger("halovae")
 
 SIZE = (128, 192)
 FRAMES = 17
+_FILES = {"latents.safetensors", "input.mp4", "output.mp4", "demo.png"}  # that it writes beside the bundle
 
 
 def run_demo(out: Path) -> int:
     out = out.absolute()
+    check_replaceable(out, visible_names(out) & _FILES)
+    halovae.export(TOY, out / "bundle", dtype="float32")
+    try:
+        return _run_the_bundle(out)
+    finally:
+        record_own_files(out, [(name, sha256(out / name)) for name in visible_names(out) & _FILES])
+
+
+def _run_the_bundle(out: Path) -> int:
     bundle, latents = out / "bundle", out / "latents.safetensors"
     source, decoded = out / "input.mp4", out / "output.mp4"
-    halovae.export(TOY, bundle, dtype="float32")
     with halovae.load(bundle, device="cpu") as vae:
         pixels = scenes(1, FRAMES, SIZE, torch.Generator().manual_seed(3), shapes=22)
         write_clip(source, to_frames(vae.info.traits, pixels[0]), Fraction(12))

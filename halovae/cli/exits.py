@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 from halovae import errors
 from halovae._util.files import system_reason
+from halovae._util.memory_errors import reporting_memory
 
 VALIDATION_MISSED = 1
 _BAD_INPUT = 3  # argparse takes 2
@@ -64,8 +65,7 @@ def guarded(command: Callable[[], int], level: int = logging.INFO) -> int:
         with errors.optional_dependencies(), _explaining_the_system():
             return command()
     except errors.HalovaeError as error:
-        if level == logging.DEBUG:
-            raise
+        log.debug("the error's traceback:", exc_info=True)
         # Rank 0 nearly always has the same error. It prints it, and the launcher then ends this rank while it waits.
         if not is_rank_0 and _interrupted_within(seconds=5):
             return _INTERRUPTED
@@ -103,9 +103,8 @@ def print_result(result: object) -> None:
 def _explaining_the_system() -> Iterator[None]:
     """Turns the system's refusal of a file or of memory into a user's error, wherever it comes from."""
     try:
-        yield
-    except MemoryError as error:
-        raise errors.MemoryLimitError("the host ran out of memory; free some of it, or use a smaller input") from error
+        with reporting_memory():
+            yield
     except OSError as error:
         if error.filename is None:
             raise

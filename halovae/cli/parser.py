@@ -72,7 +72,8 @@ def add_export_flags(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SOURCE", help="a checkpoint file, a folder, or a Hugging Face id (owner/name[/path][@rev])")
     add("-o", "--out", metavar="BUNDLE", type=Path, required=True, help="the folder to write")
     add("--family", metavar="F", help="insist on this family (default: detected from keys and shapes)")
-    add("--dtype", choices=EXPORT_DTYPES, help="default: the family's safe half type")
+    add("--dtype", choices=EXPORT_DTYPES, help="default: for each part, the fastest that measures as exact enough")
+    add("--encoder-dtype", choices=EXPORT_DTYPES, help="a type of the encoder's own")
     add("--parts", default="encoder,decoder", help="default: %(default)s")
     add("--whole", action="store_true", help="one ONNX file per program, not cut into stages")
     add("--axis", choices=("height", "width"), default="height", help="the axis that bands divide")
@@ -135,7 +136,8 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-body", "BYTES", BYTES, "512MiB", "of a request")
     add("--max-answer", "BYTES", BYTES, "4GiB", "before any compression")
     add("--max-queue", "N", COUNT, "16", "requests at once")
-    add("--client-timeout", "SECONDS", _positive(float), "60", "for which a client may send or take nothing")
+    add("--client-timeout", "SECONDS", _positive(float), "60", "for which a client may get nowhere")
+    add("--drain-timeout", "SECONDS", _positive(float), "600", "that requests have to end after SIGTERM")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -171,7 +173,9 @@ def make_parser() -> argparse.ArgumentParser:
     for sub in (encode, decode):
         sub.add_argument("input", metavar="INPUT", type=Path)
         sub.add_argument(
-            "--latent-space", choices=("vae", "diffusion"), help="default: as recorded, ComfyUI's in a .latent, or vae"
+            "--latent-space",
+            choices=("vae", "diffusion"),
+            help="default: as recorded, or ComfyUI's in a .latent; encode writes vae",
         )
     encode.add_argument("-o", "--out", metavar="OUT", type=Path, required=True, help="a latent file")
     _add_decode_flags(decode)
@@ -184,7 +188,7 @@ def make_parser() -> argparse.ArgumentParser:
     validate.add_argument(
         "--reference", choices=("source", "halovae"), help="default: source (diffusers' class) for a diffusers folder"
     )
-    validate.add_argument("--input", metavar="FILE", type=Path, help="a clip to use (default: seeded noise)")
+    validate.add_argument("--input", metavar="FILE", type=Path, help="a clip to use (default: generated pictures)")
     validate.add_argument("--report", metavar="DIR", type=Path, help="write a page of pictures and plots")
     command("doctor", "say which backends can run here", "")
     inspect = command(

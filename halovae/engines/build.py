@@ -8,6 +8,7 @@ from typing import Any
 from halovae._util.arguments import as_count, as_size, check_flags, check_type
 from halovae._util.files import writing
 from halovae._util.locks import exclusive
+from halovae._util.memory_errors import reporting_memory
 from halovae._util.units import format_bytes, parse_bytes
 from halovae.bundle.engine_records import Build
 from halovae.bundle.folder import Bundle
@@ -22,6 +23,7 @@ from halovae.runtime.planning.division import Division
 log = logging.getLogger("halovae")
 
 
+@reporting_memory()
 def build(
     bundle: str | os.PathLike[str],
     *,

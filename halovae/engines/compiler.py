@@ -71,7 +71,7 @@ class Compiler:
         self._is_rtx = backend == TENSORRT_RTX
         self._trt = require(TENSORRT_MODULES[backend], backend)
         self.version: str = self._trt.__version__
-        self.target = choose_target(self._trt, backend, bundle.manifest.dtype, portable)
+        self.target = choose_target(self._trt, backend, bundle.manifest.dtypes.values(), portable)
 
     def key(self, stage: Stage, shapes: Profile) -> str:
         """Returns a hash of all that goes into an engine."""

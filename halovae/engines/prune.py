@@ -2,12 +2,14 @@
 
 import os
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 from halovae._util.files import writing
 from halovae._util.locks import exclusive
 from halovae.bundle.folder import ENGINES, STAGES, Bundle
 from halovae.bundle.leftovers import partial_manifests, unused_engine_files, unused_stage_files
+from halovae.runtime.backends.names import TENSORRT_MODULES
 
 
 class Pruned(NamedTuple):
@@ -18,8 +20,9 @@ class Pruned(NamedTuple):
 def prune(path: str | os.PathLike[str]) -> Pruned:
     """Waits for any export or build that is running, since no record lists its files yet."""
     root = Bundle(path).path
+    engine_folders = [root / ENGINES / backend for backend in sorted(TENSORRT_MODULES)]
     with writing(root), ExitStack() as locks:
-        for folder in (root / STAGES, *sorted(root.glob(f"{ENGINES}/*/"))):
+        for folder in (root / STAGES, *filter(Path.is_dir, engine_folders)):
             locks.enter_context(exclusive(folder))
         bundle = Bundle(path)  # again, since an export may have ended during the wait
         unused = [*unused_engine_files(bundle), *unused_stage_files(bundle), *partial_manifests(root)]

@@ -1,6 +1,7 @@
 """Decides which GPUs a build is for, from the one that is visible."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,11 +35,11 @@ def visible_gpu() -> Gpu | None:
     return gpu_of(torch.device("cuda", torch.cuda.current_device())) if torch.cuda.is_available() else None
 
 
-def choose_target(trt: Any, backend: str, dtype: str, portable: bool) -> Target:
+def choose_target(trt: Any, backend: str, dtypes: Collection[str], portable: bool) -> Target:
     """Raises BackendError if the engines cannot be built here, or could not run where they are meant to."""
     visible = visible_gpu()
     gpu = _rtx_gpu(trt, visible, portable) if backend == TENSORRT_RTX else _regular_gpu(trt, visible, portable)
-    if gpu is not None and visible is not None and dtype == "bfloat16" and not visible.is_ampere_or_later:
+    if gpu is not None and visible is not None and "bfloat16" in dtypes and not visible.is_ampere_or_later:
         raise BackendError(f"{visible} has no bfloat16; export with --dtype float32, or float16 if the model allows")
     return Target(gpu, visible)
 

@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 
 from halovae._util.files import visible_names, writing
-from halovae._util.locks import LOCK, exclusive
+from halovae._util.locks import exclusive
 from halovae._util.progress import progress
 from halovae._util.version import __version__
 from halovae.bundle.folder import ENGINES, MANIFEST, STAGES
-from halovae.bundle.leftovers import partial_manifests
+from halovae.bundle.leftovers import has_only_own_stages, has_own_manifest, partial_manifests
 from halovae.bundle.manifest import FORMAT, Manifest, Origin, Part
 from halovae.bundle.records import write_record
 from halovae.errors import OutputError
@@ -27,8 +27,9 @@ from halovae.models.nn.autoencoder import Autoencoder
 def check_destination(folder: Path) -> None:
     """Refuses any folder but an empty one, or one that holds a bundle and nothing else."""
     found = visible_names(folder)
-    was_started = (folder / STAGES / LOCK).exists()  # a first export that was killed leaves no manifest
-    is_bundle = was_started or {MANIFEST, STAGES} <= found
+    # A first export that was killed leaves no manifest.
+    with writing(folder):
+        is_bundle = has_own_manifest(folder) if MANIFEST in found else has_only_own_stages(folder)
     foreign = found - {MANIFEST, STAGES, ENGINES} if is_bundle else found
     if foreign:
         raise OutputError(f"{folder} holds files that are not a bundle's ({min(foreign)}); choose another folder")
@@ -75,6 +76,7 @@ def _write_parts(
             parts[part] = export_part(model, part, store, options)
             advance(1)
 
+    last_part = list(parts)[-1]
     released: dict[str, int] = {}
     for family in [*built_in_families(), type(model)]:  # other installed families must not change the bundle
         released.update(family.released)
@@ -85,13 +87,13 @@ def _write_parts(
         config={**stated_config, **msgspec.to_builtins(model.config)},
         traits=model.traits,
         checkpoint=origin,
-        dtype=options.dtype,
+        dtype=parts[last_part].dtype,
         axis=options.axis,
         rewrites=options.rewrites,
         parts=parts,
         released=released,
         files={name: store.files[name] for name in sorted(_files_of(parts.values()))},
-        layout=options.layout,
+        layout=options.layout_of(last_part),
     )
 
 

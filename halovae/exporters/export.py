@@ -10,18 +10,20 @@ import torch
 from torch import nn
 
 from halovae._util.arguments import as_choices, as_path, check_flags, check_type
+from halovae._util.memory_errors import reporting_memory
 from halovae._util.units import format_bytes
-from halovae.bundle.dtypes import EXPORT_DTYPES, dtype_name
+from halovae.bundle.dtypes import describe_dtypes, dtypes_by_part
 from halovae.bundle.engine_records import read_builds
 from halovae.bundle.folder import Bundle
 from halovae.bundle.leftovers import unused_stage_files
 from halovae.bundle.manifest import Axis, Origin
 from halovae.bundle.traits import PARTS, PartName
-from halovae.errors import BundleError, InputError, check_choice
+from halovae.errors import BundleError, CheckpointError, InputError, check_choice
 from halovae.exporters.bundles import check_destination, write_bundle
 from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.live_check import check_live_module
-from halovae.exporters.options import ExportOptions, layout_for
+from halovae.exporters.options import ExportOptions
+from halovae.exporters.precision import choose_precisions
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.exporters.standalone.folder import README, check_standalone_destination, write_standalone
 from halovae.models.checkpoints.readers import Source, read_checkpoint
@@ -32,12 +34,14 @@ from halovae.models.registry import from_checkpoint
 log = logging.getLogger("halovae")
 
 
+@reporting_memory()
 def export(
     source: Source,
     out: str | os.PathLike[str],
     *,
     family: str | None = None,
     dtype: str | torch.dtype | None = None,
+    encoder_dtype: str | torch.dtype | None = None,
     parts: Iterable[str] = PARTS,
     whole: bool = False,
     axis: str = "height",
@@ -47,6 +51,9 @@ def export(
 ) -> Path:
     """Exports a checkpoint, a Hugging Face id or a live module as a bundle, and returns the bundle's path.
 
+    `dtype` is the type of both parts, unless `encoder_dtype` gives the encoder its own. A part with neither gets the
+    fastest type that is exact enough on some sample pictures.
+
     `rewrites` is the names to apply (by default, all), or a mapping such as {"winograd-4": False} that switches some
     off. `config` overrides the checkpoint's own, for what shapes cannot tell. With `standalone`, it writes plain ONNX
     files for another runtime, and not a bundle.
@@ -55,8 +62,7 @@ def export(
     check_type("family", family, str | None, "a family's name")
     check_type("config", config, Mapping | None, "a dictionary")
     check_flags(whole=whole, standalone=standalone)
-    if dtype is not None:
-        check_choice("dtype", dtype_name(dtype), EXPORT_DTYPES)
+    named_dtypes = dtypes_by_part(dtype, encoder_dtype)
     chosen_parts = _chosen_parts(parts)
     check_choice("axis", axis, get_args(Axis))
     chosen_rewrites = _chosen_rewrites(rewrites)
@@ -66,6 +72,8 @@ def export(
         check_destination(out)
 
     if isinstance(source, Autoencoder):
+        if config:
+            raise InputError("`config` is for a checkpoint, and this model already has its own; leave it out")
         model = source
         origin = Origin(model.fingerprint())
         stated_config = {}
@@ -77,22 +85,24 @@ def export(
         stated_config = {key: value for key, value in checkpoint.config.items() if key != "_name_or_path"}
     for part in chosen_parts:
         model.require(part)
+    is_vouched_for = source is model
+    if isinstance(source, nn.Module) and source is not model:
+        checked = check_live_module(source, model, chosen_parts, origin.overrides)
+        is_vouched_for = len(checked) == len(chosen_parts) and not origin.overrides
+    if model.doubts and not is_vouched_for:
+        raise CheckpointError(". Also, ".join(model.doubts))
     if model.assumed:
         log.info("%s", describe_assumed(model.assumed))
-    if isinstance(source, nn.Module) and source is not model:
-        check_live_module(source, model, chosen_parts, origin.overrides)
 
-    chosen_dtype = model.traits.half if dtype is None else dtype_name(dtype)
     options = ExportOptions(
-        dtype=chosen_dtype,
-        layout=layout_for(chosen_dtype),
-        parts=chosen_parts,
+        parts=choose_precisions(model, {part: named_dtypes[part] for part in chosen_parts}),
         rewrites=chosen_rewrites,
         axis=cast(Axis, axis),
         uncut=bool(whole or standalone),
     )
     listed_rewrites = ", ".join(chosen_rewrites) if chosen_rewrites else "none"
-    log.info("exporting %s in %s, with rewrites: %s", model.traits.title, chosen_dtype, listed_rewrites)
+    dtypes = describe_dtypes({part: precision.dtype for part, precision in options.parts.items()})
+    log.info("exporting %s in %s, with rewrites: %s", model.traits.title, dtypes, listed_rewrites)
 
     def write_bundle_into(folder: Path) -> None:
         write_bundle(model, WeightStore(folder), options, origin=origin, stated_config=stated_config)

@@ -23,14 +23,14 @@ def check_live_module(
 
     Returns the input and the module's result for each part that could be checked.
     """
-    samples = {}
+    samples: dict[PartName, tuple[Tensor, Tensor]] = {}
     source = SourceModule(module, model.traits)
     is_tiling_overridden = any(key.startswith("tile_") for key in overrides)
     if model.traits.tiling is not None and not is_tiling_overridden:
         _check_tiling(source, model.traits.tiling)
     for part in parts:
         try:
-            x, expected = source.run_small(part)
+            x, expected = source.run_small(part, moments=samples["encoder"][1] if "encoder" in samples else None)
         except CheckpointError as error:
             log.warning("the %s is exported from its weights alone, and is not checked: %s", part, error)
             continue

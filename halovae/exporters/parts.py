@@ -14,6 +14,7 @@ from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.options import ExportOptions
 from halovae.exporters.rewrites import winograd
 from halovae.exporters.rewrites.table import lowerings_with
+from halovae.exporters.scaling import scaled
 from halovae.exporters.trace.chunks import TracedChunks, trace_chunks
 from halovae.exporters.trace.refusals import UnsupportedLayerError
 from halovae.exporters.trace.tracer import COLUMN_AXIS, ROW_AXIS, TraceOptions
@@ -24,16 +25,18 @@ _LONG_CHUNKS = (2, 4)  # in latent frames; with four, even the layers at the lat
 
 
 def export_part(model: Autoencoder, part: PartName, store: WeightStore, options: ExportOptions) -> Part:
+    precision = options.parts[part]
+    model = scaled(model, precision.scales)
     # A model that is defined on tiles of space runs a batch of them at once, and never divides one into bands.
     is_tiled = model.traits.tiling is not None
     banded = not options.uncut and not is_tiled
     # A planar graph mixes frames by reshapes that cost nothing, and a batch between the frames would make them copies.
-    planar = options.layout == "planar" and not is_tiled
+    planar = options.layout_of(part) == "planar" and not is_tiled
     delayed = part == "decoder" and model.traits.is_causal(part) and model.looks_ahead(part)
     holds_one_clip = delayed or model.traits.max_latent_frames is not None  # in its delay line, or in its stores
     takes_batches = is_tiled or (banded and not planar and not holds_one_clip)
     has_long_chunks = banded and not planar and winograd.FOUR_FRAMES.name in options.rewrites
-    blank = Graph(store, getattr(torch, options.dtype), batch=BATCH if takes_batches else 1, planar=planar)
+    blank = Graph(store, getattr(torch, precision.dtype), batch=BATCH if takes_batches else 1, planar=planar)
     trace_options = TraceOptions(
         lowerings_with(options.rewrites),
         band_axis=ROW_AXIS if options.axis == "height" else COLUMN_AXIS,
@@ -67,6 +70,7 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
         delay=first_chunk.delay,
         still=programs.get("still"),
         second_alone_below=model.second_alone_below if part == "decoder" else 0,
+        input_scales={layer: scales.input for layer, scales in precision.scales.items() if scales.input != 1},
     )
 
 

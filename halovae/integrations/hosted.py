@@ -2,7 +2,7 @@
 
 import uuid
 import weakref
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from halovae.bundle.traits import PartName, Traits
 from halovae.errors import InputError
 from halovae.runtime.requests.whole_clips import ProgressHook
 from halovae.runtime.vae import VAE
+
+if TYPE_CHECKING:
+    from halovae.integrations.diffusers.original import Original
 
 # A compiled graph can hold text but no object, so it finds its VAE here.
 HOSTED_BY_KEY: "weakref.WeakValueDictionary[str, HostedVAE]" = weakref.WeakValueDictionary()
@@ -26,6 +29,7 @@ class HostedVAE:
         check_whole_frames(vae.gather)
         self.vae = vae
         self.traits = vae.info.traits
+        self.original: Original | None = None  # the host's own VAE, if it is kept for its gradients
         self.key = uuid.uuid4().hex  # torch keeps compiled graphs on disk, so a key must differ between processes too
         HOSTED_BY_KEY[self.key] = self
 

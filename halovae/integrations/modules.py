@@ -47,6 +47,7 @@ class DropIn(nn.Module):
         self.placeholder = placeholder_for(hosted.vae)
         self.home = hosted.vae.device  # where the host keeps this module while it is not offloaded
         self.result_dtype: torch.dtype | None = None
+        self.releases_after_each_call = False  # as it also does while it is offloaded
         self.training = False
 
     @property
@@ -63,10 +64,20 @@ class DropIn(nn.Module):
         self.result_dtype = None
 
     def run(self, part: PartName, x: Tensor, timesteps: Tensor | None = None) -> Tensor:
-        x = checked_floats("pixels" if part == "encoder" else "latents", x).detach()
+        x = checked_floats("pixels" if part == "encoder" else "latents", x)
         dtype = x.dtype if self.result_dtype is None else self.result_dtype
-        function = run_part_operator if torch.compiler.is_compiling() else run_part
-        return function(x, self.hosted.key, part, dtype, self._is_offloaded(), timesteps)
+        weights = self._weights_for_autograd()
+        needs_gradient = torch.is_grad_enabled() and (x.requires_grad or weights[0].requires_grad)
+        function = run_part_operator if needs_gradient or torch.compiler.is_compiling() else run_part
+        release = self.releases_after_each_call or self._is_offloaded()
+        return function(x, self.hosted.key, part, dtype, release, timesteps, weights)
+
+    def _weights_for_autograd(self) -> list[Tensor]:
+        """A host that freezes this module freezes the placeholder, and then means the original's weights too."""
+        placeholder, original = self.placeholder.get_parameter("weight"), self.hosted.original
+        if original is None or not placeholder.requires_grad or not torch.is_grad_enabled():
+            return [placeholder]
+        return [placeholder, *original.weights]
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         if state_dict.keys() - self.state_dict().keys():

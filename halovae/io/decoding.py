@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from halovae._util.background import write_behind
+from halovae._util.outputs import check_is_no_input
 from halovae._util.progress import progress
+from halovae.bundle.traits import LatentSpace
 from halovae.errors import InputError
 from halovae.io.latents import LatentFile, Provenance, Space, comfy, read_latents
 from halovae.io.media import WriteOptions, write_clip
@@ -42,6 +44,7 @@ def decode_file(
 
     `space` is for a file that does not record its own. A `rate` overrides a recorded one.
     """
+    check_is_no_input(out, source, None if options is None else options.audio_from)
     file = read_latents(source, vae.info, layout)
     recorded, clip = file.stored.provenance, None
     if recorded is not None:
@@ -93,9 +96,14 @@ def _unrecorded_space(info: Info, source: Path, file: LatentFile) -> Space:
     if info.traits.diffusion_channels != info.latent_channels:  # the number of channels tells
         return "diffusion" if file.shape[1] == info.traits.diffusion_channels else "vae"
     if file.stored.is_comfy:
+        comfy.require_known_scale(info, "; or, if the file is as the network takes it, give --latent-space vae")
         return comfy.space_of(info)
-    log.warning("%s does not say which space it is in; taking the VAE's own (see --latent-space)", source)
-    return "vae"
+    if info.traits.space == LatentSpace():  # the two are the same
+        return "vae"
+    raise InputError(
+        f"{source} does not say which space its latents are in; give --latent-space diffusion if a diffusion model or "
+        "a pipeline made them, or --latent-space vae if they come straight from an encoder"
+    )
 
 
 def _frames_to_write(info: Info, source: Path, file: LatentFile) -> int:

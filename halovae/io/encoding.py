@@ -9,6 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from halovae._util.background import read_ahead
+from halovae._util.outputs import check_is_no_input
 from halovae._util.progress import progress
 from halovae.errors import InputError
 from halovae.io.clip_format import ClipFormat
@@ -30,6 +31,7 @@ _LARGE_FRAME_PIXELS = 2**21  # just above 1080p
 
 def encode_file(vae: VAE, source: Path, out: Path, space: Space | None = None) -> None:
     """Writes the posterior's mean."""
+    check_is_no_input(out, source)
     if out.suffix.lower() == comfy.SUFFIX:
         space = _space_for_comfy(vae.info, space)
     encoding = _Encoding(vae, source, space or "vae")
@@ -44,6 +46,8 @@ def encode_file(vae: VAE, source: Path, out: Path, space: Space | None = None) -
 
 
 def _space_for_comfy(info: Info, stated: Space | None) -> Space:
+    if stated is None:
+        comfy.require_known_scale(info, "; or, for the network's own latents, give --latent-space vae")
     expected = comfy.space_of(info)
     if stated is None or stated == expected:
         return expected

@@ -48,7 +48,7 @@ def from_checkpoint(checkpoint: Checkpoint, family: str | None, overrides: Mappi
     _check_keys(model, checkpoint)
     _check_statistics(model, checkpoint)
     model.load_state_dict(_fitted_tensors(model, checkpoint), assign=True)
-    model.assumed = settings.assumed
+    model.assumed, model.doubts = settings.assumed, settings.doubts
     return model.requires_grad_(False).eval()
 
 

@@ -1,6 +1,6 @@
 """Runs another library's VAE module as a reference: in its input's type, on whole frames, and without changing it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
@@ -10,23 +10,19 @@ from torch import Tensor, nn
 
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import CheckpointError, brief
+from halovae.models.samples import frames_for_all_scenes, sample_latents, sample_pixels
 
 _METHODS = {"encoder": "encode", "decoder": "decode"}
 _TILING_SWITCHES = ("use_tiling", "use_framewise_encoding", "use_framewise_decoding")
 _SMALL_LATENT_SIZE = (3, 4)
-_SMALL_LATENT_FRAMES = 3  # the first frame, and two that read its history
 
 
-def small_input(traits: Traits, part: PartName) -> Tensor:
-    """Returns (1, C, T, H, W) of seeded noise in [-1, 1]. SDXL's encoder would amplify rounding on a smooth picture."""
-    latent_frames = 1 if traits.time_stride is None else _SMALL_LATENT_FRAMES
-    if traits.windows is not None:
-        latent_frames = traits.windows.span
-    return seeded_noise(traits.input_shape(part, latent_frames, _SMALL_LATENT_SIZE))
-
-
-def seeded_noise(shape: tuple[int, ...]) -> Tensor:
-    return torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+def small_input(traits: Traits, part: PartName, moments: Tensor | None = None) -> Tensor:
+    """Returns (1, C, T, H, W) of the sample scenes. `moments` is the encoder's result for its own, if that is known."""
+    frames = frames_for_all_scenes(traits)
+    if part == "encoder":
+        return sample_pixels(traits, frames, _SMALL_LATENT_SIZE)
+    return sample_latents(traits, frames, _SMALL_LATENT_SIZE, moments)
 
 
 class SourceModule:
@@ -52,9 +48,9 @@ class SourceModule:
         result = self._call(part, x)
         return result if result.ndim == x.ndim else result.unsqueeze(2)  # SeedVR leaves out a still's time axis
 
-    def run_small(self, part: PartName) -> tuple[Tensor, Tensor]:
-        """Returns a small seeded input and its result. Raises CheckpointError if the module cannot be run this way."""
-        x = small_input(self._traits, part)
+    def run_small(self, part: PartName, moments: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Returns `small_input` and its result. Raises CheckpointError if the module cannot be run this way."""
+        x = small_input(self._traits, part, moments)
         try:
             return x, self.run(part, x)
         except Exception as error:  # the module is anybody's code
@@ -63,18 +59,36 @@ class SourceModule:
             ) from error
 
     def _call(self, part: PartName, x: Tensor) -> Tensor:
-        method = _Method(self.module, _METHODS[part])
-        tensors = {}
-        for name, tensor in chain(method.named_parameters(), method.named_buffers()):
-            dtype = x.dtype if tensor.is_floating_point() else tensor.dtype
-            tensors[name] = tensor.detach().to(x.device, dtype)
         timestep = self._traits.sample_timestep(part)
-        arguments = (x,) if timestep is None else (x, x.new_full((len(x),), timestep))
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"), self._plain_settings():
-            result = torch.func.functional_call(method, tensors, arguments)
-        if part == "decoder":
-            return _pixels_of(result)
-        return _moments_of(result) if self._traits.has_variance else _latents_of(result)
+        with torch.no_grad():
+            return self.call(part, x, None if timestep is None else x.new_full((len(x),), timestep))
+
+    def call(
+        self,
+        part: PartName,
+        x: Tensor,
+        timesteps: Tensor | None,
+        weights: Mapping[str, Tensor] | None = None,
+        then: Callable[[Tensor], Any] = lambda result: result,
+    ) -> Any:
+        """Returns `then` of the pixels or the moments, for `x` as the module takes it. `weights` replace its own.
+
+        `then` runs while the module still has the weights of this call, as gradient checkpointing needs it.
+        """
+
+        def work() -> Any:
+            method = getattr(self.module, _METHODS[part])
+            result = method(x) if timesteps is None else method(x, timesteps.to(x.device))
+            if part == "decoder":
+                return then(_pixels_of(result))
+            return then(_moments_of(result) if self._traits.has_variance else _latents_of(result))
+
+        tensors = {}
+        for name, own in chain(self.module.named_parameters(), self.module.named_buffers()):
+            tensor = (weights or {}).get(name, own.detach())
+            tensors[f"module.{name}"] = tensor.to(x.device, x.dtype if tensor.is_floating_point() else tensor.dtype)
+        with torch.compiler.set_stance("force_eager"), self._plain_settings():
+            return torch.func.functional_call(_Caller(self.module), tensors, (work,))
 
     @contextmanager
     def _plain_settings(self) -> Iterator[None]:
@@ -91,15 +105,15 @@ class SourceModule:
             yield
 
 
-class _Method(nn.Module):
-    """Has one method of a module as its `forward`, which is all that `functional_call` calls."""
+class _Caller(nn.Module):
+    """Lets `functional_call`, which calls only a `forward`, replace a module's weights for any work."""
 
-    def __init__(self, module: nn.Module, name: str) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.module, self._name = module, name
+        self.module = module
 
-    def forward(self, *arguments: Tensor) -> Any:
-        return getattr(self.module, self._name)(*arguments)
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
 
 
 def _pixels_of(result: Any) -> Tensor:

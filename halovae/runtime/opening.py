@@ -14,7 +14,7 @@ from halovae.bundle.folder import Bundle
 from halovae.errors import check_choice
 from halovae.runtime.backends.choice import BACKENDS, open_backend
 from halovae.runtime.backends.tuning import TunedChoices, kept_choices
-from halovae.runtime.execution.executor import Executor
+from halovae.runtime.execution.executor import Executor, explained
 from halovae.runtime.planning.division import Division
 from halovae.runtime.ranks.gathering import Gather
 from halovae.runtime.ranks.link import Link
@@ -71,7 +71,7 @@ def open_handler(
         handler = RequestHandler(opened, executor, division, options.gather)
     except Exception as error:
         with _first_contact(link):
-            link.fail(error)
+            link.fail(explained(error, link.device))
     with _first_contact(link):
         link.meet(handler.intent("load"))
     return handler

@@ -13,6 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halovae._util.arguments import as_choices, as_count, as_size, check_flags, check_function, wrong_argument
+from halovae._util.memory_errors import reporting_memory
+from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PARTS, PartName
 from halovae.errors import InputError, RankLostError, check_choice
@@ -39,6 +41,7 @@ from halovae.runtime.requests.whole_clips import ProgressHook
 log = logging.getLogger("halovae")
 
 
+@reporting_memory()
 def load(
     bundle: str | os.PathLike[str],
     *,
@@ -81,7 +84,7 @@ def load(
         devices = devices_of_ranks(own_device, ranks, was_named=device is not None)
         vae = _load_on_own_ranks(Bundle(bundle), devices, float(timeout), options.checked())
     where = f"{vae.device}, {vae.ranks} ranks" if vae.ranks > 1 else str(vae.device)
-    log.info("%s in %s runs on %s, %s", vae.info.title, vae._manifest.dtype, vae.backend, where)
+    log.info("%s in %s runs on %s, %s", vae.info.title, describe_dtypes(vae._manifest.dtypes), vae.backend, where)
     return vae
 
 
@@ -96,7 +99,7 @@ def _load_on_own_ranks(bundle: Bundle, devices: list[torch.device], timeout: flo
 
 
 class VAE:
-    """Tensors are in the VAE's own space. Results are in the bundle's dtype, and belong to the caller."""
+    """Tensors are in the VAE's own space. Results are in their part's dtype, and belong to the caller."""
 
     def __init__(self, handler: RequestHandler) -> None:
         self._handler, self._executor, self._link = handler, handler.executor, handler.executor.link
@@ -105,6 +108,7 @@ class VAE:
         self.backend = self._executor.backend.name
         self.device = self._executor.device
         self.dtype: torch.dtype = getattr(torch, self._manifest.dtype)
+        self.encoder_dtype = self._executor.dtypes.get("encoder", self.dtype)
         self.strategy = handler.division.strategy
         self.gather = handler.gather
         self.rank = self._link.rank
@@ -112,6 +116,7 @@ class VAE:
 
     # Requests
 
+    @reporting_memory()
     def decode(
         self,
         latents: Tensor,
@@ -130,6 +135,7 @@ class VAE:
         pixels = self._handler.run_whole("decoder", latents, device, progress, output, timestep)
         return cast(Tensor, pixels)  # None only on the other ranks of gather="rank0"
 
+    @reporting_memory()
     def encode(self, pixels: Tensor, *, progress: ProgressHook | None = None) -> Posterior:
         """Encodes (B, C, T, H, W) or (B, C, H, W), or uint8 frames as `decode` gives them.
 
@@ -171,6 +177,7 @@ class VAE:
         Follower(self._handler).run()
         self.close()
 
+    @reporting_memory()
     def warmup(
         self, *sizes: tuple[int, int], frames: int | None = None, parts: Iterable[PartName] | None = None
     ) -> None:
@@ -192,10 +199,12 @@ class VAE:
         steps = sum(map(part.length, programs))
         return min(steps, self.info.traits.max_latent_frames or steps)
 
+    @reporting_memory()
     def to_diffusion(self, latents: Tensor) -> Tensor:
         """Returns the VAE's latents as its diffusion model takes them."""
         return to_diffusion(self.info.traits, latents)
 
+    @reporting_memory()
     def from_diffusion(self, latents: Tensor) -> Tensor:
         """Returns a diffusion model's latents as `decode` takes them."""
         return from_diffusion(self.info.traits, latents)

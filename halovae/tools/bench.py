@@ -5,8 +5,11 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
+import torch
+
 from halovae._util.environment import describe_host
 from halovae._util.units import format_bytes
+from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Part
 from halovae.bundle.sizes import evaluate
@@ -33,6 +36,7 @@ def measure(
     return {
         "vae": traits.title,
         "dtype": manifest.dtype,
+        "dtypes": manifest.dtypes,
         "backend": vae.backend,
         "ranks": vae.ranks,
         "shape": workload.shape,
@@ -62,7 +66,7 @@ class _Profile:
 
 
 def _measure_part(vae: VAE, name: PartName, part: Part, workload: Workload) -> dict[str, Any]:
-    x = workload.input(name, vae.dtype).to(vae.device)
+    x = workload.input(name, getattr(torch, part.dtype)).to(vae.device)
 
     def run() -> None:
         run_part(vae, name, x)
@@ -95,7 +99,7 @@ def _measure_part(vae: VAE, name: PartName, part: Part, workload: Workload) -> d
 def render(figures: dict[str, Any]) -> str:
     shape = "x".join(map(str, figures["shape"]))
     lines = [
-        f"{figures['vae']} in {figures['dtype']}, {shape}, on {figures['backend']}, "
+        f"{figures['vae']} in {describe_dtypes(figures['dtypes'])}, {shape}, on {figures['backend']}, "
         f"{figures['ranks']} x {figures['hardware']}"
     ]
     for name, part in figures["parts"].items():

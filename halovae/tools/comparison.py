@@ -16,6 +16,7 @@ from torch import Tensor
 from halovae._util.environment import describe_host
 from halovae._util.precision import full_precision
 from halovae._util.units import format_bytes
+from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, MemoryLimitError
@@ -82,11 +83,16 @@ def compare(
 ) -> dict[str, Any]:
     """The options are those of `load`."""
     bundle, device = Bundle(path), device_of_contest(options)
-    manifest, dtype = bundle.manifest, getattr(torch, bundle.manifest.dtype)
+    manifest = bundle.manifest
     workload = Workload.of(manifest.traits, device, size, frames)
     reference = load_reference(bundle, checkpoint, kind=None)
-    eager, eagers_dtype = _Eager(reference, device), "float32" if device.type == "cpu" else manifest.dtype
-    arms = {EAGER: _Arm(partial(eager.run, getattr(torch, eagers_dtype)), eager.release)}
+    eager = _Eager(reference, device)
+    eagers_dtypes = dict.fromkeys(manifest.parts, "float32") if device.type == "cpu" else manifest.dtypes
+
+    def run_eager(part: PartName, x: Tensor) -> Tensor:
+        return eager.run(getattr(torch, eagers_dtypes[part]), part, x)
+
+    arms = {EAGER: _Arm(run_eager, eager.release)}
     others = {key: value for key, value in options.items() if key != "backend"}
     not_run = {}
     with ExitStack() as stack:
@@ -97,21 +103,22 @@ def compare(
             except BackendError as error:
                 not_run[name] = str(error)
 
-        inputs = {part: workload.input(part, dtype) for part in manifest.parts}
+        inputs = {part: workload.input(part, getattr(torch, dtype)) for part, dtype in manifest.dtypes.items()}
         with full_precision():
             expected = {part: eager.run(torch.float32, part, x).cpu() for part, x in inputs.items()}
         eager.release()
         parts = {}
-        for part, x in inputs.items():
-            parts[part] = _summarised(_take_turns(bundle, arms, part, x.to(device), expected[part], not_run))
+        for part in sorted(inputs, key=lambda part: -inputs[part].itemsize):  # eager's weights only get narrower
+            parts[part] = _summarised(_take_turns(bundle, arms, part, inputs[part].to(device), expected[part], not_run))
     if not any(name != EAGER for arms_of_part in parts.values() for name in arms_of_part):
         raise none_could_run(bundle, device, not_run)
     return {
         "vae": manifest.traits.title,
         "dtype": manifest.dtype,
+        "dtypes": manifest.dtypes,
         "shape": workload.shape,
         **describe_host(device),
-        "eager": f"{reference.class_name} in {eagers_dtype}",
+        "eager": f"{reference.class_name} in {describe_dtypes(eagers_dtypes)}",
         "parts": parts,
         "not_run": not_run,
     }
@@ -132,7 +139,7 @@ def _take_turns(
                     own.peak_bytes = max(own.peak_bytes, growth())
                 own.seconds.append(seconds(partial(arm.run, part, x), x.device))
                 metrics = error_of(bundle, part, result, expected)
-                own.error, own.is_right = metrics.relative_error, is_right(bundle, metrics)
+                own.error, own.is_right = metrics.relative_error, is_right(bundle, part, metrics)
             except (BackendError, MemoryLimitError) as error:
                 if name == EAGER:
                     raise
@@ -164,7 +171,7 @@ def all_backends_are_right(figures: dict[str, Any]) -> bool:
 def render(figures: dict[str, Any]) -> str:
     shape = "x".join(map(str, figures["shape"]))
     lines = [
-        f"{figures['vae']} in {figures['dtype']}, {shape}, on {figures['hardware']}",
+        f"{figures['vae']} in {describe_dtypes(figures['dtypes'])}, {shape}, on {figures['hardware']}",
         f"eager is {figures['eager']}; times are medians of {_ROUNDS}, and errors are against eager in float32",
     ]
     for part, arms in figures["parts"].items():

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from halovae.bundle.folder import Bundle
+from halovae.bundle.metrics import TOLERANCES, Metrics, measure
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, InputError
 from halovae.runtime.backends.choice import backends_for
 from halovae.runtime.ranks.devices import resolve_device
-from halovae.tools.validation.metrics import TOLERANCES, Metrics, measure
 
 
 def device_of_contest(options: Mapping[str, Any]) -> torch.device:
@@ -34,9 +34,9 @@ def error_of(bundle: Bundle, part: PartName, result: Tensor, expected: Tensor) -
     return measure(manifest.traits, part, result, expected.float(), dim=manifest.band_dim, borders=[])
 
 
-def is_right(bundle: Bundle, metrics: Metrics) -> bool:
+def is_right(bundle: Bundle, part: PartName, metrics: Metrics) -> bool:
     """Judges as `validate` does: the whole clip, and each of its frames and lines."""
-    return metrics.within(TOLERANCES[bundle.manifest.dtype])
+    return metrics.within(TOLERANCES[bundle.part(part).dtype])
 
 
 def none_could_run(bundle: Bundle, device: torch.device, reasons: Mapping[str, str]) -> BackendError:

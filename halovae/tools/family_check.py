@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from halovae._util.arguments import check_type
+from halovae._util.memory_errors import reporting_memory
+from halovae.bundle.metrics import TOLERANCES, relative_error
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import CheckpointError
 from halovae.exporters.export import export
 from halovae.models.nn.autoencoder import Autoencoder
-from halovae.models.source_module import seeded_noise
 from halovae.runtime.backends.names import TORCH
 from halovae.runtime.vae import load
 from halovae.tools.parts import run_part
-from halovae.tools.validation.metrics import TOLERANCES, relative_error
 
 _LATENT_SIZE = (7, 4)  # three tiles of unequal heights
 _LATENT_FRAMES = 6  # more than the programs that a part may have
@@ -33,6 +33,7 @@ _CAUSES = {
 }
 
 
+@reporting_memory()
 def check_family(model: Autoencoder) -> dict[str, float]:
     """Compares chunks with the whole clip, and three tiles with one, in float32 on the CPU. Use a narrow model.
 
@@ -57,7 +58,8 @@ def check_family(model: Autoencoder) -> dict[str, float]:
 def _comparisons(model: Autoencoder, part: PartName) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Yields each comparison's name, its result, and what that should be."""
     traits = model.traits
-    x = seeded_noise(traits.input_shape(part, _latent_frames(traits), _LATENT_SIZE))
+    shape = traits.input_shape(part, _latent_frames(traits), _LATENT_SIZE)
+    x = 2 * torch.rand(shape, generator=torch.Generator().manual_seed(0)) - 1
     timestep = traits.sample_timestep(part)
     whole = model.run(part, x, timestep)
     if not whole.isfinite().all() or whole.min() == whole.max():

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from halovae._util.units import format_bytes
+from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.engine_records import Build, builds_by_path
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Exchange, Manifest
@@ -52,6 +53,7 @@ def describe(
         "vae": manifest.traits.title,
         "family": manifest.family,
         "dtype": manifest.dtype,
+        "dtypes": manifest.dtypes,
         "format": manifest.format,
         "layout": manifest.layout,
         "checkpoint": manifest.checkpoint.hub_id or manifest.checkpoint.sha256,
@@ -121,7 +123,7 @@ def _describe_plan(plan: RankPlan) -> dict[str, Any]:
 
 def render(facts: dict[str, Any]) -> str:
     lines = [
-        f"{facts['vae']} in {facts['dtype']}, format {facts['format']}, from {facts['checkpoint']}",
+        f"{facts['vae']} in {describe_dtypes(facts['dtypes'])}, format {facts['format']}, from {facts['checkpoint']}",
         f"rewrites: {', '.join(facts['rewrites']) or 'none'}",
         *render_builds(facts["builds"], facts["size"]),
         f"memory: as counted for {facts['counted_for']}",

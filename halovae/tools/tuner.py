@@ -17,6 +17,7 @@ from msgspec import structs, to_builtins
 from torch import Tensor
 
 from halovae._util.environment import describe_host
+from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, InputError, MemoryLimitError, NonFiniteError
@@ -105,8 +106,9 @@ _ALTERNATIVES = (_other_widths, _other_blocks, _shorter_chunks, _with_graphs)
 class _Tuner:
     def __init__(self, bundle: Bundle, device: torch.device, workload: Workload, options: Options) -> None:
         self._bundle, self._device, self._options = bundle, device, options
-        dtype = getattr(torch, bundle.manifest.dtype)
-        self._inputs: dict[PartName, Tensor] = {part: workload.input(part, dtype) for part in bundle.manifest.parts}
+        self._inputs: dict[PartName, Tensor] = {
+            part: workload.input(part, getattr(torch, dtype)) for part, dtype in bundle.manifest.dtypes.items()
+        }
         self._expected: dict[PartName, Tensor] = {}
         self.trials: list[_Trial] = []
 
@@ -144,7 +146,7 @@ class _Tuner:
             run()
             total += statistics.median(seconds(run, self._device) for _ in range(_REPEATS))
             metrics = error_of(self._bundle, part, run().cpu(), self._expected[part])  # once warm, as graphs replay
-            if not is_right(self._bundle, metrics):
+            if not is_right(self._bundle, part, metrics):
                 trial.refusal = f"its {part} is wrong: it is off the definition by {metrics.relative_error:.1e}"
                 return
             assert vae.last_plan is not None
@@ -191,6 +193,7 @@ def tune(
     return {
         "vae": bundle.manifest.traits.title,
         "dtype": bundle.manifest.dtype,
+        "dtypes": bundle.manifest.dtypes,
         "shape": workload.shape,
         **describe_host(device),
         "trials": [_described(trial) for trial in tuner.trials],
@@ -214,7 +217,7 @@ def render(figures: dict[str, Any]) -> str:
     shape = "x".join(map(str, figures["shape"]))
     return "\n".join(
         [
-            f"{figures['vae']} in {figures['dtype']}, {shape}, on {figures['hardware']}",
+            f"{figures['vae']} in {describe_dtypes(figures['dtypes'])}, {shape}, on {figures['hardware']}",
             *(f"  {best['summary']}" for best in figures["best"]),
             f"{figures['fastest']} is the fastest; later loads take these choices from {figures['record']}",
         ]

@@ -7,11 +7,11 @@ from support import error, noise
 
 import halovae
 from halovae.bundle.folder import Bundle
+from halovae.bundle.metrics import TOLERANCES
 from halovae.cli import main
 from halovae.demo import TOY
 from halovae.demo.scenes import scenes
 from halovae.models import load_model
-from halovae.tools.validation.metrics import TOLERANCES
 
 
 def cli(*words):

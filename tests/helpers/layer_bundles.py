@@ -8,7 +8,8 @@ from halovae.bundle.manifest import Origin
 from halovae.bundle.traits import Traits
 from halovae.exporters.bundles import write_bundle
 from halovae.exporters.ir.weights import WeightStore
-from halovae.exporters.options import ExportOptions, layout_for
+from halovae.exporters.options import ExportOptions
+from halovae.exporters.precision import Precision
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.layers import Chain, Conv, FrameAttention, GroupNorm, ShuffleUp
 
@@ -34,8 +35,9 @@ def _model(traits, **makers):
 
 def write_model(model, folder, dtype, rewrites=(), axis="height", layout=None):
     folder.mkdir(exist_ok=True)
-    layout = layout or layout_for(dtype)
-    options = ExportOptions(dtype=dtype, layout=layout, parts=model.parts, rewrites=tuple(rewrites), axis=axis)
+    options = ExportOptions(
+        parts=dict.fromkeys(model.parts, Precision(dtype)), layout=layout, rewrites=tuple(rewrites), axis=axis
+    )
     write_bundle(model, WeightStore(folder), options, origin=Origin(model.fingerprint()), stated_config={})
 
 

@@ -17,11 +17,11 @@ from psutil import Process
 from support import error, has_ended, noise, slow, slow_except, wait_until
 
 import halovae
+from halovae.bundle.metrics import TOLERANCES
 from halovae.errors import BackendError, CheckpointError, InputError
 from halovae.integrations.acceleration import cache
 from halovae.integrations.diffusers.drop_in import DiffusersVAE
 from halovae.runtime.backends.torch.backend import Torch
-from halovae.tools.validation.metrics import TOLERANCES
 
 pytestmark = pytest.mark.usefixtures("shared_cache")
 

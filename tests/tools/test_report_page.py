@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 from support import noise
 
+from halovae.bundle.metrics import measure
 from halovae.bundle.traits import Traits
-from halovae.tools.validation.metrics import measure
 from halovae.tools.validation.page import write_page
 
 MARKUP = '<script>alert("a & b")</script>'

@@ -10,11 +10,11 @@ from halovae.exporters.lowerings.tokens import fused_gate, fused_scaled_sum
 from halovae.exporters.trace.tracer import Traced, Tracer
 
 
-def lower_activation(activation: Activation, tracer: Tracer, x: Traced, inplace: bool = False) -> Traced:
+def lower_activation(activation: Activation, tracer: Tracer, x: Traced) -> Traced:
     return x.then(activation=activation)
 
 
-def lower_leaky_relu(tracer: Tracer, x: Traced, negative_slope: float = 0.01, inplace: bool = False) -> Traced:
+def lower_leaky_relu(tracer: Tracer, x: Traced, negative_slope: float = 0.01) -> Traced:
     return x.then(activation="leaky-relu", slope=float(negative_slope))
 
 

@@ -2,36 +2,26 @@
 
 import shutil
 from collections.abc import Callable
-from fnmatch import fnmatch
 from importlib.resources import files
 from pathlib import Path
 
 import jinja2
 
-from halovae._util.files import flush_to_disk, temporary_name, visible_names, writing
+from halovae._util.files import flush_to_disk, sha256, temporary_name, visible_names, writing
+from halovae._util.own_files import check_replaceable, own_files, record_own_files
+from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
-from halovae.bundle.traits import PARTS
-from halovae.errors import OutputError
 from halovae.exporters.standalone.commands import commands
 from halovae.exporters.standalone.graphs import WEIGHTS_SUFFIX, write_graph
 
 README = "README.md"
 _SCRIPTS = ("run.py", "commands.py")
-_GRAPH_PATTERNS = [f"{part}_*.onnx{suffix}" for part in PARTS for suffix in ("", WEIGHTS_SUFFIX)]
 _EXAMPLE_SIZE = (512, 512)
 
 
 def check_standalone_destination(folder: Path) -> None:
-    """Refuses any folder but an empty one, or one that holds a standalone export and nothing else."""
-    found = visible_names(folder)
-    is_export = found.issuperset(_SCRIPTS)
-    foreign = {name for name in found if not _is_ours(name)} if is_export else found
-    if foreign:
-        raise OutputError(f"{folder} holds files that are not an export's ({min(foreign)}); choose another folder")
-
-
-def _is_ours(name: str) -> bool:
-    return name in (README, *_SCRIPTS) or any(fnmatch(name, pattern) for pattern in _GRAPH_PATTERNS)
+    """Refuses any folder but an empty one, or one that holds an earlier export's files as they were written."""
+    check_replaceable(folder, visible_names(folder))
 
 
 def write_standalone(folder: Path, write_whole_bundle: Callable[[Path], None]) -> None:
@@ -58,7 +48,12 @@ def _write_files(bundle: Bundle, folder: Path) -> list[Path]:
     for script in _SCRIPTS:
         (folder / script).write_bytes((package / script).read_bytes())
     template = jinja2.Template((package / f"{README}.jinja").read_text(), trim_blocks=True, keep_trailing_newline=True)
-    page = template.render(manifest=manifest, size=_EXAMPLE_SIZE, commands=commands(graphs, *_EXAMPLE_SIZE))
+    page = template.render(
+        manifest=manifest,
+        dtypes=describe_dtypes(manifest.dtypes),
+        size=_EXAMPLE_SIZE,
+        commands=commands(graphs, *_EXAMPLE_SIZE),
+    )
     (folder / README).write_text(page, encoding="utf-8")
     return [*(folder / name for name in (*_SCRIPTS, README)), *folder.glob(f"*{WEIGHTS_SUFFIX}"), *graphs]
 
@@ -67,10 +62,13 @@ def _move_into_place(paths: list[Path], folder: Path) -> None:
     """A graph never lies beside the weights of another export. `run.py` refuses graphs of different exports."""
     for path in paths:
         flush_to_disk(path)
+    check_standalone_destination(folder)  # again, since an export takes minutes
+    old, new = own_files(folder), {path.name: sha256(path) for path in paths}
+    record_own_files(folder, {*old.items(), *new.items()})  # both, in case this is killed midway
     for path in paths:
         if path.suffix == WEIGHTS_SUFFIX:
             (folder / path.stem).unlink(missing_ok=True)
         path.replace(folder / path.name)
-    for name in visible_names(folder) - {path.name for path in paths}:
-        if _is_ours(name):
-            (folder / name).unlink()
+    for name in old.keys() - new.keys():
+        (folder / name).unlink()
+    record_own_files(folder, new.items())

@@ -56,7 +56,7 @@ def _metadata(bundle: Bundle, part: PartName, program: Program) -> dict[str, str
     manifest = bundle.manifest
     return {
         "family": manifest.family,
-        "dtype": manifest.dtype,
+        "dtype": bundle.part(part).dtype,
         "part": part,
         "program": program.name,
         "programs": ",".join(each.name for each in bundle.part(part).programs),

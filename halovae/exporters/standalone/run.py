@@ -8,11 +8,15 @@ import argparse
 import ctypes
 import json
 import math
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # without it, ONNX Runtime reports to its maker
+
 import onnxruntime as ort
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
@@ -131,6 +135,8 @@ def run(graphs: list[Graph], batch: np.ndarray, timestep: float = 0.0) -> np.nda
     if batch.ndim != 5 or batch.shape[3] % multiple or batch.shape[4] % multiple:
         raise ValueError(f"expected (B, C, T, H, W), with H and W in multiples of {multiple}, found {batch.shape}")
     clips = [np.concatenate(list(run_chunks(graphs, frames, timestep))) for frames in batch.swapaxes(1, 2)]
+    if not all(np.isfinite(clip).all() for clip in clips):
+        raise ValueError("the result holds NaN or infinity; check the input's scale, or export in another type")
     return np.stack(clips).swapaxes(1, 2)
 
 

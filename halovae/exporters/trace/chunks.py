@@ -128,11 +128,14 @@ def _trace_chunk(
             y, state = model.decode_chunk_at(timestep, x, _map_caches(past, as_input))
         else:
             y, state = model.run_chunk(part, x, _map_caches(past, as_input))
+        tracer.in_place.check_unchanged(y)
+        _map_caches(state, lambda path, cache: tracer.in_place.check_unchanged(cache))
 
     clamp = y.pending.clamp if y.pending.clamp else None
-    if not options.uncut:  # the runtime clamps, once it has looked for NaN and infinity
-        y = replace(y, pending=structs.replace(y.pending, clamp=()))
-    output = graph.cast(tracer.apply_pending(y), graph.dtype)
+    unclamped = replace(y, pending=structs.replace(y.pending, clamp=()))
+    output = graph.cast(tracer.apply_pending(unclamped), graph.dtype)
+    if clamp is not None and options.uncut:  # otherwise the runtime clamps, once it has looked for NaN and infinity
+        output = _clamped_if_finite(graph, output, clamp)
     _map_caches(state, as_output)
     if isinstance(tracer, DelayTracer):
         if caches_out or y.lag is None or y.lag.first != y.lag.last:
@@ -156,6 +159,13 @@ def _trace_chunk(
         delay=0 if y.lag is None else y.lag.first,
     )
     return chunk, state
+
+
+def _clamped_if_finite(graph: Graph, x: Value, bounds: tuple[float, float]) -> Value:
+    """Clamps, but leaves NaN and infinity as they are, so that an overflow shows."""
+    largest = torch.finfo(x.dtype).max
+    zero_if_finite = graph.binary("Sub", x, graph.clamp(x, -largest, largest))
+    return graph.binary("Add", graph.clamp(x, *bounds), zero_if_finite)
 
 
 def _map_caches(state: State, function: Callable[[str, Traced], Any], path: str = "") -> State:

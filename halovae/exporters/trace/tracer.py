@@ -26,7 +26,9 @@ from halovae.exporters.ir.arithmetic import activated, identity
 from halovae.exporters.ir.dims import COLUMNS, FRAMES_SO_FAR, FULL, ROWS, Dim, Shape, dim, resized
 from halovae.exporters.ir.fused import emit_fused
 from halovae.exporters.ir.graph import NO_PADS, Graph, Pads, Value
+from halovae.exporters.trace.in_place import InPlaceWork
 from halovae.exporters.trace.stages import HaloTransfer, TracedStage, Transfer
+from halovae.models.nn import ops
 
 # A stage that needs no exchange still ends once its weights pass this size, which bounds the memory of its build.
 STAGE_WEIGHT_BYTES = 400 * 2**20
@@ -35,6 +37,7 @@ STAGE_WEIGHT_BYTES = 400 * 2**20
 ROW_AXIS = 2
 COLUMN_AXIS = 3
 
+_MAY_GIVE_VIEWS = (Tensor.__getitem__, Tensor.to, ops.rearrange, ops.repeat, ops.average, ops.drop_frames, ops.widen)
 _NO_STEPS = Prologue()
 _STEP_ORDER = ("norm", "activation", "clamp", "ones")  # fields of a Prologue, in the order in which it applies them
 
@@ -59,7 +62,7 @@ class Traced:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        return stand_ins(args)[0].tracer.call(function, args, {} if kwargs is None else kwargs)
+        return stand_ins(args)[0].tracer.watched_call(function, args, {} if kwargs is None else kwargs)
 
     def then(self, inputs: Mapping[str, Value] | None = None, **fields: Any) -> "Traced":
         """Returns this tensor with one more step pending, which is given as fields and inputs of a Prologue."""
@@ -105,10 +108,13 @@ class Traced:
         return partial(self._call, method)
 
     def _call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.tracer.call(function, (self, *args), kwargs)
+        return self.tracer.watched_call(function, (self, *args), kwargs)
 
     def _call_reversed(self, function: Any, other: Any) -> Any:
-        return self.tracer.call(function, (other, self), {})
+        return self.tracer.watched_call(function, (other, self), {})
+
+    def _call_in_place(self, function: Any, other: Any) -> Any:
+        return self.tracer.watched_call(function, (self, other), {"inplace": True})
 
     __getitem__ = partialmethod(_call, Tensor.__getitem__)
     __neg__ = partialmethod(_call, torch.neg)
@@ -116,6 +122,10 @@ class Traced:
     __sub__ = partialmethod(_call, torch.sub)
     __mul__ = partialmethod(_call, torch.mul)
     __truediv__ = partialmethod(_call, torch.div)
+    __iadd__ = partialmethod(_call_in_place, torch.add)
+    __isub__ = partialmethod(_call_in_place, torch.sub)
+    __imul__ = partialmethod(_call_in_place, torch.mul)
+    __itruediv__ = partialmethod(_call_in_place, torch.div)
     __radd__ = partialmethod(_call_reversed, torch.add)
     __rsub__ = partialmethod(_call_reversed, torch.sub)
     __rmul__ = partialmethod(_call_reversed, torch.mul)
@@ -158,9 +168,26 @@ class Tracer:
         self.latent_frames = latent_frames
         self.numbers: dict[NumberName, Value] = {}
         self.stores: dict[str, Value] = {}
+        self.in_place = InPlaceWork()
         self.stages = [TracedStage(graph.nodes)]
         # An input with an entry for the line before a band and for the one after it: 1 inside the frame, 0 outside.
         self.mask = Value(graph.wide, resized((1, 1, 1, 1), options.band_axis, 2))
+
+    def watched_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Makes a model's call, and keeps track of which of its tensors would share memory."""
+        for x in stand_ins([*args, *kwargs.values()]):
+            self.in_place.check_unchanged(x)
+        result = self.call(function, args, {name: value for name, value in kwargs.items() if name != "inplace"})
+        if function not in self.options.lowerings.functions:  # it is made of calls that were watched themselves
+            return result
+        if isinstance(result, tuple):  # a convolution's state may be the stand-in for its input, but is a copy
+            return tuple(replace(item) if isinstance(item, Traced) else item for item in result)
+        result = replace(result)
+        if kwargs.get("inplace"):
+            self.in_place.note_change(result, args[0])
+        elif function in _MAY_GIVE_VIEWS:
+            self.in_place.note_view(result, args[0])
+        return result
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if isinstance(args[0], nn.Module):  # `function` is a layer's `forward`

@@ -1,23 +1,29 @@
 """Exports, loads and checks a host's VAE."""
 
 import logging
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
+from halovae._util.devices import lacks_bfloat16
+from halovae.bundle.dtypes import dtype_name
+from halovae.bundle.folder import Bundle
+from halovae.bundle.metrics import TOLERANCES, measure, relative_error
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, CheckpointError
-from halovae.integrations.acceleration.cache import cached_bundle
+from halovae.exporters.precision import blame_rounding
+from halovae.integrations.acceleration.cache import CachedBundle, cached_bundle
 from halovae.integrations.acceleration.engines import SelfBuildingVAE
 from halovae.integrations.acceleration.options import AccelerationOptions
 from halovae.integrations.hosted import HostedVAE
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.runtime.backends.choice import BACKENDS
 from halovae.runtime.backends.names import TENSORRT_MODULES, TORCH, TRITON
-from halovae.tools.validation.metrics import TOLERANCES, relative_error
 
 log = logging.getLogger("halovae")
+
+Samples: TypeAlias = Mapping[PartName, tuple[Tensor, Tensor]]  # a small input, and its result in float32
 
 
 class OriginalIsFaster(Exception):
@@ -55,34 +61,81 @@ class Comparison(NamedTuple):
 
 
 def checked_vae(
-    model: Autoencoder, options: AccelerationOptions, compare: Callable[[HostedVAE], list[Comparison]]
+    model: Autoencoder,
+    options: AccelerationOptions,
+    samples: Samples,
+    compare: Callable[[HostedVAE], list[Comparison]] = lambda hosted: [],
 ) -> HostedVAE:
-    """Returns the model, loaded from its cached bundle, once all of its comparisons with the host's VAE have passed."""
-    dtype = options.dtype_for(model.traits)
-    hosted = SelfBuildingVAE(cached_bundle(model, dtype), options)
+    """Returns the model, loaded from its cached bundle, once it has matched the samples and any other comparisons."""
+    cached = _bundle_for_the_device(model, options)
+    hosted = SelfBuildingVAE(cached.path, options, cached.claim)
     try:
         if options.takes_the_default_on_a_gpu and hosted.vae.backend == TORCH:
             raise OriginalIsFaster("`halovae doctor` says what the other backends lack")
-        for comparison in compare(hosted):
-            _check(comparison, hosted, dtype)
+        for part, (x, expected) in samples.items():
+            _check_sample(hosted, model, part, x, expected, has_a_named_dtype=options.dtypes[part] is not None)
+        for part, result, expected, expected_tolerance in compare(hosted):
+            _check_shape(hosted, part, result, expected)
+            error = relative_error(result.cpu(), expected.cpu())
+            _check_error(hosted, part, error, TOLERANCES[_dtype_of(hosted, part)] + expected_tolerance)
     except BaseException:
         hosted.vae.close()
         raise
     return hosted
 
 
-def _check(comparison: Comparison, hosted: HostedVAE, dtype: str) -> None:
-    part, result, expected, expected_tolerance = comparison
-    subject = f"the {part} of this {hosted.traits.title}, in {dtype} on {hosted.vae.backend},"
+def _bundle_for_the_device(model: Autoencoder, options: AccelerationOptions) -> CachedBundle:
+    """A part whose type is not named gets float32 on a CPU, and in place of a bfloat16 that the GPU lacks."""
+    if options.device.type == "cpu":
+        return cached_bundle(model, {part: dtype or "float32" for part, dtype in options.dtypes.items()})
+    cached = cached_bundle(model, options.dtypes)
+    measured = Bundle(cached.path).manifest.dtypes
+    too_new = [part for part, dtype in measured.items() if dtype == "bfloat16" and options.dtypes[part] is None]
+    if too_new and lacks_bfloat16(options.device):
+        return cached_bundle(model, {**options.dtypes, **measured, **dict.fromkeys(too_new, "float32")})
+    return cached
+
+
+def _check_sample(
+    hosted: HostedVAE, model: Autoencoder, part: PartName, x: Tensor, expected: Tensor, has_a_named_dtype: bool
+) -> None:
+    vae, traits, dtype = hosted.vae_for(part, x.shape[-2:]), hosted.traits, _dtype_of(hosted, part)
+    found = vae.decode(x, timestep=traits.sample_timestep(part)) if part == "decoder" else vae.encode(x)
+    if found is None:  # only rank 0 of this group gets results
+        return
+    result = (found if isinstance(found, Tensor) else found.moments).cpu()
+    _check_shape(hosted, part, result, expected)
+    error = measure(traits, part, result, expected, dim=-2, borders=[]).needed_tolerance
+    cause = blame_rounding(model, part, x, dtype, error) if error > TOLERANCES[dtype] else None
+    if cause is None:
+        _check_error(hosted, part, error, TOLERANCES[dtype])
+        return
+    problem = f"{_subject(hosted, part)} is off the original by {error:.2g} (relative L2); {cause}"
+    if not has_a_named_dtype:
+        raise CheckpointError(problem)
+    log.warning("%s", problem)
+
+
+def _check_shape(hosted: HostedVAE, part: PartName, result: Tensor, expected: Tensor) -> None:
     if result.shape != expected.shape:
         raise CheckpointError(
-            f"{subject} gives the shape {tuple(result.shape)}, and the original gives {tuple(expected.shape)}; "
-            "this variant of the model is not supported"
+            f"{_subject(hosted, part)} gives the shape {tuple(result.shape)}, and the original gives "
+            f"{tuple(expected.shape)}; this variant of the model is not supported"
         )
-    error, tolerance = relative_error(result.cpu(), expected.cpu()), TOLERANCES[dtype] + expected_tolerance
+
+
+def _check_error(hosted: HostedVAE, part: PartName, error: float, tolerance: float) -> None:
     if error > tolerance:
         raise CheckpointError(
-            f"{subject} is off the original by {error:.2g} (relative L2), where rounding explains {tolerance:.2g}; "
-            "undo any patch of the original, or try another `dtype` or `backend`"
+            f"{_subject(hosted, part)} is off the original by {error:.2g} (relative L2), where rounding explains "
+            f"{tolerance:.2g}; undo any patch of the original, or try another `dtype` or `backend`"
         )
-    log.info("%s is within %.2g of the original (relative L2)", subject, error)
+    log.info("%s is within %.2g of the original (relative L2)", _subject(hosted, part), error)
+
+
+def _dtype_of(hosted: HostedVAE, part: PartName) -> str:
+    return dtype_name(hosted.vae.encoder_dtype if part == "encoder" else hosted.vae.dtype)
+
+
+def _subject(hosted: HostedVAE, part: PartName) -> str:
+    return f"the {part} of this {hosted.traits.title}, in {_dtype_of(hosted, part)} on {hosted.vae.backend},"

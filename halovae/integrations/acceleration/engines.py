@@ -4,10 +4,11 @@ import logging
 from pathlib import Path
 
 from halovae._util.devices import as_current_gpu
+from halovae.bundle.engine_records import read_builds
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PartName
 from halovae.engines.build import build
-from halovae.errors import BackendError
+from halovae.errors import BackendError, OutputError
 from halovae.integrations.acceleration.options import AccelerationOptions
 from halovae.integrations.hosted import HostedVAE
 from halovae.runtime.backends.names import TENSORRT_MODULES
@@ -25,8 +26,9 @@ class SelfBuildingVAE(HostedVAE):
     The ranks of a caller's group keep their first engines, since those that follow would not load again.
     """
 
-    def __init__(self, bundle: Path, options: AccelerationOptions) -> None:
-        self._bundle, self.options = bundle, options
+    def __init__(self, bundle: Path, options: AccelerationOptions, claim: object = None) -> None:
+        """The `claim` on a bundle in the cache is kept for as long as this object is."""
+        self._bundle, self.options, self._claim = bundle, options, claim
         self._is_in_a_group = options.load["group"] is not None
         super().__init__(self._load_with_first_engines())
 
@@ -54,7 +56,12 @@ class SelfBuildingVAE(HostedVAE):
             except BackendError as error:
                 log.debug("there are no engines to start with: %s", error)
         side = Bundle(self._bundle).manifest.traits.sample_size
-        self._build(backend, sizes or [_FIRST_VIDEO_SIZE if side is None else (side, side)])
+        sizes = sizes or [_FIRST_VIDEO_SIZE if side is None else (side, side)]
+        try:
+            self._build(backend, sizes)
+        except OutputError:  # a bundle that cannot be written may have these engines already
+            if not set(sizes) <= {build.max_size for build in read_builds(Bundle(self._bundle), backend)}:
+                raise
         return self._load()
 
     def _load(self) -> VAE:

@@ -7,9 +7,8 @@ from typing import Any, Self
 
 import torch
 
-from halovae._util.devices import lacks_bfloat16
-from halovae.bundle.dtypes import EXPORT_DTYPES, dtype_name
-from halovae.bundle.traits import Traits
+from halovae.bundle.dtypes import dtypes_by_part
+from halovae.bundle.traits import PartName
 from halovae.engines.build import checked_sizes
 from halovae.errors import InputError, check_choice
 from halovae.integrations.hosted import check_whole_frames
@@ -24,14 +23,16 @@ from halovae.runtime.vae import load
 class AccelerationOptions:
     load: dict[str, Any]  # every option of `halovae.load`
     device: torch.device  # that those options lead to
-    dtype: str | None
+    dtypes: dict[PartName, str | None]  # None leaves a part's to the export
     max_sizes: list[tuple[int, int]]  # to build engines for at the start
 
     @classmethod
-    def checked(cls, load_options: Mapping[str, Any], dtype: Any = None, max_size: Any = None) -> Self:
+    def checked(
+        cls, load_options: Mapping[str, Any], dtype: Any = None, encoder_dtype: Any = None, max_size: Any = None
+    ) -> Self:
         defaults = dict(inspect.getfullargspec(load).kwonlydefaults or {})
         for name in load_options:
-            check_choice("option", name, [*defaults, "dtype", "max_size"])
+            check_choice("option", name, [*defaults, "dtype", "encoder_dtype", "max_size"])
         given = defaults | dict(load_options)
         Options(**{field.name: given[field.name] for field in fields(Options)}).checked()
         check_whole_frames(given["gather"])
@@ -40,20 +41,11 @@ class AccelerationOptions:
             given["device"] = device
         if backend is not None:
             BACKENDS[backend].require_ready(backend, device)
-        if dtype is not None:
-            dtype = dtype_name(dtype)
-            check_choice("dtype", dtype, EXPORT_DTYPES)
+        dtypes = dtypes_by_part(dtype, encoder_dtype)
         if max_size is not None and backend not in TENSORRT_MODULES:
             raise InputError(f"`max_size` is for engines; set `backend` to {' or '.join(TENSORRT_MODULES)}")
-        return cls(given, device, dtype, [] if max_size is None else checked_sizes(max_size))
+        return cls(given, device, dtypes, [] if max_size is None else checked_sizes(max_size))
 
     @property
     def takes_the_default_on_a_gpu(self) -> bool:
         return self.device.type != "cpu" and self.load["backend"] is None and not self.load["compile"]
-
-    def dtype_for(self, traits: Traits) -> str:
-        if self.dtype is not None:
-            return self.dtype
-        if self.device.type == "cpu" or (traits.half == "bfloat16" and lacks_bfloat16(self.device)):
-            return "float32"
-        return traits.half

@@ -10,24 +10,37 @@ import comfy.sd
 import torch
 from torch import Tensor
 
+from halovae._util.memory_errors import reporting_memory
 from halovae.bundle.dtypes import dtype_name
-from halovae.bundle.traits import Traits
-from halovae.integrations.acceleration.checked import Comparison, OriginalIsFaster, checked_vae, require_a_fast_backend
+from halovae.bundle.folder import Bundle
+from halovae.bundle.metrics import TOLERANCES
+from halovae.bundle.traits import PartName, Traits
+from halovae.integrations.acceleration.checked import (
+    Comparison,
+    OriginalIsFaster,
+    Samples,
+    checked_vae,
+    require_a_fast_backend,
+)
 from halovae.integrations.acceleration.engines import SelfBuildingVAE
 from halovae.integrations.acceleration.options import AccelerationOptions
 from halovae.integrations.comfyui.vae import AcceleratedVAE
 from halovae.integrations.hosted import HostedVAE, output_frames
 from halovae.integrations.modules import AbsentLayer
+from halovae.io.latents.comfy import require_known_scale
 from halovae.models.checkpoints.checkpoint import Checkpoint
+from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.registry import from_checkpoint
+from halovae.models.rounding import Rounding
 from halovae.models.source_module import small_input
-from halovae.tools.validation.metrics import TOLERANCES
+from halovae.runtime.facts import Info
 
 log = logging.getLogger("halovae")
 
 _UNMASKED_FAMILY = "hunyuan-video-1.5"  # ComfyUI leaves out the causal mask of its attention
 
 
+@reporting_memory()
 def accelerated(vae: Any, dtype: str | None, load_options: dict[str, Any]) -> Any:
     """Leaves `vae` as it is, since other nodes share it. Returns ComfyUI's own VAE if that is the faster."""
     vae.throw_exception_if_invalid()
@@ -39,11 +52,21 @@ def accelerated(vae: Any, dtype: str | None, load_options: dict[str, Any]) -> An
         on_the_cpu = {key: tensor.detach().cpu() for key, tensor in tensors.items()}
         checkpoint = Checkpoint("this VAE", on_the_cpu, _config_of(original.first_stage_model))
         model = from_checkpoint(checkpoint, family=None, overrides=None)
-        hosted = checked_vae(model, options, partial(_compare, original))
+        hosted = checked_vae(model, options, _samples(model), partial(_compare, original))
     except OriginalIsFaster as reason:
         log.warning("%s", reason)
         return original
     return AcceleratedVAE(vars(original), hosted, original)
+
+
+def _samples(model: Autoencoder) -> Samples:
+    """ComfyUI's own VAE rounds too much to judge smooth pictures by, so halovae's eager model does that."""
+    samples: dict[PartName, tuple[Tensor, Tensor]] = {}
+    for part in model.parts:
+        x = small_input(model.traits, part, moments=samples["encoder"][1] if "encoder" in samples else None)
+        with Rounding("float32"):
+            samples[part] = (x, model.run(part, x, model.traits.sample_timestep(part)))
+    return samples
 
 
 def _config_of(model: Any) -> dict[str, Any]:
@@ -62,9 +85,10 @@ def _config_of(model: Any) -> dict[str, Any]:
 
 
 def _compare(original: Any, hosted: HostedVAE) -> list[Comparison]:
-    """Compares at the nodes' interface, so that a change in ComfyUI's conventions shows too."""
+    """Compares on noise at the nodes' interface, so that a change in ComfyUI's conventions shows too."""
     ours = AcceleratedVAE(vars(original), hosted, original)
-    pixels = (small_input(hosted.traits, "encoder")[0].movedim(0, -1) + 1) / 2
+    shape = small_input(hosted.traits, "encoder")[0].movedim(0, -1).shape
+    pixels = torch.rand(shape, generator=torch.Generator().manual_seed(0))
     if hosted.vae.info.family == _UNMASKED_FAMILY:
         log.warning(
             "halovae runs this VAE with its authors' causal mask, which ComfyUI lacks; "
@@ -88,6 +112,7 @@ def _decoded(vae: Any, latents: Tensor) -> Tensor:
 
 def from_bundle(bundle: Path, load_options: dict[str, Any]) -> AcceleratedVAE:
     options = AccelerationOptions.checked({**load_options, "device": comfy.model_management.vae_device()})
+    require_known_scale(Info.of(Bundle(bundle).manifest))
     hosted = SelfBuildingVAE(bundle, options)
     # This key makes ComfyUI's VAE that has no weights, with every member that this version of ComfyUI expects.
     weightless = comfy.sd.VAE(sd={"pixel_space_vae": torch.ones(())})

@@ -40,7 +40,7 @@ class AccelerateVAE:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        dtype = ([_AUTO, *EXPORT_DTYPES], {"tooltip": "auto is the model's half type on a GPU, and float32 on a CPU."})
+        dtype = ([_AUTO, *EXPORT_DTYPES], {"tooltip": "auto measures what each part needs; on a CPU it is float32."})
         return {"required": {"vae": ("VAE",), **_RUN_INPUTS, "dtype": dtype}}
 
     def accelerate(

@@ -1,112 +1,143 @@
-"""`halovae.accelerate`, which replaces a pipeline's own VAE."""
+"""`halovae.accelerate`, which replaces a pipeline's own VAE, and `halovae.restore`, which puts it back."""
 
 import logging
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
 from diffusers.models.modeling_utils import ModelMixin
-from torch import Tensor
+from torch import nn
 
 from halovae._util.arguments import wrong_argument
-from halovae.bundle.traits import PartName
+from halovae._util.memory_errors import reporting_memory
 from halovae.errors import CheckpointError, InputError
 from halovae.exporters.live_check import check_live_module
-from halovae.integrations.acceleration.checked import Comparison, OriginalIsFaster, checked_vae, require_a_fast_backend
+from halovae.integrations.acceleration.checked import OriginalIsFaster, checked_vae, require_a_fast_backend
 from halovae.integrations.acceleration.engines import SelfBuildingVAE
 from halovae.integrations.acceleration.options import AccelerationOptions
 from halovae.integrations.diffusers.classes import drop_in_for
 from halovae.integrations.diffusers.drop_in import DiffusersVAE
-from halovae.integrations.diffusers.offload import check_hooks, execution_device, offload_carried_over
-from halovae.integrations.hosted import HostedVAE
+from halovae.integrations.diffusers.offload import (
+    can_be_moved,
+    carry_offload_over,
+    execution_device,
+    is_loaded_layer_by_layer,
+    offloaded_groups,
+    without_offload,
+)
+from halovae.integrations.diffusers.original import Original
 from halovae.models.registry import load_model
-from halovae.tools.validation.metrics import channel_groups
 
 log = logging.getLogger("halovae")
 
 Pipeline = TypeVar("Pipeline")
 
 
+@reporting_memory()
 def accelerate(
     pipe: Pipeline,
     *,
     dtype: str | torch.dtype | None = None,
+    encoder_dtype: str | torch.dtype | None = None,
     max_size: tuple[int, int] | Iterable[tuple[int, int]] | None = None,
     **load_options: Any,
 ) -> Pipeline:
     """Exports `pipe.vae` unless it is in the cache, checks the result against it, swaps it in, and returns `pipe`.
 
-    `dtype` is by default the family's half type on a GPU, and float32 on a CPU. With a TensorRT backend, engines are
-    built for `max_size`, and later for any larger frame. The other options are those of `halovae.load`.
+    Given a VAE in place of a pipeline, it returns the drop-in for that.
 
-    The original is moved to the CPU. If anything fails, the pipeline keeps it. It also does, with a warning, if
-    no backend is named and the only one that is ready on this GPU would be slower.
+    The types are as for `halovae.export`, but float32 by default on a CPU. With a TensorRT backend, engines are built
+    for `max_size`, and later for any larger frame. The other options are those of `halovae.load`.
+
+    The original is moved to the CPU, and kept for gradients and for `restore`. If anything fails, the pipeline keeps
+    it. It also does, with a warning, if no backend is named and the only one that is ready on this GPU would be slower.
     """
     original = _vae_of(pipe)
-    if not isinstance(original, ModelMixin):
-        raise wrong_argument("pipe", "a diffusers pipeline that has a `vae`", pipe)
     device = execution_device(original)
     if load_options.get("device") is None and device.type != "cpu":
         load_options["device"] = device
-    options = AccelerationOptions.checked(load_options, dtype, max_size)
+    options = AccelerationOptions.checked(load_options, dtype, encoder_dtype, max_size)
     if isinstance(original, DiffusersVAE):
         if not isinstance(original.hosted, SelfBuildingVAE) or original.hosted.options != options:
-            raise InputError("halovae already runs this pipeline's VAE; for other options, put the original VAE back")
+            raise InputError("halovae already runs this VAE; for other options, call `halovae.restore` first")
         return pipe
 
-    check_hooks(original)
     try:
         require_a_fast_backend(options)
-        _replace(pipe, original, options)
+        drop_in = _checked_drop_in(original, options)
     except OriginalIsFaster as reason:
         log.warning("%s", reason)
-    return pipe
-
-
-def _replace(pipe: Any, original: ModelMixin, options: AccelerationOptions) -> None:
-    device = execution_device(original)
-    with offload_carried_over(pipe, original):
-        drop_in = _checked_drop_in(original, options)
-        if device.type != "cpu":
-            drop_in.home = device
-        drop_in.appear_as(original.device, original.dtype)
-        for owner in [pipe, *_inner_pipelines(pipe, original)]:
-            owner.vae = drop_in
-    original.to("cpu")
+        return pipe
+    _take_the_look_of(original, drop_in)
+    accelerated = _swapped(pipe, original, drop_in)
+    if can_be_moved(original):
+        original.to("cpu")
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+    return accelerated
 
 
-def _vae_of(pipe: object) -> Any:
-    vae = getattr(pipe, "vae", None)
+@reporting_memory()
+def restore(pipe: Pipeline) -> Pipeline:
+    """Puts back the VAE that `accelerate` has replaced, and returns `pipe`. Given the drop-in, it returns the original.
+
+    The original gets the device and the type that the drop-in shows. A pipeline that has its own VAE is left alone.
+    """
+    drop_in = _vae_of(pipe)
+    if not isinstance(drop_in, DiffusersVAE):
+        return pipe
+    if drop_in.hosted.original is None:
+        raise InputError("this VAE comes from a bundle and not from `accelerate`, so there is no original to put back")
+    original = drop_in.hosted.original.module
+    drop_in.vae.release()  # not `close`, since other pipelines may share it
+    if drop_in.result_dtype is not None:
+        nn.Module.to(original, drop_in.result_dtype)  # diffusers' own `to` warns of any dtype
+    if can_be_moved(original) and not is_loaded_layer_by_layer(drop_in):
+        original.to(drop_in.device)
+    return _swapped(pipe, drop_in, original)
+
+
+def _unwrapped(vae: object) -> object:
     return getattr(vae, "_orig_mod", vae)  # inside torch.compile's wrapper
 
 
-def _inner_pipelines(pipe: object, vae: ModelMixin) -> list[Any]:
-    """A combined pipeline, such as VisualCloze, does its work in inner ones that share its VAE."""
-    return [member for member in vars(pipe).values() if _vae_of(member) is vae]
+def _vae_of(pipe: object) -> ModelMixin:
+    vae = _unwrapped(getattr(pipe, "vae", None))
+    for candidate in (vae, _unwrapped(pipe)):
+        if isinstance(candidate, ModelMixin) and hasattr(candidate, "decode"):
+            return candidate
+    raise wrong_argument("pipe", "a diffusers pipeline that has a `vae`, or such a VAE", pipe)
+
+
+def _swapped(pipe: Any, old: Any, new: Any) -> Any:
+    """Returns `pipe` with the new VAE in place of the old one, or the new one if `pipe` is the old."""
+    is_bare = _unwrapped(pipe) is old
+    if not is_bare:
+        # A combined pipeline, such as VisualCloze, does its work in inner ones that share its VAE.
+        inner = [member for member in vars(pipe).values() if _unwrapped(getattr(member, "vae", None)) is old]
+        for owner in [pipe, *inner]:
+            owner.vae = new
+    carry_offload_over(pipe, old, new)
+    return new if is_bare else pipe
 
 
 def _checked_drop_in(original: ModelMixin, options: AccelerationOptions) -> DiffusersVAE:
-    model = load_model(original)
-    samples = check_live_module(original, model, model.parts, overrides={})
-    for part in model.parts:
-        if part not in samples:
-            raise CheckpointError(f"the {part} of this {type(original).__name__} cannot be checked, so it stays")
-    hosted = checked_vae(model, options, partial(_compare, samples))
+    with without_offload(original):
+        model = load_model(original)
+        samples = check_live_module(original, model, model.parts, overrides={})
+        for part in model.parts:
+            if part not in samples:
+                raise CheckpointError(f"the {part} of this {type(original).__name__} cannot be checked, so it stays")
+        hosted = checked_vae(model, options, samples)
+    hosted.original = Original(original, model.traits)
     return drop_in_for(hosted, type(original), original.config)
 
 
-def _compare(samples: Mapping[PartName, tuple[Tensor, Tensor]], hosted: HostedVAE) -> list[Comparison]:
-    comparisons: list[Comparison] = []
-    for part, (x, expected) in samples.items():
-        vae = hosted.vae_for(part, x.shape[-2:])
-        traits = hosted.traits
-        result = vae.decode(x, timestep=traits.sample_timestep(part)) if part == "decoder" else vae.encode(x)
-        if result is None:  # only rank 0 of this group gets results
-            continue
-        found = result if isinstance(result, Tensor) else result.moments
-        groups = (channel_groups(traits, part, tensor) for tensor in (found, expected))
-        comparisons += map(partial(Comparison, part), *groups)
-    return comparisons
+def _take_the_look_of(original: ModelMixin, drop_in: DiffusersVAE) -> None:
+    """Gives the drop-in the device, the type and the need for gradients that the original shows."""
+    device = execution_device(original)
+    if device.type != "cpu":
+        drop_in.home = device
+    drop_in.appear_as(device if is_loaded_layer_by_layer(original) else original.device, original.dtype)
+    drop_in.releases_after_each_call = bool(offloaded_groups(original))
+    drop_in.placeholder.requires_grad_(any(weight.requires_grad for weight in original.parameters()))

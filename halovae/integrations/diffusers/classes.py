@@ -5,10 +5,9 @@ from functools import cache
 from typing import Any, TypeVar, cast
 
 import diffusers
-from diffusers import ModelMixin
 
 from halovae.errors import InputError
-from halovae.integrations.diffusers.drop_in import LTXVAE, DiffusersVAE, TinyVAE
+from halovae.integrations.diffusers.drop_in import LTX2VAE, LTXVAE, DiffusersVAE, HunyuanVAE, PlainAutoencoder, TinyVAE
 from halovae.integrations.hosted import HostedVAE
 from halovae.runtime.facts import Info
 from halovae.runtime.vae import VAE
@@ -28,7 +27,8 @@ _CLASS_NAMES = {
     "taesd": {"latent_channels": "AutoencoderTiny"},
     "minimax-h3": {"latent_channels": "AutoencoderKLMiniMaxH3"},
 }
-_DROP_INS: dict[str, type[DiffusersVAE]] = {"ltx": LTXVAE, "taesd": TinyVAE}  # whose classes have calls of their own
+# For the families whose classes have calls of their own.
+_DROP_INS: dict[str, type[DiffusersVAE]] = {"ltx": LTXVAE, "taesd": TinyVAE, "hunyuan-video-1.5": HunyuanVAE}
 _SCALE_KEYS = ("scaling_factor", "latents_std", "batch_norm_variance")  # a pipeline reads one of them
 
 
@@ -47,17 +47,19 @@ def as_diffusers(vae: VAE) -> DiffusersVAE:
 
 def drop_in_for(hosted: HostedVAE, original: type, config: Mapping[str, Any]) -> DiffusersVAE:
     drop_in = _DROP_INS.get(hosted.vae.info.family, DiffusersVAE)
+    if any(kind.__name__ == "AutoencoderKLLTX2Video" for kind in original.__mro__):
+        drop_in = LTX2VAE
     return passing_for(drop_in, original)(hosted, config)
 
 
 def original_class(info: Info) -> type:
-    """Returns the class that diffusers has for a bundle's VAE, or the base of its models if it has none."""
+    """Returns the class that diffusers has for a bundle's VAE, or a plain one if it has none."""
     by_key = _CLASS_NAMES.get(info.family, {})
     names = [str(info.config.get("_class_name")), *(name for key, name in by_key.items() if info.config.get(key))]
     for name in names:
         if name.startswith("Autoencoder") and hasattr(diffusers, name):
             return getattr(diffusers, name)
-    return ModelMixin
+    return PlainAutoencoder
 
 
 class _EqualsOriginal(type):

@@ -69,18 +69,6 @@ class DiffusersVAE(DropIn, ModelMixin, ConfigMixin):
         sample = self.run("decoder", z)
         return DecoderOutput(sample=sample) if return_dict else (sample,)
 
-    def forward(
-        self,
-        sample: Tensor,
-        sample_posterior: bool = False,
-        return_dict: bool = True,
-        generator: torch.Generator | None = None,
-    ) -> DecoderOutput | tuple[Tensor]:
-        (encoded,) = self.encode(sample, return_dict=False)
-        if self.hosted.traits.has_variance:
-            encoded = encoded.sample(generator) if sample_posterior else encoded.mode()
-        return self.decode(encoded, return_dict=return_dict)
-
     # halovae already tiles, exactly, as far as memory demands. It runs batch items in turn, and keeps no cache.
 
     def tiled_decode(self, z: Tensor, return_dict: bool = True) -> DecoderOutput | tuple[Tensor]:
@@ -102,7 +90,35 @@ class DiffusersVAE(DropIn, ModelMixin, ConfigMixin):
         pass
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        raise InputError("this VAE's weights are in its bundle; put the original VAE back before saving the pipeline")
+        raise InputError("this VAE's weights are in its bundle; call `halovae.restore` before saving the pipeline")
+
+
+class PlainAutoencoder(ModelMixin):
+    """Takes the place of the original's class for a family that diffusers lacks."""
+
+    # These come from the drop-in.
+    hosted: HostedVAE
+    encode: Any
+    decode: Any
+
+    def forward(
+        self,
+        sample: Tensor,
+        sample_posterior: bool = False,
+        return_dict: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> DecoderOutput | tuple[Tensor]:
+        (encoded,) = self.encode(sample, return_dict=False)
+        if self.hosted.traits.has_variance:
+            encoded = encoded.sample(generator) if sample_posterior else encoded.mode()
+        return self.decode(encoded, return_dict=return_dict)
+
+
+class HunyuanVAE(DiffusersVAE):
+    """Has the results of AutoencoderKLHunyuanVideo15."""
+
+    def tiled_decode(self, z: Tensor) -> Tensor:  # type: ignore[override]
+        return self.run("decoder", z)
 
 
 class TinyVAE(DiffusersVAE):
@@ -126,7 +142,7 @@ class TinyVAE(DiffusersVAE):
 
 
 class LTXVAE(DiffusersVAE):
-    """Has the members and the order of arguments of the two classes for LTX."""
+    """Has the members and the order of arguments of AutoencoderKLLTXVideo."""
 
     def __init__(self, hosted: HostedVAE, config: Mapping[str, Any]) -> None:
         statistics = ("latents_mean", "latents_std")  # they are tensors, which entries of the config would hide
@@ -135,16 +151,34 @@ class LTXVAE(DiffusersVAE):
             self.register_buffer(name, torch.tensor(self.vae.info.config[name], device=self.vae.device))
         self.use_framewise_encoding = self.use_framewise_decoding = False
 
-    def encode(self, x: Tensor, return_dict: bool = True, causal: bool | None = None) -> Any:
-        return super().encode(x, return_dict=return_dict)  # the encoder is causal, whatever `causal` says
-
     @apply_forward_hook
+    def decode(self, z: Tensor, temb: Tensor | None = None, return_dict: bool = True) -> DecoderOutput | tuple[Tensor]:
+        sample = self.run("decoder", z, temb if self.hosted.traits.takes_timestep else None)
+        return DecoderOutput(sample=sample) if return_dict else (sample,)
+
+    def tiled_decode(self, z: Tensor, temb: Tensor | None, return_dict: bool = True) -> Any:  # type: ignore[override]
+        return self.decode(z, temb, return_dict=return_dict)
+
+
+class LTX2VAE(LTXVAE):
+    """Has the order of arguments of AutoencoderKLLTX2Video. As there, the encoder is causal whatever `causal` says."""
+
+    def encode(self, x: Tensor, causal: bool | None = None, return_dict: bool = True) -> Any:
+        return super().encode(x, return_dict)
+
+    def _encode(self, x: Tensor, causal: bool | None = None) -> Tensor:
+        return super()._encode(x)
+
     def decode(
-        self, z: Tensor, temb: Tensor | None = None, return_dict: bool = True, causal: bool | None = None
-    ) -> DecoderOutput | tuple[Tensor]:
+        self, z: Tensor, temb: Tensor | None = None, causal: bool | None = None, return_dict: bool = True
+    ) -> Any:
         if causal and not self.vae.info.config["decoder_causal"]:
             raise InputError(
                 "this bundle's decoder looks ahead; for a causal one, export with decoder_causal in `config`"
             )
-        sample = self.run("decoder", z, temb if self.hosted.traits.takes_timestep else None)
-        return DecoderOutput(sample=sample) if return_dict else (sample,)
+        return super().decode(z, temb, return_dict)
+
+    def tiled_decode(  # type: ignore[override]
+        self, z: Tensor, temb: Tensor | None, causal: bool | None = None, return_dict: bool = True
+    ) -> Any:
+        return self.decode(z, temb, causal, return_dict)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Generator, Iterator
 import torch
 from torch import Tensor
 
-from halovae.errors import InputError
+from halovae.bundle.dtypes import dtype_name
+from halovae.errors import InputError, NonFiniteError
 from halovae.integrations.server.calls import Answer, tensor_answer
 from halovae.integrations.server.limits import Limits
 from halovae.integrations.server.queries import EncodeQuery, as_tensor, tensor_bytes
@@ -42,7 +43,12 @@ class EncodeCall:
 
     def compute(self, x: Tensor, check_wanted: Callable[[], None]) -> Generator[Tensor, None, None]:
         latents = self._vae.encode(x, progress=lambda *_: check_wanted()).mean
-        yield self._query.from_vae_space(self._vae, latents).cpu()
+        scaled = self._query.from_vae_space(self._vae, latents).cpu()
+        if not scaled.isfinite().all():
+            raise NonFiniteError(
+                f"the scaled latents overflow {dtype_name(scaled.dtype)}; check the scale and the shift"
+            )
+        yield scaled
 
     def answer(self, pieces: Iterator[Tensor]) -> Answer:
         return tensor_answer(pieces)

@@ -13,7 +13,8 @@ class Limits:
     max_size: tuple[int, int]  # pixels; a frame may also be this size turned on its side
     max_frames: int  # in all of a batch's clips
     max_queue: int  # requests, from their headers to the end of their answers
-    client_timeout: float  # seconds for which a client may send or take nothing
+    client_timeout: float  # seconds for which a client may get nowhere
+    drain_timeout: float  # seconds that the requests have to end, once the server is to stop
 
     def check_body(self, nbytes: int) -> None:
         if nbytes > self.max_body:

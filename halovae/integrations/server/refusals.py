@@ -6,6 +6,7 @@ from http import HTTPStatus
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
+from halovae._util.memory_errors import is_out_of_memory
 from halovae.errors import HalovaeError, InputError, MemoryLimitError, NonFiniteError, RankLostError
 
 log = logging.getLogger("halovae")
@@ -30,6 +31,8 @@ def error_response(error: Exception) -> JSONResponse:
     """diffusers' client shows a message only if it is JSON. A fault of the server's own is told only to its log."""
     if isinstance(error, HTTPException):
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+    if is_out_of_memory(error):
+        error = MemoryLimitError("the server ran out of memory; try again later, or with a smaller input")
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):
             return JSONResponse({"error": str(error)}, status)

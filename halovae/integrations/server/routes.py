@@ -113,6 +113,7 @@ def _describe(service: Service) -> dict[str, Any]:
         "halovae": __version__,
         **{key: getattr(vae.info, key) for key in model_keys},
         "dtype": dtype_name(vae.dtype),
+        "encoder_dtype": dtype_name(vae.encoder_dtype),
         "backend": vae.backend,
         "device": str(vae.device),
         "ranks": vae.ranks,

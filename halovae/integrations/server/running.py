@@ -1,7 +1,9 @@
 """Runs the server, until a signal drains it or a rank is lost."""
 
+import asyncio
 import ipaddress
 import logging
+import math
 import signal
 import socket
 from concurrent.futures import Future
@@ -12,6 +14,7 @@ from types import FrameType
 import uvicorn
 
 from halovae.errors import InputError, RankLostError
+from halovae.integrations.server.connections import ConnectionWatch
 from halovae.integrations.server.limits import Limits
 from halovae.integrations.server.routes import make_app
 from halovae.integrations.server.service import Service
@@ -19,42 +22,64 @@ from halovae.runtime.vae import VAE
 
 log = logging.getLogger("halovae")
 
+_UNSENT_BYTES = 128 * 1024
+_SECONDS_BETWEEN_LOOKS = 0.1
+
 
 def serve(
     vae: VAE, host: str, port: int, limits: Limits, token: str | None, warmup: list[tuple[int, int]], fps: Fraction
 ) -> None:
     """With no sizes to warm up, it takes the smallest. That is enough to load every stage."""
-    with _listen(host, port, limits.client_timeout) as listener, closing(Service(vae, limits)) as service:
+    with _listen(host, port) as listener, closing(Service(vae, limits)) as service:
         address, port = listener.getsockname()[:2]
         log.info("listening on http://%s:%d", f"[{address}]" if ":" in address else address, port)
         if token is None and not ipaddress.ip_address(address).is_loopback:
             log.warning("anyone who can reach this address can use the server; to need a token, give --token-file")
-        config = uvicorn.Config(make_app(service, token, fps), lifespan="off", ws="none", log_config=None)
-        server = _Server(config, vae, service.start_warmup(warmup or [(vae.info.min_side, vae.info.min_side)]))
+        config = uvicorn.Config(
+            make_app(service, token, fps),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            timeout_graceful_shutdown=math.ceil(limits.drain_timeout),
+        )
+        server = _Server(config, vae, limits, service.start_warmup(warmup or [(vae.info.min_side, vae.info.min_side)]))
         server.run([listener])
     if server.failure is not None:
         raise server.failure
 
 
-def _listen(host: str, port: int, client_timeout: float) -> socket.socket:
+def _listen(host: str, port: int) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot listen on {host} at port {port}: {error}; give another --host or --port") from error
-    # Connections inherit these. The second makes Linux drop a client that has stopped reading.
+    # Connections inherit these. With the second, the system takes an answer only as fast as its client does.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(client_timeout * 1000), 2**31 - 1))
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     return listener
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, vae: VAE, warmup: Future[None]) -> None:
+    def __init__(self, config: uvicorn.Config, vae: VAE, limits: Limits, warmup: Future[None]) -> None:
         super().__init__(config)
         self.failure: BaseException | None = None
         self._vae = vae
         self._warmup: Future[None] | None = warmup
+        self._watch = ConnectionWatch(limits.client_timeout)
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        watching = asyncio.create_task(self._watch_connections())  # `on_tick` is not called while it drains
+        try:
+            await super().serve(sockets)
+        finally:
+            watching.cancel()
+
+    async def _watch_connections(self) -> None:
+        while True:
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            self._watch.drop_stalled(self.server_state.connections)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Drains. Unlike uvicorn's own, it does not raise the signal again afterwards. A second Ctrl-C ends at once."""

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Send
 from torch import Tensor
 
+from halovae._util.units import format_bytes
 from halovae.errors import InputError
 from halovae.integrations.server.calls import Call
 from halovae.integrations.server.limits import Limits
@@ -23,6 +24,7 @@ from halovae.runtime.vae import VAE
 Result = TypeVar("Result")
 
 _BYTES_PER_SEND = 1024**2
+_BODY_STEP = 16 * 1024  # bytes that must come within each client timeout, so that a body cannot trickle for ever
 
 
 class _Job:
@@ -125,11 +127,13 @@ class Service:
         try:
             async with asyncio.timeout(seconds) as limit:
                 async for part in request.stream():
+                    has_passed_a_mark = (len(body) + len(part)) // _BODY_STEP > len(body) // _BODY_STEP
                     body += part
                     self.limits.check_body(len(body))  # a body in chunks states no length
-                    limit.reschedule(loop.time() + seconds)
+                    if has_passed_a_mark:
+                        limit.reschedule(loop.time() + seconds)
         except TimeoutError:
-            message = f"no more of the body came for {seconds:g} s"
+            message = f"less than {format_bytes(_BODY_STEP)} of the body came in {seconds:g} s"
             raise HTTPException(HTTPStatus.REQUEST_TIMEOUT, message, {"Connection": "close"}) from None
         _check_matches_the_shape(len(body), call)
         return body
@@ -142,17 +146,14 @@ class Service:
         try:
             while (part := await helper.run(next, answer.body, None)) is not None:
                 for start in range(0, len(part), _BYTES_PER_SEND):
-                    await self._send_in_time(send, bytes(part[start : start + _BYTES_PER_SEND]), more=True)
-            await self._send_in_time(send, b"", more=False)
-        except TimeoutError:
-            pass
+                    await send(_body_message(bytes(part[start : start + _BYTES_PER_SEND]), more=True))
+            await send(_body_message(b"", more=False))
         except Exception as error:
             log_failure(error)
 
-    async def _send_in_time(self, send: Send, data: bytes, more: bool) -> None:
-        message: Message = {"type": "http.response.body", "body": data, "more_body": more}
-        async with asyncio.timeout(self.limits.client_timeout):
-            await send(message)
+
+def _body_message(data: bytes, more: bool) -> Message:
+    return {"type": "http.response.body", "body": data, "more_body": more}
 
 
 def _check_matches_the_shape(nbytes: int, call: Call) -> None:

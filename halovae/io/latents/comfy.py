@@ -1,5 +1,6 @@
 """The conventions of ComfyUI's .latent, which is a safetensors file that holds what its VAE nodes exchange."""
 
+from halovae.errors import InputError
 from halovae.io.latents.formats import Space
 from halovae.runtime.facts import Info
 
@@ -15,6 +16,20 @@ def space_of(info: Info) -> Space:
     """Returns the space of a VAE's latents in ComfyUI. Some of its VAEs normalise them, and the others do not."""
     is_flux2 = info.traits.pack > 1
     return "diffusion" if is_flux2 or info.family in _NORMALISING_FAMILIES else "vae"
+
+
+def require_known_scale(info: Info, other_remedy: str = "") -> None:
+    """Raises InputError for a tiny autoencoder that was not told how its latents relate to the full VAE's.
+
+    ComfyUI exchanges the full VAE's. Weights cannot tell which VAE that is: TAESD's and TAESDXL's have the same shapes.
+    """
+    config = info.config
+    is_known = config.get("has_vae_scale") or config.get("vae_scale") != 1  # bundles of format 2 have only the latter
+    if not is_known:
+        raise InputError(
+            f"ComfyUI's latents are the full VAE's, and this {info.title} was exported without their scale; export it "
+            'with a --config such as {"vae_scale": 0.18215}, which is SD 1.5\'s' + other_remedy
+        )
 
 
 def unfolded_shape(info: Info, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,12 +1,9 @@
 """Tells the order of a file's axes from where the VAE's channels are. A layout is a word such as "CTHW"."""
 
-import logging
 from pathlib import Path
 
 from halovae.errors import InputError
 from halovae.runtime.facts import Info
-
-log = logging.getLogger("halovae")
 
 AXES = "BCTHW"  # batch, channels, time, height, width
 
@@ -48,21 +45,12 @@ def infer_layout(path: Path, shape: tuple[int, ...], info: Info) -> str:
 
     layout, *others = fitting
     is_batch_of_stills = is_video and layout == "BCHW" and shape[0] > 1
-    is_what_we_write = layout in (AXES, "BCHW") and not is_batch_of_stills
-    if others and not is_what_we_write:
-        raise InputError(
-            f"the layout of {path} is ambiguous: more than one axis of {shape} could be the channels, "
-            f"as in {' or '.join(fitting)}; say which with --latent-layout"
-        )
-    if is_batch_of_stills:
-        others = ["TCHW"]
+    if is_batch_of_stills and not others:
+        others = ["TCHW"]  # the frames of one clip
     if others:
-        log.warning(
-            "the layout of %s is ambiguous: taking %s as %s, though it could be %s (see --latent-layout)",
-            path,
-            shape,
-            layout,
-            " or ".join(others),
+        raise InputError(
+            f"the layout of {path} is ambiguous: {shape} could be {' or '.join([layout, *others])}; "
+            "say which with --latent-layout"
         )
     return layout
 

@@ -55,9 +55,9 @@ _MOST_PIXEL_CHANNELS = 4
 
 
 def locate_vae(checkpoint: Checkpoint, is_vae: Callable[[Checkpoint], bool]) -> Checkpoint | None:
-    """Returns the one VAE of a checkpoint, with keys that start at `encoder.` and `decoder.`, if it has any."""
+    """Returns the one VAE of a checkpoint, if it has any, without the prefix of its keys."""
     checkpoint = checkpoint.renamed(_WRAPPER_NAMES)
-    for candidates in (_with_named_parts, _with_bare_keys):
+    for candidates in (_with_named_parts, _with_bare_keys, _with_any_keys):
         found = {
             prefix: candidate
             for prefix, candidate in candidates(checkpoint).items()
@@ -90,6 +90,14 @@ def _with_bare_keys(checkpoint: Checkpoint) -> dict[str, Checkpoint]:
         bare = _under(checkpoint, prefix)
         candidates[prefix] = bare.renamed([(rf"^(?!{_BESIDE_THE_PARTS.pattern})", f"{part}.")])
     return candidates
+
+
+def _with_any_keys(checkpoint: Checkpoint) -> dict[str, Checkpoint]:
+    """Returns the whole, and each outermost module, for a family whose keys are like none of halovae's own."""
+    outermost = {key.partition(".")[0] + "." for key in checkpoint.tensors if key.count(".") > 1}
+    prefixes = {"", checkpoint.main_prefix, *outermost, *(checkpoint.main_prefix + name for name in _PIPELINE_PREFIXES)}
+    candidates = {prefix: _under(checkpoint, prefix) for prefix in sorted(prefixes)}
+    return {prefix: candidate for prefix, candidate in candidates.items() if candidate.tensors}
 
 
 def _under(checkpoint: Checkpoint, prefix: str) -> Checkpoint:

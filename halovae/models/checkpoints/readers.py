@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from halovae._util.arguments import as_path, check_type
 from halovae._util.files import system_reason
-from halovae._util.hub import as_hub_id
+from halovae._util.hub import as_hub_id, hub_client
 from halovae.bundle.traits import PARTS
 from halovae.errors import CheckpointError, brief
 from halovae.models.checkpoints.checkpoint import Checkpoint
@@ -189,26 +189,40 @@ def _choose_configs(weights: str, exists: Callable[[str], bool]) -> list[str]:
 
 def _read_hub(hub_id: str, inner_path: str, revision: str | None) -> Checkpoint:
     """Reads the VAE under `inner_path` in a repository, or anywhere in it if that is empty."""
-    import huggingface_hub.constants  # the package alone does not load it
-
     name = f"{hub_id}/{inner_path}" if inner_path else hub_id
-    try:
-        if huggingface_hub.constants.HF_HUB_OFFLINE:
-            snapshot = Path(huggingface_hub.snapshot_download(hub_id, revision=revision, local_files_only=True))
+    with hub_client() as hub:
+        try:
+            info = hub.model_info(hub_id, revision=revision)
+        except Exception as error:  # the hub's client raises its HTTP library's types too
+            has_answered = getattr(error, "response", None) is not None
+            snapshot = None if has_answered else _cached_snapshot(hub, hub_id, revision)
+            if snapshot is None:
+                raise _not_given(name, error) from error
+            log.info("the hub is out of reach, so %s is read from its cache", name)
             return replace(_read_path(snapshot / inner_path), name=name, hub_id=name, revision=snapshot.name)
-        info = huggingface_hub.model_info(hub_id, revision=revision)
 
         @functools.cache
         def download(file: str) -> Path:
-            return Path(huggingface_hub.hf_hub_download(hub_id, file, revision=info.sha))
+            try:  # by the revision's own name, under which the cache then finds it offline
+                return Path(hub.hf_hub_download(hub_id, file, revision=revision))
+            except Exception as error:
+                raise _not_given(name, error) from error
 
         files = [file.rfilename for file in info.siblings] if info.siblings else []
         weights = _choose_weights([file for file in files if Path(file).is_relative_to(inner_path)], download, name)
         configs = _choose_configs(weights[0], lambda file: file in files)
         weight_paths = [download(file) for file in weights]
         config_paths = [download(file) for file in configs]
-    except CheckpointError:
-        raise
-    except Exception as error:  # the hub's client raises its HTTP library's types too
-        raise CheckpointError(f"{name} is no local path, and the hub does not give it: {brief(error)}") from error
     return replace(_read_files(name, weight_paths, config_paths), hub_id=name, revision=info.sha)
+
+
+def _cached_snapshot(hub: Any, hub_id: str, revision: str | None) -> Path | None:
+    """It asks for no file, since only the VAE's files of a repository have been fetched."""
+    try:
+        return Path(hub.snapshot_download(hub_id, revision=revision, local_files_only=True, allow_patterns=[]))
+    except (OSError, ValueError):
+        return None
+
+
+def _not_given(name: str, error: Exception) -> CheckpointError:
+    return CheckpointError(f"{name} is no local path, and the hub does not give it: {brief(error)}")

@@ -4,9 +4,9 @@ import difflib
 import json
 import logging
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 
@@ -19,6 +19,7 @@ Config = TypeVar("Config", bound=msgspec.Struct)
 
 _BOOKKEEPING = ("architectures", "auto_map", "dropout", "dtype", "model_type", "torch_dtype")
 _PREFERENCES = ("sample_size", "force_upcast")  # they choose how the model runs, and were not trained
+_GIVEN = "the config that was given"
 _ROUNDING = 2**-7  # the relative error of a constant that was saved in bfloat16
 _SIMILARITY_OF_A_TYPO = 0.8
 _VALUES_IN_A_MESSAGE = 6
@@ -29,7 +30,7 @@ class ConfigKeys:
     """What a family knows about the keys of real configs, beyond the fields of its own."""
 
     aliases: Mapping[str, str] = field(default_factory=dict)  # the field for which a key is another name
-    # The values that the model implements. Any other is an error if `required`, and a warning if `expected`.
+    # The values that the model implements. With any other it cannot load if `required`, and is in doubt if `expected`.
     required: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     expected: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     harmless: tuple[str, ...] = ()  # keys that change no result, or only say what shapes show
@@ -55,6 +56,12 @@ class ConfigKeys:
 class Settings(Generic[Config]):
     config: Config
     assumed: dict[str, Any]  # the fields that neither shapes nor any config gave
+    # The reasons why the model may not be what the checkpoint or the caller means. Export refuses it for these, but
+    # it loads, so that `validate` can replay the overrides of any bundle.
+    doubts: tuple[str, ...] = ()
+
+    def with_doubt(self, doubt: str) -> Self:
+        return replace(self, doubts=(*self.doubts, doubt))
 
 
 def configure(
@@ -74,8 +81,7 @@ def configure(
     """
     fields = kind.__struct_fields__
     stated = {key: value for key, value in keys.stated(checkpoint).items() if value is not None}
-    _warn_of_unknown_keys(checkpoint, keys, stated, fields, measured)
-    _check_implemented(checkpoint, keys, stated)
+    doubts = [*_unknown_keys(checkpoint, keys, stated, fields, measured), *_unimplemented(checkpoint, keys, stated)]
     values = {**defaults, **stated, **measured}
     for key in fields:
         if not _is_finite(values.get(key)):
@@ -84,12 +90,12 @@ def configure(
         config = msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"the config of {checkpoint.name} is not usable: {error}") from error
-    _warn_of_contradictions(checkpoint, keys, stated, measured)
+    doubts += _contradictions(checkpoint, keys, stated, measured)
     _warn_of_untrained_values(config, keys)
 
     unsettled = [key for key in fields if key not in measured and key not in stated and key not in unused]
     assumed = {key: getattr(config, key) for key in unsettled if getattr(config, key) is not None}
-    return Settings(config, assumed)
+    return Settings(config, assumed, tuple(doubts))
 
 
 def mirrored(measured: Mapping[str, Any], counterparts: Mapping[str, str]) -> dict[str, Any]:
@@ -131,25 +137,32 @@ def format_value(value: Any) -> str:
     return f"[{', '.join(items)}]"
 
 
-def _warn_of_unknown_keys(
+def _unknown_keys(
     checkpoint: Checkpoint,
     keys: ConfigKeys,
     stated: Mapping[str, Any],
     fields: Collection[str],
     measured: Mapping[str, Any],
-) -> None:
-    """Warns of every key that nothing reads, and names the one that a misspelt key resembles.
+) -> Iterator[str]:
+    """Yields a doubt for each of the caller's keys that nothing reads, and for the checkpoint's that look misspelt.
 
-    This is no error, because bundles record the overrides that they were exported with, and `validate` replays them.
+    Its others get a warning. Trainers leave all kinds of notes in a config, and the source's code ignores them too.
     """
     known = {*fields, *measured, *keys.required, *keys.expected, *keys.harmless, *_BOOKKEEPING}
     settable = [key for key in (*fields, *keys.aliases) if keys.aliases.get(key, key) not in measured]
+    given = keys.translated(checkpoint.overrides)
     unknown = []
     for key in stated:
         if key in known or key.startswith("_"):
             continue
         meant = difflib.get_close_matches(key.lower(), settable, n=1, cutoff=_SIMILARITY_OF_A_TYPO)
-        unknown.append(f"{key} (did you mean {meant[0]}?)" if meant else key)
+        problem = f"the config key {key} means nothing to halovae for {checkpoint.name}"
+        if key in given:
+            yield f"{problem}; did you mean {meant[0]}?" if meant else f"{problem}; leave it out"
+        elif meant and keys.aliases.get(meant[0], meant[0]) not in stated:
+            yield f"{problem}; did you mean {meant[0]}? Correct it, or state that key with --config"
+        else:
+            unknown.append(key)
     if unknown:
         log.warning(
             "these config keys mean nothing to halovae for %s, and are ignored: %s",
@@ -158,7 +171,7 @@ def _warn_of_unknown_keys(
         )
 
 
-def _check_implemented(checkpoint: Checkpoint, keys: ConfigKeys, stated: Mapping[str, Any]) -> None:
+def _unimplemented(checkpoint: Checkpoint, keys: ConfigKeys, stated: Mapping[str, Any]) -> Iterator[str]:
     for key, implemented in {**keys.required, **keys.expected}.items():
         if key not in stated:
             continue
@@ -170,17 +183,17 @@ def _check_implemented(checkpoint: Checkpoint, keys: ConfigKeys, stated: Mapping
         problem = f"{key} is {format_value(value)} for {checkpoint.name}, and halovae implements only {wanted}"
         if key in keys.required:
             raise CheckpointError(f"{problem}; this variant of the model is not supported")
-        log.warning("%s, which it uses instead", problem)
+        yield f"{problem}; if that is right for these weights, state it with --config"
 
 
-def _warn_of_contradictions(
+def _contradictions(
     checkpoint: Checkpoint, keys: ConfigKeys, stated: Mapping[str, Any], measured: Mapping[str, Any]
-) -> None:
-    """Warns of each value that gives way to a different one from a stronger source."""
+) -> Iterator[str]:
+    """Warns of each value that gives way to a different one from a stronger source. The caller's never should."""
     sources = {
         "the checkpoint's config": keys.translated(checkpoint.config),
         "the checkpoint's tensors": checkpoint.constants,
-        "the config that was given": keys.translated(checkpoint.overrides),
+        _GIVEN: keys.translated(checkpoint.overrides),
         "the shapes of the weights": measured,
     }
     for key in stated:
@@ -189,16 +202,13 @@ def _warn_of_contradictions(
         *weaker, strongest = [name for name, values in sources.items() if values.get(key) is not None]
         used = sources[strongest][key]
         for name in weaker:
-            if not _agree(sources[name][key], used):
-                log.warning(
-                    "%s: %s is %s by %s, but %s by %s, which is used",
-                    checkpoint.name,
-                    key,
-                    format_value(sources[name][key]),
-                    name,
-                    format_value(used),
-                    strongest,
-                )
+            if _agree(sources[name][key], used):
+                continue
+            values = f"{format_value(sources[name][key])} by {name}, but {format_value(used)} by {strongest}"
+            if name == _GIVEN:
+                yield f"{checkpoint.name}: {key} is {values}; leave it out"
+            else:
+                log.warning("%s: %s is %s, which is used", checkpoint.name, key, values)
 
 
 def _warn_of_untrained_values(config: msgspec.Struct, keys: ConfigKeys) -> None:

@@ -1,6 +1,5 @@
 """AutoencoderKL: the image VAE of Stable Diffusion 1.5, SDXL and 3, and of FLUX.1 and FLUX.2."""
 
-import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -18,8 +17,6 @@ from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.blocks import Style, ldm_decoder, ldm_encoder
 from halovae.models.nn.layers import Chain, Conv, GroupNorm, NearestUp
 from halovae.models.nn.statistics import AboveZero, Epsilon, Statistics
-
-log = logging.getLogger("halovae")
 
 
 class _Pipeline(NamedTuple):
@@ -143,7 +140,7 @@ class AutoencoderKL(Autoencoder):
             config.latent_channels,
             stride=2 ** (len(config.block_out_channels) - 1),
             time_stride=None,
-            half="bfloat16" if config.force_upcast else "float16",
+            half="float16",
             space=config.space,
             pixel_channels=(config.in_channels, config.out_channels),
             pixel_mean=config.pixel_mean or (0.5,),
@@ -166,15 +163,17 @@ class AutoencoderKL(Autoencoder):
         placeholders = mirrored(measured, _COUNTERPARTS)
         levels = len((measured | placeholders)["block_out_channels"])
         defaults = {**placeholders, **_pipeline_config(checkpoint, measured["latent_channels"], levels)}
-        if len(checkpoint.parts) == 1:
-            key = _QUANT_CONV_KEYS[checkpoint.main_part]
-            if not measured[key]:  # the VAE may have none, or it may have been left out with the other part
-                del measured[key]
-                defaults[key] = _needs_quant_conv(checkpoint, key, measured["latent_channels"])
+        quant_key = _QUANT_CONV_KEYS[checkpoint.main_part]
+        if len(checkpoint.parts) == 1 and not measured[quant_key]:  # it may have been left out with the other part
+            del measured[quant_key]
+            # diffusers leaves the key out of a config only if there is the layer.
+            defaults[quant_key] = "_class_name" in _KEYS.stated(checkpoint)
         unused = [*placeholders, "act_fn", "down_block_types", "up_block_types"]
         if "batch_norm_mean" not in measured:
             unused.append("batch_norm_eps")
         settings = configure(checkpoint, KLConfig, _KEYS, measured=measured, defaults=defaults, unused=unused)
+        if settings.assumed.get(quant_key) is False and measured["latent_channels"] != 16:
+            settings = settings.with_doubt(_doubt_of_quant_conv(checkpoint, quant_key))
         return settings, checkpoint.without(r"bn\.")
 
 
@@ -212,21 +211,12 @@ def _block_types(checkpoint: Checkpoint, levels: str, plain_type: str) -> list[s
     return block_types
 
 
-def _needs_quant_conv(checkpoint: Checkpoint, key: str, latent_channels: int) -> bool:
-    """Returns whether a lone part that has no quant conv should have one, if no config says."""
-    stated = _KEYS.stated(checkpoint)
-    if "_class_name" in stated:  # diffusers wrote this config, and leaves the key out only if there is the layer
-        return True
-    if key not in stated and latent_channels != 16:
-        log.warning(
-            "%s has no %s, which only the released VAEs of 16 latent channels do without; if it was left out when "
-            "the %s was saved, results are wrong; if the VAE has none, set %s to false with --config",
-            checkpoint.name,
-            key.removeprefix("use_"),
-            checkpoint.main_part,
-            key,
-        )
-    return False
+def _doubt_of_quant_conv(checkpoint: Checkpoint, key: str) -> str:
+    return (
+        f"{checkpoint.name} has no {key.removeprefix('use_')}, which only the released VAEs of 16 latent channels do "
+        f"without; if it was left out when the {checkpoint.main_part} was saved, save it too; if the VAE has none, set "
+        f"{key} to false with --config"
+    )
 
 
 def _pipeline_config(checkpoint: Checkpoint, latent_channels: int, levels: int) -> Mapping[str, Any]:

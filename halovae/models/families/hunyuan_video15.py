@@ -13,7 +13,7 @@ from halovae.models.checkpoints.key_names import INNER_CONV_NAME, LDM_LEVEL_NAME
 from halovae.models.checkpoints.settings import ConfigKeys, Settings, configure, mirrored
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.blocks import Resnet, Style, resnets
-from halovae.models.nn.layers import Causal, CausalAttention, Chain, Conv, PixelNorm, State
+from halovae.models.nn.layers import Causal, CausalAttention, Chain, Conv, PixelNorm, Skip, State
 from halovae.models.nn.ops import average, rearrange, repeat
 from halovae.models.nn.statistics import AboveZero, Statistics
 
@@ -110,10 +110,11 @@ class EncoderHead(Causal):
         super().__init__()
         self.norm_out = PixelNorm(inputs)
         self.conv_out = _STYLE.conv(inputs, outputs)
+        self.skip = Skip()
 
     def forward(self, x: Tensor, past: State = None) -> tuple[Tensor, State]:
         y, state = self.conv_out(functional.silu(self.norm_out(x)), past)
-        return y + _average_channels(x, y.shape[1]), state
+        return y + self.skip(_average_channels(x, y.shape[1])), state
 
 
 class DecoderStem(Causal):
@@ -122,10 +123,11 @@ class DecoderStem(Causal):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.conv_in = _STYLE.conv(inputs, outputs)
+        self.skip = Skip()
 
     def forward(self, x: Tensor, past: State = None) -> tuple[Tensor, State]:
         y, state = self.conv_in(x, past)
-        return y + _repeat_channels(x, y.shape[1]), state
+        return y + _repeat_channels(self.skip(x), y.shape[1]), state
 
 
 def _mid_block(width: int) -> Chain:

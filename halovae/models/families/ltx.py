@@ -257,7 +257,7 @@ class LTX(Autoencoder):
             config.latent_channels,
             stride=stride.space * config.patch_size,
             time_stride=stride.time,
-            half="bfloat16",
+            half="float16",
             space=space,
             pixel_channels=(config.in_channels, config.out_channels),
             pixel_mean=config.pixel_mean or (0.5,),

@@ -29,6 +29,7 @@ _BLOCKS = 3  # in each level
 _JOINERS = (2, 7, 12)
 _MAKERS = (7, 13, 19)
 _H3_CHANNELS = 24
+_HUNYUAN_CHANNELS = 32
 _LTX_CHANNELS = 128
 
 
@@ -99,7 +100,7 @@ class TAEHV(Autoencoder):
     family = "taehv"
     released = {
         "TAEHV for Wan 2.1 or HunyuanVideo": 16,
-        "TAEHV for HunyuanVideo 1.5": 32,
+        "TAEHV for HunyuanVideo 1.5": _HUNYUAN_CHANNELS,
         "TAEHV for Wan 2.2": 48,
         "TAEHV for LTX": _LTX_CHANNELS,
     }
@@ -159,6 +160,12 @@ class TAEHV(Autoencoder):
         defaults = {**scaling, "time_stride": 8 if measured["latent_channels"] == _LTX_CHANNELS else 4}
         unused = (*scaling, "encoder_width", "decoder_widths")
         settings = configure(checkpoint, TAEHVConfig, _KEYS, measured=measured, defaults=defaults, unused=unused)
+        if measured["latent_channels"] == _HUNYUAN_CHANNELS and "act_fn" in settings.assumed:
+            settings = settings.with_doubt(
+                f"{checkpoint.name} may be TAEHV or LightTAE for HunyuanVideo 1.5, which have the same keys; give a "
+                '--config of {"act_fn": "relu"} for TAEHV, or for LightTAE of '
+                '{"act_fn": "leaky_relu", "signed_pixels": true, "vae_scale": 1.03682}'
+            )
         upsamplers = "|".join(str(number + 1) for number in _MAKERS)
         checkpoint = _with_own_filters(checkpoint, settings.config)
         return settings, checkpoint.renamed([(rf"^decoder\.({upsamplers})\.weight$", r"decoder.\1.conv.weight")])

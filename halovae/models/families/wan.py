@@ -68,8 +68,7 @@ _ANY_LENGTH = 2**31
 _KEYS = ConfigKeys(
     aliases={"input_channels": "in_channels"},  # Qwen-Image's name
     # Attention in a level would show in the weights. diffusers clamps the pixels whatever `clip_output` says.
-    expected={"attn_scales": (), "clip_output": (True,)},
-    harmless=("base_dim", "decoder_base_dim", "dim_mult"),
+    harmless=("attn_scales", "clip_output", "base_dim", "decoder_base_dim", "dim_mult"),
 )
 
 
@@ -255,7 +254,7 @@ class Wan(Autoencoder):
             config.z_dim,
             stride=config.scale_factor_spatial,
             time_stride=None if config.is_image else config.scale_factor_temporal,
-            half="bfloat16" if config.is_image else "float16",
+            half="float16",
             space=config.standardised_space(config.z_dim),
             pixel_channels=(config.in_channels // self.patch**2, config.out_channels // self.patch**2),
             pixel_mean=config.pixel_mean or (0.5,),

@@ -34,6 +34,7 @@ class Autoencoder(nn.Module):
     encoder: nn.Module
     decoder: nn.Module
     assumed: Mapping[str, Any]  # the config's values that neither the checkpoint nor the caller gave
+    doubts: tuple[str, ...] = ()  # of its `Settings`
 
     def __init__(self, config: Any = None) -> None:
         super().__init__()

@@ -143,6 +143,16 @@ class Conv(Causal):
         return torch.cat([leading] * before + [x] + [trailing] * after, dim=2)
 
 
+class Skip(nn.Module):
+    """Passes on a tensor that goes around a part's first or last convolution. Export may have it change the scale."""
+
+    factor = 1.0
+
+    @traceable
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:] if self.factor == 1 else x * self.factor
+
+
 class GroupNorm(nn.GroupNorm):
     """Normalises the groups of each frame on its own."""
 

@@ -21,6 +21,7 @@ class TinyStatistics(Statistics, frozen=True, kw_only=True):
 
     vae_scale: AboveZero = 1.0
     vae_shift: float = 0.0
+    has_vae_scale: bool = False  # whether it was stated, so that even 1 is known to fit ComfyUI's latents
     scaling_factor: AboveZero = 1.0
     shift_factor: float = 0.0
 
@@ -28,7 +29,8 @@ class TinyStatistics(Statistics, frozen=True, kw_only=True):
     def defaults(stated: Mapping[str, Any]) -> dict[str, Any]:
         """Returns a value for each field, such that a pipeline's scaling undoes the model's own."""
         scale, shift = stated.get("vae_scale") or 1.0, stated.get("vae_shift") or 0.0
-        return {"vae_scale": scale, "vae_shift": shift, "scaling_factor": scale, "shift_factor": shift}
+        own = {"vae_scale": scale, "vae_shift": shift, "has_vae_scale": stated.get("vae_scale") is not None}
+        return {**own, "scaling_factor": scale, "shift_factor": shift}
 
     @property
     def space(self) -> LatentSpace:

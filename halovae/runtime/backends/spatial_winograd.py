@@ -109,7 +109,8 @@ def choose_files(bundle: Bundle, memory: int | None, candidates_of: Callable[[St
     manifest = bundle.manifest
     if SPATIAL_WINOGRAD not in manifest.rewrites:
         return {}
-    least_bytes = (WIDE // 2) ** 2 * 9 * item_bytes(manifest.dtype)  # a lighter stage's graph need not be read
+    least_item_bytes = min(map(item_bytes, manifest.dtypes.values()))
+    least_bytes = (WIDE // 2) ** 2 * 9 * least_item_bytes  # a lighter stage's graph need not be read
     stages = [stage for part in manifest.parts.values() for stage in part.stages.values()]
     stages = [stage for stage in stages if stage.conv_multiplications != 0 and stage.weight_bytes >= least_bytes]
     of_longest = {

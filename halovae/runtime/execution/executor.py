@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from halovae._util.devices import available_bytes
+from halovae._util.memory_errors import is_out_of_memory
 from halovae._util.units import format_bytes
 from halovae.bundle.manifest import Manifest, Part, Program
 from halovae.bundle.traits import PartName
@@ -48,7 +49,9 @@ class Executor:
         """`budget` is the bytes that the caller allows on the device. With None, it is whatever is free."""
         self.manifest, self.backend, self.link, self.budget = manifest, backend, link, budget
         self.device, self.stream = backend.device, backend.stream
-        self.dtype: torch.dtype = getattr(torch, manifest.dtype)
+        self.dtypes: dict[PartName, torch.dtype] = {
+            part: getattr(torch, dtype) for part, dtype in manifest.dtypes.items()
+        }
         self.longest_chunk: int = backend.tuning.longest_chunk or ANY_LENGTH
         self.planner = Planner(manifest)
         self.pools: dict[Home, Pool] = {
@@ -177,7 +180,10 @@ class Executor:
             already_ours = self.pools["device"].held_bytes + self.backend.weight_bytes()
             already_ours += self.backend.held_scratch_bytes()
             graph_pool = None if self.graphs is None else self.graphs.pool
-            total = int(HEADROOM * available_bytes(self.device, self.stream, graph_pool)) + already_ours
+            if self.device.type == "cpu":
+                total = self._share_of_the_host() + already_ours
+            else:
+                total = int(HEADROOM * available_bytes(self.device, self.stream, graph_pool)) + already_ours
         kept_by_streams = self.open_bank_bytes("device") + self._open_streams.chunk_bytes()
         return total - kept_by_streams - max(self._other_weights(request), self._open_streams.other_weights(request))
 
@@ -191,7 +197,11 @@ class Executor:
         if self.stream is None and self.budget is None:
             return 0  # the host is the device, and all of its memory is in the device's budget already
         pool = self.pools["host"]
-        return int(HEADROOM * available_bytes(pool.device)) + pool.held_bytes - self.open_bank_bytes("host")
+        return self._share_of_the_host() + pool.held_bytes - self.open_bank_bytes("host")
+
+    def _share_of_the_host(self) -> int:
+        """The ranks on one host plan at the same time, and each sees all of the same free memory."""
+        return int(HEADROOM * available_bytes(torch.device("cpu"))) // self.link.ranks_on_this_host
 
     def open_bank_bytes(self, home: Home) -> int:
         """Returns what the banks of open streams take. All else in a pool is its arena."""
@@ -333,13 +343,6 @@ class Executor:
         pool.give_back(self._arenas[home], keep=False)
         self._arenas[home] = pool.take(0)  # frees the old arena before the new one is allocated
         self._arenas[home] = pool.take(nbytes)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """torch has several ways to say so."""
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return "can't allocate memory" in str(error) or "std::bad_alloc" in str(error)
 
 
 def explained(error: Exception, device: torch.device) -> Exception:

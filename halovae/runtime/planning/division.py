@@ -108,7 +108,7 @@ class Division:
 
         inputs = frames * input_frames * traits.input_channels(part) * traits.input_scale(part) ** 2
         outputs = results * output_frames * traits.output_channels(part) * traits.output_scale(part) ** 2
-        return (inputs + outputs) * item_bytes(self.manifest.dtype)
+        return (inputs + outputs) * item_bytes(self.manifest.parts[part].dtype)
 
     def busiest_geometry(self, size: tuple[int, int]) -> Geometry:
         """Returns the most that any rank runs at once. Engines and memory that suffice for it suffice for all ranks."""

@@ -190,7 +190,7 @@ class Planner:
             remedies.append("leave the number of tiles to the planner")
         if smallest.part.grows and smallest.geometry.frames > 1:
             remedies.append(_SHORTER_CLIPS)
-        if self.manifest.dtype == "float32":
+        if smallest.part.dtype == "float32":
             remedies.append("export in a 16-bit type")
         if not smallest.part.banded and self.manifest.traits.tiling is None:
             remedies.append("export without --whole")

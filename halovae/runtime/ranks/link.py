@@ -16,7 +16,7 @@ from halovae._util.interrupts import HeldInterrupt, holding_interrupts
 from halovae.errors import HalovaeError, InputError, RankLostError
 from halovae.runtime.ranks.bells import Bell, StoreBell
 from halovae.runtime.ranks.bound_gpu import gpu_named_by, stated_gpu
-from halovae.runtime.ranks.notes import Note, StreamClosedError, StreamEndedError, StreamRecord, problem_in
+from halovae.runtime.ranks.notes import Note, StreamClosedError, StreamEndedError, StreamRecord, cause_of, problem_in
 from halovae.runtime.ranks.own_ranks import OwnRanks
 from halovae.runtime.ranks.peer_processes import PeerProcesses, ProcessName, own_process_name
 from halovae.runtime.ranks.wire import ROW_BYTES, Wire
@@ -50,6 +50,7 @@ class Link(Wire):
         self.is_followed = bell is not None  # as of the latest request
         self._bell, self._is_callers_group = bell, bell is None
         self.own_ranks: OwnRanks | None = None  # that this rank has started
+        self.ranks_on_this_host = 1  # until the ranks have met
         self._followers_have_left = False
         if group is not None and self.peers and self._is_callers_group and transport(group, device.type) is None:
             raise InputError(
@@ -116,7 +117,9 @@ class Link(Wire):
     def meet(self, intent: Mapping[str, Any]) -> None:
         """Makes the first agreement, in which the ranks also learn each other's processes."""
         processes, tokens = zip(*self.agree(intent, offer=(own_process_name(), uuid.uuid4().hex)), strict=True)
-        self.processes = PeerProcesses({peer: ProcessName(*processes[peer]) for peer in self.peers})
+        names = [ProcessName(*process) for process in processes]
+        self.processes = PeerProcesses({peer: names[peer] for peer in self.peers})
+        self.ranks_on_this_host = sum(name.host == names[self.rank].host for name in names)
         if self.group is not None and self.peers and self._bell is None:
             self._bell = StoreBell(self.group.get_group_store(), name=tokens[0])
 
@@ -148,7 +151,8 @@ class Link(Wire):
         if not self.is_broken and not self._followers_have_left:
             text = (str(error) or type(error).__name__)[:_ERROR_CHARACTERS]
             with suppress(StreamEndedError):
-                self._share_until_it_counts(Note("fail", error=text.encode(errors="replace").decode()), stream)
+                note = Note("fail", error=text.encode(errors="replace").decode(), cause=cause_of(error))
+                self._share_until_it_counts(note, stream)
         raise self.with_rank(error)
 
     def with_rank(self, error: Exception) -> Exception:

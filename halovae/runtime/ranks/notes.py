@@ -6,11 +6,21 @@ All ranks see the same notes, so all come to the same conclusion.
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from halovae.errors import RankError
+from halovae.errors import InputError, MemoryLimitError, RankError, RankInputError, RankMemoryError
+
+Cause: TypeAlias = Literal["input", "memory", "other"]
+_ERRORS: dict[Cause, type[RankError]] = {"input": RankInputError, "memory": RankMemoryError, "other": RankError}
+
+
+def cause_of(error: Exception) -> Cause:
+    """Returns what the other ranks need to raise an error of the same kind."""
+    if isinstance(error, MemoryLimitError):
+        return "memory"
+    return "input" if isinstance(error, InputError) else "other"
 
 
 class Note(Struct):
@@ -21,6 +31,7 @@ class Note(Struct):
     offer: Any = None  # what may differ
     order: Any = None  # from rank 0: what ranks that follow are to do
     error: str | None = None
+    cause: Cause = "other"  # of the error
     stream: str | None = None  # that the call is a step of
     closed: list[str] = []  # the streams that this rank has closed since its last note
 
@@ -96,7 +107,7 @@ def problem_in(notes: Sequence[Note]) -> RankError | None:
     """Returns the reason why the ranks cannot go on together, if there is one."""
     for rank, note in enumerate(notes):
         if note.purpose == "fail":
-            return RankError(f"rank {rank} failed: {note.error}")
+            return _ERRORS[note.cause](f"rank {rank} failed: {note.error}")
     followers = [rank for rank, note in enumerate(notes) if note.purpose == "follow"]
     if not followers:
         return _first_disagreement(notes)

@@ -5,7 +5,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from halovae.errors import AllocationError, NonFiniteError, RankError
+from halovae.errors import AllocationError, MemoryLimitError, NonFiniteError, RankError, RankMemoryError
 from halovae.runtime.ranks.link import Link
 from halovae.runtime.ranks.notes import disagreement
 
@@ -18,7 +18,14 @@ class _Outcome(IntEnum):
     GOOD = 0
     NOT_FINITE = 1  # the backends write this value
     OUT_OF_MEMORY = 2
-    FAILED = 3
+    BEYOND_THE_BUDGET = 3  # which another try would not mend
+    FAILED = 4
+
+
+def _outcome_of(failure: Exception) -> _Outcome:
+    if isinstance(failure, AllocationError):
+        return _Outcome.OUT_OF_MEMORY
+    return _Outcome.BEYOND_THE_BUDGET if isinstance(failure, MemoryLimitError) else _Outcome.FAILED
 
 
 class Report:
@@ -35,8 +42,7 @@ class Verdict:
     def __init__(self, link: Link, report: Report, failure: Exception | None, dtype: torch.dtype) -> None:
         self._link, self.failure, self._dtype = link, failure, dtype
         if failure is not None:
-            outcome = _Outcome.OUT_OF_MEMORY if isinstance(failure, AllocationError) else _Outcome.FAILED
-            report.not_finite.fill_(int(outcome))
+            report.not_finite.fill_(int(_outcome_of(failure)))
         self._reports = link.start_to_host(_TITLE, link.share(_TITLE, report.row))
 
     def wait(self) -> Tensor:
@@ -55,8 +61,8 @@ class Verdict:
             return self._link.with_rank(self.failure)
         worst = max(outcomes)
         rank = outcomes.index(worst)
-        if worst == _Outcome.OUT_OF_MEMORY:
-            return RankError(f"rank {rank} ran out of memory in a chunk")
+        if worst in (_Outcome.OUT_OF_MEMORY, _Outcome.BEYOND_THE_BUDGET):
+            return RankMemoryError(f"rank {rank} ran out of memory in a chunk")
         if worst == _Outcome.FAILED:
             return RankError(f"rank {rank} failed in a chunk")
         for other, checksum in enumerate(checksums):

@@ -36,7 +36,7 @@ class BandRunner:
         """With a `frame_format`, each rank converts its piece to bytes before it is gathered."""
         self._executor, self._division, self._part, self._gather = executor, division, part, gather
         self._is_stream, self._frame_format, self._timestep = is_stream, frame_format, timestep
-        self._pixels = FlatBuffer(executor.dtype, executor.device)  # the floats that a piece of bytes is made of
+        self._pixels = FlatBuffer(executor.dtypes[part], executor.device)  # the floats that a piece of bytes is made of
         self._states: list[StreamState] = []  # a stream has one for each item, and whole clips have one for all
         self._with_less = False
 
@@ -70,7 +70,7 @@ class BandRunner:
         shares = [state.plan.geometry.share(rank) for rank in range(link.size)]
         shapes = [(len(chunk.frames), *state.result_shape(chunk.program, len(share))) for share in shares]
         receivers = {"all": range(link.size), "rank0": [0], "none": []}[self._gather]
-        dtype = executor.dtype
+        dtype = executor.dtypes[self._part]
         if self._frame_format is not None:
             self._pixels.reserve(shapes[link.rank])
             shapes, dtype = [self._frame_format.shape_of(shape) for shape in shapes], torch.uint8

@@ -13,9 +13,9 @@ _TITLE = "the input of a chunk"
 class Feeder:
     """If the other ranks follow rank 0, they have only the shape of the input, and rank 0 sends them its values."""
 
-    def __init__(self, executor: Executor, is_followed: bool) -> None:
-        self._executor, self._is_followed = executor, is_followed
-        self._buffer = FlatBuffer(executor.dtype, executor.device)
+    def __init__(self, executor: Executor, dtype: torch.dtype, is_followed: bool) -> None:
+        self._executor, self.dtype, self._is_followed = executor, dtype, is_followed
+        self._buffer = FlatBuffer(dtype, executor.device)
 
     def reserve(self, frames: Tensor) -> None:
         """Takes the memory that the messages need. It may raise: the other ranks have not begun the chunk yet."""
@@ -39,7 +39,7 @@ class Feeder:
         return shared, failure
 
     def _on_device(self, frames: Tensor) -> Tensor:
-        device, dtype = self._executor.device, self._executor.dtype
+        device, dtype = self._executor.device, self.dtype
         if (frames.device, frames.dtype) == (device, dtype):
             return frames
         pixels = torch.empty(frames.shape, dtype=dtype, device=device)

@@ -41,7 +41,7 @@ class Follower:
     def _obey(self, order: Order) -> None:
         match order:
             case RunWhole():
-                clips = stand_in(order.shape, self._executor.dtype)
+                clips = stand_in(order.shape, self._executor.dtypes[order.part])
                 self._handler.follow_whole(order.part, order.output, clips, order.timestep)
             case RunChunk():
                 self._run_chunk(order)
@@ -59,7 +59,7 @@ class Follower:
             stream = self._streams[order.stream]
         programs = {program.name: program for program in self._handler.bundle.part(order.part).all_programs}
         program = None if order.program is None else programs[order.program]
-        stream.follow(Chunk(stand_in(order.shape, self._executor.dtype), order.next_is_ready, program, order.flush))
+        stream.follow(Chunk(stand_in(order.shape, stream.task.dtype), order.next_is_ready, program, order.flush))
 
     def _close_ended_streams(self) -> None:
         for name, stream in list(self._streams.items()):

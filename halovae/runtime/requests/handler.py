@@ -11,6 +11,7 @@ from torch import Tensor
 
 from halovae._util.arguments import check_function
 from halovae._util.interrupts import HeldInterrupt
+from halovae._util.memory_errors import reporting_memory
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PARTS, PartName
 from halovae.errors import InputError, check_choice
@@ -19,6 +20,7 @@ from halovae.runtime.planning.division import Division
 from halovae.runtime.ranks.devices import resolve_device
 from halovae.runtime.ranks.gathering import Gather
 from halovae.runtime.requests.frames import Output, as_returned
+from halovae.runtime.requests.gradients import depending_on
 from halovae.runtime.requests.host_copies import copied_to_host
 from halovae.runtime.requests.inputs import CheckedStream, checked_input, checked_timestep
 from halovae.runtime.requests.orders import Release, RunWhole
@@ -100,7 +102,7 @@ class RequestHandler:
             if result is None:
                 return None
             self.frames_made[part] += len(result) * result.shape[2]
-        return as_returned(result, is_image=x.ndim == 4)
+        return depending_on(x, as_returned(result, is_image=x.ndim == 4))
 
     def _new_result(self, task: Task, clips: Tensor, device: torch.device, is_followed: bool) -> Tensor | None:
         """The result comes before the plan, so it may need the memory that earlier requests have left."""
@@ -140,7 +142,7 @@ class RequestHandler:
             self.executor.fail_on_all_ranks(error)
 
         def outputs() -> Generator[Item | None, None, None]:
-            with closing(self.new_stream(part, output, checked)) as stream:
+            with reporting_memory(), closing(self.new_stream(part, output, checked)) as stream:
                 yield None
                 for pieces in self._counted(self._stream_outputs(stream, tensors, device)):
                     yield from map(wrap, pieces)
@@ -174,10 +176,11 @@ class RequestHandler:
 
         outputs = map(as_pieces, timeline.outputs(stream.run(timeline.chunks(inputs))))
         if own_device.type == "cuda" and target.type == "cpu":
-            yield from copied_to_host(outputs, own_device, lambda: stream.is_ahead)
+            delivered = copied_to_host(outputs, own_device, lambda: stream.is_ahead)
         else:
-            for pieces in outputs:
-                yield [piece.to(target) for piece in pieces]
+            delivered = ([piece.to(target) for piece in pieces] for pieces in outputs)
+        for pieces in delivered:
+            yield [depending_on(inputs.needs_gradient, piece) for piece in pieces]
 
     def _in_steps(self, part: PartName, frames: Tensor, is_first: bool) -> list[Tensor]:
         """Divides a long chunk's result, so that the lengths of a stream's outputs do not depend on the plan."""

@@ -37,7 +37,7 @@ def checked_input(manifest: Manifest, part: PartName, x: object, allow_no_frames
     check_size(manifest, part, *manifest.traits.pixel_size(part, (rows, columns)))
     check_length(manifest.traits, part, frames)
     if frames > 0 and clip.is_floating_point():
-        _check_values(name, clip, manifest.dtype)
+        _check_values(name, clip, manifest.parts[part].dtype)
     return clip
 
 
@@ -111,6 +111,7 @@ class CheckedStream:
         """A check waits for the device with no limit, so `wait_for_device`, which has one, comes before it."""
         self._manifest, self._part, self._tensors, self._wait_for_device = manifest, part, tensors, wait_for_device
         self.has_images = False  # the last tensor was (B, C, H, W) for an image model, so the results should be too
+        self.needs_gradient: Tensor | None = None  # the latest tensor that does
 
     def __iter__(self) -> Iterator[Tensor]:
         if isinstance(self._tensors, Tensor):
@@ -133,6 +134,8 @@ class CheckedStream:
             length += frames.shape[2]
             check_length(self._manifest.traits, self._part, length)
             self.has_images = tensor.ndim == 4 and self._manifest.traits.time_stride is None
+            if tensor.requires_grad:
+                self.needs_gradient = tensor
             yield frames
 
 

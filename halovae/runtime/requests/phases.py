@@ -54,4 +54,4 @@ def compute_and_gather(
         except Exception as error:
             failure = explained(error, executor.device)
     failure = runner.compute(chunk, gathering.pieces.own, gathering.report.not_finite, failure)
-    return gathering.gather(failure, executor.dtype)
+    return gathering.gather(failure, feeder.dtype)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from halovae._util.arguments import check_type
+from halovae._util.memory_errors import reporting_memory
 
 
 class Posterior:
@@ -23,6 +24,7 @@ class Posterior:
     def mode(self) -> Tensor:
         return self.mean
 
+    @reporting_memory()
     def sample(self, generator: torch.Generator | None = None) -> Tensor:
         if generator is not None:
             check_type("generator", generator, torch.Generator, "a torch.Generator")

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from halovae.bundle.traits import LatentSpace, Traits
 from halovae.errors import InputError
@@ -15,7 +14,7 @@ def to_diffusion(traits: Traits, latents: Tensor) -> Tensor:
     if any(side % space.pack for side in latents.shape[-2:]):
         raise InputError(f"{traits.title} packs latents in blocks of {space.pack}, found {tuple(latents.shape[-2:])}")
     mean, std = _statistics(space, latents)
-    packed = functional.pixel_unshuffle(latents.movedim(1, -3), space.pack)  # it wants channels before rows
+    packed = _packed(latents.movedim(1, -3), space.pack)
     normalised = ((packed - mean) / std - space.shift) * space.scale
     return normalised.movedim(-3, 1).to(latents.dtype)
 
@@ -26,7 +25,18 @@ def from_diffusion(traits: Traits, latents: Tensor) -> Tensor:
     mean, std = _statistics(space, latents)
     normalised = latents.movedim(1, -3).to(mean.dtype)
     packed = (normalised / space.scale + space.shift) * std + mean
-    return functional.pixel_shuffle(packed, space.pack).movedim(-3, 1).to(latents.dtype)
+    return _unpacked(packed, space.pack).movedim(-3, 1).to(latents.dtype)
+
+
+def _packed(x: Tensor, side: int) -> Tensor:
+    """Moves the blocks of (..., C, H, W) into channels, as `pixel_unshuffle` does for only some strides."""
+    blocks = x.unflatten(-1, (-1, side)).unflatten(-3, (-1, side))  # (..., C, H, dy, W, dx)
+    return blocks.movedim((-3, -1), (-4, -3)).flatten(-5, -3)
+
+
+def _unpacked(x: Tensor, side: int) -> Tensor:
+    blocks = x.unflatten(-3, (-1, side, side)).movedim((-4, -3), (-3, -1))  # (..., C, H, dy, W, dx)
+    return blocks.flatten(-2).flatten(-3, -2)
 
 
 def _stated_space(traits: Traits) -> LatentSpace:
@@ -40,7 +50,7 @@ def _stated_space(traits: Traits) -> LatentSpace:
 
 def _checked(traits: Traits, latents: Tensor, channels: int) -> Tensor:
     latents = checked_floats("latents", latents)
-    if latents.ndim not in (4, 5) or latents.shape[1] != channels:
+    if latents.ndim not in (4, 5) or latents.shape[1] != channels or 0 in latents.shape[-2:]:
         raise InputError(f"latents must be (B, {channels}, [T,] H, W) for {traits.title}, found {tuple(latents.shape)}")
     return latents
 

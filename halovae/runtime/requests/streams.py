@@ -133,7 +133,7 @@ class Stream:
 
     def _attempt(self, chunk: Chunk) -> list[Tensor]:
         assert self._runner is not None
-        feeder = Feeder(self._executor, self._is_followed)
+        feeder = Feeder(self._executor, self.task.dtype, self._is_followed)
         gathering = self._reserve(chunk, feeder)
         own = None if gathering is None else self._capacity
         capacities = phases.agree(self._executor, self._runner, self._intent_of(chunk), own, self.record)

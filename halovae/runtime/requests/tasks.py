@@ -31,6 +31,10 @@ class Task:
     intent: Mapping[str, Any]  # what must be the same on all ranks
     timestep: float | None = None
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.executor.dtypes[self.part]
+
     def gather(self, is_followed: bool) -> Gather:
         """Ranks that follow have no caller to give a result to."""
         return "rank0" if is_followed else self.loaded_gather
@@ -76,5 +80,5 @@ class Task:
         shape = (len(clips), traits.output_channels(part), frames, rows * scale, columns * scale)
         format = self.frame_format()
         if format is None:
-            return torch.empty(shape, dtype=self.executor.dtype, device=device)
+            return torch.empty(shape, dtype=self.dtype, device=device)
         return torch.empty(format.shape_of(shape), dtype=torch.uint8, device=device).movedim(-1, 1)

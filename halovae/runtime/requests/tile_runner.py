@@ -109,7 +109,7 @@ class TileRunner:
         # With gather="none", every rank still needs the tiles around its share, to blend them.
         receivers = [0] if self._gather == "rank0" else range(link.size)
         assemble = partial(self._assemble_own_share, layout, size) if self._gather == "none" else layout.assemble
-        own = torch.empty(shapes[link.rank], dtype=executor.dtype, device=executor.device)
+        own = torch.empty(shapes[link.rank], dtype=executor.dtypes[self._part], device=executor.device)
         return ResultPieces(own, shapes, receivers, assemble)
 
     def graph_count(self) -> int:

@@ -99,7 +99,7 @@ class _EqualGroups:
         items = self.capacity.items
         self._starts = range(first_item, len(call.clips) - items + 1, items)
         self._first_group = self._divide(first_item)
-        self._feeder = Feeder(call.executor, call.is_followed)
+        self._feeder = Feeder(call.executor, call.task.dtype, call.is_followed)
         self._gatherings: dict[Hashable, Gathering] = {}
         for chunk in self._first_group[1]:
             if _kind_of(chunk) not in self._gatherings:

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, get_args
@@ -12,12 +12,16 @@ from torch import Tensor
 
 from halovae._util.arguments import as_count, as_path, as_size
 from halovae._util.environment import describe_host
+from halovae._util.memory_errors import reporting_memory
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Manifest
+from halovae.bundle.metrics import measure
 from halovae.bundle.traits import PartName
-from halovae.errors import InputError, MemoryLimitError, NonFiniteError, check_choice
+from halovae.errors import InputError, MemoryLimitError, NonFiniteError, check_choice, optional_dependencies
+from halovae.exporters.precision import blame_rounding
 from halovae.models.checkpoints.readers import Source
 from halovae.models.checkpoints.settings import describe_settings
+from halovae.models.samples import sample_latents
 from halovae.runtime.facts import Info
 from halovae.runtime.planning.division import Division
 from halovae.runtime.requests.inputs import checked_input, latent_size_of
@@ -25,10 +29,9 @@ from halovae.runtime.vae import VAE, load
 from halovae.tools.parts import run_part
 from halovae.tools.validation.diagnose import diagnose, source_difference
 from halovae.tools.validation.memory import within_memory
-from halovae.tools.validation.metrics import TOLERANCES, measure
 from halovae.tools.validation.reference import Reference, ReferenceKind, load_reference
 from halovae.tools.validation.report import Comparison, Diagnosis, Report
-from halovae.tools.validation.samples import sample_pixels
+from halovae.tools.validation.samples import pixels_to_check
 
 _CPU = torch.device("cpu")
 
@@ -45,6 +48,7 @@ class _Outcome:
     tiles: int  # on this rank
 
 
+@reporting_memory()
 def validate(
     bundle: str | os.PathLike[str],
     *,
@@ -56,7 +60,7 @@ def validate(
     report: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Report | None:
-    """Compares a bundle with its checkpoint, on the start of a media file or on seeded noise.
+    """Compares a bundle with its checkpoint, on the start of a media file or on generated pictures.
 
     The `reference` is the "source" (a live module itself, or diffusers' class for a diffusers folder) or "halovae"
     (our own eager model). The default is the first that applies. `options` go to `halovae.load`. With a group, rank 0
@@ -68,14 +72,18 @@ def validate(
     size = None if size is None else as_size("size", size)
     frames = None if frames is None else as_count("frames", frames)
     page_folder = None if report is None else as_path("report", report)
+    if page_folder is not None:
+        with optional_dependencies():  # only the page needs Pillow
+            from halovae.tools.validation import page
+        page.check_destination(page_folder)
     opened = Bundle(bundle)
     manifest = opened.manifest
 
     eager = load_reference(opened, checkpoint, reference)
     with within_memory(_CPU):
-        pixels = sample_pixels(Info.of(manifest), clip, size, frames)
+        pixels = pixels_to_check(Info.of(manifest), clip, size, frames)
     with load(bundle, **{**options, "gather": "all"}) as vae:
-        outcomes = _run_parts(vae, manifest, eager, pixels, decode_their_latents=clip is not None)
+        outcomes = _run_parts(vae, manifest, eager, pixels, are_samples=clip is None)
     if vae.rank != 0:
         return None
 
@@ -86,30 +94,43 @@ def validate(
         with within_memory(_CPU):
             comparison = _compare(manifest, outcome, expected)
         if not comparison.passed:
-            comparison.diagnosis = _explain_miss(opened, vae, eager, outcome, folder, options)
+            comparison.diagnosis = _explain_miss(opened, vae, eager, outcome, comparison, folder, options)
         comparisons.append(comparison)
 
     setup = _describe_setup(opened, vae, eager, clip, max(outcome.tiles for outcome in outcomes))
-    result = Report(setup, TOLERANCES[manifest.dtype], comparisons)
+    result = Report(setup, comparisons)
     if page_folder is not None:
-        from halovae.tools.validation.page import write_page  # only the page needs Pillow
-
-        write_page(page_folder, manifest, result)
+        page.write_page(page_folder, manifest, result)
     return result
 
 
 def _explain_miss(
-    bundle: Bundle, vae: VAE, eager: Reference, outcome: _Outcome, folder: Path, options: dict[str, Any]
+    bundle: Bundle,
+    vae: VAE,
+    eager: Reference,
+    outcome: _Outcome,
+    miss: Comparison,
+    folder: Path,
+    options: dict[str, Any],
 ) -> Diagnosis | str:
     if vae.strategy != "exact":
         return f"the {vae.strategy} strategy is approximate; this is its distance from the exact result"
+    part, x = outcome.part, outcome.source
     same_bands_alone = {"group": None, "gpus": None, "device": vae.device, "tiles": len(outcome.bands), "memory": None}
     try:
-        difference = source_difference(eager, outcome.part, outcome.source, vae.device)
-        if difference is not None:
-            return difference
+        cause: Diagnosis | str | None = source_difference(eager, part, x, vae.device)
+        if cause is None and miss.metrics is not None:
+            with within_memory(vae.device):
+                cause = blame_rounding(eager.model.to(vae.device), part, x, miss.dtype, miss.metrics.needed_tolerance)
+        if cause is not None:
+            return cause
         with load(bundle.path, **{**options, **same_bands_alone, "gather": "all"}) as alone, within_memory(vae.device):
-            return diagnose(alone, bundle, eager.model.to(vae.device), outcome.part, outcome.source, folder)
+            if cause := diagnose(alone, bundle, eager.model.to(vae.device), part, x, folder):
+                return cause
+            on_one_rank = replace(outcome, result=_result_if_finite(alone, part, x))
+        if vae.ranks > 1 and _compare(bundle.manifest, on_one_rank, miss.reference).passed:
+            return "the same bands pass on one rank: suspect the other ranks, or the link to them"
+        return "no single stage leaves the tolerance: their errors add up, or lie in a few frames or lines"
     except MemoryLimitError as error:
         return f"the miss cannot be traced: {error}"
 
@@ -124,7 +145,7 @@ def _describe_setup(bundle: Bundle, vae: VAE, eager: Reference, clip: Path | Non
         "reference": eager.kind,
         "reference_class": eager.class_name,
         "unchecked": describe_settings(eager.assumed),
-        "input": "seeded noise" if clip is None else _as_text(clip.absolute()),
+        "input": "generated pictures" if clip is None else _as_text(clip.absolute()),
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "dtype": bundle.manifest.dtype,
         "backend": vae.backend,
@@ -141,26 +162,23 @@ def _as_text(path: str | Path) -> str:
     return os.fsencode(path).decode(errors="replace")
 
 
-def _run_parts(
-    vae: VAE, manifest: Manifest, eager: Reference, pixels: Tensor, decode_their_latents: bool
-) -> list[_Outcome]:
-    """The encoder gets `pixels`. The decoder gets their latents if those are a real picture's, and otherwise noise."""
+def _run_parts(vae: VAE, manifest: Manifest, eager: Reference, pixels: Tensor, are_samples: bool) -> list[_Outcome]:
+    """The encoder gets `pixels`, and the decoder their latents."""
     traits = manifest.traits
-    latent_size = traits.latent_size((pixels.shape[3], pixels.shape[4]))
     outcomes, moments = [], None
     if "encoder" in manifest.parts:
         outcomes.append(_run_part(vae, manifest, eager, "encoder", pixels))
         moments = outcomes[0].result
     if "decoder" in manifest.parts:
-        if decode_their_latents:
-            if "encoder" not in eager.model.parts:
-                raise InputError(f"{eager.checkpoint_name} has no encoder to make latents of --input; leave it out")
-            if moments is None:
-                moments = eager.run("encoder", pixels, vae.device)
-            latents = moments[:, : traits.latent_channels]
+        if moments is None and "encoder" in eager.model.parts:
+            moments = eager.run("encoder", pixels, vae.device)
+        if are_samples:
+            latent_size = latent_size_of(traits, "encoder", pixels)
+            latents = sample_latents(traits, traits.latent_frames(pixels.shape[2]), latent_size, moments)
+        elif moments is None:
+            raise InputError(f"{eager.checkpoint_name} has no encoder to make latents of --input; leave it out")
         else:
-            shape = traits.input_shape("decoder", traits.latent_frames(pixels.shape[2]), latent_size)
-            latents = torch.randn(shape, generator=torch.Generator().manual_seed(1))
+            latents = moments[:, : traits.latent_channels]
         outcomes.append(_run_part(vae, manifest, eager, "decoder", latents))
     return outcomes
 
@@ -172,12 +190,16 @@ def _run_part(vae: VAE, manifest: Manifest, eager: Reference, part: PartName, so
     if vae.ranks == 1:
         vae.release()
         expected = eager.run(part, source, vae.device)
-    try:
-        result = run_part(vae, part, source, _CPU).float()
-    except NonFiniteError:
-        result = None
+    result = _result_if_finite(vae, part, source)
     bands = _bands_of_last_request(vae, manifest, latent_size_of(manifest.traits, part, source))
     return _Outcome(part, source, result, expected, bands, tiles=1 if vae.last_plan is None else vae.last_plan.tiles)
+
+
+def _result_if_finite(vae: VAE, part: PartName, x: Tensor) -> Tensor | None:
+    try:
+        return run_part(vae, part, x, _CPU).float()
+    except NonFiniteError:
+        return None
 
 
 def _bands_of_last_request(vae: VAE, manifest: Manifest, latent_size: tuple[int, int]) -> list[range]:
@@ -190,9 +212,8 @@ def _bands_of_last_request(vae: VAE, manifest: Manifest, latent_size: tuple[int,
 
 
 def _compare(manifest: Manifest, outcome: _Outcome, reference: Tensor) -> Comparison:
-    if outcome.result is None:
-        return Comparison(outcome.part, outcome.source, reference, result=None, metrics=None, passed=False)
-    borders = [band.start * manifest.traits.output_scale(outcome.part) for band in outcome.bands[1:]]
-    metrics = measure(manifest.traits, outcome.part, outcome.result, reference, manifest.band_dim, borders)
-    passed = metrics.within(TOLERANCES[manifest.dtype])
-    return Comparison(outcome.part, outcome.source, reference, outcome.result, metrics, passed)
+    part, metrics = outcome.part, None
+    if outcome.result is not None:
+        borders = [band.start * manifest.traits.output_scale(part) for band in outcome.bands[1:]]
+        metrics = measure(manifest.traits, part, outcome.result, reference, manifest.band_dim, borders)
+    return Comparison(part, outcome.source, reference, outcome.result, metrics, manifest.parts[part].dtype)

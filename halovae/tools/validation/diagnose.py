@@ -10,6 +10,7 @@ from torch import Tensor
 
 from halovae._util.precision import full_precision
 from halovae.bundle.folder import Bundle
+from halovae.bundle.metrics import TOLERANCES, relative_error
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import NonFiniteError
 from halovae.models import Autoencoder
@@ -18,7 +19,6 @@ from halovae.runtime.backends.torch.backend import Torch
 from halovae.runtime.execution.tracing import StageCall, Step
 from halovae.runtime.vae import VAE
 from halovae.tools.parts import run_part
-from halovae.tools.validation.metrics import TOLERANCES, relative_error
 from halovae.tools.validation.reference import Reference
 from halovae.tools.validation.report import Diagnosis
 from halovae.tools.validation.reproduction import save_reproduction
@@ -38,15 +38,13 @@ def source_difference(eager: Reference, part: PartName, x: Tensor, device: torch
     )
 
 
-def diagnose(vae: VAE, bundle: Bundle, model: Autoencoder, part: PartName, x: Tensor, folder: Path) -> Diagnosis | str:
-    """Runs `x` again on `vae`, which has no group, and checks every call of a stage."""
+def diagnose(vae: VAE, bundle: Bundle, model: Autoencoder, part: PartName, x: Tensor, folder: Path) -> Diagnosis | None:
+    """Runs `x` again on `vae`, which has no group, and returns the first call of a stage that diverges."""
     x = _one_tile_of_one_window(model.traits, part, x)
     with full_precision():
         checker = _StageChecker(vae, bundle, model, part, x, folder)
         with vae.trace(checker.check), suppress(NonFiniteError):
             run_part(vae, part, x)
-    if checker.diagnosis is None:
-        return "no stage diverges on one rank: suspect the other ranks, or the link to them"
     return checker.diagnosis
 
 
@@ -68,7 +66,7 @@ class _StageChecker:
         self._part = bundle.part(part)
         if x.shape[2] == 1 and vae.backend not in TENSORRT_MODULES:
             self._part = self._part.for_stills()
-        self._tolerance = TOLERANCES[bundle.manifest.dtype]
+        self._tolerance = TOLERANCES[self._part.dtype]
         self._step_count = model.traits.covered_latent_frames(part, x.shape[2])
         if model.traits.windows is not None:
             self._step_count = len(self._part.programs_for(x.shape[2]))
@@ -89,7 +87,9 @@ class _StageChecker:
         self.diagnosis = Diagnosis(stage.title, stage.graph, step.chunk, lines, error, backend_at_fault)
         if backend_at_fault:
             inputs = [tensor.cpu() for tensor in call.inputs.values()]
-            self.diagnosis.reproduce = save_reproduction(self._vae, self._bundle, stage, inputs, self._folder)
+            self.diagnosis.reproduce = save_reproduction(
+                self._vae, self._bundle, stage, inputs, self._tolerance, self._folder
+            )
 
     def _error_against_torch(self, call: StageCall) -> float:
         """Runs the same graph on the same inputs, with PyTorch on the CPU."""
@@ -112,7 +112,8 @@ class _StageChecker:
                 if self._part.clamp is not None:
                     output = output.clamp(*self._part.clamp)
             elif program.probes.get(name) in self._eager_layer_inputs:
-                eager = self._eager_layer_inputs[program.probes[name]]
+                layer = program.probes[name]
+                eager = self._eager_layer_inputs[layer] / self._part.input_scales.get(layer, 1)
             else:
                 continue
             if self._part.delay:

@@ -11,9 +11,11 @@ from typing import NamedTuple
 import jinja2
 from PIL import Image
 
+from halovae._util.files import writing
 from halovae._util.outputs import write_output
 from halovae.bundle.manifest import Manifest
 from halovae.bundle.traits import Traits
+from halovae.errors import OutputError
 from halovae.tools.validation.pictures import difference_picture, grey_picture, picture
 from halovae.tools.validation.report import Comparison, Report
 
@@ -64,11 +66,19 @@ class _Figures:
     by_line: _Plot
 
 
+def check_destination(folder: Path) -> None:
+    """Refuses to replace a file that is not an earlier report's."""
+    for path in (folder / "index.html", folder / "report.json"):
+        with writing(path):
+            if path.is_file() and b"checkpoint_sha256" not in path.read_bytes():
+                raise OutputError(f"{path} is not a report of halovae's; move it, or choose another folder")
+
+
 def write_page(folder: Path, manifest: Manifest, report: Report) -> None:
     """Writes index.html and report.json into `folder`."""
     sections = []
     for comparison in report.comparisons:
-        sections.append((comparison, _figures(manifest.traits, comparison, report.tolerance)))
+        sections.append((comparison, _figures(manifest.traits, comparison, comparison.tolerance)))
     page = _template().render(
         title=manifest.traits.title,
         report=report,

@@ -48,6 +48,8 @@ class Reference:
         return type(self.model).__name__ if self.source is None else self.source.name
 
     def run(self, part: PartName, x: Tensor, device: torch.device) -> Tensor:
+        if self.model.traits.time_stride is None and x.shape[2] > 1:  # stills, which need less memory one by one
+            return torch.cat([self.run(part, still, device) for still in x.split(1, dim=2)], dim=2)
         with within_memory(device), full_precision():
             if self.source is not None:
                 return self.source.run(part, x.to(device, torch.float32)).cpu()

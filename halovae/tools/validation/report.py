@@ -6,13 +6,13 @@ from typing import Any
 import msgspec
 from torch import Tensor
 
+from halovae.bundle.metrics import TOLERANCES, Metrics
 from halovae.bundle.traits import PartName
-from halovae.tools.validation.metrics import Metrics
 
 # The keys of a report's setup that its text begins with, line by line.
 _HEADING = (
     ("bundle", "checkpoint", "input", "date"),
-    ("dtype", "backend", "device", "ranks", "tiles", "strategy"),
+    ("backend", "device", "ranks", "tiles", "strategy"),
     ("reference", "reference_class"),
 )
 
@@ -50,15 +50,27 @@ class Comparison:
     reference: Tensor
     result: Tensor | None  # None if it was not finite
     metrics: Metrics | None  # likewise
-    passed: bool
+    dtype: str
     diagnosis: Diagnosis | str | None = None
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCES[self.dtype]
+
+    @property
+    def passed(self) -> bool:
+        return self.metrics is not None and self.metrics.within(self.tolerance)
 
 
 @dataclass
 class Report:
     setup: dict[str, Any]
-    tolerance: float
     comparisons: list[Comparison]
+
+    @property
+    def tolerance(self) -> float:
+        """That of the setup's `dtype`. An encoder may have its own."""
+        return TOLERANCES[self.setup["dtype"]]
 
     @property
     def passed(self) -> bool:
@@ -68,6 +80,8 @@ class Report:
         parts = {
             comparison.part: {
                 "passed": comparison.passed,
+                "dtype": comparison.dtype,
+                "tolerance": comparison.tolerance,
                 "input": list(comparison.source.shape),
                 "metrics": comparison.metrics,
                 "diagnosis": comparison.diagnosis,
@@ -84,18 +98,20 @@ class Report:
         for comparison in self.comparisons:
             verdict = "pass" if comparison.passed else "MISS"
             shape = "x".join(map(str, comparison.source.shape[2:]))
-            lines.append(f"{comparison.part}: {verdict} on {shape}: {self._summarise(comparison.metrics)}")
+            lines.append(f"{comparison.part}: {verdict} on {shape} in {comparison.dtype}: {_summarise(comparison)}")
             if comparison.diagnosis is not None:
                 lines.append(f"  {comparison.diagnosis}")
         return "\n".join(lines)
 
-    def _summarise(self, metrics: Metrics | None) -> str:
-        if metrics is None:
-            return "the result holds NaN or infinity"
-        summary = (
-            f"relative error {metrics.relative_error:.1e} (tolerance {self.tolerance:.0e}), "
-            f"largest {metrics.largest_error:.1e}, worst frame {metrics.worst_frame_psnr:.1f} dB"
-        )
-        if metrics.border_error is not None:
-            summary += f", at band borders {metrics.border_error:.1e}"
-        return summary
+
+def _summarise(comparison: Comparison) -> str:
+    metrics = comparison.metrics
+    if metrics is None:
+        return "the result holds NaN or infinity"
+    summary = (
+        f"relative error {metrics.relative_error:.1e} (tolerance {comparison.tolerance:.0e}), "
+        f"largest {metrics.largest_error:.1e}, worst frame {metrics.worst_frame_psnr:.1f} dB"
+    )
+    if metrics.border_error is not None:
+        summary += f", at band borders {metrics.border_error:.1e}"
+    return summary

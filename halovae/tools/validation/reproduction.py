@@ -12,10 +12,11 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Stage
 from halovae.runtime.backends.names import ONNXRUNTIME, TENSORRT_MODULES, TENSORRT_RTX, TRITON
 from halovae.runtime.vae import VAE
-from halovae.tools.validation.metrics import TOLERANCES
 
 
-def save_reproduction(vae: VAE, bundle: Bundle, stage: Stage, inputs: Sequence[Tensor], folder: Path) -> str | None:
+def save_reproduction(
+    vae: VAE, bundle: Bundle, stage: Stage, inputs: Sequence[Tensor], tolerance: float, folder: Path
+) -> str | None:
     """Returns the command, or None for the triton backend, whose kernels Polygraphy cannot run."""
     if vae.backend == TRITON:
         return None
@@ -34,12 +35,12 @@ def save_reproduction(vae: VAE, bundle: Bundle, stage: Stage, inputs: Sequence[T
         save_json([feed], str(partial))
 
     shapes = [f"{port}:[{','.join(map(str, array.shape))}]" for port, array in feed.items()]
-    tolerance = f"{TOLERANCES[bundle.manifest.dtype]:g}"
     words = ["polygraphy", "run", str(bundle.path / stage.graph), *_runner_flags(vae), "--load-inputs", str(path)]
-    words += ["--input-shapes", *shapes, "--validate", "--rtol", tolerance, "--atol", tolerance]
+    words += ["--input-shapes", *shapes, "--validate", "--rtol", f"{tolerance:g}", "--atol", f"{tolerance:g}"]
+    variables = ["ORT_DISABLE_TELEMETRY=1"]
     if vae.backend == TENSORRT_RTX:
-        return f"POLYGRAPHY_USE_TENSORRT_RTX=1 {shlex.join(words)}"
-    return shlex.join(words)
+        variables.append("POLYGRAPHY_USE_TENSORRT_RTX=1")
+    return " ".join([*variables, shlex.join(words)])
 
 
 def _runner_flags(vae: VAE) -> list[str]:

@@ -9,10 +9,10 @@ from support import error, noise, run_part, stream_part
 
 import halovae
 from halovae._util.collector import collector_paused
+from halovae.bundle.metrics import TOLERANCES
 from halovae.errors import InputError
 from halovae.runtime.execution.executor import Executor
 from halovae.runtime.ranks.link import Link
-from halovae.tools.validation.metrics import TOLERANCES
 
 INPUTS = {"encoder": noise(1, 3, 5, 12, 8), "decoder": noise(1, 4, 3, 6, 4)}
 Z = INPUTS["decoder"]

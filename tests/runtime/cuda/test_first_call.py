@@ -12,9 +12,9 @@ from support import DATA, error, noise, run_part, slow
 from tiny_autoencoders import golden, needs_taef2
 
 import halovae
+from halovae.bundle.metrics import TOLERANCES, measure
 from halovae.errors import BackendError
 from halovae.runtime.backends.triton.kernels import epilogue, launching
-from halovae.tools.validation.metrics import TOLERANCES, measure
 
 SD_VAE = "stabilityai/sd-vae-ft-mse"
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import os
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -43,9 +44,9 @@ class OnnxRuntime(Backend):
             self._cuda = started_provider(self._ort, device)
             self.stream = self._cuda.stream
             self.footprint = RegionFootprint()
-        elif bundle.manifest.dtype == "bfloat16":
+        elif "bfloat16" in bundle.manifest.dtypes.values():
             raise BackendError("onnxruntime has no bfloat16 kernels for the CPU; export in float32, or use torch")
-        elif bundle.manifest.dtype == "float32" and SPATIAL_WINOGRAD in bundle.manifest.rewrites:
+        elif "float32" in bundle.manifest.dtypes.values() and SPATIAL_WINOGRAD in bundle.manifest.rewrites:
             self._tiled = _tiled_convs(bundle, memory, tuning)
             self.footprint = self._tiled or self.footprint
 
@@ -124,7 +125,10 @@ class OnnxRuntime(Backend):
 
 
 def _import_onnxruntime(device: torch.device) -> ModuleType:
-    return require("onnxruntime", extra="onnxruntime-gpu" if device.type == "cuda" else "onnxruntime")
+    ort = require("onnxruntime", extra="onnxruntime-gpu" if device.type == "cuda" else "onnxruntime")
+    if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # the host may have imported it before that was set
+        ort.disable_telemetry_events()
+    return ort
 
 
 def _tiled_convs(bundle: Bundle, memory: int | None, tuning: Tuning) -> "TiledConvs | None":

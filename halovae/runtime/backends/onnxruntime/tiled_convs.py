@@ -43,6 +43,8 @@ class TiledConvs(Footprint):
         return spatial_winograd.choose_files(self._bundle, self._memory, self._wide_files)
 
     def _wide_files(self, stage: Stage) -> set[str]:
+        if stage.has_half_ports:  # it belongs to a part of another type
+            return set()
         nodes = list(filter(self._is_tiled, ir.load(self._bundle.graph_alone(stage)).graph))
         self._convs[stage.graph] = [_WideConv(spec_of(_operand(node)), spec_of(node.outputs[0])) for node in nodes]
         return spatial_winograd.files_of(stage, map(_filters, nodes))

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from halovae.bundle.dtypes import is_half
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Stage, TensorSpec
@@ -40,8 +39,8 @@ class Torch(Backend):
         if device.type == "cuda" and not compile:
             log.info("the torch backend is about three times as fast on a GPU with --compile (compile=True)")
         self._compile = compile
-        self._settings = StageSettings(bundle.manifest.dtype, device, memory)
-        self._weights = DeviceWeights(device, channels_last=is_half(bundle.manifest.dtype))
+        self._settings = StageSettings(bundle.manifest.dtypes.values(), device, memory)
+        self._weights = DeviceWeights(device, planar_dtypes=(torch.float32, torch.float64))
 
     @classmethod
     def require_ready(cls, name: str, device: torch.device) -> None:
@@ -66,7 +65,7 @@ class Torch(Backend):
         _write_to_arguments(graph, len(stage.outputs))
         module = fx.GraphModule(torch.nn.Module(), graph)
         function = compiled_function(module, weights) if self._compile else _eager_function(module, weights)
-        return self._settings.applied()(function)
+        return self._settings.applied(stage)(function)
 
     def release(self) -> None:
         super().release()

@@ -1,7 +1,7 @@
 """The settings of torch under which stages run. A host may have chosen others, for its own model."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from halovae._util.devices import has_native_allocator, lacks_bfloat16
 from halovae._util.overrides import attribute_set, shared_by_threads
 from halovae._util.precision import exact_products, full_precision
+from halovae.bundle.manifest import Stage
 
 log = logging.getLogger("halovae")
 
@@ -16,18 +17,19 @@ _WITHOUT_CUDNN = "torch's convolutions are then slow, and take memory that `memo
 
 
 class StageSettings:
-    def __init__(self, dtype: str, device: torch.device, memory: int | None) -> None:
+    def __init__(self, dtypes: Collection[str], device: torch.device, memory: int | None) -> None:
         is_on_a_gpu = device.type == "cuda"
-        self._precision = full_precision if is_on_a_gpu and dtype == "float32" else exact_products
+        self._may_round_float32 = is_on_a_gpu
         self._forbids_timing = is_on_a_gpu and not _may_time_convolutions(memory)
-        if dtype == "bfloat16" and lacks_bfloat16(device):
+        if "bfloat16" in dtypes and lacks_bfloat16(device):
             log.warning("%s has no bfloat16, and %s; export with --dtype float32", device, _WITHOUT_CUDNN)
         elif is_on_a_gpu and not torch.backends.cudnn.enabled:
             log.warning("this program has set torch.backends.cudnn.enabled to False, and %s", _WITHOUT_CUDNN)
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
-        with self._precision(), _untimed_convolutions() if self._forbids_timing else nullcontext():
+    def applied(self, stage: Stage) -> Iterator[None]:
+        precision = full_precision if self._may_round_float32 and not stage.has_half_ports else exact_products
+        with precision(), _untimed_convolutions() if self._forbids_timing else nullcontext():
             yield
 
 

@@ -1,6 +1,6 @@
 """Reads a graph's constants as tensors, and puts its weights on the device."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 
 import onnx_ir as ir
 import torch
@@ -24,12 +24,12 @@ def read_tensor(constant: ir.TensorProtocol) -> Tensor:
 class DeviceWeights:
     """The weights on one device. A file that several stages read is put there only once.
 
-    With `channels_last`, the filters of convolutions have their channels last in memory.
+    The filters of convolutions have their channels last in memory, unless their type is one of `planar_dtypes`.
     """
 
-    def __init__(self, device: torch.device, channels_last: bool) -> None:
+    def __init__(self, device: torch.device, planar_dtypes: Collection[torch.dtype] = ()) -> None:
         self._device = device
-        self._channels_last = channels_last
+        self._planar_dtypes = planar_dtypes
         self._by_file: dict[Hashable, Tensor] = {}
         self._derived: dict[Hashable, tuple[Tensor, ...]] = {}
 
@@ -58,8 +58,8 @@ class DeviceWeights:
 
     def _placed(self, constant: ir.TensorProtocol) -> Tensor:
         tensor = read_tensor(constant)
-        is_filter = tensor.ndim == 4
-        layout = torch.channels_last if self._channels_last and is_filter else torch.contiguous_format
+        has_channels_last = tensor.ndim == 4 and tensor.dtype not in self._planar_dtypes
+        layout = torch.channels_last if has_channels_last else torch.contiguous_format
         return tensor.to(self._device, memory_format=layout)
 
 

@@ -68,8 +68,8 @@ class Triton(Backend):
             self.footprint = self.footprint_for(bundle, torch.cuda.get_device_properties(device).total_memory, tuning)
         self._handover: list[Tensor] = []
         self._graphs = self.footprint.graphs  # shared, so that each graph is read once
-        self._weights = DeviceWeights(device, channels_last=True)
-        self._settings = StageSettings(bundle.manifest.dtype, device, memory)
+        self._weights = DeviceWeights(device)
+        self._settings = StageSettings(bundle.manifest.dtypes.values(), device, memory)
         with exact_products():
             self.kernel_errors = check_kernels(self._graphs, device)
 
@@ -109,7 +109,7 @@ class Triton(Backend):
 
         self.bundle.verify_weights(stage)
         function = FusedStage(self._graphs.of(stage), self._weights, self.device, self._handover, self.tuning)
-        return self._settings.applied()(function)
+        return self._settings.applied(stage)(function)
 
     def store(self, result: Tensor, band: Tensor, clamp: tuple[float, float] | None, not_finite: Tensor) -> None:
         from halovae.runtime.backends.triton.kernels.copy import store_result

@@ -32,11 +32,18 @@ _SMALL_SIZES = {"h": 2, "w": 3, "full": 4, "n": 1, "t": 1}
 
 def check_kernels(graphs: StageGraphs, device: torch.device) -> dict[str, float]:
     """Returns each kernel's error, by the name of its operator. Raises KernelCheckError if any kernel fails."""
-    dtype = graphs.bundle.manifest.dtype
+    errors: dict[str, float] = {}
+    for dtype in sorted(set(graphs.bundle.manifest.dtypes.values())):
+        for name, error in _check_in(dtype, graphs, device).items():
+            errors[name] = max(error, errors.get(name, 0.0))
+    return errors
+
+
+def _check_in(dtype: str, graphs: StageGraphs, device: torch.device) -> dict[str, float]:
     if dtype not in _TOLERANCES:
         raise KernelCheckError(f"the kernels compute in float32, so they cannot run a bundle in {dtype}")
     measurements: dict[str, Callable[[], float]] = {}
-    for name, step in _busiest_steps(graphs).items():
+    for name, step in _busiest_steps(graphs, dtype).items():
         measurements[name] = partial(kernel_error, step, _SMALL_SIZES, device, graphs.tuning)
     measurements["result"] = partial(_result_error, dtype, device)
 
@@ -109,10 +116,12 @@ def _convolved(step: Step, x: Tensor, filter: Tensor) -> Tensor:
     return conv(x.float(), filter.float(), **attributes_of(step.node)).to(x.dtype)
 
 
-def _busiest_steps(graphs: StageGraphs) -> dict[str, Step]:
-    """Returns, for each kernel, the step with the most inputs and outputs in the last program of any part."""
+def _busiest_steps(graphs: StageGraphs, dtype: str) -> dict[str, Step]:
+    """Returns, for each kernel, the step with the most inputs and outputs in the last program of any such part."""
     steps: list[Step] = []
     for part in graphs.bundle.manifest.parts.values():
+        if part.dtype != dtype:
+            continue
         last = part.programs[-1]
         _, joined_stages = graphs.joined(last, part.stages)
         for stage in (*part.stages_of([last]).values(), *joined_stages.values()):

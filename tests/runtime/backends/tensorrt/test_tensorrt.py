@@ -15,12 +15,12 @@ from trt_support import LATENTS, RTX, decodes, load, mend, pretend_regular_tenso
 import halovae
 from halovae.bundle.engine_records import read_builds
 from halovae.bundle.folder import Bundle
+from halovae.bundle.metrics import TOLERANCES
 from halovae.errors import BackendError, InputError
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.nn import CausalAttention, Chain, Conv, PixelNorm
 from halovae.runtime.backends import choice
 from halovae.runtime.planning.geometry import Geometry
-from halovae.tools.validation.metrics import TOLERANCES
 
 
 @pytest.mark.parametrize("dtype", [slow("float32"), "float16"])

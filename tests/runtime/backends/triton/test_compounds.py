@@ -12,6 +12,7 @@ from support import buffers_of_nan, error, noise, slow
 import halovae
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import SPATIAL_WINOGRAD
+from halovae.bundle.metrics import TOLERANCES
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.nn.blocks import Resnet, Style
 from halovae.models.nn.layers import Chain, Conv, GroupNorm, NearestUp, PixelNorm
@@ -21,7 +22,6 @@ from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, Epilo
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
 from halovae.runtime.backends.triton.tile_weights import tiled_weights
 from halovae.runtime.backends.tuning import BlockShape, Tuning
-from halovae.tools.validation.metrics import TOLERANCES
 
 WIDTH = 16
 NORMS = {"group": partial(GroupNorm, 4), "pixel": PixelNorm}

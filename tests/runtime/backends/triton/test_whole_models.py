@@ -12,10 +12,10 @@ from tiny_autoencoders import TAEHV, golden, needs_taef2
 from torch import nn
 
 import halovae
+from halovae.bundle.metrics import TOLERANCES
 from halovae.errors import NonFiniteError
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.nn.layers import Chain, Conv, FrameAttention, GroupNorm, NearestUp, PixelNorm, ShuffleUp
-from halovae.tools.validation.metrics import TOLERANCES
 
 NAMES = ["seedvr2", "wan2.1", "qwen-image", "wan2.2", "sdxl", "flux1", "flux2", "h3"]
 DISTINCT = ["seedvr2", "wan2.1", "wan2.2", "flux2", "h3"]  # the others have the layers of one of these

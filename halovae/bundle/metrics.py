@@ -27,11 +27,15 @@ class Metrics(Struct):
     by_line: list[float]  # relative errors of the rows or the columns, whichever the bands divide
     borders: list[int]  # the first line of each band but the first
 
+    @property
+    def needed_tolerance(self) -> float:
+        """The least that the clip passes with. Each frame and line counts, since one bad one vanishes in the mean."""
+        if not math.isfinite(self.relative_error):
+            return math.inf
+        return max(self.relative_error, max(self.by_frame + self.by_line) / _LOCAL_ALLOWANCE)
+
     def within(self, tolerance: float) -> bool:
-        """Returns whether the clip passes. Each frame and line must too, since one bad one would vanish in the mean."""
-        local_errors = self.by_frame + self.by_line
-        locally_within = all(error <= _LOCAL_ALLOWANCE * tolerance for error in local_errors)
-        return self.relative_error <= tolerance and locally_within
+        return self.needed_tolerance <= tolerance
 
 
 def relative_error(result: Tensor, reference: Tensor) -> float:
