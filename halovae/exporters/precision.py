@@ -71,7 +71,7 @@ class _Trial:
         self.scales = survey.scales(model)
 
     def rounded_to(self, dtype: str) -> tuple[float, float]:
-        """Returns the tolerance that the result then needs for its worst item, and the largest value that was rounded."""
+        """Returns the tolerance that the worst item then needs, and the largest value that was rounded."""
         model = scaled(self.model, self.scales) if dtype == "float16" else self.model
         with Rounding(dtype) as rounding:
             result = self._run(model)

@@ -2,7 +2,8 @@
 
 import uuid
 import weakref
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Sequence
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -14,11 +15,27 @@ from halovae.errors import InputError
 from halovae.runtime.requests.whole_clips import ProgressHook
 from halovae.runtime.vae import VAE
 
-if TYPE_CHECKING:
-    from halovae.integrations.diffusers.original import Original
-
 # A compiled graph can hold text but no object, so it finds its VAE here.
 HOSTED_BY_KEY: "weakref.WeakValueDictionary[str, HostedVAE]" = weakref.WeakValueDictionary()
+
+
+class OriginalVAE(Protocol):
+    """The host's own VAE, kept for its gradients. `diffusers.original.Original` is one."""
+
+    module: Any
+    weights: list[Tensor]
+
+    def check_unchanged(self) -> None: ...
+
+    def gradients(
+        self,
+        part: PartName,
+        x: Tensor,
+        timesteps: Tensor | None,
+        placeholder: Tensor,
+        upstream: Tensor,
+        wanted: Sequence[int],
+    ) -> list[Tensor]: ...
 
 
 class HostedVAE:
@@ -29,7 +46,7 @@ class HostedVAE:
         check_whole_frames(vae.gather)
         self.vae = vae
         self.traits = vae.info.traits
-        self.original: Original | None = None  # the host's own VAE, if it is kept for its gradients
+        self.original: OriginalVAE | None = None
         self.key = uuid.uuid4().hex  # torch keeps compiled graphs on disk, so a key must differ between processes too
         HOSTED_BY_KEY[self.key] = self
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 _PRODUCTS = (functional.conv3d, functional.linear)
+_SUMS = (torch.add, Tensor.add, Tensor.add_)
 
 
 class Rounding(TorchFunctionMode):
@@ -39,8 +40,7 @@ class Rounding(TorchFunctionMode):
         if function is functional.scaled_dot_product_attention:
             return self._attention(*args[:3])
         result = function(*args, **kwargs)
-        is_sum_of_frames = function in (torch.add, Tensor.add, Tensor.add_) and result.ndim == 5
-        return self._rounded(result) if is_sum_of_frames else result
+        return self._rounded(result) if function in _SUMS and _are_frames(*args[:2]) else result
 
     def _attention(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """A backend that has no fused attention rounds the scores too."""
@@ -51,6 +51,11 @@ class Rounding(TorchFunctionMode):
         low, high = x.aminmax()
         self.largest = max(self.largest, -float(low), float(high))
         return x.to(self._dtype).float()
+
+
+def _are_frames(first: Any, second: Any) -> bool:
+    """Tells a residual step from a norm's sum with its epsilon or its shift, which stays in float32."""
+    return isinstance(first, Tensor) and isinstance(second, Tensor) and first.ndim == 5 and first.shape == second.shape
 
 
 def _widened(arg: Any) -> Any:

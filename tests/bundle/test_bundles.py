@@ -136,7 +136,8 @@ def test_a_disk_that_refuses_more_leaves_the_old_output(own, tmp_path, what):
         if what == "out.mkv":
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(sys, "stderr", io.StringIO())
-                assert main(["decode", str(own), str(tmp_path / "z.npy"), "-o", str(tmp_path / what), "-q"]) == 8
+                flags = ["-o", str(tmp_path / what), "--latent-space=vae", "-q"]
+                assert main(["decode", str(own), str(tmp_path / "z.npy"), *flags]) == 8
         else:
             with pytest.raises(OutputError, match="cannot write"):
                 halovae.export(TINY, own, **{**QUICK, "dtype": "float16"}) if what == "bundle" else write_latents(

@@ -2,18 +2,22 @@
 
 import hashlib
 import json
+import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub.constants
 import pytest
-from support import error, noise
+from support import TINY, error, noise
 
 import halovae
 from halovae.cli import main
-from halovae.errors import BundleError
+from halovae.errors import BundleError, CheckpointError
+from halovae.models import load_model
+from halovae.models.checkpoints.readers import read_checkpoint
 
 COMMIT = "5ca1e" * 8
 Z = noise(1, 4, 2, 2, 2)
@@ -29,6 +33,7 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(self.answer())
 
     def answer(self):
+        self.server.agents.append(self.headers["User-Agent"])
         content = self.content(unquote(urlsplit(self.path).path))
         self.send_response(404 if content is None else 200)
         content = content or b""
@@ -50,7 +55,7 @@ class Hub(BaseHTTPRequestHandler):
         if path.startswith("/api/models/owner/vae"):
             siblings = [{"rfilename": name} for name in files]
             return json.dumps({"id": "owner/vae", "sha": COMMIT, "siblings": siblings}).encode()
-        return files.get(path.removeprefix(f"/owner/vae/resolve/{COMMIT}/"))
+        return files.get(re.sub(r"/owner/vae/resolve/\w+/", "", path))
 
     def log_message(self, *args):
         pass
@@ -67,7 +72,9 @@ def hub(exported, tmp_path, monkeypatch):
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.delenv("HF_HUB_DISABLE_TELEMETRY", raising=False)
+        server.agents = []
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.chdir(tmp_path)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -97,3 +104,19 @@ def test_load_and_the_commands_take_a_hub_id_and_work_offline_afterwards(model, 
 def test_what_is_no_bundle_on_the_hub(hub, name, message):
     with pytest.raises(BundleError, match=message):
         halovae.load(name)
+
+
+@pytest.mark.parametrize("how", ["HF_HUB_OFFLINE", "no connection"])
+def test_a_checkpoint_that_was_fetched_is_read_offline(model, hub, monkeypatch, how):
+    shutil.copy(TINY, hub.root / "vae.safetensors")
+    assert load_model("owner/vae").fingerprint() == model.fingerprint()
+    halovae.load("owner/vae/float32", device="cpu").close()  # with this, the client knows of files that it lacks
+    assert hub.agents and not any("torch/" in agent or "agent/" in agent for agent in hub.agents)
+    if how == "HF_HUB_OFFLINE":
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    else:
+        monkeypatch.setattr(huggingface_hub, "model_info", mock.Mock(side_effect=ConnectionError()))
+    checkpoint = read_checkpoint("owner/vae")
+    assert checkpoint.revision == COMMIT and load_model("owner/vae").fingerprint() == model.fingerprint()
+    with pytest.raises(CheckpointError, match="the hub does not give it"):
+        load_model("owner/other")

@@ -14,7 +14,7 @@ import torch
 from media_files import read_frames
 from PIL import Image
 from safetensors.torch import load_file
-from support import TINY, error, noise
+from support import TINY, error, noise, slow
 
 from halovae.bundle.folder import Bundle
 from halovae.bundle.sizes import evaluate
@@ -137,11 +137,12 @@ def test_help_has_examples_and_does_not_import_torch():
     [
         ("decode {tmp}/nothing {tmp}/z.npy -o {tmp}/out.mp4", 3, "does not exist"),
         ("decode {bundle} {tmp}/missing.npy -o {tmp}/out.mp4", 3, "cannot read"),
-        ("decode {bundle} {tmp}/z.npy -o {tmp}/out.xyz", 8, "xyz"),
+        ("decode {bundle} {tmp}/z.npy -o {tmp}/out.xyz --latent-space vae", 8, "xyz"),
         ("decode {bundle} {tmp}/z.npy -o {tmp}/out.mp4 --backend tensorrt-rtx --device cpu", 4, "needs a CUDA device"),
         ("decode {bundle} {tmp}/z.npy -o {tmp}/out.mp4 --device cuda:99", 3, "no device cuda:99"),
         ("decode {bundle} {tmp}/z.npy -o {tmp}/out.mp4 --gpus 99", 3, "add --device cpu"),
-        ("decode {bundle} {tmp}/z.npy -o {tmp}/out.mp4 --memory 1KiB", 5, "needs at least"),
+        ("decode {bundle} {tmp}/z.npy -o {tmp}/out.mp4 --latent-space vae --memory 1KiB", 5, "needs at least"),
+        ("decode {bundle} {tmp}/z.npy -o {tmp}/out.mp4", 3, "give --latent-space diffusion if"),
         ("encode {bundle} {tmp}/z.npy -o {tmp}/out.safetensors", 3, "z.npy"),
         ("export {tmp}/z.npy -o {tmp}/out", 3, "not a checkpoint"),
         (f"export {TINY} -o {{tmp}}/out --no-rewrite winograd", 3, "winograd-4"),
@@ -153,3 +154,43 @@ def test_a_users_error_is_one_line_and_leaves_nothing(bundle, tmp_path, capsys, 
     (line,) = [line for line in capsys.readouterr().err.splitlines() if "which space" not in line]
     assert line.startswith("halovae: error: ") and message in line
     assert [path.name for path in tmp_path.iterdir()] == ["z.npy"]
+
+
+@pytest.mark.parametrize(("words", "code"), [(["inspect", "nowhere"], 3), (["export", TINY, "-o", TINY], 8)])
+def test_verbose_adds_a_traceback_and_keeps_the_exit_code(words, code, capsys):
+    assert cli(*words, "-v") == code
+    assert "Traceback" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("package", ["sympy", slow("onnx"), slow("filelock"), slow("einops"), slow("huggingface_hub")])
+def test_export_names_the_extra_that_it_lacks(package, tmp_path):
+    code = f"import sys; sys.modules[{package!r}] = None; from halovae.cli import main; sys.exit(main(sys.argv[1:]))"
+    words = ["export", "owner/vae" if package == "huggingface_hub" else TINY, "-o", tmp_path]
+    done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
+    assert done.returncode == 3 and f"needs the package {package}; install" in done.stderr, done.stderr
+
+
+def test_no_command_writes_over_an_input(bundle, tmp_path, capsys):
+    picture, latents, clip = tmp_path / "picture.npy", tmp_path / "latents.png", tmp_path / "clip.mkv"
+    Image.new("RGB", (8, 8)).save(picture, "PNG")
+    assert cli("encode", bundle, picture, "-o", tmp_path / "z.safetensors") == 0
+    os.link(tmp_path / "z.safetensors", latents)
+    write_clip(clip, np.zeros((2, 16, 16, 3), np.float32), Fraction(24))
+    (tmp_path / "link.mkv").symlink_to(clip)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for words in (
+        ["encode", bundle, picture, "-o", picture],
+        ["decode", bundle, tmp_path / "z.safetensors", "-o", latents],
+        ["decode", bundle, latents, "-o", tmp_path / "link.mkv", "--audio-from", clip],
+    ):
+        assert cli(*words) == 8 and "it is the input" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_demo_and_a_report_replace_only_their_own_files(bundle, tmp_path):
+    for name in ("input.mp4", "index.html"):
+        (tmp_path / name).write_text("mine")
+    validate = ["validate", bundle, "--checkpoint", TINY, "--size=8x8", "--frames=1", "--report"]
+    assert cli("demo", "-o", tmp_path) == cli(*validate, tmp_path) == 8
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine", "mine"]
+    assert cli(*validate, tmp_path / "report") == cli(*validate, tmp_path / "report") == 0

@@ -74,7 +74,7 @@ def test_a_command_on_two_gpus(gpu, few_layers, few_layers_bundle, tmp_path):
 
     z = noise(1, 4, 3, 4, 4) / 4
     torch.save(z, tmp_path / "z.pt")
-    flags = ("--gpus", 2, "--backend", "torch", "--latent-space", "vae")
+    flags = ("--gpus", 2, "--backend", "torch", "--latent-space", "vae", "--latent-layout", "BCTHW")
     assert cli("decode", few_layers_bundle(), tmp_path / "z.pt", "-o", tmp_path / "out", *flags) == 0
     assert (read_frames(tmp_path / "out") - as_frames(few_layers.decode(z))).abs().max() <= 1 / 255
 

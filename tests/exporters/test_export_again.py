@@ -19,7 +19,7 @@ from halovae.bundle.engine_records import read_builds
 from halovae.bundle.folder import Bundle
 from halovae.cli import main
 from halovae.engines.prune import prune
-from halovae.errors import BackendError, BundleError, CheckpointError
+from halovae.errors import BackendError, BundleError, CheckpointError, OutputError
 
 OLD, NEW = "sdxl", "flux1"  # both have 4 latent channels
 LATENTS = sample(OLD, "decoder", 1, 2, 3)
@@ -198,7 +198,8 @@ def test_prune_deletes_nothing_beside_a_record_that_it_cannot_read(old):
 
 @pytest.mark.parametrize("folder", ["stages", f"engines/{RTX}"])
 def test_prune_waits_for_an_export_or_a_build(old, folder):
-    unlisted = shutil.copy(next(old.glob("engines/*/*.engine")), old / "engines" / RTX / "unlisted.engine")
+    engine = next(old.glob("engines/*/*.engine"))
+    unlisted = shutil.copy(engine, engine.with_name("0" * 20 + engine.name[20:]))
     pruning = threading.Thread(target=prune, args=(old,))
     with exclusive(old / folder):
         pruning.start()
@@ -206,3 +207,36 @@ def test_prune_waits_for_an_export_or_a_build(old, folder):
         assert pruning.is_alive() and unlisted.exists()
     pruning.join()
     assert not unlisted.exists()
+
+
+def test_prune_leaves_files_that_only_have_names_like_ours(old):
+    export(NEW, old)
+    hashed = "0123456789abcdef0123"
+    names = [
+        *("stages/mine.onnx", f"stages/{hashed}.onnx", f"stages/weights/{hashed}.bin", "stages/.mine.partial.onnx"),
+        *(f"engines/{RTX}/{hashed}-{hashed[:12]}-0.engine", "engines/mine/a.engine", ".manifest.mine.partial.json"),
+    ]
+    for name in names:
+        (old / name).parent.mkdir(exist_ok=True)
+        (old / name).write_text("mine")
+    assert prune(old).files > 0
+    assert all((old / name).read_text() == "mine" for name in names)
+    assert files(old / "engines/mine") == {Path("a.engine")}
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        {"manifest.json": '{"name": "my app"}', "stages/one.onnx": "mine"},
+        {"manifest.json": "my notes", "stages/.lock": ""},
+        {"manifest.json": '{"digest": "sha256:00"}', "stages/one.onnx": "mine"},
+        {"stages/.lock": "", "stages/one.onnx": "mine"},
+    ],
+)
+def test_a_folder_that_only_looks_like_a_bundle_is_left_alone(tmp_path, contents):
+    (tmp_path / "stages").mkdir()
+    for name, text in contents.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(OutputError, match="not a bundle's"):
+        export(OLD, tmp_path)
+    assert {str(name): (tmp_path / name).read_text() for name in files(tmp_path)} == contents

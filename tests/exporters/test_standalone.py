@@ -43,7 +43,7 @@ def standalone(tmp_path_factory):
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+    return sorted(path.name for path in folder.iterdir() if path.name != ".halovae.sha256")
 
 
 def test_files_and_tensors_have_names(standalone):
@@ -198,3 +198,29 @@ def test_sizes_that_no_line_can_build(standalone):
         commands.input_shapes(path, 4096, 4096)
     tile = commands.input_shapes(standalone("h3", parts="decoder") / "decoder_single.onnx", 768, 1344)
     assert tile == {"input": [7, 6, 16, 16]}
+
+
+@pytest.mark.parametrize("name", ["run.py", "README.md", "decoder_single.onnx", "decoder_mine.onnx"])
+def test_a_file_that_the_user_has_changed_or_added_is_never_replaced(standalone, tmp_path, name):
+    folder = shutil.copytree(standalone("sdxl", parts="decoder"), tmp_path / "copy")
+    (folder / name).write_text("mine")
+    with pytest.raises(OutputError, match=name):
+        halovae.export(reference("sdxl"), folder, standalone=True, dtype="float32", parts=["encoder"])
+    assert (folder / name).read_text() == "mine"
+
+
+@pytest.mark.parametrize(("given", "found"), [(None, "1"), ("0", "0")])
+@pytest.mark.parametrize("start", ["import halovae, onnxruntime", "runpy.run_path(sys.argv[1])"])
+def test_onnxruntime_is_imported_without_telemetry_unless_the_user_wants_it(start, given, found):
+    """The import is stopped, so nothing is sent in either case."""
+    code = f"""
+import os, runpy, sys
+class Stop:
+    def find_spec(self, name, *others):
+        if name == "onnxruntime":
+            sys.exit(os.environ.get("ORT_DISABLE_TELEMETRY", "unset"))
+sys.meta_path.insert(0, Stop())
+{start}"""
+    environment = {name: value for name, value in (os.environ | {"ORT_DISABLE_TELEMETRY": given}).items() if value}
+    done = subprocess.run([sys.executable, "-c", code, run.__file__], env=environment, capture_output=True, text=True)
+    assert done.stderr.strip() == found

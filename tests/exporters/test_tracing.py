@@ -172,3 +172,33 @@ def test_state_that_grows_is_refused(tmp_path):
 
     with pytest.raises(CheckpointError, match=r"decoder\.block\.keys.*grow"):
         layer_vae(tmp_path, make, channels=(4, 4), time_stride=1)
+
+
+def adds_to_its_input(x):
+    branch = x
+    branch += 1
+    return x * branch
+
+
+def changes_a_view(x):
+    functional.relu(x[:, :2], inplace=True)
+    return x
+
+
+def adds_to_its_own_result(x):
+    y = torch.tanh(x)
+    y += x
+    y *= 2
+    return functional.leaky_relu(y, 0.1, inplace=True) + x
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: functional.silu(x, inplace=True) + x, adds_to_its_input, changes_a_view]
+)
+def test_reading_what_was_changed_in_place_is_refused(tmp_path, function):
+    with pytest.raises(CheckpointError, match=r"cannot export decoder.*changed in place"):
+        layer_vae(tmp_path, lambda: Chain(Conv(4, 4), Apply(function)), channels=(4, 4), time_stride=1)
+
+
+def test_work_in_place_that_nothing_else_sees_is_exact(tmp_path):
+    assert_exact(tmp_path, lambda: Chain(Conv(4, 4), Apply(adds_to_its_own_result), Conv(4, 4)))

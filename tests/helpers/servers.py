@@ -25,6 +25,7 @@ LIMITS = {
     "max_frames": 200,
     "max_queue": 3,
     "client_timeout": 60,
+    "drain_timeout": 60,
 }
 
 

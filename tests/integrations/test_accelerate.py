@@ -1,6 +1,7 @@
 """`halovae.accelerate`: real pipelines give the same output after it as before."""
 
 import copy
+import errno
 import gc
 import logging
 import os
@@ -18,7 +19,7 @@ from support import error, has_ended, noise, slow, slow_except, wait_until
 
 import halovae
 from halovae.bundle.metrics import TOLERANCES
-from halovae.errors import BackendError, CheckpointError, InputError
+from halovae.errors import BackendError, CheckpointError, InputError, OutputError
 from halovae.integrations.acceleration import cache
 from halovae.integrations.diffusers.drop_in import DiffusersVAE
 from halovae.runtime.backends.torch.backend import Torch
@@ -142,7 +143,7 @@ def test_the_cache_is_keyed_by_weights_and_options(exports, tmp_path, monkeypatc
     assert exports_for(narrow("flux1")) == 1 and exports[-1] == exports[0]
 
 
-def test_the_original_is_left_whole_and_is_not_kept():
+def test_the_original_is_left_whole_and_goes_with_the_pipeline():
     pipe, _ = make_pipeline(FLUX)
     original, z = pipe.vae, noise(1, 4, 2, 2)
     pipe.vae = torch.compile(original)
@@ -150,6 +151,7 @@ def test_the_original_is_left_whole_and_is_not_kept():
     assert isinstance(pipe.vae, diffusers.AutoencoderKL)
     assert torch.equal(original.decode(z).sample, reference("flux1").decode(z).sample)
     original = weakref.ref(original)
+    del pipe
     gc.collect()
     assert original() is None
 
@@ -183,7 +185,7 @@ def test_a_second_call_changes_nothing():
     pipe = halovae.accelerate(make_pipeline(FLUX)[0], **QUICK)
     drop_in = pipe.vae
     assert halovae.accelerate(pipe, **QUICK).vae is drop_in
-    with pytest.raises(InputError, match="put the original VAE back"):
+    with pytest.raises(InputError, match=r"halovae\.restore"):
         halovae.accelerate(pipe, tiles=2, **QUICK)
 
 
@@ -208,11 +210,8 @@ def test_bad_options_are_refused_before_any_export(exports, tmp_path, monkeypatc
 
 def test_what_it_cannot_accelerate():
     with pytest.raises(InputError, match="a diffusers pipeline that has a `vae`"):
-        halovae.accelerate(reference("flux1"))
+        halovae.accelerate(make_pipeline(FLUX)[0].transformer)
     pipe, _ = make_pipeline(FLUX)
-    pipe.vae.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
-    with pytest.raises(InputError, match="call `accelerate` before"):
-        halovae.accelerate(pipe)
     pipe.vae = diffusers.VQModel()
     with pytest.raises(CheckpointError, match="VQModel"):
         halovae.accelerate(pipe)
@@ -235,9 +234,80 @@ def test_a_pipeline_that_is_already_offloaded_stays_so(offload, device):
     original, weights_device = pipe.vae, pipe.vae.device
     halovae.accelerate(pipe, backend="torch", dtype="float32", device=device)
     assert hasattr(pipe.vae, "_hf_hook") and pipe.vae.device == weights_device
-    assert not hasattr(original, "_hf_hook") and original.device.type == "cpu"
+    assert original.device.type in ("cpu", "meta")
     call = {key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in call.items()}
     assert error(generate(pipe, call), wanted) < 1e-3
+    assert halovae.restore(pipe).vae is original and hasattr(original, "_hf_hook")
+    assert error(generate(pipe, call), wanted) < 1e-3
+
+
+def offloaded(kind, folder):
+    vae, cpu = narrow("flux1"), torch.device("cpu")
+    if kind == "a device map":
+        vae.save_pretrained(folder / "vae")
+        places = {"encoder": "cpu", "decoder": "disk"}
+        return diffusers.AutoencoderKL.from_pretrained(
+            folder / "vae", device_map=places, offload_folder=folder / "disk"
+        )
+    if kind == "layerwise casting":
+        vae.enable_layerwise_casting(storage_dtype=torch.bfloat16, compute_dtype=torch.float32)
+    elif kind == "blocks":
+        vae.enable_group_offload(cpu, cpu, offload_type="block_level", num_blocks_per_group=1)
+    else:
+        vae.enable_group_offload(cpu, cpu, offload_type="leaf_level", offload_to_disk_path=str(folder))
+    return vae
+
+
+@pytest.mark.parametrize("kind", ["blocks", "leaves on disk", "a device map", "layerwise casting"])
+def test_a_vae_with_other_hooks_is_accelerated_and_keeps_them(kind, tmp_path):
+    original, z = offloaded(kind, tmp_path), noise(1, 4, 3, 2)
+    with torch.no_grad():
+        wanted = original.decode(z).sample
+        drop_in = halovae.accelerate(original, **QUICK)
+        assert error(drop_in.decode(z).sample, wanted) < 1e-4
+        assert halovae.restore(drop_in) is original and torch.equal(original.decode(z).sample, wanted)
+
+
+def test_restore_puts_the_original_back_as_the_drop_in_was_left():
+    pipe, _ = make_pipeline(FLUX)
+    original = pipe.vae
+    assert halovae.restore(pipe).vae is original
+    halovae.accelerate(pipe, **QUICK).vae.to(torch.bfloat16)
+    assert halovae.restore(pipe) is pipe and pipe.vae is original and original.dtype == torch.bfloat16
+    pipe.vae = halovae.as_diffusers(halovae.accelerate(narrow("flux1"), **QUICK).vae)
+    with pytest.raises(InputError, match="no original to put back"):
+        halovae.restore(pipe)
+
+
+def test_a_cache_that_cannot_be_written_serves_what_it_has(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    halovae.accelerate(narrow("flux1"), **QUICK)
+    monkeypatch.setattr(cache, "exclusive", mock.Mock(side_effect=OSError(errno.EROFS, "Read-only file system")))
+    assert isinstance(halovae.accelerate(narrow("flux1"), **QUICK), DiffusersVAE)
+    with pytest.raises(OutputError, match="Read-only"):
+        halovae.accelerate(narrow("flux1", norm_num_groups=2), **QUICK)
+
+
+def test_the_cache_drops_the_bundles_that_nobody_has_used_for_longest(exports, tmp_path, monkeypatch):
+    def accelerated(groups):
+        return halovae.accelerate(narrow("flux1", norm_num_groups=groups), **QUICK)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    in_use = accelerated(1)
+    for groups in (2, 4, 2):
+        accelerated(groups)
+    gc.collect()
+    loaded, used_again, oldest = exports
+    (oldest / "stages/notes.txt").write_text("mine")
+    size = sum(path.stat().st_size for path in loaded.rglob("*") if path.is_file())
+    monkeypatch.setenv("HALOVAE_CACHE_LIMIT", str(int(3.5 * size)))
+    accelerated(8)
+    assert [(folder / "manifest.json").exists() for folder in exports] == [True, True, False, True]
+    assert [path.name for path in oldest.rglob("*") if path.is_file()] == ["notes.txt"]
+
+    monkeypatch.setenv("HALOVAE_CACHE_LIMIT", "1MiB" if size > 2**20 else "1KiB")
+    accelerated(8)
+    assert not used_again.exists() and in_use.decode(noise(1, 4, 2, 2)).sample.isfinite().all()
 
 
 @pytest.mark.exhaustive

@@ -60,14 +60,23 @@ def accelerate(monkeypatch):
 
 @pytest.fixture
 def load(tmp_path, family_bundle, bundle):
+    stated = {"taesd": {"config": {"vae_scale": 1}}}
+
     def loaded(name, **options):
         folder = tmp_path / "models" / "halovae" / name
         if not folder.exists():
             folder.parent.mkdir(parents=True, exist_ok=True)
-            folder.symlink_to(bundle if name == "seedvr2" else family_bundle(name))
+            folder.symlink_to(bundle if name == "seedvr2" else family_bundle(name, **stated.get(name, {})))
         return run_node(LOAD, bundle=name, backend="torch", **options)
 
     return loaded
+
+
+def test_a_tiny_autoencoders_bundle_must_know_the_scale_of_comfyuis_latents(tmp_path, family_bundle):
+    (tmp_path / "models/halovae").mkdir(parents=True)
+    (tmp_path / "models/halovae/bare").symlink_to(family_bundle("taew2_2"))
+    with pytest.raises(InputError, match="vae_scale"):
+        run_node(LOAD, bundle="bare", backend="torch")
 
 
 def pictures(count, height=35, width=50):

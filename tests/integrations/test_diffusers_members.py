@@ -2,13 +2,15 @@
 
 import ast
 import functools
+import inspect
 import re
 from pathlib import Path
 
 import diffusers
 import pytest
-from families import CONFIGS, reference
-from support import quick_vae
+import torch
+from families import CONFIGS, reference, sample
+from support import error, quick_vae
 
 import halovae
 
@@ -70,3 +72,27 @@ def test_the_drop_in_has_every_member_that_the_original_has(family_bundle, name)
         theirs, ours = (eval(member, {"vae": vae}) for vae in (original, drop_in))
         if isinstance(theirs, int | float | list | tuple):
             assert plain(ours) == plain(theirs), member
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_drop_in_takes_every_call_that_the_originals_class_takes(family_bundle, name):
+    original, drop_in = reference(name), halovae.as_diffusers(quick_vae(family_bundle(name), tiles=2))
+    own_classes = [kind for kind in type(drop_in).__mro__[1:] if kind.__module__.startswith("halovae.")]
+    replaced = {method for kind in own_classes for method, value in vars(kind).items() if inspect.isfunction(value)}
+    compared = [method for method in replaced - {"__init__", "_apply"} if hasattr(type(original), method)]
+    assert {"encode", "decode"} <= set(compared)
+    for method in compared:
+        theirs, ours = (
+            list(inspect.signature(getattr(vae, method)).parameters.values()) for vae in (original, drop_in)
+        )
+        if [parameter.name for parameter in ours] != ["args", "kwargs"]:
+            assert [(p.name, p.default) for p in ours[: len(theirs)]] == [(p.name, p.default) for p in theirs], method
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_calling_the_module_is_the_originals_round_trip(family_bundle, name):
+    original, drop_in = reference(name), halovae.as_diffusers(quick_vae(family_bundle(name), tiles=2))
+    x = sample(name, "encoder", 7 if name == "h3" else 2, 2, 2)
+    x = x[:, :, None] if original.config.get("z_dim") and x.ndim == 4 else x
+    timestep = [torch.full((1,), 0.05)] if original.config.get("timestep_conditioning") else []
+    assert error(drop_in(x, *timestep).sample, original(x, *timestep).sample) < 1e-3

@@ -48,7 +48,7 @@ def decoded(vae, path, space=None):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_reading(vae, name, tmp_path):
-    z = noise(1, vae.info.latent_channels, 1, 2, 4)
+    z = noise(1, vae.info.latent_channels, 1, 2, 8)
     torch.save(z, tmp_path / "own.pt")
     save_as_comfy(tmp_path / "comfy.latent", as_comfy_has_them(name, z))
     assert error(decoded(vae, tmp_path / "comfy.latent"), decoded(vae, tmp_path / "own.pt", "vae")) < 1e-3
@@ -75,8 +75,8 @@ def test_seedvr2_with_time_folded_into_the_channels(vae, name, tmp_path):
 @pytest.mark.parametrize("name", ["seedvr2", "h3", "flux2"])
 def test_a_file_of_the_first_release_is_in_the_vaes_own_space(vae, name, tmp_path):
     info = vae.info
-    z = noise(1, info.latent_channels, 1, 2, 4)
-    size = {"frames": 1, "height": 2 * info.stride, "width": 4 * info.stride}
+    z = noise(1, info.latent_channels, 1, 2, 8)
+    size = {"frames": 1, "height": 2 * info.stride, "width": 8 * info.stride}
     recorded = {"format": 1, "space": "vae", "family": info.family, **size, "rate": None}
     save_as_comfy(tmp_path / "old.latent", z if info.time_stride else z[:, :, 0], {"halovae": json.dumps(recorded)})
     torch.save(z, tmp_path / "own.pt")
@@ -87,3 +87,15 @@ def test_a_file_of_the_first_release_is_in_the_vaes_own_space(vae, name, tmp_pat
 def test_a_space_that_comfyui_would_misread_is_refused(vae, name, tmp_path):
     with pytest.raises(InputError, match="in vae space"):
         encode_file(vae, tmp_path / "in.png", tmp_path / "z.latent", "diffusion")
+
+
+def test_a_tiny_autoencoder_takes_comfyuis_latents_only_if_it_knows_their_scale(family_bundle, tmp_path):
+    bare, told = quick_vae(family_bundle("taesd")), quick_vae(family_bundle("taesd", config={"vae_scale": 0.25}))
+    z = noise(1, 4, 2, 3)
+    save_as_comfy(tmp_path / "full.latent", z / 0.25)
+    save_as_comfy(tmp_path / "own.latent", z)
+    with pytest.raises(InputError, match="vae_scale"):
+        decoded(bare, tmp_path / "full.latent")
+    with pytest.raises(InputError, match="vae_scale"):
+        encode_file(bare, tmp_path / "in.png", tmp_path / "out.latent")
+    assert error(decoded(told, tmp_path / "full.latent"), decoded(bare, tmp_path / "own.latent", "vae")) < 1e-3

@@ -53,15 +53,17 @@ def test_an_ambiguous_layout_is_refused_until_it_is_stated(read):
     assert torch.equal(read("wan2.1", clip[0].permute(3, 1, 0, 2), "WTCH"), clip)
 
 
-def test_halovaes_own_layout_is_preferred_with_a_warning(read, caplog):
+def test_even_halovaes_own_layout_is_not_guessed(read):
     clip = noise(1, 4, 4, 5, 7)
-    assert torch.equal(read("wan2.1", clip), clip)
-    assert "could be BTCHW" in caplog.text
+    with pytest.raises(InputError, match="could be BCTHW or BTCHW"):
+        read("wan2.1", clip)
+    assert torch.equal(read("wan2.1", clip, "BCTHW"), clip)
 
 
-def test_a_batch_of_stills_for_a_video_vae_may_be_a_clip(read, caplog):
-    assert torch.equal(read("wan2.1", STILLS[:, :, 0]), STILLS)
-    assert "could be TCHW" in caplog.text
+def test_a_batch_of_stills_for_a_video_vae_may_be_a_clip(read):
+    with pytest.raises(InputError, match="could be BCHW or TCHW"):
+        read("wan2.1", STILLS[:, :, 0])
+    assert torch.equal(read("wan2.1", STILLS[:, :, 0], "BCHW"), STILLS)
 
 
 @pytest.mark.parametrize(

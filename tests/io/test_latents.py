@@ -140,7 +140,8 @@ def test_the_space_is_recorded_in_our_files_and_a_flag_for_others(family_bundle,
     write_clip(tmp_path / "in", noise(frames, 19, 27, 3).sigmoid().numpy(), None)
     for space, file in (("vae", "a.safetensors"), ("diffusion", "b.safetensors"), ("diffusion", "c.npy")):
         encode_file(vae, tmp_path / "in", tmp_path / file, space)
-        decode_file(vae, tmp_path / file, tmp_path / file[0], "diffusion" if file == "c.npy" else None)
+        stated = {"space": "diffusion", "layout": "BCTHW" if name == "wan2.1" else None} if file == "c.npy" else {}
+        decode_file(vae, tmp_path / file, tmp_path / file[0], **stated)
     a, b, c = (read_frames(tmp_path / name) for name in "abc")
     assert a.shape == (frames, 19, 27, 3) and error(b, a) < 1e-3 and error(c[:frames, :19, :27], a) < 1e-3
     assert error(vae.to_diffusion(whole(tmp_path / "a.safetensors")), whole(tmp_path / "b.safetensors")) < 1e-6

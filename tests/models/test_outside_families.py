@@ -109,3 +109,25 @@ def test_check_family_finds_a_fault(fault, message):
 
     with pytest.raises(CheckpointError, match=message):
         halovae.check_family(Faulty(CONFIG).seed())
+
+
+@pytest.mark.parametrize("prefix", ["", "generator."])
+def test_a_family_whose_keys_are_like_none_of_ours_is_asked_too(tmp_path, prefix):
+    class Odd(Sketch):
+        family = "odd"
+
+        @classmethod
+        def recognises(cls, checkpoint):
+            return "synthesis.stem.weight" in checkpoint.tensors
+
+        @classmethod
+        def adapt(cls, checkpoint):
+            return super().adapt(checkpoint.renamed([("^analysis", "encoder"), ("^synthesis", "decoder")]))
+
+    halovae.register(Odd)
+    model = Odd(CONFIG).seed()
+    renamed = {
+        prefix + key.replace("encoder", "analysis").replace("decoder", "synthesis"): tensor
+        for key, tensor in model.state_dict().items()
+    }
+    assert load_tensors(tmp_path, renamed).fingerprint() == model.fingerprint()

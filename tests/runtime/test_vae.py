@@ -1,13 +1,16 @@
 """What a VAE tells its host: its model, its memory, its progress and its steps."""
 
+import einops
 import pytest
 import torch
 from families import sample
-from support import error, noise, quick_vae
+from support import TINY, error, noise, quick_vae
 
 import halovae
 from halovae.bundle.folder import Bundle
+from halovae.bundle.traits import LatentSpace, Traits
 from halovae.errors import BundleError, InputError, MemoryLimitError
+from halovae.runtime.requests.spaces import from_diffusion, to_diffusion
 
 Z = noise(1, 4, 3, 4, 2)
 
@@ -127,3 +130,40 @@ def test_release_can_keep_the_weights(bundle):
     vae.decode(Z)
     vae.release(keep_weights=True)
     assert vae._executor.pools["device"].held_bytes == 0 < vae._executor.backend.weight_bytes()
+
+
+@pytest.mark.parametrize("side", [1, 2])
+@pytest.mark.parametrize("order", [(0, 1, 3, 4, 2), (0, 2, 3, 4, 1), (4, 3, 2, 1, 0)])
+@pytest.mark.parametrize("shape", [(2, 4, 3, 4, 6), (1, 4, 3, 1, 1), (1, 4, 1, 1, 1)])
+def test_latents_change_their_space_in_any_order_in_memory(side, order, shape):
+    traits = Traits("packed", 4, 8, 4, "float16", LatentSpace(scale=0.5, pack=side))
+    z = noise(*shape[:3], side * shape[3], side * shape[4])
+    wanted = 0.5 * einops.rearrange(z, "b c t (h y) (w x) -> b (c y x) t h w", y=side, x=side)
+
+    def in_that_order(x):
+        return x.permute(order).contiguous().movedim(tuple(range(5)), order)
+
+    assert torch.equal(to_diffusion(traits, in_that_order(z)), wanted)
+    assert torch.equal(from_diffusion(traits, in_that_order(wanted)), z)
+
+
+HUGE = 2**42  # frames, which no address space holds
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        pytest.param(lambda vae: vae.warmup((64, 64), frames=HUGE), id="warmup"),
+        pytest.param(lambda vae: vae.to_diffusion(noise(1, 4, 1, 8, 8).expand(1, 4, HUGE, 8, 8)), id="to_diffusion"),
+        pytest.param(lambda vae: list(vae.decode_stream(torch.empty(HUGE, HUGE // 2**30) for _ in "a")), id="a stream"),
+    ],
+)
+def test_running_out_of_memory_is_always_our_error(bundle, call):
+    with halovae.load(bundle, backend="torch", device="cpu") as vae, pytest.raises(MemoryLimitError):
+        call(vae)
+
+
+def test_an_export_that_runs_out_of_memory_raises_our_error(tmp_path, monkeypatch):
+    monkeypatch.setattr("halovae.exporters.bundles.export_part", lambda *arguments: torch.empty(2**55))
+    with pytest.raises(MemoryLimitError):
+        halovae.export(TINY, tmp_path / "out", dtype="float32")

@@ -40,12 +40,13 @@ def make_page(folder, part="decoder", users_text="plain", finite=True):
         reference=reference,
         result=result if finite else None,
         metrics=measure(traits, part, result, reference, dim=3, borders=[3]) if finite else None,
+        dtype="float32",
+        tolerance=1e-4,
         passed=False,
         diagnosis=f"diagnosis {users_text}",
     )
     report = SimpleNamespace(
         setup={f"key {users_text}": f"value {users_text}"},
-        tolerance=1e-4,
         comparisons=[comparison],
         passed=False,
         to_json=lambda: "{}",

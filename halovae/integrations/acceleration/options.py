@@ -30,7 +30,8 @@ class AccelerationOptions:
     def checked(
         cls, load_options: Mapping[str, Any], dtype: Any = None, encoder_dtype: Any = None, max_size: Any = None
     ) -> Self:
-        defaults = dict(inspect.getfullargspec(load).kwonlydefaults or {})
+        parameters = inspect.signature(load).parameters
+        defaults = {name: each.default for name, each in parameters.items() if each.kind == each.KEYWORD_ONLY}
         for name in load_options:
             check_choice("option", name, [*defaults, "dtype", "encoder_dtype", "max_size"])
         given = defaults | dict(load_options)

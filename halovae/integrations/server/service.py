@@ -99,7 +99,7 @@ class Service:
                 job = _Job(call, await helper.run(call.read, await self._body(call, request)))
                 with closing(job):
                     self._vae_thread.submit(job.run)
-                    await _until_hang_up(self._answer(call, job, helper, send), request.receive)
+                    await _until_hang_up(self._answer(call, job, helper, request, send), request.receive)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -138,7 +138,7 @@ class Service:
         _check_matches_the_shape(len(body), call)
         return body
 
-    async def _answer(self, call: Call, job: _Job, helper: _Helper, send: Send) -> None:
+    async def _answer(self, call: Call, job: _Job, helper: _Helper, request: Request, send: Send) -> None:
         answer = await helper.run(call.answer, iter(job.spool))
         headers = [(name.lower().encode(), value.encode()) for name, value in answer.headers.items()]
         await send({"type": "http.response.start", "status": HTTPStatus.OK.value, "headers": headers})
@@ -146,6 +146,8 @@ class Service:
         try:
             while (part := await helper.run(next, answer.body, None)) is not None:
                 for start in range(0, len(part), _BYTES_PER_SEND):
+                    if await request.is_disconnected():  # `send` would not say so
+                        return
                     await send(_body_message(bytes(part[start : start + _BYTES_PER_SEND]), more=True))
             await send(_body_message(b"", more=False))
         except Exception as error:

@@ -16,7 +16,7 @@ from halovae.errors import CheckpointError
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.settings import Settings
 from halovae.models.nn.layers import Conv, State
-from halovae.models.nn.ops import widen
+from halovae.models.nn.ops import rearrange, widen
 
 
 class Autoencoder(nn.Module):
@@ -120,6 +120,9 @@ class Autoencoder(nn.Module):
 
     def run(self, part: PartName, x: Tensor, timestep: float | None = None) -> Tensor:
         """Runs a part on a clip in one call. Only a decoder that takes a timestep reads it, and its default is 0."""
+        if self.traits.time_stride is None and x.shape[2] > 1:  # each frame is a still
+            stills = self.run(part, rearrange(x, "b c t h w -> (b t) c 1 h w"), timestep)
+            return rearrange(stills, "(b t) c 1 h w -> b c t h w", b=len(x))
         if part == "encoder":
             return self.encode(x)
         if timestep is None:

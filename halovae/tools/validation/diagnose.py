@@ -41,11 +41,14 @@ def source_difference(eager: Reference, part: PartName, x: Tensor, device: torch
 def diagnose(vae: VAE, bundle: Bundle, model: Autoencoder, part: PartName, x: Tensor, folder: Path) -> Diagnosis | None:
     """Runs `x` again on `vae`, which has no group, and returns the first call of a stage that diverges."""
     x = _one_tile_of_one_window(model.traits, part, x)
-    with full_precision():
-        checker = _StageChecker(vae, bundle, model, part, x, folder)
-        with vae.trace(checker.check), suppress(NonFiniteError):
-            run_part(vae, part, x)
-    return checker.diagnosis
+    for clip in x.split(1, dim=2) if model.traits.time_stride is None else [x]:
+        with full_precision():
+            checker = _StageChecker(vae, bundle, model, part, clip, folder)
+            with vae.trace(checker.check), suppress(NonFiniteError):
+                run_part(vae, part, clip)
+        if checker.diagnosis is not None:
+            return checker.diagnosis
+    return None
 
 
 def _one_tile_of_one_window(traits: Traits, part: PartName, x: Tensor) -> Tensor:

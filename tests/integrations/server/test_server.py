@@ -3,10 +3,13 @@
 import io
 import json
 import pickle
+import select
 import socket
 import threading
+import time
 from contextlib import ExitStack, closing, contextmanager
 from fractions import Fraction
+from urllib.parse import urlsplit
 
 import av
 import numpy as np
@@ -20,8 +23,11 @@ from servers import begin, metric, post, server_thread
 from support import Trap, error, noise, quick_vae, wait_until
 
 from halovae.cli import main
-from halovae.integrations.server import spool
+from halovae.errors import BackendError, InputError, MemoryLimitError
+from halovae.integrations.server import connections, spool
+from halovae.integrations.server.refusals import error_response
 from halovae.io.media.fragments import mp4_fragments
+from halovae.runtime.ranks.notes import Note, cause_of, problem_in
 from scripts.serving import tensor_in
 
 Z = noise(1, 4, 2, 2, 2)
@@ -212,6 +218,87 @@ def test_a_client_that_stalls_loses_its_place(vae, monkeypatch):
             assert connection.getresponse().status == 200
             wait_for_requests(url, 0)
             assert metric(url, 'halovae_requests_total{route="/decode",status="incomplete"}') == 1
+
+
+def connect(url):
+    address = urlsplit(url)
+    return socket.create_connection((address.hostname, address.port), timeout=60)
+
+
+def is_dropped(client, trickle=b""):
+    """Keeps sending, and returns whether the server ends the connection."""
+    try:
+        for _ in range(600):
+            client.sendall(trickle)
+            if select.select([client], [], [], 0.1)[0] and not client.recv(65536):
+                return True
+    except ConnectionError:
+        return True
+    return False
+
+
+@pytest.mark.parametrize(
+    ("start", "trickle"),
+    [
+        pytest.param(b"", b"", id="nothing"),
+        pytest.param(b"GET /health HTTP/1.1\r\nX: ", b"x", id="headers"),
+        pytest.param(b"GET /health HTTP/1.1\r\nHost: a\r\n\r\nGET /", b"x", id="a second request"),
+        pytest.param(b"POST /encode HTTP/1.1\r\nHost: a\r\nContent-Length: 9999\r\n\r\n", b"x", id="a refused body"),
+    ],
+)
+def test_a_client_without_a_token_cannot_keep_a_connection(vae, start, trickle):
+    with server_thread(vae, token="sesame", client_timeout=0.3) as url, connect(url) as client:
+        client.sendall(start)
+        assert is_dropped(client, trickle)
+
+
+def test_the_oldest_of_too_many_silent_connections_goes_at_once(vae, monkeypatch):
+    monkeypatch.setattr(connections, "_MOST_WITHOUT_A_REQUEST", 2)
+    with server_thread(vae, client_timeout=3600) as url, connect(url) as oldest:
+        time.sleep(0.5)
+        with connect(url), connect(url):
+            assert is_dropped(oldest)
+
+
+def test_a_body_that_trickles_is_refused(vae):
+    with server_thread(vae, client_timeout=0.5) as url:
+        with closing(begin(f"{url}/decode", LONG_CLIP, send_body=False, **FRAMES)) as connection:
+            assert is_dropped(connection.sock, trickle=b"\0")
+        assert metric(url, 'halovae_requests_total{route="/decode",status="408"}') == 1
+
+
+def test_a_request_that_never_ends_does_not_keep_the_server_from_stopping(vae):
+    with ExitStack() as clients, server_thread(vae, client_timeout=3600, drain_timeout=1) as url:
+        clients.enter_context(closing(begin(f"{url}/decode", Z, send_body=False, **FRAMES)))
+        wait_for_requests(url, 1)
+    with pytest.raises(ConnectionRefusedError):
+        connect(url)
+
+
+def test_a_reader_that_takes_longer_than_the_timeout_for_each_mebibyte_gets_all(vae):
+    with (
+        server_thread(vae, max_size=(96, 96), max_answer=10**8, client_timeout=2) as url,
+        closing(begin(f"{url}/decode", noise(1, 4, 16, 12, 12), output_type="pt")) as connection,
+    ):
+        answer, received = connection.getresponse(), 0
+        for _ in range(100):
+            received += len(answer.read(10_000))
+            time.sleep(0.04)
+        assert received + len(answer.read()) == 3 * 61 * 96 * 96 * 4
+
+
+@pytest.mark.parametrize("parameters", [{"scaling_factor": 1e300}, {"shift_factor": -1e39}])
+def test_latents_that_overflow_as_they_are_scaled_are_no_answer(url, parameters):
+    answer = post(f"{url}/encode", noise(1, 3, 8, 8), **parameters)
+    assert answer.status_code == 400 and "overflow float32" in answer.json()["error"]
+
+
+@pytest.mark.parametrize(
+    ("failure", "status"), [(MemoryLimitError("no"), 413), (InputError("no"), 400), (BackendError("no"), 500)]
+)
+def test_an_error_has_one_status_whichever_rank_met_it(failure, status):
+    on_rank_0 = problem_in([Note("call"), Note("fail", error="no", cause=cause_of(failure))])
+    assert error_response(on_rank_0).status_code == error_response(failure).status_code == status
 
 
 @pytest.mark.parametrize(

@@ -78,15 +78,16 @@ def test_a_lone_part_exports_and_the_other_is_an_error(tmp_path):
         assert error(vae.encode(x).moments, expected("flux2", "encoder", x)) < 1e-4
 
 
-def test_a_decoder_that_was_saved_without_the_layer_before_it(tmp_path, caplog):
+def test_a_decoder_that_was_saved_without_the_layer_before_it(tmp_path):
     with pytest.raises(CheckpointError, match=r"lacks decoder\.post_quant_conv"):
         load_tensors(tmp_path, reference("wan2.1").decoder.state_dict())
     tensors = reference("sdxl").decoder.state_dict()
     with pytest.raises(CheckpointError, match=r"lacks decoder\.post_quant_conv"):
         load_tensors(tmp_path, tensors, dict(reference("sdxl").config))
     # Some VAEs have no such layer, so without a config it can only be a doubt.
-    assert load_tensors(tmp_path, tensors, UNSTATED["sdxl"]).assumed["use_post_quant_conv"] is False
-    assert "has no post_quant_conv" in caplog.text
+    (doubt,) = load_tensors(tmp_path, tensors, UNSTATED["sdxl"]).doubts
+    assert "has no post_quant_conv" in doubt
+    assert not load_tensors(tmp_path, tensors, UNSTATED["sdxl"] | {"use_post_quant_conv": False}).doubts
 
 
 @pytest.mark.parametrize(

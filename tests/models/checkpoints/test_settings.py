@@ -80,13 +80,8 @@ def test_a_whole_diffusers_config_as_the_override_draws_no_warning(tmp_path, cap
 @pytest.mark.parametrize(
     ("name", "config", "warning"),
     [
-        ("sdxl", {"scale_factor": 0.5}, "ignored: scale_factor (did you mean scaling_factor?)"),
-        ("wan2.1", {"latent_std": [1] * 4}, "ignored: latent_std (did you mean latents_std?)"),
-        ("wan2.1", {"colour": "blue"}, "ignored: colour"),
-        ("sdxl", {"latent_channels": 16}, "16 by the config that was given, but 4 by the shapes of the weights"),
         ("sdxl", {"scaling_factor": 0.5}, "0.13025 by the checkpoint's config, but 0.5 by the config that was given"),
         ("wan2.1", {"latents_mean": [0, 0]}, "must have 4 values each, found 2 and 4"),
-        ("wan2.1", {"clip_output": False}, "implements only true"),
         ("h3", {"tile_size": 384}, "tile_size is 384, but the released model was trained with 256"),
         ("h3", {"vae_tile_overlap_min": 32}, "tile_overlap is 32, but the released model was trained with 64"),
         ("h3", {"clip_length": 33}, "clip_length is 33, but the released model was trained with 17"),
@@ -137,3 +132,31 @@ def test_describe_settings():
     assert describe_settings({}) == ""
     values = {"groups": 32, "mode": "reflect", "factors": (1, 2), "mean": [0.25] * 16}
     assert describe_settings(values) == 'groups=32, mode="reflect", factors=[1, 2], mean=[0.25, 0.25, ... 16 values]'
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "message"),
+    [
+        ("sdxl", {"scale_factor": 0.5}, "scale_factor means nothing .* did you mean scaling_factor"),
+        ("wan2.1", {"latent_std": [1] * 4}, "did you mean latents_std"),
+        ("wan2.1", {"colour": "blue"}, "colour means nothing .* leave it out"),
+        ("sdxl", {"latent_channels": 16}, "16 by the config that was given, but 4 by the shapes of the weights"),
+        ("h3", {"causal_decoder": True}, "implements only false"),
+    ],
+)
+def test_export_refuses_an_override_that_it_would_not_follow(tmp_path, name, config, message):
+    with pytest.raises(CheckpointError, match=message):
+        halovae.export(reference(name), tmp_path / "out", config=config)
+    assert not (tmp_path / "out").exists() and load_model(reference(name), config=config).doubts
+
+
+def test_a_checkpoints_own_config_may_hold_notes_but_no_misspelt_key(tmp_path, caplog):
+    reference("flux1").save_pretrained(tmp_path / "vae")
+    file, quick = tmp_path / "vae/config.json", {"dtype": "float32", "parts": ["decoder"], "whole": True}
+    config = json.loads(file.read_text()) | {"trained_on": "cats"}
+    config["shift_facter"] = config.pop("shift_factor") or 0.1
+    file.write_text(json.dumps(config))
+    with pytest.raises(CheckpointError, match="did you mean shift_factor"):
+        halovae.export(file.parent, tmp_path / "out", **quick)
+    halovae.export(file.parent, tmp_path / "out", config={"shift_factor": 0.1}, **quick)
+    assert "trained_on" in caplog.text

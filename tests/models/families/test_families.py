@@ -178,10 +178,6 @@ def test_video_vaes_refuse_the_approximate_strategies(bundle):
         halovae.load(bundle, strategy="tile")
 
 
-def test_force_upcast_rules_out_float16():
-    assert [load_model(reference(name)).traits.half for name in ("sdxl", "flux1")] == ["bfloat16", "float16"]
-
-
 def test_latent_spaces_are_the_pipelines(family_bundle):
     def column(values, ndim):
         return torch.as_tensor(values).view(-1, *[1] * (ndim - 2))

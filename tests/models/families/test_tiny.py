@@ -101,3 +101,13 @@ def test_comfyuis_taesd_takes_the_full_vaes_latents(tmp_path):
     assert error(model.decode(z)[:, :, 0], module.decode((z[:, :, 0] - 0.5) * 0.25).sample) < 1e-5
     assert error(model.encode(x)[:, :, 0], module.encode(x[:, :, 0]).latents / 0.25 + 0.5) < 1e-5
     assert (model.traits.space.scale, model.traits.space.shift) == (0.25, 0.5)
+
+
+def test_lighttae_and_taehv_for_hunyuan_video_are_not_taken_for_each_other(tmp_path):
+    tensors = dict(taehv_tensors("taew2_2"))
+    tensors["decoder.1.weight"] = tensors["decoder.1.weight"][:, :32].contiguous()
+    save_file({key: tensor for key, tensor in tensors.items() if key.startswith("decoder.")}, tmp_path / "tae.sft")
+    quick = {"dtype": "float32", "parts": ["decoder"], "whole": True, "rewrites": []}
+    with pytest.raises(CheckpointError, match=r"TAEHV or LightTAE.*leaky_relu"):
+        halovae.export(tmp_path / "tae.sft", tmp_path / "out", **quick)
+    assert halovae.export(tmp_path / "tae.sft", tmp_path / "out", config={"act_fn": "relu"}, **quick).exists()

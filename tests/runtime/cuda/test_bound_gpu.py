@@ -15,7 +15,7 @@ from gpus import RealGpus, require_gpus
 
 import halovae
 from halovae.cli import launch
-from halovae.errors import InputError, RankError
+from halovae.errors import InputError, RankError, RankInputError
 
 ROOT = Path(__file__).parents[3]
 
@@ -35,7 +35,7 @@ def load_in_a_group_that(group, kind, bundle, gpus):
 @pytest.mark.parametrize("kind", ["was given device_id", "chooses for itself"])
 def test_a_vae_on_another_gpu_raises_on_all_ranks(few_layers_bundle, ranks, kind):
     errors = ranks.run(3, load_in_a_group_that, kind, few_layers_bundle(), (0, 5, 2))
-    assert [type(raised) for raised in errors] == [RankError, InputError, RankError]
+    assert [type(raised) for raised in errors] == [RankInputError, InputError, RankInputError]
     for text in map(str, errors):
         assert text.startswith("rank 1") and "bound to cuda:1, but the VAE is on cuda:5" in text
         assert 'pass device_id=torch.device("cuda:5")' in text

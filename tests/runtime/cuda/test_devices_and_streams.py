@@ -139,7 +139,7 @@ def refuse_and_then_run(group, bundle, part, tiles, backend):
     with halovae.load(bundle, backend=backend, group=group, tiles=tiles, timeout=60) as vae:
         with pytest.raises(halovae.HalovaeError, match=r"rank 1.*NaN") as raised:
             run_part(vae, part, x * torch.nan if rank == 1 else x)
-        assert isinstance(raised.value, InputError) == (rank == 1)
+        assert (type(raised.value) is InputError) == (rank == 1)
         return run_part(vae, part, x).cpu(), stream_part(vae, part, x, 2).cpu()
 
 

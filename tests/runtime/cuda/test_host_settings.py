@@ -11,6 +11,7 @@ from support import noise
 
 import halovae
 from halovae._util.precision import full_precision
+from halovae.exporters import precision
 from halovae.runtime.backends.triton.tile_weights import tiled_weights
 
 Z = noise(1, 4, 1, 2, 2)
@@ -79,15 +80,15 @@ def test_the_hosts_other_threads_can_read_the_old_settings_meanwhile(a_host_that
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [((7, 5), "float32"), ((8, 0), "bfloat16")])
-def test_accelerate_chooses_bfloat16_only_where_the_gpu_has_it(capability, dtype):
-    from families import reference
+def test_accelerate_chooses_bfloat16_only_where_the_gpu_has_it(capability, dtype, tmp_path, monkeypatch):
+    from families import narrow
 
-    from halovae.integrations.acceleration.options import AccelerationOptions
-    from halovae.models import load_model
-
-    traits = [load_model(reference(name)).traits for name in ("sdxl", "wan2.1")]
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(precision, "_needed_dtype", lambda trial: "bfloat16" if trial.part == "decoder" else "float16")
+    original = narrow("flux1")
     with simulated_cuda(capability=capability):
-        assert [AccelerationOptions.checked({}).dtype_for(each) for each in traits] == [dtype, "float16"]
+        vae = halovae.accelerate(original, backend="torch", device="cuda").vae
+        assert (vae.encoder_dtype, vae.dtype) == (torch.float16, getattr(torch, dtype))
 
 
 def test_convolutions_without_cudnn_are_named(few_layers_bundle, caplog, monkeypatch):

@@ -35,6 +35,7 @@ def temporary(tmp_path, monkeypatch):
 
 
 def test_three_ranks_work_on_loopback_and_end_when_one_is_lost(few_layers, bundle, temporary):
+    earlier = {connection.laddr for connection in psutil.Process().net_connections("inet")}  # such as to the hub
     with halovae.load(bundle, gpus=3, **OPTIONS) as vae:
         children = own_ranks()
         assert (vae.rank, vae.ranks, len(children)) == (0, 3, 2) and not dist.is_initialized()
@@ -43,7 +44,8 @@ def test_three_ranks_work_on_loopback_and_end_when_one_is_lost(few_layers, bundl
         assert error(vae.decode(Z), few_layers.decode(Z)) < 1e-4 and vae.counters.bytes_sent > 0
         assert error(stream_part(vae, "decoder", Z, 2), few_layers.decode(Z)) < 1e-4
         for process in (psutil.Process(), *children):
-            assert {connection.laddr.ip for connection in process.net_connections("inet")} == {"127.0.0.1"}
+            addresses = {connection.laddr for connection in process.net_connections("inet")} - earlier
+            assert {address.ip for address in addresses} == {"127.0.0.1"}
 
         vae.check_ranks()
         children[1].kill()

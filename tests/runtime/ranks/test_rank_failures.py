@@ -10,6 +10,7 @@ import threading
 import time
 from functools import partial
 from itertools import filterfalse
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -20,7 +21,16 @@ from real_ranks import Ranks
 from support import TINY, error, has_ended, noise, overflow_the_result, quick_vae, run_on_rank, slow, wait_until
 
 import halovae
-from halovae.errors import AllocationError, BundleError, InputError, MemoryLimitError, NonFiniteError, RankError
+from halovae.errors import (
+    AllocationError,
+    BundleError,
+    InputError,
+    MemoryLimitError,
+    NonFiniteError,
+    RankError,
+    RankInputError,
+    RankMemoryError,
+)
 
 Z = noise(1, 4, 3, 6, 2)
 MIDDLE_STAGE = "decoder.2"
@@ -92,11 +102,16 @@ FAULTS = {
     ),
     "stream": (other_stream, RankError, RankError, "stream"),
     "early end": (other_chunk, RankError, RankError, "the stream ended"),
-    "bad input": (lambda vae, odd: vae.decode(Z / (1 - odd)), InputError, RankError, "NaN"),
-    "bad chunk": (lambda vae, odd: list(vae.decode_stream([Z, Z[:, odd:]])), InputError, RankError, "channels"),
-    "cancelled": (cancelled_by_progress, InputError, RankError, "cancelled by the user"),
-    "no memory": (without_memory, MemoryLimitError, RankError, "needs at least"),
-    "memory lost midway": (sabotaged(raising(torch.OutOfMemoryError())), AllocationError, RankError, "out of memory"),
+    "bad input": (lambda vae, odd: vae.decode(Z / (1 - odd)), InputError, RankInputError, "NaN"),
+    "bad chunk": (lambda vae, odd: list(vae.decode_stream([Z, Z[:, odd:]])), InputError, RankInputError, "channels"),
+    "cancelled": (cancelled_by_progress, InputError, RankInputError, "cancelled by the user"),
+    "no memory": (without_memory, MemoryLimitError, RankMemoryError, "needs at least"),
+    "memory lost midway": (
+        sabotaged(raising(torch.OutOfMemoryError())),
+        AllocationError,
+        RankMemoryError,
+        "out of memory",
+    ),
 }
 
 
@@ -294,3 +309,13 @@ def test_torchrun_over_two_hosts(exported):
     printed = [agent.communicate(timeout=180)[0] for agent in agents]
     assert [agent.returncode for agent in agents] == [0, 0]
     assert "ranks 2" in printed[0] and "decoder: pass" in printed[0] and not printed[1]
+
+
+def share_of_the_host(group, bundle):
+    with mock.patch("halovae.runtime.execution.executor.available_bytes", return_value=10**9):
+        return quick_vae(bundle, group)._executor._share_of_the_host()
+
+
+def test_ranks_on_one_host_share_its_memory(bundle, ranks):
+    assert share_of_the_host(None, bundle) == 950_000_000
+    assert ranks.run(2, share_of_the_host, bundle) == [475_000_000] * 2
