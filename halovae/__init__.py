@@ -1,9 +1,9 @@
 """Compile image and video VAEs to ONNX and TensorRT, and run them exactly over one GPU or many."""
 
 import importlib
-import os
 from typing import TYPE_CHECKING, Any
 
+from halovae._util.telemetry import switch_off_onnxruntime_telemetry
 from halovae._util.version import __version__
 from halovae.errors import HalovaeError, optional_dependencies
 
@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     from halovae.tools.family_check import check_family
     from halovae.tools.validation.compare import validate
 
-# ONNX Runtime reports to its maker unless this is set as it starts, and some of our dependencies import it too.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+switch_off_onnxruntime_telemetry()  # already here, since some of our dependencies may import it
 
 __all__ = [
     "VAE",

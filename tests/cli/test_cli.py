@@ -151,7 +151,7 @@ def test_help_has_examples_and_does_not_import_torch():
 def test_a_users_error_is_one_line_and_leaves_nothing(bundle, tmp_path, capsys, words, code, message):
     np.save(tmp_path / "z.npy", np.zeros((1, 4, 2, 2, 2), np.float32))
     assert cli(*(word.format(tmp=tmp_path, bundle=bundle) for word in words.split()), "--quiet") == code
-    (line,) = [line for line in capsys.readouterr().err.splitlines() if "which space" not in line]
+    (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("halovae: error: ") and message in line
     assert [path.name for path in tmp_path.iterdir()] == ["z.npy"]
 

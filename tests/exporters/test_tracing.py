@@ -189,7 +189,7 @@ def adds_to_its_own_result(x):
     y = torch.tanh(x)
     y += x
     y *= 2
-    return functional.leaky_relu(y, 0.1, inplace=True) + x
+    return functional.leaky_relu(y, 0.25, inplace=True) + x
 
 
 @pytest.mark.parametrize(

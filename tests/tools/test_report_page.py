@@ -60,7 +60,14 @@ def make_page(folder, part="decoder", users_text="plain", finite=True):
 def test_a_part_gets_its_numbers_three_pictures_and_two_plots(tmp_path, part, caption):
     page = make_page(tmp_path, part)
     assert (page.tags.count("img"), page.tags.count("polyline")) == (3, 2)
-    for text in (f"{part}: miss", "2 x 6 x 4", "(tolerance 1e-04)", caption, "white is 1.0e-02", "error by row"):
+    for text in (
+        f"{part}: miss",
+        "2 x 6 x 4",
+        "(tolerance 1e-04 for float32)",
+        caption,
+        "white is 1.0e-02",
+        "error by row",
+    ):
         assert text in page.text
 
 

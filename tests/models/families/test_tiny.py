@@ -5,7 +5,7 @@ import torch
 from families import assert_same_output, load_tensors, reference
 from original_names import original_taesd
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import DATA, error, noise, quick_vae, run_on_rank, slow
 from tiny_autoencoders import TAEF2, TAEHV, golden, needs_taef2, taehv_tensors
 

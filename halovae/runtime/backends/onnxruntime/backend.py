@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import os
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from halovae._util.devices import available_bytes
+from halovae._util.telemetry import switch_off_onnxruntime_telemetry
 from halovae.bundle.dtypes import DTYPES
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
@@ -125,8 +125,9 @@ class OnnxRuntime(Backend):
 
 
 def _import_onnxruntime(device: torch.device) -> ModuleType:
+    is_off = switch_off_onnxruntime_telemetry()
     ort = require("onnxruntime", extra="onnxruntime-gpu" if device.type == "cuda" else "onnxruntime")
-    if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # the host may have imported it before that was set
+    if is_off:  # the host may have imported it earlier
         ort.disable_telemetry_events()
     return ort
 
