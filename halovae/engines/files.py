@@ -4,6 +4,7 @@ KEY is a hash of all that went into the engine, CONTENT a hash of the file, and 
 """
 
 import hashlib
+import re
 from pathlib import Path
 
 from halovae._util.files import sha256, write_atomically
@@ -22,7 +23,8 @@ def find_or_build(compiler: Compiler, stage: Stage, shapes: Profile) -> Engine:
         scratch = int(figure) if figure.isdecimal() else None
         if path.name == _name(key, content_hash, scratch):
             return _record(compiler, path, content_hash, scratch)
-        path.unlink()  # it is damaged
+        if re.fullmatch(rf"{key}-[0-9a-f]{{12}}(-(\d+|{_UNKNOWN}))?", path.stem):  # it is damaged, and no user's copy
+            path.unlink()
 
     compiled = compiler.compile(stage, shapes)
     content_hash = hashlib.sha256(compiled.engine).hexdigest()

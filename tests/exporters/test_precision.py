@@ -34,11 +34,16 @@ def overflowing(model):
     for part in model.parts:
         convs = [layer for name, layer in model.get_submodule(part).named_modules() if isinstance(layer, Conv)]
         first = next(conv for conv in convs if conv.filter_size.space == 3 or len(convs) == 1)
-        if len(convs) > 1:  # H3's decoder is a transformer, whose stream is in float32
+        if len(convs) > 1:
             first.weight *= 2e5
         if model.family.startswith("tae"):
             convs[-1].weight /= 2e5
     return model
+
+
+def parts_that_scales_help(name):
+    """H3's decoder has its stream in float32, and HunyuanVideo's encoder adds its stream to its result."""
+    return {"h3": ["encoder"], "hunyuan1.5": ["decoder"]}.get(name, ["encoder", "decoder"])
 
 
 def input_of(model, part):
@@ -50,25 +55,25 @@ def input_of(model, part):
 def test_scales_change_no_result_and_bring_every_family_into_range(name, tmp_path):
     model = overflowing(model_of(name, tmp_path / "vae"))
     weights = copy.deepcopy(model.state_dict())
-    parts = ["encoder"] if name == "h3" else ["decoder"] if name == "hunyuan1.5" else model.parts
-    for part, chosen in choose_precisions(model, dict.fromkeys(parts, "float16")).items():
+    for part, chosen in choose_precisions(model, dict.fromkeys(model.parts, "float16")).items():
         x, largest = input_of(model, part), []
         assert error(scaled(model, chosen.scales).run(part, x), model.run(part, x)) < 1e-6
         for each in (model, scaled(model, chosen.scales)):
             with Rounding("bfloat16") as rounding:
                 each.run(part, x)
             largest.append(rounding.largest)
-        assert largest[0] > FLOAT16_MAX and largest[1] < 1024
+        if part in parts_that_scales_help(name):
+            assert largest[0] > FLOAT16_MAX and largest[1] < 1024
     assert all(torch.equal(tensor, weights[key]) for key, tensor in model.state_dict().items())
 
 
-@pytest.mark.parametrize("name", slow_except(["seedvr2", "sdxl", "wan2.2", "ltx2.3"], "sdxl"))
+@pytest.mark.parametrize("name", slow_except(NAMES, "sdxl", "hunyuan1.5"))
 def test_a_model_whose_activations_pass_65504_runs_in_float16(name, tmp_path):
     model = overflowing(model_of(name, tmp_path / "vae"))
-    bundle = halovae.export(model, tmp_path / "bundle")
-    assert Bundle(bundle).manifest.dtypes == {"encoder": "float16", "decoder": "float16"}
+    bundle = halovae.export(model, tmp_path / "bundle", parts=parts_that_scales_help(name))
+    assert set(Bundle(bundle).manifest.dtypes.values()) == {"float16"}
     with halovae.load(bundle, backend="torch", device="cpu", tiles=2) as vae:
-        for part in model.parts:
+        for part in vae.info.parts:
             x = input_of(model, part)
             assert not copy.deepcopy(model).half().run(part, x.half()).isfinite().all()
             assert error(run_part(vae, part, x), model.run(part, x)) < TOLERANCES["float16"]

@@ -157,7 +157,9 @@ class TAEHV(Autoencoder):
                 f"{checkpoint.name} looks like taeh3, which follows MiniMax H3's windows, and is not supported"
             )
         scaling = TinyStatistics.defaults(_KEYS.stated(checkpoint))
-        defaults = {**scaling, "time_stride": 8 if measured["latent_channels"] == _LTX_CHANNELS else 4}
+        defaults = {**scaling, "time_stride": 4}
+        if measured["latent_channels"] == _LTX_CHANNELS:  # ComfyUI has LTX's latents as this network takes them
+            defaults |= {"time_stride": 8, "has_vae_scale": True}
         unused = (*scaling, "encoder_width", "decoder_widths")
         settings = configure(checkpoint, TAEHVConfig, _KEYS, measured=measured, defaults=defaults, unused=unused)
         if measured["latent_channels"] == _HUNYUAN_CHANNELS and "act_fn" in settings.assumed:

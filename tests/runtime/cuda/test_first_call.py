@@ -12,11 +12,10 @@ from support import DATA, error, noise, run_part, slow
 from tiny_autoencoders import golden, needs_taef2
 
 import halovae
+from halovae.bundle.folder import Bundle
 from halovae.bundle.metrics import TOLERANCES, measure
 from halovae.errors import BackendError
 from halovae.runtime.backends.triton.kernels import epilogue, launching
-
-SD_VAE = "stabilityai/sd-vae-ft-mse"
 
 # Two threads meet in the parser only if the collector runs there. So it runs often, and lets the other thread in.
 FIRST_DECODE = """
@@ -79,7 +78,7 @@ def assert_as_validate_would(bundle, cases):
                 metrics = measure(vae.info.traits, part, result[:, :, None], expected[:, :, None], dim=3, borders=[])
                 print(f"{part} in {tiles} tiles, {tuple(x.shape)}: off by {metrics.relative_error:.1e}")
                 assert (vae.backend, vae.dtype, vae.last_plan.tiles) == ("triton", torch.float16, tiles)
-                assert metrics.within(TOLERANCES["float16"])
+                assert metrics.within(TOLERANCES[Bundle(bundle).part(part).dtype])
 
 
 @needs_taef2
@@ -89,12 +88,13 @@ def test_taef2_against_its_authors_results(gpu, family_bundle, no_kernels_yet, p
 
 
 @pytest.mark.exhaustive
-def test_stable_diffusions_vae_against_diffusers(gpu, bundle_cache, no_kernels_yet):
+@pytest.mark.parametrize(("name", "dtype"), [("stabilityai/sd-vae-ft-mse", "float16"), ("stabilityai/sdxl-vae", None)])
+def test_stable_diffusions_vae_against_diffusers(gpu, bundle_cache, no_kernels_yet, name, dtype):
     diffusers = pytest.importorskip("diffusers")
-    original, pixels = diffusers.AutoencoderKL.from_pretrained(SD_VAE).requires_grad_(False), photograph()
+    original, pixels = diffusers.AutoencoderKL.from_pretrained(name).requires_grad_(False), photograph()
     posterior = original.encode(pixels).latent_dist
     decoded = original.decode(posterior.mean).sample
-    bundle = bundle_cache.get(SD_VAE, lambda folder: halovae.export(SD_VAE, folder, dtype="float16"))
+    bundle = bundle_cache.get(name, lambda folder: halovae.export(name, folder, dtype=dtype))
     assert_as_validate_would(bundle, {"encoder": (pixels, posterior.parameters), "decoder": (posterior.mean, decoded)})
 
 
