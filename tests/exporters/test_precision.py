@@ -29,9 +29,9 @@ def model_of(name, folder):
     return load_model(TINY if name == "seedvr2" else families.checkpoint(name, folder)).float_copy()
 
 
-def overflowing(model):
+def overflowing(model, parts=("encoder", "decoder")):
     """Makes the first convolutions' results pass float16's range. Without a norm, the last ones must undo that."""
-    for part in model.parts:
+    for part in parts:
         convs = [layer for name, layer in model.get_submodule(part).named_modules() if isinstance(layer, Conv)]
         first = next(conv for conv in convs if conv.filter_size.space == 3 or len(convs) == 1)
         if len(convs) > 1:
@@ -69,7 +69,7 @@ def test_scales_change_no_result_and_bring_every_family_into_range(name, tmp_pat
 
 @pytest.mark.parametrize("name", slow_except(NAMES, "sdxl", "hunyuan1.5"))
 def test_a_model_whose_activations_pass_65504_runs_in_float16(name, tmp_path):
-    model = overflowing(model_of(name, tmp_path / "vae"))
+    model = overflowing(model_of(name, tmp_path / "vae"), parts_that_scales_help(name))
     bundle = halovae.export(model, tmp_path / "bundle", parts=parts_that_scales_help(name))
     assert set(Bundle(bundle).manifest.dtypes.values()) == {"float16"}
     with halovae.load(bundle, backend="torch", device="cpu", tiles=2) as vae:
@@ -236,3 +236,10 @@ def test_the_clamp_of_a_whole_bundle_hides_no_overflow(tmp_path, backend, interp
         assert error(vae.decode(z / 1000), model.decode(z / 1000)) < TOLERANCES["float16"]
         with pytest.raises(NonFiniteError):
             vae.decode(z * 1e4)
+
+
+def test_the_norm_of_a_large_flat_frame_keeps_float32s_precision_on_onnxruntime(tmp_path):
+    model, x = toy(encoder="a norm of each channel"), torch.full((1, 3, 1, 1024, 1024), 0.7)
+    x[..., 400:, :] = -0.3
+    with halovae.load(halovae.export(model, tmp_path, dtype="float32"), backend="onnxruntime", device="cpu") as vae:
+        assert error(run_part(vae, "encoder", x), model.double().encode(x.double())) < 1e-5

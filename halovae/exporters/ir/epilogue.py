@@ -95,9 +95,10 @@ def _first_axes(graph: Graph, operator: Epilogue) -> list[int]:
     """Returns the axes of `y` that the first reduction of its moments covers.
 
     TensorRT takes both moments of a row in one kernel, whereas for a whole channel it may store `y` in float32. After a
-    shuffle it is the rows that take more scratch.
+    shuffle it is the rows that take more scratch. A float32 graph needs rows for their precision: ONNX Runtime sums
+    in order, and on a whole channel of 512x512 that puts SDXL's encoder off by 1e-4.
     """
-    if graph.dtype == graph.wide or operator.shuffle:
+    if operator.shuffle and graph.dtype != graph.wide:
         return [2, 3]
     return [3]
 
