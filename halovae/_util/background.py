@@ -1,6 +1,7 @@
 """Reading and writing on a second thread, so that video coding overlaps compute."""
 
 import queue
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -8,11 +9,9 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 
 _QUEUE_LENGTH = 2
-_POLL_SECONDS = 0.05  # how often a producer that waits for room checks that the consumer is still there
+_POLL_SECONDS = 0.05  # how often a side that waits checks that the other is still there
 
-# Markers that take the place of an item.
-_END = object()
-_PRODUCER_FAILED = object()
+_END = object()  # takes the place of an item
 
 
 class _ProducerFailedError(BaseException):
@@ -35,17 +34,17 @@ def read_ahead(items: Iterable[Item]) -> Iterator[Item]:
 def write_behind(consume: Callable[[Iterator[Item]], object], items: Iterable[Item]) -> None:
     """Runs `consume(items)` on another thread, while this one produces the items. A failure of either stops both."""
     pending: queue.Queue[Any] = queue.Queue(_QUEUE_LENGTH)
+    has_left = threading.Event()  # unlike a marker in the queue, it needs no wait that a signal could cut short
     with ThreadPoolExecutor(max_workers=1) as executor:
-        consumer = executor.submit(consume, _receive(pending))
+        consumer = executor.submit(consume, _receive(pending, has_left))
         try:
             for item in items:
                 delivered = _send(item, pending, consumer)
                 if not delivered:
                     break
-        except BaseException:
-            _send(_PRODUCER_FAILED, pending, consumer)
-            raise
-        _send(_END, pending, consumer)
+            _send(_END, pending, consumer)
+        finally:
+            has_left.set()
         consumer.result()  # raises the consumer's error, if it had one
 
 
@@ -60,8 +59,13 @@ def _send(item: object, pending: queue.Queue[Any], consumer: Future[object]) -> 
     return False
 
 
-def _receive(pending: queue.Queue[Any]) -> Iterator[Any]:
-    while (item := pending.get()) is not _END:
-        if item is _PRODUCER_FAILED:
-            raise _ProducerFailedError
+def _receive(pending: queue.Queue[Any], producer_has_left: threading.Event) -> Iterator[Any]:
+    while not (producer_has_left.is_set() and pending.empty()):
+        try:
+            item = pending.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            continue
+        if item is _END:
+            return
         yield item
+    raise _ProducerFailedError

@@ -103,7 +103,8 @@ def test_a_faulty_backend_gets_a_command_that_runs(decoder, monkeypatch, tmp_pat
     spoil_backend(monkeypatch, "decoder.up_blocks.1.resnets.1.conv2", lambda output: output.mul_(1.01))
     diagnosis = missed(decoder, report=tmp_path / "a report").diagnosis
     assert diagnosis.backend_at_fault and diagnosis.stage == "decoder.up_blocks.1.resnets.1.conv2"
-    program, *arguments = shlex.split(diagnosis.reproduce)
+    variable, program, *arguments = shlex.split(diagnosis.reproduce)
+    assert variable == "ORT_DISABLE_TELEMETRY=1"
     done = subprocess.run([Path(sys.executable).with_name(program), *arguments], capture_output=True, text=True)
     assert done.returncode == 0 and "Loading input data" in done.stdout, done.stdout + done.stderr
 

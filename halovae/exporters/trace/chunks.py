@@ -163,9 +163,9 @@ def _trace_chunk(
 
 def _clamped_if_finite(graph: Graph, x: Value, bounds: tuple[float, float]) -> Value:
     """Clamps, but leaves NaN and infinity as they are, so that an overflow shows."""
-    largest = torch.finfo(x.dtype).max
-    zero_if_finite = graph.binary("Sub", x, graph.clamp(x, -largest, largest))
-    return graph.binary("Add", graph.clamp(x, *bounds), zero_if_finite)
+    wide, largest = graph.cast(x, graph.wide), torch.finfo(x.dtype).max  # ONNX Runtime has no Clip in bfloat16
+    zero_if_finite = graph.binary("Sub", wide, graph.clamp(wide, -largest, largest))
+    return graph.cast(graph.binary("Add", graph.clamp(wide, *bounds), zero_if_finite), x.dtype)
 
 
 def _map_caches(state: State, function: Callable[[str, Traced], Any], path: str = "") -> State:
