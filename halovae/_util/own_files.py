@@ -24,11 +24,13 @@ def record_own_files(folder: Path, hashes: Iterable[tuple[str, str]]) -> None:
     write_atomically(folder / _RECORD, "".join(f"{content}  {name}\n" for name, content in sorted(hashes)).encode())
 
 
-def check_replaceable(folder: Path, names: Collection[str]) -> None:
-    """Raises OutputError unless halovae wrote each of these files in the folder."""
-    foreign = set(names) - own_files(folder).keys()
+def check_replaceable(folder: Path, names: Collection[str]) -> dict[str, str]:
+    """Raises OutputError unless halovae wrote each of these files in the folder. Returns its `own_files`."""
+    own = own_files(folder)
+    foreign = set(names) - own.keys()
     if foreign:
         raise OutputError(
             f"{folder} holds files that halovae did not write, or that were changed since ({min(foreign)}); "
             "move them, or choose another folder"
         )
+    return own

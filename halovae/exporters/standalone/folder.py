@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 
 from halovae._util.files import flush_to_disk, sha256, temporary_name, visible_names, writing
-from halovae._util.own_files import check_replaceable, own_files, record_own_files
+from halovae._util.own_files import check_replaceable, record_own_files
 from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
 from halovae.exporters.standalone.commands import commands
@@ -62,8 +62,8 @@ def _move_into_place(paths: list[Path], folder: Path) -> None:
     """A graph never lies beside the weights of another export. `run.py` refuses graphs of different exports."""
     for path in paths:
         flush_to_disk(path)
-    check_standalone_destination(folder)  # again, since an export takes minutes
-    old, new = own_files(folder), {path.name: sha256(path) for path in paths}
+    old = check_replaceable(folder, visible_names(folder))  # again, since an export takes minutes
+    new = {path.name: sha256(path) for path in paths}
     record_own_files(folder, {*old.items(), *new.items()})  # both, in case this is killed midway
     for path in paths:
         if path.suffix == WEIGHTS_SUFFIX:
