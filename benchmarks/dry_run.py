@@ -21,11 +21,11 @@ from halovae.runtime.backends.triton.backend import Triton
 from halovae.runtime.backends.triton.kernels import tables
 from halovae.runtime.execution.binding import Numbers, RunArguments
 from halovae.runtime.execution.executor import Executor
-from halovae.runtime.execution.state import StreamState
+from halovae.runtime.execution.memory import StreamState
 from halovae.runtime.planning.division import Division
 from halovae.runtime.planning.instructions import Communicate, Wait
 from halovae.runtime.planning.plan import RankPlan
-from halovae.runtime.planning.wishes import ANY_LENGTH, wishes_for
+from halovae.runtime.planning.planner import ANY_LENGTH, wishes_for
 from halovae.runtime.ranks.link import Link
 from halovae.runtime.requests.timeline import CausalTimeline
 

@@ -18,8 +18,7 @@ from benchmarks.hollow import MODELS, add_bundle_flags, named_bundles
 from benchmarks.sass import Sass
 from halovae._util.units import parse_size
 from halovae.bundle.traits import PARTS, PartName
-from halovae.runtime.planning.division import MAX_TILE_BATCH
-from halovae.runtime.planning.grids import model_grid
+from halovae.runtime.planning.division import MAX_TILE_BATCH, model_grid
 
 HEAVY = 0.01  # of a clip's time
 _CLIP_FRAMES = {"wan2.2": 189, "ltx2.3": 121}

@@ -7,9 +7,32 @@ import reprlib
 from collections.abc import Iterable
 from pathlib import Path
 from types import UnionType
-from typing import Any
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
 
 from halovae.errors import InputError, check_choice
+
+Count: TypeAlias = Annotated[int, Meta(ge=1)]
+FrameSize: TypeAlias = tuple[Count, Count]  # height and width
+OptionsT = TypeVar("OptionsT", bound=Struct)
+
+
+def checked(kind: type[OptionsT], **arguments: object) -> OptionsT:
+    """Returns a function's arguments as a struct, whose fields say what each may be."""
+    types = {field.name: field.type for field in msgspec.structs.fields(kind)}
+    return kind(**{name: converted(name, value, types[name]) for name, value in arguments.items()})
+
+
+def converted(name: str, value: object, kind: Any) -> Any:
+    """Returns one argument as `kind`, which is any type that msgspec knows. NumPy's values count as Python's."""
+    try:
+        return msgspec.convert(msgspec.to_builtins(value, enc_hook=operator.methodcaller("tolist")), kind)
+    except msgspec.ValidationError as error:
+        raise InputError(f"`{name}` cannot be {reprlib.repr(value)}. {error}") from error
+    except AttributeError as error:
+        raise InputError(f"`{name}` cannot be a {type(value).__name__}") from error
 
 
 def wrong_argument(name: str, expected: str, found: object) -> InputError:

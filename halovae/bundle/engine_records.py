@@ -9,9 +9,8 @@ from msgspec import Struct, structs
 from halovae._util.files import system_reason
 from halovae._util.units import exact_bytes
 from halovae.bundle.folder import ENGINES, Bundle
-from halovae.bundle.manifest import Axis, Manifest, Stage
+from halovae.bundle.manifest import Axis, Manifest, Sizes, Stage
 from halovae.bundle.records import read_record
-from halovae.bundle.sizes import Sizes
 from halovae.bundle.traits import PartName
 from halovae.errors import BundleError
 

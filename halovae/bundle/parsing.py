@@ -5,8 +5,7 @@ from typing import Any
 import msgspec
 
 from halovae.bundle.dtypes import DTYPES
-from halovae.bundle.manifest import Manifest, Part, Program, Run, Stage
-from halovae.bundle.sizes import Size, evaluate, is_well_formed
+from halovae.bundle.manifest import Manifest, Part, Program, Run, Size, Stage, evaluate, is_well_formed
 from halovae.bundle.traits import PartName, Traits
 
 _UNIT_SIZES = {"h": 1, "w": 1, "full": 1, "n": 1, "t": 1}

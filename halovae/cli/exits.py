@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 from halovae import errors
 from halovae._util.files import system_reason
-from halovae._util.memory_errors import reporting_memory
+from halovae.errors import reporting_memory
 
 VALIDATION_MISSED = 1
 _BAD_INPUT = 3  # argparse takes 2

@@ -8,7 +8,6 @@ from typing import Any
 from halovae._util.arguments import as_count, as_size, check_flags, check_type
 from halovae._util.files import writing
 from halovae._util.locks import exclusive
-from halovae._util.memory_errors import reporting_memory
 from halovae._util.units import format_bytes, parse_bytes
 from halovae.bundle.engine_records import Build
 from halovae.bundle.folder import Bundle
@@ -16,7 +15,7 @@ from halovae.bundle.records import digest, write_record
 from halovae.bundle.traits import PartName
 from halovae.engines.compiler import Compiler
 from halovae.engines.fitting import PartBuild
-from halovae.errors import InputError
+from halovae.errors import InputError, reporting_memory
 from halovae.runtime.backends.names import OPTIMIZATION_LEVELS, TENSORRT_MODULES
 from halovae.runtime.planning.division import Division
 

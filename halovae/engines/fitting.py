@@ -10,8 +10,7 @@ from halovae.bundle.traits import PartName
 from halovae.engines.compiler import Compiler, profile
 from halovae.engines.files import find_or_build
 from halovae.runtime.planning.division import Division
-from halovae.runtime.planning.engine_scratch import RecordedScratch
-from halovae.runtime.planning.footprint import UNFUSED
+from halovae.runtime.planning.footprint import UNFUSED, RecordedScratch
 from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.planning.planner import plan_offline
 

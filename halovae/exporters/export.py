@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from halovae._util.arguments import as_choices, as_path, check_flags, check_type
-from halovae._util.memory_errors import reporting_memory
 from halovae._util.units import format_bytes
 from halovae.bundle.dtypes import describe_dtypes, dtypes_by_part
 from halovae.bundle.engine_records import read_builds
@@ -18,7 +17,7 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.leftovers import unused_stage_files
 from halovae.bundle.manifest import Axis, Origin
 from halovae.bundle.traits import PARTS, PartName
-from halovae.errors import BundleError, CheckpointError, InputError, check_choice
+from halovae.errors import BundleError, CheckpointError, InputError, check_choice, reporting_memory
 from halovae.exporters.bundles import check_destination, write_bundle
 from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.live_check import check_live_module

@@ -7,9 +7,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from halovae._util.memory_errors import reporting_memory
 from halovae.bundle.traits import PartName
-from halovae.errors import InputError
+from halovae.errors import InputError, reporting_memory
 from halovae.integrations.hosted import HOSTED_BY_KEY, output_frames
 from halovae.runtime.requests.gradients import refuse_gradient
 from halovae.runtime.requests.inputs import latent_size_of

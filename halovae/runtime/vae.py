@@ -13,19 +13,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halovae._util.arguments import as_choices, as_count, as_size, check_flags, check_function, wrong_argument
-from halovae._util.memory_errors import reporting_memory
 from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PARTS, PartName
-from halovae.errors import InputError, RankLostError, check_choice
+from halovae.errors import InputError, RankLostError, check_choice, reporting_memory
 from halovae.runtime.execution.tracing import TraceHook
 from halovae.runtime.facts import Counters, Info, PlanSummary
 from halovae.runtime.opening import Options, open_handler
-from halovae.runtime.planning.division import Division
-from halovae.runtime.planning.geometry import Geometry, check_size
+from halovae.runtime.planning.division import Division, Geometry, check_size
 from halovae.runtime.planning.plan import RankPlan
-from halovae.runtime.planning.planner import plan_busiest_rank
-from halovae.runtime.planning.wishes import wishes_for
+from halovae.runtime.planning.planner import plan_busiest_rank, wishes_for
 from halovae.runtime.ranks.devices import resolve_device
 from halovae.runtime.ranks.gathering import Gather
 from halovae.runtime.ranks.link import Link

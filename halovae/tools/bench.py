@@ -11,8 +11,7 @@ from halovae._util.environment import describe_host
 from halovae._util.units import format_bytes
 from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Part
-from halovae.bundle.sizes import evaluate
+from halovae.bundle.manifest import Part, evaluate
 from halovae.bundle.traits import PartName
 from halovae.runtime.execution.tracing import Step
 from halovae.runtime.vae import VAE, load

@@ -7,7 +7,7 @@ from halovae._util.units import format_bytes
 from halovae.bundle.engine_records import Build
 from halovae.bundle.folder import Bundle
 from halovae.runtime.backends.tensorrt.builds import covers
-from halovae.runtime.planning.geometry import Geometry
+from halovae.runtime.planning.division import Geometry
 
 
 def title_of(build: Build) -> str:

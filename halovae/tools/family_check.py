@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from halovae._util.arguments import check_type
-from halovae._util.memory_errors import reporting_memory
 from halovae.bundle.metrics import TOLERANCES, relative_error
 from halovae.bundle.traits import PartName, Traits
-from halovae.errors import CheckpointError
+from halovae.errors import CheckpointError, reporting_memory
 from halovae.exporters.export import export
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.runtime.backends.names import TORCH

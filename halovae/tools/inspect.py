@@ -8,15 +8,12 @@ from halovae._util.units import format_bytes
 from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.engine_records import Build, builds_by_path
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Exchange, Manifest
-from halovae.bundle.sizes import evaluate
+from halovae.bundle.manifest import Exchange, Manifest, evaluate
 from halovae.runtime.backends.choice import footprint_of
 from halovae.runtime.backends.names import TENSORRT_MODULES
 from halovae.runtime.backends.tensorrt.builds import best_build
-from halovae.runtime.planning.division import Division
-from halovae.runtime.planning.engine_scratch import RecordedScratch
-from halovae.runtime.planning.footprint import UNFUSED
-from halovae.runtime.planning.geometry import Geometry
+from halovae.runtime.planning.division import Division, Geometry
+from halovae.runtime.planning.footprint import UNFUSED, RecordedScratch
 from halovae.runtime.planning.instructions import Communicate
 from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.planning.planner import plan_offline

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from support import TINY, error, noise, slow
 
 from halovae.bundle.folder import Bundle
-from halovae.bundle.sizes import evaluate
+from halovae.bundle.manifest import evaluate
 from halovae.cli import main
 from halovae.demo import TOY
 from halovae.demo.scenes import scenes

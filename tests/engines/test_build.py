@@ -21,7 +21,7 @@ import halovae._util.files
 from halovae._util.files import sha256
 from halovae.bundle.engine_records import read_builds
 from halovae.bundle.folder import Bundle
-from halovae.bundle.sizes import evaluate
+from halovae.bundle.manifest import evaluate
 from halovae.engines.compiler import Compiler, _prepare_polygraphy, profile
 from halovae.errors import BackendError, InputError, OutputError
 from halovae.runtime.backends.tensorrt.library import logger_for

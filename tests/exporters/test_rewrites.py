@@ -15,8 +15,7 @@ from torch import nn
 from halovae._util.winograd import transforms
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import read_inlined
-from halovae.bundle.manifest import SPATIAL_WINOGRAD
-from halovae.bundle.sizes import evaluate
+from halovae.bundle.manifest import SPATIAL_WINOGRAD, evaluate
 from halovae.exporters.rewrites import winograd
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.nn.layers import Chain, Conv, FrameAttention, GroupNorm, NearestUp, PixelNorm, ShuffleUp

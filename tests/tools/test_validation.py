@@ -16,7 +16,7 @@ from halovae.cli import main
 from halovae.errors import CheckpointError, InputError
 from halovae.runtime.backends.onnxruntime import OnnxRuntime
 from halovae.runtime.backends.triton.kernels import products
-from halovae.runtime.execution import banks, binding
+from halovae.runtime.execution import binding, memory
 from halovae.runtime.planning import exchanges, instructions
 
 SMALL = {"checkpoint": TINY, "size": (32, 16), "tiles": 2, "device": "cpu"}
@@ -70,12 +70,12 @@ def test_a_wrong_halo_row(decoder, monkeypatch):
 
 
 def test_a_stale_cache(decoder, monkeypatch):
-    read, firsts = banks.Ring.read, {}
+    read, firsts = memory.Ring.read, {}
 
     def stale_read(ring, buffer, channels_last):
         return firsts.setdefault((ring, buffer.cache), read(ring, buffer, channels_last).clone())
 
-    monkeypatch.setattr(banks.Ring, "read", stale_read)
+    monkeypatch.setattr(memory.Ring, "read", stale_read)
     miss = missed(decoder)
     assert max(miss.metrics.by_frame[:5]) < 1e-5 < miss.metrics.by_frame[5]
     assert (miss.diagnosis.stage, miss.diagnosis.chunk) == ("decoder.conv_in", 2)

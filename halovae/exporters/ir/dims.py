@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 
 import sympy
 
-from halovae.bundle.sizes import Size, evaluate
+from halovae.bundle.manifest import Size, evaluate
 
 Dim: TypeAlias = Any  # an int, or an expanded sympy polynomial
 Shape: TypeAlias = tuple[Dim, ...]
 Polynomial: TypeAlias = Counter[tuple[int, ...]]  # the coefficient of each term, by the powers of its symbols
 
-_SYMBOLS = sympy.symbols("h w full n t")  # halovae.bundle.sizes says what they stand for
+_SYMBOLS = sympy.symbols("h w full n t")  # halovae.bundle.manifest says what they stand for
 ROWS, COLUMNS, FULL, BATCH, FRAMES_SO_FAR = _SYMBOLS
 
 

@@ -10,11 +10,11 @@ import comfy.sd
 import torch
 from torch import Tensor
 
-from halovae._util.memory_errors import reporting_memory
 from halovae.bundle.dtypes import dtype_name
 from halovae.bundle.folder import Bundle
 from halovae.bundle.metrics import TOLERANCES
 from halovae.bundle.traits import PartName, Traits
+from halovae.errors import reporting_memory
 from halovae.integrations.acceleration.checked import (
     Comparison,
     OriginalIsFaster,

@@ -9,8 +9,7 @@ from diffusers.models.modeling_utils import ModelMixin
 from torch import nn
 
 from halovae._util.arguments import wrong_argument
-from halovae._util.memory_errors import reporting_memory
-from halovae.errors import CheckpointError, InputError
+from halovae.errors import CheckpointError, InputError, reporting_memory
 from halovae.exporters.live_check import check_live_module
 from halovae.integrations.acceleration.checked import OriginalIsFaster, checked_vae, require_a_fast_backend
 from halovae.integrations.acceleration.engines import SelfBuildingVAE

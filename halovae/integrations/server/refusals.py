@@ -6,8 +6,7 @@ from http import HTTPStatus
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from halovae._util.memory_errors import is_out_of_memory
-from halovae.errors import HalovaeError, InputError, MemoryLimitError, NonFiniteError, RankLostError
+from halovae.errors import HalovaeError, InputError, MemoryLimitError, NonFiniteError, RankLostError, is_out_of_memory
 
 log = logging.getLogger("halovae")
 

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Stage, TensorSpec
-from halovae.bundle.sizes import Sizes
+from halovae.bundle.manifest import Sizes, Stage, TensorSpec
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError
 from halovae.runtime.backends.tuning import UNTUNED, BlockShape, Tuning
+from halovae.runtime.planning.division import Geometry
 from halovae.runtime.planning.footprint import UNFUSED, Footprint
-from halovae.runtime.planning.geometry import Geometry
 
 # Enqueues a stage on the backend's stream. It takes (inputs, outputs, scratch, the values of the manifest's symbols).
 StageFunction: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor, Sizes], None]

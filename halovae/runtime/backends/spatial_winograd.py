@@ -18,8 +18,7 @@ from halovae._util.winograd import transforms
 from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import attributes_of
-from halovae.bundle.manifest import SPATIAL_WINOGRAD, Stage
-from halovae.bundle.sizes import evaluate
+from halovae.bundle.manifest import SPATIAL_WINOGRAD, Stage, evaluate
 from halovae.runtime.backends.tuning import Tuning
 
 TILE = 4  # the side of the square of pixels that one transform makes

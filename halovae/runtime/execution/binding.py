@@ -10,8 +10,7 @@ from torch import Tensor
 
 from halovae.bundle.manifest import Period
 from halovae.runtime.backends.base import Backend, StageFunction
-from halovae.runtime.execution.banks import Alternating, Ring, Slots
-from halovae.runtime.execution.pool import view
+from halovae.runtime.execution.memory import Alternating, Ring, Slots, view
 from halovae.runtime.planning.instructions import (
     Append,
     Buffer,

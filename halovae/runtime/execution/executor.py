@@ -12,23 +12,19 @@ import torch
 from torch import Tensor
 
 from halovae._util.devices import available_bytes
-from halovae._util.memory_errors import is_out_of_memory
 from halovae._util.units import format_bytes
 from halovae.bundle.manifest import Manifest, Part, Program
 from halovae.bundle.traits import PartName
-from halovae.errors import AllocationError, MemoryLimitError, RankError
+from halovae.errors import AllocationError, MemoryLimitError, RankError, is_out_of_memory
 from halovae.runtime.backends.base import Backend
 from halovae.runtime.execution.binding import Action, Binder, Numbers, RunArguments
-from halovae.runtime.execution.graphs import ChunkGraphs
-from halovae.runtime.execution.open_streams import OpenStreams
-from halovae.runtime.execution.pool import Pool
-from halovae.runtime.execution.state import StreamState
+from halovae.runtime.execution.cuda_graphs import ChunkGraphs
+from halovae.runtime.execution.memory import OpenStreams, Pool, StreamState
 from halovae.runtime.execution.tracing import TraceHook, run_traced, title_of
-from halovae.runtime.planning.geometry import Geometry
+from halovae.runtime.planning.division import Geometry
 from halovae.runtime.planning.instructions import Home, Instruction, communication_of
 from halovae.runtime.planning.plan import PlanRequest, RankPlan
-from halovae.runtime.planning.planner import Planner
-from halovae.runtime.planning.wishes import ANY_LENGTH
+from halovae.runtime.planning.planner import ANY_LENGTH, Planner
 from halovae.runtime.ranks.link import Link
 from halovae.runtime.ranks.notes import StreamRecord
 

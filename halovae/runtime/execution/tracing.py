@@ -8,11 +8,10 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from halovae.bundle.manifest import Program
-from halovae.bundle.sizes import Sizes
+from halovae.bundle.manifest import Program, Sizes
 from halovae.bundle.traits import PartName
 from halovae.runtime.execution.binding import CallTensors
-from halovae.runtime.execution.state import StreamState
+from halovae.runtime.execution.memory import StreamState
 from halovae.runtime.planning.footprint import without_variant
 from halovae.runtime.planning.instructions import Call, Instruction, communication_of
 from halovae.runtime.planning.plan import RankPlan

@@ -5,14 +5,155 @@ Requests, engine builds and estimates all ask this module, so they cannot disagr
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from itertools import pairwise, product
+from typing import Literal, NamedTuple, TypeAlias
 
+from halovae._util.arithmetic import ceil_div
 from halovae.bundle.dtypes import item_bytes
-from halovae.bundle.manifest import Manifest
-from halovae.bundle.traits import PartName
+from halovae.bundle.manifest import Manifest, Sizes
+from halovae.bundle.traits import PartName, Tiling
 from halovae.errors import InputError, check_choice
-from halovae.runtime.planning.geometry import Geometry
-from halovae.runtime.planning.grids import Grid, Tile, blended_grid, model_grid, patch_grid
+
+MAX_SIDE = 16384  # pixels
+
+
+def divide(lines: range, count: int) -> list[range]:
+    """Divides `lines` into at most `count` ranges, none of them empty, as evenly as it can."""
+    count = min(count, len(lines))
+    if count == 0:
+        return []
+    borders = [lines.start + index * len(lines) // count for index in range(count + 1)]
+    return [range(start, stop) for start, stop in pairwise(borders)]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A frame, as one rank sees it."""
+
+    full: int  # the frame's lines along the axis that bands divide
+    across: int  # the length of each line
+    rank: int = 0
+    ranks: int = 1
+    batch: int = 1  # items that run together: clips, stills or tiles
+    grid_bytes: int = 0  # if it is a tile: the whole frames that it is cut from and stitched into
+    frames: int = 1  # the latent frames that stores have room for
+
+    @cached_property
+    def shares(self) -> list[range]:
+        """The lines of each rank that has any. With more ranks than lines, the last ranks have none."""
+        return divide(range(self.full), self.ranks)
+
+    def share(self, rank: int) -> range:
+        shares = self.shares
+        return shares[rank] if rank < len(shares) else range(self.full, self.full)
+
+    @property
+    def own_share(self) -> range:
+        return self.share(self.rank)
+
+    def bands(self, bands_per_rank: int) -> list[range]:
+        """Returns this rank's bands."""
+        return divide(self.own_share, bands_per_rank)
+
+    def sizes(self, manifest: Manifest, lines: int) -> Sizes:
+        """Returns the values of the manifest's symbols for a band of `lines`."""
+        return manifest.sizes(lines, self.across, self.full, self.batch, self.frames)
+
+
+def check_size(manifest: Manifest, part: PartName, height: int, width: int) -> None:
+    """Raises InputError unless the part can run on frames of this many pixels."""
+    stride = manifest.traits.stride
+    min_side = stride * manifest.parts[part].min_side
+    if height % stride or width % stride:
+        raise InputError(f"height and width must be multiples of {stride}, found {height}x{width}; pad or crop")
+    if min(height, width) < min_side or max(height, width) > MAX_SIDE:
+        raise InputError(f"{height}x{width} pixels is beyond the limits of {min_side} to {MAX_SIDE} a side")
+
+
+_OVERLAP = 0.25  # of a tile's side, as in diffusers
+
+
+@dataclass(frozen=True)
+class Span:
+    """A tile along one axis."""
+
+    read: range  # the lines that are computed
+    kept: range  # those of them that go into the result
+    fade: int = 0  # this many of its first lines fade in from the previous tile's last
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: Span
+    columns: Span
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return len(self.rows.read), len(self.columns.read)
+
+
+@dataclass(frozen=True)
+class Grid:
+    tiles: list[Tile]  # row by row
+    tiles_per_row: int
+    cumulative: bool = False  # a tile fades in from neighbours that are already blended
+
+
+def model_grid(tiling: Tiling, stride: int, size: tuple[int, int]) -> Grid:
+    """Returns the tiles that are part of a model's definition."""
+    rows, columns = (_model_spans(tiling.tiles(length, stride)) for length in size)
+    return Grid(_cross(rows, columns), len(columns))
+
+
+def _model_spans(tiles: list[range]) -> list[Span]:
+    """A tile is kept up to where the next one starts, and fades in over all that it shares with the one before."""
+    spans = []
+    for index, tile in enumerate(tiles):
+        is_last = index == len(tiles) - 1
+        kept_until = tile.stop if is_last else tiles[index + 1].start
+        fade = tiles[index - 1].stop - tile.start if index > 0 else 0
+        spans.append(Span(tile, range(tile.start, kept_until), fade))
+    return spans
+
+
+def blended_grid(side: int, size: tuple[int, int]) -> Grid:
+    """Returns the tiles of diffusers' tiled decode: they overlap by a quarter, and end at the frame's edge."""
+    fits_one_tile = max(size) <= side
+    step = side if fits_one_tile else max(int(side * (1 - _OVERLAP)), 1)
+    rows, columns = (_blended_spans(length, side, step) for length in size)
+    return Grid(_cross(rows, columns), len(columns), cumulative=True)
+
+
+def _blended_spans(length: int, side: int, step: int) -> list[Span]:
+    spans = []
+    for start in range(0, length, step):
+        read = range(start, min(start + side, length))
+        kept = range(start, min(start + step, length))
+        spans.append(Span(read, kept, fade=side - step if start > 0 else 0))
+    return spans
+
+
+def patch_grid(side: int, size: tuple[int, int], count: int) -> Grid:
+    """Returns `count` tiles, each computed with a margin that is then cut off. The grid is as square as it can be."""
+    height, width = size
+    tiles_per_column = max(divisor for divisor in range(1, math.isqrt(count) + 1) if count % divisor == 0)
+    kept_rows = divide(range(height), tiles_per_column)
+    kept_columns = divide(range(width), count // tiles_per_column)
+    tiles = []
+    for rows, columns in product(kept_rows, kept_columns):
+        margin = max(int(side * _OVERLAP), min(len(rows), len(columns))) // 2
+        tiles.append(Tile(_with_margin(rows, margin, height), _with_margin(columns, margin, width)))
+    return Grid(tiles, len(kept_columns))
+
+
+def _with_margin(kept: range, margin: int, length: int) -> Span:
+    return Span(range(max(kept.start - margin, 0), min(kept.stop + margin, length)), kept)
+
+
+def _cross(rows: list[Span], columns: list[Span]) -> list[Tile]:
+    return [Tile(row, column) for row, column in product(rows, columns)]
+
 
 STRATEGIES = ("exact", "tile", "patch")
 MAX_TILE_BATCH = 4
@@ -131,3 +272,46 @@ def balance(costs: list[int], ranks: int) -> list[list[int]]:
         indices_by_rank[rank].append(index)
         loads[rank] += costs[index]
     return indices_by_rank
+
+
+# Where a stream's caches are between two chunks:
+#   in-place     in a bank on the device, which the stages read and write directly
+#   alternating  likewise, but in two banks that take turns, so that the addresses repeat (for CUDA graphs)
+#   copied       in one bank on the device; stages work on copies (for CUDA graphs, if two banks do not fit)
+#   host         in a bank in pinned host memory; stages work on copies
+#   dropped      nowhere, because no chunk follows
+CachePlace: TypeAlias = Literal["in-place", "alternating", "copied", "host", "dropped"]
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    bands_per_rank: int
+    slice_lines: int  # the most lines that a sliced stage, such as attention, takes in one call
+    caches: CachePlace = "in-place"
+    offload_activations: bool = False  # a band keeps its activations on the host while the other bands run
+    joined: bool = False  # a stage may leave some of its work to the next, which takes more scratch
+
+    @property
+    def stages_use_bank(self) -> bool:
+        """Whether stages read and write the caches where they are kept."""
+        return self.caches in ("in-place", "alternating")
+
+    @property
+    def is_resident(self) -> bool:
+        return self.caches != "host" and not self.offload_activations
+
+    def slices(self, band: range) -> list[range]:
+        """Returns the lines of each call of a sliced stage."""
+        return divide(band, ceil_div(len(band), self.slice_lines))
+
+    def __str__(self) -> str:
+        """Users know the bands of one rank as its tiles."""
+        tiles = "1 tile" if self.bands_per_rank == 1 else f"{self.bands_per_rank} tiles"
+        offloaded = []
+        if self.caches == "host":
+            offloaded.append("caches")
+        if self.offload_activations:
+            offloaded.append("waiting activations")
+        if not offloaded:
+            return f"{tiles}, all resident"
+        return f"{tiles}, {' and '.join(offloaded)} on the host"

@@ -4,12 +4,12 @@ Ranks trade only what lies at the two ends of their shares, so they need not agr
 an exchange's messages travel in one call, from one buffer into another.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 
-from halovae.bundle.manifest import Exchange, Halo
-from halovae.runtime.planning.geometry import Geometry
+from halovae.bundle.manifest import Exchange, Halo, TensorSpec
+from halovae.runtime.planning.division import Geometry
 from halovae.runtime.planning.instructions import (
     Buffer,
     Communicate,
@@ -18,10 +18,39 @@ from halovae.runtime.planning.instructions import (
     Instruction,
     Lines,
     Merge,
+    Packet,
+    Region,
     Spread,
     Wait,
+    aligned,
 )
-from halovae.runtime.planning.packets import PacketLayout
+
+_WORDS = TensorSpec("float32", ("any",))
+_WORD_BYTES = 4
+
+
+class PacketLayout:
+    """A rank's tensors lie in the order in which they are given, so sender and receiver must give them in one order.
+
+    The "ranks" -1 and `ranks` are room before and after the packet, which does not travel.
+    """
+
+    def __init__(self, contents: Mapping[tuple[int, Hashable], Buffer], ranks: int) -> None:
+        """`contents` holds a buffer of the right shape for each rank and name."""
+        offsets, bytes_by_rank, end = {}, dict.fromkeys(range(-1, ranks + 1), 0), 0
+        for rank, name in sorted(contents, key=lambda key: key[0]):
+            nbytes = aligned(contents[rank, name].nbytes)
+            offsets[rank, name] = end
+            bytes_by_rank[rank] += nbytes
+            end += nbytes
+        whole = _words(end)
+        self.regions = {key: replace(buffer, region=Region(whole, offsets[key])) for key, buffer in contents.items()}
+        room_before, *messages, _ = bytes_by_rank.values()
+        self.packet = Packet(replace(_words(sum(messages)), region=Region(whole, room_before)), messages)
+
+
+def _words(nbytes: int) -> Buffer:
+    return Buffer(_WORDS, (nbytes // _WORD_BYTES,))
 
 
 class Side(IntEnum):

@@ -1,23 +1,121 @@
-"""One rank's plan: its schedules, and the memory that they take.
+"""A rank's plan for a request: its schedules, where each buffer lies, and the memory that it all takes.
 
 The executor allocates its buffers by these very figures. What a stage needs inside, and what its weights take, comes
 from the backend's footprint.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+
+import numpy as np
 
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.manifest import Manifest, Part, Program, Stage, TensorSpec
 from halovae.bundle.traits import PartName
-from halovae.runtime.planning.arena import Lifetimes, Placement
-from halovae.runtime.planning.arrangement import Arrangement
-from halovae.runtime.planning.bounds import least_activation_bytes
+from halovae.runtime.planning.division import Arrangement, Geometry
 from halovae.runtime.planning.footprint import UNFUSED, Footprint
-from halovae.runtime.planning.geometry import Geometry
-from halovae.runtime.planning.instructions import CacheKey, Instruction, aligned
+from halovae.runtime.planning.instructions import Buffer, CacheKey, Home, Instruction, aligned, buffers
 from halovae.runtime.planning.schedule import unroll
+
+
+@dataclass(frozen=True)
+class Placement:
+    offsets: dict[Buffer, int]
+    arena_bytes: int
+
+
+class Lifetimes:
+    """The buffers of one home. Each is alive from the first instruction that touches it to the last."""
+
+    def __init__(self, instructions: Sequence[Instruction], home: Home) -> None:
+        first_use: dict[Buffer, int] = {}
+        last_use: dict[Buffer, int] = {}
+        for time, instruction in enumerate(instructions):
+            for buffer in buffers(instruction):
+                if buffer.home == home:
+                    whole = buffer.whole
+                    first_use.setdefault(whole, time)
+                    last_use[whole] = time
+        sizes = {buffer: aligned(buffer.nbytes) for buffer in first_use}
+        self._buffers = sorted(sizes, key=lambda buffer: -sizes[buffer])  # the largest first
+        self._first = np.array([first_use[buffer] for buffer in self._buffers], dtype=np.int64)
+        self._last = np.array([last_use[buffer] for buffer in self._buffers], dtype=np.int64)
+        self._sizes = np.array([sizes[buffer] for buffer in self._buffers], dtype=np.int64)
+
+    def peak_bytes(self) -> int:
+        """Returns the bytes that are alive at the busiest moment. No placement can do with fewer."""
+        change = np.zeros(self._last.max(initial=0) + 2, dtype=np.int64)
+        np.add.at(change, self._first, self._sizes)
+        np.add.at(change, self._last + 1, -self._sizes)
+        return int(change.cumsum().max())
+
+    def place(self) -> Placement:
+        """Puts each buffer, the largest first, into the lowest gap that holds it."""
+        first, last, sizes = self._first, self._last, self._sizes
+        offsets, ends = np.zeros_like(sizes), np.zeros_like(sizes)
+        for i in range(len(sizes)):
+            (alive_together,) = ((first[:i] <= last[i]) & (last[:i] >= first[i])).nonzero()
+            offsets[i] = _lowest_gap(offsets[alive_together], ends[alive_together], sizes[i])
+            ends[i] = offsets[i] + sizes[i]
+        arena_bytes = int(ends.max(initial=0))
+        return Placement(dict(zip(self._buffers, offsets.tolist(), strict=True)), arena_bytes)
+
+
+def _lowest_gap(starts: np.ndarray, ends: np.ndarray, wanted: int) -> int:
+    """Returns the lowest offset at which `wanted` bytes overlap none of the given buffers. It sorts both arrays."""
+    starts.sort()
+    ends.sort()
+    if len(starts) == 0 or starts[0] >= wanted:
+        return 0
+    # If the k-th lowest end is below the next start, then the k buffers that start below it have all ended.
+    (gaps,) = (starts[1:] - ends[:-1] >= wanted).nonzero()
+    return int(ends[gaps[0]] if len(gaps) else ends[-1])
+
+
+def least_activation_bytes(
+    program: Program, arrangement: Arrangement, bands: Sequence[Mapping[str, int]], growing: Collection[str]
+) -> int:
+    """`bands` holds each tensor's bytes for each band. Only the `growing` ones count, which have a band's lines."""
+    if not bands:
+        return 0
+    shortest = min(bands, key=lambda band: band[program.input])
+    caches = {*program.caches_in.values(), *program.caches_out.values()}
+    last_reader = {name: run for run in program.runs for name in run.inputs}
+
+    least = 0
+    waiting: set[str] = set()  # the activations that one stage has made and a later one will read
+    for run in program.runs:
+        its_caches = [name for name in (*run.inputs, *run.outputs) if name in caches]
+        read = waiting.intersection(run.inputs)
+        made = {name for name in run.outputs if name in growing and name in last_reader and name not in caches}
+        spent = {name for name in read if last_reader[name] is run}
+
+        # While a band in the middle runs, the next one's inputs and the previous one's outputs are on their way.
+        in_flight = 2 if len(bands) >= 3 else 1
+        cache_copies = 0
+        if arrangement.caches in ("copied", "host"):
+            cache_copies = in_flight * _bytes(its_caches, [shortest])
+        if arrangement.offload_activations:
+            activations = in_flight * _bytes(read | made, [shortest])
+        else:
+            # The last band but one has the most new tensors beside it, and the second band the most old ones.
+            edge = in_flight - 1
+            late = _bytes(spent, [shortest]) + _bytes(made, bands) - edge * _most(made, bands)
+            early = _bytes(made, [shortest]) + _bytes(spent, bands) - edge * _most(spent, bands)
+            activations = _bytes(waiting - spent, bands) + max(late, early)
+        least = max(least, cache_copies + activations)
+        waiting = (waiting - spent) | made
+    return least
+
+
+def _bytes(names: Collection[str], bands: Sequence[Mapping[str, int]]) -> int:
+    return sum(band[name] for band in bands for name in names)
+
+
+def _most(names: Collection[str], bands: Sequence[Mapping[str, int]]) -> int:
+    """Returns the bytes that these tensors have in the tallest band."""
+    return sum(max(band[name] for band in bands) for name in names)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Picks the fastest arrangement that fits in memory."""
+"""Chooses the fastest plan that fits a budget."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
@@ -12,12 +12,43 @@ from halovae.bundle.engine_records import Limits
 from halovae.bundle.manifest import Manifest, Stage
 from halovae.bundle.traits import PartName
 from halovae.errors import InputError, MemoryLimitError
-from halovae.runtime.planning.arrangement import Arrangement, CachePlace
-from halovae.runtime.planning.division import Division
+from halovae.runtime.planning.division import Arrangement, CachePlace, Division, Geometry, check_size
 from halovae.runtime.planning.footprint import UNFUSED, Footprint
-from halovae.runtime.planning.geometry import Geometry, check_size
 from halovae.runtime.planning.plan import PlanRequest, RankPlan
-from halovae.runtime.planning.wishes import wishes_for
+
+ANY_LENGTH = 2**31
+
+
+def wishes_for(
+    manifest: Manifest, request: PlanRequest, longest: int = ANY_LENGTH, most_items: int = 1, most_pixels: int = 0
+) -> list[PlanRequest]:
+    """Returns the request with more items or longer chunks, the best first.
+
+    A batch saves launches, which matters only for small chunks. So the chunk of a batch has at most `most_pixels`.
+    """
+    part, traits, geometry = manifest.parts[request.part], manifest.traits, request.geometry
+    lengths = [1]
+    if request.footprint.takes_long_chunks and not request.still:
+        lengths += [part.length(program) for program in part.long_programs if part.length(program) <= longest]
+    lengths.reverse()
+
+    frames = 1 if request.still else traits.time_stride or 1
+    pixels = frames * geometry.full * geometry.across * traits.stride**2  # of one item in one step
+    items = min(most_items, most_pixels // pixels)
+    if request.limits is not None:
+        items = min(items, request.limits.batch)
+    if not all(program.takes_batches for program in request.programs(manifest)):
+        items = 1
+
+    wishes = []
+    while items > 1:
+        batched = replace(request, geometry=replace(geometry, batch=items))
+        wishes += [
+            replace(batched, chunk_length=length) for length in lengths if items * length * pixels <= most_pixels
+        ]
+        items //= 2
+    return wishes + [replace(request, chunk_length=length) for length in lengths if length > 1]
+
 
 MAX_ELEMENTS = 2**31 - 1  # of one tensor, in TensorRT
 _SLICE_ELEMENTS = 2**26  # of a sliced stage's largest tensor, such as attention's scores, where one line allows it

@@ -1,12 +1,11 @@
-"""Unrolls a program over one rank's bands into a schedule: the list of instructions for one chunk."""
+"""Turns a program into the instructions of one rank, over all of its bands."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from halovae.bundle.manifest import Exchange, Manifest, Program, Run, Stage
-from halovae.runtime.planning.arrangement import Arrangement
+from halovae.runtime.planning.division import Arrangement, Geometry
 from halovae.runtime.planning.exchanges import ExchangeWriter, empty_exchange
-from halovae.runtime.planning.geometry import Geometry
 from halovae.runtime.planning.instructions import (
     Append,
     Buffer,
@@ -19,8 +18,48 @@ from halovae.runtime.planning.instructions import (
     Load,
     SetNumber,
     Store,
+    Transfer,
+    Wait,
 )
-from halovae.runtime.planning.turns import Turn, overlap_transfers
+
+
+@dataclass
+class Turn:
+    """One stage on one band."""
+
+    fetch: Transfer = field(default_factory=Transfer)  # brings in the inputs that the stage cannot read where they are
+    work: list[Instruction] = field(default_factory=list)
+    write_back: Transfer = field(default_factory=Transfer)  # takes out the outputs that must not stay in the arena
+    exchange: list[Instruction] = field(default_factory=list)  # what comes between this turn and the next
+
+
+def overlap_transfers(loads: list[Instruction], turns: list[Turn]) -> list[Instruction]:
+    """While turn i works, turn i + 1 is fetched and turn i - 1 is written back.
+
+    A turn never fetches what the turn just before it writes back: a cache is for the next chunk, and activations
+    leave the device only if there are several bands, so that two turns in a row belong to different bands.
+    """
+    no_turn = Turn()
+    turns_before = [no_turn, *turns[:-1]]
+    turns_after = [*turns[1:], no_turn]
+
+    instructions = _start(turns[0].fetch) + loads
+    for before, turn, after in zip(turns_before, turns, turns_after, strict=True):
+        instructions += _start(after.fetch)
+        instructions += _wait(turn.fetch)
+        instructions += turn.work
+        instructions += _wait(before.write_back)
+        instructions += _start(turn.write_back)
+        instructions += turn.exchange
+    return instructions + _wait(turns[-1].write_back)
+
+
+def _start(transfer: Transfer) -> list[Instruction]:
+    return [transfer] if transfer.pairs else []
+
+
+def _wait(transfer: Transfer) -> list[Instruction]:
+    return [Wait(transfer)] if transfer.pairs else []
 
 
 def unroll(

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from halovae.bundle.traits import PartName
 from halovae.runtime.execution.executor import Executor, explained
-from halovae.runtime.execution.state import StreamState
+from halovae.runtime.execution.memory import StreamState
 from halovae.runtime.planning.division import Division
-from halovae.runtime.planning.wishes import wishes_for
+from halovae.runtime.planning.planner import wishes_for
 from halovae.runtime.ranks.gathering import Gather, ResultPieces
 from halovae.runtime.requests.chunk_runner import Capacity
 from halovae.runtime.requests.flat_buffer import FlatBuffer

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from halovae.runtime.planning.grids import Grid
+from halovae.runtime.planning.division import Grid
 
 
 def stitch(grid: Grid, results: list[Tensor], scale: int, frames: Tensor) -> None:

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from halovae.runtime.planning.wishes import ANY_LENGTH
+from halovae.runtime.planning.planner import ANY_LENGTH
 from halovae.runtime.ranks.gathering import ResultPieces
 from halovae.runtime.requests.timeline import Chunk
 

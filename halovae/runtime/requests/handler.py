@@ -11,10 +11,9 @@ from torch import Tensor
 
 from halovae._util.arguments import check_function
 from halovae._util.interrupts import HeldInterrupt
-from halovae._util.memory_errors import reporting_memory
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PARTS, PartName
-from halovae.errors import InputError, check_choice
+from halovae.errors import InputError, check_choice, reporting_memory
 from halovae.runtime.execution.executor import Executor, explained
 from halovae.runtime.planning.division import Division
 from halovae.runtime.ranks.devices import resolve_device

@@ -11,7 +11,7 @@ from halovae._util.arguments import wrong_argument
 from halovae.bundle.manifest import Manifest
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import InputError
-from halovae.runtime.planning.geometry import check_size
+from halovae.runtime.planning.division import check_size
 from halovae.runtime.requests.frames import frame_format
 
 _INPUT_NAMES = {"encoder": "pixels", "decoder": "latents"}

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from halovae._util.arguments import check_type
-from halovae._util.memory_errors import reporting_memory
+from halovae.errors import reporting_memory
 
 
 class Posterior:

@@ -12,9 +12,7 @@ from torch import Tensor
 from halovae.bundle.manifest import Program
 from halovae.bundle.traits import PartName
 from halovae.runtime.execution.executor import Executor, explained
-from halovae.runtime.planning.division import Division, ItemTile
-from halovae.runtime.planning.geometry import Geometry
-from halovae.runtime.planning.grids import Grid, Tile
+from halovae.runtime.planning.division import Division, Geometry, Grid, ItemTile, Tile
 from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.planning.planner import plan_largest_batch
 from halovae.runtime.ranks.gathering import Gather, ResultPieces

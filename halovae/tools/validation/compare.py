@@ -12,12 +12,18 @@ from torch import Tensor
 
 from halovae._util.arguments import as_count, as_path, as_size
 from halovae._util.environment import describe_host
-from halovae._util.memory_errors import reporting_memory
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Manifest
 from halovae.bundle.metrics import measure
 from halovae.bundle.traits import PartName
-from halovae.errors import InputError, MemoryLimitError, NonFiniteError, check_choice, optional_dependencies
+from halovae.errors import (
+    InputError,
+    MemoryLimitError,
+    NonFiniteError,
+    check_choice,
+    optional_dependencies,
+    reporting_memory,
+)
 from halovae.exporters.precision import blame_rounding
 from halovae.models.checkpoints.readers import Source
 from halovae.models.checkpoints.settings import describe_settings

@@ -9,8 +9,7 @@ import psutil
 import torch
 
 from halovae._util.devices import available_bytes
-from halovae._util.memory_errors import is_out_of_memory
-from halovae.errors import MemoryLimitError
+from halovae.errors import MemoryLimitError, is_out_of_memory
 
 
 @contextmanager

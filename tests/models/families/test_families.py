@@ -15,8 +15,7 @@ from halovae.bundle.graphs import read_inlined
 from halovae.bundle.traits import Tiling
 from halovae.errors import InputError
 from halovae.models import load_model
-from halovae.runtime.planning.division import balance
-from halovae.runtime.planning.grids import patch_grid
+from halovae.runtime.planning.division import balance, patch_grid
 
 BANDED = [name for name in CONFIGS if name != "h3"]
 SECOND_FORMS = ("qwen-image", "ltx2.0", "flux1")  # they have the layers of Wan 2.1, LTX-Video and SDXL

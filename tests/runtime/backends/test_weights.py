@@ -4,7 +4,7 @@ import pytest
 
 import halovae
 from halovae.runtime.backends.torch.weights import DeviceWeights
-from halovae.runtime.planning.geometry import Geometry
+from halovae.runtime.planning.division import Geometry
 
 
 @pytest.mark.usefixtures("interpreter")

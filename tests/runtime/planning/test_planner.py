@@ -8,10 +8,9 @@ import torch
 from support import error, noise, plan_for, quick_vae, run_part, slow_except
 
 from halovae.bundle.folder import Bundle
-from halovae.bundle.sizes import evaluate
+from halovae.bundle.manifest import evaluate
 from halovae.errors import MemoryLimitError
-from halovae.runtime.planning.arrangement import Arrangement
-from halovae.runtime.planning.division import Division
+from halovae.runtime.planning.division import Arrangement, Division
 from halovae.runtime.planning.instructions import Call, Transfer, Wait
 from halovae.runtime.planning.plan import PlanRequest, RankPlan
 from halovae.runtime.planning.schedule import unroll

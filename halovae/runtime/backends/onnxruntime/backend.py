@@ -15,8 +15,7 @@ from halovae._util.telemetry import switch_off_onnxruntime_telemetry
 from halovae.bundle.dtypes import DTYPES
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import SPATIAL_WINOGRAD, Stage
-from halovae.bundle.sizes import Sizes
+from halovae.bundle.manifest import SPATIAL_WINOGRAD, Sizes, Stage
 from halovae.errors import BackendError
 from halovae.runtime.backends.base import Backend, StageFunction, require
 from halovae.runtime.backends.onnxruntime import cpu

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from halovae.bundle.manifest import Stage
-from halovae.bundle.sizes import Sizes
+from halovae.bundle.manifest import Sizes, Stage
 from halovae.errors import BackendError
 from halovae.runtime.backends.onnxruntime.sessions import LOG_ERRORS_ONLY, session_options
 from halovae.runtime.planning.footprint import Footprint

@@ -15,8 +15,7 @@ from torch import Tensor
 from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import attributes_of, spec_of
-from halovae.bundle.manifest import Stage, TensorSpec
-from halovae.bundle.sizes import Sizes
+from halovae.bundle.manifest import Sizes, Stage, TensorSpec
 from halovae.runtime.backends import spatial_winograd
 from halovae.runtime.backends.spatial_winograd import TILE, TILE_INPUT, TILE_POINTS, TILED_GROWTH, TRANSFORMS
 from halovae.runtime.backends.tuning import Tuning

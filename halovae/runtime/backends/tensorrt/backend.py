@@ -9,9 +9,8 @@ from halovae._util.devices import as_current_gpu
 from halovae._util.files import cache_folder, system_reason
 from halovae.bundle.engine_records import Build, Limits, build_command
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Stage, TensorSpec
+from halovae.bundle.manifest import Sizes, Stage, TensorSpec
 from halovae.bundle.records import digest
-from halovae.bundle.sizes import Sizes
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError
 from halovae.runtime.backends.base import Backend, StageFunction, require
@@ -22,9 +21,8 @@ from halovae.runtime.backends.tensorrt.library import gpu_of
 from halovae.runtime.backends.tensorrt.rtx import RtxRuntime
 from halovae.runtime.backends.tensorrt.runtime import Runtime
 from halovae.runtime.backends.tuning import UNTUNED, Tuning
-from halovae.runtime.planning.engine_scratch import RecordedScratch
-from halovae.runtime.planning.footprint import Footprint
-from halovae.runtime.planning.geometry import Geometry
+from halovae.runtime.planning.division import Geometry
+from halovae.runtime.planning.footprint import Footprint, RecordedScratch
 
 
 class TensorRT(Backend):

@@ -9,7 +9,7 @@ from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, BundleError, InputError
 from halovae.runtime.backends.tensorrt.library import Gpu
 from halovae.runtime.backends.tensorrt.runtime import Runtime
-from halovae.runtime.planning.geometry import Geometry
+from halovae.runtime.planning.division import Geometry
 
 log = logging.getLogger("halovae")
 

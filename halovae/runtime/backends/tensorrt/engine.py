@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from halovae.bundle.manifest import Stage
-from halovae.bundle.sizes import Sizes
+from halovae.bundle.manifest import Sizes, Stage
 from halovae.runtime.backends.tensorrt.runtime import Runtime
 from halovae.runtime.planning.instructions import ALIGNMENT
 

@@ -12,8 +12,7 @@ from torch import Tensor, fx
 
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Stage, TensorSpec
-from halovae.bundle.sizes import Sizes
+from halovae.bundle.manifest import Sizes, Stage, TensorSpec
 from halovae.runtime.backends.base import Backend, StageFunction, require
 from halovae.runtime.backends.torch.compiling import compiled_function
 from halovae.runtime.backends.torch.settings import StageSettings

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import dlpack
 
-from halovae.bundle.sizes import Sizes
+from halovae.bundle.manifest import Sizes
 from halovae.runtime.backends.base import StageFunction
 
 _MAX_COMPILATIONS = 8192  # each frame size takes one for each distinct stage

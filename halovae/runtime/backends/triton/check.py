@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from halovae._util.devices import as_current_gpu
 from halovae.bundle.graphs import attributes_of, spec_of
-from halovae.bundle.sizes import Sizes
+from halovae.bundle.manifest import Sizes
 from halovae.runtime.backends.torch.operators import conv, translate
 from halovae.runtime.backends.torch.weights import read_tensor
 from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, TiledFilter

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from halovae._util.collector import collector_paused
 from halovae.bundle.graphs import spec_of
-from halovae.bundle.sizes import Sizes
+from halovae.bundle.manifest import Sizes
 from halovae.runtime.backends.triton.graph import StageGraph, Step
 from halovae.runtime.backends.triton.kernels.launching import empty
 from halovae.runtime.backends.triton.stage import has_kernel, launch_fused

@@ -11,9 +11,8 @@ from halovae._util.arithmetic import ceil_div
 from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import FusedCall, spec_of
-from halovae.bundle.manifest import Program, Stage, TensorSpec
+from halovae.bundle.manifest import Program, Sizes, Stage, TensorSpec
 from halovae.bundle.operators import Epilogue, FrameAttention, Prologue
-from halovae.bundle.sizes import Sizes
 from halovae.runtime.backends.spatial_winograd import TILE_POINTS, TILED_GROWTH, tile_count
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, TiledFilter

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from halovae.bundle import operators
 from halovae.bundle.graphs import FusedCall, spec_of
-from halovae.bundle.sizes import Sizes
+from halovae.bundle.manifest import Sizes
 from halovae.runtime.backends.torch.operators import is_python_value, operator_for
 from halovae.runtime.backends.torch.weights import DeviceWeights, read_tensor
 from halovae.runtime.backends.triton import compounds

@@ -15,7 +15,7 @@ import halovae
 from halovae.errors import BackendError
 from halovae.runtime.backends import choice
 from halovae.runtime.backends.tensorrt.rtx import RtxRuntime
-from halovae.runtime.planning.geometry import Geometry
+from halovae.runtime.planning.division import Geometry
 
 CLIP = noise(1, 4, 4, 3, 2)  # it takes every program
 

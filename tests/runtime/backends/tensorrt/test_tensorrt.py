@@ -20,7 +20,7 @@ from halovae.errors import BackendError, InputError
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.nn import CausalAttention, Chain, Conv, PixelNorm
 from halovae.runtime.backends import choice
-from halovae.runtime.planning.geometry import Geometry
+from halovae.runtime.planning.division import Geometry
 
 
 @pytest.mark.parametrize("dtype", [slow("float32"), "float16"])

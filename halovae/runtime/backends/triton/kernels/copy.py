@@ -15,8 +15,8 @@ import triton.language as tl
 from torch import Tensor
 
 from halovae._util.arithmetic import ceil_div, next_power_of_two
+from halovae.bundle.manifest import evaluate
 from halovae.bundle.operators import Rearrange
-from halovae.bundle.sizes import evaluate
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.kernels.common import clamp
 from halovae.runtime.backends.triton.kernels.launching import Launch, empty, grown_if_interpreted, run_kernel

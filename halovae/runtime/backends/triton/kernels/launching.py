@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from halovae._util.arithmetic import next_power_of_two
-from halovae.bundle.sizes import Sizes
+from halovae.bundle.manifest import Sizes
 from halovae.runtime.backends.triton.blocks import USUAL_SHAPE
 from halovae.runtime.backends.triton.errors import KernelError, root_cause
 from halovae.runtime.backends.tuning import BlockShape, Tuning

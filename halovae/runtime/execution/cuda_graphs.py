@@ -11,7 +11,7 @@ from torch import Tensor
 
 from halovae.runtime.backends.base import Backend
 from halovae.runtime.execution.binding import RunArguments
-from halovae.runtime.execution.state import StreamState
+from halovae.runtime.execution.memory import StreamState
 from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.ranks.link import Link
 
