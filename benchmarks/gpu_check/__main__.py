@@ -73,7 +73,7 @@ def main() -> int:
     report.section("The GPU tests", [tests_command(args.tests, args.quick)])
     if not args.quick:
         report.section("The backends", [["-m", "halovae", "doctor"]])
-        benchmarks = [shlex.split(f"scripts/benchmark.py {each} {args.benchmark_flags}") for each in _BENCHMARKS]
+        benchmarks = [shlex.split(f"-m benchmarks.compare {each} {args.benchmark_flags}") for each in _BENCHMARKS]
         report.section("Benchmarks", benchmarks)
     print(f"wrote {args.out}; {report.failures} programs failed")
     return 1 if report.failures else 0

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 import halovae
-from benchmarks.hollow import FLUX, MODELS
+from benchmarks.released import FLUX, MODELS
 from halovae.bundle.traits import PartName
 from halovae.models.families.autoencoder_kl import AutoencoderKL
 from halovae.models.nn.autoencoder import Autoencoder

@@ -17,10 +17,10 @@ from gpu_skips import OPTIONAL_PACKAGES
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from benchmarks.gpu_backends import build_engines
 from benchmarks.gpu_check import report
 from benchmarks.gpu_check.__main__ import tests_command as command_for
 from halovae.errors import BackendError
-from scripts.gpu_backends import build_engines
 
 ROOT = Path(__file__).parents[2]
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]

@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from arms import Case, eager
 from safetensors.torch import save_file
 
 import halovae
+from benchmarks.arms import Case, eager
 from halovae.bundle.traits import PartName
 from halovae.demo import TOY
 from halovae.demo.scenes import scenes

@@ -1,6 +1,6 @@
 """Many requests of mixed sizes on two ranks, bad and abandoned ones among them. Every good result is checked.
 
-torchrun --standalone --nproc-per-node 2 scripts/soak.py BUNDLE --checkpoint SOURCE
+torchrun --standalone --nproc-per-node 2 -m tests.soak.ranks BUNDLE --checkpoint SOURCE
 """
 
 import argparse
@@ -13,9 +13,9 @@ from collections.abc import Iterable, Iterator
 
 import psutil
 import torch
-from seeded import seeded_input
 
 import halovae
+from benchmarks.seeded import seeded_input
 from halovae.bundle.dtypes import dtype_name
 from halovae.bundle.metrics import TOLERANCES, relative_error
 from halovae.bundle.traits import PARTS, PartName

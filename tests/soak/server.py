@@ -2,6 +2,8 @@
 
 Every good answer is checked against the eager model. It fails if one is wrong, or if the server's memory, threads or
 file descriptors grow. Flags that it does not know go to `halovae serve`.
+
+python -m tests.soak.server BUNDLE --checkpoint SOURCE --gpus 2
 """
 
 import argparse
@@ -23,10 +25,10 @@ import numpy as np
 import psutil
 import requests
 import torch
-from seeded import seeded_input
-from serving import BYTE_FRAMES, Server, post, query_for, started_server, tensor_in
 from torch import Tensor
 
+from benchmarks.seeded import seeded_input
+from benchmarks.serving import BYTE_FRAMES, Server, post, query_for, started_server, tensor_in
 from halovae.bundle.metrics import TOLERANCES, relative_error
 from halovae.io.pixels import to_frames
 from halovae.models import Autoencoder, load_model

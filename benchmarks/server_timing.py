@@ -13,10 +13,10 @@ from typing import Any
 
 import requests
 import torch
-from serving import BYTE_FRAMES, post, started_server
 from torch import Tensor
 
 import halovae
+from benchmarks.serving import BYTE_FRAMES, post, started_server
 from halovae._util.units import parse_size
 from halovae.tools.measuring import seconds
 

@@ -5,16 +5,16 @@ import os
 import tempfile
 from types import SimpleNamespace
 
-from seeded import MODELS, seeded, seeded_input
-
 import halovae
+from benchmarks.released import DIFFUSERS_MODULES
+from benchmarks.seeded import seeded, seeded_input
 from halovae.runtime.ranks.devices import resolve_device
 from halovae.tools.measuring import seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=[name for name in MODELS if name != "seedvr2"])
+    parser.add_argument("model", choices=DIFFUSERS_MODULES)
     parser.add_argument("--backend")
     args = parser.parse_args()
     model, module = seeded(args.model)

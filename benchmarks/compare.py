@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from arms import ARMS, Case, Run, Unavailable, eager
-from seeded import MODELS
 
+from benchmarks.arms import ARMS, Case, Run, Unavailable, eager
+from benchmarks.seeded import SEEDED_MODELS
 from halovae._util.environment import describe_host
 from halovae._util.precision import full_precision
 from halovae._util.units import parse_size
@@ -161,7 +161,7 @@ def compare(case: Case, specs: list[str], repeats: int, screen: bool) -> bool:
 def main() -> int:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("model", choices=SEEDED_MODELS)
     parser.add_argument("--part", choices=("encoder", "decoder"), default="decoder")
     parser.add_argument("--frames", type=int, help="default: 17; 22 for h3, and 1 for an image model")
     parser.add_argument("--size", type=parse_size, default=(720, 1280) if on_gpu else (128, 128))

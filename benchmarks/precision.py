@@ -9,27 +9,34 @@ import math
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
-from gpu_rounding import rounding_as_a_gpu
-from seeded import MODELS, SeededModel, call_diffusers, seeded, seeded_input
+import triton.language as tl
 from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 import halovae
+from benchmarks.seeded import SEEDED_MODELS, SeededModel, call_diffusers, seeded, seeded_input
 from halovae._util.precision import full_precision
 from halovae._util.units import parse_size
 from halovae.bundle.metrics import TOLERANCES, relative_error
 from halovae.bundle.traits import PARTS, PartName
 from halovae.demo import TOY
 from halovae.models import Autoencoder, load_model
+from halovae.runtime.backends.triton.kernels import launching
 
 MAX_LOSS_DB = 3.0  # to the rewrites that are in the graphs; Winograd in space has only the two other limits
 _H100_MEMORY = "80GiB"
+_BLOCK_GROWTH = 64  # the interpreter is fastest on large blocks; the tests want several blocks in a small frame
+_PRODUCTS = ("convolution", "_convolution", "mm", "bmm", "addmm", "baddbmm")
 
 Errors = dict[PartName, float]  # relative
 
@@ -52,6 +59,40 @@ class Reference(NamedTuple):
 
     def errors(self, latents: Tensor, decoded: Tensor) -> Errors:
         return {"encoder": relative_error(latents, self.latents), "decoder": relative_error(decoded, self.decoded)}
+
+
+class _ProductsInFloat32(TorchDispatchMode):
+    """A GPU sums a product in float32, and rounds once. That is also many times faster than a CPU's half types."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if function.overloadpacket.__name__ not in _PRODUCTS:
+            return function(*args, **kwargs)
+        out = kwargs.pop("out", None)
+        result = function.overloadpacket(*pytree.tree_map_only(Tensor, Tensor.float, args), **kwargs)
+        return result.to(args[0].dtype) if out is None else out.copy_(result)
+
+
+@contextmanager
+def rounding_as_a_gpu() -> Iterator[None]:
+    """Makes a CPU round the half types as a GPU does, so that precision can be measured without one."""
+    plain_cast = InterpreterBuilder.cast_impl
+
+    def cast(builder: InterpreterBuilder, source: TensorHandle, target: Any) -> TensorHandle:
+        """Triton's interpreter truncates to bfloat16, where a GPU takes the nearest value. It also widens slowly."""
+        types = (source.dtype.scalar, target.scalar)
+        if types == (tl.float32, tl.bfloat16):
+            return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+        if types == (tl.bfloat16, tl.float32):
+            return TensorHandle(torch.tensor(source.data).view(torch.bfloat16).float().numpy(), tl.float32)
+        return plain_cast(builder, source, target)
+
+    with (
+        mock.patch.object(InterpreterBuilder, "cast_impl", cast),
+        mock.patch.object(launching, "BLOCK_GROWTH", _BLOCK_GROWTH),
+        _ProductsInFloat32(),
+    ):
+        yield
 
 
 def read_pixels(path: Path, start: int, frames: int, size: tuple[int, int]) -> Tensor:
@@ -128,7 +169,7 @@ def misses(by_arm: dict[Arm, Errors], eager_bfloat16: Errors) -> Iterator[str]:
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help=f"toy, one of {', '.join(MODELS)}, or the path of a checkpoint")
+    parser.add_argument("model", help=f"toy, one of {', '.join(SEEDED_MODELS)}, or the path of a checkpoint")
     parser.add_argument("--input", type=Path, help="a video or a picture (default: seeded noise)")
     parser.add_argument("--start", type=int, default=0, help="the video's first frame to take")
     parser.add_argument("--size", type=parse_size, default=(256, 256))
@@ -140,7 +181,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = _parse_arguments()
-    if args.model in MODELS:
+    if args.model in SEEDED_MODELS:
         models = seeded(args.model)
     else:
         models = SeededModel(load_model(TOY if args.model == "toy" else args.model).float(), diffusers_module=None)
