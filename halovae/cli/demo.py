@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 
 import halovae
-from halovae._util.files import sha256, visible_names
-from halovae._util.own_files import check_replaceable, record_own_files
+from halovae._util.files import check_replaceable, record_own_files, sha256, visible_names
 from halovae.bundle.traits import Traits
 from halovae.cli.exits import VALIDATION_MISSED, print_result
 from halovae.cli.launch import launch

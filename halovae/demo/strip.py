@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from halovae._util.outputs import output_file
+from halovae._util.files import output_file
 
 _MARGIN = 8  # pixels
 _TITLE_HEIGHT = 24

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from halovae._util.background import write_behind
-from halovae._util.outputs import check_is_no_input
+from halovae._util.files import check_is_no_input
 from halovae._util.progress import progress
 from halovae.bundle.traits import LatentSpace
 from halovae.errors import InputError

@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from halovae._util.background import read_ahead
-from halovae._util.outputs import check_is_no_input
+from halovae._util.files import check_is_no_input
 from halovae._util.progress import progress
 from halovae.errors import InputError
 from halovae.io.clip_format import ClipFormat

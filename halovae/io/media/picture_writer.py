@@ -12,14 +12,12 @@ import av
 import numpy as np
 from PIL import Image
 
-from halovae._util.files import flush_to_disk
-from halovae._util.outputs import output_file
+from halovae._util.files import output_file, output_folder
 from halovae.errors import InputError, OutputError
 from halovae.io.clip_format import ClipFormat
 from halovae.io.media.alpha import has_alpha, with_alpha, without_alpha
 from halovae.io.media.deep_pictures import encode_deep
 from halovae.io.media.options import WriteOptions
-from halovae.io.media.output_folder import output_folder
 from halovae.io.media.pixel_formats import MAX_BITS, PixelFormat, describe
 from halovae.io.media.tags import looks_right_untagged
 
@@ -80,9 +78,7 @@ def write_folder(path: Path, frames: Iterator[np.ndarray], source: ClipFormat, o
     count = 0
     with output_folder(path) as partial:
         for count, content in enumerate(encoder.encode(frames), 1):
-            file = partial / f"{count:06d}{suffix}"
-            file.write_bytes(content)
-            flush_to_disk(file)
+            (partial / f"{count:06d}{suffix}").write_bytes(content)
     return count
 
 

@@ -17,8 +17,7 @@ import numpy as np
 from av.container import OutputContainer
 from av.video.reformatter import ColorRange
 
-from halovae._util.files import writing
-from halovae._util.outputs import output_file
+from halovae._util.files import output_file, writing
 from halovae.errors import InputError, OutputError
 from halovae.io.clip_format import ClipFormat
 from halovae.io.media.alpha import has_alpha, with_alpha, without_alpha

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import jinja2
 from PIL import Image
 
-from halovae._util.files import writing
-from halovae._util.outputs import write_output
+from halovae._util.files import output_file, writing
 from halovae.bundle.manifest import Manifest
 from halovae.bundle.traits import Traits
 from halovae.errors import OutputError
@@ -86,8 +85,9 @@ def write_page(folder: Path, manifest: Manifest, report: Report) -> None:
         line_name="row" if manifest.axis == "height" else "column",
         area=_PLOT_AREA,
     )
-    write_output(folder / "index.html", page.lstrip().encode())
-    write_output(folder / "report.json", report.to_json().encode())
+    for name, text in (("index.html", page.lstrip()), ("report.json", report.to_json())):
+        with output_file(folder / name) as partial:
+            partial.write_bytes(text.encode())
 
 
 def _template() -> jinja2.Template:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from halovae._util.outputs import output_file
+from halovae._util.files import output_file
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Stage
 from halovae.runtime.backends.names import ONNXRUNTIME, TENSORRT_MODULES, TENSORRT_RTX, TRITON
