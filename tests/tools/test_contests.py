@@ -16,8 +16,7 @@ from halovae.cli import main
 from halovae.errors import InputError
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.nn.layers import Chain, Conv, GroupNorm
-from halovae.runtime.backends import choice, spatial_winograd
-from halovae.runtime.backends.onnxruntime import tiled_convs
+from halovae.runtime.backends import choice
 from halovae.runtime.backends.triton import stage
 from halovae.runtime.backends.tuning import BlockShape, TunedChoices, Tuning, keep_choices, kept_choices
 from halovae.runtime.execution.executor import Executor
@@ -105,7 +104,7 @@ def decoder(tmp_path_factory):
 
 @pytest.fixture
 def narrow_filters_count_as_wide(monkeypatch):
-    monkeypatch.setattr(spatial_winograd, "WIDE", 16)
+    monkeypatch.setattr("halovae.runtime.backends.triton.tile_weights.WIDE", 16)
 
 
 @pytest.fixture
@@ -129,11 +128,11 @@ def tune(bundle, frames=5, **options):
     return tuner.tune(bundle, (4, 4), frames, **options)
 
 
-def test_tuning_for_real_chooses_among_backends_and_rewrites(decoder, narrow_filters_count_as_wide, capsys, caplog):
+def test_tuning_for_real_chooses_among_backends_and_chunks(decoder, capsys, caplog):
     model, bundle = decoder
     figures = bench(capsys, bundle, "--tune", "--size", "8x8", "--frames", 5)["tuning"]
     tried = {(trial["backend"], *trial["tuning"]) for trial in figures["trials"] if trial["seconds"] > 0}
-    assert tried >= {("onnxruntime",), ("onnxruntime", "spatial_winograd"), ("torch",), ("torch", "longest_chunk")}
+    assert tried >= {("onnxruntime",), ("torch",), ("torch", "longest_chunk")}
     assert f"{figures['fastest']} is the fastest" in tuner.render(figures)
     x = noise(1, 4, 5, 8, 8)
     with halovae.load(bundle) as vae:
@@ -155,17 +154,33 @@ def test_the_fastest_wins_and_later_loads_say_that_they_use_it(decoder, clock, c
     assert halovae.load(bundle, backend="onnxruntime").backend == "onnxruntime"
 
 
-def test_winograd_in_space_is_chosen_for_each_width(decoder, clock):
+@pytest.fixture
+def only_widths_are_tuned(interpreter, monkeypatch):
+    monkeypatch.setattr(tuner, "_ALTERNATIVES", (tuner._other_widths,))
+    monkeypatch.setattr(tuner, "_REPEATS", 1)
+    monkeypatch.setattr("halovae.runtime.backends.triton.check.check_kernels", lambda *_: {})
+
+
+def test_winograd_in_space_is_chosen_for_each_width(decoder, clock, only_widths_are_tuned):
     _, bundle = decoder
 
     def seconds_of(executor):
         widths = executor.backend.tunable_widths()
-        return 9.0 if not widths else 3.0 + widths["16-16"] - widths["16-8"]
+        return 9.0 if not widths else 3.0 + widths["16-16"] + widths["16-8"]
 
     clock(seconds_of)
-    tune(bundle, frames=1)
-    tuning = kept_choices(Bundle(bundle), CPU).by_backend["onnxruntime"]
-    assert tuning.spatial_winograd == {"16-8": True, "16-16": False}
+    tune(bundle, frames=1, backend="triton")
+    tuning = kept_choices(Bundle(bundle), CPU).by_backend["triton"]
+    assert tuning.spatial_winograd == {"16-8": False, "16-16": False}
+
+
+def test_a_record_with_widths_for_a_backend_that_has_none_still_loads(decoder):
+    model, bundle = decoder
+    tuning = Tuning(spatial_winograd={"16-16": True}, longest_chunk=2)
+    keep_choices(Bundle(bundle), CPU, TunedChoices("onnxruntime", {"onnxruntime": tuning}))
+    x = noise(1, 4, 2, 4, 4)
+    with halovae.load(bundle) as vae:
+        assert vae._executor.longest_chunk == 2 and error(vae.decode(x), model.decode(x.double())) < 1e-4
 
 
 def test_a_gain_within_the_noise_or_from_drift_changes_nothing(decoder, clock):
@@ -182,19 +197,20 @@ def test_a_gain_within_the_noise_or_from_drift_changes_nothing(decoder, clock):
     assert kept_choices(Bundle(bundle), CPU).by_backend == {"onnxruntime": Tuning(), "torch": Tuning()}
 
 
-def test_a_wrong_rewrite_never_wins(decoder, clock, monkeypatch):
+def test_a_wrong_rewrite_never_wins(decoder, clock, only_widths_are_tuned, monkeypatch):
     _, bundle = decoder
-    points_of = tiled_convs.TiledConvs._points_of
+    launcher = stage.LAUNCHERS[Prologue]
 
-    def wrong_for_one_width(self, node):
-        is_spoilt = str(spatial_winograd.widths_of(node)) == "16-8"
-        return points_of(self, node) * (1.01 if is_spoilt else 1)
+    def wrong_for_one_width(operator, launch):
+        launcher(operator, launch)
+        if "16-8" in launch.tuning.spatial_winograd:
+            launch.outputs["operand0"].mul_(1.01)
 
-    monkeypatch.setattr(tiled_convs.TiledConvs, "_points_of", wrong_for_one_width)
-    clock(lambda executor: 0.1 if executor.backend.tuning.spatial_winograd.get("16-8") else 1.0)
-    (refused,) = (trial for trial in tune(bundle)["trials"] if trial["refusal"])
-    assert refused["tuning"] == {"spatial_winograd": {"16-8": True}} and "is wrong" in refused["refusal"]
-    assert kept_choices(Bundle(bundle), CPU).by_backend["onnxruntime"] == Tuning()
+    monkeypatch.setitem(stage.LAUNCHERS, Prologue, wrong_for_one_width)
+    clock(lambda executor: 0.1 if "16-8" in executor.backend.tuning.spatial_winograd else 1.0)
+    (refused,) = (trial for trial in tune(bundle, frames=1, backend="triton")["trials"] if trial["refusal"])
+    assert refused["tuning"] == {"spatial_winograd": {"16-8": False}} and "is wrong" in refused["refusal"]
+    assert kept_choices(Bundle(bundle), CPU).by_backend["triton"] == Tuning()
 
 
 @pytest.mark.usefixtures("interpreter")

@@ -2,7 +2,7 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from importlib.machinery import NamespaceLoader
 from types import ModuleType
 from typing import NamedTuple, TypeAlias
@@ -18,6 +18,7 @@ from halovae.errors import BackendError
 from halovae.runtime.backends.tuning import UNTUNED, BlockShape, Tuning
 from halovae.runtime.planning.division import Geometry
 from halovae.runtime.planning.footprint import UNFUSED, Footprint
+from halovae.runtime.planning.plan import JoinedPrograms, PlanRequest
 
 # Enqueues a stage on the backend's stream. It takes (inputs, outputs, scratch, the values of the manifest's symbols).
 StageFunction: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor, Sizes], None]
@@ -57,6 +58,7 @@ class Backend(ABC):
         # On the default stream TensorRT may synchronise the whole device, so a backend has a stream of its own.
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._loaded: dict[tuple[str, Limits | None], _LoadedStage] = {}  # by the stage's key and its engine's limits
+        self._weight_bytes: dict[Hashable, int] = {}  # the answers of `weight_bytes`, until the loaded stages change
 
     @classmethod
     @abstractmethod
@@ -67,6 +69,11 @@ class Backend(ABC):
     def footprint_for(cls, bundle: Bundle, memory: int | None = None, tuning: Tuning = UNTUNED) -> Footprint:
         """Returns how to count the backend's memory, if it has `memory` bytes. It needs no GPU."""
         return UNFUSED
+
+    @classmethod
+    def offline(cls, bundle: Bundle, part: PartName, memory: int | None) -> tuple[Footprint, JoinedPrograms | None]:
+        """Returns what the planner must know to plan a clip where the backend cannot run."""
+        return cls.footprint_for(bundle, memory), None
 
     @abstractmethod
     def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
@@ -120,13 +127,17 @@ class Backend(ABC):
         """Returns the limits of the engines that will serve this size, or None if the backend has no engines."""
         return None
 
-    def footprint_within(self, part: PartName, limits: Limits | None) -> Footprint:
-        """Returns how to count the memory of a part that is about to run. Using it may load the part's stages."""
-        return self.footprint
+    def joined_programs(self, part: PartName, still: bool) -> JoinedPrograms | None:
+        """Returns the backend's variant of a part's programs, if it has one. Each call must return the same object."""
+        return None
 
     def predicted_footprint(self, part: PartName, limits: Limits | None) -> Footprint:
-        """Returns the nearest to `footprint_within` that loads nothing."""
+        """Returns how to count the memory of a part, as nearly as is known with nothing loaded."""
         return self.footprint
+
+    def exact_footprint(self, request: PlanRequest) -> Footprint:
+        """Returns how to count the memory of a request that is about to run. It loads what it needs to know that."""
+        return request.footprint
 
     def held_scratch_bytes(self) -> int:
         """Returns the scratch that the backend keeps on the device between calls, outside torch's allocator."""
@@ -141,6 +152,7 @@ class Backend(ABC):
     def stage_function(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
         if (key, limits) not in self._loaded:
             self._loaded[key, limits] = _LoadedStage(self.load(key, stage, limits), stage)
+            self._weight_bytes.clear()
         return self._loaded[key, limits].function
 
     def prepare_stages(self, stages: Mapping[str, Stage], has_neighbours: bool) -> None:  # noqa: B027 (most need not)
@@ -152,15 +164,20 @@ class Backend(ABC):
         `besides` is some stages and their limits. The weights that those need are left out of the count.
         """
         excluded, excluded_limits = besides
-        stages = list(excluded.values())
-        for (key, limits), loaded in self._loaded.items():
-            if key not in excluded or limits != excluded_limits:
-                stages.append(loaded.stage)
-        # This is a difference because the other stages may share weights with the excluded ones.
-        return self.footprint.weight_bytes(stages) - self.footprint.weight_bytes(excluded.values())
+        question = (tuple(excluded), excluded_limits)
+        if question not in self._weight_bytes:
+            stages = list(excluded.values())
+            for (key, limits), loaded in self._loaded.items():
+                if key not in excluded or limits != excluded_limits:
+                    stages.append(loaded.stage)
+            # This is a difference because the other stages may share weights with the excluded ones.
+            count = self.footprint.weight_bytes
+            self._weight_bytes[question] = count(stages) - count(excluded.values())
+        return self._weight_bytes[question]
 
     def release(self) -> None:
         """Unloads all stages, once the device has finished with them."""
         if self.stream is not None:
             self.stream.synchronize()
         self._loaded.clear()
+        self._weight_bytes.clear()

@@ -25,9 +25,9 @@ from halovae.runtime.planning.instructions import (
     Merge,
     SetNumber,
     Spread,
-    Store,
     Transfer,
     Wait,
+    WriteResult,
 )
 from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.ranks.link import Link
@@ -84,8 +84,8 @@ class Binder:
                 return self._call(instruction)
             case Load():
                 return self._load(instruction)
-            case Store():
-                return self._store(instruction)
+            case WriteResult():
+                return self._write_result(instruction)
             case Copy():
                 target, source = self.lines(instruction.target), self.lines(instruction.source)
                 return lambda _: target.copy_(source)
@@ -179,14 +179,14 @@ class Binder:
 
         return action
 
-    def _store(self, store: Store) -> Action:
-        band, length = self.tensor(store.source), store.source.shape[self.band_dim]
+    def _write_result(self, write: WriteResult) -> Action:
+        band, length = self.tensor(write.source), write.source.shape[self.band_dim]
         period = self.plan.part.output_period
 
         def action(arguments: RunArguments) -> None:
             if not self._is_within(period, arguments.numbers):
                 return
-            lines = arguments.result.narrow(self.band_dim, store.start, length)
+            lines = arguments.result.narrow(self.band_dim, write.start, length)
             self.backend.store(lines, band.unflatten(0, lines.shape[:2]), self.plan.part.clamp, arguments.not_finite)
 
         return action

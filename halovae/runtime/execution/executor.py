@@ -5,6 +5,7 @@ import logging
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import NoReturn, TypeAlias
 
@@ -91,17 +92,19 @@ class Executor:
         return part.for_stills() if is_still and not self.backend.needs_engines else part
 
     def plan_request(self, part: PartName, geometry: Geometry, still: bool, streams: int = 1) -> PlanRequest:
-        """Adds what the planner must know of the backend."""
+        """Adds what the planner must know of the backend. It loads nothing, so its footprint may be a prediction."""
         limits, exported = self.backend.limits(part, geometry), self.manifest.parts[part]
+        still = still and not self.part_for(part, is_still=True).delay  # through a delay line, it takes many chunks
         return PlanRequest(
             part,
             geometry,
-            still and not self.part_for(part, is_still=True).delay,  # through a delay line, it takes many chunks
+            still,
             streams,
             limits=limits,
             fixed_addresses=self.graphs is not None and not exported.grows,  # a graph cannot change its shapes
-            footprint=self.backend.footprint_within(part, limits),
-            traced=self.trace_hook is not None,
+            footprint=self.backend.predicted_footprint(part, limits),
+            # A hook looks at each stage's outputs, so then no stage may leave work to the next.
+            joined=self.backend.joined_programs(part, still) if self.trace_hook is None else None,
         )
 
     def plan(
@@ -119,6 +122,9 @@ class Executor:
         `with_less` is for a request that has run out of memory. Besides its weights, it gets half of what it would.
         """
         budget = self._device_budget(request)
+        footprint = self.backend.exact_footprint(request)
+        if footprint is not request.footprint:
+            request, *wishes = (replace(each, footprint=footprint) for each in (request, *wishes))
 
         def leaves_room(plan: RankPlan) -> bool:
             return not stays_open or self._open_streams.can_go_on_beside(plan, budget)

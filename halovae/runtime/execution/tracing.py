@@ -12,7 +12,6 @@ from halovae.bundle.manifest import Program, Sizes
 from halovae.bundle.traits import PartName
 from halovae.runtime.execution.binding import CallTensors
 from halovae.runtime.execution.memory import StreamState
-from halovae.runtime.planning.footprint import without_variant
 from halovae.runtime.planning.instructions import Call, Instruction, communication_of
 from halovae.runtime.planning.plan import RankPlan
 
@@ -80,7 +79,7 @@ def synchronized_clock(device: torch.device) -> float:
 
 def _stage_call(plan: RankPlan, call: Call, tensors: CallTensors, frames_so_far: int) -> StageCall:
     return StageCall(
-        without_variant(call.run.stage),
+        plan.exported_key(call.run.stage),
         call.lines,
         {**plan.geometry.sizes(plan.manifest, len(call.lines)), "t": frames_so_far},
         inputs=dict(zip(call.run.inputs, tensors.inputs, strict=True)),

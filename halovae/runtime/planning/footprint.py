@@ -1,20 +1,13 @@
 """What a backend needs for a stage, besides the stage's inputs and outputs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from halovae.bundle.engine_records import Build
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Manifest, Program, Sizes, Stage, evaluate
+from halovae.bundle.manifest import Manifest, Sizes, Stage, evaluate
 from halovae.bundle.traits import PartName
-
-VARIANT_MARK = "+"  # in the key and the `graph` of a stage that a backend has made of one of the manifest's
-
-
-def without_variant(name: str) -> str:
-    """Returns a stage's key or `graph` as the manifest has it."""
-    return name.partition(VARIANT_MARK)[0]
 
 
 class Footprint:
@@ -36,10 +29,6 @@ class Footprint:
     def weight_bytes(self, stages: Iterable[Stage]) -> int:
         """Returns what the weights take on the device when all of these stages are loaded."""
         return sum(stage.weight_bytes for stage in stages)
-
-    def joined(self, program: Program, stages: Mapping[str, Stage]) -> tuple[Program, Mapping[str, Stage]]:
-        """Returns a program and its stages for a rank of one band, where a stage may leave some work to the next."""
-        return program, stages
 
     def scratch_remedy(self, budget: int) -> str | None:
         """Returns what the user can do if it is the scratch that does not fit, apart from what helps any backend."""

@@ -82,7 +82,7 @@ class Load:
 
 
 @dataclass(eq=False)
-class Store:
+class WriteResult:
     """Copies a buffer into this rank's share of the result, from line `start` of that share on."""
 
     source: Buffer
@@ -163,7 +163,7 @@ class Wait:
 
 
 Instruction: TypeAlias = (
-    Call | Load | Store | Copy | Fill | SetNumber | Append | Spread | Merge | Communicate | Transfer | Wait
+    Call | Load | WriteResult | Copy | Fill | SetNumber | Append | Spread | Merge | Communicate | Transfer | Wait
 )
 
 
@@ -188,7 +188,7 @@ def buffers(instruction: Instruction) -> Sequence[Buffer]:
             return buffers(instruction.started)
         case Transfer():
             return [buffer for pair in instruction.pairs for buffer in pair]
-        case Load(buffer) | Store(buffer) | Fill(Lines(buffer)) | SetNumber(buffer):
+        case Load(buffer) | WriteResult(buffer) | Fill(Lines(buffer)) | SetNumber(buffer):
             return (buffer,)
         case Append():
             return instruction.target, instruction.source

@@ -118,6 +118,18 @@ def _most(names: Collection[str], bands: Sequence[Mapping[str, int]]) -> int:
     return sum(max(band[name] for band in bands) for name in names)
 
 
+@dataclass(frozen=True, eq=False)
+class JoinedPrograms:
+    """A backend's variant of some of a part's programs, in which a stage may leave some of its work to the next.
+
+    It is for a rank of one band. It moves fewer bytes than the manifest's programs, and takes more scratch.
+    """
+
+    programs: Mapping[str, Program]  # by name
+    stages: Mapping[str, Stage]  # all that they run, by their keys
+    exported_keys: Mapping[str, str]  # for each stage that the backend has changed, the key that the manifest gives it
+
+
 @dataclass(frozen=True)
 class PlanRequest:
     """What is to be planned."""
@@ -130,7 +142,7 @@ class PlanRequest:
     fixed_addresses: bool = False  # chunks are to be CUDA graphs, which replay their kernels on the same addresses
     footprint: Footprint = UNFUSED
     chunk_length: int = 1  # of the longest program, in steps
-    traced: bool = False  # a hook looks at each stage's outputs, so no stage may leave work to the next
+    joined: JoinedPrograms | None = None  # if the backend has any
 
     def exported(self, manifest: Manifest) -> Part:
         part = manifest.parts[self.part]
@@ -177,14 +189,14 @@ class RankPlan:
         self.manifest, self.request, self.arrangement = manifest, request, arrangement
         self.geometry = request.geometry
         self.part = request.exported(manifest)
-        self.programs: list[Program] = []
-        self.stages: dict[str, Stage] = {}
-        for program in request.programs(manifest):
-            stages: Mapping[str, Stage] = self.part.stages
-            if arrangement.joined:
-                program, stages = request.footprint.joined(program, stages)
-            self.programs.append(program)
-            self.stages |= {run.stage: stages[run.stage] for run in program.runs}
+        self.programs = list(request.programs(manifest))
+        self._exported_keys: Mapping[str, str] = {}
+        stages: Mapping[str, Stage] = self.part.stages
+        if arrangement.joined:
+            assert request.joined is not None
+            self.programs = [request.joined.programs[program.name] for program in self.programs]
+            stages, self._exported_keys = request.joined.stages, request.joined.exported_keys
+        self.stages = {run.stage: stages[run.stage] for program in self.programs for run in program.runs}
 
     def __str__(self) -> str:
         words = [str(self.arrangement)]
@@ -195,6 +207,10 @@ class RankPlan:
     def index_of(self, program: Program) -> int:
         """Returns the place of one of the manifest's programs in `programs`, and so in `schedules`."""
         return [own.name for own in self.programs].index(program.name)
+
+    def exported_key(self, key: str) -> str:
+        """Returns the manifest's key for one of `stages`."""
+        return self._exported_keys.get(key, key)
 
     @cached_property
     def weight_bytes(self) -> int:

@@ -14,7 +14,7 @@ from halovae.bundle.traits import PartName
 from halovae.errors import InputError, MemoryLimitError
 from halovae.runtime.planning.division import Arrangement, CachePlace, Division, Geometry, check_size
 from halovae.runtime.planning.footprint import UNFUSED, Footprint
-from halovae.runtime.planning.plan import PlanRequest, RankPlan
+from halovae.runtime.planning.plan import JoinedPrograms, PlanRequest, RankPlan
 
 ANY_LENGTH = 2**31
 
@@ -145,11 +145,8 @@ class Planner:
                 yield Arrangement(count, slice_lines, cache_places[-1], offload_activations=True)
 
     def _has_joins(self, request: PlanRequest) -> bool:
-        if request.traced:
-            return False
-        program = request.programs(self.manifest)[-1]
-        joined, _ = request.footprint.joined(program, self.manifest.parts[request.part].stages)
-        return joined.steps != program.steps
+        longest = request.programs(self.manifest)[-1]
+        return request.joined is not None and request.joined.programs[longest.name].steps != longest.steps
 
     def _check_tensor_sizes(self, request: PlanRequest) -> None:
         most_lines, banded = self._most_lines(request), self.manifest.parts[request.part].banded
@@ -277,12 +274,15 @@ def plan_offline(
     budget: int | None = None,
     footprint: Footprint = UNFUSED,
     limits: Limits | None = None,
+    joined: JoinedPrograms | None = None,
 ) -> RankPlan:
     """Plans for the busiest rank with no backend at hand, as `build` and `inspect` must."""
     planner = Planner(division.manifest)
+    if joined is None and hasattr(footprint, "graphs"):  # until `inspect` passes them
+        joined = footprint.graphs.joined(part, division.manifest.parts[part].all_programs)
 
     def make_plan(geometry: Geometry) -> RankPlan:
-        request = PlanRequest(part, geometry, limits=limits, footprint=footprint)
+        request = PlanRequest(part, geometry, limits=limits, footprint=footprint, joined=joined)
         return planner.choose(request, division.bands_per_rank, budget, wishes=wishes_for(division.manifest, request))
 
     return plan_busiest_rank(division, part, pixel_size, make_plan)

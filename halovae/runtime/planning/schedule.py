@@ -17,9 +17,9 @@ from halovae.runtime.planning.instructions import (
     Lines,
     Load,
     SetNumber,
-    Store,
     Transfer,
     Wait,
+    WriteResult,
 )
 
 
@@ -215,7 +215,7 @@ class _Unroller:
             instructions += writer.offer(name, band, buffer)
         if name == self.program.output:
             start_in_share = band.start - self.geometry.own_share.start
-            instructions.append(Store(buffer, start_in_share * self.scale(buffer, band)))
+            instructions.append(WriteResult(buffer, start_in_share * self.scale(buffer, band)))
         return instructions
 
     def write_back_if_needed(self, name: str, band: range, buffer: Buffer, turn: Turn) -> None:

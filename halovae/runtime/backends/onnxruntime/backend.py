@@ -1,32 +1,25 @@
 """Runs each stage as a session of ONNX Runtime. It computes in the executor's own buffers."""
 
 import ctypes
-import logging
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from halovae._util.devices import available_bytes
 from halovae._util.telemetry import switch_off_onnxruntime_telemetry
 from halovae.bundle.dtypes import DTYPES
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import SPATIAL_WINOGRAD, Sizes, Stage
+from halovae.bundle.manifest import Sizes, Stage
 from halovae.errors import BackendError
 from halovae.runtime.backends.base import Backend, StageFunction, require
 from halovae.runtime.backends.onnxruntime import cpu
 from halovae.runtime.backends.onnxruntime.cuda import CudaProvider, RegionFootprint, started_provider
 from halovae.runtime.backends.onnxruntime.sessions import halovae_errors
 from halovae.runtime.backends.tuning import UNTUNED, Tuning
-
-if TYPE_CHECKING:
-    from halovae.runtime.backends.onnxruntime.tiled_convs import TiledConvs
-
-log = logging.getLogger("halovae")
 
 _ONNX_TYPES = {getattr(torch, name): dtype.onnx for name, dtype in DTYPES.items()}  # by torch.dtype
 
@@ -38,16 +31,12 @@ class OnnxRuntime(Backend):
         super().__init__(name, bundle, device, memory, tuning)
         self._ort = _import_onnxruntime(device)
         self._cuda: CudaProvider | None = None
-        self._tiled: TiledConvs | None = None
         if device.type == "cuda":
             self._cuda = started_provider(self._ort, device)
             self.stream = self._cuda.stream
             self.footprint = RegionFootprint()
         elif "bfloat16" in bundle.manifest.dtypes.values():
             raise BackendError("onnxruntime has no bfloat16 kernels for the CPU; export in float32, or use torch")
-        elif "float32" in bundle.manifest.dtypes.values() and SPATIAL_WINOGRAD in bundle.manifest.rewrites:
-            self._tiled = _tiled_convs(bundle, memory, tuning)
-            self.footprint = self._tiled or self.footprint
 
     @classmethod
     def require_ready(cls, name: str, device: torch.device) -> None:
@@ -59,16 +48,14 @@ class OnnxRuntime(Backend):
 
     def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
         with halovae_errors(f"onnxruntime cannot load {stage.title}"):
-            model, weight_inputs = self._model_of(stage)
-            session = self._open_session(model)
-        del model
+            session = self._open_session(str(self.bundle.graph(stage)))
         _trim_heap()
         binding = session.io_binding()
         options = self._ort.RunOptions()
         cuda, footprint = self._cuda, self.footprint
         if cuda is not None:
             options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        input_ports, output_ports = [*stage.input_ports, *weight_inputs], list(stage.output_ports)
+        input_ports, output_ports = list(stage.input_ports), list(stage.output_ports)
         device_type, device_index = self.device.type, self.device.index or 0
         what_failed = f"onnxruntime failed in {stage.title}"
 
@@ -77,7 +64,7 @@ class OnnxRuntime(Backend):
                 bind_port(port, device_type, device_index, _ONNX_TYPES[tensor.dtype], tensor.shape, tensor.data_ptr())
 
         def run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor, sizes: Sizes) -> None:
-            bind(binding.bind_input, input_ports, [*inputs, *weight_inputs.values()])
+            bind(binding.bind_input, input_ports, inputs)
             bind(binding.bind_output, output_ports, outputs)
             with halovae_errors(what_failed):
                 if cuda is not None:
@@ -86,22 +73,13 @@ class OnnxRuntime(Backend):
 
         return run
 
-    def _model_of(self, stage: Stage) -> tuple[str | bytes, dict[str, Tensor]]:
-        """Returns the stage's file, or its content as rewritten, and the weights that it takes as inputs."""
-        if self._tiled is not None and stage.graph in self._tiled.files:
-            return self._tiled.rewritten(stage)
-        return str(self.bundle.graph(stage)), {}
-
-    def _open_session(self, model: str | bytes) -> Any:
+    def _open_session(self, path: str) -> Any:
         if self._cuda is None:
             if not self._loaded:
                 cpu.renew_arena(self._ort)
-            return cpu.open_session(self._ort, model)
+            return cpu.open_session(self._ort, path)
         torch.cuda.empty_cache()  # the weights may need the memory of torch's idle blocks
-        return self._cuda.open_session(model)
-
-    def tunable_widths(self) -> dict[str, bool]:
-        return {} if self._tiled is None else self._tiled.tunable_widths()
+        return self._cuda.open_session(path)
 
     def held_scratch_bytes(self) -> int:
         return 0 if self._cuda is None else self._cuda.region_bytes
@@ -114,8 +92,6 @@ class OnnxRuntime(Backend):
         if not self._loaded:
             return
         super().release()
-        if self._tiled is not None:
-            self._tiled.release()
         if self._cuda is None:
             cpu.renew_arena(self._ort)
         else:
@@ -129,19 +105,6 @@ def _import_onnxruntime(device: torch.device) -> ModuleType:
     if is_off:  # the host may have imported it earlier
         ort.disable_telemetry_events()
     return ort
-
-
-def _tiled_convs(bundle: Bundle, memory: int | None, tuning: Tuning) -> "TiledConvs | None":
-    """A host that lacks the packages to rewrite graphs can still run them as they are."""
-    try:
-        for module in ("onnx", "onnx_ir"):
-            require(module, extra="onnxruntime")
-    except BackendError as error:
-        log.warning("wide convolutions will run without %s, and so more slowly: %s", SPATIAL_WINOGRAD, error)
-        return None
-    from halovae.runtime.backends.onnxruntime.tiled_convs import TiledConvs
-
-    return TiledConvs(bundle, available_bytes(torch.device("cpu")) if memory is None else memory, tuning)
 
 
 def _trim_heap() -> None:

@@ -22,9 +22,9 @@ def renew_arena(ort: Any) -> None:
     ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"initial_chunk_size_bytes": _ARENA_BYTES}))
 
 
-def open_session(ort: Any, model: str | bytes) -> Any:
+def open_session(ort: Any, path: str) -> Any:
     options = session_options(ort, threads=torch.get_num_threads())
-    session = ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=0)
+    session = ort.InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=0)
     _sessions.add(session)
     return session
 

@@ -23,6 +23,7 @@ from halovae.runtime.backends.tensorrt.runtime import Runtime
 from halovae.runtime.backends.tuning import UNTUNED, Tuning
 from halovae.runtime.planning.division import Geometry
 from halovae.runtime.planning.footprint import Footprint, RecordedScratch
+from halovae.runtime.planning.plan import PlanRequest
 
 
 class TensorRT(Backend):
@@ -69,10 +70,20 @@ class TensorRT(Backend):
             raise self._beyond_the_engines(geometry)
         return build.limits[part]
 
-    def footprint_within(self, part: PartName, limits: Limits | None) -> Footprint:
+    def exact_footprint(self, request: PlanRequest) -> Footprint:
+        part, limits = request.part, request.limits
+        if request.geometry.own_share:  # a rank with no lines runs no stage
+            for key, stage in request.stages(self.bundle.manifest).items():
+                self.stage_function(key, stage, limits)
         if (part, limits) not in self._asked:
             self._asked[part, limits] = _AskedScratch(self, self._build_with(part, limits), part)
         return self._asked[part, limits]
+
+    def engine_scratch_bytes(self, key: str, limits: Limits, sizes: Sizes) -> int:
+        """Asks a loaded engine what a call of these sizes needs."""
+        function = self._loaded[key, limits].function
+        assert isinstance(function, EngineFunction)
+        return function.scratch_bytes(sizes)
 
     def predicted_footprint(self, part: PartName, limits: Limits | None) -> Footprint:
         if (part, limits) not in self._predicted:
@@ -124,20 +135,19 @@ class TensorRT(Backend):
 
 
 class _AskedScratch(Footprint):
-    """The scratch that the engines themselves state for each size of call. The first question loads them."""
+    """The scratch that the loaded engines themselves state for each size of call."""
 
     pooled_scratch = True
 
     def __init__(self, backend: TensorRT, build: Build, part: PartName) -> None:
         # The planner keeps this in a cycle, and the garbage collector would destroy the engines in any order.
-        self._backend = weakref.proxy(backend)
+        self._backend: TensorRT = weakref.proxy(backend)
         self._build = build
         self._limits = build.limits[part]
         self._keys = {stage.graph: key for key, stage in backend.bundle.part(part).stages.items()}
 
     def scratch_bytes(self, stage: Stage, sizes: Sizes) -> int:
-        function: EngineFunction = self._backend.stage_function(self._keys[stage.graph], stage, self._limits)
-        return function.scratch_bytes(sizes)
+        return self._backend.engine_scratch_bytes(self._keys[stage.graph], self._limits, sizes)
 
     def scratch_remedy(self, budget: int) -> str:
         return f"build for this budget with {self._build.command(self._backend.bundle, memory=budget, tiles=None)}"

@@ -10,10 +10,12 @@ from halovae._util.precision import exact_products
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Stage, TensorSpec
+from halovae.bundle.traits import PartName
 from halovae.errors import BackendError
 from halovae.runtime.backends.base import Backend, StageFunction, require
 from halovae.runtime.backends.torch.settings import StageSettings
 from halovae.runtime.backends.tuning import UNTUNED, BlockShape, Tuning
+from halovae.runtime.planning.plan import JoinedPrograms
 
 if TYPE_CHECKING:
     from halovae.runtime.backends.triton.footprint import FusedFootprint
@@ -68,6 +70,7 @@ class Triton(Backend):
             self.footprint = self.footprint_for(bundle, torch.cuda.get_device_properties(device).total_memory, tuning)
         self._handover: list[Tensor] = []
         self._graphs = self.footprint.graphs  # shared, so that each graph is read once
+        self._joined: dict[tuple[PartName, bool], JoinedPrograms] = {}
         self._weights = DeviceWeights(device)
         self._settings = StageSettings(bundle.manifest.dtypes.values(), device, memory)
         with exact_products():
@@ -83,6 +86,18 @@ class Triton(Backend):
 
         require_fused_operators(bundle)
         return FusedFootprint(bundle, memory, tuning)
+
+    @classmethod
+    def offline(cls, bundle: Bundle, part: PartName, memory: int | None) -> tuple["FusedFootprint", JoinedPrograms]:
+        footprint = cls.footprint_for(bundle, memory)
+        return footprint, footprint.graphs.joined(part, bundle.manifest.parts[part].all_programs)
+
+    def joined_programs(self, part: PartName, still: bool) -> JoinedPrograms:
+        if (part, still) not in self._joined:
+            exported = self.bundle.manifest.parts[part]
+            programs = exported.for_stills().programs[:1] if still else exported.all_programs
+            self._joined[part, still] = self._graphs.joined(part, programs)
+        return self._joined[part, still]
 
     def tunable_widths(self) -> dict[str, bool]:
         return self._graphs.tunable_widths()

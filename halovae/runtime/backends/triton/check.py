@@ -119,11 +119,11 @@ def _convolved(step: Step, x: Tensor, filter: Tensor) -> Tensor:
 def _busiest_steps(graphs: StageGraphs, dtype: str) -> dict[str, Step]:
     """Returns, for each kernel, the step with the most inputs and outputs in the last program of any such part."""
     steps: list[Step] = []
-    for part in graphs.bundle.manifest.parts.values():
+    for name, part in graphs.bundle.manifest.parts.items():
         if part.dtype != dtype:
             continue
         last = part.programs[-1]
-        _, joined_stages = graphs.joined(last, part.stages)
+        joined_stages = graphs.joined(name, [last]).stages
         for stage in (*part.stages_of([last]).values(), *joined_stages.values()):
             steps += graphs.of(stage).steps
     steps.sort(key=lambda step: len(step.inputs) + len(step.outputs))

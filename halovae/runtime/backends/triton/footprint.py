@@ -1,7 +1,7 @@
 """Counts the memory that the triton backend takes inside a stage, over the steps that it runs. It needs no Triton."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,15 +11,15 @@ from halovae._util.arithmetic import ceil_div
 from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import FusedCall, spec_of
-from halovae.bundle.manifest import Program, Sizes, Stage, TensorSpec
+from halovae.bundle.manifest import Sizes, Stage, TensorSpec
 from halovae.bundle.operators import Epilogue, FrameAttention, Prologue
-from halovae.runtime.backends.spatial_winograd import TILE_POINTS, TILED_GROWTH, tile_count
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, TiledFilter
 from halovae.runtime.backends.triton.graph import StageGraph, Step
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
+from halovae.runtime.backends.triton.tile_weights import TILE_POINTS, TILED_GROWTH, tile_count
 from halovae.runtime.backends.tuning import UNTUNED, Tuning
-from halovae.runtime.planning.footprint import SharedWeights, without_variant
+from halovae.runtime.planning.footprint import SharedWeights
 
 _OF_ANY_SIZE = (Prologue, Epilogue, TiledFilter, EpilogueEdges, EpilogueAndPrologue)
 _MOMENT_BYTES = 2 * item_bytes("float32")  # a mean and a sum of squares
@@ -48,41 +48,36 @@ class FusedFootprint(SharedWeights):
         super().__init__(bundle)
         self.graphs = StageGraphs(bundle, memory, tuning)
         # The planner asks about many sizes, so what does not depend on the size is kept, by the stage's graph.
-        self._snapshots: dict[str, list[_Snapshot]] = {}
-        self._limited_specs: dict[str, set[TensorSpec]] = {}
-        self._joined: dict[int, tuple[Program, dict[str, Stage]]] = {}  # by the identity of the manifest's program
-
-    def joined(self, program: Program, stages: Mapping[str, Stage]) -> tuple[Program, Mapping[str, Stage]]:
-        if id(program) not in self._joined:
-            self._joined[id(program)] = self.graphs.joined(program, stages)
-        return self._joined[id(program)]
+        self._snapshots: dict[StageGraph, list[_Snapshot]] = {}
+        self._limited_specs: dict[StageGraph, set[TensorSpec]] = {}
 
     def weight_bytes(self, stages: Iterable[Stage]) -> int:
         plain: set[str] = set()
         tiled: set[str] = set()
         for stage in stages:
-            its_tiled = self.graphs.tiled_files.get(without_variant(stage.graph), set())
+            its_tiled = self.graphs.tiled_files.get(stage.graph, set())
             tiled |= its_tiled
             plain.update(name for name in stage.weights if name not in its_tiled)
         return sum(map(self.bundle.file_size, plain)) + TILED_GROWTH * sum(map(self.bundle.file_size, tiled))
 
     def scratch_bytes(self, stage: Stage, sizes: Sizes) -> int:
-        if stage.graph not in self._snapshots:
-            self._snapshots[stage.graph] = _snapshots(self.graphs.of(stage))
+        graph = self.graphs.of(stage)
+        if graph not in self._snapshots:
+            self._snapshots[graph] = _snapshots(graph)
         peak = 0
-        for snapshot in self._snapshots[stage.graph]:
+        for snapshot in self._snapshots[graph]:
             held = sum(spec.nbytes(sizes) for spec in snapshot.alive)
             peak = max(peak, held + _launcher_bytes(snapshot.step, sizes, self.graphs.tuning))
         return peak
 
     def largest_tensor(self, stage: Stage, sizes: Sizes) -> int:
         """Leaves out the tensors that only Prologues and Epilogues touch, which have no limit of 2^31 elements."""
-        steps = self.graphs.of(stage).steps
-        if stage.graph not in self._limited_specs:
-            limited = [step for step in steps if step.kind != "sizes" and not _takes_any_size(step)]
-            self._limited_specs[stage.graph] = {spec_of(value) for step in limited for value in _activations(step)}
-        largest = max((math.prod(spec.resolve(sizes)) for spec in self._limited_specs[stage.graph]), default=0)
-        for step in steps:
+        graph = self.graphs.of(stage)
+        if graph not in self._limited_specs:
+            limited = [step for step in graph.steps if step.kind != "sizes" and not _takes_any_size(step)]
+            self._limited_specs[graph] = {spec_of(value) for step in limited for value in _activations(step)}
+        largest = max((math.prod(spec.resolve(sizes)) for spec in self._limited_specs[graph]), default=0)
+        for step in graph.steps:
             if step.call is not None and isinstance(step.call.operator, TiledFilter):
                 _, operand, product = _tiled_elements(step.call.operator, step.call, sizes)
                 largest = max(largest, operand, product)

@@ -92,7 +92,7 @@ class Step:
         return self.kind == "makes"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StageGraph:
     inputs: list[ir.Value]
     outputs: list[ir.Value]

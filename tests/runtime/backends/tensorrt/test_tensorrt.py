@@ -21,6 +21,7 @@ from halovae.exporters.rewrites.table import REWRITES
 from halovae.nn import CausalAttention, Chain, Conv, PixelNorm
 from halovae.runtime.backends import choice
 from halovae.runtime.planning.division import Geometry
+from halovae.runtime.planning.plan import PlanRequest
 
 
 @pytest.mark.parametrize("dtype", [slow("float32"), "float16"])
@@ -109,8 +110,9 @@ def test_engines_are_destroyed_before_their_runtime(fake_tensorrt, small, monkey
     halovae.build(small, backend=name, max_size=(32, 24))
     backend = choice.open_backend(name, Bundle(small), torch.device("cpu"), False, False)
     limits = backend.limits("decoder", Geometry(1, 1))
-    footprint = backend.footprint_within("decoder", limits)  # it outlives the backend, as in a planner
-    for stage in backend.bundle.part("decoder").stages.values():
+    request = PlanRequest("decoder", Geometry(1, 1), limits=limits)
+    footprint = backend.exact_footprint(request)  # it outlives the backend, as in a planner
+    for stage in request.stages(backend.bundle.manifest).values():
         assert footprint.scratch_bytes(stage, backend.bundle.manifest.sizes(1, 1, 1)) > 0
     del backend
     assert not fake_tensorrt.runtimes

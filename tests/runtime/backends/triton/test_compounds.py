@@ -16,7 +16,6 @@ from halovae.bundle.metrics import TOLERANCES
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.nn.blocks import Resnet, Style
 from halovae.models.nn.layers import Chain, Conv, GroupNorm, NearestUp, PixelNorm
-from halovae.runtime.backends import spatial_winograd
 from halovae.runtime.backends.triton.check import kernel_error
 from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, TiledFilter
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
@@ -48,7 +47,7 @@ def decoder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def narrow_filters_count_as_wide(monkeypatch):
-    monkeypatch.setattr(spatial_winograd, "WIDE", WIDTH)
+    monkeypatch.setattr("halovae.runtime.backends.triton.tile_weights.WIDE", WIDTH)
 
 
 def compounds(bundle, kind, memory=None):
@@ -57,13 +56,15 @@ def compounds(bundle, kind, memory=None):
     part = graphs.bundle.part("decoder")
     stages = {}
     for program in part.all_programs:
-        stages |= graphs.joined(program, part.stages)[1]
+        stages |= graphs.joined("decoder", [program]).stages
     return [step for stage in stages.values() for step in graphs.of(stage).steps if isinstance(step.operator, kind)]
 
 
 def decode(group, bundle, x, device="cpu", **options):
     with pytest.MonkeyPatch.context() as patch, buffers_of_nan():
-        patch.setattr(spatial_winograd, "WIDE", WIDTH)  # for a rank, which is another process
+        patch.setattr(
+            "halovae.runtime.backends.triton.tile_weights.WIDE", WIDTH
+        )  # a rank is another process
         with halovae.load(bundle, backend="triton", device=device, group=group, **options) as vae:
             return vae.decode(x)
 

@@ -67,7 +67,7 @@ class Level(Causal):
 def operators_of(bundle, part):
     graphs = StageGraphs(Bundle(bundle))
     exported = graphs.bundle.part(part)
-    _, stages = graphs.joined(exported.programs[-1], exported.stages)
+    stages = graphs.joined(part, exported.programs[-1:]).stages
     return [step for stage in stages.values() for step in graphs.of(stage).steps if step.call is not None]
 
 

@@ -12,8 +12,10 @@ from benchmarks import scaling
 from benchmarks.costs import H100, Costs, least_work
 from benchmarks.dry_run import DryRun, noting
 from benchmarks.hollow import MODELS
-from halovae.runtime.backends.triton.footprint import FusedFootprint
+from halovae.runtime.backends.triton.backend import Triton
 from halovae.runtime.backends.triton.kernels import launching
+from halovae.runtime.planning.division import Division
+from halovae.runtime.planning.planner import plan_offline
 
 PARTS = ["encoder", "decoder"]
 RELEASED = slow_except(MODELS, "seedvr2", "flux")
@@ -175,9 +177,9 @@ def test_the_stated_scratch_is_what_each_stage_takes(hollow, name, part):
 def test_the_planner_does_not_tile_for_tensors_that_no_longer_exist(hollow):
     bundle = hollow("seedvr2")
     job = (bundle.manifest, "decoder", (1080, 1920))
-    footprint = FusedFootprint(bundle)
+    footprint, joined = Triton.offline(bundle, "decoder", None)
     footprint.takes_long_chunks = False  # so that both plans are for the same chunk
-    unfused, fused = plan_for(*job), plan_for(*job, footprint=footprint)
+    unfused, fused = plan_for(*job), plan_offline(Division(bundle.manifest), *job[1:], None, footprint, joined=joined)
     assert (
         fused.arrangement.bands_per_rank == unfused.arrangement.bands_per_rank
         and fused.scratch_bytes < unfused.scratch_bytes / 2

@@ -10,12 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from halovae._util.arithmetic import ceil_div
-from halovae.runtime.backends.spatial_winograd import TILE, TILE_INPUT, tile_count
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.compounds import TiledFilter
 from halovae.runtime.backends.triton.kernels.common import chosen, weighted_sum
 from halovae.runtime.backends.triton.kernels.launching import Launch, run_kernel, tiles_per_block
-from halovae.runtime.backends.triton.tile_weights import INPUT_TRANSFORM
+from halovae.runtime.backends.triton.tile_weights import INPUT_TRANSFORM, TILE, TILE_INPUT, tile_count
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "frames", "tiles_across", "tiles"])

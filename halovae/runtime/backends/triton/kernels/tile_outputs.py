@@ -11,7 +11,6 @@ from torch import Tensor
 
 from halovae._util.arithmetic import ceil_div
 from halovae.bundle.operators import Epilogue
-from halovae.runtime.backends.spatial_winograd import TILE, tile_count
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.kernels.common import chosen, weighted_sum
 from halovae.runtime.backends.triton.kernels.copy import dense
@@ -19,7 +18,7 @@ from halovae.runtime.backends.triton.kernels.launching import Launch, run_kernel
 from halovae.runtime.backends.triton.kernels.moments import merge_moments
 from halovae.runtime.backends.triton.kernels.tables import on_device
 from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat
-from halovae.runtime.backends.triton.tile_weights import OUTPUT_TRANSFORM
+from halovae.runtime.backends.triton.tile_weights import OUTPUT_TRANSFORM, TILE, tile_count
 
 _REGISTERS = 168  # for four frames; a multiprocessor then holds three blocks of 128 threads
 

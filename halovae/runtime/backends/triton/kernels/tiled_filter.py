@@ -12,12 +12,12 @@ from msgspec import structs
 from torch import Tensor
 
 from halovae.bundle.operators import Prologue
-from halovae.runtime.backends.spatial_winograd import TILE_POINTS, tile_count
 from halovae.runtime.backends.triton.compounds import TiledFilter
 from halovae.runtime.backends.triton.kernels.launching import Launch, empty
 from halovae.runtime.backends.triton.kernels.prologue import prologue
 from halovae.runtime.backends.triton.kernels.tile_inputs import tile_inputs
 from halovae.runtime.backends.triton.kernels.tile_outputs import tile_outputs
+from halovae.runtime.backends.triton.tile_weights import TILE_POINTS, tile_count
 
 
 def tiled_filter(operator: TiledFilter, launch: Launch) -> None:
