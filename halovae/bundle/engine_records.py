@@ -1,7 +1,8 @@
 """The record of one `halovae build`: which engines serve which sizes, on what."""
 
-from functools import partial
+import re
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct, structs
@@ -10,9 +11,18 @@ from halovae._util.files import system_reason
 from halovae._util.units import exact_bytes
 from halovae.bundle.folder import ENGINES, Bundle
 from halovae.bundle.manifest import Axis, Manifest, Sizes, Stage
+from halovae.bundle.migrate import migrate_build
 from halovae.bundle.records import read_record
 from halovae.bundle.traits import PartName
 from halovae.errors import BundleError
+
+# An engine's name is all that a resumed build needs to know: a hash of what went into it, then a hash of the file, and
+# then the builder's figure for its scratch.
+ENGINE_NAME = re.compile(r"[0-9a-f]{20}-(?P<hash>[0-9a-f]{12})(-(?P<scratch>[0-9]+)|-unknown)?\.engine")
+
+
+def engine_name(key: str, content_hash: str, scratch: int | None) -> str:
+    return f"{key}-{content_hash[:12]}-{'unknown' if scratch is None else scratch}.engine"
 
 
 class Limits(Struct, frozen=True):
@@ -34,7 +44,7 @@ class Limits(Struct, frozen=True):
 class Engine(Struct, frozen=True):
     path: str
     sha256: str
-    scratch: int | None = None  # the bytes that the builder stated for the largest call; format 1 has none
+    scratch: int | None = None  # the bytes that the builder stated for the largest call, if it stated any
 
 
 class Build(Struct, frozen=True):
@@ -47,12 +57,12 @@ class Build(Struct, frozen=True):
     tiles: int | None
     memory: int | None
     strategy: str
+    axis: Axis  # that the limits' bands divide
     limits: dict[PartName, Limits]
     engines: dict[PartName, dict[str, Engine]]  # by stage; parts that share a stage still have limits of their own
     workspace: int | None = None
     optimization_level: int | None = None
     portable: bool = False
-    axis: Axis | None = None  # that the limits' bands divide; format 1 does not state it
 
     @property
     def target(self) -> str:
@@ -71,7 +81,7 @@ class Build(Struct, frozen=True):
         for name, part in manifest.parts.items():
             if not part.stages_of(part.programs).keys() <= self.engines.get(name, {}).keys():
                 return False
-        return self.axis in (None, manifest.axis)
+        return self.axis == manifest.axis
 
     def command(self, bundle: Bundle, **changes: object) -> str:
         """Returns the command that makes this build again, with some of its fields changed."""
@@ -107,16 +117,20 @@ def read_builds(bundle: Bundle, backend: str = "*") -> list[Build]:
 
 
 def builds_by_path(bundle: Bundle, backend: str = "*") -> dict[Path, Build]:
+    def parse(content: dict[str, Any]) -> Build:
+        migrate_build(content, bundle.manifest)
+        return msgspec.convert(content, Build)
+
     builds = {}
     for folder in _entries(bundle.path / ENGINES, backend):
         for path in _entries(folder, "[!.]*.json"):  # a hidden file is still being written
             remedy = f"delete it and run {build_command(bundle, folder.name)}"
-            builds[path] = read_record(path, partial(msgspec.convert, type=Build), remedy)
+            builds[path] = read_record(path, parse, remedy)
     return builds
 
 
 def _entries(folder: Path, pattern: str) -> list[Path]:
-    """Unlike `glob`, this does not take a folder that it may not read for an empty one."""
+    """Returns the entries that match. Unlike `glob`, it does not take an unreadable folder for an empty one."""
     try:
         return sorted(path for path in folder.iterdir() if path.match(pattern))
     except (FileNotFoundError, NotADirectoryError):

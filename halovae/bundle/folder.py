@@ -3,18 +3,17 @@
 import os
 import shlex
 from pathlib import Path, PurePosixPath
-
-import msgspec
+from typing import Any
+from urllib.parse import quote
 
 from halovae._util.arguments import as_path
-from halovae._util.files import sha256, system_reason
-from halovae._util.hub import as_hub_id
-from halovae.bundle.downloads import download
-from halovae.bundle.manifest import Part, Stage
+from halovae._util.files import cache_folder, sha256, system_reason
+from halovae._util.hub import HubId, as_hub_id, hub_client
+from halovae.bundle.manifest import Manifest, Part, Stage
 from halovae.bundle.parsing import parse_manifest
 from halovae.bundle.records import digest, read_record
 from halovae.bundle.traits import PartName
-from halovae.errors import BundleError
+from halovae.errors import BundleError, brief
 
 MANIFEST = "manifest.json"
 STAGES = "stages"  # their weights are in here too: ONNX finds external data only below the graph's own folder
@@ -30,7 +29,7 @@ class Bundle:
         try:
             hub_id = as_hub_id(path)
             if hub_id is not None:
-                self.path = download(hub_id, [MANIFEST, f"{STAGES}/*", f"{ENGINES}/*"])
+                self.path = _download(hub_id)
             has_manifest = (self.path / MANIFEST).is_file()
         except OSError as error:
             raise BundleError(f"cannot read {path}: {system_reason(error)}") from error
@@ -39,8 +38,7 @@ class Bundle:
         if not has_manifest:
             problem = f"has no {MANIFEST}" if self.path.exists() else "does not exist"
             raise BundleError(f"{path} {problem}; make a bundle with `halovae export SOURCE -o {self.quoted}`")
-        self.manifest = read_record(self.path / MANIFEST, parse_manifest, self.export_again)
-        self.id = digest(msgspec.to_builtins(self.manifest))
+        self.manifest, self.id = read_record(self.path / MANIFEST, _manifest_and_id, self.export_again)
         self._verified: set[str] = set()
         self._file_sizes: dict[str, int] = {}
         for part in self.manifest.parts.values():
@@ -97,3 +95,26 @@ class Bundle:
         if relative.is_absolute() or ".." in relative.parts or could_leave_on_windows:
             raise BundleError(f"{self.quoted} names a file outside the bundle ({name!r}); {remedy}")
         return self.path / name
+
+
+def _manifest_and_id(content: dict[str, Any]) -> tuple[Manifest, str]:
+    """Returns the manifest and its digest as it was stored, so that no migration renames a bundle's caches."""
+    stored = digest(content)
+    return parse_manifest(content), stored
+
+
+def _download(hub_id: HubId) -> Path:
+    """Brings the local copy of a bundle on the hub up to date, and returns its folder. Offline, the copy stays as is.
+
+    The copy is not in the hub's own cache. That holds links, and ONNX refuses weights that lie behind a link.
+    """
+    root = cache_folder() / "bundles" / hub_id.repository / quote(hub_id.revision or "main", safe="")
+    wanted = [str(PurePosixPath(hub_id.path, pattern)) for pattern in (MANIFEST, f"{STAGES}/*", f"{ENGINES}/*")]
+    with hub_client() as hub:
+        try:
+            hub.snapshot_download(hub_id.repository, revision=hub_id.revision, local_dir=root, allow_patterns=wanted)
+        except Exception as error:  # the hub's client raises its HTTP library's types too
+            raise BundleError(
+                f"{hub_id.repository} is no local path, and the hub does not give it: {brief(error)}"
+            ) from error
+    return root / hub_id.path

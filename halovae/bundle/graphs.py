@@ -80,7 +80,7 @@ def attributes_of(node: ir.Node) -> dict[str, Any]:
 
 
 def spec_of(value: ir.Value) -> TensorSpec:
-    """Returns the type and shape that the file states. Format 1 has them only for inputs, outputs and constants."""
+    """Returns the type and shape that the file states. Inner tensors have them only if the bundle `is_fused`."""
     assert value.dtype is not None and value.shape is not None
     shape = tuple(size if isinstance(size, int) else str(size.value) for size in value.shape)
     return TensorSpec(DTYPE_NAMES[value.dtype], shape)

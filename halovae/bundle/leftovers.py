@@ -11,12 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from halovae._util.files import RANDOM_PART, sha256
-from halovae.bundle.engine_records import builds_by_path
+from halovae.bundle.engine_records import ENGINE_NAME, builds_by_path
 from halovae.bundle.folder import ENGINES, MANIFEST, STAGES, Bundle
-from halovae.bundle.records import digest
+from halovae.bundle.records import is_intact
 
-_STAGE_FILE = re.compile(r"(?P<hash>[0-9a-f]{20})\.(onnx|bin)")
-_ENGINE_FILE = re.compile(r"[0-9a-f]{20}-(?P<hash>[0-9a-f]{12})(-\w+)?\.engine")
+_STAGE_NAME = re.compile(r"(?P<hash>[0-9a-f]{20})\.(onnx|bin)")
 
 
 def partial_manifests(folder: Path) -> list[Path]:
@@ -24,10 +23,14 @@ def partial_manifests(folder: Path) -> list[Path]:
     return sorted(folder.glob(f".manifest.{RANDOM_PART}.partial.json"))
 
 
+def unlisted_stage_files(bundle: Bundle) -> set[Path]:
+    """Returns the files that are named like graphs and weights, and that the manifest does not list. None is read."""
+    return _stage_files(bundle.path) - {bundle.path / name for name in bundle.manifest.files}
+
+
 def unused_stage_files(bundle: Bundle) -> list[Path]:
-    """Returns the graphs and weights that the manifest does not list."""
-    unlisted = _stage_files(bundle.path) - {bundle.path / name for name in bundle.manifest.files}
-    return _named_by_content(unlisted, _STAGE_FILE)
+    """Returns those of the unlisted files that halovae wrote."""
+    return _named_by_content(unlisted_stage_files(bundle), _STAGE_NAME)
 
 
 def unused_engine_files(bundle: Bundle) -> list[Path]:
@@ -39,7 +42,7 @@ def unused_engine_files(bundle: Bundle) -> list[Path]:
         engines -= used
         if not used:
             records.append(path)
-    return [*records, *_named_by_content(engines, _ENGINE_FILE)]
+    return [*records, *_named_by_content(engines, ENGINE_NAME)]
 
 
 def has_own_manifest(folder: Path) -> bool:
@@ -48,22 +51,22 @@ def has_own_manifest(folder: Path) -> bool:
         content = json.loads((folder / MANIFEST).read_bytes())
         if not isinstance(content, dict) or "digest" not in content:
             return False
-        if content.pop("digest") == digest(content):
+        if is_intact(content):
             return True
-    return bool(_named_by_content((folder / STAGES).glob("*.onnx"), _STAGE_FILE))
+    return bool(_named_by_content((folder / STAGES).glob("*.onnx"), _STAGE_NAME))
 
 
 def has_only_own_stages(folder: Path) -> bool:
     """Returns whether `stages` holds nothing but what a first export leaves if it is killed."""
     files = {path for path in (folder / STAGES).rglob("[!.]*") if path.is_file()}
-    return (folder / STAGES).is_dir() and all(_STAGE_FILE.fullmatch(path.name) for path in files)
+    return (folder / STAGES).is_dir() and all(_STAGE_NAME.fullmatch(path.name) for path in files)
 
 
 def remove_bundle(folder: Path) -> None:
     """Deletes a bundle's own files, and then those of its folders that are empty."""
     records = [path for path in (folder / ENGINES).glob("*/*.json") if _is_a_record(path)]
-    engines = _named_by_content((folder / ENGINES).glob("*/*.engine"), _ENGINE_FILE)
-    stage_files = _named_by_content(_stage_files(folder), _STAGE_FILE)
+    engines = _named_by_content((folder / ENGINES).glob("*/*.engine"), ENGINE_NAME)
+    stage_files = _named_by_content(_stage_files(folder), _STAGE_NAME)
     for path in [folder / MANIFEST, *records, *engines, *stage_files, *folder.rglob(".lock")]:
         path.unlink()
     for inner in [*sorted(folder.rglob("*/"), reverse=True), folder]:
@@ -73,13 +76,13 @@ def remove_bundle(folder: Path) -> None:
 
 def _is_a_record(path: Path) -> bool:
     with suppress(ValueError):
-        content = json.loads(path.read_bytes())
-        return isinstance(content, dict) and content.pop("digest", None) == digest(content)
+        return is_intact(json.loads(path.read_bytes()))
     return False
 
 
 def _stage_files(folder: Path) -> set[Path]:
-    return {*(folder / STAGES).glob("*.onnx"), *(folder / STAGES).glob("weights/*.bin")}
+    paths = [*(folder / STAGES).glob("*.onnx"), *(folder / STAGES).glob("weights/*.bin")]
+    return {path for path in paths if _STAGE_NAME.fullmatch(path.name) and path.is_file()}
 
 
 def _named_by_content(paths: Iterable[Path], pattern: re.Pattern[str]) -> list[Path]:

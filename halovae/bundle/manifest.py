@@ -12,7 +12,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct, structs
 
@@ -27,11 +27,6 @@ _TERM = rf"{_FACTOR}(\*{_FACTOR})*"
 _POLYNOMIAL = re.compile(rf"{_TERM}( \+ {_TERM})*")
 
 
-class _Term(NamedTuple):
-    coefficient: int
-    symbols: tuple[str, ...]
-
-
 def is_well_formed(size: Size) -> bool:
     return isinstance(size, int) or _POLYNOMIAL.fullmatch(size) is not None
 
@@ -39,21 +34,18 @@ def is_well_formed(size: Size) -> bool:
 def evaluate(size: Size, sizes: Sizes) -> int:
     if isinstance(size, int):
         return size
-    total = 0
-    for term in _terms(size):
-        total += term.coefficient * math.prod(sizes[symbol] for symbol in term.symbols)
-    return total
+    return sum(coefficient * math.prod(sizes[symbol] for symbol in symbols) for coefficient, symbols in _terms(size))
 
 
 @cache
-def _terms(polynomial: str) -> tuple[_Term, ...]:
+def _terms(polynomial: str) -> list[tuple[int, list[str]]]:
+    """Returns each term's coefficient and symbols."""
     terms = []
     for term in polynomial.split(" + "):
         factors = term.split("*")
         coefficient = math.prod(int(factor) for factor in factors if not factor.isalpha())
-        symbols = tuple(factor for factor in factors if factor.isalpha())
-        terms.append(_Term(coefficient, symbols))
-    return tuple(terms)
+        terms.append((coefficient, [factor for factor in factors if factor.isalpha()]))
+    return terms
 
 
 FORMAT = 3
@@ -69,6 +61,11 @@ Layout: TypeAlias = Literal["planar", "channels-last"]
 #   timestep  the caller's
 NumberName: TypeAlias = Literal["step", "flush", "timestep"]
 SomeSizes: TypeAlias = Annotated[tuple[Size, ...], Meta(min_length=1)]
+
+
+def layout_for(dtype: str) -> Layout:
+    """Returns the layout that suits a type: channels last for a GPU's 16-bit convolutions, and planar for a CPU."""
+    return "channels-last" if is_half(dtype) else "planar"
 
 
 def input_port(index: int) -> str:
@@ -326,7 +323,8 @@ class Manifest(Struct, frozen=True):
     parts: Annotated[dict[PartName, Part], Meta(min_length=1)]
     released: dict[str, int]  # latent channels of well-known VAEs, to tell whose latents a wrong input holds
     files: dict[str, str]  # path to SHA-256
-    layout: Layout | None = None  # of the memory that `dtype`'s graphs are written for; format 1 does not state it
+    layout: Layout  # of the memory that `dtype`'s graphs are written for
+    is_fused: bool = True  # its graphs call the fused operators, and state the type of every tensor
 
     @property
     def dtypes(self) -> dict[PartName, str]:

@@ -6,14 +6,15 @@ import msgspec
 
 from halovae.bundle.dtypes import DTYPES
 from halovae.bundle.manifest import Manifest, Part, Program, Run, Size, Stage, evaluate, is_well_formed
+from halovae.bundle.migrate import migrate_manifest
 from halovae.bundle.traits import PartName, Traits
 
 _UNIT_SIZES = {"h": 1, "w": 1, "full": 1, "n": 1, "t": 1}
 
 
 def parse_manifest(content: dict[str, Any]) -> Manifest:
-    """Raises ValueError if the manifest is not usable. Buffers are sized from it, so a wrong shape must not pass."""
-    _split_windows(content)
+    """Returns the manifest, or raises ValueError. Buffers are sized from it, so a wrong shape must not pass."""
+    migrate_manifest(content)
     manifest = msgspec.convert(content, Manifest)
     _check_dtype(manifest.dtype)
     for name, part in manifest.parts.items():
@@ -30,18 +31,10 @@ def parse_manifest(content: dict[str, Any]) -> Manifest:
 def _check_programs(manifest: Manifest, name: PartName, part: Part) -> None:
     for program in part.all_programs:
         _check_steps(part, program)
-    for program in part.all_programs:
         _check_input_and_output(manifest, name, program)
     _check_frames(manifest.traits, name, part)
     _check_long_programs(part)
     _check_stores(manifest.traits, part)
-
-
-def _split_windows(content: dict[str, Any]) -> None:
-    """Format 1 keeps a model's tiles inside `traits.windows`."""
-    match content:
-        case {"traits": {"windows": {"tile": side, "overlap": overlap}}}:
-            content["traits"]["tiling"] = {"side": side, "overlap": overlap}
 
 
 def _check_dtype(dtype: str) -> None:

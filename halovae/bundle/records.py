@@ -20,6 +20,13 @@ def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
+def is_intact(content: Any) -> bool:
+    """Returns whether JSON content is a record that matches its own digest."""
+    if not isinstance(content, dict):
+        return False
+    return content.get("digest") == digest({key: value for key, value in content.items() if key != "digest"})
+
+
 def write_record(path: Path, record: msgspec.Struct) -> None:
     content = json.loads(msgspec.json.encode(record))
     write_atomically(path, json.dumps({**content, "digest": digest(content)}, indent=1).encode())
@@ -36,9 +43,9 @@ def read_record(path: Path, parse: Callable[[dict[str, Any]], Record], remedy: s
                 f"{path} has format {content['format']}, and this halovae reads up to {FORMAT}; "
                 f"upgrade halovae, or {remedy}"
             )
-        recorded_digest = content.pop("digest", None)
-        if recorded_digest != digest(content):
+        if not is_intact(content):
             raise ValueError("its content does not match its digest")
+        del content["digest"]
         return parse(content)
     except OSError as error:
         raise BundleError(f"cannot read {path}: {system_reason(error)}") from error

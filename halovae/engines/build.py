@@ -11,6 +11,7 @@ from halovae._util.locks import exclusive
 from halovae._util.units import format_bytes, parse_bytes
 from halovae.bundle.engine_records import Build
 from halovae.bundle.folder import Bundle
+from halovae.bundle.manifest import FORMAT
 from halovae.bundle.records import digest, write_record
 from halovae.bundle.traits import PartName
 from halovae.engines.compiler import Compiler
@@ -89,7 +90,7 @@ def _write_record(
 ) -> None:
     """The record replaces any that has the same size, number of GPUs, strategy, version and target."""
     record = Build(
-        format=division.manifest.format,
+        format=FORMAT,
         backend=compiler.backend,
         version=compiler.version,
         gpu=compiler.target.gpu,

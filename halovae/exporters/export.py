@@ -14,7 +14,7 @@ from halovae._util.units import format_bytes
 from halovae.bundle.dtypes import describe_dtypes, dtypes_by_part
 from halovae.bundle.engine_records import read_builds
 from halovae.bundle.folder import Bundle
-from halovae.bundle.leftovers import unused_stage_files
+from halovae.bundle.leftovers import unlisted_stage_files
 from halovae.bundle.manifest import Axis, Origin
 from halovae.bundle.traits import PARTS, PartName
 from halovae.errors import BundleError, CheckpointError, InputError, check_choice, reporting_memory
@@ -117,7 +117,7 @@ def export(
 
 def _report_leftovers(bundle: Bundle) -> None:
     """Says what an earlier export into the same folder has left behind that no longer fits."""
-    unused_bytes = sum(path.stat().st_size for path in unused_stage_files(bundle))
+    unused_bytes = sum(path.stat().st_size for path in unlisted_stage_files(bundle))
     if unused_bytes:
         log.info(
             "%s of an earlier export stay, for processes that have it open; `halovae prune %s` removes them",

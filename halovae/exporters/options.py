@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from halovae.bundle.dtypes import is_half
-from halovae.bundle.manifest import Axis, Layout
+from halovae.bundle.manifest import Axis, Layout, layout_for
 from halovae.bundle.traits import PartName
 from halovae.exporters.precision import Precision
 
@@ -18,5 +17,4 @@ class ExportOptions:
     layout: Layout | None = None  # None leaves it to each part's type
 
     def layout_of(self, part: PartName) -> Layout:
-        """The 16-bit types have their channels last, as a GPU's convolutions want it. The wider types are for CPUs."""
-        return self.layout or ("channels-last" if is_half(self.parts[part].dtype) else "planar")
+        return self.layout or layout_for(self.parts[part].dtype)

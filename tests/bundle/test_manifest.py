@@ -148,6 +148,15 @@ def test_format_1_keeps_a_models_tiles_among_its_windows(tmp_path):
         assert error(vae.decode(known["latents"])[..., :1], known["first_column"]) < 1e-4  # two tiles, two windows
 
 
+def test_an_old_manifest_gets_the_fields_that_it_lacks_and_keeps_its_id(own, tmp_path):
+    shutil.unpack_archive(DATA / "format1/bundle.tar.xz", tmp_path / "old", filter="data")
+    old = Bundle(tmp_path / "old")
+    assert (old.manifest.format, old.manifest.layout, old.manifest.is_fused) == (1, "planar", False)
+    assert old.id == json.loads((old.path / "manifest.json").read_text())["digest"]
+    rewrite_manifest(own, lambda content: content.pop("is_fused"))
+    assert Bundle(own).manifest.is_fused
+
+
 @pytest.mark.parametrize(("name", "tolerance"), [("seedvr2", 1e-2), ("ltx", 1e-4), ("hunyuan", 1e-4)])
 def test_bundles_of_format_2_still_decode(tmp_path, name, tolerance):
     """These files are never written again. They have long programs in float16, a delay line, and a store."""

@@ -187,6 +187,13 @@ def test_prune_leaves_just_what_a_clean_export_and_build_would(old, tmp_path, ca
     assert is_of(NEW, load(old))
 
 
+def test_an_export_reads_no_file_of_the_one_before(old, monkeypatch, caplog):
+    monkeypatch.setattr("halovae.bundle.leftovers.sha256", lambda path: pytest.fail(f"{path} was read"))
+    with caplog.at_level(logging.INFO, "halovae"):
+        export(NEW, old)
+    assert "of an earlier export stay" in caplog.text
+
+
 def test_prune_deletes_nothing_beside_a_record_that_it_cannot_read(old):
     export(NEW, old)
     next(old.glob("engines/*/*.json")).write_text("{")
