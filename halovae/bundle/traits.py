@@ -1,6 +1,6 @@
-"""What the runtime must know about a VAE. The model states it, and the bundle carries it."""
+"""What the runtime and the hosts must know about a VAE. The model states it, and the bundle carries it."""
 
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
@@ -57,6 +57,87 @@ class Windows(Struct, frozen=True):
         return 2 * self.latents - self.drop
 
 
+class CausalFrames(Struct, frozen=True):
+    """Counts the frames of a model that sees whole clips.
+
+    The first latent frame stands for one frame, and each later one for `stride` frames. An image model has stride 1.
+    """
+
+    stride: int
+    lookahead: int  # a latent frame is also made of this many frames after its own
+
+    def latent_frames(self, frames: int) -> int:
+        """Returns the fewest latent frames that decode to at least `frames` frames."""
+        return 1 + ceil_div(frames - 1, self.stride)
+
+    def pixel_frames(self, latents: int) -> int:
+        """Returns the frames that `latents` latent frames decode to."""
+        return 0 if latents == 0 else 1 + (latents - 1) * self.stride
+
+    def source_latent_frames(self, frames: int) -> int:
+        """Returns the latent frames that the source's code makes of a clip. It drops frames where halovae pads."""
+        return 1 + (frames - 1) // self.stride
+
+    def frames_read(self, latents: int) -> int:
+        """Returns how many of a clip's frames its first `latents` latent frames may be made of."""
+        return self.pixel_frames(latents) + self.lookahead
+
+    def chunk_frames(self, part: PartName, chunk: int) -> int:
+        """Returns the input frames of a clip's chunk. The exporter traces these, and records them in each program."""
+        if part == "decoder":
+            return 1
+        return 1 + self.lookahead if chunk == 0 else self.stride
+
+    def sample_length(self, wanted: int) -> int:
+        """Returns the latent frames of a clip for a check that wants this many."""
+        return wanted
+
+
+class WindowedFrames(CausalFrames, frozen=True):
+    """Counts the frames of a model that is defined on windows. Within a window, they count as in a whole clip."""
+
+    windows: Windows
+
+    def latent_frames(self, frames: int) -> int:
+        if frames == 1:
+            return 1
+        last_window_latents = self.windows.latents - self.windows.drop
+        whole_windows = ceil_div(frames - super().pixel_frames(last_window_latents), self.windows.frames)
+        return whole_windows * self.windows.latents + last_window_latents
+
+    def pixel_frames(self, latents: int) -> int:
+        whole_windows, rest = divmod(latents, self.windows.latents)
+        return whole_windows * self.windows.frames + super().pixel_frames(rest)
+
+    def source_latent_frames(self, frames: int) -> int:
+        if frames <= 1:
+            return frames
+        return ceil_div(frames, self.windows.frames) * self.windows.latents - self.windows.drop
+
+    def frames_read(self, latents: int) -> int:
+        return ceil_div(latents, self.windows.latents) * self.windows.frames
+
+    def chunk_frames(self, part: PartName, chunk: int) -> int:
+        return self.windows.span if part == "decoder" else super().chunk_frames(part, chunk)
+
+    def sample_length(self, wanted: int) -> int:
+        return self.windows.span
+
+
+class Hosts(Struct, frozen=True, kw_only=True):
+    """How the programs that host a VAE treat it. A host reads these, and never a family's name."""
+
+    diffusers_class: str | None = None  # the name of the class that a drop-in passes for, and whose calls it has
+    comfy_normalises: bool = False  # ComfyUI's nodes exchange the diffusion model's latents, as they do all packed ones
+    comfy_scale_is_known: bool = True  # False if ComfyUI's latents are another VAE's, at a scale that was not stated
+    comfy_folds_time: bool = False  # its latents may also be (B, C * T, H, W)
+    comfy_lacks_causal_mask: bool = False  # so only its stills are the model's
+    comfy_stills_differ: bool = False  # it decodes a lone latent frame in another way than the model does
+    comfy_timestep: float | None = None  # what it gives a decoder that takes one
+    comfy_noise: float = 0.0  # the share of noise that it mixes into latents before it decodes them
+    seedvr: bool = False  # SeedVR's runners take this VAE
+
+
 class Traits(Struct, frozen=True):
     title: str
     latent_channels: Positive
@@ -75,12 +156,20 @@ class Traits(Struct, frozen=True):
     max_latent_frames: Positive | None = None  # of a clip, for a model whose state grows with every latent frame
     takes_timestep: bool = False  # the decoder is conditioned on the timestep of its latents
     stills_have_time_axis: bool = False  # the source's code takes an image as a clip of one frame
+    hosts: Hosts = Hosts()
 
     def __post_init__(self) -> None:
         # The runtime keeps no caches for a tile from one chunk to the next, and always keeps them for a band.
         is_video = self.time_stride is not None
         if (self.windows is not None) != (is_video and self.tiling is not None):
             raise ValueError("a video model must state both `tiling` and `windows` or neither; an image has no windows")
+
+    @property
+    def frames(self) -> CausalFrames:
+        """The arithmetic of a clip's frames, in the causal or the windowed form."""
+        if self.windows is None:
+            return CausalFrames(self.time_stride or 1, self.encoder_lookahead)
+        return WindowedFrames(self.time_stride or 1, self.encoder_lookahead, self.windows)
 
     @property
     def pack(self) -> int:
@@ -127,21 +216,10 @@ class Traits(Struct, frozen=True):
         return ceil_div(height, self.stride), ceil_div(width, self.stride)
 
     def latent_frames(self, frames: int) -> int:
-        """Returns the fewest latent frames that decode to at least `frames` frames."""
-        if frames == 1 or self.time_stride is None:
-            return frames
-        if self.windows is None:
-            return 1 + ceil_div(frames - 1, self.time_stride)
-        last_window_latents = self.windows.latents - self.windows.drop
-        whole_windows = ceil_div(frames - self._causal_frames(last_window_latents), self.windows.frames)
-        return whole_windows * self.windows.latents + last_window_latents
+        return self.frames.latent_frames(frames)
 
     def pixel_frames(self, latents: int) -> int:
-        """Returns the frames that `latents` latent frames decode to."""
-        if self.windows is None:
-            return self._causal_frames(latents)
-        whole_windows, rest = divmod(latents, self.windows.latents)
-        return whole_windows * self.windows.frames + self._causal_frames(rest)
+        return self.frames.pixel_frames(latents)
 
     def output_frames(self, part: PartName, input_frames: int) -> int:
         return self.latent_frames(input_frames) if part == "encoder" else self.pixel_frames(input_frames)
@@ -161,21 +239,23 @@ class Traits(Struct, frozen=True):
             return self.max_latent_frames
         return min(next_power_of_two(latent_frames), self.max_latent_frames)
 
+    def sample_numbers(self, part: PartName) -> dict[str, Any]:
+        """Returns the keyword arguments with which checks run a part. At 0, half of a timestep's embedding is zeros."""
+        return {"timestep": 0.05} if part == "decoder" and self.takes_timestep else {}
+
     def sample_timestep(self, part: PartName) -> float | None:
-        """Returns the timestep at which checks run a part that takes one. At 0, half of its embedding is zeros."""
-        return 0.05 if part == "decoder" and self.takes_timestep else None
+        return self.sample_numbers(part).get("timestep")
+
+    def sample_length(self, wanted: int) -> int:
+        """Returns the latent frames of a clip for a check: those `wanted`, as far as the model allows."""
+        return self.frames.sample_length(min(wanted, self.max_latent_frames or wanted))
 
     def is_causal(self, part: PartName) -> bool:
         """Whether a part runs chunk by chunk, with caches. A windowed decoder sees each window all at once."""
         return self.time_stride is not None and (self.windows is None or part == "encoder")
 
     def chunk_frames(self, part: PartName, chunk: int) -> int:
-        """Returns the input frames of a clip's chunk. The exporter traces these, and records them in each program."""
-        if part == "decoder":
-            return 1 if self.windows is None else self.windows.span
-        if chunk == 0:
-            return 1 + self.encoder_lookahead
-        return self.time_stride or 1
+        return self.frames.chunk_frames(part, chunk)
 
     def chunk_lengths(self, part: PartName, input_frames: int) -> list[int]:
         """Returns the input frames of each chunk of a causal part's clip. The last chunk takes what is left."""
@@ -184,9 +264,3 @@ class Traits(Struct, frozen=True):
             lengths.append(min(self.chunk_frames(part, len(lengths)), input_frames))
             input_frames -= lengths[-1]
         return lengths
-
-    def _causal_frames(self, latents: int) -> int:
-        """The first latent frame stands for one frame, and each later one for `time_stride` frames."""
-        if latents == 0:
-            return 0
-        return 1 + (latents - 1) * (self.time_stride or 1)

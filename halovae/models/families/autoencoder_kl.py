@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta
 
-from halovae.bundle.traits import LatentSpace, Positive, Traits
+from halovae.bundle.traits import Hosts, LatentSpace, Positive, Traits
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.key_names import LDM_LEVEL_NAMES, LDM_MID_NAMES, OLD_ATTENTION_NAMES, QUANT_CONV_NAMES
 from halovae.models.checkpoints.plain_weights import with_separate_projections
@@ -146,6 +146,7 @@ class AutoencoderKL(Autoencoder):
             pixel_mean=config.pixel_mean or (0.5,),
             pixel_std=config.pixel_std or (0.5,),
             sample_size=config.sample_size if isinstance(config.sample_size, int) else config.sample_size[0],
+            hosts=Hosts(diffusers_class="AutoencoderKLFlux2" if config.batch_norm_mean else "AutoencoderKL"),
         )
         self.encoder = _encoder(config)
         self.decoder = _decoder(config)

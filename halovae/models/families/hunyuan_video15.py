@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from halovae.bundle.traits import Positive, Traits
+from halovae.bundle.traits import Hosts, Positive, Traits
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.key_names import INNER_CONV_NAME, LDM_LEVEL_NAMES, LDM_MID_NAMES
 from halovae.models.checkpoints.settings import ConfigKeys, Settings, configure, mirrored
@@ -161,6 +161,7 @@ class HunyuanVideo15(Autoencoder):
             pixel_mean=config.pixel_mean or (0.5,),
             pixel_std=config.pixel_std or (0.5,),
             max_latent_frames=config.max_latent_frames,
+            hosts=Hosts(diffusers_class="AutoencoderKLHunyuanVideo15", comfy_lacks_causal_mask=True),
         )
         widths, depth = config.block_out_channels, config.layers_per_block
         # From the latents' end, where time changes.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from halovae.bundle.traits import LatentSpace, Padding, Positive, Traits
+from halovae.bundle.traits import Hosts, LatentSpace, Padding, Positive, Traits
 from halovae.errors import CheckpointError
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.key_names import INNER_CONV_NAME
@@ -240,6 +240,12 @@ def _total_stride(factors: tuple[int, ...]) -> TimeSpace:
     return TimeSpace(math.prod(stride.time for stride in strides), math.prod(stride.space for stride in strides))
 
 
+_HOSTS_OF_LTX_2 = Hosts(diffusers_class="AutoencoderKLLTX2Video", comfy_normalises=True)
+_HOSTS_OF_LTX_VIDEO = Hosts(
+    diffusers_class="AutoencoderKLLTXVideo", comfy_normalises=True, comfy_timestep=0.05, comfy_noise=0.025
+)
+
+
 class LTX(Autoencoder):
     family = "ltx"
     released = {"LTX-2": 128, "LTX-Video 0.9.5 and later": 128}
@@ -263,6 +269,7 @@ class LTX(Autoencoder):
             pixel_mean=config.pixel_mean or (0.5,),
             pixel_std=config.pixel_std or (0.5,),
             takes_timestep=config.timestep_conditioning,
+            hosts=_HOSTS_OF_LTX_VIDEO if config.timestep_conditioning else _HOSTS_OF_LTX_2,
         )
         self.encoder = _encoder(config)
         self.decoder = Decoder(config)

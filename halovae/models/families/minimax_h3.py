@@ -13,7 +13,7 @@ from msgspec import Meta
 from torch import Tensor, nn
 from torch.nn import functional
 
-from halovae.bundle.traits import Padding, PartName, Positive, Tiling, Traits, Windows
+from halovae.bundle.traits import Hosts, Padding, PartName, Positive, Tiling, Traits, Windows
 from halovae.errors import CheckpointError
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.key_names import LDM_LEVEL_NAMES, QUANT_CONV_NAMES
@@ -223,6 +223,7 @@ class MiniMaxH3(Autoencoder):
             pixel_std=config.pixel_std or (0.229, 0.224, 0.225),
             tiling=self.tiling,
             windows=self.windows,
+            hosts=Hosts(diffusers_class="AutoencoderKLMiniMaxH3", comfy_normalises=True, comfy_stills_differ=True),
         )
         self.encoder = _encoder(config)
         self.decoder = Decoder(config)

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from halovae.bundle.traits import Positive, Traits
+from halovae.bundle.traits import Hosts, Positive, Traits
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.key_names import OLD_ATTENTION_NAMES
 from halovae.models.checkpoints.plain_weights import with_separate_projections
@@ -69,6 +69,7 @@ class SeedVR2(Autoencoder):
             pixel_channels=(config.in_channels, config.out_channels),
             pixel_mean=config.pixel_mean or (0.5,),
             pixel_std=config.pixel_std or (0.5,),
+            hosts=Hosts(comfy_normalises=True, comfy_folds_time=True, seedvr=True),
         )
         style = Style(conv=Conv, norm=partial(GroupNorm, config.groups))
         self.encoder = ldm_encoder(

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from halovae.bundle.traits import Positive, Traits
+from halovae.bundle.traits import Hosts, Positive, Traits
 from halovae.errors import CheckpointError
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.settings import ConfigKeys, Settings, configure
@@ -118,6 +118,7 @@ class TAEHV(Autoencoder):
             pixel_std=config.pixel_std or (0.5,),
             has_variance=False,
             encoder_lookahead=config.time_stride - 1,
+            hosts=Hosts(comfy_scale_is_known=config.knows_vae_scale),
         )
         self.encoder = _encoder(config)
         self.decoder = _decoder(config)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from halovae.bundle.traits import Traits
+from halovae.bundle.traits import Hosts, Traits
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.settings import ConfigKeys, Settings, configure, mirrored
 from halovae.models.nn.autoencoder import Autoencoder
@@ -98,6 +98,7 @@ class TAESD(Autoencoder):
             pixel_mean=config.pixel_mean or (0.5,),
             pixel_std=config.pixel_std or (0.5,),
             has_variance=False,
+            hosts=Hosts(diffusers_class="AutoencoderTiny", comfy_scale_is_known=config.knows_vae_scale),
         )
         self.encoder = _encoder(config)
         self.decoder = _decoder(config)

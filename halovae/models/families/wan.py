@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from halovae.bundle.traits import Positive, Traits
+from halovae.bundle.traits import Hosts, Positive, Traits
 from halovae.errors import CheckpointError
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.key_names import QUANT_CONV_NAMES
@@ -87,6 +87,7 @@ class WanConfig(Statistics, frozen=True):
     scale_factor_spatial: int
     scale_factor_temporal: int
     is_image: bool = False  # Qwen-Image 2.1
+    is_qwen_image: bool = False  # the first Qwen-Image, which only its config's keys tell from Wan 2.1
 
     @property
     def style(self) -> Style:
@@ -97,6 +98,12 @@ class WanConfig(Statistics, frozen=True):
         if self.is_image:
             return "Qwen-Image 2.1"
         return "Wan 2.2" if self.is_residual else "Wan 2.1 or Qwen-Image"
+
+    @property
+    def diffusers_class(self) -> str:
+        if self.is_image:
+            return "AutoencoderKLQwenImage21"
+        return "AutoencoderKLQwenImage" if self.is_qwen_image else "AutoencoderKLWan"
 
 
 class TimeDown(Causal):
@@ -260,6 +267,7 @@ class Wan(Autoencoder):
             pixel_mean=config.pixel_mean or (0.5,),
             pixel_std=config.pixel_std or (0.5,),
             stills_have_time_axis=config.is_image,
+            hosts=Hosts(diffusers_class=config.diffusers_class),
         )
         # In float16, a long chunk there costs Wan 2.1 1.4 dB on 5 latent frames and 0.3 on 21. Wan 2.2 loses more.
         self.second_alone_below = _ANY_LENGTH if config.is_residual else 21
@@ -295,6 +303,7 @@ class Wan(Autoencoder):
         is_image = is_residual and has_no_time
         measured = _measure(checkpoint)
         measured |= {"is_residual": is_residual, "is_image": is_image}
+        measured["is_qwen_image"] = bool(checkpoint.config.get("input_channels"))
         # An image model's file has the layers that change time, which never see a clip's first frame.
         checkpoint = checkpoint.without(r".*\.time_conv\.") if is_image else _with_time_axis(checkpoint)
         placeholders = mirrored(measured, {"in_channels": "out_channels", "encoder_widths": "decoder_widths"})

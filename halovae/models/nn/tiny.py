@@ -33,6 +33,11 @@ class TinyStatistics(Statistics, frozen=True, kw_only=True):
         return {**own, "scaling_factor": scale, "shift_factor": shift}
 
     @property
+    def knows_vae_scale(self) -> bool:
+        """Whether the scale is stated. Weights cannot tell it: TAESD's and TAESDXL's have the same shapes."""
+        return self.has_vae_scale or self.vae_scale != 1
+
+    @property
     def space(self) -> LatentSpace:
         return LatentSpace(scale=self.scaling_factor, shift=self.shift_factor)
 
