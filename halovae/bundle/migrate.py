@@ -9,11 +9,26 @@ from typing import Any
 from halovae.bundle.dtypes import DTYPES
 from halovae.bundle.manifest import Manifest, layout_for
 
+# The class that diffusers has for each family. The first entry whose key has a value in the config counts.
+_DIFFUSERS_CLASSES = {
+    "autoencoder-kl": {"batch_norm_mean": "AutoencoderKLFlux2", "latent_channels": "AutoencoderKL"},
+    "wan": {
+        "is_image": "AutoencoderKLQwenImage21",
+        "input_channels": "AutoencoderKLQwenImage",
+        "z_dim": "AutoencoderKLWan",
+    },
+    "ltx": {"timestep_conditioning": "AutoencoderKLLTXVideo", "latent_channels": "AutoencoderKLLTX2Video"},
+    "hunyuan-video-1.5": {"latent_channels": "AutoencoderKLHunyuanVideo15"},
+    "taesd": {"latent_channels": "AutoencoderTiny"},
+    "minimax-h3": {"latent_channels": "AutoencoderKLMiniMaxH3"},
+}
+
 
 def migrate_manifest(content: dict[str, Any]) -> None:
     """Updates a manifest in place. Its `format` stays as it was stored, for `halovae inspect` to show."""
     if content.get("format") == 1:
         _from_format_1(content)
+    _add_hosts(content)
 
 
 def migrate_build(content: dict[str, Any], manifest: Manifest) -> None:
@@ -30,3 +45,21 @@ def _from_format_1(content: dict[str, Any]) -> None:
     match content:
         case {"traits": {"windows": {"tile": side, "overlap": overlap}}}:
             content["traits"]["tiling"] = {"side": side, "overlap": overlap}
+
+
+def _add_hosts(content: dict[str, Any]) -> None:
+    """Fills in `traits.hosts`, which older bundles lack, from the family's name and config."""
+    match content:
+        case {"family": str(family), "config": dict(config), "traits": dict(traits)} if "hosts" not in traits:
+            classes = [name for key, name in _DIFFUSERS_CLASSES.get(family, {}).items() if config.get(key)]
+            traits["hosts"] = {
+                "diffusers_class": classes[0] if classes else None,
+                "comfy_normalises": family in ("seedvr2", "minimax-h3", "ltx"),
+                "comfy_scale_is_known": bool(config.get("has_vae_scale")) or config.get("vae_scale") != 1,
+                "comfy_folds_time": family == "seedvr2",
+                "comfy_lacks_causal_mask": family == "hunyuan-video-1.5",
+                "comfy_stills_differ": family == "minimax-h3",
+                "seedvr": family == "seedvr2",
+            }
+            if traits.get("takes_timestep"):
+                traits["hosts"] |= {"comfy_timestep": 0.05, "comfy_noise": 0.025}
