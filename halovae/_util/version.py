@@ -1,3 +1,3 @@
-"""The package's version, kept here so that every layer can import it."""
+"""The package's version. It changes with each release, and is kept here so that every layer can import it."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
