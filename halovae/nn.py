@@ -6,7 +6,7 @@ with optional_dependencies():
     from halovae.bundle.traits import Hosts, LatentSpace, Traits
     from halovae.models.checkpoints.checkpoint import Checkpoint
     from halovae.models.checkpoints.settings import ConfigKeys, Settings, configure
-    from halovae.models.nn.autoencoder import Autoencoder
+    from halovae.models.nn.autoencoder import Autoencoder, Statistics
     from halovae.models.nn.blocks import Mid, Resnet, Style
     from halovae.models.nn.layers import (
         Causal,
@@ -24,7 +24,6 @@ with optional_dependencies():
     )
     from halovae.models.nn.ops import average, drop_frames, rearrange, repeat, widen
     from halovae.models.nn.rotary import Rotary
-    from halovae.models.nn.statistics import Statistics
 
 __all__ = [
     "Autoencoder",

@@ -11,10 +11,9 @@ from halovae._util.arguments import check_type
 from halovae.bundle.traits import PARTS
 from halovae.errors import FAMILY_GUIDE, CheckpointError
 from halovae.models.checkpoints.checkpoint import Checkpoint, listed
-from halovae.models.checkpoints.locating import locate_vae
+from halovae.models.checkpoints.locating import describe_unknown, locate_vae
 from halovae.models.checkpoints.plain_weights import with_plain_names, with_plain_weights
 from halovae.models.checkpoints.readers import Source, read_checkpoint
-from halovae.models.checkpoints.unknown_vaes import describe_unknown
 from halovae.models.known_families import families
 from halovae.models.nn.autoencoder import Autoencoder
 

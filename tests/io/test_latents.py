@@ -15,7 +15,7 @@ from halovae.errors import InputError, OutputError
 from halovae.io.decoding import decode_file
 from halovae.io.encoding import encode_file
 from halovae.io.latents import Provenance, read_latents, write_latents
-from halovae.io.latents.stored import open_latents
+from halovae.io.latents.reader import open_latents
 from halovae.io.media import read_clip, write_clip
 
 Z = noise(1, 4, 3, 2, 3)
@@ -72,6 +72,7 @@ def test_comfyui_gets_its_marker_and_images_of_four_axes(tmp_path):
         lambda path: save_file({"latent_tensor": Z, "latent_format_version_0": torch.tensor([])}, path),
         lambda path: save_file({"anything": Z.double()}, path),
         lambda path: torch.save({"samples": Z, "batch_index": [0]}, path),
+        lambda path: torch.save({"samples": Z, "settings": Trap(path.with_name("sprung"))}, path),
         lambda path: torch.save([Z.clone().requires_grad_()], path),
         lambda path: np.save(path, np.asfortranarray(Z.numpy().astype(">f8"))),
         lambda path: np.save(path, Z.numpy().astype(np.longdouble)),
@@ -89,6 +90,7 @@ def test_comfyui_gets_its_marker_and_images_of_four_axes(tmp_path):
 def test_other_programs_files_whatever_their_name(tmp_path, save):
     save(tmp_path / "z.npy")
     assert error(whole(tmp_path / "z.npy").detach(), Z) < 1e-7
+    assert not (tmp_path / "sprung").exists()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2])
@@ -117,7 +119,9 @@ def test_a_file_is_read_a_frame_at_a_time(bundle, tmp_path, name):
         (lambda path: path.write_bytes(b""), "damaged"),
         (lambda path: (np.save(path, Z.numpy()), path.write_bytes(path.read_bytes()[:-4])), "damaged"),
         (lambda path: np.save(path, np.array([Trap(path.with_name("sprung"))])), "damaged"),
-        (lambda path: torch.save(Trap(path.with_name("sprung")), path), "damaged"),
+        (lambda path: torch.save(Trap(path.with_name("sprung")), path), r"pickled \w+\.open, which is never loaded"),
+        (lambda path: torch.save({"z": Z.numpy(), "mask": Z}, path), "found 2 that could be it"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS pointer"),
         (lambda path: np.save(path, np.zeros((1, 4, 2, 2), int)), "floating-point"),
         (lambda path: save_npz(path, latents=np.array([Trap(path.with_name("sprung"))])), "damaged"),
         (lambda path: np.save(path, np.zeros((4, 2))), r"\(B, C, T, H, W\)"),

@@ -14,8 +14,7 @@ from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, CheckpointError
 from halovae.exporters.precision import blame_rounding
 from halovae.integrations.acceleration.cache import CachedBundle, cached_bundle
-from halovae.integrations.acceleration.engines import SelfBuildingVAE
-from halovae.integrations.acceleration.options import AccelerationOptions
+from halovae.integrations.acceleration.loading import AccelerationOptions, SelfBuildingVAE
 from halovae.integrations.hosted import HostedVAE
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.runtime.backends.choice import BACKENDS
@@ -51,7 +50,7 @@ def require_a_fast_backend(options: AccelerationOptions) -> None:
     raise OriginalIsFaster(f"As for triton: {reasons[TRITON]}")
 
 
-class Comparison(NamedTuple):
+class ResultPair(NamedTuple):
     """What a part gives for a small input in halovae, and in the host's own VAE."""
 
     part: PartName
@@ -64,7 +63,7 @@ def checked_vae(
     model: Autoencoder,
     options: AccelerationOptions,
     samples: Samples,
-    compare: Callable[[HostedVAE], list[Comparison]] = lambda hosted: [],
+    compare: Callable[[HostedVAE], list[ResultPair]] = lambda hosted: [],
 ) -> HostedVAE:
     """Returns the model, loaded from its cached bundle, once it has matched the samples and any other comparisons."""
     cached = _bundle_for_the_device(model, options)

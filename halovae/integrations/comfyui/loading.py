@@ -16,14 +16,13 @@ from halovae.bundle.metrics import TOLERANCES
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import reporting_memory
 from halovae.integrations.acceleration.checked import (
-    Comparison,
     OriginalIsFaster,
+    ResultPair,
     Samples,
     checked_vae,
     require_a_fast_backend,
 )
-from halovae.integrations.acceleration.engines import SelfBuildingVAE
-from halovae.integrations.acceleration.options import AccelerationOptions
+from halovae.integrations.acceleration.loading import AccelerationOptions, SelfBuildingVAE
 from halovae.integrations.comfyui.vae import AcceleratedVAE
 from halovae.integrations.hosted import HostedVAE, output_frames
 from halovae.integrations.modules import AbsentLayer
@@ -84,7 +83,7 @@ def _config_of(model: Any) -> dict[str, Any]:
     }
 
 
-def _compare(original: Any, hosted: HostedVAE) -> list[Comparison]:
+def _compare(original: Any, hosted: HostedVAE) -> list[ResultPair]:
     """Compares on noise at the nodes' interface, so that a change in ComfyUI's conventions shows too."""
     ours = AcceleratedVAE(vars(original), hosted, original)
     shape = small_input(hosted.traits, "encoder")[0].movedim(0, -1).shape
@@ -98,8 +97,8 @@ def _compare(original: Any, hosted: HostedVAE) -> list[Comparison]:
     rounding = TOLERANCES[dtype_name(original.vae_dtype)]
     latents = original.encode(pixels)
     return [
-        Comparison("encoder", ours.encode(pixels), latents, rounding),
-        Comparison("decoder", _decoded(ours, latents), _decoded(original, latents), rounding),
+        ResultPair("encoder", ours.encode(pixels), latents, rounding),
+        ResultPair("decoder", _decoded(ours, latents), _decoded(original, latents), rounding),
     ]
 
 

@@ -12,11 +12,11 @@ from halovae._util.arguments import wrong_argument
 from halovae.errors import CheckpointError, InputError, reporting_memory
 from halovae.exporters.live_check import check_live_module
 from halovae.integrations.acceleration.checked import OriginalIsFaster, checked_vae, require_a_fast_backend
-from halovae.integrations.acceleration.engines import SelfBuildingVAE
-from halovae.integrations.acceleration.options import AccelerationOptions
+from halovae.integrations.acceleration.loading import AccelerationOptions, SelfBuildingVAE
 from halovae.integrations.diffusers.classes import drop_in_for
 from halovae.integrations.diffusers.drop_in import DiffusersVAE
-from halovae.integrations.diffusers.offload import (
+from halovae.integrations.diffusers.original import (
+    Original,
     can_be_moved,
     carry_offload_over,
     execution_device,
@@ -24,7 +24,6 @@ from halovae.integrations.diffusers.offload import (
     offloaded_groups,
     without_offload,
 )
-from halovae.integrations.diffusers.original import Original
 from halovae.models.registry import load_model
 
 log = logging.getLogger("halovae")

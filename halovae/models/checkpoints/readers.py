@@ -1,25 +1,26 @@
-"""Finds a VAE's weights and config in a file, a folder, a repository on the Hugging Face hub, or a live module."""
+"""Reads a VAE's weights and config from a file, a folder, a repository on the Hugging Face hub, or a live module."""
 
 import functools
 import json
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from safetensors import safe_open
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from halovae._util.arguments import as_path, check_type
 from halovae._util.files import system_reason
 from halovae._util.hub import as_hub_id, hub_client
+from halovae._util.tensor_files import StandIn, read_pickle, reading_tensors
 from halovae.bundle.traits import PARTS
 from halovae.errors import CheckpointError, brief
 from halovae.models.checkpoints.checkpoint import Checkpoint
-from halovae.models.checkpoints.live_modules import read_module
-from halovae.models.checkpoints.weight_files import read_weight_file
 
 log = logging.getLogger("halovae")
 
@@ -37,7 +38,7 @@ _Fetch: TypeAlias = Callable[[str], Path]  # gives the local file for a relative
 def read_checkpoint(source: Source) -> Checkpoint:
     """Reads a file, a folder, a live module, or `owner/repository[/path][@revision]` on the hub."""
     if isinstance(source, nn.Module):
-        return read_module(source)
+        return _read_module(source)
     check_type("source", source, str | os.PathLike, "a path, a Hugging Face id, or a module such as `pipe.vae`")
     path = as_path("source", source)
     try:
@@ -110,7 +111,7 @@ def _read_files(name: str, weights: list[Path], configs: list[Path]) -> Checkpoi
     parts = [_part_in_name(file) for file in weights]
     has_a_file_for_each_part = set(parts) == set(PARTS)
     for file, part in zip(weights, parts, strict=True):
-        shard = read_weight_file(file)
+        shard = _read_weight_file(file)
         has_bare_keys = has_a_file_for_each_part and not any(f"{part}." in key for key in shard.tensors)
         prefix = f"{part}." if has_bare_keys else ""
         tensors |= {prefix + key: tensor for key, tensor in shard.tensors.items()}
@@ -226,3 +227,111 @@ def _cached_snapshot(hub: Any, hub_id: str, revision: str | None) -> Path | None
 
 def _not_given(name: str, error: Exception) -> CheckpointError:
     return CheckpointError(f"{name} is no local path, and the hub does not give it: {brief(error)}")
+
+
+_WRAPPER_KEYS = ("state_dict", "model", "module")  # training code saves its current weights under one of these
+
+
+class WeightFile(NamedTuple):
+    tensors: dict[str, Tensor]  # the keys of nested dictionaries are joined by dots
+    metadata: dict[str, str]  # of a safetensors file
+    config: dict[str, Any]  # from that metadata
+    main_prefix: str = ""  # of the current weights, in a file that may hold other states too
+
+
+def _read_weight_file(path: Path) -> WeightFile:
+    with reading_tensors(path, CheckpointError, "a checkpoint") as form:
+        if form == "safetensors":
+            return _read_safetensors(path)
+        if form == "torch":
+            return _read_torch(path)
+    raise CheckpointError(f"{path} is not a checkpoint: it holds NumPy's arrays; give a safetensors or .pt file")
+
+
+def _read_safetensors(path: Path) -> WeightFile:
+    with safe_open(path, "pt") as archive:
+        metadata = archive.metadata() or {}
+        config = dict(json.loads(metadata.get("config", "{}")))
+        keys = archive.keys()
+        return WeightFile({key: archive.get_tensor(key) for key in keys}, metadata, config)
+
+
+def _read_torch(path: Path) -> WeightFile:
+    content = read_pickle(path)
+    if not isinstance(content, Mapping):
+        raise CheckpointError(f"{path} must hold a state dict, found {type(content).__name__}")
+    tensors = _flattened(content)
+    if not tensors:
+        _refuse_pickled_module(content, path)
+
+    main_prefix = ""
+    while wrappers := [key for key in _WRAPPER_KEYS if isinstance(content.get(key), Mapping)]:
+        content = content[wrappers[0]]
+        main_prefix += f"{wrappers[0]}."
+    if isinstance(content, StandIn) and content.is_module:
+        _refuse_pickled_module(content, path)
+    return WeightFile(tensors, metadata={}, config={}, main_prefix=main_prefix)
+
+
+def _flattened(content: Mapping[Any, Any]) -> dict[str, Tensor]:
+    """Returns the tensors of nested dictionaries. An optimiser's state, whose keys are numbers, is left out."""
+    named = {key: value for key, value in content.items() if isinstance(key, str)}
+    tensors = {key: value for key, value in named.items() if isinstance(value, Tensor)}
+    is_state_dict = any("." in key for key in tensors)
+    for name, value in named.items():
+        if isinstance(value, Mapping) and (name in _WRAPPER_KEYS or not is_state_dict):
+            tensors |= {f"{name}.{key}": tensor for key, tensor in _flattened(value).items()}
+    return tensors
+
+
+def _refuse_pickled_module(content: Mapping[Any, Any], path: Path) -> None:
+    for value in (content, *content.values()):
+        if isinstance(value, StandIn) and value.is_module:
+            raise CheckpointError(
+                f"{path} holds a whole module ({value.pickled_name}), and pickled code is never loaded; "
+                "save the module's state_dict() instead"
+            )
+
+
+def _read_module(module: nn.Module) -> Checkpoint:
+    """Reads a module in memory, which may be compiled or lie inside wrappers."""
+    name = type(module).__name__
+    tensors = {}
+    for key, tensor in _effective_weights(module).items():
+        if tensor.is_meta:
+            raise CheckpointError(
+                f"{key} of this {name} is on the meta device, as an offloaded weight is; give the checkpoint's path"
+            )
+        tensors[key] = tensor.detach().cpu()
+    return Checkpoint(name, tensors, _config_of_vae(module))
+
+
+def _effective_weights(module: nn.Module) -> dict[str, Tensor]:
+    """Returns the state dict, with what only a live layer can tell: its computed weights, and if its LoRA is merged."""
+    tensors = module.state_dict()
+    superseded = []
+    for path, layer in module.named_modules():
+        # Activation checkpointing leaves its wrapper's name out of a state dict, but not out of a layer's path.
+        prefix = f"{path}.".replace("_checkpoint_wrapped_module.", "").removeprefix(".")
+        if parametrize.is_parametrized(layer):
+            superseded.append(f"{prefix}parametrizations.")
+            for name, _ in layer.get_submodule("parametrizations").named_children():
+                tensors[prefix + name] = getattr(layer, name)
+        # These are the attributes of PEFT's layers, which keep their LoRA after they have merged it.
+        if getattr(layer, "merged", False) and not getattr(layer, "disable_adapters", False):
+            superseded.append(f"{prefix}lora_")
+    return {
+        key: tensor
+        for key, tensor in tensors.items()
+        if isinstance(tensor, Tensor) and not key.startswith(tuple(superseded))
+    }
+
+
+def _config_of_vae(module: nn.Module) -> Mapping[str, Any]:
+    """Returns the config of the outermost module that has an encoder or a decoder, or else that of `module`."""
+    autoencoders = [inner for inner in module.modules() if any(hasattr(inner, part) for part in PARTS)]
+    for candidate in (*autoencoders, module):
+        config = getattr(candidate, "config", None)
+        if isinstance(config, Mapping):
+            return config
+    return {}

@@ -9,14 +9,18 @@ from typing import Annotated, Any, Literal, NamedTuple
 from msgspec import Meta
 
 from halovae.bundle.traits import Hosts, LatentSpace, Positive, Traits
-from halovae.models.checkpoints.checkpoint import Checkpoint
-from halovae.models.checkpoints.key_names import LDM_LEVEL_NAMES, LDM_MID_NAMES, OLD_ATTENTION_NAMES, QUANT_CONV_NAMES
+from halovae.models.checkpoints.checkpoint import (
+    LDM_LEVEL_NAMES,
+    LDM_MID_NAMES,
+    OLD_ATTENTION_NAMES,
+    QUANT_CONV_NAMES,
+    Checkpoint,
+)
 from halovae.models.checkpoints.plain_weights import with_separate_projections
 from halovae.models.checkpoints.settings import ConfigKeys, Settings, configure, mirrored
-from halovae.models.nn.autoencoder import Autoencoder
+from halovae.models.nn.autoencoder import AboveZero, Autoencoder, Epsilon, Statistics
 from halovae.models.nn.blocks import Style, ldm_decoder, ldm_encoder
 from halovae.models.nn.layers import Chain, Conv, GroupNorm, NearestUp
-from halovae.models.nn.statistics import AboveZero, Epsilon, Statistics
 
 
 class _Pipeline(NamedTuple):

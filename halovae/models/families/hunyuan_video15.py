@@ -8,14 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from halovae.bundle.traits import Hosts, Positive, Traits
-from halovae.models.checkpoints.checkpoint import Checkpoint
-from halovae.models.checkpoints.key_names import INNER_CONV_NAME, LDM_LEVEL_NAMES, LDM_MID_NAMES
+from halovae.models.checkpoints.checkpoint import INNER_CONV_NAME, LDM_LEVEL_NAMES, LDM_MID_NAMES, Checkpoint
 from halovae.models.checkpoints.settings import ConfigKeys, Settings, configure, mirrored
-from halovae.models.nn.autoencoder import Autoencoder
+from halovae.models.nn.autoencoder import AboveZero, Autoencoder, Statistics
 from halovae.models.nn.blocks import Resnet, Style, resnets
 from halovae.models.nn.layers import Causal, CausalAttention, Chain, Conv, PixelNorm, Skip, State
 from halovae.models.nn.ops import average, rearrange, repeat
-from halovae.models.nn.statistics import AboveZero, Statistics
 
 _STYLE = Style(conv=partial(Conv, space="replicate"), norm=PixelNorm)
 _KEYS = ConfigKeys(required={"downsample_match_channel": (True,), "upsample_match_channel": (True,)})

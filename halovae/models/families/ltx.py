@@ -13,13 +13,11 @@ from torch.nn import functional
 
 from halovae.bundle.traits import Hosts, LatentSpace, Padding, Positive, Traits
 from halovae.errors import CheckpointError
-from halovae.models.checkpoints.checkpoint import Checkpoint
-from halovae.models.checkpoints.key_names import INNER_CONV_NAME
+from halovae.models.checkpoints.checkpoint import INNER_CONV_NAME, Checkpoint
 from halovae.models.checkpoints.settings import ConfigKeys, Settings, configure, mirrored
-from halovae.models.nn.autoencoder import Autoencoder
+from halovae.models.nn.autoencoder import AboveZero, Autoencoder, Statistics
 from halovae.models.nn.layers import Causal, Chain, Conv, PixelRMSNorm, State, TimeSpace, state_of
 from halovae.models.nn.ops import average, drop_frames, rearrange, repeat, widen
-from halovae.models.nn.statistics import AboveZero, Statistics
 
 _MakeConv: TypeAlias = Callable[[int, int], Conv]  # takes the input and the output channels
 

@@ -15,17 +15,14 @@ from torch.nn import functional
 
 from halovae.bundle.traits import Hosts, Padding, PartName, Positive, Tiling, Traits, Windows
 from halovae.errors import CheckpointError
-from halovae.models.checkpoints.checkpoint import Checkpoint
-from halovae.models.checkpoints.key_names import LDM_LEVEL_NAMES, QUANT_CONV_NAMES
+from halovae.models.checkpoints.checkpoint import LDM_LEVEL_NAMES, QUANT_CONV_NAMES, Checkpoint
 from halovae.models.checkpoints.plain_weights import with_separate_projections
 from halovae.models.checkpoints.settings import ConfigKeys, Settings, configure
-from halovae.models.nn.autoencoder import Autoencoder
+from halovae.models.nn.autoencoder import AboveZero, Autoencoder, Epsilon, Statistics
 from halovae.models.nn.blocks import Style, resnets
 from halovae.models.nn.layers import Causal, Chain, Conv, GroupNorm, TimeSpace
 from halovae.models.nn.ops import append_rows, rearrange, widen
-from halovae.models.nn.rotary import Rotary
-from halovae.models.nn.rotary_tables import Table, tile_table
-from halovae.models.nn.statistics import AboveZero, Epsilon, Statistics
+from halovae.models.nn.rotary import Rotary, Table, tile_table
 
 log = logging.getLogger("halovae")
 

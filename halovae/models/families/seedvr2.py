@@ -4,14 +4,12 @@ from functools import partial
 from typing import Any
 
 from halovae.bundle.traits import Hosts, Positive, Traits
-from halovae.models.checkpoints.checkpoint import Checkpoint
-from halovae.models.checkpoints.key_names import OLD_ATTENTION_NAMES
+from halovae.models.checkpoints.checkpoint import OLD_ATTENTION_NAMES, Checkpoint
 from halovae.models.checkpoints.plain_weights import with_separate_projections
 from halovae.models.checkpoints.settings import ConfigKeys, Settings, configure, mirrored
-from halovae.models.nn.autoencoder import Autoencoder
+from halovae.models.nn.autoencoder import AboveZero, Autoencoder, Statistics
 from halovae.models.nn.blocks import Style, ldm_decoder, ldm_encoder
 from halovae.models.nn.layers import Conv, GroupNorm, ShuffleUp
-from halovae.models.nn.statistics import AboveZero, Statistics
 
 # These are the keys of the official config.
 _KEYS = ConfigKeys(

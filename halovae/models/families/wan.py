@@ -14,15 +14,13 @@ from torch.nn import functional
 
 from halovae.bundle.traits import Hosts, Positive, Traits
 from halovae.errors import CheckpointError
-from halovae.models.checkpoints.checkpoint import Checkpoint
-from halovae.models.checkpoints.key_names import QUANT_CONV_NAMES
+from halovae.models.checkpoints.checkpoint import QUANT_CONV_NAMES, Checkpoint
 from halovae.models.checkpoints.plain_weights import with_separate_projections
 from halovae.models.checkpoints.settings import ConfigKeys, Settings, configure, mirrored
-from halovae.models.nn.autoencoder import Autoencoder
+from halovae.models.nn.autoencoder import Autoencoder, Statistics
 from halovae.models.nn.blocks import Mid, Style, resnets
 from halovae.models.nn.layers import Causal, Chain, Conv, NearestUp, PixelNorm, State, TimeSpace, state_of
 from halovae.models.nn.ops import average, rearrange, repeat
-from halovae.models.nn.statistics import Statistics
 
 # The released VAEs' latent statistics, by channel count. Their single files do not hold them.
 # fmt: off

@@ -1,4 +1,4 @@
-"""The base class of every family of VAEs.
+"""The base classes of every family of VAEs, and of its config.
 
 A clip is all the frames of a video, and an image is a clip of one frame. A chunk is the part of a clip that one call
 takes.
@@ -6,17 +6,45 @@ takes.
 
 import hashlib
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
 import torch
+from msgspec import Meta, Struct
 from torch import Tensor, nn
 
-from halovae.bundle.traits import PARTS, PartName, Traits
+from halovae.bundle.traits import PARTS, LatentSpace, PartName, Traits
 from halovae.errors import CheckpointError
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.settings import Settings
 from halovae.models.nn.layers import Conv, State
 from halovae.models.nn.ops import rearrange, widen
+
+AboveZero: TypeAlias = Annotated[float, Meta(gt=0)]
+Epsilon: TypeAlias = Annotated[float, Meta(ge=0)]
+
+
+class Statistics(Struct, frozen=True, kw_only=True):
+    """The part of a config that every family has: how its latents and its pixels are normalised."""
+
+    latents_mean: tuple[float, ...] | None = None
+    latents_std: tuple[AboveZero, ...] | None = None
+    # These two are of RGB in [0, 1]. None stands for the family's own.
+    pixel_mean: tuple[Annotated[float, Meta(ge=0, le=1)], ...] | None = None
+    pixel_std: tuple[Annotated[float, Meta(gt=0, le=1)], ...] | None = None
+
+    def standardised_space(self, channels: int) -> LatentSpace | None:
+        """Returns the space of a VAE whose latents have a mean and a deviation for each channel, if both are known."""
+        if self.latents_mean and self.latents_std and len(self.latents_mean) == len(self.latents_std) == channels:
+            return LatentSpace(mean=self.latents_mean, std=self.latents_std)
+        return None
+
+    def scaled_space(self, channels: int, scale: float | None, shift: float | None) -> LatentSpace | None:
+        """Returns the space of a VAE whose latents have one scale, if that is known and any statistics fit."""
+        mean = self.latents_mean or (0.0,)
+        std = self.latents_std or (1.0,)
+        if scale is None or len(mean) not in (1, channels) or len(std) not in (1, channels):
+            return None
+        return LatentSpace(scale=scale, shift=shift or 0.0, mean=mean, std=std)
 
 
 class Autoencoder(nn.Module):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from halovae.bundle.traits import LatentSpace
+from halovae.models.nn.autoencoder import AboveZero, Statistics
 from halovae.models.nn.layers import Causal, Chain, Conv, State
-from halovae.models.nn.statistics import AboveZero, Statistics
 
 _LATENT_BOUND = 3
 

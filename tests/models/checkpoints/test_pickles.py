@@ -132,6 +132,12 @@ def test_archives_that_torch_would_open_without_the_unpickler_are_refused(tmp_pa
         read_checkpoint(tmp_path / "ancient.pt")
 
 
+def test_numpys_file_is_no_checkpoint(tmp_path):
+    np.savez(tmp_path / "weights.npz", weight=np.ones(2))
+    with pytest.raises(CheckpointError, match="not a checkpoint: it holds NumPy's arrays"):
+        read_checkpoint(tmp_path / "weights.npz")
+
+
 def test_torchs_strict_setting_is_respected(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")
     assert_holds_weights(save({"state_dict": WEIGHTS}, tmp_path / "plain.ckpt", zipped=True))

@@ -21,8 +21,7 @@ from halovae.exporters.rewrites.table import REWRITES, lowerings_with
 from halovae.exporters.trace.tracer import TraceOptions, Tracer
 from halovae.exporters.write.stages import write_stage
 from halovae.models.nn.layers import Chain, Conv, GroupNorm
-from halovae.models.nn.rotary import Rotary
-from halovae.models.nn.rotary_tables import Segment, segment_table, wan_table
+from halovae.models.nn.rotary import Rotary, Segment, segment_table, wan_table
 
 PADDING = load_file(DATA / "conv_padding.safetensors")
 ROTARY = load_file(DATA / "rotary.safetensors")
