@@ -294,7 +294,7 @@ class Part(Struct, frozen=True):
         return max(self.length(program) for program in self.programs_for(input_frames, longest))
 
     def longest_worth_running(self, input_frames: int, longest: int) -> int:
-        """In a delay line, a long chunk at either end of a clip also computes frames that lie outside it."""
+        """Returns `longest`, or less in a delay line, whose long chunks compute frames beyond a clip's two ends."""
         return min(longest, max(input_frames // _FEWEST_DELAYED_CHUNKS, 1)) if self.delay else longest
 
     def stages_of(self, programs: Iterable[Program]) -> dict[str, Stage]:

@@ -56,7 +56,7 @@ def _check_stage(stage: Stage) -> None:
 
 
 def _check_steps(part: Part, program: Program) -> None:
-    """Each step must read only tensors that exist by then, and a run's tensors must be what its stage takes."""
+    """Checks that each step reads only tensors that exist by then, and that a run's are what its stage takes."""
     known = {program.input, *program.caches_in.values(), *program.numbers.values()}
     if program.mask is not None:
         known.add(program.mask)
@@ -101,7 +101,7 @@ def _check_input_and_output(manifest: Manifest, part: PartName, program: Program
 
 
 def _check_caches(part: Part) -> None:
-    """Each chunk must read just the caches that the chunk before it leaves. The last program also follows itself."""
+    """Checks that each chunk reads just the caches that the one before leaves. The last program follows itself."""
     last = part.programs[-1]
     order = [*part.programs, last]
     for program in part.long_programs:
@@ -133,7 +133,7 @@ def _check_long_programs(part: Part) -> None:
 
 
 def _check_stores(traits: Traits, part: Part) -> None:
-    """All programs must add to the same stores, and the model must limit their length."""
+    """Checks that all programs add to the same stores, and that the model limits their length."""
     specs = [
         {name: program.tensors[tensor] for name, tensor in program.stores.items()} for program in part.all_programs
     ]

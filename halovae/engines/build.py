@@ -3,11 +3,12 @@
 import logging
 import os
 from collections.abc import Iterable, Sized
-from typing import Any
+from typing import Annotated, Any
 
-from halovae._util.arguments import as_count, as_size, check_flags, check_type
-from halovae._util.files import writing
-from halovae._util.locks import exclusive
+from msgspec import Meta, Struct
+
+from halovae._util.arguments import Count, FrameSize, check_type, checked, converted
+from halovae._util.files import exclusive, writing
 from halovae._util.units import format_bytes, parse_bytes
 from halovae.bundle.engine_records import Build
 from halovae.bundle.folder import Bundle
@@ -16,11 +17,22 @@ from halovae.bundle.records import digest, write_record
 from halovae.bundle.traits import PartName
 from halovae.engines.compiler import Compiler
 from halovae.engines.fitting import PartBuild
-from halovae.errors import InputError, reporting_memory
+from halovae.errors import check_choice, reporting_memory
 from halovae.runtime.backends.names import OPTIMIZATION_LEVELS, TENSORRT_MODULES
 from halovae.runtime.planning.division import Division
 
 log = logging.getLogger("halovae")
+
+
+class _BuildArguments(Struct, frozen=True):
+    backend: str
+    gpus: Count
+    tiles: Count | None
+    optimization_level: Annotated[int, Meta(ge=min(OPTIMIZATION_LEVELS), le=max(OPTIMIZATION_LEVELS))] | None
+    portable: bool
+
+    def __post_init__(self) -> None:
+        check_choice("backend of a build", self.backend, TENSORRT_MODULES)
 
 
 @reporting_memory()
@@ -43,23 +55,24 @@ def build(
     one's, and with none visible, no limit. Engines that are already there and intact are kept, so an interrupted build
     resumes.
     """
-    if not isinstance(backend, str) or backend not in TENSORRT_MODULES:
-        raise InputError(f"the backend of a build is {' or '.join(TENSORRT_MODULES)}, not {backend!r}")
-    gpus = as_count("gpus", gpus)
-    tiles = None if tiles is None else as_count("tiles", tiles)
-    check_flags(portable=portable)
-    if optimization_level is not None and optimization_level not in OPTIMIZATION_LEVELS:
-        raise InputError(f"`optimization_level` must be a whole number from 0 to 5, found {optimization_level!r}")
+    given = checked(
+        _BuildArguments,
+        backend=backend,
+        gpus=gpus,
+        tiles=tiles,
+        optimization_level=optimization_level,
+        portable=portable,
+    )
     sizes = checked_sizes(max_size)
     stated_budget = None if memory is None else parse_bytes(memory)
     opened = Bundle(bundle)
-    division = Division(opened.manifest, strategy, gpus, tiles)
+    division = Division(opened.manifest, strategy, given.gpus, given.tiles)
     compiler = Compiler(
         opened,
         backend,
         workspace=None if workspace is None else parse_bytes(workspace),
-        optimization_level=optimization_level,
-        portable=bool(portable),
+        optimization_level=given.optimization_level,
+        portable=given.portable,
     )
 
     budget = compiler.target.default_budget if stated_budget is None else stated_budget
@@ -82,13 +95,13 @@ def checked_sizes(max_size: Any) -> list[tuple[int, int]]:
     check_type("max_size", max_size, Iterable, "(height, width) or a list of them")
     items = [max_size] if isinstance(max_size, str) else list(max_size)
     is_several = len(items) > 0 and isinstance(items[0], Sized)
-    return [as_size("max_size", size) for size in (items if is_several else [items])]
+    return [converted("max_size", size, FrameSize) for size in (items if is_several else [items])]
 
 
 def _write_record(
     compiler: Compiler, division: Division, size: tuple[int, int], memory: int | None, parts: dict[PartName, PartBuild]
 ) -> None:
-    """The record replaces any that has the same size, number of GPUs, strategy, version and target."""
+    """Writes a build's record, in place of any with the same size, number of GPUs, strategy, version and target."""
     record = Build(
         format=FORMAT,
         backend=compiler.backend,

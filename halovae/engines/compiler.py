@@ -80,7 +80,7 @@ class Compiler:
         return digest([stage.graph, shapes, formats, settings, self.version, self.target.gpu])[:20]
 
     def compile(self, stage: Stage, shapes: Profile) -> Compiled:
-        """Builds in a thread: on the main one, Ctrl-C would be raised inside the logger, and swallowed there."""
+        """Builds a stage's engine in a thread. On the main one, the builder's logger would swallow Ctrl-C."""
         _prepare_polygraphy(self._is_rtx, logger_for(self._trt))
         device = -1 if self._is_rtx else torch.cuda.current_device()  # -1 selects none
         with (
@@ -149,13 +149,13 @@ class Compiler:
 
     @property
     def _timing_cache(self) -> str | None:
-        """TensorRT-RTX times no kernels. A timing cache that is missing or damaged counts as empty."""
+        """The timing cache's path. TensorRT-RTX has none, and one that is missing or damaged counts as empty."""
         if self._is_rtx:
             return None
         return str(self.folder / f"timing-{digest([self.version, str(self.target.visible)])[:8]}.cache")
 
     def _hint(self, reason: str) -> str:
-        """TensorRT reports a lack of memory in many ways, and mostly as a layer for which it has no kernel."""
+        """Returns advice on a lack of memory, which TensorRT mostly reports as a layer that it has no kernel for."""
         smaller_bands = "build for smaller bands, with a lower --memory or more --tiles"
         if self.workspace is not None:
             return f"; if it lacks memory, raise --workspace, or {smaller_bands}"
@@ -163,7 +163,7 @@ class Compiler:
 
 
 def _prepare_polygraphy(rtx: bool, logger: Any) -> None:
-    """Polygraphy chooses between the two TensorRTs once, when it is first imported."""
+    """Sets up Polygraphy's logs and its TensorRT. It chooses that once, when it is first imported."""
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(rtx))
     with optional_dependencies():
         from polygraphy import config

@@ -5,8 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from halovae._util.files import writing
-from halovae._util.locks import exclusive
+from halovae._util.files import exclusive, writing
 from halovae.bundle.folder import ENGINES, STAGES, Bundle
 from halovae.bundle.leftovers import partial_manifests, unused_engine_files, unused_stage_files
 from halovae.runtime.backends.names import TENSORRT_MODULES
@@ -18,7 +17,7 @@ class Pruned(NamedTuple):
 
 
 def prune(path: str | os.PathLike[str]) -> Pruned:
-    """Waits for any export or build that is running, since no record lists its files yet."""
+    """Deletes the unused files. It waits for any running export or build, since no record lists its files yet."""
     root = Bundle(path).path
     engine_folders = [root / ENGINES / backend for backend in sorted(TENSORRT_MODULES)]
     with writing(root), ExitStack() as locks:

@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Any, cast, get_args
 
 import torch
+from msgspec import Struct
 from torch import nn
 
-from halovae._util.arguments import as_choices, as_path, check_flags, check_type
+from halovae._util.arguments import as_path, check_type, checked
 from halovae._util.units import format_bytes
 from halovae.bundle.dtypes import describe_dtypes, dtypes_by_part
 from halovae.bundle.engine_records import read_builds
 from halovae.bundle.folder import Bundle
 from halovae.bundle.leftovers import unlisted_stage_files
 from halovae.bundle.manifest import Axis, Origin
-from halovae.bundle.traits import PARTS, PartName
+from halovae.bundle.traits import PARTS
 from halovae.errors import BundleError, CheckpointError, InputError, check_choice, reporting_memory
 from halovae.exporters.bundles import check_destination, write_bundle
 from halovae.exporters.ir.weights import WeightStore
@@ -31,6 +32,30 @@ from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.registry import from_checkpoint
 
 log = logging.getLogger("halovae")
+
+
+class _ExportArguments(Struct, frozen=True):
+    family: str | None
+    parts: list[str]
+    whole: bool
+    axis: str
+    rewrites: list[str] | dict[str, bool] | None
+    standalone: bool
+
+    def __post_init__(self) -> None:
+        """Checks the names, so that an error lists those that there are."""
+        if not self.parts:
+            raise InputError(f"there is no part to export; choose from {', '.join(PARTS)}")
+        for part in self.parts:
+            check_choice("part", part, PARTS)
+        for rewrite in self.rewrites or ():
+            check_choice("rewrite", rewrite, REWRITES)
+        check_choice("axis", self.axis, get_args(Axis))
+
+    def applies(self, rewrite: str) -> bool:
+        if isinstance(self.rewrites, dict):
+            return self.rewrites.get(rewrite, True)
+        return self.rewrites is None or rewrite in self.rewrites
 
 
 @reporting_memory()
@@ -58,13 +83,18 @@ def export(
     files for another runtime, and not a bundle.
     """
     out = as_path("out", out)
-    check_type("family", family, str | None, "a family's name")
     check_type("config", config, Mapping | None, "a dictionary")
-    check_flags(whole=whole, standalone=standalone)
+    given = checked(
+        _ExportArguments,
+        family=family,
+        parts=_as_list(parts),
+        whole=whole,
+        axis=axis,
+        rewrites=dict(rewrites) if isinstance(rewrites, Mapping) else _as_list(rewrites),
+        standalone=standalone,
+    )
     named_dtypes = dtypes_by_part(dtype, encoder_dtype)
-    chosen_parts = _chosen_parts(parts)
-    check_choice("axis", axis, get_args(Axis))
-    chosen_rewrites = _chosen_rewrites(rewrites)
+    chosen_parts = [part for part in PARTS if part in given.parts]
     if standalone:
         check_standalone_destination(out)
     else:
@@ -86,8 +116,8 @@ def export(
         model.require(part)
     is_vouched_for = source is model
     if isinstance(source, nn.Module) and source is not model:
-        checked = check_live_module(source, model, chosen_parts, origin.overrides)
-        is_vouched_for = len(checked) == len(chosen_parts) and not origin.overrides
+        compared = check_live_module(source, model, chosen_parts, origin.overrides)
+        is_vouched_for = len(compared) == len(chosen_parts) and not origin.overrides
     if model.doubts and not is_vouched_for:
         raise CheckpointError(". Also, ".join(model.doubts))
     if model.assumed:
@@ -95,13 +125,12 @@ def export(
 
     options = ExportOptions(
         parts=choose_precisions(model, {part: named_dtypes[part] for part in chosen_parts}),
-        rewrites=chosen_rewrites,
+        rewrites=tuple(filter(given.applies, REWRITES)),
         axis=cast(Axis, axis),
-        uncut=bool(whole or standalone),
+        uncut=given.whole or given.standalone,
     )
-    listed_rewrites = ", ".join(chosen_rewrites) if chosen_rewrites else "none"
     dtypes = describe_dtypes({part: precision.dtype for part, precision in options.parts.items()})
-    log.info("exporting %s in %s, with rewrites: %s", model.traits.title, dtypes, listed_rewrites)
+    log.info("exporting %s in %s, with rewrites: %s", model.traits.title, dtypes, ", ".join(options.rewrites) or "none")
 
     def write_bundle_into(folder: Path) -> None:
         write_bundle(model, WeightStore(folder), options, origin=origin, stated_config=stated_config)
@@ -133,17 +162,8 @@ def _report_leftovers(bundle: Bundle) -> None:
         log.warning("engines that were built for an earlier export do not fit this one; run %s", build.command(bundle))
 
 
-def _chosen_parts(parts: Iterable[str]) -> tuple[PartName, ...]:
-    names = as_choices("parts", "part", parts, PARTS)
-    if not names:
-        raise InputError(f"there is no part to export; choose from {', '.join(PARTS)}")
-    return tuple(part for part in PARTS if part in names)
-
-
-def _chosen_rewrites(rewrites: Iterable[str] | Mapping[str, bool] | None) -> tuple[str, ...]:
-    if rewrites is None:
-        return REWRITES
-    names = as_choices("rewrites", "rewrite", rewrites, REWRITES)
-    if isinstance(rewrites, Mapping):
-        return tuple(name for name in REWRITES if rewrites.get(name, True))
-    return tuple(name for name in REWRITES if name in names)
+def _as_list(names: object) -> object:
+    """Returns one name, or any iterable of them, as a list. Anything else is left for the check to refuse."""
+    if isinstance(names, str):
+        return [names]
+    return list(names) if isinstance(names, Iterable) else names

@@ -52,7 +52,7 @@ def check_live_module(
 
 
 def _check_tiling(source: SourceModule, tiling: Tiling) -> None:
-    """A small input is a single tile, so it cannot show that diffusers' tiles have been changed."""
+    """Refuses a module whose tiles have been changed. A small input is a single tile, and so cannot show that."""
     expected_settings = {
         "use_tiling": True,
         "tile_sample_min_height": tiling.side,

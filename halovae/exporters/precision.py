@@ -35,14 +35,14 @@ class Precision:
 
 
 def choose_precisions(model: Autoencoder, named: Mapping[PartName, str | None]) -> dict[PartName, Precision]:
-    """`named` has the parts to export. Each keeps the type that it has there, or with None gets the one it needs."""
+    """Returns the precision of each part in `named`: in the type that it has there, or for None in the one it needs."""
     measured = [part for part, dtype in named.items() if dtype in (None, "float16")]
-    trials = _trials_on_samples(model, with_decoder="decoder" in measured) if measured else {}
+    runs = _runs_on_samples(model, with_decoder="decoder" in measured) if measured else {}
     precisions = {}
     for part, dtype in named.items():
         if dtype is None:
-            dtype = _needed_dtype(trials[part])
-        precisions[part] = Precision(dtype, trials[part].scales if dtype == "float16" else {})
+            dtype = _needed_dtype(runs[part])
+        precisions[part] = Precision(dtype, runs[part].scales if dtype == "float16" else {})
     return precisions
 
 
@@ -50,7 +50,7 @@ def blame_rounding(model: Autoencoder, part: PartName, x: Tensor, dtype: str, er
     """Says so if rounding to `dtype` explains why a bundle's result for `x` needs a tolerance of `error`."""
     if dtype == "float32":
         return None
-    rounding, _ = _Trial(model, part, x).rounded_to(dtype)
+    rounding, _ = _SampleRun(model, part, x).rounded_to(dtype)
     if not math.isfinite(rounding) or error > _SCATTER * rounding:
         return None
     flag, argument = ("--encoder-dtype", "encoder_dtype") if part == "encoder" else ("--dtype", "dtype")
@@ -60,7 +60,7 @@ def blame_rounding(model: Autoencoder, part: PartName, x: Tensor, dtype: str, er
     )
 
 
-class _Trial:
+class _SampleRun:
     """A part's result in float32 for one input, and the scales that this input calls for."""
 
     def __init__(self, model: Autoencoder, part: PartName, x: Tensor) -> None:
@@ -89,33 +89,33 @@ def _sample_size(traits: Traits) -> tuple[int, int]:
     return side, side
 
 
-def _trials_on_samples(model: Autoencoder, with_decoder: bool) -> dict[PartName, _Trial]:
+def _runs_on_samples(model: Autoencoder, with_decoder: bool) -> dict[PartName, _SampleRun]:
     traits = model.traits
     frames, size = frames_for_all_scenes(traits), _sample_size(traits)
-    trials: dict[PartName, _Trial] = {}
+    runs: dict[PartName, _SampleRun] = {}
     moments = None
     if "encoder" in model.parts:
-        trials["encoder"] = _Trial(model, "encoder", sample_pixels(traits, frames, size))
-        moments = trials["encoder"].expected.cpu()
+        runs["encoder"] = _SampleRun(model, "encoder", sample_pixels(traits, frames, size))
+        moments = runs["encoder"].expected.cpu()
     if with_decoder:
-        trials["decoder"] = _Trial(model, "decoder", sample_latents(traits, frames, size, moments))
-    return trials
+        runs["decoder"] = _SampleRun(model, "decoder", sample_latents(traits, frames, size, moments))
+    return runs
 
 
-def _needed_dtype(trial: _Trial) -> str:
-    """bfloat16 is as fast as float16 and rounds eight times as much, so it serves only where the range is lacking."""
-    traits = trial.model.traits
+def _needed_dtype(run: _SampleRun) -> str:
+    """Returns the fastest type that is exact enough. bfloat16 rounds more, so it serves only for lack of range."""
+    traits = run.model.traits
     dtype: str = traits.half
-    error, largest = trial.rounded_to(dtype)
+    error, largest = run.rounded_to(dtype)
     if dtype == "float16" and not largest <= _SHARE_OF_RANGE * torch.finfo(torch.float16).max:
-        log.info("the %s reaches %.2g where no scale can help, which is too much for float16", trial.part, largest)
+        log.info("the %s reaches %.2g where no scale can help, which is too much for float16", run.part, largest)
         dtype = "bfloat16"
-        error, _ = trial.rounded_to(dtype)
+        error, _ = run.rounded_to(dtype)
     allowed = _SHARE_OF_TOLERANCE * TOLERANCES[dtype]
-    if trial.part == "encoder" and error <= allowed:
+    if run.part == "encoder" and error <= allowed:
         stills = flat_stills(traits, _FLAT_STILLS, _sample_size(traits))
-        error, _ = _Trial(trial.model, "encoder", stills).rounded_to(dtype)
+        error, _ = _SampleRun(run.model, "encoder", stills).rounded_to(dtype)
     if error <= allowed:
         return dtype
-    log.info("the %s needs float32: in %s, it would be off by %.1e on sample pictures", trial.part, dtype, error)
+    log.info("the %s needs float32: in %s, it would be off by %.1e on sample pictures", run.part, dtype, error)
     return "float32"

@@ -14,7 +14,7 @@ from support import error
 from trt_support import RTX, load, mend
 
 import halovae
-from halovae._util.locks import exclusive
+from halovae._util.files import exclusive
 from halovae.bundle.engine_records import read_builds
 from halovae.bundle.folder import Bundle
 from halovae.cli import main

@@ -16,8 +16,8 @@ from halovae._util.winograd import transforms
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import read_inlined
 from halovae.bundle.manifest import SPATIAL_WINOGRAD, evaluate
-from halovae.exporters.rewrites import winograd
 from halovae.exporters.rewrites.table import REWRITES
+from halovae.exporters.rewrites.taps import POINTS
 from halovae.models.nn.layers import Chain, Conv, FrameAttention, GroupNorm, NearestUp, PixelNorm, ShuffleUp
 from halovae.tools.inspect import describe
 
@@ -116,7 +116,7 @@ def test_exact_in_float64(tmp_path, case, layout):
 
 @pytest.mark.parametrize("size", [2, 4])
 def test_winograds_input_transform_cannot_overflow(size):
-    assert transforms(winograd.POINTS[size]).inputs.abs().sum(dim=1).max() <= 1 + 1e-12
+    assert transforms(POINTS[size]).inputs.abs().sum(dim=1).max() <= 1 + 1e-12
 
 
 def test_a_float16_upsampler_takes_winograd_and_does_not_overflow(tmp_path):

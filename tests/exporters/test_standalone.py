@@ -16,9 +16,10 @@ from families import call, expected, reference, sample
 from support import error
 
 import halovae
+from halovae.bundle.manifest import evaluate
 from halovae.cli import main
 from halovae.errors import HalovaeError, OutputError
-from halovae.exporters.standalone import commands, graphs, run
+from halovae.exporters.standalone import commands, run
 
 # Runs a shipped script as a user without halovae and torch would.
 ALONE = "import runpy, sys; sys.modules.update(halovae=None, torch=None); del sys.argv[0]; "
@@ -112,7 +113,7 @@ def test_the_loop_carries_bfloat16(tmp_path):
     onnx.helper.set_model_props(model, {"dtype": "bfloat16"})
     onnx.save(model, tmp_path / "graph.onnx")
     x = torch.tensor([1 / 3, -1e30, 7.0])
-    result, _ = run.Graph(tmp_path / "graph.onnx", "cpu").run(x.numpy(), past={})
+    result, _ = run.OnnxProgram(tmp_path / "graph.onnx", "cpu").run(x.numpy(), past={})
     assert result.tolist() == x.bfloat16().tolist()
 
 
@@ -134,7 +135,7 @@ def test_what_the_loop_refuses(standalone):
 def test_weights_past_the_limit_are_in_one_file_beside_the_graph(tmp_path, monkeypatch):
     folder = tmp_path / "onnx"
     with monkeypatch.context() as patch:
-        patch.setattr(graphs, "MAX_FILE_BYTES", 1000)
+        patch.setattr("halovae.exporters.standalone.folder.MAX_FILE_BYTES", 1000)
         halovae.export(reference("sdxl"), folder, standalone=True, dtype="float32", parts=["decoder"])
     assert names(folder) == ["README.md", "commands.py", "decoder_single.onnx", "decoder_single.onnx.data", "run.py"]
     moved, x = folder.rename(tmp_path / "moved"), sample("sdxl", "decoder", 1, 3, 2)
@@ -183,11 +184,17 @@ def test_the_lines_state_every_input_for_the_size(standalone):
     assert commands.commands(folder.glob("*.onnx"), 512, 512) in (folder / "README.md").read_text()
 
     # The caches' shapes are checked against what the graph before really gives.
-    first = run.Graph(folder / "encoder_first.onnx", "cpu")
+    first = run.OnnxProgram(folder / "encoder_first.onnx", "cpu")
     _, caches = first.run(np.zeros((1, 3, 16, 24)), past={})
     shapes = ["input:4x3x16x24", *(f"past.{name}:{'x'.join(map(str, c.shape()))}" for name, c in caches.items())]
     trtexec = commands.commands([folder / "encoder_steady.onnx"], 16, 24).splitlines()[1]
     assert trtexec.startswith("trtexec --onnx=encoder_steady.onnx") and trtexec.endswith("--shapes=" + ",".join(shapes))
+
+
+@pytest.mark.parametrize("size", [7, "h", "8*h + 2", "3*h*w*n + -4*w + -1"])
+def test_the_shipped_script_reads_a_size_as_a_manifest_does(size):
+    symbols = {"h": 5, "w": 11, "n": 2}
+    assert commands.evaluate(size, symbols) == evaluate(size, symbols)
 
 
 def test_sizes_that_no_line_can_build(standalone):

@@ -18,18 +18,12 @@ def activated(graph: Graph, x: Value, activation: Activation, slope: float) -> V
             return x
         case "silu":
             return silu(graph, x)
-        case "relu":
-            return graph.unary("Relu", x)
         case "leaky-relu":
             return graph.unary("LeakyRelu", x, alpha=slope)
-        case "gelu":
-            return graph.unary("Gelu", x)
         case "gelu-tanh":
             return graph.unary("Gelu", x, approximate="tanh")
-        case "tanh":
-            return graph.unary("Tanh", x)
-        case "sigmoid":
-            return graph.unary("Sigmoid", x)
+        case "relu" | "gelu" | "tanh" | "sigmoid":
+            return graph.unary(activation.capitalize(), x)
 
 
 def mean_square(graph: Graph, x: Value, axes: Sequence[int]) -> Value:

@@ -7,7 +7,7 @@ import torch
 from halovae.bundle.operators import Epilogue, Matrix
 from halovae.exporters.ir.arithmetic import identity, mean_square, weighted_sum
 from halovae.exporters.ir.dims import volume
-from halovae.exporters.ir.graph import Graph, Span, Value
+from halovae.exporters.ir.graph import AxisRange, Graph, Value
 
 
 def define(graph: Graph, operator: Epilogue, inputs: Mapping[str, Value]) -> dict[str, Value]:
@@ -88,7 +88,9 @@ def _shuffled(graph: Graph, phases: Value, channels: int) -> Value:
         blocks = graph.transpose(blocks, (0, 4, 1, 5, 2, 3))  # (count, rows, 2, columns, 2, channels)
         # The reshape copies, and with the channels last it leaves the result in the bundle's layout.
         y = graph.channels_from_last(graph.reshape(blocks, (count, 2 * rows, 2 * columns, channels)))
-    return graph.slice(y, Span(axis=2, start=1, stop=2 * rows - 1), Span(axis=3, start=1, stop=2 * columns - 1))
+    return graph.slice(
+        y, AxisRange(axis=2, start=1, stop=2 * rows - 1), AxisRange(axis=3, start=1, stop=2 * columns - 1)
+    )
 
 
 def _first_axes(graph: Graph, operator: Epilogue) -> list[int]:

@@ -8,7 +8,7 @@ import torch
 
 from halovae.bundle import operators
 from halovae.bundle.operators import Operator
-from halovae.exporters.ir import attention, delay, epilogue, prologue, rearrange, tokens
+from halovae.exporters.ir import bodies, epilogue, prologue
 from halovae.exporters.ir.dims import Dim, Shape
 from halovae.exporters.ir.graph import Body, Graph, Node, Value, needed_nodes
 from halovae.exporters.ir.weights import InlineStore
@@ -17,14 +17,14 @@ from halovae.exporters.ir.weights import InlineStore
 _DEFINITIONS: dict[type[Operator], Callable[[Graph, Any, Mapping[str, Value]], dict[str, Value]]] = {
     operators.Prologue: prologue.define,
     operators.Epilogue: epilogue.define,
-    operators.Delay: delay.define,
-    operators.Rearrange: rearrange.define,
-    operators.FrameAttention: attention.define_on_frames,
-    operators.Attention: attention.define_on_tokens,
-    operators.Linear: tokens.define_linear,
-    operators.AddNorm: tokens.define_add_norm,
-    operators.Rotary: tokens.define_rotary,
-    operators.Gate: tokens.define_gate,
+    operators.Delay: bodies.define_delay,
+    operators.Rearrange: bodies.define_rearrange,
+    operators.FrameAttention: bodies.define_frame_attention,
+    operators.Attention: bodies.define_attention,
+    operators.Linear: bodies.define_linear,
+    operators.AddNorm: bodies.define_add_norm,
+    operators.Rotary: bodies.define_rotary,
+    operators.Gate: bodies.define_gate,
 }
 
 

@@ -68,7 +68,7 @@ class Body:
     outputs: dict[str, Value]
 
 
-class Span(NamedTuple):
+class AxisRange(NamedTuple):
     """The positions from `start` up to, but not including, `stop` along an axis."""
 
     axis: int
@@ -258,26 +258,26 @@ class Graph:
         length = sum(part.shape[axis] for part in parts)
         return self.emit("Concat", parts, resized(parts[0].shape, axis, length), axis=axis)
 
-    def slice(self, x: Value, *spans: Span) -> Value:
-        narrowing = [span for span in spans if span.length != x.shape[span.axis]]
+    def slice(self, x: Value, *ranges: AxisRange) -> Value:
+        narrowing = [wanted for wanted in ranges if wanted.length != x.shape[wanted.axis]]
         if not narrowing:
             return x
-        if len(spans) == 1 and (shortcut := self._slice_before_concat(x, spans[0])) is not None:
+        if len(ranges) == 1 and (shortcut := self._slice_before_concat(x, ranges[0])) is not None:
             return shortcut
         shape = x.shape
-        for span in narrowing:
-            shape = resized(shape, span.axis, span.length)
-        starts = self.ints([_slice_bound(span.start, x.shape[span.axis]) for span in narrowing])
-        stops = self.ints([_slice_bound(span.stop, x.shape[span.axis]) for span in narrowing])
-        axes = self.ints([span.axis % len(shape) for span in narrowing])
+        for wanted in narrowing:
+            shape = resized(shape, wanted.axis, wanted.length)
+        starts = self.ints([_slice_bound(wanted.start, x.shape[wanted.axis]) for wanted in narrowing])
+        stops = self.ints([_slice_bound(wanted.stop, x.shape[wanted.axis]) for wanted in narrowing])
+        axes = self.ints([wanted.axis % len(shape) for wanted in narrowing])
         return self.emit("Slice", [x, starts, stops, axes], shape)
 
-    def _slice_before_concat(self, x: Value, span: Span) -> Value | None:
+    def _slice_before_concat(self, x: Value, wanted: AxisRange) -> Value | None:
         """Takes a slice from the parts that this stage has joined into `x`, so that the join may be dropped.
 
-        Returns None unless the span lies within one part, or covers some parts exactly.
+        Returns None unless the range lies within one part, or covers some parts exactly.
         """
-        axis, start, stop = span
+        axis, start, stop = wanted
         join = self.producer(x)
         if join is None or join.op != "Concat" or join.attributes["axis"] != axis:
             return None
@@ -285,7 +285,7 @@ class Graph:
         for part in join.inputs:  # `start` and `stop` count from the start of this part
             length = part.shape[axis]
             if at_most(0, start) and at_most(stop, length):
-                return self.slice(part, Span(axis, start, stop))
+                return self.slice(part, AxisRange(axis, start, stop))
             is_covered = at_most(start, 0) and at_most(length, stop)
             is_outside = at_most(length, start) or at_most(stop, 0)
             if is_covered:
@@ -300,7 +300,7 @@ class Graph:
         return quotient(x.shape[0], self.batch)
 
     def slice_frames(self, x: Value, start: int, stop: int) -> Value:
-        return self.slice(x, Span(axis=0, start=start * self.batch, stop=stop * self.batch))
+        return self.slice(x, AxisRange(axis=0, start=start * self.batch, stop=stop * self.batch))
 
     def each_frame(self, x: Value) -> Iterable[Value]:
         for index in range(self.frame_count(x)):
@@ -309,7 +309,7 @@ class Graph:
     def split(self, x: Value, axis: int, count: int) -> list[Value]:
         """Divides `x` into `count` equal parts."""
         length = quotient(x.shape[axis], count)
-        return [self.slice(x, Span(axis, index * length, (index + 1) * length)) for index in range(count)]
+        return [self.slice(x, AxisRange(axis, index * length, (index + 1) * length)) for index in range(count)]
 
     def pad(self, x: Value, margins: Mapping[int, tuple[int, int]], mode: str, fill: float = 0.0) -> Value:
         """Pads in one of ONNX's modes. `margins` maps an axis to the lines that are added before and after."""

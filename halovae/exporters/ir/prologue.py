@@ -7,7 +7,7 @@ import torch
 from halovae.bundle.operators import Matrix, Prologue
 from halovae.exporters.ir.arithmetic import activated, mean_square, needs_arithmetic, sqrt_with_eps, weighted_sum
 from halovae.exporters.ir.dims import volume
-from halovae.exporters.ir.graph import Graph, Span, Value
+from halovae.exporters.ir.graph import AxisRange, Graph, Value
 
 _ONNX_PADDING = {"zeros": "constant", "reflect": "reflect", "replicate": "edge"}
 
@@ -60,7 +60,7 @@ def _with_halo(graph: Graph, band: Value, halo: Value, mask: Value | None, axis:
     """Joins a band with its halo, which holds the line before it, if `has_before`, and then the line after it."""
     if mask is not None:
         if not has_before:  # the mask always has an entry for both lines
-            mask = graph.slice(mask, Span(axis, start=1, stop=2))
+            mask = graph.slice(mask, AxisRange(axis, start=1, stop=2))
         halo = graph.binary("Mul", halo, graph.cast(mask, halo.dtype))
     if not has_before:
         return graph.concat([band, halo], axis)

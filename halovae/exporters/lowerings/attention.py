@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from halovae.bundle import operators
 from halovae.exporters.ir.fused import emit_fused
-from halovae.exporters.ir.graph import Graph, Span, Value
-from halovae.exporters.lowerings.residuals import add_frames
+from halovae.exporters.ir.graph import AxisRange, Graph, Value
+from halovae.exporters.lowerings.elementwise import add_frames
 from halovae.exporters.trace.tracer import Traced, Tracer
 from halovae.models.nn.layers import CausalAttention, FrameAttention, PixelAttention
 
@@ -48,12 +48,12 @@ def attend(
 
 
 def _attend_to_the_past(graph: Graph, queries: Value, keys: Value, values: Value | None) -> Value:
-    """The stores end with the chunk's own frames, of which each frame of queries must not see the later ones."""
+    """Lets each frame attend to the stores up to itself. They end with all of the chunk's own frames."""
     frames = list(graph.each_frame(queries))
     mixed = []
     for index, frame in enumerate(frames):
         later_frames = len(frames) - 1 - index
-        visible = Span(axis=0, start=0, stop=keys.shape[0] - later_frames)
+        visible = AxisRange(axis=0, start=0, stop=keys.shape[0] - later_frames)
         inputs = {
             "keys": graph.slice(keys, visible),
             "values": None if values is None else graph.slice(values, visible),
@@ -67,7 +67,7 @@ def lower_frame_attention(tracer: Tracer, layer: FrameAttention, x: Traced) -> T
 
 
 def lower_causal_attention(tracer: Tracer, layer: CausalAttention, x: Traced, past: None = None) -> tuple[Traced, None]:
-    """The runtime keeps the stores, so the model's own state stays empty."""
+    """Lowers attention to all frames so far. The runtime keeps the stores, so the model's own state stays empty."""
     return _lower(tracer, layer, x, share=tracer.stored), None
 
 

@@ -1,13 +1,20 @@
-"""Lowers torch's elementwise functions. Keyword arguments keep torch's names, since models may pass them by name."""
+"""Lowers torch's elementwise functions, and the norms of frames.
+
+Activations, clamps and norms become pending steps. Sums and statistics of frames join the Epilogue that makes their
+input, to save a pass over memory. Keyword arguments keep torch's names, since models may pass them by name.
+"""
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
-from halovae.bundle.operators import Activation
-from halovae.exporters.ir.graph import Value
-from halovae.exporters.lowerings.residuals import add_frames
+from halovae.bundle.operators import Activation, Epilogue
+from halovae.exporters.ir.arithmetic import identity
+from halovae.exporters.ir.fused import emit_fused, extend_fused
+from halovae.exporters.ir.graph import Graph, Value
 from halovae.exporters.lowerings.tokens import fused_gate, fused_scaled_sum
 from halovae.exporters.trace.tracer import Traced, Tracer
+from halovae.models.nn.layers import GroupNorm, PixelNorm, PixelRMSNorm
 
 
 def lower_activation(activation: Activation, tracer: Tracer, x: Traced) -> Traced:
@@ -102,3 +109,68 @@ def _per_channel(constant: Tensor) -> Tensor:
             f"a constant may differ only from channel to channel of (B, C, T, H, W), found {tuple(constant.shape)}"
         )
     return constant.reshape(-1, 1, 1)
+
+
+def lower_group_norm(tracer: Tracer, layer: GroupNorm, x: Traced) -> Traced:
+    graph = tracer.graph
+    raw, band_moments = _with_moments(graph, tracer.apply_pending(x), layer.num_groups)
+    inputs = {
+        "moments": tracer.merged(band_moments),
+        "gamma": graph.constant(layer.weight.view(layer.num_groups, -1), graph.wide),
+        "beta": graph.constant(layer.bias.view(layer.num_groups, -1), graph.wide),
+    }
+    return tracer.as_frames(raw).then(inputs, norm="group", eps=layer.eps)
+
+
+def lower_pixel_norm(tracer: Tracer, layer: PixelNorm, x: Traced) -> Traced:
+    gamma = tracer.graph.constant(layer.gamma.view(-1, 1, 1), tracer.graph.wide)
+    channels = x.shape[1]
+    min_root_mean_square = layer.min_length * channels**-0.5
+    return x.then({"gamma": gamma}, norm="pixel", eps=min_root_mean_square)
+
+
+def lower_pixel_rms_norm(
+    tracer: Tracer,
+    layer: PixelRMSNorm,
+    x: Traced,
+    gain: Traced | Tensor | None = None,
+    shift: Traced | Tensor | None = None,
+) -> Traced:
+    graph, inputs = tracer.graph, {}
+    for name, factors in (("gamma", gain), ("beta", shift)):
+        if factors is None:
+            continue
+        if tuple(factors.shape) != (1, x.shape[1]):
+            raise ValueError(f"a gain or a shift must be (1, {x.shape[1]}), found {tuple(factors.shape)}")
+        if isinstance(factors, Traced):
+            inputs[name] = graph.cast(tracer.apply_pending(factors), graph.wide)
+        else:
+            inputs[name] = graph.constant(factors, graph.wide)
+    return x.then(inputs, norm="rms", eps=layer.eps)
+
+
+def add_frames(graph: Graph, a: Value, b: Value) -> Value:
+    """Returns the sum of two tensors of frames that have the same shape and type."""
+    for y, residual in ((b, a), (a, b)):
+        node = graph.producer(y)
+        if node is not None and isinstance(node.operator, Epilogue) and "residual" not in node.named_inputs:
+            # The old node stays for whatever else reads its result, and is dropped if nothing does.
+            without_moments = structs.replace(node.operator, groups=0)
+            return emit_fused(graph, without_moments, **node.named_inputs, residual=residual)["y"]
+    return emit_fused(graph, _copying_epilogue(graph, b), product0=b, residual=a)["y"]
+
+
+def _with_moments(graph: Graph, x: Value, groups: int) -> tuple[Value, Value]:
+    """Returns `x` or a copy of it, and the mean and variance of its groups within this band."""
+    node = graph.producer(x)
+    if node is not None and isinstance(node.operator, Epilogue) and node.operator.groups == 0:
+        outputs = extend_fused(graph, node, structs.replace(node.operator, groups=groups))
+    else:
+        outputs = emit_fused(graph, structs.replace(_copying_epilogue(graph, x), groups=groups), product0=x)
+    return outputs["y"], outputs["moments"]
+
+
+def _copying_epilogue(graph: Graph, x: Value) -> Epilogue:
+    """Returns an Epilogue that passes `x` through unchanged."""
+    count = graph.frame_count(x)
+    return Epilogue(channels=x.shape[1], frames=(count,), mix=identity(count))

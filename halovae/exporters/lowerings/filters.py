@@ -8,7 +8,7 @@ Prologue computes such frames as the convolutions' operands, and the Epilogue mi
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import torch
@@ -19,7 +19,7 @@ from halovae.exporters.ir.arithmetic import as_matrix, identity
 from halovae.exporters.ir.fused import emit_fused
 from halovae.exporters.ir.graph import Graph, Pads, Value
 from halovae.exporters.trace.tracer import Traced, Tracer
-from halovae.models.nn.layers import TimeSpace
+from halovae.models.nn.layers import Conv, TimeSpace
 
 # A filter's result, and the frames that the next chunk needs, with their halo.
 OutputAndState: TypeAlias = tuple[Traced, Traced | None]
@@ -176,3 +176,23 @@ def emit_epilogue(site: Site, results: Sequence[Value], mix: Tensor | None) -> T
     inputs = {f"product{index}": result for index, result in enumerate(results)}
     outputs = emit_fused(graph, operator, **inputs, bias=graph.constant(filter.bias.view(-1, 1, 1)))
     return site.tracer.as_frames(outputs["y"])
+
+
+def lower_conv(tracer: Tracer, layer: Conv, x: Traced, past: Traced | None = None) -> OutputAndState:
+    if layer.looks_ahead and tracer.options.chunked:
+        raise NotImplementedError("it is centred in time, which only a decoder can be when it runs in chunks")
+    site, time_padding = conv_site(layer, x), layer.time_padding(x.frame_count)
+    return lower_filter(replace(site, past=past, time_padding=time_padding, history_frames=layer.history_frames))
+
+
+def conv_site(layer: Conv, x: Traced) -> Site:
+    """Returns the layer's filter on the frames of `x` alone, with no padding in time and no history."""
+    padded, pads = x.tracer.padded(x, layer.margins, layer.space_mode)
+    zero_history = layer.time_mode == "zeros"
+    return Site(Filter(layer.weight.double(), bias_of(layer), pads, layer.stride, zero_history), padded)
+
+
+def bias_of(layer: Conv) -> Tensor:
+    """Returns the bias in float64, or zeros if the layer has none."""
+    bias = layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias
+    return bias.double()

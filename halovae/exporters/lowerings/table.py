@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from halovae.exporters.lowerings import attention, convolution, elementwise, norms, slicing, tokens
-from halovae.exporters.lowerings.rearrange import lower_pattern
+from halovae.exporters.lowerings import attention, axes, elementwise, filters, tokens
 from halovae.models.nn import layers, ops, rotary
 
 
@@ -20,17 +19,17 @@ def _function_and_method(name: str, lowering: Callable[..., Any]) -> dict[Any, C
 
 # A lowering takes the tracer and then the function's own arguments, with stand-ins for its tensors.
 PLAIN_LOWERINGS: dict[Any, Callable[..., Any]] = {
-    layers.Conv.forward: convolution.lower_conv,
-    layers.GroupNorm.forward: norms.lower_group_norm,
-    layers.PixelNorm.forward: norms.lower_pixel_norm,
-    layers.PixelRMSNorm.forward: norms.lower_pixel_rms_norm,
+    layers.Conv.forward: filters.lower_conv,
+    layers.GroupNorm.forward: elementwise.lower_group_norm,
+    layers.PixelNorm.forward: elementwise.lower_pixel_norm,
+    layers.PixelRMSNorm.forward: elementwise.lower_pixel_rms_norm,
     layers.FrameAttention.forward: attention.lower_frame_attention,
     layers.CausalAttention.forward: attention.lower_causal_attention,
-    layers.double_size: partial(lower_pattern, pattern="b c t h w -> b c t (h dy) (w dx)", dy=2, dx=2),
-    ops.rearrange: lower_pattern,
-    ops.repeat: lower_pattern,
-    ops.average: lower_pattern,
-    ops.drop_frames: slicing.lower_drop_frames,
+    layers.double_size: partial(axes.lower_pattern, pattern="b c t h w -> b c t (h dy) (w dx)", dy=2, dx=2),
+    ops.rearrange: axes.lower_pattern,
+    ops.repeat: axes.lower_pattern,
+    ops.average: axes.lower_pattern,
+    ops.drop_frames: axes.lower_drop_frames,
     ops.widen: elementwise.lower_widen,
     ops.append_rows: tokens.lower_append_rows,
     ops.centred_angles: tokens.lower_centred_angles,
@@ -56,6 +55,6 @@ PLAIN_LOWERINGS: dict[Any, Callable[..., Any]] = {
     **_function_and_method("clamp", elementwise.lower_clamp),
     Tensor.to: elementwise.lower_cast,
     torch.zeros_like: elementwise.lower_zeros_like,
-    torch.cat: slicing.lower_concat,
-    Tensor.__getitem__: slicing.lower_slice,
+    torch.cat: axes.lower_concat,
+    Tensor.__getitem__: axes.lower_slice,
 }

@@ -9,7 +9,7 @@ from torch import Tensor
 from halovae.bundle.operators import AddNorm, Attention, Gate, Linear, Prologue, Rotary
 from halovae.exporters.ir.dims import Dim, resized
 from halovae.exporters.ir.fused import emit_fused, extend_fused
-from halovae.exporters.ir.graph import Graph, Span, Value
+from halovae.exporters.ir.graph import AxisRange, Graph, Value
 from halovae.exporters.trace.tracer import Traced, Tracer
 
 _MAX_CELLS = 1024  # along one axis of a tile
@@ -116,7 +116,7 @@ def lower_centred_angles(tracer: Tracer, like: Traced, count: Dim, rates: Sequen
     graph = tracer.graph
     tracer.check_local(count, "numbers the")
     all_odd = graph.constant(torch.arange(1, 2 * _MAX_CELLS, 2)[:, None], graph.wide)
-    odd = graph.slice(all_odd, Span(axis=0, start=0, stop=count))
+    odd = graph.slice(all_odd, AxisRange(axis=0, start=0, stop=count))
     centres = graph.binary("Sub", graph.binary("Div", odd, graph.mean(odd, axes=[0])), 1.0)
     return tracer.as_tokens(graph.binary("Mul", centres, torch.tensor(rates, dtype=torch.float64)))
 

@@ -8,8 +8,7 @@ in the same round as its norm statistics.
 from dataclasses import replace
 
 from halovae.exporters.lowerings.attention import Projection, attend, projection_of, query_projection
-from halovae.exporters.lowerings.residuals import add_frames
-from halovae.exporters.rewrites.base import LayerRewrite
+from halovae.exporters.lowerings.elementwise import add_frames
 from halovae.exporters.trace.tracer import Traced, Tracer
 from halovae.models.nn.layers import CausalAttention, FrameAttention, PixelAttention
 
@@ -23,7 +22,7 @@ def _folded_projections(layer: PixelAttention) -> tuple[Projection, Projection]:
     return to_query, to_out
 
 
-def _lower(tracer: Tracer, layer: FrameAttention, x: Traced) -> Traced:
+def lower_frame_attention(tracer: Tracer, layer: FrameAttention, x: Traced) -> Traced:
     to_query, to_out = _folded_projections(layer)
     raw_band = tracer.apply_pending(x)
     norm_pending = layer.group_norm(tracer.as_frames(raw_band))
@@ -36,8 +35,8 @@ def _lower(tracer: Tracer, layer: FrameAttention, x: Traced) -> Traced:
     return tracer.as_frames(add_frames(tracer.graph, raw_band, mixed))
 
 
-def _lower_causal(tracer: Tracer, layer: CausalAttention, x: Traced, past: None = None) -> tuple[Traced, None]:
-    """The store holds normalised frames, so that each is normalised once. It is half the size of keys and values."""
+def lower_causal_attention(tracer: Tracer, layer: CausalAttention, x: Traced, past: None = None) -> tuple[Traced, None]:
+    """Stores normalised frames, so that each is normalised once. That is half the size of keys and values."""
     to_query, to_out = _folded_projections(layer)
     raw = tracer.apply_pending(x)
     normalised = tracer.apply_pending(layer.group_norm(tracer.as_frames(raw)))
@@ -45,7 +44,3 @@ def _lower_causal(tracer: Tracer, layer: CausalAttention, x: Traced, past: None 
     with tracer.sliced_stage():
         mixed = attend(tracer.graph, normalised, keys=keys, values=None, to_query=to_query, to_out=to_out)
     return tracer.as_frames(add_frames(tracer.graph, raw, mixed)), None
-
-
-REWRITE = LayerRewrite("attention-fold", FrameAttention.forward, _lower)
-CAUSAL_REWRITE = LayerRewrite(REWRITE.name, CausalAttention.forward, _lower_causal)

@@ -1,38 +1,55 @@
 """Lists the rewrites, and lays the chosen ones over the plain lowerings."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, NamedTuple
 
 from halovae.bundle.manifest import SPATIAL_WINOGRAD
 from halovae.exporters.lowerings.filters import OutputAndState, Site, lower_directly
 from halovae.exporters.lowerings.table import PLAIN_LOWERINGS
-from halovae.exporters.rewrites import attention_fold, first_frame, narrow_output, nearest_fold, shuffle_fold, winograd
+from halovae.exporters.rewrites import attention_fold, taps, upsamplers
 from halovae.exporters.trace.tracer import Lowerings
+from halovae.models.nn.layers import CausalAttention, FrameAttention, NearestUp, ShuffleUp
 
-_LAYER_REWRITES = (nearest_fold.REWRITE, shuffle_fold.REWRITE, attention_fold.REWRITE, attention_fold.CAUSAL_REWRITE)
+
+class _FilterRewrite(NamedTuple):
+    """Another way to run a filter over frames, at the sites where it `applies`."""
+
+    applies: Callable[[Site], bool]
+    lower: Callable[[Site], OutputAndState]
+
+
+WINOGRAD_4 = "winograd-4"  # the long programs exist for its sake
+
 # A filter takes the first of these that applies to it, so the best come first.
-_FILTER_REWRITES = (narrow_output.REWRITE, first_frame.REWRITE, winograd.FOUR_FRAMES, winograd.TWO_FRAMES)
-
-# All their names, in the order in which manifests and messages list them.
-REWRITES: tuple[str, ...] = (
-    first_frame.REWRITE.name,
-    nearest_fold.REWRITE.name,
-    shuffle_fold.REWRITE.name,
-    winograd.FOUR_FRAMES.name,
-    winograd.TWO_FRAMES.name,
-    SPATIAL_WINOGRAD,
-    narrow_output.REWRITE.name,
-    attention_fold.REWRITE.name,
-)
+_FILTER_REWRITES = {
+    "narrow-output": _FilterRewrite(taps.has_narrow_output, taps.lower_narrow_output),
+    "first-frame": _FilterRewrite(taps.is_first_frame, taps.lower_first_frame),
+    WINOGRAD_4: _FilterRewrite(partial(taps.suits_winograd, 4), partial(taps.lower_winograd, 4)),
+    "winograd-2": _FilterRewrite(partial(taps.suits_winograd, 2), partial(taps.lower_winograd, 2)),
+}
+# Each of these replaces the lowerings of some layers, for all of their calls.
+_LAYER_REWRITES: dict[str, dict[Any, Callable[..., Any]]] = {
+    "nearest-fold": {NearestUp.forward: upsamplers.lower_nearest_up},
+    "shuffle-fold": {ShuffleUp.forward: upsamplers.lower_shuffle_up},
+    "attention-fold": {
+        FrameAttention.forward: attention_fold.lower_frame_attention,
+        CausalAttention.forward: attention_fold.lower_causal_attention,
+    },
+}
+REWRITES: tuple[str, ...] = (*_FILTER_REWRITES, *_LAYER_REWRITES, SPATIAL_WINOGRAD)
 
 
 def lowerings_with(rewrites: Collection[str]) -> Lowerings:
     """Returns the lowerings that use the rewrites with these names."""
-    rewritten = {rewrite.forward: rewrite.lower for rewrite in _LAYER_REWRITES if rewrite.name in rewrites}
+    functions = dict(PLAIN_LOWERINGS)
+    for name in rewrites:
+        functions |= _LAYER_REWRITES.get(name, {})
 
     def lower_filter(site: Site) -> OutputAndState:
-        for rewrite in _FILTER_REWRITES:
-            if rewrite.name in rewrites and rewrite.applies(site):
+        for name, rewrite in _FILTER_REWRITES.items():
+            if name in rewrites and rewrite.applies(site):
                 return rewrite.lower(site)
         return lower_directly(site)
 
-    return Lowerings(functions=PLAIN_LOWERINGS | rewritten, filter=lower_filter)
+    return Lowerings(functions, lower_filter)

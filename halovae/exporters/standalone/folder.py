@@ -6,15 +6,19 @@ from importlib.resources import files
 from pathlib import Path
 
 import jinja2
+import msgspec
+import onnx_ir as ir
 
-from halovae._util.files import flush_to_disk, sha256, temporary_name, visible_names, writing
-from halovae._util.own_files import check_replaceable, record_own_files
+from halovae._util.files import check_replaceable, output_folder, visible_names
 from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
+from halovae.bundle.graphs import read_inlined
+from halovae.bundle.manifest import Program
+from halovae.bundle.traits import PartName
 from halovae.exporters.standalone.commands import commands
-from halovae.exporters.standalone.graphs import WEIGHTS_SUFFIX, write_graph
 
 README = "README.md"
+MAX_FILE_BYTES = 2 * 10**9  # protobuf stops at 2 GiB
 _SCRIPTS = ("run.py", "commands.py")
 _EXAMPLE_SIZE = (512, 512)
 
@@ -25,26 +29,18 @@ def check_standalone_destination(folder: Path) -> None:
 
 
 def write_standalone(folder: Path, write_whole_bundle: Callable[[Path], None]) -> None:
-    """Makes all files in a hidden folder inside `folder`, and moves them up only once all are whole."""
-    is_new = not folder.exists()
-    work = temporary_name(folder / "export")
-    with writing(folder):
-        try:
-            write_whole_bundle(work / "bundle")
-            paths = _write_files(Bundle(work / "bundle"), work)
-            _move_into_place(paths, folder)
-        finally:
-            shutil.rmtree(work, ignore_errors=True)
-            if is_new and folder.is_dir() and not any(folder.iterdir()):
-                folder.rmdir()
+    """Has a `--whole` bundle written into a temporary folder, and makes the standalone files of it."""
+    with output_folder(folder, replaces_own_files=True) as work:
+        write_whole_bundle(work / "bundle")
+        _write_files(Bundle(work / "bundle"), work)
+        shutil.rmtree(work / "bundle")
 
 
-def _write_files(bundle: Bundle, folder: Path) -> list[Path]:
-    """Returns the files in the order in which they may appear. A graph comes after its weights."""
+def _write_files(bundle: Bundle, folder: Path) -> None:
     manifest, package = bundle.manifest, files("halovae.exporters.standalone")
     graphs = []
     for name, part in manifest.parts.items():
-        graphs += [write_graph(bundle, name, program, folder) for program in part.programs]
+        graphs += [_write_graph(bundle, name, program, folder) for program in part.programs]
     for script in _SCRIPTS:
         (folder / script).write_bytes((package / script).read_bytes())
     template = jinja2.Template((package / f"{README}.jinja").read_text(), trim_blocks=True, keep_trailing_newline=True)
@@ -55,20 +51,68 @@ def _write_files(bundle: Bundle, folder: Path) -> list[Path]:
         commands=commands(graphs, *_EXAMPLE_SIZE),
     )
     (folder / README).write_text(page, encoding="utf-8")
-    return [*(folder / name for name in (*_SCRIPTS, README)), *folder.glob(f"*{WEIGHTS_SUFFIX}"), *graphs]
 
 
-def _move_into_place(paths: list[Path], folder: Path) -> None:
-    """A graph never lies beside the weights of another export. `run.py` refuses graphs of different exports."""
-    for path in paths:
-        flush_to_disk(path)
-    old = check_replaceable(folder, visible_names(folder))  # again, since an export takes minutes
-    new = {path.name: sha256(path) for path in paths}
-    record_own_files(folder, {*old.items(), *new.items()})  # both, in case this is killed midway
-    for path in paths:
-        if path.suffix == WEIGHTS_SUFFIX:
-            (folder / path.stem).unlink(missing_ok=True)
-        path.replace(folder / path.name)
-    for name in old.keys() - new.keys():
-        (folder / name).unlink()
-    record_own_files(folder, new.items())
+def _write_graph(bundle: Bundle, part: PartName, program: Program, folder: Path) -> Path:
+    """Writes a program of a `--whole` bundle as an ONNX file that needs no manifest."""
+    (run,) = program.runs
+    stage = bundle.part(part).stages[run.stage]
+    source = bundle.graph(stage)
+    model = read_inlined(source)
+
+    names = {program.input: "input", program.output: "output"}
+    names |= {tensor: f"past.{cache}" for cache, tensor in program.caches_in.items()}
+    names |= {tensor: f"present.{cache}" for cache, tensor in program.caches_out.items()}
+    names |= {tensor: number for number, tensor in program.numbers.items()}
+    ports = [*model.graph.inputs, *model.graph.outputs]
+    for port, tensor in zip(ports, (*run.inputs, *run.outputs), strict=True):
+        port.name = names[tensor]
+    # For runtimes that bind by position, the caches are in one order on both sides.
+    for side in (model.graph.inputs, model.graph.outputs):
+        side[:] = sorted(side, key=lambda port: (_place_of(str(port.name)), port.name))
+
+    model.graph.name = f"{part}_{program.name}"
+    model.producer_version = bundle.manifest.version
+    model.metadata_props.update(_metadata(bundle, part, program))
+    model.metadata_props["largest_tensors"] = _json(stage.largest)
+    if bundle.part(part).delay:
+        unit = bundle.manifest.sizes(lines=1, across=1, full=1)
+        shapes = {cache: program.tensors[tensor].resolve(unit) for cache, tensor in program.caches_in.items()}
+        model.metadata_props["unit_caches"] = _json(shapes)
+
+    path = folder / f"{model.graph.name}.onnx"
+    if source.stat().st_size + stage.weight_bytes > MAX_FILE_BYTES:
+        ir.save(model, path, external_data=f"{path.name}.data")
+    else:
+        ir.save(ir.external_data.load_to_model(model), path)
+    return path
+
+
+def _place_of(port: str) -> int:
+    """Returns a rank for sorting. The frames come first, then the caches, and then any numbers."""
+    if port in ("input", "output"):
+        return 0
+    return 1 if port.startswith(("past.", "present.")) else 2
+
+
+def _metadata(bundle: Bundle, part: PartName, program: Program) -> dict[str, str]:
+    """Returns what a runtime needs to know of a graph. docs/standalone.md describes the keys."""
+    manifest = bundle.manifest
+    return {
+        "family": manifest.family,
+        "dtype": bundle.part(part).dtype,
+        "part": part,
+        "program": program.name,
+        "programs": ",".join(each.name for each in bundle.part(part).programs),
+        "input_frames": str(program.input_frames),
+        "output_frames": str(program.output_frames),
+        "delay": str(bundle.part(part).delay),
+        "input_multiple": str(manifest.traits.input_scale(part)),
+        "traits": _json(manifest.traits),
+        "checkpoint": manifest.checkpoint.sha256,
+        "export": bundle.id,
+    }
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()

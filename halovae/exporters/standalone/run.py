@@ -7,7 +7,6 @@ python run.py encoder pixels.npy moments.npy --device cuda
 import argparse
 import ctypes
 import json
-import math
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -25,7 +24,7 @@ TYPES = {"float32": (np.float32, 1), "float16": (np.float16, 10), "bfloat16": (m
 NUMBERS = ("step", "flush", "timestep")  # the inputs that a graph may have besides frames and caches
 
 
-class Graph:
+class OnnxProgram:
     """One program: it turns one chunk of frames, and the caches of the chunk before, into frames and new caches."""
 
     def __init__(self, path: Path, device: str) -> None:
@@ -64,23 +63,15 @@ class Graph:
         """Returns zeros for a delay line to start from, for latents of this size."""
         dtype, onnx_type = TYPES[self.metadata["dtype"]]
         caches = {}
-        for port in self.session.get_inputs():
-            if port.name.startswith("past."):
-                zeros = np.zeros([evaluate(size, {"h": rows, "w": columns}) for size in port.shape], dtype)
-                caches[port.name.removeprefix("past.")] = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(
-                    zeros, onnx_type
-                )
+        for name, (frames, channels, height, width) in json.loads(self.metadata["unit_caches"]).items():
+            zeros = np.zeros((frames, channels, height * rows, width * columns), dtype)
+            caches[name] = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(zeros, onnx_type)
         return caches
 
 
-def evaluate(size: int | str, symbols: dict[str, int]) -> int:
-    """Returns the value of a size such as "8*h"."""
-    return math.prod(symbols[factor] if factor.isalpha() else int(factor) for factor in str(size).split("*"))
-
-
-def load(paths: Iterable[Path], device: str = "cpu") -> list[Graph]:
+def load(paths: Iterable[Path], device: str = "cpu") -> list[OnnxProgram]:
     """Opens all of a part's graphs, and returns them in the order in which a clip runs them."""
-    graphs = [Graph(path, device) for path in paths]
+    graphs = [OnnxProgram(path, device) for path in paths]
     if not graphs:
         raise ValueError("there is no graph of this part")
     if len({(graph.metadata["export"], graph.metadata["part"]) for graph in graphs}) > 1:
@@ -94,9 +85,9 @@ def load(paths: Iterable[Path], device: str = "cpu") -> list[Graph]:
     return [by_program[program] for program in programs]
 
 
-def run_chunks(graphs: list[Graph], frames: np.ndarray, timestep: float = 0.0) -> Iterator[np.ndarray]:
+def run_chunks(graphs: list[OnnxProgram], frames: np.ndarray, timestep: float = 0.0) -> Iterator[np.ndarray]:
     """Yields the result of each chunk. Chunk i runs graph i, and the last graph runs all chunks after that."""
-    if graphs[0].metadata.get("delay", "0") != "0":
+    if graphs[0].metadata["delay"] != "0":
         yield from run_delay_line(graphs[0], frames, timestep)
         return
     past: dict[str, ort.OrtValue] = {}
@@ -112,7 +103,7 @@ def run_chunks(graphs: list[Graph], frames: np.ndarray, timestep: float = 0.0) -
         index += 1
 
 
-def run_delay_line(graph: Graph, latents: np.ndarray, timestep: float) -> Iterator[np.ndarray]:
+def run_delay_line(graph: OnnxProgram, latents: np.ndarray, timestep: float) -> Iterator[np.ndarray]:
     """Yields the frames of a decoder that looks ahead. They come out late, and the last ones only in a flush."""
     delay, rate = int(graph.metadata["delay"]), int(graph.metadata["output_frames"])
     clip_frames = 1 + rate * (len(latents) - 1)
@@ -127,7 +118,7 @@ def run_delay_line(graph: Graph, latents: np.ndarray, timestep: float) -> Iterat
             yield result[max(-start, 0) : clip_frames - start]
 
 
-def run(graphs: list[Graph], batch: np.ndarray, timestep: float = 0.0) -> np.ndarray:
+def run(graphs: list[OnnxProgram], batch: np.ndarray, timestep: float = 0.0) -> np.ndarray:
     """Takes and returns (B, C, T, H, W), or (B, C, H, W) for pictures."""
     if batch.ndim == 4:
         return run(graphs, batch[:, :, None], timestep)[:, :, 0]

@@ -1,20 +1,20 @@
 """Traces a model's encoder or decoder chunk after chunk, until the shapes of its state stop changing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from msgspec import structs
+from torch import nn
 
 from halovae.bundle.manifest import NumberName
-from halovae.bundle.traits import PartName
+from halovae.bundle.traits import PartName, Traits
+from halovae.errors import CheckpointError
 from halovae.exporters.ir.dims import BATCH, COLUMNS, ROWS, Shape, dim, resized
 from halovae.exporters.ir.graph import Graph, Value
-from halovae.exporters.trace.delay_line import DelayTracer
-from halovae.exporters.trace.refusals import UnsupportedLayerError, naming_layers
-from halovae.exporters.trace.stages import TracedStage
-from halovae.exporters.trace.tracer import Lag, Traced, TraceOptions, Tracer
+from halovae.exporters.trace.tracer import Traced, TracedStage, TraceOptions, Tracer
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.layers import State
 
@@ -28,7 +28,7 @@ class TracedChunk:
 
     stages: list[TracedStage]
     input_frames: int
-    output_frames: int
+    result: Traced  # as the model returned it
     input: Value
     output: Value
     mask: Value
@@ -37,7 +37,7 @@ class TracedChunk:
     clamp: tuple[float, float] | None  # the bounds, if the model's last step is a clamp
     numbers: dict[NumberName, Value]
     stores: dict[str, Value]
-    delay: int  # the frames of output that come before the clip's first
+    delay: int = 0  # the frames of output that come before the clip's first
 
 
 class TracedChunks(NamedTuple):
@@ -50,24 +50,21 @@ class TracedChunks(NamedTuple):
 
 def trace_chunks(model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions) -> TracedChunks:
     """Traces each chunk into a copy of the graph `blank`."""
-    traits = model.traits
-    first_blank = replace(blank, batch=BATCH, planar=False) if options.batched_stills else blank
-    if options.delayed:
-        return _trace_delay_line(model, part, blank, first_blank, options)
 
-    chunk, state = _trace_chunk(model, part, first_blank, options, traits.chunk_frames(part, 0), past=None)
+    def trace(blank: Graph, index: int, past: State, length: int = 1) -> tuple[TracedChunk, State]:
+        graph = graph_for_chunk(model.traits, part, blank, length * model.traits.chunk_frames(part, index))
+        return trace_chunk(model, part, Tracer(graph, options, latent_frames=length), past)
+
+    chunk, state = trace(replace(blank, batch=BATCH, planar=False) if options.batched_stills else blank, 0, past=None)
     if not options.chunked:
         return TracedChunks({"single": chunk}, long={})
 
     chunks = {_WARM_UP_NAMES[0]: chunk}
     for index in range(1, _MAX_CHUNKS):
-        chunk, state = _trace_chunk(model, part, blank, options, traits.chunk_frames(part, index), state)
+        chunk, state = trace(blank, index, state)
         changed = _caches_that_change_shape(chunk)
         if not changed:
-            long = {}
-            for length in options.long_chunks:
-                frames = length * chunk.input_frames
-                long[f"steady-{length}"], _ = _trace_chunk(model, part, blank, options, frames, state)
+            long = {f"steady-{length}": trace(blank, index, state, length)[0] for length in options.long_chunks}
             return TracedChunks(chunks | {"steady": chunk}, long)
         if index < len(_WARM_UP_NAMES):
             chunks[_WARM_UP_NAMES[index]] = chunk
@@ -77,37 +74,23 @@ def trace_chunks(model: Autoencoder, part: PartName, blank: Graph, options: Trac
     )
 
 
-def _trace_delay_line(
-    model: Autoencoder, part: PartName, blank: Graph, still_blank: Graph, options: TraceOptions
-) -> TracedChunks:
-    def of_length(length: int) -> TracedChunk:
-        return _trace_chunk(model, part, blank, options, length, past=None)[0]
-
-    steady, long = of_length(1), {f"steady-{length}": of_length(length) for length in options.long_chunks}
-    still = None
-    if not options.uncut:
-        still, _ = _trace_chunk(model, part, still_blank, replace(options, chunked=False, delayed=False), 1, past=None)
-    return TracedChunks({"steady": steady}, long, still)
-
-
 def _caches_that_change_shape(chunk: TracedChunk) -> list[str]:
     before: dict[str, Shape] = {path: value.shape for path, value in chunk.caches_in.items()}
     after: dict[str, Shape] = {path: value.shape for path, value in chunk.caches_out.items()}
     return [path for path in before | after if before.get(path) != after.get(path)]
 
 
-def _trace_chunk(
-    model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions, frames: int, past: State
-) -> tuple[TracedChunk, State]:
-    traits = model.traits
+def graph_for_chunk(traits: Traits, part: PartName, blank: Graph, frames: int) -> Graph:
+    """Returns an empty copy of `blank`, whose source is this many frames of the part's input."""
     scale = traits.input_scale(part)
     source = Value(blank.dtype, (dim(frames * blank.batch), traits.input_channels(part), scale * ROWS, scale * COLUMNS))
-    graph = replace(blank, nodes=[], source=source)
-    if options.delayed:
-        tracer: Tracer = DelayTracer(graph, options, latent_frames=frames)
-    else:
-        frames_per_latent = traits.chunk_frames(part, 0 if past is None else 1)
-        tracer = Tracer(graph, options, latent_frames=frames // frames_per_latent)
+    return replace(blank, nodes=[], source=source)
+
+
+def trace_chunk(model: Autoencoder, part: PartName, tracer: Tracer, past: State) -> tuple[TracedChunk, State]:
+    """Runs the part on the source of the tracer's graph, and returns the chunk's work and the model's new state."""
+    graph, source = tracer.graph, tracer.graph.source
+    assert source is not None
     caches_in: dict[str, Value] = {}
     caches_out: dict[str, Value] = {}
 
@@ -120,10 +103,10 @@ def _trace_chunk(
         caches_out[path] = tracer.apply_pending(cache)
 
     # The model's signatures say Tensor, and it gets and returns stand-ins.
-    x: Any = replace(tracer.as_frames(source), lag=Lag() if options.delayed else None)
+    x: Any = tracer.as_input(source)
     y: Any
-    with torch.no_grad(), naming_layers(model, graph, part):
-        if part == "decoder" and traits.takes_timestep:
+    with torch.no_grad(), _naming_layers(model, graph, part):
+        if part == "decoder" and model.traits.takes_timestep:
             timestep: Any = tracer.as_tokens(tracer.number("timestep"))
             y, state = model.decode_chunk_at(timestep, x, _map_caches(past, as_input))
         else:
@@ -134,20 +117,13 @@ def _trace_chunk(
     clamp = y.pending.clamp if y.pending.clamp else None
     unclamped = replace(y, pending=structs.replace(y.pending, clamp=()))
     output = graph.cast(tracer.apply_pending(unclamped), graph.dtype)
-    if clamp is not None and options.uncut:  # otherwise the runtime clamps, once it has looked for NaN and infinity
+    if clamp is not None and tracer.options.uncut:  # otherwise the runtime clamps, once it has looked for NaN
         output = _clamped_if_finite(graph, output, clamp)
     _map_caches(state, as_output)
-    if isinstance(tracer, DelayTracer):
-        if caches_out or y.lag is None or y.lag.first != y.lag.last:
-            raise UnsupportedLayerError(
-                part, "it looks ahead, so it may keep no state of its own, and must make one frame of a clip's first"
-            )
-        tracer.set_periods()
-        caches_in, caches_out = tracer.caches_in, tracer.caches_out
     chunk = TracedChunk(
         stages=tracer.stages,
-        input_frames=frames,
-        output_frames=y.frame_count,
+        input_frames=graph.frame_count(source),
+        result=y,
         input=source,
         output=output,
         mask=tracer.mask,
@@ -156,7 +132,6 @@ def _trace_chunk(
         clamp=clamp,
         numbers=tracer.numbers,
         stores=tracer.stores,
-        delay=0 if y.lag is None else y.lag.first,
     )
     return chunk, state
 
@@ -176,3 +151,36 @@ def _map_caches(state: State, function: Callable[[str, Traced], Any], path: str 
         return function(path, state)
     prefix = f"{path}." if path else ""
     return {name: _map_caches(inner, function, f"{prefix}{name}") for name, inner in state.items()}
+
+
+class UnsupportedLayerError(CheckpointError, NotImplementedError):
+    """A layer does something that the exporter has no exact lowering for."""
+
+    def __init__(self, layer: str, reason: object) -> None:
+        super().__init__(f"cannot export {layer}: {reason}")
+
+
+@contextmanager
+def _naming_layers(model: nn.Module, graph: Graph, part: str) -> Iterator[None]:
+    """Keeps `graph.layer` at the name of the module that is running, and puts that name into any refusal."""
+    names = {module: name for name, module in model.named_modules()}
+    callers: list[str] = []
+
+    def enter(module: nn.Module, args: object) -> None:
+        callers.append(graph.layer)
+        graph.layer = names[module]
+
+    def leave(module: nn.Module, args: object, result: object) -> None:
+        graph.layer = callers.pop()
+
+    graph.layer = part
+    with ExitStack() as hooks:
+        for module in names:
+            hooks.enter_context(module.register_forward_pre_hook(enter))
+            hooks.enter_context(module.register_forward_hook(leave))
+        try:
+            yield
+        # A stand-in lacks most of a tensor's methods and operators, a lowering lacks most of its function's options,
+        # and a graph raises ValueError for sizes that do not fit.
+        except (NotImplementedError, AttributeError, TypeError, ValueError) as error:
+            raise UnsupportedLayerError(graph.layer, error) from error

@@ -12,22 +12,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial, partialmethod
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from msgspec import structs
 from torch import Tensor, nn
 
-from halovae.bundle.manifest import NumberName
+from halovae.bundle.manifest import NumberName, Period
 from halovae.bundle.operators import Prologue
 from halovae.bundle.traits import Padding
 from halovae.errors import FAMILY_GUIDE
 from halovae.exporters.ir.arithmetic import activated, identity
 from halovae.exporters.ir.dims import COLUMNS, FRAMES_SO_FAR, FULL, ROWS, Dim, Shape, dim, resized
 from halovae.exporters.ir.fused import emit_fused
-from halovae.exporters.ir.graph import NO_PADS, Graph, Pads, Value
-from halovae.exporters.trace.in_place import InPlaceWork
-from halovae.exporters.trace.stages import HaloTransfer, TracedStage, Transfer
+from halovae.exporters.ir.graph import NO_PADS, Graph, Node, Pads, Value
 from halovae.models.nn import ops
 
 # A stage that needs no exchange still ends once its weights pass this size, which bounds the memory of its build.
@@ -42,13 +41,6 @@ _NO_STEPS = Prologue()
 _STEP_ORDER = ("norm", "activation", "clamp", "ones")  # fields of a Prologue, in the order in which it applies them
 
 
-class Lag(NamedTuple):
-    """How far a tensor in a delay line is behind. Both count its frames, from the start of the first chunk."""
-
-    first: int = 0  # where the clip's first frame is
-    last: int = 0  # where the last frame that the first latent frame stands for is
-
-
 @dataclass(frozen=True, eq=False)
 class Traced:
     """Stands in for the tensor that `value` becomes after the steps that are `pending`."""
@@ -58,7 +50,6 @@ class Traced:
     shape: Shape  # as the model sees it
     pending: Prologue = _NO_STEPS
     pending_inputs: Mapping[str, Value] = field(default_factory=dict)  # what those steps read besides `value`
-    lag: Lag | None = None  # of frames in a delay line
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -133,7 +124,7 @@ class Traced:
 
 
 def stand_ins(args: Sequence[Any]) -> list[Traced]:
-    """Returns those among a call's arguments."""
+    """Returns the stand-ins among a call's arguments."""
     candidates: list[Any] = []
     for arg in args:
         candidates += arg if isinstance(arg, list | tuple) else [arg]  # torch.cat takes its tensors in a list
@@ -155,14 +146,17 @@ class TraceOptions:
     banded: bool = True  # a frame may be divided into bands
     uncut: bool = False  # everything goes into one stage
     chunked: bool = True  # a clip comes a few frames at a time
-    delayed: bool = False  # some layers look ahead, so the chunks go through a delay line
     batched_stills: bool = False  # the first chunk takes a batch, even if the later ones do not
     long_chunks: tuple[int, ...] = ()  # further steady chunks are traced, of this many latent frames each
 
 
 class Tracer:
+    """Turns the calls that are made on its stand-ins into the stages of one chunk, of `latent_frames` latent frames.
+
+    It does not care who makes them: each reaches `watched_call`, which looks up its lowering.
+    """
+
     def __init__(self, graph: Graph, options: TraceOptions, latent_frames: int = 1) -> None:
-        """`latent_frames` is how many the chunk takes or makes."""
         self.graph = graph
         self.options = options
         self.latent_frames = latent_frames
@@ -213,6 +207,10 @@ class Tracer:
         _, channels, rows, columns = value.shape
         return Traced(self, value, (self.graph.batch, channels, self.graph.frame_count(value), rows, columns))
 
+    def as_input(self, value: Value) -> Traced:
+        """Returns the stand-in for the frames that the model is called on."""
+        return self.as_frames(value)
+
     def as_tokens(self, value: Value) -> Traced:
         return Traced(self, value, value.shape)
 
@@ -249,7 +247,7 @@ class Tracer:
     def prologue(self, x: Traced, past: Value | None = None, **fields: Any) -> dict[str, Value]:
         """Emits the pending steps of some frames as a Prologue with these further fields, and returns its outputs."""
         moments = x.pending_inputs.get("moments")
-        awaits_moments = any(transfer.target is moments for transfer in self.stages[-1].moments)
+        awaits_moments = any(item.target is moments for item in self.stages[-1].moments)
         if awaits_moments:
             self.end_stage()
         operator = structs.replace(x.pending, frames=self.graph.frame_count(x.value), **fields)
@@ -281,7 +279,7 @@ class Tracer:
             self.end_stage_if_heavy()
             return moments
         merged = Value(moments.dtype, moments.shape)
-        self.stages[-1].moments.append(Transfer(moments, merged))
+        self.stages[-1].moments.append(Exchanged(moments, merged))
         return merged
 
     def gathered(self, x: Value) -> Value:
@@ -291,7 +289,7 @@ class Tracer:
         axis = self.options.band_axis
         lines = dim(x.shape[axis].subs(self._band_lines, FULL))
         gathered = Value(x.dtype, resized(x.shape, axis, lines))
-        self.stages[-1].gathers.append(Transfer(x, gathered))
+        self.stages[-1].gathers.append(Exchanged(x, gathered))
         return gathered
 
     def stored(self, name: str, x: Value) -> Value:
@@ -309,7 +307,7 @@ class Tracer:
         _, channels, rows, columns = gathered.shape
         store = Value(x.dtype, (FRAMES_SO_FAR, dim(rows * columns), channels))
         self.stores[f"{self.graph.layer}.{name}"] = store
-        self.stages[-1].appends.append(Transfer(gathered, store))
+        self.stages[-1].appends.append(Exchanged(gathered, store))
         return store
 
     def padded(self, x: Traced, margins: tuple[int, int], edge: Padding) -> tuple[Traced, Pads]:
@@ -332,8 +330,82 @@ class Tracer:
         inputs = {}
         if self.options.banded:
             inputs["halo"] = Value(x.value.dtype, resized(x.value.shape, halo_axis, before + after))
-            self.stages[-1].halos.append(HaloTransfer(x.value, inputs["halo"], before=before > 0, edge=edge))
+            self.stages[-1].halos.append(ExchangedHalo(x.value, inputs["halo"], before=before > 0, edge=edge))
             self.end_stage()
             if x.has_pending and edge == "zeros":  # the zeros outside the frame come after the pending steps
                 inputs["mask"] = self.mask
         return x.then(inputs, margins=prologue_margins, halo_axis=halo_axis, edge=edge), conv_pads
+
+
+@dataclass(eq=False)
+class _Memory:
+    """What a tensor and its views would share."""
+
+    changes: int = 0
+
+
+class InPlaceWork:
+    """Refuses a model that reads a tensor after it has changed it in place, since a graph's values never change.
+
+    It knows, for each stand-in, its memory and how often that had been changed when the stand-in was made.
+    """
+
+    def __init__(self) -> None:
+        self._seen: WeakKeyDictionary[object, tuple[_Memory, int]] = WeakKeyDictionary()
+
+    def note_view(self, view: object, x: object) -> None:
+        self._seen[view] = self._entry(x)
+
+    def note_change(self, result: object, x: object) -> None:
+        """From now on, only `result` shows what the memory of `x` holds."""
+        memory, _ = self._entry(x)
+        memory.changes += 1
+        self._seen[result] = (memory, memory.changes)
+
+    def check_unchanged(self, x: object) -> None:
+        memory, changes = self._entry(x)
+        if memory.changes != changes:
+            raise NotImplementedError(
+                "it reads a tensor that was changed in place, as by `inplace=True` or `+=`; "
+                "write that step so that it makes a new tensor"
+            )
+
+    def _entry(self, x: object) -> tuple[_Memory, int]:
+        return self._seen.setdefault(x, (_Memory(), 0))
+
+
+@dataclass(frozen=True)
+class Exchanged:
+    """In an exchange, each band offers its `source`, and receives `target` for its next stage."""
+
+    source: Value
+    target: Value
+
+
+@dataclass(frozen=True)
+class ExchangedHalo(Exchanged):
+    before: bool  # whether the halo has a line before the band, as well as the one after it
+    edge: Padding  # what stands in for a line outside the frame
+
+
+@dataclass(eq=False)
+class TracedStage:
+    """The operators of one stage, and the exchange that follows them."""
+
+    nodes: list[Node]
+    sliced: bool = False  # its lines are independent, so a band may go through it in slices
+    halos: list[ExchangedHalo] = field(default_factory=list)
+    moments: list[Exchanged] = field(default_factory=list)
+    gathers: list[Exchanged] = field(default_factory=list)
+    appends: list[Exchanged] = field(default_factory=list)  # each source is the target of one of `gathers`
+    period: Period | None = None  # in a delay line, the chunks that need the stage
+
+    @property
+    def exchanged(self) -> list[Exchanged]:
+        return [*self.halos, *self.moments, *self.gathers]
+
+    def reads(self, value: Value) -> bool:
+        return any(value in node.inputs for node in self.nodes)
+
+    def makes(self, value: Value) -> bool:
+        return any(value in node.outputs for node in self.nodes)

@@ -6,7 +6,7 @@ from halovae.bundle.manifest import Exchange, Halo, Program, Run, Stage
 from halovae.exporters.ir.graph import Node, Value, needed_nodes
 from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.trace.chunks import TracedChunk
-from halovae.exporters.trace.stages import TracedStage
+from halovae.exporters.trace.tracer import TracedStage
 from halovae.exporters.write.stages import write_stage
 
 
@@ -33,8 +33,8 @@ def write_program(name: str, chunk: TracedChunk, store: WeightStore) -> tuple[Pr
     wanted = {chunk.output, *caches_out.values()}
     steps_backwards: list[Run | Exchange] = []
     for traced in reversed(chunk.stages):
-        if traced.transfers:
-            wanted.update(transfer.source for transfer in traced.transfers)
+        if traced.exchanged:
+            wanted.update(item.source for item in traced.exchanged)
             steps_backwards.append(_exchange(traced, names))
         outputs = [value for node in traced.nodes for value in node.outputs if value in wanted]
         nodes = needed_nodes(traced.nodes, outputs)
@@ -52,7 +52,7 @@ def write_program(name: str, chunk: TracedChunk, store: WeightStore) -> tuple[Pr
             probes[tensor_name] = value.layer
     program = Program(
         name=name,
-        frames=(chunk.input_frames, chunk.output_frames),
+        frames=(chunk.input_frames, chunk.result.frame_count),
         input=input_name,
         output=output_name,
         tensors={tensor_name: value.spec for value, tensor_name in names.by_value.items()},
@@ -72,7 +72,7 @@ def _exclusive_caches(chunk: TracedChunk) -> dict[str, Value]:
 
     Where a value has another use, a copy of it is appended to the first stage that holds it.
     """
-    sent = {transfer.source for stage in chunk.stages for transfer in stage.transfers}
+    sent = {item.source for stage in chunk.stages for item in stage.exchanged}
     caches: dict[str, Value] = {}
     for path, value in chunk.caches_out.items():
         home = next(stage for stage in chunk.stages if stage.makes(value) or stage.reads(value))
@@ -89,9 +89,9 @@ def _exclusive_caches(chunk: TracedChunk) -> dict[str, Value]:
 def _exchange(stage: TracedStage, names: _TensorNames) -> Exchange:
     return Exchange(
         halos=tuple(Halo(names.of(halo.source), names.of(halo.target), halo.before, halo.edge) for halo in stage.halos),
-        moments={names.of(transfer.source): names.of(transfer.target) for transfer in stage.moments},
-        gathers={names.of(transfer.source): names.of(transfer.target) for transfer in stage.gathers},
-        appends={names.of(transfer.source): names.of(transfer.target) for transfer in stage.appends},
+        moments={names.of(item.source): names.of(item.target) for item in stage.moments},
+        gathers={names.of(item.source): names.of(item.target) for item in stage.gathers},
+        appends={names.of(item.source): names.of(item.target) for item in stage.appends},
     )
 
 

@@ -1,19 +1,22 @@
-"""Lowers einops patterns, and refuses those that would mix lines of different bands or frames of different chunks."""
+"""Lowers einops patterns, slices and joins, and refuses those that would mix different bands or chunks."""
 
 import re
-from collections.abc import Mapping
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 from halovae.bundle.operators import Rearrange
-from halovae.exporters.ir import rearrange
-from halovae.exporters.ir.dims import Dim, Shape, as_size, quotient, volume
+from halovae.exporters.ir import dims
+from halovae.exporters.ir.bodies import define_rearrange
+from halovae.exporters.ir.dims import Dim, Shape, as_size, quotient, resized, volume
 from halovae.exporters.ir.fused import emit_fused
+from halovae.exporters.ir.graph import AxisRange
 from halovae.exporters.trace.tracer import Traced, Tracer
 
 # One side of a pattern. Each dimension has a group of axes, from the slowest to the fastest.
 Side: TypeAlias = list[tuple[str, ...]]
 
-_TIME_DIMENSION = 2  # of (B, C, T, H, W)
+_TIME_AXIS = 2  # of (B, C, T, H, W)
+_STORED_AXES = {1: 1, 2: 0, 3: 2, 4: 3}  # from (B, C, T, H, W) to (T * B, C, H, W)
 
 
 def lower_pattern(tracer: Tracer, x: Traced, pattern: str, **given: Dim) -> Traced:
@@ -40,7 +43,7 @@ def lower_pattern(tracer: Tracer, x: Traced, pattern: str, **given: Dim) -> Trac
     elif operator.makes_frames:  # tokens have lost their rows and columns, which the graph's input still tells
         value = emit_fused(graph, operator, x=value, like=graph.source)["y"]
     else:  # among tokens a pattern is nearly always a view, which needs no kernel
-        value = rearrange.define(graph, operator, {"x": value})["y"]
+        value = define_rearrange(graph, operator, {"x": value})["y"]
     return tracer.as_frames(value) if operator.makes_frames else tracer.as_tokens(value)
 
 
@@ -72,7 +75,7 @@ def _check_local(tracer: Tracer, left: Side, right: Side, sizes: Mapping[str, Di
         stays_in_place = axis == _slowest(left, band_dimension) and axis == _slowest(right, band_dimension)
         if not stays_in_place:
             tracer.check_local(size, "moves or averages")
-    if tracer.options.chunked and _slowest(left, _TIME_DIMENSION) != _slowest(right, _TIME_DIMENSION):
+    if tracer.options.chunked and _slowest(left, _TIME_AXIS) != _slowest(right, _TIME_AXIS):
         raise NotImplementedError("it moves or averages frames, and a chunk holds only some of them")
 
 
@@ -89,3 +92,62 @@ def _as_stored(side: Side, sizes: Mapping[str, Dim]) -> tuple[str, ...]:
         batch, channels, time, rows, columns = side
         side = [time + batch, channels, rows, columns]
     return tuple(" ".join(axis for axis in group if axis in sizes) for group in side)
+
+
+def lower_concat(tracer: Tracer, parts: Sequence[Traced], dim: int = 0) -> Traced:
+    for part in parts:
+        tracer.check_local(part.shape[dim], "joins tensors along their")
+    values = [tracer.apply_pending(part) for part in parts if 0 not in part.shape]
+    return tracer.as_kind_of(parts[0], tracer.graph.concat(values, _stored_axis(parts[0], dim)))
+
+
+def lower_slice(tracer: Tracer, x: Traced, index: Any) -> Traced:
+    ranges = []
+    shape = x.shape
+    for axis, entry in enumerate(_entry_per_axis(index, rank=len(x.shape))):
+        if not isinstance(entry, slice) or entry.step is not None:
+            raise NotImplementedError(f"only slices without a step can be traced, got {entry!r}")
+        if entry == slice(None):
+            continue
+        length = shape[axis]
+        tracer.check_local(length, "slices")
+        start = 0 if entry.start is None else _position(entry.start, length)
+        stop = length if entry.stop is None else _position(entry.stop, length)
+        shape = resized(shape, axis, stop - start)
+        if x.holds_frames and axis == _TIME_AXIS:  # the graph stores a batch of entries for each frame
+            start, stop = start * tracer.graph.batch, stop * tracer.graph.batch
+        ranges.append(AxisRange(_stored_axis(x, axis), start, stop))
+    return Traced(tracer, tracer.graph.slice(tracer.apply_pending(x), *ranges), shape)
+
+
+def lower_drop_frames(tracer: Tracer, x: Traced, count: int) -> Traced:
+    return lower_slice(tracer, x, (slice(None), slice(None), slice(count, None)))
+
+
+def _entry_per_axis(index: Any, rank: int) -> list[Any]:
+    """Returns an index as a list, with a leading `...` written out."""
+    entries = list(index) if isinstance(index, tuple) else [index]
+    if entries[0] is not Ellipsis:
+        return entries
+    last_entries = entries[1:]
+    return [slice(None)] * (rank - len(last_entries)) + last_entries
+
+
+def _position(bound: Dim, length: Dim) -> Dim:
+    """Returns a slice's bound as counted from the start, and within the axis if its length is known."""
+    if not isinstance(bound, int):
+        return bound
+    position = dims.dim(length + bound) if bound < 0 else bound
+    if isinstance(length, int):
+        return min(max(position, 0), length)
+    return position
+
+
+def _stored_axis(x: Traced, axis: int) -> int:
+    """Returns the axis of the graph's tensor that holds this axis of the model's."""
+    axis %= len(x.shape)
+    if not x.holds_frames:
+        return axis
+    if axis == 0:
+        raise NotImplementedError("frames (B, C, T, H, W) cannot be sliced or joined along their batch")
+    return _STORED_AXES[axis]

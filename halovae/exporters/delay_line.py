@@ -1,7 +1,7 @@
 """Traces a decoder that looks ahead in time, so that a whole-clip model runs in chunks and stays exact.
 
 A centred convolution cannot make a frame until the next one has arrived. So it makes, from each chunk, the frames that
-lie one earlier, and every tensor has a `Lag`. Where two tensors meet, the one that is ahead waits in a cache. Each
+lie one earlier, and every tensor has a lag. Where two tensors meet, the one that is ahead waits in a cache. Each
 filter reads its input through a Delay, which keeps the last frames and puts in the padding at the clip's two ends.
 
 All steps do the same work, and a long chunk does several. The first ones give no output, and the last frames come out
@@ -9,20 +9,76 @@ in a flush: more steps, whose input is ignored. A stage runs only in the `Period
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from halovae.bundle.manifest import Period
 from halovae.bundle.operators import Delay
+from halovae.bundle.traits import PartName
 from halovae.exporters.ir.dims import resized
 from halovae.exporters.ir.fused import emit_fused
 from halovae.exporters.ir.graph import Graph, Value
-from halovae.exporters.trace.stages import TracedStage
-from halovae.exporters.trace.tracer import Lag, Traced, TraceOptions, Tracer, stand_ins
+from halovae.exporters.lowerings.filters import conv_site, lower_filter
+from halovae.exporters.trace.chunks import (
+    TracedChunk,
+    TracedChunks,
+    UnsupportedLayerError,
+    graph_for_chunk,
+    trace_chunk,
+    trace_chunks,
+)
+from halovae.exporters.trace.tracer import Traced, TracedStage, TraceOptions, Tracer, stand_ins
 from halovae.models.nn import ops
+from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.layers import Conv
 
 _NEEDS_EARLIER_FRAMES = "it keeps frames for later chunks, which only a Conv can do in a decoder that looks ahead"
+
+
+def needs_delay_line(model: Autoencoder, part: PartName) -> bool:
+    return part == "decoder" and model.traits.is_causal(part) and model.looks_ahead(part)
+
+
+def trace_delay_line(model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions) -> TracedChunks:
+    """Traces the one steady chunk, its long forms, and a clip of one latent frame, which needs no delay."""
+
+    def trace(steps: int) -> TracedChunk:
+        tracer = _DelayTracer(graph_for_chunk(model.traits, part, blank, steps), options, latent_frames=steps)
+        chunk, _ = trace_chunk(model, part, tracer, past=None)
+        y = chunk.result
+        if chunk.caches_out or not isinstance(y, _Lagging) or y.lag.first != y.lag.last:
+            raise UnsupportedLayerError(
+                part, "it looks ahead, so it may keep no state of its own, and must make one frame of a clip's first"
+            )
+        tracer.set_periods()
+        return replace(chunk, caches_in=tracer.caches_in, caches_out=tracer.caches_out, delay=y.lag.first)
+
+    steady, long = trace(1), {f"steady-{steps}": trace(steps) for steps in options.long_chunks}
+    still = None
+    if not options.uncut:
+        (still,) = trace_chunks(model, part, blank, replace(options, chunked=False)).in_order.values()
+    return TracedChunks({"steady": steady}, long, still)
+
+
+class _Lag(NamedTuple):
+    """How far a tensor is behind. Both count its frames, from the start of the first chunk."""
+
+    first: int  # where the clip's first frame is
+    last: int  # where the last frame that the first latent frame stands for is
+
+    def later(self, frames: int) -> "_Lag":
+        return _Lag(self.first + frames, self.last + frames)
+
+
+@dataclass(frozen=True, eq=False)
+class _Lagging(Traced):
+    """Stands in for frames of the clip. Other tensors, such as the embedding of a timestep, have no lag."""
+
+    lag: _Lag = field(kw_only=True)
+
+
+def _lagging(x: Traced, lag: _Lag) -> _Lagging:
+    return _Lagging(x.tracer, x.value, x.shape, x.pending, x.pending_inputs, lag=lag)
 
 
 class _Window(NamedTuple):
@@ -32,12 +88,12 @@ class _Window(NamedTuple):
     stage: TracedStage  # that makes it
 
 
-class DelayTracer(Tracer):
+class _DelayTracer(Tracer):
     def __init__(self, graph: Graph, options: TraceOptions, latent_frames: int) -> None:
         super().__init__(graph, options, latent_frames)
         self.caches_in: dict[str, Value] = {}
         self.caches_out: dict[str, Value] = {}
-        self._windows: dict[tuple[Value, Lag | None, int], _Window] = {}  # by what each is made of
+        self._windows: dict[tuple[Value, _Lag, int], _Window] = {}  # by what each is made of
         self._periods: dict[TracedStage, list[Period | None]] = {}  # of all that each makes; None is every step
         self._is_lowering = False
 
@@ -57,6 +113,9 @@ class DelayTracer(Tracer):
             self._needs(stage, y)
         return result
 
+    def as_input(self, value: Value) -> Traced:
+        return _lagging(self.as_frames(value), _Lag(0, 0))
+
     def stored(self, name: str, x: Value) -> Value:
         raise NotImplementedError(_NEEDS_EARLIER_FRAMES)
 
@@ -69,11 +128,11 @@ class DelayTracer(Tracer):
                 stage.period = Period(first_step, last_flush=max(period.last_flush for period in limited))
 
     def _note_layer_input(self, x: Traced) -> None:
-        """A chunk's tensors are each at another place in the clip, so validation compares only the output."""
+        """Records nothing. A chunk's tensors are each at another place in the clip, so only the output is compared."""
 
     def _needs(self, stage: TracedStage, x: Traced) -> None:
         """Notes that a stage must run whenever `x` holds any of the clip's frames."""
-        period = None if x.lag is None else Period(x.lag.first // self._rate(x), x.lag.last // self._rate(x))
+        period = Period(*(frames // self._rate(x) for frames in x.lag)) if isinstance(x, _Lagging) else None
         self._periods.setdefault(stage, []).append(period)
 
     def _rate(self, x: Traced) -> int:
@@ -81,41 +140,41 @@ class DelayTracer(Tracer):
         return x.frame_count // self.latent_frames
 
     def _lower(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        lagging = [x for x in stand_ins(args) if x.lag is not None]
-        if not lagging:  # such as the embedding of a timestep
+        lagging = [x for x in stand_ins(args) if isinstance(x, _Lagging)]
+        if not lagging:
             return super().call(function, args, kwargs)
         if function is ops.drop_frames:
             return _without_first_frames(*args, **kwargs)
         if function is Conv.forward and args[0].filter_size.time > 1:
             return self._lower_conv(args[0], args[1]), None
 
-        latest = max(lagging, key=lambda x: _lag_of(x).last)
+        latest = max(lagging, key=lambda x: x.lag.last)
         result = super().call(function, self._in_step_with(latest, args), kwargs)
         y = result[0] if isinstance(result, tuple) else result
         if y.holds_frames:
             is_pattern = function in (ops.rearrange, ops.repeat)
-            y = replace(y, lag=_spread(latest, y.frame_count, may_spread=is_pattern))
+            y = _lagging(y, _spread(latest, y.frame_count, may_spread=is_pattern))
         return (y, result[1]) if isinstance(result, tuple) else y
 
-    def _lower_conv(self, layer: Conv, x: Traced) -> Traced:
+    def _lower_conv(self, layer: Conv, x: _Lagging) -> Traced:
         if layer.time_mode != "replicate" or layer.stride.time != 1:
             raise NotImplementedError("in a decoder that looks ahead, time is padded by replication and has no stride")
         x = self._with_steps_for_any_frame(x)
         window = self._window(x, earlier_frames=layer.filter_size.time - 1)
         frames = replace(x, value=window.value, shape=self.as_frames(window.value).shape)
-        y, _ = super().call(Conv.forward, (layer, frames), {})
-        y = replace(y, lag=_later(x, frames=1 if layer.looks_ahead else 0))
+        y, _ = lower_filter(conv_site(layer, frames))
+        y = _lagging(y, x.lag.later(1 if layer.looks_ahead else 0))
         self._needs(window.stage, y)
         return y
 
-    def _in_step_with(self, latest: Traced, argument: Any) -> Any:
+    def _in_step_with(self, latest: _Lagging, argument: Any) -> Any:
         """Returns a call's argument, with each tensor in it delayed to the lag of `latest`."""
         if isinstance(argument, list | tuple):
             return type(argument)(self._in_step_with(latest, item) for item in argument)
-        if not isinstance(argument, Traced) or argument.lag is None:
+        if not isinstance(argument, _Lagging):
             return argument
-        frames = _lag_of(latest).last - argument.lag.last
-        if argument.frame_count != latest.frame_count or _later(argument, frames) != latest.lag:
+        frames = latest.lag.last - argument.lag.last
+        if argument.frame_count != latest.frame_count or argument.lag.later(frames) != latest.lag:
             raise NotImplementedError("it combines tensors that differ in their number of frames")
         if frames == 0:
             return argument
@@ -126,19 +185,19 @@ class DelayTracer(Tracer):
         self._needs(window.stage, delayed)
         return delayed
 
-    def _with_steps_for_any_frame(self, x: Traced) -> Traced:
+    def _with_steps_for_any_frame(self, x: _Lagging) -> _Lagging:
         """Applies a group norm, whose moments are those of particular frames. Other steps can stay pending."""
         if x.pending.norm != "group":
             return x
-        return Traced(self, self.apply_pending(x), x.shape, lag=x.lag)
+        return _Lagging(self, self.apply_pending(x), x.shape, lag=x.lag)
 
-    def _window(self, x: Traced, earlier_frames: int) -> _Window:
+    def _window(self, x: _Lagging, earlier_frames: int) -> _Window:
         """Returns a window on the raw frames of `x`. A resnet's skip finds the one that its first filter has made."""
         key = (x.value, x.lag, earlier_frames)
         if key in self._windows:
             return self._windows[key]
         past = Value(x.value.dtype, resized(x.value.shape, 0, earlier_frames))
-        first, last = _later(x, earlier_frames)
+        first, last = x.lag.later(earlier_frames)
         last += x.frame_count - self._rate(x)  # `flush` is that of the chunk's last step
         numbers = {"step": self.number("step"), "flush": self.number("flush")}
         outputs = emit_fused(self.graph, Delay(first, last, self.latent_frames), x=x.value, past=past, **numbers)
@@ -149,30 +208,20 @@ class DelayTracer(Tracer):
         return self._windows[key]
 
 
-def _lag_of(x: Traced) -> Lag:
-    assert x.lag is not None
-    return x.lag
-
-
-def _later(x: Traced, frames: int) -> Lag:
-    first, last = _lag_of(x)
-    return Lag(first + frames, last + frames)
-
-
-def _without_first_frames(x: Traced, count: int) -> Traced:
-    """The frames stay where they are, and count as lying before the clip."""
-    first, last = _lag_of(x)
+def _without_first_frames(x: _Lagging, count: int) -> Traced:
+    """Drops frames by counting them as lying before the clip. They stay where they are."""
+    first, last = x.lag
     if first + count > last:
         raise NotImplementedError("it drops all that a clip's first latent frame stands for")
-    return replace(x, lag=Lag(first + count, last))
+    return replace(x, lag=_Lag(first + count, last))
 
 
-def _spread(x: Traced, frames: int, may_spread: bool) -> Lag:
+def _spread(x: _Lagging, frames: int, may_spread: bool) -> _Lag:
     """Returns the lag of a result that has `frames` frames for those of `x`."""
     factor, rest = divmod(frames, x.frame_count)
     if rest or factor == 0 or (factor > 1 and not may_spread):
         raise NotImplementedError(
             "in a decoder that looks ahead, frames can only be multiplied by a pattern, or dropped by `drop_frames`"
         )
-    first, last = _lag_of(x)
-    return Lag(first * factor, (last + 1) * factor - 1)
+    first, last = x.lag
+    return _Lag(first * factor, (last + 1) * factor - 1)

@@ -1,7 +1,17 @@
-"""Folds ShuffleUp's 1x1 convolution, pixel shuffle and 3x3x3 convolution into filters on its own input frames.
+"""The rewrites `nearest-fold` and `shuffle-fold`, which fold a 2x upsample into the convolution after it.
 
-`upsample` explains the fold in space. This module adds time.
+In space, the upsample and a 3x3 convolution become one 2x2 convolution at the low resolution. Input row i becomes the
+upsampled rows 2i and 2i + 1. So two output rows read the same two input rows:
 
+    output row    reads upsampled rows       which come from input rows
+    2i - 1        2i - 2, 2i - 1, 2i         i - 1, i - 1, i
+    2i            2i - 1, 2i,     2i + 1     i - 1, i,     i
+
+Columns do likewise, which makes four "phases" of the output, each a 2x2 filter over the padded input. One convolution
+with four times the output channels computes them all. Interleaved, they cover the output and one line around it, which
+the Epilogue cuts off.
+
+In time, ShuffleUp's 1x1 convolution, pixel shuffle and 3x3x3 convolution become filters on its own input frames.
 The shuffle turns each input frame into `rate` upsampled frames, its time "phases". A clip's first frame keeps only
 phase 0. Each output frame is the sum of three taps, on its own upsampled frame and on the two before it. Before the
 clip come copies of the first frame. At rate 2, with a0 for phase 0 of the input frame a:
@@ -27,18 +37,24 @@ its second, and for all later ones.
 """
 
 from enum import IntEnum
-from itertools import groupby
+from itertools import groupby, product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from halovae.exporters.lowerings.convolution import bias_of
-from halovae.exporters.lowerings.filters import Filter, Site, emit_products, lower_filter, sliding_product
-from halovae.exporters.rewrites.base import LayerRewrite
-from halovae.exporters.rewrites.upsample import fold_upsample
+from halovae.exporters.lowerings.filters import (
+    Filter,
+    OutputAndState,
+    Site,
+    bias_of,
+    emit_products,
+    lower_directly,
+    lower_filter,
+    sliding_product,
+)
 from halovae.exporters.trace.tracer import Traced, Tracer
-from halovae.models.nn.layers import ShuffleUp, State
+from halovae.models.nn.layers import NearestUp, ShuffleUp, State
 
 _TAPS = 3
 _ONES = 16  # one constant channel is needed; sixteen keep the width a multiple of what kernels like
@@ -59,7 +75,7 @@ class _Upsampled(NamedTuple):
     phase: int
 
 
-def _lower(tracer: Tracer, layer: ShuffleUp, x: Traced, past: State = None) -> tuple[Traced, State]:
+def lower_shuffle_up(tracer: Tracer, layer: ShuffleUp, x: Traced, past: State = None) -> tuple[Traced, State]:
     # The 1x1's bias becomes a weight on a channel of ones, which padding zeroes as it would zero the 1x1's output.
     padded, pads = tracer.padded(x.then(ones=_ONES), margins=(1, 1), edge="zeros")
     expand = _expansion(layer)
@@ -68,7 +84,7 @@ def _lower(tracer: Tracer, layer: ShuffleUp, x: Traced, past: State = None) -> t
         return _lower_with_time_phases(Filter(weight, bias_of(layer.conv), pads, shuffle=True), expand, padded, past)
 
     # At rate 1 time is left alone. Each tap folds by itself, and the result is an ordinary causal filter.
-    folded = torch.stack([fold_upsample(tap, expand[:, :, 0]) for tap in weight.unbind(2)], dim=2)
+    folded = torch.stack([_fold_upsample(tap, expand[:, :, 0]) for tap in weight.unbind(2)], dim=2)
     filter = Filter(folded, bias_of(layer.conv), pads, shuffle=True)
     return lower_filter(Site(filter, padded, past, time_padding=(_TAPS - 1, 0), history_frames=_TAPS - 1))
 
@@ -138,9 +154,33 @@ def _folded_filter(weight: Tensor, expand: Tensor, place: _Place) -> Tensor:
             taps_by_read[read] = taps_by_read.get(read, 0) + weight[:, :, tap]
         folded = weight.new_zeros(4 * outputs, inputs, input_frames, 2, 2)
         for read, taps in taps_by_read.items():
-            folded[:, :, read.frame] += fold_upsample(taps, expand[:, :, read.phase])
+            folded[:, :, read.frame] += _fold_upsample(taps, expand[:, :, read.phase])
         filters.append(folded)
     return torch.cat(filters)
 
 
-REWRITE = LayerRewrite("shuffle-fold", ShuffleUp.forward, _lower)
+def lower_nearest_up(tracer: Tracer, layer: NearestUp, x: Traced, past: None = None) -> OutputAndState:
+    padded, pads = tracer.padded(x, margins=(1, 1), edge="zeros")
+    only_tap = layer.conv.weight.double().squeeze(2)
+    folded = _fold_upsample(only_tap).unsqueeze(2)
+    return lower_directly(Site(Filter(folded, bias_of(layer.conv), pads, shuffle=True), padded))
+
+
+def _fold_upsample(weight: Tensor, expand: Tensor | None = None) -> Tensor:
+    """Turns a filter (outputs, channels, 3, 3) on the upsampled frame into (4 * outputs, inputs, 2, 2) on the input.
+
+    `expand` is (2, 2, channels, inputs): the matrix that makes each pixel of a 2x2 block from the input's pixel. If it
+    is None, the four pixels are copies of that one.
+    """
+    outputs = weight.shape[0]
+    inputs = weight.shape[1] if expand is None else expand.shape[-1]
+    folded = weight.new_zeros(2, 2, outputs, inputs, 2, 2)
+    for row_phase, column_phase in product(range(2), range(2)):
+        for filter_row, filter_column in product(range(3), range(3)):
+            input_row, row_in_block = divmod(row_phase + filter_row, 2)
+            input_column, column_in_block = divmod(column_phase + filter_column, 2)
+            matrix = weight[:, :, filter_row, filter_column]
+            if expand is not None:
+                matrix = matrix @ expand[row_in_block, column_in_block]
+            folded[row_phase, column_phase, :, :, input_row, input_column] += matrix
+    return folded.flatten(0, 2)
