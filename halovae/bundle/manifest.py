@@ -9,26 +9,23 @@ t      latent frames of the clip so far, with the chunk's own
 """
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct, structs
 
-from halovae.bundle.dtypes import is_half, item_bytes
+from halovae.bundle.dtypes import DTYPES, is_half, item_bytes
 from halovae.bundle.traits import Padding, PartName, Traits
-
-Size: TypeAlias = int | str
-Sizes: TypeAlias = Mapping[str, int]  # the value of each symbol
 
 _FACTOR = r"(-?[0-9]+|h|w|full|n|t)"
 _TERM = rf"{_FACTOR}(\*{_FACTOR})*"
-_POLYNOMIAL = re.compile(rf"{_TERM}( \+ {_TERM})*")
+_POLYNOMIAL = rf"^{_TERM}( \+ {_TERM})*\Z"
+_DTYPE = rf"^({'|'.join(DTYPES)})\Z"
 
-
-def is_well_formed(size: Size) -> bool:
-    return isinstance(size, int) or _POLYNOMIAL.fullmatch(size) is not None
+Size: TypeAlias = int | Annotated[str, Meta(pattern=_POLYNOMIAL)]
+Sizes: TypeAlias = Mapping[str, int]  # the value of each symbol
+DTypeName: TypeAlias = Annotated[str, Meta(pattern=_DTYPE)]
 
 
 def evaluate(size: Size, sizes: Sizes) -> int:
@@ -79,7 +76,7 @@ def output_port(index: int) -> str:
 
 
 class TensorSpec(Struct, frozen=True):
-    dtype: str
+    dtype: DTypeName
     shape: tuple[Size, ...]
 
     def resolve(self, sizes: Sizes) -> tuple[int, ...]:
@@ -317,7 +314,7 @@ class Manifest(Struct, frozen=True):
     config: dict[str, Any]
     traits: Traits
     checkpoint: Origin
-    dtype: str  # the decoder's, if there is one
+    dtype: DTypeName  # the decoder's, if there is one
     axis: Axis
     rewrites: tuple[str, ...]
     parts: Annotated[dict[PartName, Part], Meta(min_length=1)]

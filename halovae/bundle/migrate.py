@@ -1,13 +1,13 @@
 """Brings the JSON of older bundles up to date as it is read, so that no other code looks at a format's number.
 
-A key that later formats only added needs no step here, if its field's default says what older bundles do. A step leaves
-malformed content as it is, for the parser to refuse.
+A key that later formats only added needs no step here, if its field's default says what older bundles do.
 """
 
 from typing import Any
 
-from halovae.bundle.dtypes import DTYPES
-from halovae.bundle.manifest import Manifest, layout_for
+import msgspec
+
+from halovae.bundle.manifest import DTypeName, Manifest, layout_for
 
 # The class that diffusers has for each family. The first entry whose key has a value in the config counts.
 _DIFFUSERS_CLASSES = {
@@ -39,9 +39,7 @@ def migrate_build(content: dict[str, Any], manifest: Manifest) -> None:
 def _from_format_1(content: dict[str, Any]) -> None:
     """Format 1 has only standard operators, states no layout, and keeps a model's tiles among its windows."""
     content["is_fused"] = False
-    match content:
-        case {"dtype": str(dtype)} if dtype in DTYPES:
-            content["layout"] = layout_for(dtype)
+    content["layout"] = layout_for(msgspec.convert(content.get("dtype"), DTypeName))
     match content:
         case {"traits": {"windows": {"tile": side, "overlap": overlap}}}:
             content["traits"]["tiling"] = {"side": side, "overlap": overlap}

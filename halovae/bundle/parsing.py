@@ -4,8 +4,7 @@ from typing import Any
 
 import msgspec
 
-from halovae.bundle.dtypes import DTYPES
-from halovae.bundle.manifest import Manifest, Part, Program, Run, Size, Stage, evaluate, is_well_formed
+from halovae.bundle.manifest import Manifest, Part, Program, Run, evaluate
 from halovae.bundle.migrate import migrate_manifest
 from halovae.bundle.traits import PartName, Traits
 
@@ -16,11 +15,7 @@ def parse_manifest(content: dict[str, Any]) -> Manifest:
     """Returns the manifest, or raises ValueError. Buffers are sized from it, so a wrong shape must not pass."""
     migrate_manifest(content)
     manifest = msgspec.convert(content, Manifest)
-    _check_dtype(manifest.dtype)
     for name, part in manifest.parts.items():
-        _check_sizes(part.plain_multiplications)
-        for stage in part.stages.values():
-            _check_stage(stage)
         _check_programs(manifest, name, part)
         if part.still is not None:
             _check_programs(manifest, name, part.for_stills())
@@ -35,24 +30,6 @@ def _check_programs(manifest: Manifest, name: PartName, part: Part) -> None:
     _check_frames(manifest.traits, name, part)
     _check_long_programs(part)
     _check_stores(manifest.traits, part)
-
-
-def _check_dtype(dtype: str) -> None:
-    if dtype not in DTYPES:
-        raise ValueError(f"{dtype!r} is not a dtype")
-
-
-def _check_sizes(*sizes: Size) -> None:
-    for size in sizes:
-        if not is_well_formed(size):
-            raise ValueError(f"{size!r} is not a size")
-
-
-def _check_stage(stage: Stage) -> None:
-    _check_sizes(stage.conv_multiplications, stage.matmul_multiplications, *stage.largest, *stage.scratch)
-    for spec in stage.ports.values():
-        _check_dtype(spec.dtype)
-        _check_sizes(*spec.shape)
 
 
 def _check_steps(part: Part, program: Program) -> None:

@@ -178,7 +178,7 @@ def _check_against_traits(model: Autoencoder, part: PartName, chunks: TracedChun
     traits = model.traits
     scale = traits.output_scale(part)
     for index, chunk in enumerate(chunks.in_order.values()):
-        if chunk.stores and traits.max_latent_frames is None:
+        if chunk.tracer.stores and traits.max_latent_frames is None:
             raise UnsupportedLayerError(part, "it keeps every frame, so its traits must state `max_latent_frames`")
         if traits.windows is not None:
             frames = chunk.result.frame_count  # which are cut and blended later
@@ -204,4 +204,4 @@ def _nodes_without_rewrites(model: Autoencoder, part: PartName, blank: Graph, op
     plain_options = replace(options, lowerings=lowerings_with(rewrites=()), long_chunks=())
     chunks = _trace(weightless, part, counting_graph, plain_options)
     last_chunk = list(chunks.in_order.values())[-1]
-    return [node for stage in last_chunk.stages for node in stage.nodes]
+    return [node for stage in last_chunk.tracer.stages for node in stage.nodes]

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from halovae.bundle.metrics import relative_error
 from halovae.bundle.traits import PartName, Tiling
 from halovae.errors import CheckpointError
 from halovae.models.nn.autoencoder import Autoencoder
@@ -37,7 +38,7 @@ def check_live_module(
         samples[part] = (x, expected)
         result = model.float_copy().run(part, x, model.traits.sample_timestep(part))
         if result.shape == expected.shape:
-            error_size = float((result - expected).norm() / expected.norm().clamp_min(1e-30))
+            error_size = relative_error(result, expected)
             if error_size <= _TOLERANCE:
                 continue
             difference = f"is off by {error_size:.2g} (relative L2)"

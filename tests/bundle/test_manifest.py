@@ -72,6 +72,15 @@ def test_a_path_that_leaves_the_bundle(own, name):
         Bundle(own)
 
 
+@pytest.mark.parametrize(("key", "value"), [("shape", ["h +"]), ("shape", ["h\n"]), ("dtype", "float8")])
+def test_a_size_or_a_type_that_is_not_one_is_refused_by_its_place(own, key, value):
+    rewrite_manifest(
+        own, lambda content: content["parts"]["decoder"]["programs"][0]["tensors"]["t0"].update({key: value})
+    )
+    with pytest.raises(BundleError, match=rf"damaged.*tensors.*{key}"):
+        Bundle(own)
+
+
 def test_a_manifest_saved_by_an_editor(own, expected):
     (own / "manifest.json").write_text((own / "manifest.json").read_text(), "utf-8-sig", newline="\r\n")
     assert error(decode(own), expected) < 1e-4

@@ -6,9 +6,8 @@ from typing import Any, TypeAlias
 
 from halovae.bundle.operators import Rearrange
 from halovae.exporters.ir import dims
-from halovae.exporters.ir.bodies import define_rearrange
 from halovae.exporters.ir.dims import Dim, Shape, as_size, quotient, resized, volume
-from halovae.exporters.ir.fused import emit_fused
+from halovae.exporters.ir.fused import define_rearrange, emit_fused
 from halovae.exporters.ir.graph import AxisRange
 from halovae.exporters.trace.tracer import Traced, Tracer
 

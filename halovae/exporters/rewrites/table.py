@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from halovae.bundle.manifest import SPATIAL_WINOGRAD
 from halovae.exporters.lowerings.filters import OutputAndState, Site, lower_directly
 from halovae.exporters.lowerings.table import PLAIN_LOWERINGS
-from halovae.exporters.rewrites import attention_fold, taps, upsamplers
+from halovae.exporters.rewrites import folds, taps
 from halovae.exporters.trace.tracer import Lowerings
 from halovae.models.nn.layers import CausalAttention, FrameAttention, NearestUp, ShuffleUp
 
@@ -30,11 +30,11 @@ _FILTER_REWRITES = {
 }
 # Each of these replaces the lowerings of some layers, for all of their calls.
 _LAYER_REWRITES: dict[str, dict[Any, Callable[..., Any]]] = {
-    "nearest-fold": {NearestUp.forward: upsamplers.lower_nearest_up},
-    "shuffle-fold": {ShuffleUp.forward: upsamplers.lower_shuffle_up},
+    "nearest-fold": {NearestUp.forward: folds.lower_nearest_up},
+    "shuffle-fold": {ShuffleUp.forward: folds.lower_shuffle_up},
     "attention-fold": {
-        FrameAttention.forward: attention_fold.lower_frame_attention,
-        CausalAttention.forward: attention_fold.lower_causal_attention,
+        FrameAttention.forward: folds.lower_frame_attention,
+        CausalAttention.forward: folds.lower_causal_attention,
     },
 }
 REWRITES: tuple[str, ...] = (*_FILTER_REWRITES, *_LAYER_REWRITES, SPATIAL_WINOGRAD)

@@ -9,12 +9,11 @@ import torch
 from msgspec import structs
 from torch import nn
 
-from halovae.bundle.manifest import NumberName
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import CheckpointError
 from halovae.exporters.ir.dims import BATCH, COLUMNS, ROWS, Shape, dim, resized
 from halovae.exporters.ir.graph import Graph, Value
-from halovae.exporters.trace.tracer import Traced, TracedStage, TraceOptions, Tracer
+from halovae.exporters.trace.tracer import Traced, TraceOptions, Tracer
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.layers import State
 
@@ -26,17 +25,14 @@ _MAX_CHUNKS = len(_WARM_UP_NAMES) + 1
 class TracedChunk:
     """One chunk's work. A cache is one tensor of the model's state, and is named by its path in that state."""
 
-    stages: list[TracedStage]
+    tracer: Tracer  # with the stages, and the mask, numbers and stores that they read
     input_frames: int
     result: Traced  # as the model returned it
     input: Value
     output: Value
-    mask: Value
     caches_in: dict[str, Value]
     caches_out: dict[str, Value]
     clamp: tuple[float, float] | None  # the bounds, if the model's last step is a clamp
-    numbers: dict[NumberName, Value]
-    stores: dict[str, Value]
     delay: int = 0  # the frames of output that come before the clip's first
 
 
@@ -120,20 +116,7 @@ def trace_chunk(model: Autoencoder, part: PartName, tracer: Tracer, past: State)
     if clamp is not None and tracer.options.uncut:  # otherwise the runtime clamps, once it has looked for NaN
         output = _clamped_if_finite(graph, output, clamp)
     _map_caches(state, as_output)
-    chunk = TracedChunk(
-        stages=tracer.stages,
-        input_frames=graph.frame_count(source),
-        result=y,
-        input=source,
-        output=output,
-        mask=tracer.mask,
-        caches_in=caches_in,
-        caches_out=caches_out,
-        clamp=clamp,
-        numbers=tracer.numbers,
-        stores=tracer.stores,
-    )
-    return chunk, state
+    return TracedChunk(tracer, graph.frame_count(source), y, source, output, caches_in, caches_out, clamp), state
 
 
 def _clamped_if_finite(graph: Graph, x: Value, bounds: tuple[float, float]) -> Value:

@@ -25,14 +25,14 @@ class _TensorNames:
 
 def write_program(name: str, chunk: TracedChunk, store: WeightStore) -> tuple[Program, dict[str, Stage]]:
     """Writes a chunk's stages into the store, and returns its program and those stages by their keys."""
-    caches_out = _exclusive_caches(chunk)
+    tracer, caches_out = chunk.tracer, _exclusive_caches(chunk)
     names = _TensorNames()
     stages: dict[str, Stage] = {}
 
     # The walk goes from the end backwards, and keeps only what a later step needs.
     wanted = {chunk.output, *caches_out.values()}
     steps_backwards: list[Run | Exchange] = []
-    for traced in reversed(chunk.stages):
+    for traced in reversed(tracer.stages):
         if traced.exchanged:
             wanted.update(item.source for item in traced.exchanged)
             steps_backwards.append(_exchange(traced, names))
@@ -59,10 +59,10 @@ def write_program(name: str, chunk: TracedChunk, store: WeightStore) -> tuple[Pr
         steps=tuple(reversed(steps_backwards)),
         caches_in={path: names.by_value[value] for path, value in chunk.caches_in.items()},
         caches_out={path: names.by_value[value] for path, value in caches_out.items()},
-        mask=names.by_value.get(chunk.mask),
+        mask=names.by_value.get(tracer.mask),
         probes=probes,
-        numbers={name: names.by_value[value] for name, value in chunk.numbers.items() if value in names.by_value},
-        stores={name: names.by_value[value] for name, value in chunk.stores.items()},
+        numbers={name: names.by_value[value] for name, value in tracer.numbers.items() if value in names.by_value},
+        stores={name: names.by_value[value] for name, value in tracer.stores.items()},
     )
     return program, stages
 
@@ -72,11 +72,11 @@ def _exclusive_caches(chunk: TracedChunk) -> dict[str, Value]:
 
     Where a value has another use, a copy of it is appended to the first stage that holds it.
     """
-    sent = {item.source for stage in chunk.stages for item in stage.exchanged}
+    sent = {item.source for stage in chunk.tracer.stages for item in stage.exchanged}
     caches: dict[str, Value] = {}
     for path, value in chunk.caches_out.items():
-        home = next(stage for stage in chunk.stages if stage.makes(value) or stage.reads(value))
-        is_read_elsewhere = any(stage.reads(value) for stage in chunk.stages if stage is not home)
+        home = next(stage for stage in chunk.tracer.stages if stage.makes(value) or stage.reads(value))
+        is_read_elsewhere = any(stage.reads(value) for stage in chunk.tracer.stages if stage is not home)
         has_other_use = is_read_elsewhere or value in sent or value is chunk.output or value in caches.values()
         if home.makes(value) and not has_other_use:
             caches[path] = value

@@ -1,7 +1,7 @@
-"""The rewrites `nearest-fold` and `shuffle-fold`, which fold a 2x upsample into the convolution after it.
+"""The rewrites that fold the weights of one linear step into those of the next: of upsamplers, and of attention.
 
-In space, the upsample and a 3x3 convolution become one 2x2 convolution at the low resolution. Input row i becomes the
-upsampled rows 2i and 2i + 1. So two output rows read the same two input rows:
+In space, a 2x upsample and the 3x3 convolution after it become one 2x2 convolution at the low resolution. Input row i
+becomes the upsampled rows 2i and 2i + 1. So two output rows read the same two input rows:
 
     output row    reads upsampled rows       which come from input rows
     2i - 1        2i - 2, 2i - 1, 2i         i - 1, i - 1, i
@@ -36,6 +36,7 @@ cache is one input frame. The table has three patterns, so there are three such 
 its second, and for all later ones.
 """
 
+from dataclasses import replace
 from enum import IntEnum
 from itertools import groupby, product
 from typing import NamedTuple
@@ -43,6 +44,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halovae.exporters.lowerings.attention import Projection, attend, projection_of, query_projection
+from halovae.exporters.lowerings.elementwise import add_frames
 from halovae.exporters.lowerings.filters import (
     Filter,
     OutputAndState,
@@ -54,7 +57,7 @@ from halovae.exporters.lowerings.filters import (
     sliding_product,
 )
 from halovae.exporters.trace.tracer import Traced, Tracer
-from halovae.models.nn.layers import NearestUp, ShuffleUp, State
+from halovae.models.nn.layers import CausalAttention, FrameAttention, NearestUp, PixelAttention, ShuffleUp, State
 
 _TAPS = 3
 _ONES = 16  # one constant channel is needed; sixteen keep the width a multiple of what kernels like
@@ -184,3 +187,41 @@ def _fold_upsample(weight: Tensor, expand: Tensor | None = None) -> Tensor:
                 matrix = matrix @ expand[row_in_block, column_in_block]
             folded[row_phase, column_phase, :, :, input_row, input_column] += matrix
     return folded.flatten(0, 2)
+
+
+def _folded_projections(layer: PixelAttention) -> tuple[Projection, Projection]:
+    """Returns the two projections that one head of attention needs, in place of four: the queries' and the output's.
+
+    The key projection moves to the queries; its bias adds the same to every score of a row, which the softmax ignores.
+    The value projection moves to the output, because each row of weights sums to one.
+    """
+    query, key = query_projection(layer), projection_of(layer.to_k)
+    value, out = projection_of(layer.to_v), projection_of(layer.to_out[0])
+    to_query = Projection(weight=key.weight.T @ query.weight, bias=key.weight.T @ query.bias)
+    to_out = Projection(weight=out.weight @ value.weight, bias=out.weight @ value.bias + out.bias)
+    return to_query, to_out
+
+
+def lower_frame_attention(tracer: Tracer, layer: FrameAttention, x: Traced) -> Traced:
+    """Attends with the input as its keys and values. Bands gather one raw tensor, in the same round as its moments."""
+    to_query, to_out = _folded_projections(layer)
+    raw_band = tracer.apply_pending(x)
+    norm_pending = layer.group_norm(tracer.as_frames(raw_band))
+    raw_frames = tracer.gathered(raw_band)
+    with tracer.sliced_stage():
+        band = tracer.apply_pending(norm_pending)
+        # The same norm applies to the gathered lines. Without bands, those are the lines at hand.
+        frames = tracer.apply_pending(replace(norm_pending, value=raw_frames)) if tracer.options.banded else band
+        mixed = attend(tracer.graph, band, keys=frames, values=None, to_query=to_query, to_out=to_out)
+    return tracer.as_frames(add_frames(tracer.graph, raw_band, mixed))
+
+
+def lower_causal_attention(tracer: Tracer, layer: CausalAttention, x: Traced, past: None = None) -> tuple[Traced, None]:
+    """Stores normalised frames, so that each is normalised once. That is half the size of keys and values."""
+    to_query, to_out = _folded_projections(layer)
+    raw = tracer.apply_pending(x)
+    normalised = tracer.apply_pending(layer.group_norm(tracer.as_frames(raw)))
+    keys = tracer.stored("keys", normalised)
+    with tracer.sliced_stage():
+        mixed = attend(tracer.graph, normalised, keys=keys, values=None, to_query=to_query, to_out=to_out)
+    return tracer.as_frames(add_frames(tracer.graph, raw, mixed)), None
