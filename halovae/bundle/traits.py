@@ -250,6 +250,11 @@ class Traits(Struct, frozen=True):
         """Returns the latent frames of a clip for a check: those `wanted`, as far as the model allows."""
         return self.frames.sample_length(min(wanted, self.max_latent_frames or wanted))
 
+    @property
+    def carries_state(self) -> bool:
+        """Whether state passes from a clip's first frame to its last. It does not between stills, or windows."""
+        return self.time_stride is not None and self.windows is None
+
     def is_causal(self, part: PartName) -> bool:
         """Whether a part runs chunk by chunk, with caches. A windowed decoder sees each window all at once."""
         return self.time_stride is not None and (self.windows is None or part == "encoder")

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from halovae._util.arguments import check_type
-from halovae._util.arithmetic import ceil_div
-from halovae.bundle.traits import PartName, Traits
+from halovae.bundle.traits import PartName
 from halovae.errors import InputError
 from halovae.runtime.requests.whole_clips import ProgressHook
 from halovae.runtime.vae import VAE
@@ -31,7 +30,7 @@ class OriginalVAE(Protocol):
         self,
         part: PartName,
         x: Tensor,
-        timesteps: Tensor | None,
+        numbers: Sequence[Tensor],
         placeholder: Tensor,
         upstream: Tensor,
         wanted: Sequence[int],
@@ -58,14 +57,9 @@ class HostedVAE:
         return self.vae
 
     def run(
-        self,
-        part: PartName,
-        x: Tensor,
-        device: torch.device,
-        progress: ProgressHook | None = None,
-        timestep: float | None = None,
+        self, part: PartName, x: Tensor, device: torch.device, progress: ProgressHook | None = None, **numbers: Any
     ) -> Tensor:
-        """Returns the encoder's moments or the decoder's pixels, on `device`.
+        """Returns the encoder's moments or the decoder's pixels, on `device`. `numbers` go to `VAE.decode`.
 
         As in the hosts' own VAEs, frames that do not fill a latent frame are dropped, where `VAE.encode` pads them.
         """
@@ -73,24 +67,12 @@ class HostedVAE:
             raise InputError('this rank gets no results; call `follow` here, or load the VAE with gather="all"')
         vae = self.vae_for(part, x.shape[-2:]) if x.ndim in (4, 5) else self.vae  # which refuses any other input
         if part == "decoder":
-            return vae.decode(x, device=device, progress=progress, timestep=timestep)
+            return vae.decode(x, device=device, progress=progress, **numbers)
         if x.ndim != 5:
             return vae.encode(x, progress=progress).moments.to(device)
-        latent_frames = output_frames(self.traits, part, x.shape[2])
-        if self.traits.windows is None:
-            x = x[:, :, : self.traits.pixel_frames(latent_frames) + self.traits.encoder_lookahead]
+        latent_frames = self.traits.frames.source_latent_frames(x.shape[2])
+        x = x[:, :, : self.traits.frames.frames_read(latent_frames)]
         return vae.encode(x, progress=progress).moments[:, :, :latent_frames].to(device)
-
-
-def output_frames(traits: Traits, part: PartName, frames: int) -> int:
-    """Returns the frames of the result of `HostedVAE.run`."""
-    if part == "decoder":
-        return traits.pixel_frames(frames)
-    if traits.time_stride is None or frames <= 1:
-        return frames
-    if traits.windows is not None:
-        return ceil_div(frames, traits.windows.frames) * traits.windows.latents - traits.windows.drop
-    return 1 + (frames - 1) // traits.time_stride
 
 
 def check_whole_frames(gather: str) -> None:

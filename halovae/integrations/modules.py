@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from halovae.bundle.traits import PartName
 from halovae.errors import InputError, reporting_memory
-from halovae.integrations.hosted import HOSTED_BY_KEY, HostedVAE, output_frames
+from halovae.integrations.hosted import HOSTED_BY_KEY, HostedVAE
 from halovae.runtime.requests.gradients import refuse_gradient
 from halovae.runtime.requests.inputs import checked_floats, latent_size_of
 from halovae.runtime.vae import VAE
@@ -143,7 +143,8 @@ def _gradients(
     if original is None:
         refuse_gradient()
     with torch.inference_mode(False):  # which switches autograd on again within an operator
-        return original.gradients(cast(PartName, part), x, timesteps, weights[0], upstream, wanted)
+        numbers = [] if timesteps is None else [timesteps]
+        return original.gradients(cast(PartName, part), x, numbers, weights[0], upstream, wanted)
 
 
 # The runtime waits for the device and has a stream of its own, so a caller's CUDA graph must not capture it.
@@ -155,7 +156,8 @@ _gradients_operator = _as_operator("halovae::gradients")(_gradients)
 @run_part_operator.register_fake
 def _empty_result(x: Tensor, key: str, part: PartName, dtype: torch.dtype, *others: Any) -> Tensor:
     traits = HOSTED_BY_KEY[key].traits
-    frames = [output_frames(traits, part, int(count)) for count in x.shape[2:-2]]  # none for images
+    output_frames = traits.frames.source_latent_frames if part == "encoder" else traits.pixel_frames
+    frames = [output_frames(int(count)) for count in x.shape[2:-2]]  # none for images
     size = [lines * traits.output_scale(part) for lines in latent_size_of(traits, part, x)]
     return x.new_empty((x.shape[0], traits.output_channels(part), *frames, *size), dtype=dtype)
 

@@ -14,7 +14,7 @@ from halovae.runtime.vae import VAE
 def as_seedvr(vae: VAE) -> "SeedVRVAE":
     """Returns a drop-in for `runner.vae`."""
     hosted = HostedVAE(vae)
-    if vae.info.family != "seedvr2":
+    if not hosted.traits.hosts.seedvr:
         raise InputError(f"SeedVR's runners need the VAE of SeedVR2, and this bundle holds {vae.info.title}")
     return SeedVRVAE(hosted)
 
@@ -60,8 +60,9 @@ class SeedVRVAE(DropIn):
 
     def preprocess(self, x: Tensor) -> Tensor:
         """The runners call this before `encode`, which would drop the frames that do not fill a latent frame."""
-        if x.ndim == 5 and x.shape[2] % 4 != 1:
-            raise InputError(f"SeedVR2 takes clips of 4n + 1 frames, found {x.shape[2]}; pad or cut the clip")
+        title, stride = self.hosted.traits.title, self.hosted.traits.frames.stride
+        if x.ndim == 5 and (x.shape[2] - 1) % stride != 0:
+            raise InputError(f"{title} takes clips of {stride}n + 1 frames, found {x.shape[2]}; pad or cut the clip")
         return x
 
     def postprocess(self, x: Tensor) -> Tensor:

@@ -31,7 +31,8 @@ def load_model(source: Source, family: str | None = None, config: Mapping[str, A
 
 def from_checkpoint(checkpoint: Checkpoint, family: str | None, overrides: Mapping[str, Any] | None) -> Autoencoder:
     """Returns the model of the VAE in a checkpoint, with the parts that it has weights for."""
-    kind, checkpoint = _recognise(checkpoint, family)
+    kind, checkpoint = recognise(checkpoint, family)
+    checkpoint = with_plain_weights(checkpoint)
     if overrides:
         checkpoint = replace(checkpoint, overrides=overrides)
     try:
@@ -51,7 +52,7 @@ def from_checkpoint(checkpoint: Checkpoint, family: str | None, overrides: Mappi
     return model.requires_grad_(False).eval()
 
 
-def _recognise(checkpoint: Checkpoint, expected_family: str | None) -> tuple[type[Autoencoder], Checkpoint]:
+def recognise(checkpoint: Checkpoint, expected_family: str | None = None) -> tuple[type[Autoencoder], Checkpoint]:
     """Returns the family of the checkpoint's VAE, which must be the expected one if any, and that VAE's weights."""
     known = families()
     supported = "; ".join(_with_releases(kind) for kind in known.values())
@@ -77,7 +78,7 @@ def _recognise(checkpoint: Checkpoint, expected_family: str | None) -> tuple[typ
         raise CheckpointError(
             f"{checkpoint.name} has the keys of the {' or '.join(names)} family, not of {expected_family}"
         )
-    return known[expected_family or names[0]], with_plain_weights(vae)
+    return known[expected_family or names[0]], vae
 
 
 def _with_releases(kind: type[Autoencoder]) -> str:

@@ -87,9 +87,7 @@ def sample_latents(
 
 def frames_for_all_scenes(traits: Traits) -> int:
     """Returns the latent frames of a clip that shows every scene, and runs every program of a causal model."""
-    if traits.windows is not None:
-        return traits.windows.span
-    return min(len(SCENES), traits.max_latent_frames or len(SCENES))
+    return traits.sample_length(len(SCENES))
 
 
 def _clip(shape: tuple[int, ...]) -> Tensor:

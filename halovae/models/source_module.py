@@ -1,6 +1,6 @@
 """Runs another library's VAE module as a reference: in its input's type, on whole frames, and without changing it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
@@ -34,16 +34,17 @@ class SourceModule:
         self.name = type(original).__name__
 
     def run(self, part: PartName, x: Tensor) -> Tensor:
-        """Takes and returns (1, C, T, H, W), at the `sample_timestep` if any. It computes on the device of `x`."""
+        """Takes and returns (1, C, T, H, W), with the `sample_numbers`. It computes on the device of `x`."""
         traits, frames = self._traits, x.shape[2]
         if traits.time_stride is None:
             images = x[0].transpose(0, 1)
             if traits.stills_have_time_axis:
                 return self._call(part, images.unsqueeze(2)).transpose(0, 2)
             return self._call(part, images).transpose(0, 1)[None]
-        if part == "decoder" and traits.windows is not None and frames < traits.windows.span:
+        fewest_frames = traits.chunk_frames("decoder", 0)
+        if part == "decoder" and frames < fewest_frames:
             # diffusers refuses less than a window, which halovae fills by repeating the last frame.
-            x = x[:, :, torch.arange(traits.windows.span).clamp(max=frames - 1)]
+            x = x[:, :, torch.arange(fewest_frames).clamp(max=frames - 1)]
             return self._call(part, x)[:, :, : traits.pixel_frames(frames)]
         result = self._call(part, x)
         return result if result.ndim == x.ndim else result.unsqueeze(2)  # SeedVR leaves out a still's time axis
@@ -59,26 +60,26 @@ class SourceModule:
             ) from error
 
     def _call(self, part: PartName, x: Tensor) -> Tensor:
-        timestep = self._traits.sample_timestep(part)
+        numbers = [x.new_full((len(x),), number) for number in self._traits.sample_numbers(part).values()]
         with torch.no_grad():
-            return self.call(part, x, None if timestep is None else x.new_full((len(x),), timestep))
+            return self.call(part, x, numbers)
 
     def call(
         self,
         part: PartName,
         x: Tensor,
-        timesteps: Tensor | None,
+        numbers: Sequence[Tensor],
         weights: Mapping[str, Tensor] | None = None,
         then: Callable[[Tensor], Any] = lambda result: result,
     ) -> Any:
         """Returns `then` of the pixels or the moments, for `x` as the module takes it. `weights` replace its own.
 
+        `numbers` are the module's further arguments, with a value for each item of the batch.
         `then` runs while the module still has the weights of this call, as gradient checkpointing needs it.
         """
 
         def work() -> Any:
-            method = getattr(self.module, _METHODS[part])
-            result = method(x) if timesteps is None else method(x, timesteps.to(x.device))
+            result = getattr(self.module, _METHODS[part])(x, *(each.to(x.device) for each in numbers))
             if part == "decoder":
                 return then(_pixels_of(result))
             return then(_moments_of(result) if self._traits.has_variance else _latents_of(result))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from halovae._util.arguments import check_type
 from halovae.bundle.metrics import TOLERANCES, relative_error
-from halovae.bundle.traits import PartName, Traits
+from halovae.bundle.traits import PartName
 from halovae.errors import CheckpointError, reporting_memory
 from halovae.exporters.export import export
 from halovae.models.nn.autoencoder import Autoencoder
@@ -57,14 +57,15 @@ def check_family(model: Autoencoder) -> dict[str, float]:
 def _comparisons(model: Autoencoder, part: PartName) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Yields each comparison's name, its result, and what that should be."""
     traits = model.traits
-    shape = traits.input_shape(part, _latent_frames(traits), _LATENT_SIZE)
+    latent_frames = 1 if traits.time_stride is None else traits.sample_length(_LATENT_FRAMES)
+    shape = traits.input_shape(part, latent_frames, _LATENT_SIZE)
     x = 2 * torch.rand(shape, generator=torch.Generator().manual_seed(0)) - 1
-    timestep = traits.sample_timestep(part)
-    whole = model.run(part, x, timestep)
+    numbers = traits.sample_numbers(part)
+    whole = model.run(part, x, **numbers)
     if not whole.isfinite().all() or whole.min() == whole.max():
         raise CheckpointError(f"the {part}'s result is constant or not finite, so it shows nothing; try `model.seed()`")
-    if traits.is_causal(part) and traits.windows is None and not model.looks_ahead(part):
-        yield "eager chunks against the whole clip", _run_in_chunks(model, part, x, timestep or 0.0), whole
+    if model.runs_in_chunks(part):
+        yield "eager chunks against the whole clip", model.run_in_chunks(part, x, **numbers), whole
 
     with tempfile.TemporaryDirectory() as folder:
         bundle = export(model, Path(folder), dtype="float32", parts=[part])
@@ -75,20 +76,3 @@ def _comparisons(model: Autoencoder, part: PartName) -> Iterator[tuple[str, Tens
     one_tile, three_tiles = results
     yield "a bundle against the whole clip", one_tile, whole
     yield "three tiles against one", three_tiles, one_tile
-
-
-def _latent_frames(traits: Traits) -> int:
-    if traits.time_stride is None:
-        return 1
-    if traits.windows is not None:
-        return traits.windows.span
-    return min(_LATENT_FRAMES, traits.max_latent_frames or _LATENT_FRAMES)
-
-
-def _run_in_chunks(model: Autoencoder, part: PartName, x: Tensor, timestep: float) -> Tensor:
-    results: list[Tensor] = []
-    state = None
-    for chunk in x.split(model.traits.chunk_lengths(part, x.shape[2]), dim=2):
-        result, state = model.run_chunk(part, chunk, state, timestep)
-        results.append(result)
-    return torch.cat(results, dim=2)

@@ -38,7 +38,7 @@ class CachedBundle(NamedTuple):
 def cached_bundle(model: Autoencoder, dtypes: Mapping[PartName, str | None]) -> CachedBundle:
     """Returns the model's bundle, which it exports first unless an intact one is in the cache."""
     limit = _limit()
-    key = digest([__version__, FORMAT, model.fingerprint(), msgspec.to_builtins(model.config), dtypes])
+    key = digest([__version__, FORMAT, model.fingerprint(), msgspec.to_builtins([model.config, model.traits]), dtypes])
     bundles = cache_folder() / "bundles"
     folder = bundles / f"{model.family}-{dtypes['decoder'] or 'measured'}-{key[:16]}"
     try:

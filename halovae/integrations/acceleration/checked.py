@@ -99,7 +99,7 @@ def _check_sample(
     hosted: HostedVAE, model: Autoencoder, part: PartName, x: Tensor, expected: Tensor, has_a_named_dtype: bool
 ) -> None:
     vae, traits, dtype = hosted.vae_for(part, x.shape[-2:]), hosted.traits, _dtype_of(hosted, part)
-    found = vae.decode(x, timestep=traits.sample_timestep(part)) if part == "decoder" else vae.encode(x)
+    found = vae.decode(x, **traits.sample_numbers(part)) if part == "decoder" else vae.encode(x)
     if found is None:  # only rank 0 of this group gets results
         return
     result = (found if isinstance(found, Tensor) else found.moments).cpu()

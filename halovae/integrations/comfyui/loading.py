@@ -24,19 +24,17 @@ from halovae.integrations.acceleration.checked import (
 )
 from halovae.integrations.acceleration.loading import AccelerationOptions, SelfBuildingVAE
 from halovae.integrations.comfyui.vae import AcceleratedVAE
-from halovae.integrations.hosted import HostedVAE, output_frames
+from halovae.integrations.hosted import HostedVAE
 from halovae.integrations.modules import AbsentLayer
 from halovae.io.latents.comfy import require_known_scale
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.nn.autoencoder import Autoencoder
-from halovae.models.registry import from_checkpoint
+from halovae.models.registry import from_checkpoint, recognise
 from halovae.models.rounding import Rounding
 from halovae.models.source_module import small_input
 from halovae.runtime.facts import Info
 
 log = logging.getLogger("halovae")
-
-_UNMASKED_FAMILY = "hunyuan-video-1.5"  # ComfyUI leaves out the causal mask of its attention
 
 
 @reporting_memory()
@@ -49,8 +47,9 @@ def accelerated(vae: Any, dtype: str | None, load_options: dict[str, Any]) -> An
     try:
         require_a_fast_backend(options)
         on_the_cpu = {key: tensor.detach().cpu() for key, tensor in tensors.items()}
-        checkpoint = Checkpoint("this VAE", on_the_cpu, _config_of(original.first_stage_model))
-        model = from_checkpoint(checkpoint, family=None, overrides=None)
+        kind, _ = recognise(Checkpoint("this VAE", on_the_cpu))
+        checkpoint = Checkpoint("this VAE", on_the_cpu, kind.comfy_config(original.first_stage_model))
+        model = from_checkpoint(checkpoint, kind.family, overrides=None)
         hosted = checked_vae(model, options, _samples(model), partial(_compare, original))
     except OriginalIsFaster as reason:
         log.warning("%s", reason)
@@ -64,23 +63,8 @@ def _samples(model: Autoencoder) -> Samples:
     for part in model.parts:
         x = small_input(model.traits, part, moments=samples["encoder"][1] if "encoder" in samples else None)
         with Rounding("float32"):
-            samples[part] = (x, model.run(part, x, model.traits.sample_timestep(part)))
+            samples[part] = (x, model.run(part, x, **model.traits.sample_numbers(part)))
     return samples
-
-
-def _config_of(model: Any) -> dict[str, Any]:
-    """Returns what ComfyUI has decided about a model that its weights do not show."""
-    config = getattr(model, "config", None)
-    if isinstance(config, dict) and "decoder_blocks" in config:  # LTX
-        return config
-    if not hasattr(model, "frames_to_trim"):  # which only TAEHV has
-        return {}
-    is_light_tae = any(isinstance(layer, torch.nn.LeakyReLU) for layer in model.modules())
-    return {
-        "act_fn": "leaky_relu" if is_light_tae else "relu",
-        "signed_pixels": is_light_tae,
-        "vae_scale": 1.0 if model.latent_format is None else model.latent_format().scale_factor,
-    }
 
 
 def _compare(original: Any, hosted: HostedVAE) -> list[ResultPair]:
@@ -88,7 +72,7 @@ def _compare(original: Any, hosted: HostedVAE) -> list[ResultPair]:
     ours = AcceleratedVAE(vars(original), hosted, original)
     shape = small_input(hosted.traits, "encoder")[0].movedim(0, -1).shape
     pixels = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-    if hosted.vae.info.family == _UNMASKED_FAMILY:
+    if hosted.traits.hosts.comfy_lacks_causal_mask:
         log.warning(
             "halovae runs this VAE with its authors' causal mask, which ComfyUI lacks; "
             "so clips differ from ComfyUI's, and only a still is checked against it"
@@ -133,7 +117,7 @@ def _geometry(traits: Traits) -> dict[str, Any]:
     return {
         **members,
         "latent_dim": 3,
-        "downscale_ratio": (partial(output_frames, traits, "encoder"), stride, stride),
+        "downscale_ratio": (traits.frames.source_latent_frames, stride, stride),
         "upscale_ratio": (traits.pixel_frames, stride, stride),
         "downscale_index_formula": strides,
         "upscale_index_formula": strides,

@@ -20,10 +20,6 @@ from halovae.runtime.ranks.own_ranks import devices_of_ranks
 
 log = logging.getLogger("halovae")
 
-# A decoder that takes a timestep, as LTX-Video's does, gets this one from ComfyUI, and latents with this much noise.
-_DECODE_TIMESTEP = 0.05
-_DECODE_NOISE = 0.025
-
 
 class AcceleratedVAE(comfy.sd.VAE):
     """Has all the members of another of ComfyUI's VAEs, and encodes and decodes with halovae.
@@ -48,16 +44,16 @@ class AcceleratedVAE(comfy.sd.VAE):
         """Returns colours in [0, 1], as (B, H, W, C) or (B, T, H, W, C)."""
         if vae_options:
             raise InputError(f"halovae's decode has no options, found {', '.join(vae_options)}; use the original VAE")
-        vae = self.hosted.vae
+        vae, hosts = self.hosted.vae, self.hosted.traits.hosts
         latents = samples_in.reshape(self._latents_shape(samples_in.shape)).float()
         is_still = latents.ndim == 5 and latents.shape[2] == 1
-        if is_still and vae.info.traits.windows is not None and self.original is not None:
-            log.info("the original VAE decodes this still, since ComfyUI does that in a shorter window than a clip's")
+        if is_still and hosts.comfy_stills_differ and self.original is not None:
+            log.info("the original VAE decodes this still, since ComfyUI does that in another way than the model")
             return self.original.decode(samples_in)
         if self.latent_dim == 2 and latents.ndim == 5:
             latents = latents[:, :, 0]
-        if vae.info.traits.takes_timestep:
-            latents = torch.lerp(latents, torch.randn_like(latents), _DECODE_NOISE)
+        if hosts.comfy_noise > 0:
+            latents = torch.lerp(latents, torch.randn_like(latents), hosts.comfy_noise)
         if space_of(vae.info) == "diffusion":
             latents = vae.from_diffusion(latents)
         colours = self._run("decoder", latents, self.memory_used_decode(samples_in.shape)).movedim(1, -1)
@@ -122,8 +118,9 @@ class AcceleratedVAE(comfy.sd.VAE):
             bar.update_absolute(done, total)
 
         try:
-            timestep = _DECODE_TIMESTEP if self.hosted.traits.takes_timestep else None
-            result = self.hosted.run(part, x, self.output_device, report, timestep)
+            result = self.hosted.run(
+                part, x, self.output_device, report, timestep=self.hosted.traits.hosts.comfy_timestep
+            )
         finally:
             self.hosted.vae.release()
         has_a_setting = hasattr(self, "vae_output_dtype")  # older versions of ComfyUI have none

@@ -23,6 +23,7 @@ class DiffusersVAE(DropIn, ModelMixin, ConfigMixin):
     config_name = "config.json"  # type: ignore[assignment]
     _keep_in_fp32_modules = None
     _supports_gradient_checkpointing = False
+    scale_keys: tuple[str, ...] = ("scaling_factor", "latents_std", "batch_norm_variance")  # a pipeline reads one
 
     def __init__(self, hosted: HostedVAE, config: Mapping[str, Any]) -> None:
         super().__init__(hosted)
@@ -34,8 +35,6 @@ class DiffusersVAE(DropIn, ModelMixin, ConfigMixin):
         if "temperal_downsample" in config:
             self.temperal_downsample = list(config["temperal_downsample"])
             self.temperal_upsample = self.temperal_downsample[::-1]
-        if traits.windows is not None:
-            self.tokens_chunk_size = traits.windows.latents
         self.use_tiling = self.use_slicing = False
         self._add_layers()
         self.eval()
@@ -121,6 +120,15 @@ class HunyuanVAE(DiffusersVAE):
         return self.run("decoder", z)
 
 
+class H3VAE(DiffusersVAE):
+    """Has the members of AutoencoderKLMiniMaxH3."""
+
+    def __init__(self, hosted: HostedVAE, config: Mapping[str, Any]) -> None:
+        super().__init__(hosted, config)
+        assert hosted.traits.windows is not None
+        self.tokens_chunk_size = hosted.traits.windows.latents
+
+
 class TinyVAE(DiffusersVAE):
     """Has the members and the order of arguments of AutoencoderTiny."""
 
@@ -143,6 +151,8 @@ class TinyVAE(DiffusersVAE):
 
 class LTXVAE(DiffusersVAE):
     """Has the members and the order of arguments of AutoencoderKLLTXVideo."""
+
+    scale_keys = ("latents_std",)  # its scaling_factor is always 1
 
     def __init__(self, hosted: HostedVAE, config: Mapping[str, Any]) -> None:
         statistics = ("latents_mean", "latents_std")  # they are tensors, which entries of the config would hide

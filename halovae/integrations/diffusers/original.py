@@ -3,7 +3,7 @@
 It may be offloaded, by the hooks of diffusers or of Hugging Face's accelerate.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -36,7 +36,7 @@ class Original:
         self,
         part: PartName,
         x: Tensor,
-        timesteps: Tensor | None,
+        numbers: Sequence[Tensor],
         placeholder: Tensor,
         upstream: Tensor,
         wanted: Sequence[int],
@@ -51,19 +51,15 @@ class Original:
         sources = [x, placeholder, *self.weights]
         leaves = [source.detach().requires_grad_(place in wanted) for place, source in enumerate(sources)]
         weights = dict(zip(self._named, leaves[2:], strict=True))
-        with without_offload(self.module), torch.enable_grad():
-            self._backpropagate(part, leaves[0].to(placeholder.dtype), timesteps, weights, upstream)
-        found = [(leaves[place], leaves[place].grad) for place in wanted]
-        return [leaf.new_zeros(leaf.shape) if gradient is None else gradient.contiguous() for leaf, gradient in found]
 
-    def _backpropagate(
-        self, part: PartName, x: Tensor, timesteps: Tensor | None, weights: Mapping[str, Tensor], upstream: Tensor
-    ) -> None:
         def backward(result: Tensor) -> None:
             if result.requires_grad:
                 result.backward(upstream.to(result.dtype))
 
-        self._source.call(part, x, timesteps, weights, then=backward)
+        with without_offload(self.module), torch.enable_grad():
+            self._source.call(part, leaves[0].to(placeholder.dtype), numbers, weights, then=backward)
+        found = [(leaves[place], leaves[place].grad) for place in wanted]
+        return [leaf.new_zeros(leaf.shape) if gradient is None else gradient.contiguous() for leaf, gradient in found]
 
 
 def execution_device(vae: ModelMixin) -> torch.device:

@@ -9,23 +9,15 @@ LATENTS_KEY = "latent_tensor"
 MARKER_KEY = "latent_format_version_0"  # an empty tensor
 SCALE_WITHOUT_MARKER = 0.18215  # the files from before the marker hold their values times this
 
-_NORMALISING_FAMILIES = ("seedvr2", "minimax-h3", "ltx")
-
 
 def space_of(info: Info) -> Space:
     """Returns the space of a VAE's latents in ComfyUI. Some of its VAEs normalise them, and the others do not."""
-    is_flux2 = info.traits.pack > 1
-    return "diffusion" if is_flux2 or info.family in _NORMALISING_FAMILIES else "vae"
+    return "diffusion" if info.traits.hosts.comfy_normalises or info.traits.pack > 1 else "vae"
 
 
 def require_known_scale(info: Info, other_remedy: str = "") -> None:
-    """Raises InputError for a tiny autoencoder that was not told how its latents relate to the full VAE's.
-
-    ComfyUI exchanges the full VAE's. Weights cannot tell which VAE that is: TAESD's and TAESDXL's have the same shapes.
-    """
-    config = info.config
-    is_known = config.get("has_vae_scale") or config.get("vae_scale") != 1  # bundles of format 2 have only the latter
-    if not is_known:
+    """Raises InputError if ComfyUI exchanges a full VAE's latents, and this tiny one was not told their scale."""
+    if not info.traits.hosts.comfy_scale_is_known:
         raise InputError(
             f"ComfyUI's latents are the full VAE's, and this {info.title} was exported without their scale; export it "
             'with a --config such as {"vae_scale": 0.18215}, which is SD 1.5\'s' + other_remedy
@@ -33,8 +25,8 @@ def require_known_scale(info: Info, other_remedy: str = "") -> None:
 
 
 def unfolded_shape(info: Info, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """SeedVR2's latents may be stored as (B, C * T, H, W). Returns that as (B, C, T, H, W), and others as they are."""
-    if info.family != "seedvr2" or len(shape) != 4 or shape[1] % info.latent_channels != 0:
+    """Returns a shape of (B, C * T, H, W) as (B, C, T, H, W), if ComfyUI folds this VAE's latents so."""
+    if not info.traits.hosts.comfy_folds_time or len(shape) != 4 or shape[1] % info.latent_channels != 0:
         return shape
     batch, folded, height, width = shape
     return batch, info.latent_channels, folded // info.latent_channels, height, width

@@ -145,6 +145,17 @@ class TAEHV(Autoencoder):
         return torch.clamp(pixels, -1.0, 1.0), state
 
     @classmethod
+    def comfy_config(cls, module: Any) -> dict[str, Any]:
+        if not hasattr(module, "frames_to_trim"):  # which ComfyUI's own module has
+            return {}
+        is_light_tae = any(isinstance(layer, nn.LeakyReLU) for layer in module.modules())
+        return {
+            "act_fn": "leaky_relu" if is_light_tae else "relu",
+            "signed_pixels": is_light_tae,
+            "vae_scale": 1.0 if module.latent_format is None else module.latent_format().scale_factor,
+        }
+
+    @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
         first_block = "decoder.3" if checkpoint.main_part == "decoder" else "encoder.4"
         weight = checkpoint.tensors.get(f"{first_block}.conv.0.weight")

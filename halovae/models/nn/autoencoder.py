@@ -89,6 +89,11 @@ class Autoencoder(nn.Module):
         """Returns the settings of a recognised checkpoint, and its tensors under the model's own names."""
         raise NotImplementedError
 
+    @classmethod
+    def comfy_config(cls, module: Any) -> Mapping[str, Any]:
+        """Returns what ComfyUI has decided about its module of this family, and the weights do not show."""
+        return {}
+
     @property
     def parts(self) -> tuple[PartName, ...]:
         """The parts that the model has, which are both unless its checkpoint held only one."""
@@ -136,6 +141,10 @@ class Autoencoder(nn.Module):
         """Returns whether a part has a layer that reads later frames, so that `run_chunk` needs the whole clip."""
         return any(isinstance(layer, Conv) and layer.looks_ahead for layer in self.get_submodule(part).modules())
 
+    def runs_in_chunks(self, part: PartName) -> bool:
+        """Returns whether `run_chunk` gives a part's result for a whole clip, one chunk after another."""
+        return self.traits.carries_state and not self.looks_ahead(part)
+
     def encode(self, pixels: Tensor) -> Tensor:
         """Encodes a clip in one call."""
         moments, _ = self.encode_chunk(pixels)
@@ -160,12 +169,10 @@ class Autoencoder(nn.Module):
 
     def run_in_chunks(self, part: PartName, x: Tensor, timestep: float | None = None) -> Tensor:
         """Gives what `run` gives in far less memory, by one latent frame at a time if the part allows that."""
-        traits = self.traits
-        needs_later_frames = self.looks_ahead(part) or (part == "encoder" and traits.encoder_lookahead > 0)
-        if traits.time_stride is None or traits.windows is not None or needs_later_frames:
+        if not self.runs_in_chunks(part):
             return self.run(part, x, timestep)
         past, results = None, []
-        for chunk in x.split(traits.chunk_lengths(part, x.shape[2]), dim=2):
+        for chunk in x.split(self.traits.chunk_lengths(part, x.shape[2]), dim=2):
             result, past = self.run_chunk(part, chunk, past, timestep or 0.0)
             results.append(result)
         return torch.cat(results, dim=2)

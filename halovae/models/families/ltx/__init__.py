@@ -1,0 +1,70 @@
+"""LTX-2 and LTX-Video 0.9.5 and later. The encoder is causal, and the released decoders look ahead in time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halovae.bundle.traits import Hosts, LatentSpace, Traits
+from halovae.models.checkpoints.checkpoint import Checkpoint
+from halovae.models.checkpoints.settings import Settings
+from halovae.models.families.ltx.formats import adapt, recognises
+from halovae.models.families.ltx.network import Decoder, LTXConfig, make_encoder, total_stride
+from halovae.models.nn.autoencoder import Autoencoder
+from halovae.models.nn.layers import State
+from halovae.models.nn.ops import rearrange, repeat
+
+_HOSTS_OF_LTX_2 = Hosts(diffusers_class="AutoencoderKLLTX2Video", comfy_normalises=True)
+_HOSTS_OF_LTX_VIDEO = Hosts(
+    diffusers_class="AutoencoderKLLTXVideo", comfy_normalises=True, comfy_timestep=0.05, comfy_noise=0.025
+)
+
+
+class LTX(Autoencoder):
+    family = "ltx"
+    released = {"LTX-2": 128, "LTX-Video 0.9.5 and later": 128}
+
+    def __init__(self, config: LTXConfig) -> None:
+        super().__init__(config)
+        stride = total_stride(config.decoder_factors)
+        if stride != total_stride(config.encoder_factors):
+            raise ValueError("the decoder must undo the encoder's strides")
+        space: LatentSpace | None = None
+        if config.latents_mean and config.latents_std:
+            space = config.scaled_space(config.latent_channels, config.scaling_factor, shift=None)
+        self.traits = Traits(
+            "LTX",
+            config.latent_channels,
+            stride=stride.space * config.patch_size,
+            time_stride=stride.time,
+            half="float16",
+            space=space,
+            pixel_channels=(config.in_channels, config.out_channels),
+            pixel_mean=config.pixel_mean or (0.5,),
+            pixel_std=config.pixel_std or (0.5,),
+            takes_timestep=config.timestep_conditioning,
+            hosts=_HOSTS_OF_LTX_VIDEO if config.timestep_conditioning else _HOSTS_OF_LTX_2,
+        )
+        self.encoder = make_encoder(config)
+        self.decoder = Decoder(config)
+
+    def encode_chunk(self, pixels: Tensor, past: State = None) -> tuple[Tensor, State]:
+        side, channels = self.config.patch_size, self.config.latent_channels
+        patches = rearrange(pixels, "b c t (h dy) (w dx) -> b (c dx dy) t h w", dy=side, dx=side)
+        y, state = super().encode_chunk(patches, past)
+        log_variance = repeat(y[:, channels:], "b c t h w -> b (c n) t h w", n=channels)
+        return torch.cat([y[:, :channels], log_variance], dim=1), state
+
+    @classmethod
+    def comfy_config(cls, module: Any) -> dict[str, Any]:
+        """Returns the original config, which ComfyUI's module keeps."""
+        config = getattr(module, "config", None)
+        return config if isinstance(config, dict) and "decoder_blocks" in config else {}
+
+    @classmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        return recognises(checkpoint)
+
+    @classmethod
+    def adapt(cls, checkpoint: Checkpoint) -> tuple[Settings[LTXConfig], Checkpoint]:
+        return adapt(checkpoint)
