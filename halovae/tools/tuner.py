@@ -48,7 +48,7 @@ _LEAST_GAIN = 0.01  # of the time; a smaller one may be noise
 
 
 @dataclass
-class _Trial:
+class _TunedRun:
     """A backend with one tuning, and what came of it."""
 
     backend: str
@@ -61,7 +61,7 @@ class _Trial:
     chunk_length: int = 1
     can_be_graphs: bool = False
 
-    def is_faster_than(self, other: "_Trial") -> bool:
+    def is_faster_than(self, other: "_TunedRun") -> bool:
         return self.seconds is not None and (other.seconds is None or self.seconds < (1 - _LEAST_GAIN) * other.seconds)
 
     def __str__(self) -> str:
@@ -72,25 +72,25 @@ class _Trial:
 _Change = Callable[[Tuning], Tuning]
 
 
-def _other_widths(best: _Trial) -> Iterator[_Change]:
+def _other_widths(best: _TunedRun) -> Iterator[_Change]:
     for widths, is_on in best.widths.items():
         yield partial(_with_entry, "spatial_winograd", widths, not is_on)
 
 
-def _other_blocks(best: _Trial) -> Iterator[_Change]:
+def _other_blocks(best: _TunedRun) -> Iterator[_Change]:
     for kernel, own in best.blocks.items():
         shapes = [BlockShape(threads) for threads in get_args(Threads) if threads != own.threads]
         for shape in (*shapes, BlockShape(own.threads, growth=2)):
             yield partial(_with_entry, "blocks", kernel, shape)
 
 
-def _shorter_chunks(best: _Trial) -> Iterator[_Change]:
+def _shorter_chunks(best: _TunedRun) -> Iterator[_Change]:
     for length in (2, 1):
         if length < best.chunk_length:
             yield partial(structs.replace, longest_chunk=length)
 
 
-def _with_graphs(best: _Trial) -> Iterator[_Change]:
+def _with_graphs(best: _TunedRun) -> Iterator[_Change]:
     if best.can_be_graphs:
         yield partial(structs.replace, cuda_graphs=True)
 
@@ -110,9 +110,9 @@ class _Tuner:
             part: workload.input(part, getattr(torch, dtype)) for part, dtype in bundle.manifest.dtypes.items()
         }
         self._expected: dict[PartName, Tensor] = {}
-        self.trials: list[_Trial] = []
+        self.trials: list[_TunedRun] = []
 
-    def best_of(self, backend: str) -> _Trial:
+    def best_of(self, backend: str) -> _TunedRun:
         best = self._tried(backend, UNTUNED)
         if best.refusal is not None:
             return best
@@ -124,8 +124,8 @@ class _Tuner:
                     best = trial
         return best
 
-    def _tried(self, backend: str, tuning: Tuning) -> _Trial:
-        trial = _Trial(backend, tuning)
+    def _tried(self, backend: str, tuning: Tuning) -> _TunedRun:
+        trial = _TunedRun(backend, tuning)
         try:
             handler = self._open(backend, tuning)  # this checks the kernels, with their tuned blocks
             with VAE(handler) as vae:
@@ -139,7 +139,7 @@ class _Tuner:
         self.trials.append(trial)
         return trial
 
-    def _measure(self, trial: _Trial, vae: VAE) -> None:
+    def _measure(self, trial: _TunedRun, vae: VAE) -> None:
         total = 0.0
         for part, x in self._inputs.items():
             run = partial(run_part, vae, part, x.to(self._device))
@@ -203,7 +203,7 @@ def tune(
     }
 
 
-def _described(trial: _Trial) -> dict[str, Any]:
+def _described(trial: _TunedRun) -> dict[str, Any]:
     return {
         "backend": trial.backend,
         "tuning": to_builtins(trial.tuning),

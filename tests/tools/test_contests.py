@@ -199,15 +199,19 @@ def test_a_gain_within_the_noise_or_from_drift_changes_nothing(decoder, clock):
 
 def test_a_wrong_rewrite_never_wins(decoder, clock, only_widths_are_tuned, monkeypatch):
     _, bundle = decoder
-    launcher = stage.LAUNCHERS[Prologue]
+    launcher, running = stage.LAUNCHERS[Prologue], []
+
+    def seconds_of(executor):
+        running.append(executor.backend.tuning)
+        return 0.1 if "16-8" in running[-1].spatial_winograd else 1.0
 
     def wrong_for_one_width(operator, launch):
         launcher(operator, launch)
-        if "16-8" in launch.tuning.spatial_winograd:
+        if "16-8" in running[-1].spatial_winograd:
             launch.outputs["operand0"].mul_(1.01)
 
     monkeypatch.setitem(stage.LAUNCHERS, Prologue, wrong_for_one_width)
-    clock(lambda executor: 0.1 if "16-8" in executor.backend.tuning.spatial_winograd else 1.0)
+    clock(seconds_of)
     (refused,) = (trial for trial in tune(bundle, frames=1, backend="triton")["trials"] if trial["refusal"])
     assert refused["tuning"] == {"spatial_winograd": {"16-8": False}} and "is wrong" in refused["refusal"]
     assert kept_choices(Bundle(bundle), CPU).by_backend["triton"] == Tuning()
@@ -220,7 +224,7 @@ def test_a_block_that_fails_the_kernels_check_never_wins(tmp_path, clock, monkey
 
     def wrong_with_512_threads(operator, launch):
         launcher(operator, launch)
-        if launch.tuning.blocks.get("prologue") == BlockShape(512):
+        if launch.shapes["prologue"] == BlockShape(512):
             launch.outputs["operand0"][0, 0] = 9
 
     monkeypatch.setitem(stage.LAUNCHERS, Prologue, wrong_with_512_threads)

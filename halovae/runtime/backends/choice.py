@@ -7,27 +7,24 @@ import torch
 
 from halovae.bundle.folder import Bundle
 from halovae.errors import BackendError, InputError, check_choice
-from halovae.runtime.backends.base import Backend
-from halovae.runtime.backends.names import BACKEND_NAMES, ONNXRUNTIME, TENSORRT, TENSORRT_RTX, TORCH, TRITON
+from halovae.runtime.backends.base import Backend, KernelCheckError
+from halovae.runtime.backends.names import ONNXRUNTIME, TENSORRT, TENSORRT_RTX, TORCH, TRITON
 from halovae.runtime.backends.onnxruntime import OnnxRuntime
 from halovae.runtime.backends.tensorrt.backend import TensorRT
 from halovae.runtime.backends.torch.backend import Torch
 from halovae.runtime.backends.triton.backend import Triton
-from halovae.runtime.backends.triton.errors import KernelCheckError
 from halovae.runtime.backends.tuning import NO_CHOICES, UNTUNED, TunedChoices
 from halovae.runtime.planning.footprint import Footprint
 
 log = logging.getLogger("halovae")
 
-_CLASSES: dict[str, type[Backend]] = {
+BACKENDS: dict[str, type[Backend]] = {
     TENSORRT: TensorRT,
     TENSORRT_RTX: TensorRT,
     TRITON: Triton,
     ONNXRUNTIME: OnnxRuntime,
     TORCH: Torch,
 }
-# BACKEND_NAMES alone decides which backends exist. A name that has no class fails here, on import.
-BACKENDS = {name: _CLASSES[name] for name in BACKEND_NAMES}
 
 _FASTEST_FIRST = {  # by the type of device; only torch runs on any other
     "cuda": (TENSORRT, TENSORRT_RTX, TRITON, TORCH, ONNXRUNTIME),

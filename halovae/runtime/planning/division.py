@@ -16,6 +16,20 @@ from halovae.bundle.traits import PartName, Tiling
 from halovae.errors import InputError, check_choice
 
 MAX_SIDE = 16384  # pixels
+_OVERLAP = 0.25  # of a tile's side, as in diffusers
+STRATEGIES = ("exact", "tile", "patch")
+MAX_TILE_BATCH = 4
+
+# How many of a chunk's results the request code holds at once, outside the arena. These must change as that code does.
+RESULTS_HELD = 3  # this rank's share, the result that is made of it, and the caller's result of the chunk before
+RESULTS_HELD_WITH_PEERS = 6  # also what the rank sends and receives
+GRAPHS_PER_PROGRAM = 2  # one for each of two banks; each CUDA graph has an input and a result of its own
+_GRIDS_GATHERED = 2  # a stream gathers one chunk's tiles while it stitches the one before
+_GRIDS_STITCHED = 3  # the new frames, their copy as uint8, and the caller's earlier result
+_WINDOWS_STITCHED = 4  # also the window before, which the new one fades in from
+
+
+# Bands
 
 
 def divide(lines: range, count: int) -> list[range]:
@@ -71,7 +85,56 @@ def check_size(manifest: Manifest, part: PartName, height: int, width: int) -> N
         raise InputError(f"{height}x{width} pixels is beyond the limits of {min_side} to {MAX_SIDE} a side")
 
 
-_OVERLAP = 0.25  # of a tile's side, as in diffusers
+# Where a stream's caches are between two chunks:
+#   in-place     in a bank on the device, which the stages read and write directly
+#   alternating  likewise, but in two banks that take turns, so that the addresses repeat (for CUDA graphs)
+#   copied       in one bank on the device; stages work on copies (for CUDA graphs, if two banks do not fit)
+#   host         in a bank in pinned host memory; stages work on copies
+#   dropped      nowhere, because no chunk follows
+CachePlace: TypeAlias = Literal["in-place", "alternating", "copied", "host", "dropped"]
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How a rank runs its share: in how many bands, and where it keeps what they leave."""
+
+    bands_per_rank: int
+    slice_lines: int  # the most lines that a sliced stage, such as attention, takes in one call
+    caches: CachePlace = "in-place"
+    offload_activations: bool = False  # a band keeps its activations on the host while the other bands run
+    joined: bool = False  # a stage may leave some of its work to the next, which takes more scratch
+
+    @property
+    def stages_use_bank(self) -> bool:
+        """Whether stages read and write the caches where they are kept."""
+        return self.caches in ("in-place", "alternating")
+
+    @property
+    def stages_copy_caches(self) -> bool:
+        return self.caches in ("copied", "host")
+
+    @property
+    def is_resident(self) -> bool:
+        return self.caches != "host" and not self.offload_activations
+
+    def slices(self, band: range) -> list[range]:
+        """Returns the lines of each call of a sliced stage."""
+        return divide(band, ceil_div(len(band), self.slice_lines))
+
+    def __str__(self) -> str:
+        """Users know the bands of one rank as its tiles."""
+        tiles = "1 tile" if self.bands_per_rank == 1 else f"{self.bands_per_rank} tiles"
+        offloaded = []
+        if self.caches == "host":
+            offloaded.append("caches")
+        if self.offload_activations:
+            offloaded.append("waiting activations")
+        if not offloaded:
+            return f"{tiles}, all resident"
+        return f"{tiles}, {' and '.join(offloaded)} on the host"
+
+
+# Grids of tiles
 
 
 @dataclass(frozen=True)
@@ -155,8 +218,7 @@ def _cross(rows: list[Span], columns: list[Span]) -> list[Tile]:
     return [Tile(row, column) for row, column in product(rows, columns)]
 
 
-STRATEGIES = ("exact", "tile", "patch")
-MAX_TILE_BATCH = 4
+# What each rank runs
 
 
 class ItemTile(NamedTuple):
@@ -168,7 +230,7 @@ class ItemTile(NamedTuple):
 
 @dataclass(frozen=True)
 class Division:
-    """The fields are the caller's options. Every `size` is a frame's latent rows and columns."""
+    """Says what each rank runs, given the caller's options. Every `size` is a frame's latent rows and columns."""
 
     manifest: Manifest
     strategy: str = "exact"
@@ -192,12 +254,12 @@ class Division:
 
     @property
     def bands_per_rank(self) -> int | None:
-        """None leaves the number to the planner. The patch strategy spends `tiles` on its grid instead."""
+        """The bands asked for, or None for the planner's choice. The patch strategy spends `tiles` on its grid."""
         return None if self.strategy == "patch" else self.tiles
 
     @property
     def max_tile_batch(self) -> int:
-        """A model's own tiles are small. Those of a strategy are as large as memory allows, and run one by one."""
+        """The most tiles that run together. A model's own are small; a strategy's are as large as memory allows."""
         return 1 if self.manifest.traits.tiling is None else MAX_TILE_BATCH
 
     @property
@@ -243,9 +305,8 @@ class Division:
         by_rank = [sum(math.prod(tile.size) for _, tile in tiles) for tiles in self.tiles_by_rank(grid, items)]
         gathered = sum(by_rank) + (self.ranks - 1) * max(by_rank)  # every tile's result, and the copies to send
         blended = sum(by_rank) if grid.cumulative else 0
-        # A stream gathers one chunk while it stitches the one before. The caller has an earlier result, and may want
-        # the new one as uint8. A window also fades in from the window before it.
-        results = 2 * gathered + blended + (3 if traits.windows is None else 4) * frames
+        stitched = _GRIDS_STITCHED if traits.windows is None else _WINDOWS_STITCHED
+        results = _GRIDS_GATHERED * gathered + blended + stitched * frames
 
         inputs = frames * input_frames * traits.input_channels(part) * traits.input_scale(part) ** 2
         outputs = results * output_frames * traits.output_channels(part) * traits.output_scale(part) ** 2
@@ -272,46 +333,3 @@ def balance(costs: list[int], ranks: int) -> list[list[int]]:
         indices_by_rank[rank].append(index)
         loads[rank] += costs[index]
     return indices_by_rank
-
-
-# Where a stream's caches are between two chunks:
-#   in-place     in a bank on the device, which the stages read and write directly
-#   alternating  likewise, but in two banks that take turns, so that the addresses repeat (for CUDA graphs)
-#   copied       in one bank on the device; stages work on copies (for CUDA graphs, if two banks do not fit)
-#   host         in a bank in pinned host memory; stages work on copies
-#   dropped      nowhere, because no chunk follows
-CachePlace: TypeAlias = Literal["in-place", "alternating", "copied", "host", "dropped"]
-
-
-@dataclass(frozen=True)
-class Arrangement:
-    bands_per_rank: int
-    slice_lines: int  # the most lines that a sliced stage, such as attention, takes in one call
-    caches: CachePlace = "in-place"
-    offload_activations: bool = False  # a band keeps its activations on the host while the other bands run
-    joined: bool = False  # a stage may leave some of its work to the next, which takes more scratch
-
-    @property
-    def stages_use_bank(self) -> bool:
-        """Whether stages read and write the caches where they are kept."""
-        return self.caches in ("in-place", "alternating")
-
-    @property
-    def is_resident(self) -> bool:
-        return self.caches != "host" and not self.offload_activations
-
-    def slices(self, band: range) -> list[range]:
-        """Returns the lines of each call of a sliced stage."""
-        return divide(band, ceil_div(len(band), self.slice_lines))
-
-    def __str__(self) -> str:
-        """Users know the bands of one rank as its tiles."""
-        tiles = "1 tile" if self.bands_per_rank == 1 else f"{self.bands_per_rank} tiles"
-        offloaded = []
-        if self.caches == "host":
-            offloaded.append("caches")
-        if self.offload_activations:
-            offloaded.append("waiting activations")
-        if not offloaded:
-            return f"{tiles}, all resident"
-        return f"{tiles}, {' and '.join(offloaded)} on the host"

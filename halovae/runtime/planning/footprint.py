@@ -1,13 +1,14 @@
 """What a backend needs for a stage, besides the stage's inputs and outputs."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from halovae.bundle.engine_records import Build
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Manifest, Sizes, Stage, evaluate
 from halovae.bundle.traits import PartName
+
+_FIXED_BYTES = 8 * 2**20  # that TensorRT-RTX sets aside in an engine with a convolution, however small its tensors
 
 
 class Footprint:
@@ -26,9 +27,9 @@ class Footprint:
         """Returns the elements of the stage's largest tensor."""
         return max(evaluate(size, sizes) for size in stage.largest)
 
-    def weight_bytes(self, stages: Iterable[Stage]) -> int:
-        """Returns what the weights take on the device when all of these stages are loaded."""
-        return sum(stage.weight_bytes for stage in stages)
+    def weights(self, stage: Stage) -> Mapping[Hashable, int]:
+        """Returns the bytes of a stage's weights, by a name for each piece. Pieces of one name are shared."""
+        return {stage: stage.weight_bytes}
 
     def scratch_remedy(self, budget: int) -> str | None:
         """Returns what the user can do if it is the scratch that does not fit, apart from what helps any backend."""
@@ -44,15 +45,11 @@ class SharedWeights(Footprint):
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
 
-    def weight_bytes(self, stages: Iterable[Stage]) -> int:
-        files = {name for stage in stages for name in stage.weights}
-        return sum(self.bundle.file_size(name) for name in files)
+    def weights(self, stage: Stage) -> Mapping[Hashable, int]:
+        return {name: self.bundle.file_size(name) for name in stage.weights}
 
 
 UNFUSED = Footprint()
-
-
-_FIXED_BYTES = 8 * 2**20  # that TensorRT-RTX sets aside in an engine with a convolution, however small its tensors
 
 
 class _Figure(NamedTuple):
@@ -61,7 +58,7 @@ class _Figure(NamedTuple):
 
 
 class RecordedScratch(Footprint):
-    """Apart from a fixed part, an engine's scratch grows as its largest tensor does."""
+    """Scales the scratch that a build recorded. Apart from a fixed part, it grows as the largest tensor does."""
 
     pooled_scratch = True
 

@@ -1,121 +1,26 @@
-"""A rank's plan for a request: its schedules, where each buffer lies, and the memory that it all takes.
+"""A rank's plan for a request: its schedules, and the memory that they take.
 
 The executor allocates its buffers by these very figures. What a stage needs inside, and what its weights take, comes
 from the backend's footprint.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-
-import numpy as np
 
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.manifest import Manifest, Part, Program, Stage, TensorSpec
 from halovae.bundle.traits import PartName
-from halovae.runtime.planning.division import Arrangement, Geometry
+from halovae.runtime.planning.division import (
+    GRAPHS_PER_PROGRAM,
+    RESULTS_HELD,
+    RESULTS_HELD_WITH_PEERS,
+    Arrangement,
+    Geometry,
+)
 from halovae.runtime.planning.footprint import UNFUSED, Footprint
-from halovae.runtime.planning.instructions import Buffer, CacheKey, Home, Instruction, aligned, buffers
-from halovae.runtime.planning.schedule import unroll
-
-
-@dataclass(frozen=True)
-class Placement:
-    offsets: dict[Buffer, int]
-    arena_bytes: int
-
-
-class Lifetimes:
-    """The buffers of one home. Each is alive from the first instruction that touches it to the last."""
-
-    def __init__(self, instructions: Sequence[Instruction], home: Home) -> None:
-        first_use: dict[Buffer, int] = {}
-        last_use: dict[Buffer, int] = {}
-        for time, instruction in enumerate(instructions):
-            for buffer in buffers(instruction):
-                if buffer.home == home:
-                    whole = buffer.whole
-                    first_use.setdefault(whole, time)
-                    last_use[whole] = time
-        sizes = {buffer: aligned(buffer.nbytes) for buffer in first_use}
-        self._buffers = sorted(sizes, key=lambda buffer: -sizes[buffer])  # the largest first
-        self._first = np.array([first_use[buffer] for buffer in self._buffers], dtype=np.int64)
-        self._last = np.array([last_use[buffer] for buffer in self._buffers], dtype=np.int64)
-        self._sizes = np.array([sizes[buffer] for buffer in self._buffers], dtype=np.int64)
-
-    def peak_bytes(self) -> int:
-        """Returns the bytes that are alive at the busiest moment. No placement can do with fewer."""
-        change = np.zeros(self._last.max(initial=0) + 2, dtype=np.int64)
-        np.add.at(change, self._first, self._sizes)
-        np.add.at(change, self._last + 1, -self._sizes)
-        return int(change.cumsum().max())
-
-    def place(self) -> Placement:
-        """Puts each buffer, the largest first, into the lowest gap that holds it."""
-        first, last, sizes = self._first, self._last, self._sizes
-        offsets, ends = np.zeros_like(sizes), np.zeros_like(sizes)
-        for i in range(len(sizes)):
-            (alive_together,) = ((first[:i] <= last[i]) & (last[:i] >= first[i])).nonzero()
-            offsets[i] = _lowest_gap(offsets[alive_together], ends[alive_together], sizes[i])
-            ends[i] = offsets[i] + sizes[i]
-        arena_bytes = int(ends.max(initial=0))
-        return Placement(dict(zip(self._buffers, offsets.tolist(), strict=True)), arena_bytes)
-
-
-def _lowest_gap(starts: np.ndarray, ends: np.ndarray, wanted: int) -> int:
-    """Returns the lowest offset at which `wanted` bytes overlap none of the given buffers. It sorts both arrays."""
-    starts.sort()
-    ends.sort()
-    if len(starts) == 0 or starts[0] >= wanted:
-        return 0
-    # If the k-th lowest end is below the next start, then the k buffers that start below it have all ended.
-    (gaps,) = (starts[1:] - ends[:-1] >= wanted).nonzero()
-    return int(ends[gaps[0]] if len(gaps) else ends[-1])
-
-
-def least_activation_bytes(
-    program: Program, arrangement: Arrangement, bands: Sequence[Mapping[str, int]], growing: Collection[str]
-) -> int:
-    """`bands` holds each tensor's bytes for each band. Only the `growing` ones count, which have a band's lines."""
-    if not bands:
-        return 0
-    shortest = min(bands, key=lambda band: band[program.input])
-    caches = {*program.caches_in.values(), *program.caches_out.values()}
-    last_reader = {name: run for run in program.runs for name in run.inputs}
-
-    least = 0
-    waiting: set[str] = set()  # the activations that one stage has made and a later one will read
-    for run in program.runs:
-        its_caches = [name for name in (*run.inputs, *run.outputs) if name in caches]
-        read = waiting.intersection(run.inputs)
-        made = {name for name in run.outputs if name in growing and name in last_reader and name not in caches}
-        spent = {name for name in read if last_reader[name] is run}
-
-        # While a band in the middle runs, the next one's inputs and the previous one's outputs are on their way.
-        in_flight = 2 if len(bands) >= 3 else 1
-        cache_copies = 0
-        if arrangement.caches in ("copied", "host"):
-            cache_copies = in_flight * _bytes(its_caches, [shortest])
-        if arrangement.offload_activations:
-            activations = in_flight * _bytes(read | made, [shortest])
-        else:
-            # The last band but one has the most new tensors beside it, and the second band the most old ones.
-            edge = in_flight - 1
-            late = _bytes(spent, [shortest]) + _bytes(made, bands) - edge * _most(made, bands)
-            early = _bytes(made, [shortest]) + _bytes(spent, bands) - edge * _most(spent, bands)
-            activations = _bytes(waiting - spent, bands) + max(late, early)
-        least = max(least, cache_copies + activations)
-        waiting = (waiting - spent) | made
-    return least
-
-
-def _bytes(names: Collection[str], bands: Sequence[Mapping[str, int]]) -> int:
-    return sum(band[name] for band in bands for name in names)
-
-
-def _most(names: Collection[str], bands: Sequence[Mapping[str, int]]) -> int:
-    """Returns the bytes that these tensors have in the tallest band."""
-    return sum(max(band[name] for band in bands) for name in names)
+from halovae.runtime.planning.instructions import CacheKey, Instruction, Lifetimes, Placement, aligned
+from halovae.runtime.planning.schedule import Dataflow, least_activation_bytes, unroll
 
 
 @dataclass(frozen=True, eq=False)
@@ -290,7 +195,7 @@ class RankPlan:
 
     @cached_property
     def store_specs(self) -> dict[str, TensorSpec]:
-        """A rank that has no lines has no stores."""
+        """The stores, by name. A rank that has no lines has none."""
         program = self.programs[-1]
         return {name: program.tensors[tensor] for name, tensor in program.stores.items() if self._bands}
 
@@ -340,7 +245,7 @@ class RankPlan:
         return 2 * most if self.request.fixed_addresses else most
 
     def _scratch_for(self, stages: list[Stage], calls: list[range]) -> int:
-        """Every length of `calls` counts, since an engine may need more for a band that is one line shorter."""
+        """Returns the most that any call needs. Every length counts: an engine may need more for a shorter band."""
         most = 0
         for lines in {len(call) for call in calls}:
             sizes = self.geometry.sizes(self.manifest, lines)
@@ -352,17 +257,13 @@ class RankPlan:
 
     @cached_property
     def chunk_bytes(self) -> int:
-        """One input chunk and three output chunks: this rank's share, the result made of it, and the chunk before.
-
-        Several ranks also hold what they send and receive, and each CUDA graph has an input and an output of its own.
-        Tiles of a grid also have their whole frames.
-        """
+        """The inputs and results that a request holds outside the arena, with the whole frames of a grid's tiles."""
         sizes = self.geometry.sizes(self.manifest, self.geometry.full)
         inputs = [program.tensors[program.input].nbytes(sizes) for program in self.programs]
         outputs = [program.tensors[program.output].nbytes(sizes) for program in self.programs]
-        total = inputs[-1] + (3 if self.geometry.ranks == 1 else 6) * outputs[-1]
+        total = inputs[-1] + (RESULTS_HELD if self.geometry.ranks == 1 else RESULTS_HELD_WITH_PEERS) * outputs[-1]
         if self.request.fixed_addresses:
-            total += 2 * (sum(inputs) + sum(outputs))  # a program has a graph for each of two banks
+            total += GRAPHS_PER_PROGRAM * (sum(inputs) + sum(outputs))
         return total * self.request.streams + self.geometry.grid_bytes
 
     @property
@@ -395,9 +296,8 @@ class RankPlan:
     def _least_activation_bytes(self) -> int:
         least = 0
         for program, by_band in zip(self.programs, self._bytes_by_band, strict=True):
-            symbol = "h" if self.manifest.axis == "height" else "w"
-            growing = {name for name, spec in program.tensors.items() if symbol in str(spec.shape)}
-            least = max(least, least_activation_bytes(program, self.arrangement, by_band, growing))
+            flow = Dataflow(self.manifest, program, self.geometry)
+            least = max(least, least_activation_bytes(flow, self.arrangement, by_band))
         return least
 
     @property
@@ -415,7 +315,7 @@ class RankPlan:
         return banks + self.host_arena_bytes
 
     def fits(self, device_budget: int, host_budget: int | None) -> bool:
-        """Each test is stricter than the one before it, and takes longer."""
+        """Whether it keeps both budgets. Each test is stricter than the one before it, and takes longer."""
         return (
             self.weight_bytes + self.device_cache_bytes <= device_budget
             and self.weight_bytes + self.device_cache_bytes + self._least_activation_bytes <= device_budget
@@ -425,7 +325,7 @@ class RankPlan:
         )
 
     def _activations_fit(self, room: int) -> bool:
-        """The longest program is tried first. It is the likeliest to fail, and then the others need no schedule."""
+        """Tries the longest program first. It is the likeliest to fail, and then the others need no schedule."""
         for each in reversed(self._unrolled):
             if each.peak_bytes > room or each.device_placement.arena_bytes > room:
                 return False

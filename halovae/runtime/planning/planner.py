@@ -17,39 +17,6 @@ from halovae.runtime.planning.footprint import UNFUSED, Footprint
 from halovae.runtime.planning.plan import JoinedPrograms, PlanRequest, RankPlan
 
 ANY_LENGTH = 2**31
-
-
-def wishes_for(
-    manifest: Manifest, request: PlanRequest, longest: int = ANY_LENGTH, most_items: int = 1, most_pixels: int = 0
-) -> list[PlanRequest]:
-    """Returns the request with more items or longer chunks, the best first.
-
-    A batch saves launches, which matters only for small chunks. So the chunk of a batch has at most `most_pixels`.
-    """
-    part, traits, geometry = manifest.parts[request.part], manifest.traits, request.geometry
-    lengths = [1]
-    if request.footprint.takes_long_chunks and not request.still:
-        lengths += [part.length(program) for program in part.long_programs if part.length(program) <= longest]
-    lengths.reverse()
-
-    frames = 1 if request.still else traits.time_stride or 1
-    pixels = frames * geometry.full * geometry.across * traits.stride**2  # of one item in one step
-    items = min(most_items, most_pixels // pixels)
-    if request.limits is not None:
-        items = min(items, request.limits.batch)
-    if not all(program.takes_batches for program in request.programs(manifest)):
-        items = 1
-
-    wishes = []
-    while items > 1:
-        batched = replace(request, geometry=replace(geometry, batch=items))
-        wishes += [
-            replace(batched, chunk_length=length) for length in lengths if items * length * pixels <= most_pixels
-        ]
-        items //= 2
-    return wishes + [replace(request, chunk_length=length) for length in lengths if length > 1]
-
-
 MAX_ELEMENTS = 2**31 - 1  # of one tensor, in TensorRT
 _SLICE_ELEMENTS = 2**26  # of a sliced stage's largest tensor, such as attention's scores, where one line allows it
 _BAND_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # to try, when fewer bands do not fit
@@ -85,7 +52,7 @@ class Planner:
 
         It keeps `bands_per_rank` and the batch of tiles, unless bands that tall or a batch that large cannot run.
 
-        `wishes` are forms of the request that do more at once, the best first. The first that fits in that same
+        `wishes` holds forms of the request that do more at once, the best first. The first that fits in that same
         arrangement takes the request's place: none is worth more bands, or memory on the host.
         """
         if request.limits is not None and request.geometry.batch > request.limits.batch:
@@ -94,7 +61,7 @@ class Planner:
         for arrangement in self._arrangements(request, bands_per_rank):
             plan = self._plan(request, arrangement)
             if device_budget is None or (plan.fits(device_budget, host_budget) and is_allowed(plan)):
-                return self._first_wish_that_fits(plan, wishes, device_budget, is_allowed)
+                return self._largest_that_fits(plan, wishes, device_budget, is_allowed)
             too_large.append(plan)
         assert device_budget is not None
         raise self._out_of_memory(_smallest(too_large), bands_per_rank, device_budget, host_budget)
@@ -109,17 +76,17 @@ class Planner:
             plans[arrangement] = RankPlan(self.manifest, request, arrangement)
         return plans[arrangement]
 
-    def _first_wish_that_fits(
+    def _largest_that_fits(
         self, plan: RankPlan, wishes: Iterable[PlanRequest], budget: int | None, is_allowed: Callable[[RankPlan], bool]
     ) -> RankPlan:
         if not plan.arrangement.is_resident:
             return plan
-        for wish in wishes:
-            most_lines = self._most_lines(wish)
+        for request in wishes:
+            most_lines = self._most_lines(request)
             if most_lines.band >= plan.band_lines and most_lines.slice > 0:
-                larger = self._plan(wish, replace(plan.arrangement, slice_lines=most_lines.slice))
-                if budget is None or (larger.fits(budget, host_budget=None) and is_allowed(larger)):
-                    return larger
+                candidate = self._plan(request, replace(plan.arrangement, slice_lines=most_lines.slice))
+                if budget is None or (candidate.fits(budget, host_budget=None) and is_allowed(candidate)):
+                    return candidate
         return plan
 
     def _arrangements(self, request: PlanRequest, bands_per_rank: int | None) -> Iterator[Arrangement]:
@@ -240,8 +207,39 @@ def _smallest(plans: list[RankPlan]) -> RankPlan:
 
 
 def _share_lines(request: PlanRequest) -> int:
-    """A rank that has no lines is planned as if it had one."""
+    """Returns the lines of the rank's share. A rank that has none is planned as if it had one."""
     return max(len(request.geometry.own_share), 1)
+
+
+def wishes_for(
+    manifest: Manifest, request: PlanRequest, longest: int = ANY_LENGTH, most_items: int = 1, most_pixels: int = 0
+) -> list[PlanRequest]:
+    """Returns the request with more items or longer chunks, the best first.
+
+    A batch saves launches, which matters only for small chunks. So the chunk of a batch has at most `most_pixels`.
+    """
+    part, traits, geometry = manifest.parts[request.part], manifest.traits, request.geometry
+    lengths = [1]
+    if request.footprint.takes_long_chunks and not request.still:
+        lengths += [part.length(program) for program in part.long_programs if part.length(program) <= longest]
+    lengths.reverse()
+
+    frames = 1 if request.still else traits.time_stride or 1
+    pixels = frames * geometry.full * geometry.across * traits.stride**2  # of one item in one step
+    items = min(most_items, most_pixels // pixels)
+    if request.limits is not None:
+        items = min(items, request.limits.batch)
+    if not all(program.takes_batches for program in request.programs(manifest)):
+        items = 1
+
+    wishes = []
+    while items > 1:
+        batched = replace(request, geometry=replace(geometry, batch=items))
+        wishes += [
+            replace(batched, chunk_length=length) for length in lengths if items * length * pixels <= most_pixels
+        ]
+        items //= 2
+    return wishes + [replace(request, chunk_length=length) for length in lengths if length > 1]
 
 
 def plan_largest_batch(geometry: Geometry, make_plan: Callable[[Geometry], RankPlan]) -> RankPlan:

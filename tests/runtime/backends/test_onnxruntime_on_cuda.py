@@ -16,7 +16,7 @@ from halovae.bundle.graphs import read_inlined
 from halovae.errors import BackendError, MemoryLimitError
 from halovae.runtime.backends import choice
 from halovae.runtime.backends.onnxruntime import OnnxRuntime
-from halovae.runtime.backends.onnxruntime.cuda import _PROBE
+from halovae.runtime.backends.onnxruntime.providers import _PROBE
 from halovae.tools import doctor
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)

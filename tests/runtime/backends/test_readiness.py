@@ -17,7 +17,7 @@ CPU_AND_CUDA = [torch.device("cpu"), torch.device("cuda", 0)]
 
 
 def test_the_names_and_the_classes_agree():
-    assert set(choice._CLASSES) == set(choice._FASTEST_FIRST["cuda"]) == set(BACKEND_NAMES)
+    assert set(choice.BACKENDS) == set(choice._FASTEST_FIRST["cuda"]) == set(BACKEND_NAMES)
 
 
 def test_a_footprint_needs_no_installed_backend(bundle, monkeypatch):

@@ -2,7 +2,8 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -14,11 +15,15 @@ from halovae.bundle.dtypes import DTYPES
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Sizes, Stage
-from halovae.errors import BackendError
+from halovae.errors import AllocationError, BackendError
 from halovae.runtime.backends.base import Backend, StageFunction, require
-from halovae.runtime.backends.onnxruntime import cpu
-from halovae.runtime.backends.onnxruntime.cuda import CudaProvider, RegionFootprint, started_provider
-from halovae.runtime.backends.onnxruntime.sessions import halovae_errors
+from halovae.runtime.backends.onnxruntime.providers import (
+    CudaProvider,
+    RegionFootprint,
+    open_cpu_session,
+    renew_cpu_arena,
+    started_provider,
+)
 from halovae.runtime.backends.tuning import UNTUNED, Tuning
 
 _ONNX_TYPES = {getattr(torch, name): dtype.onnx for name, dtype in DTYPES.items()}  # by torch.dtype
@@ -47,7 +52,7 @@ class OnnxRuntime(Backend):
             started_provider(ort, device)
 
     def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
-        with halovae_errors(f"onnxruntime cannot load {stage.title}"):
+        with _halovae_errors(f"onnxruntime cannot load {stage.title}"):
             session = self._open_session(str(self.bundle.graph(stage)))
         _trim_heap()
         binding = session.io_binding()
@@ -66,7 +71,7 @@ class OnnxRuntime(Backend):
         def run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor, sizes: Sizes) -> None:
             bind(binding.bind_input, input_ports, inputs)
             bind(binding.bind_output, output_ports, outputs)
-            with halovae_errors(what_failed):
+            with _halovae_errors(what_failed):
                 if cuda is not None:
                     cuda.reserve(footprint.scratch_bytes(stage, sizes))
                 session.run_with_iobinding(binding, options)
@@ -76,8 +81,8 @@ class OnnxRuntime(Backend):
     def _open_session(self, path: str) -> Any:
         if self._cuda is None:
             if not self._loaded:
-                cpu.renew_arena(self._ort)
-            return cpu.open_session(self._ort, path)
+                renew_cpu_arena(self._ort)
+            return open_cpu_session(self._ort, path)
         torch.cuda.empty_cache()  # the weights may need the memory of torch's idle blocks
         return self._cuda.open_session(path)
 
@@ -93,7 +98,7 @@ class OnnxRuntime(Backend):
             return
         super().release()
         if self._cuda is None:
-            cpu.renew_arena(self._ort)
+            renew_cpu_arena(self._ort)
         else:
             self._cuda.free_region()
         _trim_heap()
@@ -105,6 +110,18 @@ def _import_onnxruntime(device: torch.device) -> ModuleType:
     if is_off:  # the host may have imported it earlier
         ort.disable_telemetry_events()
     return ort
+
+
+@contextmanager
+def _halovae_errors(what_failed: str) -> Iterator[None]:
+    """Turns an error of ONNX Runtime into one of halovae's."""
+    try:
+        yield
+    except Exception as error:  # its exception types share no base
+        reason = " ".join(str(error).split())
+        if "allocate" in reason or "bad_alloc" in reason:
+            raise AllocationError(f"{what_failed} for want of memory; state a lower `memory`") from error
+        raise BackendError(f"{what_failed}: {reason}") from error
 
 
 def _trim_heap() -> None:

@@ -16,10 +16,8 @@ from halovae.errors import BackendError
 from halovae.runtime.backends.base import Backend, StageFunction, require
 from halovae.runtime.backends.names import TENSORRT_MODULES, TENSORRT_RTX
 from halovae.runtime.backends.tensorrt.builds import BeyondEnginesError, best_build, usable_builds
-from halovae.runtime.backends.tensorrt.engine import EngineFunction
 from halovae.runtime.backends.tensorrt.library import gpu_of
-from halovae.runtime.backends.tensorrt.rtx import RtxRuntime
-from halovae.runtime.backends.tensorrt.runtime import Runtime
+from halovae.runtime.backends.tensorrt.runtime import EngineFunction, RtxRuntime, Runtime
 from halovae.runtime.backends.tuning import UNTUNED, Tuning
 from halovae.runtime.planning.division import Geometry
 from halovae.runtime.planning.footprint import Footprint, RecordedScratch

@@ -4,22 +4,28 @@ The modules that need the optional package onnx_ir are imported only where they 
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils import dlpack
 
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Sizes, Stage, TensorSpec
-from halovae.runtime.backends.base import Backend, StageFunction, require
-from halovae.runtime.backends.torch.compiling import compiled_function
-from halovae.runtime.backends.torch.settings import StageSettings
+from halovae.runtime.backends.base import Backend, StageFunction, StageSettings, require
 from halovae.runtime.backends.tuning import UNTUNED, Tuning
 from halovae.runtime.planning.footprint import Footprint, SharedWeights
 
 log = logging.getLogger("halovae")
+
+_MAX_COMPILATIONS = 8192  # each frame size takes one for each distinct stage
+
+# The first `forward` that had each source code. Weights are arguments, so this keeps none alive.
+_FORWARDS: dict[str, Any] = {}
 
 
 class Torch(Backend):
@@ -54,8 +60,7 @@ class Torch(Backend):
 
     def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
         from halovae.bundle.graphs import read_inlined
-        from halovae.runtime.backends.torch.fusion import fuse
-        from halovae.runtime.backends.torch.operators import translate
+        from halovae.runtime.backends.torch.operators import fuse, translate
 
         graph, constants = translate(read_inlined(self.bundle.graph(stage)).graph)
         weights = [self._weights.get(constant) for constant in constants]
@@ -63,7 +68,7 @@ class Torch(Backend):
             fuse(graph)
         _write_to_arguments(graph, len(stage.outputs))
         module = fx.GraphModule(torch.nn.Module(), graph)
-        function = compiled_function(module, weights) if self._compile else _eager_function(module, weights)
+        function = _compiled_function(module, weights) if self._compile else _eager_function(module, weights)
         return self._settings.applied(stage)(function)
 
     def release(self) -> None:
@@ -91,3 +96,35 @@ def _write_to_arguments(graph: fx.Graph, count: int) -> None:
         for target, result in zip(targets, results, strict=True):
             graph.call_method("copy_", (target, result))
     return_node.args = (None,)
+
+
+def _compiled_function(module: fx.GraphModule, weights: Sequence[Tensor]) -> StageFunction:
+    """Returns the function of a module that takes (weights..., inputs..., outputs...). It compiles for each shape.
+
+    Stages that differ only in their weights share one compilation.
+    """
+    forward = _FORWARDS.setdefault(module.code, module.forward)
+
+    def run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor, sizes: Sizes) -> None:
+        buffers = [_with_own_storage(tensor) for tensor in (*inputs, *outputs)]
+        arguments = [*weights, *buffers]
+        signature = tuple((tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in arguments)
+        _compiled(forward, signature)(*arguments)
+
+    return run
+
+
+def _with_own_storage(tensor: Tensor) -> Tensor:
+    """Returns the same memory as a tensor that torch does not know to be a view.
+
+    The executor's buffers are views of one arena. The compiler would take them for aliases, and optimise little.
+    """
+    return dlpack.from_dlpack(dlpack.to_dlpack(tensor))
+
+
+@lru_cache(maxsize=_MAX_COMPILATIONS)
+def _compiled(forward: MethodType, signature: Hashable) -> Callable[..., Any]:
+    """Returns `forward`, compiled for one set of shapes. `signature` serves only as the cache's key."""
+    # torch limits how often it compiles one code object, so each compilation gets a copy of the code.
+    own_copy = FunctionType(forward.__code__.replace(), forward.__func__.__globals__)
+    return torch.compile(MethodType(own_copy, forward.__self__), dynamic=False, fullgraph=True)

@@ -12,8 +12,7 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Stage, TensorSpec
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError
-from halovae.runtime.backends.base import Backend, StageFunction, require
-from halovae.runtime.backends.torch.settings import StageSettings
+from halovae.runtime.backends.base import Backend, StageFunction, StageSettings, require
 from halovae.runtime.backends.tuning import UNTUNED, BlockShape, Tuning
 from halovae.runtime.planning.plan import JoinedPrograms
 
@@ -107,7 +106,8 @@ class Triton(Backend):
 
         stages = [stage for part in self.bundle.manifest.parts.values() for stage in part.stages.values()]
         operators = [step.operator for stage in stages for step in self._graphs.of(stage).steps]
-        return {kernel: blocks.shape_of(kernel, self.tuning) for kernel in blocks.kernels_of(operators)}
+        shapes = blocks.shapes_for(self.tuning)
+        return {kernel: shapes[kernel] for kernel in blocks.kernels_of(operators)}
 
     def channels_last(self, spec: TensorSpec) -> bool:
         return len(spec.shape) == 4

@@ -5,21 +5,19 @@ counts of channels and frames, and never on a frame's size, so that a new size n
 """
 
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from halovae._util.arithmetic import next_power_of_two
 from halovae.bundle import operators
 from halovae.bundle.operators import Epilogue, Matrix, Operator
-from halovae.runtime.backends.triton.compounds import TiledFilter
+from halovae.runtime.backends.triton.graph import TiledFilter
 from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat
 from halovae.runtime.backends.tuning import BlockShape, Tuning
 
 SCORES_AT_ONCE = 2**26  # of each frame, that attention holds in memory
 FEWEST_THREADS = 128  # that a BlockShape may have
 USUAL_SHAPE = BlockShape()
-# At the registers that this kernel takes, a multiprocessor holds three blocks of 128 threads, or one of 256.
-_OTHER_SHAPES = {"tile_outputs": BlockShape(threads=128)}
 _TUNABLE_KERNELS: dict[type[Operator], tuple[str, ...]] = {
     operators.Prologue: ("prologue",),
     operators.Epilogue: ("epilogue",),
@@ -43,8 +41,11 @@ class EpilogueBlock(NamedTuple):
     group_lanes: int  # the channels of one group, padded likewise
 
 
-def shape_of(kernel: str, tuning: Tuning) -> BlockShape:
-    return tuning.blocks.get(kernel, _OTHER_SHAPES.get(kernel, USUAL_SHAPE))
+def shapes_for(tuning: Tuning) -> dict[str, BlockShape]:
+    """Returns the shape of each kernel's block, by the kernel's name."""
+    usual = {kernel: USUAL_SHAPE for kernels in _TUNABLE_KERNELS.values() for kernel in kernels}
+    # At the registers that this kernel takes, a multiprocessor holds three blocks of 128 threads, or one of 256.
+    return usual | {"tile_outputs": BlockShape(threads=128)} | tuning.blocks
 
 
 def kernels_of(used: Iterable[Operator | None]) -> list[str]:
@@ -58,6 +59,7 @@ def elements_per_load(shape: BlockShape) -> int:
     return shape.threads * 8 * shape.growth
 
 
+@cache
 def rows_per_block(shape: BlockShape, width: int, tensors: int, reduces_rows: bool = False) -> int:
     """Returns how many rows of `width` lanes a block has, if a program holds `tensors` blocks in registers at once.
 
@@ -87,7 +89,7 @@ def used_columns(mix: Matrix) -> UsedColumns:
 
 @cache
 def epilogue_block(shape: BlockShape, operator: Epilogue) -> EpilogueBlock:
-    groups = epilogue_groups(operator)
+    groups = max(operator.groups, 1)  # if it takes no moments, all channels are one group
     block_groups = next_power_of_two(groups)
     group_lanes = next_power_of_two(operator.channels // groups)
     one_repeat = one_epilogue_repeat(operator, most_repeats(operator))
@@ -103,11 +105,7 @@ def tile_block(shape: BlockShape, channels: int, elements_per_thread: int) -> tu
     return elements_per_thread * shape.growth * shape.threads // block_channels, block_channels
 
 
-def epilogue_groups(operator: Epilogue) -> int:
-    """Returns the groups that the kernel divides the channels into. If it takes no moments, they are all one group."""
-    return max(operator.groups, 1)
-
-
+@lru_cache(maxsize=1024)
 def queries_at_once(keys: int) -> int:
     """Returns how many queries attention takes at a time: a multiple of 8 if possible, which cuBLAS finds aligned."""
     queries = SCORES_AT_ONCE // keys

@@ -11,14 +11,13 @@ from torch import Tensor, fx
 from halovae._util.devices import as_current_gpu
 from halovae.bundle.graphs import attributes_of, spec_of
 from halovae.bundle.manifest import Sizes
+from halovae.runtime.backends.base import KernelCheckError
 from halovae.runtime.backends.torch.operators import conv, translate
 from halovae.runtime.backends.torch.weights import read_tensor
-from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, TiledFilter
-from halovae.runtime.backends.triton.errors import KernelCheckError, root_cause
-from halovae.runtime.backends.triton.graph import Step
+from halovae.runtime.backends.triton.graph import EpilogueAndPrologue, EpilogueEdges, GraphStep, TiledFilter
 from halovae.runtime.backends.triton.kernels.copy import store_result
-from halovae.runtime.backends.triton.kernels.launching import empty
-from halovae.runtime.backends.triton.stage import has_kernel, launch_fused
+from halovae.runtime.backends.triton.kernels.launching import empty, root_cause
+from halovae.runtime.backends.triton.stage import fused_function, has_kernel
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
 from halovae.runtime.backends.triton.tile_weights import tiled_weights
 from halovae.runtime.backends.tuning import UNTUNED, Tuning
@@ -66,7 +65,7 @@ def _check_in(dtype: str, graphs: StageGraphs, device: torch.device) -> dict[str
     return errors
 
 
-def kernel_error(step: Step, sizes: Sizes, device: torch.device, tuning: Tuning = UNTUNED) -> float:
+def kernel_error(step: GraphStep, sizes: Sizes, device: torch.device, tuning: Tuning = UNTUNED) -> float:
     """Returns how far a launch on seeded noise is from the operator's body, which torch computes on the CPU.
 
     For a compound, the reference is the bodies and the convolutions that it stands for, one after another.
@@ -104,21 +103,21 @@ def kernel_error(step: Step, sizes: Sizes, device: torch.device, tuning: Tuning 
         x = values[step.call.inputs["x"]]
         inputs["x"] = unwritten(x)
         pairs.append((inputs["x"], x))
-    launch_fused(step.call, [inputs[name] for name in step.call.inputs], outputs, sizes, tuning)
+    fused_function(step.call, tuning)([inputs[name] for name in step.call.inputs], outputs, sizes)
     if isinstance(step.operator, EpilogueEdges):
         edges = (slice(None),) * step.operator.axis + ([0, -1],)
         pairs = [(found[edges], expected[edges]) for found, expected in pairs]
     return max(_relative_error(found, expected) for found, expected in pairs)
 
 
-def _convolved(step: Step, x: Tensor, filter: Tensor) -> Tensor:
+def _convolved(step: GraphStep, x: Tensor, filter: Tensor) -> Tensor:
     """Convolves in float32, since a CPU may have no fast kernel for the half types."""
     return conv(x.float(), filter.float(), **attributes_of(step.node)).to(x.dtype)
 
 
-def _busiest_steps(graphs: StageGraphs, dtype: str) -> dict[str, Step]:
+def _busiest_steps(graphs: StageGraphs, dtype: str) -> dict[str, GraphStep]:
     """Returns, for each kernel, the step with the most inputs and outputs in the last program of any such part."""
-    steps: list[Step] = []
+    steps: list[GraphStep] = []
     for name, part in graphs.bundle.manifest.parts.items():
         if part.dtype != dtype:
             continue

@@ -12,9 +12,9 @@ from torch import Tensor
 from halovae._util.collector import collector_paused
 from halovae.bundle.graphs import spec_of
 from halovae.bundle.manifest import Sizes
-from halovae.runtime.backends.triton.graph import StageGraph, Step
+from halovae.runtime.backends.triton.graph import GraphStep, StageGraph
 from halovae.runtime.backends.triton.kernels.launching import empty
-from halovae.runtime.backends.triton.stage import has_kernel, launch_fused
+from halovae.runtime.backends.triton.stage import fused_function, has_kernel
 from halovae.runtime.backends.triton.tile_weights import tiled_weights
 from halovae.runtime.backends.tuning import Tuning
 
@@ -42,7 +42,7 @@ def _compile_graphs(graphs: Iterable[StageGraph], sizes: Sizes, tuning: Tuning) 
                 _compile_step(step, graph, sizes, tuning)
 
 
-def _compile_step(step: Step, graph: StageGraph, sizes: Sizes, tuning: Tuning) -> None:
+def _compile_step(step: GraphStep, graph: StageGraph, sizes: Sizes, tuning: Tuning) -> None:
     """Launches the step's kernels, if it has any, on the meta device. That compiles them and runs nothing."""
     if step.call is None or not has_kernel(step.call):
         return
@@ -56,7 +56,7 @@ def _compile_step(step: Step, graph: StageGraph, sizes: Sizes, tuning: Tuning) -
         if value in tensors and output in tensors:
             tensors[value] = tensors[output][-len(tensors[value]) :]
     inputs = [tensors[value] for value in step.inputs]
-    launch_fused(step.call, inputs, [tensors[value] for value in step.outputs], sizes, tuning)
+    fused_function(step.call, tuning)(inputs, [tensors[value] for value in step.outputs], sizes)
 
 
 def _meta_tensor(value: ir.Value, sizes: Sizes, channels_last: bool) -> Tensor:

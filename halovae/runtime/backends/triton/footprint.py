@@ -14,8 +14,7 @@ from halovae.bundle.graphs import FusedCall, spec_of
 from halovae.bundle.manifest import Sizes, Stage, TensorSpec
 from halovae.bundle.operators import Epilogue, FrameAttention, Prologue
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, TiledFilter
-from halovae.runtime.backends.triton.graph import StageGraph, Step
+from halovae.runtime.backends.triton.graph import EpilogueAndPrologue, EpilogueEdges, GraphStep, StageGraph, TiledFilter
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
 from halovae.runtime.backends.triton.tile_weights import TILE_POINTS, TILED_GROWTH, tile_count
 from halovae.runtime.backends.tuning import UNTUNED, Tuning
@@ -29,7 +28,7 @@ _MOMENT_BYTES = 2 * item_bytes("float32")  # a mean and a sum of squares
 class _Snapshot:
     """A step, and the tensors that the stage has allocated and still holds while that step runs."""
 
-    step: Step
+    step: GraphStep
     alive: list[TensorSpec]
 
 
@@ -84,13 +83,13 @@ class FusedFootprint(SharedWeights):
         return largest
 
 
-def _takes_any_size(step: Step) -> bool:
+def _takes_any_size(step: GraphStep) -> bool:
     """The offsets of these kernels have 64 bits, and a 1x1 convolution runs in pieces."""
     is_pointwise_conv = step.kind == "fills" and step.call is None and step.node.op_type == "Conv"
     return is_pointwise_conv or isinstance(step.operator, _OF_ANY_SIZE)
 
 
-def _activations(step: Step) -> list[ir.Value]:
+def _activations(step: GraphStep) -> list[ir.Value]:
     return [value for value in (*step.inputs, *step.outputs) if value.const_value is None]
 
 
@@ -111,7 +110,7 @@ def _snapshots(graph: StageGraph) -> list[_Snapshot]:
     return snapshots
 
 
-def _launcher_bytes(step: Step, sizes: Sizes, tuning: Tuning) -> int:
+def _launcher_bytes(step: GraphStep, sizes: Sizes, tuning: Tuning) -> int:
     """Returns what the step's launcher allocates for its own use, besides the step's outputs."""
     if step.call is None:
         return 0
@@ -127,7 +126,7 @@ def _launcher_bytes(step: Step, sizes: Sizes, tuning: Tuning) -> int:
 
 def _partial_moments_bytes(operator: Epilogue, y: TensorSpec, sizes: Sizes, tuning: Tuning) -> int:
     frames, _, rows, columns = y.resolve(sizes)
-    block = blocks.epilogue_block(blocks.shape_of("epilogue", tuning), operator)
+    block = blocks.epilogue_block(blocks.shapes_for(tuning)["epilogue"], operator)
     block_count = ceil_div(rows * columns, block.pixels)
     return frames * operator.groups * block_count * _MOMENT_BYTES
 

@@ -1,4 +1,7 @@
-"""A stage's graph as this backend runs it: a list of steps, and what each does with memory. It needs no Triton."""
+"""A stage's graph as this backend runs it: a list of steps, and what each does with memory. It needs no Triton.
+
+A step may run a compound operator, which a pass has made of several of the graph's own.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +14,7 @@ import onnx_ir as ir
 from halovae.bundle import operators
 from halovae.bundle.graphs import FusedCall, FusedGraph, attributes_of, spec_of
 from halovae.bundle.manifest import TensorSpec
+from halovae.bundle.operators import Epilogue, Operator, Prologue, Rearrange
 
 _VIEWS = ("Expand", "Reshape", "Slice", "Transpose")
 _COPIES = ("Cast", "Concat", "Identity")
@@ -24,6 +28,45 @@ StepKind: TypeAlias = Literal[
 ]
 
 
+class TiledFilter(Operator, frozen=True):
+    """A Prologue, its 3x3 convolutions and their Epilogue, by Winograd's F(4x4, 3x3) in space.
+
+    The Prologue's inputs, filter0, scale0, [filter1, ...], [bias], [residual]  ->  [history], y, [y_moments]
+
+    Each filter and its scale are what `tiled_weights` makes of one convolution's weights.
+    """
+
+    prologue: Prologue
+    epilogue: Epilogue
+    pads: tuple[int, int]  # the rows and the columns of zeros that the convolutions add on each side
+
+
+class ShortcutEpilogue(Epilogue, frozen=True, kw_only=True):
+    """A Rearrange, and the Epilogue whose residual it makes. `residual` is the Rearrange's input."""
+
+    shortcut: Rearrange
+
+
+class EpilogueEdges(Operator, frozen=True):
+    """An Epilogue on just the two outermost lines of a band, which are all that its neighbours need.
+
+    The Epilogue's inputs  ->  y
+    """
+
+    epilogue: Epilogue
+    axis: int  # that bands divide
+
+
+class EpilogueAndPrologue(Operator, frozen=True):
+    """An Epilogue, and the Prologue that reads its result. `x` is that result, and is written only if it is given.
+
+    The inputs of both  ->  the Prologue's outputs
+    """
+
+    epilogue: Epilogue
+    prologue: Prologue
+
+
 class TiledWeights(NamedTuple):
     """What a TiledFilter reads in place of one convolution's weights."""
 
@@ -32,14 +75,14 @@ class TiledWeights(NamedTuple):
 
 
 @dataclass(eq=False)
-class Step:
+class GraphStep:
     """One node of a stage's graph, or several that run as one of this backend's compound operators."""
 
     node: ir.Node  # of a compound, its last
     call: FusedCall | None  # None for a standard operator
     kind: StepKind
     channels_last: bool = False  # whether it fills outputs of four axes with their channels last
-    plain_steps: tuple["Step", ...] = ()  # those that a compound stands for
+    plain_steps: tuple["GraphStep", ...] = ()  # those that a compound stands for
     fills_the_end_of: ir.Value | None = None  # the stage's output whose last frames are this step's only output
 
     @cached_property
@@ -59,7 +102,7 @@ class Step:
         return None if self.call is None else self.call.operator
 
     @property
-    def tiled_convolutions(self) -> list[tuple["Step", TiledWeights]]:
+    def tiled_convolutions(self) -> list[tuple["GraphStep", TiledWeights]]:
         """The convolutions that a TiledFilter stands for, each with what it reads in place of their weights."""
         convolutions = [step for step in self.plain_steps if step.call is None]
         inputs = {} if self.call is None else self.call.inputs
@@ -68,7 +111,7 @@ class Step:
             for index, convolution in enumerate(convolutions)
         ]
 
-    def renamed(self, new: Mapping[ir.Value, ir.Value]) -> "Step":
+    def renamed(self, new: Mapping[ir.Value, ir.Value]) -> "GraphStep":
         """Returns the step of a fused operator, with some of its values replaced."""
         assert self.call is not None
         inputs = {name: new.get(value, value) for name, value in self.call.inputs.items()}
@@ -96,7 +139,7 @@ class Step:
 class StageGraph:
     inputs: list[ir.Value]
     outputs: list[ir.Value]
-    steps: list[Step]
+    steps: list[GraphStep]
     taken_over: list[ir.Value] = field(default_factory=list)  # inner tensors that the stage before has left to this one
     handed_over: list[ir.Value] = field(default_factory=list)  # those that this stage leaves to the next
 
@@ -132,18 +175,18 @@ class StageGraph:
                 last_uses[index].append(value)
         return last_uses
 
-    def readers(self, value: ir.Value) -> list[Step]:
+    def readers(self, value: ir.Value) -> list[GraphStep]:
         return [step for step in self.steps if value in step.inputs]
 
-    def maker(self, value: ir.Value) -> Step | None:
+    def maker(self, value: ir.Value) -> GraphStep | None:
         return next((step for step in self.steps if value in step.outputs), None)
 
-    def maker_for_one_reader(self, value: ir.Value) -> Step | None:
+    def maker_for_one_reader(self, value: ir.Value) -> GraphStep | None:
         """Returns the step that makes a value, if it is read only once, and so need not be in memory."""
         reads = sum(step.inputs.count(value) for step in self.steps)
         return self.maker(value) if reads == 1 and not value.is_graph_output() else None
 
-    def with_compound(self, compound: Step) -> "StageGraph":
+    def with_compound(self, compound: GraphStep) -> "StageGraph":
         """Returns the graph without the steps that a compound stands for. It takes the place of the last."""
         nodes = {step.node for step in compound.plain_steps[:-1]}
         steps = [compound if step.node is compound.node else step for step in self.steps if step.node not in nodes]
@@ -160,28 +203,28 @@ def compound_step(
     operator: operators.Operator,
     inputs: dict[str, ir.Value],
     outputs: dict[str, ir.Value],
-    steps: Sequence[Step],
-) -> Step:
+    steps: Sequence[GraphStep],
+) -> GraphStep:
     """Returns one step that stands for several, which may be compounds themselves."""
     plain_steps = [plain for step in steps for plain in step.plain_steps or [step]]
     last = plain_steps[-1]
     assert last.call is not None
     call = replace(last.call, operator=operator, inputs=inputs, outputs=outputs)
-    return Step(last.node, call, "fills", channels_last=True, plain_steps=tuple(plain_steps))
+    return GraphStep(last.node, call, "fills", channels_last=True, plain_steps=tuple(plain_steps))
 
 
-def _step(node: ir.Node, call: FusedCall | None) -> Step:
+def _step(node: ir.Node, call: FusedCall | None) -> GraphStep:
     if call is not None:
         if isinstance(call.operator, operators.Attention):
-            return Step(node, call, "makes")
-        return Step(node, call, "fills", channels_last=_makes_frames(call.operator))
+            return GraphStep(node, call, "makes")
+        return GraphStep(node, call, "fills", channels_last=_makes_frames(call.operator))
     if node.outputs[0].dtype == ir.DataType.INT64:
-        return Step(node, None, "sizes")
+        return GraphStep(node, None, "sizes")
     if node.op_type in _COPIES or _is_pointwise_conv(node):
-        return Step(node, None, "fills", channels_last=True)
+        return GraphStep(node, None, "fills", channels_last=True)
     if node.op_type in _VIEWS:
-        return Step(node, None, "view")
-    return Step(node, None, "makes")
+        return GraphStep(node, None, "view")
+    return GraphStep(node, None, "makes")
 
 
 def _makes_frames(operator: operators.Operator) -> bool:

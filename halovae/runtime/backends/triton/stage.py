@@ -14,8 +14,15 @@ from halovae.bundle.graphs import FusedCall, spec_of
 from halovae.bundle.manifest import Sizes
 from halovae.runtime.backends.torch.operators import is_python_value, operator_for
 from halovae.runtime.backends.torch.weights import DeviceWeights, read_tensor
-from halovae.runtime.backends.triton import compounds
-from halovae.runtime.backends.triton.graph import StageGraph, Step
+from halovae.runtime.backends.triton import blocks
+from halovae.runtime.backends.triton.graph import (
+    EpilogueAndPrologue,
+    EpilogueEdges,
+    GraphStep,
+    ShortcutEpilogue,
+    StageGraph,
+    TiledFilter,
+)
 from halovae.runtime.backends.triton.kernels import products
 from halovae.runtime.backends.triton.kernels.add_norm import add_norm
 from halovae.runtime.backends.triton.kernels.copy import copy, rearrange
@@ -30,6 +37,7 @@ from halovae.runtime.backends.triton.tile_weights import tiled_weights
 from halovae.runtime.backends.tuning import UNTUNED, Tuning
 
 Launcher: TypeAlias = Callable[[Any, Launch], None]  # it takes its own kind of operator
+_FillingFunction: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor], Sizes], None]  # inputs, then outputs
 _Values: TypeAlias = dict[ir.Value, Any]  # a tensor, a list of sizes or a number for each value of a graph
 
 # The fused operators that Triton kernels run.
@@ -41,10 +49,10 @@ KERNELS: dict[type[operators.Operator], Launcher] = {
     operators.AddNorm: add_norm,
     operators.Rotary: rotary,
     operators.Gate: gate,
-    compounds.TiledFilter: tiled_filter,
-    compounds.ShortcutEpilogue: epilogue,
-    compounds.EpilogueEdges: epilogue_edges,
-    compounds.EpilogueAndPrologue: epilogue_and_prologue,
+    TiledFilter: tiled_filter,
+    ShortcutEpilogue: epilogue,
+    EpilogueEdges: epilogue_edges,
+    EpilogueAndPrologue: epilogue_and_prologue,
 }
 # All fused operators that fill their outputs. That leaves Attention, which is torch's.
 LAUNCHERS: dict[type[operators.Operator], Launcher] = {
@@ -58,13 +66,16 @@ def has_kernel(call: FusedCall) -> bool:
     return type(call.operator) in KERNELS
 
 
-def launch_fused(
-    call: FusedCall, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes, tuning: Tuning = UNTUNED
-) -> None:
-    named_inputs = dict(zip(call.inputs, inputs, strict=True))
-    named_outputs = dict(zip(call.outputs, outputs, strict=True))
-    launcher = LAUNCHERS[type(call.operator)]
-    launcher(call.operator, Launch(named_inputs, named_outputs, sizes, tuning))
+def fused_function(call: FusedCall, tuning: Tuning = UNTUNED) -> _FillingFunction:
+    """Returns the function that launches a fused operator."""
+    shapes = blocks.shapes_for(tuning)
+
+    def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> None:
+        named_inputs = dict(zip(call.inputs, inputs, strict=True))
+        named_outputs = dict(zip(call.outputs, outputs, strict=True))
+        LAUNCHERS[type(call.operator)](call.operator, Launch(named_inputs, named_outputs, sizes, shapes))
+
+    return launch
 
 
 class FusedStage:
@@ -106,30 +117,29 @@ class FusedStage:
 class _StepRunner:
     """Runs one step. What is the same in every call is worked out once."""
 
-    def __init__(self, step: Step, device: torch.device, tuning: Tuning) -> None:
+    def __init__(self, step: GraphStep, device: torch.device, tuning: Tuning) -> None:
         self.step = step
         self._device = device
-        self._inputs = step.inputs
-        self._outputs = step.outputs
-        self._filled_in_place = {value for value in self._outputs if step.fills_in_place(value)}
+        self._filled_in_place = {value for value in step.outputs if step.fills_in_place(value)}
+        self._function: Callable[..., Any]
         self._function = _filling_function(step, tuning) if step.kind == "fills" else _returning_function(step)
 
     def run(self, values: _Values, output_buffers: dict[ir.Value, Tensor], sizes: Sizes) -> None:
         """Adds the step's outputs to `values`. Those that are the stage's outputs also go into their buffers."""
-        inputs = [values[value] for value in self._inputs]
+        inputs = [values[value] for value in self.step.inputs]
         if self.step.kind == "fills":
             results = self._tensors_to_fill(output_buffers, sizes)
             self._function(inputs, results, sizes)
         else:
             results = [self._function(*inputs)]
-        for value, result in zip(self._outputs, results, strict=True):
+        for value, result in zip(self.step.outputs, results, strict=True):
             values[value] = result
             if value in output_buffers and value not in self._filled_in_place:
                 copy(output_buffers[value], result)
 
     def _tensors_to_fill(self, output_buffers: dict[ir.Value, Tensor], sizes: Sizes) -> list[Tensor]:
         tensors = []
-        for value, spec in zip(self._outputs, self.step.output_specs, strict=True):
+        for value, spec in zip(self.step.outputs, self.step.output_specs, strict=True):
             if value in self._filled_in_place:
                 tensors.append(output_buffers[value])
             else:
@@ -138,7 +148,7 @@ class _StepRunner:
         return tensors
 
 
-def _returning_function(step: Step) -> Callable[..., Any]:
+def _returning_function(step: GraphStep) -> Callable[..., Any]:
     """Returns a function that takes the step's inputs one by one, and returns its output."""
     if step.call is not None:  # Attention is the one fused operator that makes its own output
         return functional.scaled_dot_product_attention
@@ -147,26 +157,17 @@ def _returning_function(step: Step) -> Callable[..., Any]:
     return partial(function, **keywords)
 
 
-def _filling_function(step: Step, tuning: Tuning) -> Callable[..., Any]:
-    """Returns a function that takes (inputs, outputs, the symbols' values), and fills the outputs."""
+def _filling_function(step: GraphStep, tuning: Tuning) -> _FillingFunction:
     if step.call is not None:
-        return partial(launch_fused, step.call, tuning=tuning)
+        return fused_function(step.call, tuning)
     if step.node.op_type == "Conv":
-        return _fill_with_pointwise_conv
+        return lambda inputs, outputs, _: products.pointwise_conv(outputs[0], *inputs)
     if step.node.op_type == "Concat":
-        return partial(_fill_with_concat, step.node.attributes["axis"].as_int())
-    return _fill_with_copy  # Cast or Identity
+        axis = step.node.attributes["axis"].as_int()
+        return lambda inputs, outputs, _: _concat(outputs[0], inputs, axis)
+    return lambda inputs, outputs, _: copy(outputs[0], inputs[0])  # Cast or Identity
 
 
-def _fill_with_pointwise_conv(inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> None:
-    products.pointwise_conv(outputs[0], *inputs)
-
-
-def _fill_with_concat(axis: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> None:
-    targets = outputs[0].split([part.shape[axis] for part in inputs], axis)
-    for target, part in zip(targets, inputs, strict=True):
+def _concat(y: Tensor, parts: Sequence[Tensor], axis: int) -> None:
+    for target, part in zip(y.split([part.shape[axis] for part in parts], axis), parts, strict=True):
         copy(target, part)
-
-
-def _fill_with_copy(inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> None:
-    copy(outputs[0], inputs[0])

@@ -14,7 +14,7 @@ from trt_support import LATENTS, RTX, decodes, load, mend, trt
 import halovae
 from halovae.errors import BackendError
 from halovae.runtime.backends import choice
-from halovae.runtime.backends.tensorrt.rtx import RtxRuntime
+from halovae.runtime.backends.tensorrt.runtime import RtxRuntime
 from halovae.runtime.planning.division import Geometry
 
 CLIP = noise(1, 4, 4, 3, 2)  # it takes every program

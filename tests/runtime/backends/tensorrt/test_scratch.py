@@ -13,6 +13,7 @@ from halovae.bundle.engine_records import read_builds
 from halovae.bundle.folder import Bundle
 from halovae.bundle.records import digest
 from halovae.errors import MemoryLimitError
+from halovae.runtime.planning.planner import Planner
 from halovae.tools.inspect import describe
 
 SIZE = (128, 64)
@@ -137,6 +138,19 @@ def test_an_estimate_loads_no_engine(fake_tensorrt, hungry):
         assert fake_tensorrt.loaded == 0
         vae.decode(CLIP)
         assert estimate == vae.last_plan.device_bytes
+
+
+def test_engines_are_loaded_before_planning_and_never_by_it(fake_tensorrt, built, monkeypatch):
+    choose, loaded = Planner.choose, []
+
+    def counting_choose(*arguments):
+        loaded.append(fake_tensorrt.loaded)
+        return choose(*arguments)
+
+    monkeypatch.setattr(Planner, "choose", counting_choose)
+    with load(built) as vae:
+        vae.decode(LATENTS)
+        assert loaded == [fake_tensorrt.loaded] and loaded[0] > 0
 
 
 def test_a_repeated_estimate_makes_no_new_plan(built):

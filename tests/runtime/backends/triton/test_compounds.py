@@ -17,7 +17,7 @@ from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.nn.blocks import Resnet, Style
 from halovae.models.nn.layers import Chain, Conv, GroupNorm, NearestUp, PixelNorm
 from halovae.runtime.backends.triton.check import kernel_error
-from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, TiledFilter
+from halovae.runtime.backends.triton.graph import EpilogueAndPrologue, EpilogueEdges, TiledFilter
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
 from halovae.runtime.backends.triton.tile_weights import tiled_weights
 from halovae.runtime.backends.tuning import BlockShape, Tuning
@@ -62,9 +62,7 @@ def compounds(bundle, kind, memory=None):
 
 def decode(group, bundle, x, device="cpu", **options):
     with pytest.MonkeyPatch.context() as patch, buffers_of_nan():
-        patch.setattr(
-            "halovae.runtime.backends.triton.tile_weights.WIDE", WIDTH
-        )  # a rank is another process
+        patch.setattr("halovae.runtime.backends.triton.tile_weights.WIDE", WIDTH)  # a rank is another process
         with halovae.load(bundle, backend="triton", device=device, group=group, **options) as vae:
             return vae.decode(x)
 

@@ -11,17 +11,18 @@ from triton.runtime import interpreter
 
 from halovae.bundle.graphs import spec_of
 from halovae.exporters.ir.arithmetic import identity
-from halovae.runtime.backends.triton import blocks, compounds
+from halovae.runtime.backends.triton import blocks, graph
 from halovae.runtime.backends.triton.check import kernel_error
 from halovae.runtime.backends.triton.kernels import copy as copy_module
-from halovae.runtime.backends.triton.kernels import launching, moments, products
+from halovae.runtime.backends.triton.kernels import epilogue as epilogue_module
+from halovae.runtime.backends.triton.kernels import launching, products
 from halovae.runtime.backends.triton.kernels.copy import copy, dense, store_result
 from halovae.runtime.backends.triton.repeats import most_repeats, with_leading_frames_as_past
-from halovae.runtime.backends.triton.stage import LAUNCHERS, launch_fused
+from halovae.runtime.backends.triton.stage import LAUNCHERS, fused_function
 from halovae.runtime.backends.tuning import BlockShape, Tuning
 
 TOLERANCES = {"float32": 2e-6, "float16": 2e-3, "bfloat16": 2e-2}  # a few roundings
-COMPOUNDS = {kind for kind in LAUNCHERS if kind.__module__ == compounds.__name__}  # test_compounds.py has these
+COMPOUNDS = {kind for kind in LAUNCHERS if kind.__module__ == graph.__name__}  # test_compounds.py has these
 
 
 def test_every_launcher_has_a_case():
@@ -39,6 +40,7 @@ def test_a_size_that_fills_no_block(tmp_path, triton_device, name, dtype):
 @pytest.mark.blocks_of_a_gpu
 def test_several_blocks_and_a_batch(tmp_path, triton_device, monkeypatch, name):
     monkeypatch.setattr(blocks, "SCORES_AT_ONCE", 2**11)
+    monkeypatch.setattr(blocks, "queries_at_once", blocks.queries_at_once.__wrapped__)  # without its cache
     step = CASES[name].step("float32", tmp_path)
     wide = ("gate", "rotary", "frame attention", "rearrange: repeat", "prologue: group norm", "epilogue: F(4,3)")
     sizes = {"h": 7, "w": 11, "full": 9, "n": 2} if name.startswith(wide) else {"h": 23, "w": 47, "n": 2}
@@ -76,13 +78,13 @@ def test_the_copy_kernels_multiplier_divides_exactly(size):
 
 @pytest.mark.ptx
 def test_moments_do_not_cancel_and_repeat_exactly(tmp_path, triton_device, monkeypatch):
-    monkeypatch.setattr(moments, "_BLOCKS_AT_ONCE", 2)  # so that each lane merges several
+    monkeypatch.setattr(epilogue_module, "_BLOCKS_AT_ONCE", 2)  # so that each lane merges several
     step = epilogue(64, [(1, 1)], identity(1), bias=False, groups=2).step("float32", tmp_path)
     x = 3000 + noise(1, 64, 29, 31) + torch.linspace(0, 2, 29)[:, None]  # E[x^2] - E[x]^2 would be off by about 1
     results = []
     for _ in range(2):
         outputs = [launching.empty(shape, x.dtype, triton_device, True) for shape in (x.shape, (2, 1, 2))]
-        launch_fused(step.call, [x.to(triton_device)], outputs, {})
+        fused_function(step.call)([x.to(triton_device)], outputs, {})
         results.append(outputs[1].cpu())
     variance, mean = torch.var_mean(x.double().view(1, 2, -1), dim=2, correction=0)
     assert torch.allclose(results[0].double(), torch.stack([mean, variance]), rtol=2e-4, atol=0)
@@ -179,8 +181,8 @@ def test_offsets_are_64_bit(tmp_path, monkeypatch, name):
     monkeypatch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)  # it would copy each tensor
     monkeypatch.setattr(builder, "create_masked_load", checked_load)
     monkeypatch.setattr(builder, "create_masked_store", checked_store)
-    monkeypatch.setattr(moments, "_BLOCKS_AT_ONCE", 2**17)
-    launch_fused(step.call, inputs, outputs, sizes)
+    monkeypatch.setattr(epilogue_module, "_BLOCKS_AT_ONCE", 2**17)
+    fused_function(step.call)(inputs, outputs, sizes)
     for output in outputs:
         if output.numel() > 2**31:
             last_element = output.data_ptr() + output.nbytes - output.element_size()

@@ -51,7 +51,7 @@ def add_norm(operator: AddNorm, launch: Launch) -> None:
     width = x.shape[-1]
     tokens = x.numel() // width
     block_width = next_power_of_two(width)
-    shape = blocks.shape_of("add_norm", launch.tuning)
+    shape = launch.shapes["add_norm"]
     block_tokens = grown_if_interpreted(blocks.rows_per_block(shape, block_width, tensors=2), tokens)
     run_kernel(
         add_norm_kernel,

@@ -25,8 +25,8 @@ from halovae.runtime.backends.triton.kernels.tables import on_device
 _WIDEST_BLOCK = 256
 
 
-class _Axis(NamedTuple):
-    """A row of the kernel's table."""
+class _TableRow(NamedTuple):
+    """What the kernel's table says of one axis."""
 
     size: int
     in_source: int  # a stride, as is the next
@@ -35,9 +35,9 @@ class _Axis(NamedTuple):
     shift: int
 
 
-def _axis(size: int, in_source: int, in_target: int) -> _Axis:
+def _table_row(size: int, in_source: int, in_target: int) -> _TableRow:
     shift = (size - 1).bit_length()
-    return _Axis(size, in_source, in_target, ceil_div(2 ** (31 + shift), size), shift)
+    return _TableRow(size, in_source, in_target, ceil_div(2 ** (31 + shift), size), shift)
 
 
 @triton.jit
@@ -64,7 +64,7 @@ def copy_kernel(
     source: tl.tensor,
     target: tl.tensor,
     not_finite: tl.tensor,  # if given, it is set to 1 when the source holds NaN or infinity
-    table: tl.tensor,  # an `_Axis` for each axis
+    table: tl.tensor,  # a `_TableRow` for each axis
     rows: tl.int32,
     run: tl.int32,  # how many elements of the source are averaged for each one of the target
     ROW_AXES: tl.constexpr,
@@ -178,7 +178,7 @@ def _launch(
     columns = math.prod(target.shape[row_axes:])
     elements_per_mean = math.prod(source.shape[target.ndim :])
     target_strides = target.stride() + (0,) * mean_axes
-    table = tuple(map(_axis, source.shape, source.stride(), target_strides))
+    table = tuple(map(_table_row, source.shape, source.stride(), target_strides))
     block_columns = min(next_power_of_two(columns), _WIDEST_BLOCK)
     # A gather holds two addresses for each element, so it counts as four tensors.
     block_rows = grown_if_interpreted(blocks.rows_per_block(blocks.USUAL_SHAPE, block_columns, tensors=4), rows)

@@ -67,7 +67,7 @@ def delay(operator: Delay, launch: Launch) -> None:
         copy(new_frames, x)
     frames, channels, rows, columns = y.shape
     elements = channels * rows * columns
-    shape = blocks.shape_of("delay", launch.tuning)
+    shape = launch.shapes["delay"]
     block = grown_if_interpreted(blocks.elements_per_load(shape), elements)
     run_kernel(
         delay_kernel,

@@ -38,7 +38,7 @@ def gate(operator: Gate, launch: Launch) -> None:
     gates = launch.inputs["gate"].reshape(-1, width)
     tokens = len(x)
     block_width = min(next_power_of_two(width), _WIDEST_BLOCK)
-    shape = blocks.shape_of("gate", launch.tuning)
+    shape = launch.shapes["gate"]
     block_tokens = grown_if_interpreted(blocks.rows_per_block(shape, block_width, tensors=2), tokens)
     run_kernel(
         gate_kernel,

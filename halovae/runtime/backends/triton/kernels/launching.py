@@ -11,9 +11,9 @@ from torch import Tensor
 
 from halovae._util.arithmetic import next_power_of_two
 from halovae.bundle.manifest import Sizes
+from halovae.errors import BackendError, brief
 from halovae.runtime.backends.triton.blocks import USUAL_SHAPE
-from halovae.runtime.backends.triton.errors import KernelError, root_cause
-from halovae.runtime.backends.tuning import BlockShape, Tuning
+from halovae.runtime.backends.tuning import BlockShape
 
 _REGISTERS = 2**16  # of a multiprocessor
 REGISTERS_FOR_TWO_BLOCKS = _REGISTERS // (2 * USUAL_SHAPE.threads)
@@ -30,7 +30,7 @@ class Launch:
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, Tensor]
     sizes: Sizes
-    tuning: Tuning
+    shapes: Mapping[str, BlockShape]  # by the kernel's name
 
 
 def run_kernel(
@@ -52,7 +52,7 @@ def run_kernel(
             arguments |= _compiler_options(triton.runtime.driver.active.get_current_device(), shape, registers)
         kernel.run(grid=grid, warmup=only_compiles, **arguments)
     except Exception as error:  # Triton's compiler, a C compiler or the driver: their errors share no base
-        raise KernelError(
+        raise BackendError(
             f"Triton cannot compile or launch {kernel.fn.__name__} ({root_cause(error)}); "
             'use --backend torch, or backend="torch" in Python'
         ) from error
@@ -83,3 +83,12 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, chan
     """Returns a new tensor. `channels_last` applies only to one of four axes."""
     layout = torch.channels_last if channels_last and len(shape) == 4 else torch.contiguous_format
     return torch.empty(shape, dtype=dtype, device=device, memory_format=layout)
+
+
+def root_cause(error: BaseException) -> str:
+    """Returns the innermost error's message. Triton wraps an error once for each function that it was compiling."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    # The text of one of Triton's own errors starts with source code, so its message is taken from this attribute.
+    message: str | None = getattr(error, "error_message", None)
+    return message if message else brief(error)

@@ -15,17 +15,23 @@ from torch import Tensor
 from halovae._util.arithmetic import ceil_div, next_power_of_two
 from halovae.bundle.operators import Epilogue, Prologue
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue
+from halovae.runtime.backends.triton.graph import EpilogueAndPrologue
 from halovae.runtime.backends.triton.kernels.common import activated, clamp, either, weighted_sum
 from halovae.runtime.backends.triton.kernels.copy import dense
+from halovae.runtime.backends.triton.kernels.epilogue import (
+    load_shortcut,
+    more_parts,
+    part_constants,
+    place_in_products,
+    products_of,
+    residual_arguments,
+)
 from halovae.runtime.backends.triton.kernels.launching import (
     REGISTERS_FOR_TWO_BLOCKS,
     Launch,
     grown_if_interpreted,
     run_kernel,
 )
-from halovae.runtime.backends.triton.kernels.parts import more_parts, part_constants, place_in_products, products_of
-from halovae.runtime.backends.triton.kernels.residuals import load_shortcut, residual_arguments
 from halovae.runtime.backends.triton.repeats import (
     most_repeats,
     one_epilogue_repeat,
@@ -324,15 +330,15 @@ def _launch(operator: Prologue, epilogue: Epilogue | None, launch: Launch) -> No
     top, left, bottom, right = operator.margins
     _, _, padded_rows, padded_columns = targets[0].shape
     halo, (halo_frame_step, halo_line_step, halo_pixel_step) = _halo_and_steps(inputs.get("halo"), operator.halo_axis)
-    constants = _constants(one_prologue_repeat(operator, repeats), channels, repeats > 1)
+    constants, normalises_pixels = _constants(one_prologue_repeat(operator, repeats), channels, repeats > 1)
     tensors = sum(constants["USED"]) + len(of_epilogue["PARTS"])
     pixels = padded_rows * padded_columns
-    shape = blocks.shape_of("prologue", launch.tuning)
-    on_gpu = blocks.rows_per_block(shape, constants["BLOCK_CHANNELS"], tensors, operator.normalises_pixels)
+    shape = launch.shapes["prologue"]
+    on_gpu = blocks.rows_per_block(shape, constants["BLOCK_CHANNELS"], tensors, normalises_pixels)
     block_pixels = grown_if_interpreted(on_gpu, pixels)
     needs_many_registers = (tensors > 3 or channels % 8 != 0) and targets[0].itemsize == 2
     # By themselves these stay within the limit. Told of it, ptxas aims at it, and spills.
-    has_joined_norms = len(of_epilogue["PARTS"]) > 1 and operator.normalises_pixels
+    has_joined_norms = len(of_epilogue["PARTS"]) > 1 and normalises_pixels
     run_kernel(
         prologue_kernel,
         (ceil_div(pixels, block_pixels), batch),
@@ -378,14 +384,14 @@ def _halo_and_steps(halo: Tensor | None, axis: int) -> tuple[Tensor | None, tupl
 
 
 @cache
-def _constants(one_repeat: Prologue, channels: int, has_repeats: bool) -> dict[str, Any]:
-    """Returns the kernel's constants that follow from the operator."""
+def _constants(one_repeat: Prologue, channels: int, has_repeats: bool) -> tuple[dict[str, Any], bool]:
+    """Returns the kernel's constants that follow from the operator, and whether it sums each pixel's channels."""
     whole_mix = one_repeat.mix + one_repeat.history  # the rows of the operands, and then those of the history
     is_read = [any(column) for column in zip(*whole_mix, strict=True)]
     if has_repeats:  # a frame that one repeat passes over may be read by the next, or end up in the history
         past, own = is_read[: -one_repeat.frames], is_read[-one_repeat.frames :]
         is_read = [any(past[: index + 1]) for index in range(len(past))] + [any(past) or flag for flag in own]
-    return {
+    constants = {
         "CHANNELS": channels,
         "FRAMES": one_repeat.frames,
         "PAST": past_frames(one_repeat),
@@ -403,6 +409,7 @@ def _constants(one_repeat: Prologue, channels: int, has_repeats: bool) -> dict[s
         "SLOTS": _slots(one_repeat),
         "BLOCK_CHANNELS": next_power_of_two(channels + one_repeat.ones),
     }
+    return constants, one_repeat.normalises_pixels
 
 
 def _slots(one_repeat: Prologue) -> tuple[tuple[int, int, int, int, int], ...]:

@@ -65,7 +65,7 @@ def rotary(operator: Rotary, launch: Launch) -> None:
     table_batch, table_tokens, table_heads, pairs = cos.shape
     rows = batch * tokens * heads
     block_width = next_power_of_two(width)
-    shape = blocks.shape_of("rotary", launch.tuning)
+    shape = launch.shapes["rotary"]
     block_rows = grown_if_interpreted(blocks.rows_per_block(shape, block_width, tensors=4), rows)
     run_kernel(
         rotary_kernel,

@@ -11,8 +11,14 @@ import onnx_ir as ir
 
 from halovae.bundle.manifest import Exchange, Program, Run
 from halovae.bundle.operators import Epilogue, Operator, Prologue
-from halovae.runtime.backends.triton.compounds import EpilogueAndPrologue, EpilogueEdges, ShortcutEpilogue
-from halovae.runtime.backends.triton.graph import StageGraph, Step, compound_step
+from halovae.runtime.backends.triton.graph import (
+    EpilogueAndPrologue,
+    EpilogueEdges,
+    GraphStep,
+    ShortcutEpilogue,
+    StageGraph,
+    compound_step,
+)
 from halovae.runtime.backends.triton.patterns import averaged_places
 from halovae.runtime.backends.triton.repeats import most_repeats
 
@@ -38,8 +44,8 @@ def with_inner_joins(graph: StageGraph) -> StageGraph:
 
 @dataclass(frozen=True)
 class Join:
-    epilogue: Step
-    prologue: Step
+    epilogue: GraphStep
+    prologue: GraphStep
     keeps_result: bool  # something besides the Prologue reads the Epilogue's result
     residual: str | None  # the program's name for the Epilogue's residual, if that comes from outside the first stage
 

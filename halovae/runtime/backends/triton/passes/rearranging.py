@@ -1,7 +1,8 @@
-"""Leaves as few Rearranges to the copy kernel as it can.
+"""Leaves as little to the copy kernel as it can.
 
-Those that follow each other become one. If that one only makes a residual, as the shortcuts around Wan 2.2's levels do,
-the Epilogue that adds it does its work. One that makes frames of channels becomes an Epilogue, which can be joined.
+Rearranges that follow each other become one. If that one only makes a residual, as the shortcuts around Wan 2.2's
+levels do, the Epilogue that adds it does its work. One that makes frames of channels becomes an Epilogue, which can be
+joined.
 """
 
 from dataclasses import replace
@@ -9,10 +10,9 @@ from dataclasses import replace
 from msgspec import structs
 
 from halovae.bundle.graphs import spec_of
-from halovae.bundle.operators import Epilogue, Matrix, Rearrange
+from halovae.bundle.operators import Delay, Epilogue, Matrix, Rearrange
 from halovae.runtime.backends.triton import patterns
-from halovae.runtime.backends.triton.compounds import ShortcutEpilogue
-from halovae.runtime.backends.triton.graph import StageGraph, Step, compound_step
+from halovae.runtime.backends.triton.graph import GraphStep, ShortcutEpilogue, StageGraph, compound_step
 
 _LONGEST_MEAN = 8  # elements, each of which is a load in the Epilogue's code
 _ONE_ITEM = {"h": 1, "w": 1, "full": 1, "n": 1, "t": 1}
@@ -26,7 +26,7 @@ def with_fewer_copies(graph: StageGraph) -> StageGraph:
     return replace(graph, steps=[_as_an_epilogue(step) or step for step in graph.steps])
 
 
-def _pattern_of(step: Step | None) -> Rearrange | None:
+def _pattern_of(step: GraphStep | None) -> Rearrange | None:
     """Returns the step's operator, if it rearranges frames into frames."""
     if step is None or not isinstance(step.operator, Rearrange):
         return None
@@ -34,7 +34,7 @@ def _pattern_of(step: Step | None) -> Rearrange | None:
     return step.operator if step.operator.makes_frames and takes_frames else None
 
 
-def _after_a_rearrange(second: Step, graph: StageGraph) -> Step | None:
+def _after_a_rearrange(second: GraphStep, graph: StageGraph) -> GraphStep | None:
     if (second_pattern := _pattern_of(second)) is None:
         return None
     first = graph.maker_for_one_reader(second.inputs[0])
@@ -46,7 +46,7 @@ def _after_a_rearrange(second: Step, graph: StageGraph) -> Step | None:
     return compound_step(both, {"x": first.inputs[0]}, {"y": second.outputs[0]}, [first, second])
 
 
-def _with_a_shortcut(epilogue: Step, graph: StageGraph) -> Step | None:
+def _with_a_shortcut(epilogue: GraphStep, graph: StageGraph) -> GraphStep | None:
     operator, call = epilogue.operator, epilogue.call
     if call is None or not isinstance(operator, Epilogue) or "residual" not in call.inputs:
         return None
@@ -70,7 +70,7 @@ def _only_adds(operator: Epilogue) -> bool:
     return operator.frames == (frames,) and operator.mix == _identity(frames) and not operator.shuffle
 
 
-def _as_an_epilogue(step: Step) -> Step | None:
+def _as_an_epilogue(step: GraphStep) -> GraphStep | None:
     pattern = _pattern_of(step)
     if pattern is None or not patterns.only_spreads_channels_over_frames(pattern):
         return None
@@ -82,3 +82,18 @@ def _as_an_epilogue(step: Step) -> Step | None:
 
 def _identity(size: int) -> Matrix:
     return tuple(tuple(float(row == column) for column in range(size)) for row in range(size))
+
+
+def with_direct_delays(graph: StageGraph) -> StageGraph:
+    """Has a step write its frames straight into the result of the Delay that reads them, which then copies none."""
+    steps = list(graph.steps)
+    for delay in graph.steps:
+        if delay.call is None or not isinstance(delay.operator, Delay):
+            continue
+        y, maker = delay.call.outputs["y"], graph.maker_for_one_reader(delay.call.inputs["x"])
+        has_aligned_frames = int(delay.output_specs[0].shape[1]) % 8 == 0
+        if maker is None or not delay.fills_in_place(y) or not has_aligned_frames:
+            continue
+        if maker.kind == "fills" and maker.channels_last and len(maker.outputs) == 1:
+            steps[steps.index(maker)] = replace(maker, fills_the_end_of=y)
+    return replace(graph, steps=steps)

@@ -9,8 +9,7 @@ from halovae._util.arithmetic import next_power_of_two
 from halovae.bundle.graphs import attributes_of
 from halovae.bundle.operators import Epilogue, Prologue
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.compounds import TiledFilter
-from halovae.runtime.backends.triton.graph import StageGraph, Step, compound_step
+from halovae.runtime.backends.triton.graph import GraphStep, StageGraph, TiledFilter, compound_step
 from halovae.runtime.backends.triton.repeats import most_repeats
 
 NodeTest: TypeAlias = Callable[[ir.Node], bool]
@@ -25,7 +24,7 @@ def with_tiled_filters(graph: StageGraph, is_chosen: NodeTest) -> StageGraph:
     return graph
 
 
-def _wide_filter_that_ends_with(epilogue: Step, graph: StageGraph, is_chosen: NodeTest) -> list[Step]:
+def _wide_filter_that_ends_with(epilogue: GraphStep, graph: StageGraph, is_chosen: NodeTest) -> list[GraphStep]:
     """Returns a Prologue, its convolutions and `epilogue` if they can be one TiledFilter, and otherwise no steps."""
     if not isinstance(epilogue.operator, Epilogue) or not _suits_tiles(epilogue.operator):
         return []
@@ -62,11 +61,11 @@ def _suits_tiles(operator: Epilogue) -> bool:
     return block_channels % (operator.channels // operator.groups) == 0  # no group lies in two blocks
 
 
-def _is_tiled(step: Step, is_chosen: NodeTest) -> bool:
+def _is_tiled(step: GraphStep, is_chosen: NodeTest) -> bool:
     return is_chosen(step.node) and attributes_of(step.node)["group"] == 1
 
 
-def _tiled_step(plain_steps: list[Step]) -> Step:
+def _tiled_step(plain_steps: list[GraphStep]) -> GraphStep:
     """Returns the step that stands for a Prologue, its convolutions and its Epilogue."""
     prologue, *convolutions, epilogue = plain_steps
     assert prologue.call is not None and isinstance(prologue.call.operator, Prologue)

@@ -1,11 +1,14 @@
-"""ONNX Runtime's provider for CUDA: starting it, and keeping its memory within the plan.
+"""Opens sessions on ONNX Runtime's providers for the CPU and for CUDA, and keeps their memory within the plan.
 
-Its arena takes memory from CUDA in regions, and two regions never merge. Left to grow by itself, it holds about twice
-what is ever alive. So it is given one region, which is replaced when a stage needs a larger one.
+`ort` is the module `onnxruntime`, which may be absent.
 """
 
+import ctypes
 import io
+import os
+import sys
 import threading
+import weakref
 from contextlib import redirect_stdout
 from functools import cache
 from typing import Any
@@ -15,10 +18,57 @@ import torch
 
 from halovae.bundle.manifest import Sizes, Stage
 from halovae.errors import BackendError
-from halovae.runtime.backends.onnxruntime.sessions import LOG_ERRORS_ONLY, session_options
 from halovae.runtime.planning.footprint import Footprint
 
-_PROVIDER = "CUDAExecutionProvider"
+_LOG_ERRORS_ONLY = 3
+
+
+def _session_options(ort: Any, threads: int) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = _LOG_ERRORS_ONLY
+    options.enable_mem_pattern = False  # it would keep a pattern for every size that a service ever sees
+    options.intra_op_num_threads = threads
+    # All sessions share the arena that is registered. Otherwise each would keep its own peak of memory.
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    # Each session has threads of its own. If they kept spinning after a run, they would slow the next stage's.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+# The CPU
+
+_CPU_ARENA_BYTES = 2**31 - 2**20
+
+_cpu_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def renew_cpu_arena(ort: Any) -> None:
+    """Registers a new arena for the sessions to come. The one before is freed with the last session that uses it."""
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    # In one large region freed blocks can merge, and pages that are never touched cost nothing.
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"initial_chunk_size_bytes": _CPU_ARENA_BYTES}))
+
+
+def open_cpu_session(ort: Any, path: str) -> Any:
+    options = _session_options(ort, threads=torch.get_num_threads())
+    session = ort.InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=0)
+    _cpu_sessions.add(session)
+    return session
+
+
+def _never_destroy_inherited_sessions() -> None:
+    """A session waits for its threads as it is destroyed, and a forked process has none of them. It can still run."""
+    for session in _cpu_sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))  # a list of them would be emptied at the exit
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_never_destroy_inherited_sessions)
+
+
+# CUDA
+
+_CUDA_PROVIDER = "CUDAExecutionProvider"
 _ARENA_SETTINGS = {
     "arena_extend_strategy": 1,  # a new region is as large as the request, and not the next power of two
     "max_dead_bytes_per_chunk": 2**16,  # by default a tensor may take a block that is 128 MiB too large
@@ -42,7 +92,12 @@ class RegionFootprint(Footprint):
 
 
 class CudaProvider:
-    """The provider on one GPU. ONNX Runtime shares one arena for each GPU in a process, so all VAEs share this too."""
+    """The provider on one GPU. ONNX Runtime shares one arena for each GPU in a process, so all VAEs share this too.
+
+    The arena takes memory from CUDA in regions, and two regions never merge. Left to grow by itself, it holds about
+    twice what is ever alive. A limit would only make it fail sooner, and cannot change once the arena exists. So it is
+    given one region, which is replaced when a stage needs a larger one.
+    """
 
     def __init__(self, ort: Any, device: torch.device) -> None:
         self._ort, self._device = ort, device
@@ -52,13 +107,13 @@ class CudaProvider:
         self._lock = threading.RLock()
         arena = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
         self._memory = ort.OrtMemoryInfo("Cuda", arena, device.index, ort.OrtMemType.DEFAULT)
-        ort.create_and_register_allocator_v2(_PROVIDER, self._memory, {}, ort.OrtArenaCfg(_ARENA_SETTINGS))
+        ort.create_and_register_allocator_v2(_CUDA_PROVIDER, self._memory, {}, ort.OrtArenaCfg(_ARENA_SETTINGS))
         self._probe = self.open_session(_PROBE)
         self.free_region()  # this runs a convolution, so cuDNN is known to work too
 
     def open_session(self, model: str | bytes) -> Any:
         ort = self._ort
-        options = session_options(ort, threads=1)
+        options = _session_options(ort, threads=1)
         # The plan counts a stage's tensors in the order of its file, and frees each after its last reader.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the file's order; the default is depth first
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # a fused node would run last
@@ -71,8 +126,8 @@ class CudaProvider:
             "cudnn_conv_algo_search": "HEURISTIC",
             "use_tf32": "0",
         }
-        session = ort.InferenceSession(model, options, [(_PROVIDER, settings)], enable_fallback=0)
-        if session.get_providers()[0] != _PROVIDER:
+        session = ort.InferenceSession(model, options, [(_CUDA_PROVIDER, settings)], enable_fallback=0)
+        if session.get_providers()[0] != _CUDA_PROVIDER:
             raise RuntimeError("the session fell back to the CPU")
         return session
 
@@ -99,10 +154,10 @@ class CudaProvider:
 @cache
 def started_provider(ort: Any, device: torch.device) -> CudaProvider:
     """Returns the GPU's provider, once it has run a convolution. If it cannot, this raises BackendError."""
-    if _PROVIDER not in ort.get_available_providers():  # this lists what was compiled in, and loads nothing
+    if _CUDA_PROVIDER not in ort.get_available_providers():  # this lists what was compiled in, and loads nothing
         raise BackendError("this onnxruntime has no CUDA support; uninstall it, then install onnxruntime-gpu")
     failures = _preload_libraries(ort)
-    ort.set_default_logger_severity(LOG_ERRORS_ONLY)  # or each session warns, wrongly, that it found no CUDA device
+    ort.set_default_logger_severity(_LOG_ERRORS_ONLY)  # or each session warns, wrongly, that it found no CUDA device
     try:
         with torch.cuda.device(device):  # ONNX Runtime changes the current device
             return CudaProvider(ort, device)
