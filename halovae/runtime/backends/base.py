@@ -71,7 +71,7 @@ class Backend(ABC):
         # On the default stream TensorRT may synchronise the whole device, so a backend has a stream of its own.
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._loaded: dict[tuple[str, Limits | None], _LoadedStage] = {}  # by the stage's key and its engine's limits
-        self._weight_bytes: dict[Hashable, int] = {}  # the answers of `weight_bytes`, until the loaded stages change
+        self._weight_sizes: dict[str, Mapping[Hashable, int]] = {}  # by the stage's key
 
     @classmethod
     @abstractmethod
@@ -165,7 +165,6 @@ class Backend(ABC):
     def stage_function(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
         if (key, limits) not in self._loaded:
             self._loaded[key, limits] = _LoadedStage(self.load(key, stage, limits), stage)
-            self._weight_bytes.clear()
         return self._loaded[key, limits].function
 
     def prepare_stages(self, stages: Mapping[str, Stage], has_neighbours: bool) -> None:  # noqa: B027 (most need not)
@@ -177,23 +176,25 @@ class Backend(ABC):
         `besides` is some stages and their limits. The weights that those need are left out of the count.
         """
         excluded, excluded_limits = besides
-        question = (tuple(excluded), excluded_limits)
-        if question not in self._weight_bytes:
-            stages = list(excluded.values())
-            for (key, limits), loaded in self._loaded.items():
-                if key not in excluded or limits != excluded_limits:
-                    stages.append(loaded.stage)
-            # This is a difference because the other stages may share weights with the excluded ones.
-            count = self.footprint.weight_bytes
-            self._weight_bytes[question] = count(stages) - count(excluded.values())
-        return self._weight_bytes[question]
+        held: dict[tuple[Hashable, Limits | None], int] = {}
+        for (key, limits), loaded in self._loaded.items():
+            if key not in excluded or limits != excluded_limits:
+                held |= {(name, limits): nbytes for name, nbytes in self._weights_of(key, loaded.stage).items()}
+        for key, stage in excluded.items():  # the other stages may share weights with these
+            for name in self._weights_of(key, stage):
+                held.pop((name, excluded_limits), None)
+        return sum(held.values())
+
+    def _weights_of(self, key: str, stage: Stage) -> Mapping[Hashable, int]:
+        if key not in self._weight_sizes:
+            self._weight_sizes[key] = self.footprint.weights(stage)
+        return self._weight_sizes[key]
 
     def release(self) -> None:
         """Unloads all stages, once the device has finished with them."""
         if self.stream is not None:
             self.stream.synchronize()
         self._loaded.clear()
-        self._weight_bytes.clear()
 
 
 class StageSettings:

@@ -1,6 +1,7 @@
 """What a backend needs for a stage, besides the stage's inputs and outputs."""
 
 from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple, Self
 
 from halovae.bundle.engine_records import Build
@@ -29,7 +30,7 @@ class Footprint:
 
     def weights(self, stage: Stage) -> Mapping[Hashable, int]:
         """Returns the bytes of a stage's weights, by a name for each piece. Pieces of one name are shared."""
-        return {stage: stage.weight_bytes}
+        return {stage.graph: stage.weight_bytes}
 
     def scratch_remedy(self, budget: int) -> str | None:
         """Returns what the user can do if it is the scratch that does not fit, apart from what helps any backend."""

@@ -119,7 +119,8 @@ class RankPlan:
 
     @cached_property
     def weight_bytes(self) -> int:
-        return self.request.footprint.weight_bytes(self.stages.values())
+        by_stage = map(self.request.footprint.weights, self.stages.values())
+        return sum({name: nbytes for weights in by_stage for name, nbytes in weights.items()}.values())
 
     @cached_property
     def _bands(self) -> list[range]:

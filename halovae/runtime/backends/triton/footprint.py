@@ -1,7 +1,7 @@
 """Counts the memory that the triton backend takes inside a stage, over the steps that it runs. It needs no Triton."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,14 +50,10 @@ class FusedFootprint(SharedWeights):
         self._snapshots: dict[StageGraph, list[_Snapshot]] = {}
         self._limited_specs: dict[StageGraph, set[TensorSpec]] = {}
 
-    def weight_bytes(self, stages: Iterable[Stage]) -> int:
-        plain: set[str] = set()
-        tiled: set[str] = set()
-        for stage in stages:
-            its_tiled = self.graphs.tiled_files.get(stage.graph, set())
-            tiled |= its_tiled
-            plain.update(name for name in stage.weights if name not in its_tiled)
-        return sum(map(self.bundle.file_size, plain)) + TILED_GROWTH * sum(map(self.bundle.file_size, tiled))
+    def weights(self, stage: Stage) -> Mapping[Hashable, int]:
+        tiled = self.graphs.tiled_files.get(stage.graph, set())
+        growths = {name: TILED_GROWTH if name in tiled else 1 for name in stage.weights}
+        return {(name, growth): growth * self.bundle.file_size(name) for name, growth in growths.items()}
 
     def scratch_bytes(self, stage: Stage, sizes: Sizes) -> int:
         graph = self.graphs.of(stage)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from typing import Any
 
 from msgspec import structs
 
@@ -108,7 +109,7 @@ class StageGraphs:
                 graph = handing_over(graph, after)
             if before is not None:
                 graph = taking_over(graph, before)
-            fields = structs.asdict(stage) | {"inputs": tuple(program.tensors[name] for name in inputs)}
+            fields: dict[str, Any] = structs.asdict(stage) | {"inputs": tuple(program.tensors[name] for name in inputs)}
             new_key = f"{run.stage}, joined {len(self._joined)}"
             self._joined[run.stage, before, after] = new_key, JoinedStage(**fields, as_run=graph)
         key, joined_stage = self._joined[run.stage, before, after]

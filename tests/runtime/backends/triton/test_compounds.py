@@ -116,6 +116,20 @@ def test_a_batch_on_three_ranks(decoder, ranks, norm, dtype, axis, latents):
         assert error(result, model.decode(x.double())) < TOLERANCES[dtype]
 
 
+@pytest.mark.usefixtures("interpreter")
+def test_a_trace_of_a_joined_stream_names_the_manifests_stages(decoder):
+    _, bundle = decoder("pixel", "float16", "width")
+    steps = []
+    with halovae.load(bundle, backend="triton", device="cpu") as vae:
+        stream = vae.decode_stream(noise(1, 4, 3, 2, 2).split(1, dim=2))
+        next(stream)
+        assert vae._executor.last_plan.arrangement.joined
+        with vae.trace(steps.append):
+            list(stream)
+    keys = {step.call.stage for step in steps if step.kind == "stage"}
+    assert keys and keys <= Bundle(bundle).part("decoder").stages.keys()
+
+
 def test_a_group_norm_is_never_joined(decoder):
     assert {step.operator.prologue.norm for step in compounds(decoder("group")[1], EpilogueAndPrologue)} == {"none"}
 

@@ -69,7 +69,7 @@ def test_a_tuned_block(tmp_path, triton_device, name, shape):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 720, 1280, 2**16 + 1, 2**31 - 1])
 def test_the_copy_kernels_multiplier_divides_exactly(size):
-    axis, largest = copy_module._axis(size, 0, 0), 2**31 - 1
+    axis, largest = copy_module._table_row(size, 0, 0), 2**31 - 1
     last_multiple = largest // size * size
     for index in (0, size - 1, size, last_multiple - 1, last_multiple, largest):
         assert 2 * index * axis.multiplier >> 32 + axis.shift == index // size
