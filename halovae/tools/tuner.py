@@ -168,7 +168,7 @@ class _Tuner:
 def tune(
     path: str | os.PathLike[str], size: tuple[int, int] | None, frames: int | None, **given: Any
 ) -> dict[str, Any]:
-    """The options are those of `load`. With a `backend`, only that one is tuned."""
+    """Tunes each backend that is ready, or the `backend` given, and keeps the choices. It takes `load`'s options."""
     if given.get("compile") or given.get("cuda_graphs") is not None:
         raise InputError("--tune chooses whether to use CUDA graphs, and does not tune --compile; leave those out")
     bundle, device = Bundle(path), device_of_contest(given)

@@ -170,7 +170,7 @@ def model_grid(tiling: Tiling, stride: int, size: tuple[int, int]) -> Grid:
 
 
 def _model_spans(tiles: list[range]) -> list[Span]:
-    """A tile is kept up to where the next one starts, and fades in over all that it shares with the one before."""
+    """Returns spans that are kept until the next one starts, and fade in over all they share with the one before."""
     spans = []
     for index, tile in enumerate(tiles):
         is_last = index == len(tiles) - 1

@@ -65,7 +65,7 @@ class Side(IntEnum):
 
 
 def _has_line(halo: Halo, side: Side) -> bool:
-    """Every halo has the line after its band. A strided convolution may not need the line before."""
+    """Whether a halo has the line on this side. A strided convolution may not need the line before its band."""
     return side == Side.AFTER or halo.before
 
 
@@ -208,7 +208,7 @@ class ExchangeWriter:
                 self._after_arrival.append(Copy(self._halo_line(halo, band, side), Lines(line, 0, 1)))
 
     def _edges(self, halo: Halo, band: range, buffer: Buffer) -> list[Instruction]:
-        """At each end, the band's outermost line goes to its neighbour. Where the frame ends, the band pads itself."""
+        """Sends the band's outermost lines to its neighbours. Where the frame ends, it pads the band instead."""
         if halo.edge == "zeros" and len(band) == self._geometry.full:
             halo_buffer = self.outputs[halo.target, band]
             return [Fill(Lines(halo_buffer, 0, halo_buffer.shape[self._band_dim]), 0)]  # both ends in one launch

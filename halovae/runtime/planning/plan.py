@@ -137,10 +137,13 @@ class RankPlan:
         return min(self.band_lines, self.arrangement.slice_lines)
 
     @cached_property
+    def _flows(self) -> list[Dataflow]:
+        return [Dataflow(self.manifest, program, self.geometry) for program in self.programs]
+
+    @cached_property
     def _unrolled(self) -> list[_UnrolledProgram]:
-        settings = (self.geometry, self.arrangement, self.request.footprint.takes_strided_halos)
-        writers = [partial(unroll, self.manifest, self.stages, program, *settings) for program in self.programs]
-        return [_UnrolledProgram(writer) for writer in writers]
+        settings = (self.stages, self.arrangement, self.request.footprint.takes_strided_halos)
+        return [_UnrolledProgram(partial(unroll, flow, *settings)) for flow in self._flows]
 
     @cached_property
     def schedules(self) -> list[list[Instruction]]:
@@ -274,7 +277,7 @@ class RankPlan:
 
     @property
     def device_arena_bytes(self) -> int:
-        """The device's arena holds the activations, and after them any scratch that the backend takes from the pool."""
+        """The device's arena: the activations, and after them any scratch that the backend takes from the pool."""
         if self.request.footprint.pooled_scratch:
             return self.activation_bytes + self.scratch_bytes
         return self.activation_bytes
@@ -295,11 +298,8 @@ class RankPlan:
 
     @cached_property
     def _least_activation_bytes(self) -> int:
-        least = 0
-        for program, by_band in zip(self.programs, self._bytes_by_band, strict=True):
-            flow = Dataflow(self.manifest, program, self.geometry)
-            least = max(least, least_activation_bytes(flow, self.arrangement, by_band))
-        return least
+        by_program = zip(self._flows, self._bytes_by_band, strict=True)
+        return max(least_activation_bytes(flow, self.arrangement, by_band) for flow, by_band in by_program)
 
     @property
     def rough_device_bytes(self) -> int:

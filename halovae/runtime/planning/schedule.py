@@ -27,7 +27,7 @@ class Dataflow:
     """What a program does with its tensors. A schedule and its lower bound both follow this."""
 
     def __init__(self, manifest: Manifest, program: Program, geometry: Geometry) -> None:
-        self.program, self._manifest, self._geometry = program, manifest, geometry
+        self.program, self.manifest, self.geometry = program, manifest, geometry
         self.cache_names = {tensor: name for name, tensor in [*program.caches_in.items(), *program.caches_out.items()]}
         self.last_reader = {name: run for run in program.runs for name in run.inputs}
         self._shapes: dict[tuple[TensorSpec, int], tuple[int, ...]] = {}
@@ -36,7 +36,7 @@ class Dataflow:
         """Returns a tensor's shape in a band of so many latent lines."""
         spec = self.program.tensors[name]
         if (spec, lines) not in self._shapes:
-            self._shapes[spec, lines] = spec.resolve(self._geometry.sizes(self._manifest, lines))
+            self._shapes[spec, lines] = spec.resolve(self.geometry.sizes(self.manifest, lines))
         return self._shapes[spec, lines]
 
     def grows_with_band(self, name: str) -> bool:
@@ -48,16 +48,12 @@ class Dataflow:
 
 
 def unroll(
-    manifest: Manifest,
-    stages: Mapping[str, Stage],
-    program: Program,
-    geometry: Geometry,
-    arrangement: Arrangement,
-    strided_halos: bool,
+    flow: Dataflow, stages: Mapping[str, Stage], arrangement: Arrangement, strided_halos: bool
 ) -> list[Instruction]:
     """Returns the schedule of one chunk. A rank that has no lines only takes part in the exchanges."""
+    program, geometry = flow.program, flow.geometry
     if geometry.own_share:
-        return _Unroller(manifest, stages, program, geometry, arrangement, strided_halos).unroll()
+        return _Unroller(flow, stages, arrangement, strided_halos).unroll()
     instructions = []
     for index, step in enumerate(program.steps):
         if isinstance(step, Exchange):
@@ -66,7 +62,7 @@ def unroll(
 
 
 def _exchange_title(stages: Mapping[str, Stage], program: Program, index: int) -> str:
-    """An exchange is named after the stage that follows it."""
+    """Returns the title of an exchange, which is that of the stage after it."""
     next_run = next(step for step in program.steps[index:] if isinstance(step, Run))
     return stages[next_run.stage].title
 
@@ -112,24 +108,16 @@ def _wait(transfer: Transfer) -> list[Instruction]:
 
 class _Unroller:
     def __init__(
-        self,
-        manifest: Manifest,
-        stages: Mapping[str, Stage],
-        program: Program,
-        geometry: Geometry,
-        arrangement: Arrangement,
-        strided_halos: bool,
+        self, flow: Dataflow, stages: Mapping[str, Stage], arrangement: Arrangement, strided_halos: bool
     ) -> None:
-        self.stages, self.program = stages, program
-        self.geometry, self.arrangement, self.strided_halos = geometry, arrangement, strided_halos
-        self.band_dim = manifest.band_dim
-        self.bands = geometry.bands(arrangement.bands_per_rank)
-        self.flow = Dataflow(manifest, program, geometry)
+        self.flow, self.stages, self.arrangement, self.strided_halos = flow, stages, arrangement, strided_halos
+        self.program, self.geometry, self.band_dim = flow.program, flow.geometry, flow.manifest.band_dim
+        self.bands = self.geometry.bands(arrangement.bands_per_rank)
         self.buffers: dict[tuple[str, range], Buffer] = {}  # where each band's copy of each tensor is now
 
         self.writer_at_step: dict[int, ExchangeWriter] = {}
         self.writers_that_read: dict[str, list[ExchangeWriter]] = {}
-        for index, step in enumerate(program.steps):
+        for index, step in enumerate(self.program.steps):
             if isinstance(step, Exchange):
                 self.add_exchange_writer(index, step)
 

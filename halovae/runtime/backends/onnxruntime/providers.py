@@ -57,7 +57,7 @@ def open_cpu_session(ort: Any, path: str) -> Any:
 
 
 def _never_destroy_inherited_sessions() -> None:
-    """A session waits for its threads as it is destroyed, and a forked process has none of them. It can still run."""
+    """Keeps a forked process from destroying sessions. Each would wait for its threads, which that process lacks."""
     for session in _cpu_sessions:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))  # a list of them would be emptied at the exit
 

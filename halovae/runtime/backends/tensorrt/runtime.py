@@ -145,7 +145,7 @@ class RtxRuntime(Runtime):
         return Owned(handle, owners=[config, self._cache, engine, self])
 
     def _fill(self, cache: Owned) -> None:
-        """Without the saved kernels a run only starts later, so nothing here is an error."""
+        """Fills the cache with the saved kernels. Without them a run only starts later, so nothing here is an error."""
         if not self._saved:
             try:
                 self._saved = self._cache_path.read_bytes()

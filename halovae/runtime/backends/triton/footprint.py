@@ -80,7 +80,7 @@ class FusedFootprint(SharedWeights):
 
 
 def _takes_any_size(step: GraphStep) -> bool:
-    """The offsets of these kernels have 64 bits, and a 1x1 convolution runs in pieces."""
+    """Whether it takes 2^31 elements: its offsets have 64 bits, or like a 1x1 convolution it runs in pieces."""
     is_pointwise_conv = step.kind == "fills" and step.call is None and step.node.op_type == "Conv"
     return is_pointwise_conv or isinstance(step.operator, _OF_ANY_SIZE)
 

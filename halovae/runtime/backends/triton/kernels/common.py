@@ -11,7 +11,7 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
-    """`exp2` and `rsqrt` are one instruction each. `exp` and a division take several, to treat subnormal numbers."""
+    """Computes it by `exp2` and `rsqrt`, which are one instruction each. `exp` and a division take several."""
     root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))  # the logarithm of e
     return root * root
 
