@@ -281,6 +281,7 @@ def plan_offline(
 
     def make_plan(geometry: Geometry) -> RankPlan:
         request = PlanRequest(part, geometry, limits=limits, footprint=footprint, joined=joined)
-        return planner.choose(request, division.bands_per_rank, budget, wishes=wishes_for(division.manifest, request))
+        wishes = wishes_for(division.manifest, request)
+        return planner.choose(request, division.bands_per_rank, budget, wishes=wishes)
 
     return plan_busiest_rank(division, part, pixel_size, make_plan)

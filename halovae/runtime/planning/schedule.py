@@ -71,7 +71,7 @@ def _exchange_title(stages: Mapping[str, Stage], program: Program, index: int) -
 class _BandTask:
     """One stage on one band."""
 
-    fetch: Transfer = field(default_factory=Transfer)  # brings in the inputs that the stage cannot read where they are
+    fetch: Transfer = field(default_factory=Transfer)  # brings in the inputs that the stage cannot reach
     work: list[Instruction] = field(default_factory=list)
     write_back: Transfer = field(default_factory=Transfer)  # takes out the outputs that must not stay in the arena
     exchange: list[Instruction] = field(default_factory=list)  # what comes between this task and the next
