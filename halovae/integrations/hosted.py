@@ -38,7 +38,7 @@ class OriginalVAE(Protocol):
 
 
 class HostedVAE:
-    """A host's module and all copies of it share one of these."""
+    """Runs a VAE's parts as the hosts' own VAEs do. A host's module and all copies of it share one of these."""
 
     def __init__(self, vae: VAE) -> None:
         check_type("vae", vae, VAE, "what `halovae.load` returns")

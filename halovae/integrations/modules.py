@@ -39,7 +39,7 @@ def placeholder_for(vae: VAE) -> AbsentLayer:
 
 
 class DropIn(nn.Module):
-    """The bundle fixes where, and in what type, the work is done.
+    """A module that takes the place of a host's VAE. The bundle fixes where, and in what type, the work is done.
 
     Results have their input's device and type, unless `to` has set a type. Moving the module off the VAE's own device
     releases the VAE's memory, which is what CPU offload is for.
@@ -77,7 +77,7 @@ class DropIn(nn.Module):
         return function(x, self.hosted.key, part, dtype, release, timesteps, weights)
 
     def _weights_for_autograd(self) -> list[Tensor]:
-        """A host that freezes this module freezes the placeholder, and then means the original's weights too."""
+        """Returns the placeholder, and the original's weights unless the host has frozen this module."""
         placeholder, original = self.placeholder.get_parameter("weight"), self.hosted.original
         if original is None or not placeholder.requires_grad or not torch.is_grad_enabled():
             return [placeholder]
@@ -95,7 +95,7 @@ class DropIn(nn.Module):
         return self.placeholder.weight.device not in (self.home, self.vae.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """torch calls this for `to`, `half`, `cuda` and the like."""
+        """Notes a new type or device. torch calls this for `to`, `half`, `cuda` and the like."""
         super()._apply(fn, recurse)
         narrow, wide = (fn(torch.zeros(1, dtype=dtype)) for dtype in (torch.float16, torch.float32))
         if narrow.dtype == wide.dtype:  # so `fn` sets a type, and does not just move

@@ -29,7 +29,7 @@ class Decoded(NamedTuple):
 
 
 class SeedVRVAE(DropIn):
-    """As in the original, a single frame may come without its time axis, and a result of one frame has none.
+    """Has the calls of SeedVR's VAE. A single frame may come without its time axis, and a result of one frame has none.
 
     numz's runner passes `tiled` and the tiles' sizes. They change no result, since halovae tiles exactly.
     """
@@ -59,7 +59,7 @@ class SeedVRVAE(DropIn):
         return Decoded(self.run("decoder", z).squeeze(2))
 
     def preprocess(self, x: Tensor) -> Tensor:
-        """The runners call this before `encode`, which would drop the frames that do not fill a latent frame."""
+        """Refuses a clip of which `encode` would drop frames. The runners call this first."""
         title, stride = self.hosted.traits.title, self.hosted.traits.frames.stride
         if x.ndim == 5 and (x.shape[2] - 1) % stride != 0:
             raise InputError(f"{title} takes clips of {stride}n + 1 frames, found {x.shape[2]}; pad or cut the clip")

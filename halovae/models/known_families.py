@@ -64,7 +64,7 @@ def _own_and_registered() -> dict[str, type[Autoencoder]]:
 
 @cache
 def _register_installed() -> None:
-    """One broken package must not stop the other families from loading."""
+    """Registers the families of installed packages. A broken one gets a warning, and stops no other."""
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         try:
             register(entry.load())

@@ -43,7 +43,7 @@ class Rounding(TorchFunctionMode):
         return self._rounded(result) if function in _SUMS and _are_frames(*args[:2]) else result
 
     def _attention(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """A backend that has no fused attention rounds the scores too."""
+        """Rounds the scores too, as a backend does that has no fused attention."""
         scores = self._rounded(queries * queries.shape[-1] ** -0.5 @ keys.mT)
         return self._rounded(scores.softmax(dim=-1)) @ values
 

@@ -1,6 +1,7 @@
 """Hosts learn a family's conventions from its `Hosts` record, and never from its name."""
 
 import ast
+import re
 import runpy
 import shutil
 from pathlib import Path
@@ -99,6 +100,16 @@ def test_an_outside_family_reaches_seedvr(outside_bundle):
     assert error(drop_in.encode(drop_in.preprocess(pixels)).posterior.moments, MODEL.encode(pixels)) < 1e-4
     with pytest.raises(InputError, match=r"2n \+ 1 frames, found 2"):
         drop_in.preprocess(pixels[:, :, :2])
+
+
+def test_the_guides_host(outside_bundle):
+    (example,) = re.findall(r"```py\n(.*?)```", (PACKAGE.parent / "docs/adding-a-host.md").read_text(), re.DOTALL)
+    names, pixels = {}, noise(1, 3, 6, 8, 12)
+    exec(example, names)
+    vae = names["as_frames_first"](quick_vae(outside_bundle))
+    mean = MODEL.encode(pixels[:, :, :5])[:, :2]  # the last frame fills no latent frame
+    assert error(vae.compress(pixels.transpose(1, 2)), mean.transpose(1, 2)) < 1e-4
+    assert error(vae.expand(mean.transpose(1, 2)), MODEL.decode(mean).transpose(1, 2)) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def checked_vae(
 
 
 def _bundle_for_the_device(model: Autoencoder, options: AccelerationOptions) -> CachedBundle:
-    """A part whose type is not named gets float32 on a CPU, and in place of a bfloat16 that the GPU lacks."""
+    """Returns the cached bundle. A type that is not named is float32 on a CPU, and where the GPU lacks bfloat16."""
     if options.device.type == "cpu":
         return cached_bundle(model, {part: dtype or "float32" for part, dtype in options.dtypes.items()})
     cached = cached_bundle(model, options.dtypes)

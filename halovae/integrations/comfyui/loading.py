@@ -39,7 +39,7 @@ log = logging.getLogger("halovae")
 
 @reporting_memory()
 def accelerated(vae: Any, dtype: str | None, load_options: dict[str, Any]) -> Any:
-    """Leaves `vae` as it is, since other nodes share it. Returns ComfyUI's own VAE if that is the faster."""
+    """Returns a new VAE, since other nodes share `vae`, or ComfyUI's own if that is the faster."""
     vae.throw_exception_if_invalid()
     original = vae.original if isinstance(vae, AcceleratedVAE) else vae
     tensors = vae.get_sd()
@@ -58,7 +58,7 @@ def accelerated(vae: Any, dtype: str | None, load_options: dict[str, Any]) -> An
 
 
 def _samples(model: Autoencoder) -> Samples:
-    """ComfyUI's own VAE rounds too much to judge smooth pictures by, so halovae's eager model does that."""
+    """Runs halovae's eager model on the samples. ComfyUI's own VAE rounds too much to judge smooth pictures by."""
     samples: dict[PartName, tuple[Tensor, Tensor]] = {}
     for part in model.parts:
         x = small_input(model.traits, part, moments=samples["encoder"][1] if "encoder" in samples else None)
@@ -87,7 +87,7 @@ def _compare(original: Any, hosted: HostedVAE) -> list[ResultPair]:
 
 
 def _decoded(vae: Any, latents: Tensor) -> Tensor:
-    """LTX-Video's decode draws noise, which must be the same for both VAEs. ComfyUI's TAEHV does not clamp."""
+    """Decodes with fixed noise, which some VAEs draw, and clamps, which ComfyUI's TAEHV does not."""
     with torch.random.fork_rng():
         torch.manual_seed(0)
         return vae.decode(latents).clamp(0, 1)

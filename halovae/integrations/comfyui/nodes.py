@@ -63,7 +63,7 @@ class LoadBundle:
 
     @classmethod
     def IS_CHANGED(cls, bundle: str, **options: Any) -> int:
-        """ComfyUI runs the node again when this value changes, as it does after a new export."""
+        """Returns the time of the last export. ComfyUI runs the node again when it changes."""
         return (_bundle_path(bundle) / MANIFEST).stat().st_mtime_ns
 
     def load(self, bundle: str, backend: str = _AUTO, gpus: int = 1, memory: float = 0.0) -> tuple[Any]:
@@ -85,7 +85,7 @@ def _bundles() -> dict[str, Path]:
 
 
 def _bundle_path(name: str) -> Path:
-    """A workflow can hold any text, so the name is looked up, and never joined to a path."""
+    """Looks a bundle up by name. A workflow can hold any text, so that is never joined to a path."""
     bundles = _bundles()
     if name not in bundles:
         raise BundleError(

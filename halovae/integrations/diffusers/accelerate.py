@@ -66,7 +66,7 @@ def accelerate(
     except OriginalIsFaster as reason:
         log.warning("%s", reason)
         return pipe
-    _take_the_look_of(original, drop_in)
+    _copy_device_and_type(original, drop_in)
     accelerated = _swapped(pipe, original, drop_in)
     if can_be_moved(original):
         original.to("cpu")
@@ -131,7 +131,7 @@ def _checked_drop_in(original: ModelMixin, options: AccelerationOptions) -> Diff
     return drop_in_for(hosted, type(original), original.config)
 
 
-def _take_the_look_of(original: ModelMixin, drop_in: DiffusersVAE) -> None:
+def _copy_device_and_type(original: ModelMixin, drop_in: DiffusersVAE) -> None:
     """Gives the drop-in the device, the type and the need for gradients that the original shows."""
     device = execution_device(original)
     if device.type != "cpu":

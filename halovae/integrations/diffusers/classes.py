@@ -63,7 +63,7 @@ def original_class(info: Info) -> type:
 
 
 class _EqualsOriginal(type):
-    """`from_pipe` takes a component only if `type(component) in expected_classes`, which a plain subclass fails."""
+    """Makes a class equal to the original's, since `from_pipe` asks if `type(component) in expected_classes`."""
 
     def __eq__(cls, other: object) -> bool:
         _, original = cls.__bases__

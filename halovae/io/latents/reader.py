@@ -240,7 +240,7 @@ def _infer_layout(path: Path, shape: tuple[int, ...], info: Info) -> str:
 
 
 def _refuse_moments(path: Path, shape: tuple[int, ...], info: Info) -> None:
-    """Trainers cache the encoder's whole output. Its first half is not taken, since it may be another VAE's latents."""
+    """Refuses an encoder's whole output, as trainers cache it. It could as well be another VAE's latents."""
     channels = shape[_own_layout(shape).index("C")]
     if channels == 2 * info.latent_channels:
         raise InputError(

@@ -92,7 +92,7 @@ class _Spool:
 
 
 def _write_pt(file: BinaryIO, shape: tuple[int, ...], planes: Iterable[bytes]) -> None:
-    """torch does not write the file itself, since it would report a full disk as an internal error."""
+    """Saves into memory first, since torch would report a full disk as an internal error."""
     content = io.BytesIO()
     torch.save(torch.frombuffer(bytearray().join(planes), dtype=torch.float32).view(shape), content)
     file.write(content.getbuffer())

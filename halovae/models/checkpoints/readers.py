@@ -63,7 +63,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _exists(path: Path) -> bool:
-    """Raises OSError if a folder on the way cannot be entered, where `Path.exists` may return False."""
+    """Returns whether a path exists. Unlike `Path.exists`, it raises if a folder on the way cannot be entered."""
     try:
         path.stat()
     except (FileNotFoundError, NotADirectoryError):
@@ -218,7 +218,7 @@ def _read_hub(hub_id: str, inner_path: str, revision: str | None) -> Checkpoint:
 
 
 def _cached_snapshot(hub: Any, hub_id: str, revision: str | None) -> Path | None:
-    """It asks for no file, since only the VAE's files of a repository have been fetched."""
+    """Returns the repository's folder in the cache. It asks for no file, as only the VAE's have been fetched."""
     try:
         return Path(hub.snapshot_download(hub_id, revision=revision, local_files_only=True, allow_patterns=[]))
     except (OSError, ValueError):

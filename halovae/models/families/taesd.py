@@ -133,7 +133,7 @@ class TAESD(Autoencoder):
 
 
 def _with_original_names(checkpoint: Checkpoint) -> Checkpoint:
-    """diffusers does not count the decoder's clamp among its layers."""
+    """Renumbers diffusers' layers, among which the decoder's clamp does not count."""
     return checkpoint.renamed(
         [
             (r"^encoder\.layers\.", "encoder."),
@@ -143,7 +143,7 @@ def _with_original_names(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _is_upsampler(checkpoint: Checkpoint, key: str) -> bool:
-    """Of the decoder's own convolutions, only those have no bias."""
+    """Tells an upsampler's weight: of the decoder's own convolutions, only those have no bias."""
     is_own = re.fullmatch(r"decoder\.\d+\.weight", key) is not None
     return is_own and key.replace("weight", "bias") not in checkpoint.tensors
 
@@ -169,7 +169,7 @@ def _measure(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _blocks_by_level(checkpoint: Checkpoint, part: str) -> tuple[int, ...]:
-    """Each level starts with a plain convolution, and one more ends the part."""
+    """Counts each level's blocks. A level starts with a plain convolution, and one more ends the part."""
     counts: list[int] = []
     for number in checkpoint.numbers(part)[:-1]:
         if f"{part}.{number}.weight" in checkpoint.tensors or not counts:

@@ -125,7 +125,7 @@ def _with_own_settings(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _with_own_names(checkpoint: Checkpoint) -> Checkpoint:
-    """The original numbers runs of resnets and resamplers in one list. diffusers calls one run its `mid_block`."""
+    """Renames keys by level. The original numbers all blocks in one list, and diffusers calls one its `mid_block`."""
 
     def original_level(match: re.Match[str]) -> str:
         part, number = match[1], int(match[2])
