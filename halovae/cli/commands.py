@@ -1,29 +1,58 @@
 """Each command, as a call into the library. Each imports only what it needs, since the rest may not be installed."""
 
 import json
+import os
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
 import halovae
+from halovae._util.signals import ignore_termination
 from halovae._util.units import format_bytes
 from halovae.cli.exits import VALIDATION_MISSED, print_result
-from halovae.cli.launch import check_enough_gpus, in_job, joined, launch
+from halovae.cli.launch import in_job, joined, launch
+from halovae.errors import InputError
+from halovae.runtime.ranks.devices import resolve_device
 
 _LOAD_OPTIONS = ("backend", "tiles", "memory", "strategy", "timeout", "compile", "cuda_graphs")
+_TOKEN_VARIABLE = "HALOVAE_TOKEN"
 
 
 def run_command(args: Namespace, argv: Sequence[str]) -> int:
+    """Runs a command on rank 0. Any other ranks follow it, whether `load` starts them or torchrun has."""
     if args.command in _IN_ONE_PROCESS:
         return _IN_ONE_PROCESS[args.command](args)
-    options = {name: getattr(args, name) for name in _LOAD_OPTIONS}
-    if args.gpus is not None and args.gpus > 1 and not in_job():
-        check_enough_gpus(args.gpus, args.device)
-        if args.command == "serve":  # it stays the process that gets the signals, and that has the exit code
-            return serve(args, {**options, "gpus": args.gpus, "device": args.device})
-        return launch(argv, args.gpus)  # each rank runs this same command, and joins the job below
+    command, options = _ON_RANKS[args.command], {name: getattr(args, name) for name in _LOAD_OPTIONS}
+    if not in_job():
+        _check_enough_gpus(args.gpus or 1, args.device)
+        if args.command == "decode" and (args.gpus or 1) > 1:  # HANDOFF
+            return launch(argv, args.gpus)  # HANDOFF
+        return command(args, {**options, "gpus": args.gpus, "device": args.device})
     with joined(args.device, args.gpus, args.timeout) as (group, device):
-        return _ON_RANKS[args.command](args, {**options, "group": group, "device": device})
+        options |= {"group": group, "device": device}
+        return command(args, options) if dist.get_rank() == 0 else _follow(args, options)
+
+
+def _check_enough_gpus(ranks: int, device: str | None) -> None:
+    """Raises the error that `load` would, in the words of the command line."""
+    if ranks == 1 or (device is not None and resolve_device(device).type != "cuda"):
+        return
+    gpus = torch.cuda.device_count()
+    if gpus < ranks:
+        raise InputError(f"--gpus {ranks} needs as many GPUs, found {gpus}; for ranks on the CPU, add --device cpu")
+
+
+def _follow(args: Namespace, options: dict[str, Any]) -> int:
+    with halovae.load(args.bundle, **options) as vae:
+        if args.command == "serve":  # at a signal, rank 0 goes on until its requests have ended
+            ignore_termination()
+        vae.follow()
+    return 0
 
 
 def export(args: Namespace) -> int:
@@ -102,7 +131,7 @@ def inspect(args: Namespace) -> int:
 def encode(args: Namespace, options: dict[str, Any]) -> int:
     from halovae.io.encoding import encode_file
 
-    with halovae.load(args.bundle, gather="rank0", **options) as vae:
+    with halovae.load(args.bundle, **options) as vae:
         encode_file(vae, args.input, args.out, args.latent_space)
     return 0
 
@@ -112,9 +141,16 @@ def decode(args: Namespace, options: dict[str, Any]) -> int:
     from halovae.io.media import WriteOptions
 
     write_options = WriteOptions(args.codec, args.pix_fmt, args.crf, args.audio_from)
-    with halovae.load(args.bundle, gather="rank0", **options) as vae:
+    with halovae.load(args.bundle, **options) as vae:
         decode_file(
-            vae, args.input, args.out, args.latent_space, args.fps, args.latent_layout, write_options, args.timestep
+            vae,
+            args.input,
+            args.out,
+            args.latent_space,
+            args.fps,
+            args.latent_layout,
+            write_options,
+            timestep=args.timestep,
         )
     return 0
 
@@ -130,8 +166,7 @@ def validate(args: Namespace, options: dict[str, Any]) -> int:
         report=args.report,
         **options,
     )
-    if report is None:  # this is not rank 0
-        return 0
+    assert report is not None  # as this is rank 0
     print_result(report.to_json() if args.json else report)
     return 0 if report.passed else VALIDATION_MISSED
 
@@ -142,13 +177,12 @@ def bench(args: Namespace, options: dict[str, Any]) -> int:
     from halovae.tools.bench import measure, render
 
     figures = measure(args.bundle, args.size, args.frames, **options)
-    if figures is not None:
-        print_result(json.dumps(figures, indent=2) if args.json else render(figures))
+    print_result(json.dumps(figures, indent=2) if args.json else render(figures))
     return 0
 
 
 def _contest(args: Namespace, options: dict[str, Any]) -> int:
-    """With both flags the tuning comes first, so that the comparison shows its result."""
+    """Runs --tune and --against. The tuning comes first, so that the comparison shows its result."""
     figures, texts, is_right = {}, [], True
     if args.tune:
         from halovae.tools import tuner
@@ -166,10 +200,28 @@ def _contest(args: Namespace, options: dict[str, Any]) -> int:
 
 
 def serve(args: Namespace, options: dict[str, Any]) -> int:
-    from halovae.cli.serving import run_server
+    from halovae.integrations.server import running
+    from halovae.integrations.server.limits import Limits
 
-    run_server(args, options)
+    token = _token(args.token_file)
+    limits = Limits(**{field.name: getattr(args, field.name) for field in fields(Limits)})
+    with halovae.load(args.bundle, **options) as vae:
+        running.serve(vae, args.host, args.port, limits, token, args.warmup, args.fps)
     return 0
+
+
+def _token(file: Path | None) -> str | None:
+    """Reads the server's token. It is never a flag's value, which every user of the host could see."""
+    if file is not None:
+        source, text = str(file), file.read_text(encoding="utf-8-sig", errors="replace")
+    elif _TOKEN_VARIABLE in os.environ:
+        source, text = _TOKEN_VARIABLE, os.environ[_TOKEN_VARIABLE]
+    else:
+        return None
+    token = text.strip()
+    if not (token and token.isascii() and token.isprintable()):
+        raise InputError(f"{source} must hold a token: one line of printable ASCII")
+    return token
 
 
 _IN_ONE_PROCESS = {command.__name__: command for command in (export, build, prune, demo, doctor, inspect)}

@@ -1,18 +1,15 @@
 """How a command ends: its exit codes, and the one line that it prints for a user's error."""
 
-import _thread
 import logging
 import os
-import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from halovae import errors
 from halovae._util.files import system_reason
-from halovae.errors import reporting_memory
+from halovae._util.signals import termination_as_interrupt
 
 VALIDATION_MISSED = 1
 _BAD_INPUT = 3  # argparse takes 2
@@ -24,49 +21,21 @@ _EXIT_CODES = {
     errors.NonFiniteError: 7,
     errors.OutputError: 8,
 }
-_SECONDS_TO_UNWIND = 20
-_SECONDS_TO_LEAVE_A_FINALISER = 0.2
 
 
-@contextmanager
-def _repeating_dropped_interrupts() -> Iterator[None]:
-    """Interrupts the command again if a signal came while a finaliser ran, where Python drops any exception."""
-    report = sys.unraisablehook
-    timers: list[threading.Timer] = []
-
-    def repeat_or_report(unraisable: "sys.UnraisableHookArgs") -> None:
-        if unraisable.exc_type is not KeyboardInterrupt:
-            report(unraisable)
-            return
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores the signal
-        timer = threading.Timer(_SECONDS_TO_LEAVE_A_FINALISER, _thread.interrupt_main)
-        timer.daemon = True
-        timers.append(timer)
-        timer.start()
-
-    sys.unraisablehook = repeat_or_report
-    try:
-        yield
-    finally:
-        sys.unraisablehook = report
-        for timer in timers:
-            timer.cancel()
-
-
-@_repeating_dropped_interrupts()  # to its very end, since dropping an error runs finalisers too
+@termination_as_interrupt()  # to its very end, since dropping an error runs finalisers too
 def guarded(command: Callable[[], int], level: int = logging.INFO) -> int:
     """Runs a command with logging on, and turns a user's error into one line and an exit code."""
     is_rank_0 = os.environ.get("RANK", "0") == "0"
     log, handler = logging.getLogger("halovae"), logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(level if is_rank_0 else logging.ERROR)
-    previous_handlers = {number: signal.signal(number, _terminate) for number in ending_signals()}
     try:
         with errors.optional_dependencies(), _explaining_the_system():
             return command()
     except errors.HalovaeError as error:
         log.debug("the error's traceback:", exc_info=True)
-        # Rank 0 nearly always has the same error. It prints it, and the launcher then ends this rank while it waits.
+        # Rank 0 nearly always has the same error. It prints it, and torchrun then ends this rank while it waits.
         if not is_rank_0 and _interrupted_within(seconds=5):
             return _INTERRUPTED
         one_line = " ".join(str(error).split())
@@ -75,18 +44,8 @@ def guarded(command: Callable[[], int], level: int = logging.INFO) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     finally:
-        for number, previous_handler in previous_handlers.items():
-            if signal.getsignal(number) is _terminate:
-                signal.signal(number, previous_handler)
         log.removeHandler(handler)
         log.setLevel(logging.NOTSET)
-
-
-def ending_signals() -> list[signal.Signals]:
-    """Returns the signals, besides Ctrl-C, at which a command cleans up and ends. Under nohup, SIGHUP is not one."""
-    if sys.platform == "win32" or signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
-        return [signal.SIGTERM]
-    return [signal.SIGTERM, signal.SIGHUP]
 
 
 def print_result(result: object) -> None:
@@ -103,7 +62,7 @@ def print_result(result: object) -> None:
 def _explaining_the_system() -> Iterator[None]:
     """Turns the system's refusal of a file or of memory into a user's error, wherever it comes from."""
     try:
-        with reporting_memory():
+        with errors.reporting_memory():
             yield
     except OSError as error:
         if error.filename is None:
@@ -116,14 +75,6 @@ def _exit_code(error: errors.HalovaeError) -> int:
         if isinstance(error, kind):
             return code
     return _BAD_INPUT
-
-
-def _terminate(number: int, frame: object) -> None:
-    """Unwinds once, so that partial files are removed. If that stalls, the alarm ends the process."""
-    for ending_signal in ending_signals():
-        signal.signal(ending_signal, signal.SIG_IGN)
-    signal.alarm(_SECONDS_TO_UNWIND)
-    raise KeyboardInterrupt
 
 
 def _interrupted_within(seconds: float) -> bool:

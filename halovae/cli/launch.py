@@ -13,7 +13,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from halovae.cli.exits import ending_signals
+from halovae._util.signals import _terminating_signals as ending_signals
 from halovae.errors import InputError, RankError
 from halovae.runtime.ranks.devices import resolve_device
 from halovae.runtime.ranks.wire import group_timeout

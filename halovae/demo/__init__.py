@@ -1,4 +1,4 @@
-"""What `halovae demo` shows: a toy SeedVR2, the clips that it was trained on, and a picture of the result."""
+"""What `halovae demo` shows: a toy SeedVR2, and the clips that it was trained on."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Decodes a latent file into a media file, chunk by chunk. With a group, every rank reads, and rank 0 writes."""
+"""Decodes a latent file into a media file, chunk by chunk. Any other ranks must follow this one."""
 
 import logging
 from collections.abc import Generator, Iterable, Iterator
@@ -6,6 +6,7 @@ from contextlib import closing
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from halovae.io.media import WriteOptions, write_clip
 from halovae.io.pixels import to_frames
 from halovae.runtime.facts import Info
 from halovae.runtime.requests.frames import frame_format
-from halovae.runtime.requests.inputs import check_length, checked_timestep
+from halovae.runtime.requests.inputs import check_length
 from halovae.runtime.vae import VAE
 
 log = logging.getLogger("halovae")
@@ -38,11 +39,12 @@ def decode_file(
     rate: Fraction | None = None,
     layout: str | None = None,
     options: WriteOptions | None = None,
-    timestep: float | None = None,
+    **decode_options: Any,
 ) -> None:
-    """Writes to standard output if `out` is None.
+    """Decodes `source` into `out`, or to standard output if that is None.
 
-    `space` is for a file that does not record its own. A `rate` overrides a recorded one.
+    `space` is for a file that does not record its own. A `rate` overrides a recorded one. `decode_options` go to
+    `vae.decode`.
     """
     check_is_no_input(out, source, None if options is None else options.audio_from)
     file = read_latents(source, vae.info, layout)
@@ -56,17 +58,12 @@ def decode_file(
         space = _unrecorded_space(vae.info, source, file)
     total = _frames_to_write(vae.info, source, file)
     check_length(vae.info.traits, "decoder", file.shape[2])
-    checked_timestep(vae.info.traits, timestep)
 
     def write(arrays: Iterator[np.ndarray]) -> None:
         write_clip(out, chain.from_iterable(arrays), rate, clip, options or WriteOptions())
 
-    with closing(_frames(vae, _decode(vae, file, space, timestep), total, recorded)) as frames:
-        if vae.rank == 0:
-            write_behind(write, frames)
-        else:
-            for _ in frames:  # this rank writes nothing, but must do its share of every chunk
-                pass
+    with closing(_frames(vae, _decode(vae, file, space, decode_options), total, recorded)) as frames:
+        write_behind(write, frames)
 
 
 def _check_provenance(vae: VAE, source: Path, recorded: Provenance, space: Space | None) -> None:
@@ -122,7 +119,7 @@ def _frames_to_write(info: Info, source: Path, file: LatentFile) -> int:
     return recorded.frames
 
 
-def _decode(vae: VAE, file: LatentFile, space: Space, timestep: float | None) -> Iterator[Tensor]:
+def _decode(vae: VAE, file: LatentFile, space: Space, options: dict[str, Any]) -> Iterator[Tensor]:
     """Yields (1, C, T, H, W) pixels. Each still of a batch becomes one frame."""
     _, _, latent_frames, _, _ = file.shape
     are_stills = latent_frames == 1
@@ -130,12 +127,10 @@ def _decode(vae: VAE, file: LatentFile, space: Space, timestep: float | None) ->
     if space == "diffusion":
         latents = map(vae.from_diffusion, latents)
     if not are_stills:
-        yield from vae.decode_stream(latents, timestep=timestep)
+        yield from vae.decode_stream(latents, **options)
         return
     for stills in latents:  # a still needs no caches, which only a call that sees the whole clip can know
-        pixels = vae.decode(stills, timestep=timestep)
-        if pixels is not None:
-            yield from pixels.split(1)
+        yield from vae.decode(stills, **options).split(1)
 
 
 def _frames(

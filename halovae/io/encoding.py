@@ -1,4 +1,4 @@
-"""Encodes a media file into a latent file, chunk by chunk. With a group, every rank reads, and rank 0 writes."""
+"""Encodes a media file into a latent file, chunk by chunk. Any other ranks must follow this one."""
 
 import logging
 from collections.abc import Generator, Iterable, Iterator
@@ -38,11 +38,7 @@ def encode_file(vae: VAE, source: Path, out: Path, space: Space | None = None) -
     check_length(vae.info.traits, "encoder", encoding.media.frames or 0)  # a file's header may not state it
     _report_what_is_dropped(source, encoding.media.format, out)
     with closing(encoding.latents()) as latents:
-        if vae.rank == 0:
-            write_latents(out, latents, encoding.provenance, image=vae.info.time_stride is None)
-        else:
-            for _ in latents:  # this rank writes nothing, but must do its share of every chunk
-                pass
+        write_latents(out, latents, encoding.provenance, image=vae.info.time_stride is None)
 
 
 def _space_for_comfy(info: Info, stated: Space | None) -> Space:
@@ -80,7 +76,7 @@ class _Encoding:
                 yield posterior.mean
 
     def provenance(self) -> Provenance:
-        """Call it after the last latents: a file's header may not state its number of frames."""
+        """Returns what the file records. Call it after the last latents, since a header may not count the frames."""
         media, info = self.media, self._vae.info
         return Provenance(
             format=FORMAT,
@@ -107,11 +103,8 @@ class _Encoding:
             first = next(tensors)
             if first.shape[2] > 1:
                 yield from self._vae.encode_stream(chain([first], tensors))
-                return
-            # A still needs no caches, which only a call that sees the whole clip can know.
-            posterior = self._vae.encode(first)
-            if posterior is not None:
-                yield posterior
+            else:  # a still needs no caches, which only a call that sees the whole clip can know
+                yield self._vae.encode(first)
 
     def _pixels(self) -> Iterator[Tensor]:
         block = self._vae.info.traits.pack if self._space == "diffusion" else 1

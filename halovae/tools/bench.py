@@ -24,14 +24,12 @@ _REPEATS = 3
 
 def measure(
     bundle: str | os.PathLike[str], size: tuple[int, int] | None, frames: int | None, **options: Any
-) -> dict[str, Any] | None:
-    """With a group, rank 0 gets its own figures, and the others get None."""
+) -> dict[str, Any]:
+    """Returns the figures of this rank, which any others must follow. The options are those of `load`."""
     with load(bundle, **options) as vae:
         manifest, traits = Bundle(bundle).manifest, vae.info.traits
         workload = Workload.of(traits, vae.device, size, frames)
         parts = {name: _measure_part(vae, name, part, workload) for name, part in manifest.parts.items()}
-    if vae.rank != 0:
-        return None
     return {
         "vae": traits.title,
         "dtype": manifest.dtype,

@@ -15,8 +15,8 @@ from halovae.runtime.ranks.devices import resolve_device
 
 
 def device_of_contest(options: Mapping[str, Any]) -> torch.device:
-    """`options` are those of `load`, here and below."""
-    if options.get("group") is not None:
+    """Returns the one device on which all backends run. `options` are those of `load`, here and below."""
+    if options.get("group") is not None or (options.get("gpus") or 1) > 1:
         raise InputError("--against and --tune run on one device; leave out --gpus, and start them without torchrun")
     if options.get("strategy", "exact") != "exact":
         raise InputError("--against and --tune check each result, so they need the exact strategy")

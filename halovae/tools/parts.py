@@ -8,7 +8,7 @@ from halovae.runtime.vae import VAE
 
 
 def run_part(vae: VAE, part: PartName, x: Tensor, device: torch.device | None = None) -> Tensor:
-    """Returns the decoder's pixels or the encoder's moments, on `device`. The VAE must gather on all ranks."""
+    """Returns the decoder's pixels or the encoder's moments, on `device`."""
     if part == "decoder":
         return vae.decode(x, device=device, timestep=vae.info.traits.sample_timestep(part))
     return vae.encode(x).moments.to(device)

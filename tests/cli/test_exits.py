@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support import TINY, slow
 
-from halovae.cli import exits
+from halovae._util import signals
 from halovae.cli.exits import guarded
 from halovae.errors import InputError
 
@@ -122,7 +122,7 @@ def test_a_signal_that_lands_in_a_finaliser_ends_the_command(name, ctrl_c):
 
 
 def test_a_signal_that_lands_in_a_finaliser_prints_no_traceback(monkeypatch):
-    monkeypatch.setattr(exits, "_SECONDS_TO_LEAVE_A_FINALISER", 3600)  # these commands end before the repeat
+    monkeypatch.setattr(signals, "_SECONDS_TO_LEAVE_A_FINALISER", 3600)  # these commands end before the repeat
     reported = []
     monkeypatch.setattr(sys, "unraisablehook", lambda unraisable: reported.append(unraisable.exc_type))
 

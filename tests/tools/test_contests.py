@@ -293,7 +293,7 @@ def test_several_ranks_agree_whatever_their_records_say(decoder, record):
 
 
 @pytest.mark.parametrize(
-    "options", [{"group": object()}, {"strategy": "tile"}, {"compile": True}, {"cuda_graphs": True}]
+    "options", [{"group": object()}, {"gpus": 2}, {"strategy": "tile"}, {"compile": True}, {"cuda_graphs": True}]
 )
 def test_what_cannot_be_tuned_is_refused(decoder, options):
     with pytest.raises(InputError, match="--tune"):

@@ -4,7 +4,6 @@ import asyncio
 import ipaddress
 import logging
 import math
-import signal
 import socket
 from concurrent.futures import Future
 from contextlib import closing
@@ -13,6 +12,7 @@ from types import FrameType
 
 import uvicorn
 
+from halovae._util.signals import CTRL_C
 from halovae.errors import InputError, RankLostError
 from halovae.integrations.server.connections import ConnectionWatch
 from halovae.integrations.server.limits import Limits
@@ -83,7 +83,7 @@ class _Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Drains. Unlike uvicorn's own, it does not raise the signal again afterwards. A second Ctrl-C ends at once."""
-        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self.force_exit = self.should_exit and sig == CTRL_C
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:

@@ -2,15 +2,16 @@
 
 import os
 import tempfile
-from dataclasses import dataclass, replace
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
-from halovae._util.arguments import as_count, as_path, as_size
+from halovae._util.arguments import Count, FrameSize, as_path, checked
 from halovae._util.environment import describe_host
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Manifest
@@ -20,7 +21,6 @@ from halovae.errors import (
     InputError,
     MemoryLimitError,
     NonFiniteError,
-    check_choice,
     optional_dependencies,
     reporting_memory,
 )
@@ -28,7 +28,6 @@ from halovae.exporters.precision import blame_rounding
 from halovae.models.checkpoints.readers import Source
 from halovae.models.checkpoints.settings import describe_settings
 from halovae.models.samples import sample_latents
-from halovae.runtime.facts import Info
 from halovae.runtime.planning.division import Division
 from halovae.runtime.requests.inputs import checked_input, latent_size_of
 from halovae.runtime.vae import VAE, load
@@ -42,16 +41,10 @@ from halovae.tools.validation.samples import pixels_to_check
 _CPU = torch.device("cpu")
 
 
-@dataclass
-class _Outcome:
-    """What the bundle made of one part's input."""
-
-    part: PartName
-    source: Tensor
-    result: Tensor | None  # None if it was not finite
-    expected: Tensor | None  # None if the reference has not run yet
-    bands: list[range]  # of all ranks, in latent lines
-    tiles: int  # on this rank
+class _ValidateOptions(Struct):
+    reference: ReferenceKind | None
+    size: FrameSize | None
+    frames: Count | None
 
 
 @reporting_memory()
@@ -70,59 +63,95 @@ def validate(
 
     The `reference` is the "source" (a live module itself, or diffusers' class for a diffusers folder) or "halovae"
     (our own eager model). The default is the first that applies. `options` go to `halovae.load`. With a group, rank 0
-    gets the report, and the others get None. `report` is a folder for a page of pictures and plots.
+    gets the report, and the others follow it and get None. `report` is a folder for a page of pictures and plots.
     """
-    if reference is not None:
-        check_choice("reference", reference, get_args(ReferenceKind))
+    asked = checked(_ValidateOptions, reference=reference, size=size, frames=frames)
     clip = None if input is None else as_path("input", input)
-    size = None if size is None else as_size("size", size)
-    frames = None if frames is None else as_count("frames", frames)
     page_folder = None if report is None else as_path("report", report)
-    if page_folder is not None:
-        with optional_dependencies():  # only the page needs Pillow
-            from halovae.tools.validation import page
-        page.check_destination(page_folder)
     opened = Bundle(bundle)
-    manifest = opened.manifest
-
-    eager = load_reference(opened, checkpoint, reference)
-    with within_memory(_CPU):
-        pixels = pixels_to_check(Info.of(manifest), clip, size, frames)
-    with load(bundle, **{**options, "gather": "all"}) as vae:
-        outcomes = _run_parts(vae, manifest, eager, pixels, are_samples=clip is None)
-    if vae.rank != 0:
-        return None
+    with load(bundle, **options) as vae:
+        if vae.rank != 0:
+            vae.follow()
+            return None
+        if page_folder is not None:
+            with optional_dependencies():  # only the page needs Pillow
+                from halovae.tools.validation import page
+            page.check_destination(page_folder)
+        eager = load_reference(opened, checkpoint, asked.reference)
+        with within_memory(_CPU):
+            pixels = pixels_to_check(vae.info, clip, asked.size, asked.frames)
+        comparisons = _compare_parts(vae, opened.manifest, eager, pixels, are_samples=clip is None)
 
     folder = page_folder or Path(tempfile.gettempdir(), f"halovae-{opened.id[:8]}")
-    comparisons = []
-    for outcome in outcomes:
-        expected = eager.run(outcome.part, outcome.source, vae.device) if outcome.expected is None else outcome.expected
-        with within_memory(_CPU):
-            comparison = _compare(manifest, outcome, expected)
+    for comparison in comparisons:
         if not comparison.passed:
-            comparison.diagnosis = _explain_miss(opened, vae, eager, outcome, comparison, folder, options)
-        comparisons.append(comparison)
-
-    setup = _describe_setup(opened, vae, eager, clip, max(outcome.tiles for outcome in outcomes))
-    result = Report(setup, comparisons)
+            comparison.diagnosis = _explain_miss(opened, vae, eager, comparison, folder, options)
+    result = Report(_describe_setup(opened, vae, eager, clip, max(each.tiles for each in comparisons)), comparisons)
     if page_folder is not None:
-        page.write_page(page_folder, manifest, result)
+        page.write_page(page_folder, opened.manifest, result)
     return result
 
 
+def _compare_parts(
+    vae: VAE, manifest: Manifest, eager: Reference, pixels: Tensor, are_samples: bool
+) -> list[Comparison]:
+    """Compares the encoder on `pixels`, and the decoder on their latents."""
+    traits, comparisons, moments = manifest.traits, [], None
+    if "encoder" in manifest.parts:
+        comparisons.append(_compare_part(vae, manifest, eager, "encoder", pixels))
+        moments = comparisons[0].result
+    if "decoder" in manifest.parts:
+        if moments is None and "encoder" in eager.model.parts:
+            moments = eager.run("encoder", pixels, vae.device)
+        if are_samples:
+            latent_size = latent_size_of(traits, "encoder", pixels)
+            latents = sample_latents(traits, traits.latent_frames(pixels.shape[2]), latent_size, moments)
+        elif moments is None:
+            raise InputError(f"{eager.checkpoint_name} has no encoder to make latents of --input; leave it out")
+        else:
+            latents = moments[:, : traits.latent_channels]
+        comparisons.append(_compare_part(vae, manifest, eager, "decoder", latents))
+    return comparisons
+
+
+def _compare_part(vae: VAE, manifest: Manifest, eager: Reference, part: PartName, x: Tensor) -> Comparison:
+    """Runs the reference and then the bundle, so that a clip too large for the reference is refused early."""
+    checked_input(manifest, part, x)
+    vae.release()
+    return _run_against(vae, manifest, part, x, eager.run(part, x, vae.device))
+
+
+def _run_against(vae: VAE, manifest: Manifest, part: PartName, x: Tensor, expected: Tensor) -> Comparison:
+    """Runs the bundle, and measures its distance from `expected`."""
+    result = metrics = None
+    with suppress(NonFiniteError):
+        result = run_part(vae, part, x, _CPU).float()
+    tiles = 1 if vae.last_plan is None else vae.last_plan.tiles
+    bands = _bands(vae, manifest, latent_size_of(manifest.traits, part, x), tiles)
+    if result is not None:
+        borders = [band.start * manifest.traits.output_scale(part) for band in bands[1:]]
+        with within_memory(_CPU):
+            metrics = measure(manifest.traits, part, result, expected, manifest.band_dim, borders)
+    return Comparison(part, x, expected, result, metrics, manifest.parts[part].dtype, tiles=tiles, bands=len(bands))
+
+
+def _bands(vae: VAE, manifest: Manifest, latent_size: tuple[int, int], tiles: int) -> list[range]:
+    """Returns the latent lines of all ranks' bands, if each has `tiles`. A grid of tiles counts as one band."""
+    division = Division(manifest, vae.strategy, vae.ranks)
+    geometries = [division.frame_geometry(latent_size, rank) for rank in range(vae.ranks)]
+    if division.uses_grid:
+        return [range(geometries[0].full)]
+    return [band for geometry in geometries for band in geometry.bands(tiles)]
+
+
 def _explain_miss(
-    bundle: Bundle,
-    vae: VAE,
-    eager: Reference,
-    outcome: _Outcome,
-    miss: Comparison,
-    folder: Path,
-    options: dict[str, Any],
+    bundle: Bundle, vae: VAE, eager: Reference, miss: Comparison, folder: Path, options: dict[str, Any]
 ) -> Diagnosis | str:
+    """Looks for the cause in the eager model, then in the dtype, then in each stage, and last in the other ranks."""
     if vae.strategy != "exact":
         return f"the {vae.strategy} strategy is approximate; this is its distance from the exact result"
-    part, x = outcome.part, outcome.source
-    same_bands_alone = {"group": None, "gpus": None, "device": vae.device, "tiles": len(outcome.bands), "memory": None}
+    part, x = miss.part, miss.source
+    same_bands_alone = {"group": None, "gpus": None, "device": vae.device, "tiles": miss.bands, "memory": None}
     try:
         cause: Diagnosis | str | None = source_difference(eager, part, x, vae.device)
         if cause is None and miss.metrics is not None:
@@ -130,12 +159,11 @@ def _explain_miss(
                 cause = blame_rounding(eager.model.to(vae.device), part, x, miss.dtype, miss.metrics.needed_tolerance)
         if cause is not None:
             return cause
-        with load(bundle.path, **{**options, **same_bands_alone, "gather": "all"}) as alone, within_memory(vae.device):
+        with load(bundle.path, **options | same_bands_alone) as alone, within_memory(vae.device):
             if cause := diagnose(alone, bundle, eager.model.to(vae.device), part, x, folder):
                 return cause
-            on_one_rank = replace(outcome, result=_result_if_finite(alone, part, x))
-        if vae.ranks > 1 and _compare(bundle.manifest, on_one_rank, miss.reference).passed:
-            return "the same bands pass on one rank: suspect the other ranks, or the link to them"
+            if vae.ranks > 1 and _run_against(alone, bundle.manifest, part, x, miss.reference).passed:
+                return "the same bands pass on one rank: suspect the other ranks, or the link to them"
         return "no single stage leaves the tolerance: their errors add up, or lie in a few frames or lines"
     except MemoryLimitError as error:
         return f"the miss cannot be traced: {error}"
@@ -164,62 +192,5 @@ def _describe_setup(bundle: Bundle, vae: VAE, eager: Reference, clip: Path | Non
 
 
 def _as_text(path: str | Path) -> str:
-    """A file's name can hold bytes that are no text, and that JSON would refuse."""
+    """Returns a path without those of its bytes that are no text, and that JSON would refuse."""
     return os.fsencode(path).decode(errors="replace")
-
-
-def _run_parts(vae: VAE, manifest: Manifest, eager: Reference, pixels: Tensor, are_samples: bool) -> list[_Outcome]:
-    """The encoder gets `pixels`, and the decoder their latents."""
-    traits = manifest.traits
-    outcomes, moments = [], None
-    if "encoder" in manifest.parts:
-        outcomes.append(_run_part(vae, manifest, eager, "encoder", pixels))
-        moments = outcomes[0].result
-    if "decoder" in manifest.parts:
-        if moments is None and "encoder" in eager.model.parts:
-            moments = eager.run("encoder", pixels, vae.device)
-        if are_samples:
-            latent_size = latent_size_of(traits, "encoder", pixels)
-            latents = sample_latents(traits, traits.latent_frames(pixels.shape[2]), latent_size, moments)
-        elif moments is None:
-            raise InputError(f"{eager.checkpoint_name} has no encoder to make latents of --input; leave it out")
-        else:
-            latents = moments[:, : traits.latent_channels]
-        outcomes.append(_run_part(vae, manifest, eager, "decoder", latents))
-    return outcomes
-
-
-def _run_part(vae: VAE, manifest: Manifest, eager: Reference, part: PartName, source: Tensor) -> _Outcome:
-    """The reference goes first, so that a clip too large for it is refused early. With ranks, it must not hold them."""
-    checked_input(manifest, part, source)
-    expected = None
-    if vae.ranks == 1:
-        vae.release()
-        expected = eager.run(part, source, vae.device)
-    result = _result_if_finite(vae, part, source)
-    bands = _bands_of_last_request(vae, manifest, latent_size_of(manifest.traits, part, source))
-    return _Outcome(part, source, result, expected, bands, tiles=1 if vae.last_plan is None else vae.last_plan.tiles)
-
-
-def _result_if_finite(vae: VAE, part: PartName, x: Tensor) -> Tensor | None:
-    try:
-        return run_part(vae, part, x, _CPU).float()
-    except NonFiniteError:
-        return None
-
-
-def _bands_of_last_request(vae: VAE, manifest: Manifest, latent_size: tuple[int, int]) -> list[range]:
-    """It takes every rank to have as many bands as this one. A grid of tiles counts as one band."""
-    division = Division(manifest, vae.strategy, vae.ranks)
-    geometries = [division.frame_geometry(latent_size, rank) for rank in range(vae.ranks)]
-    if division.uses_grid or vae.last_plan is None:
-        return [range(geometries[0].full)]
-    return [band for geometry in geometries for band in geometry.bands(vae.last_plan.tiles)]
-
-
-def _compare(manifest: Manifest, outcome: _Outcome, reference: Tensor) -> Comparison:
-    part, metrics = outcome.part, None
-    if outcome.result is not None:
-        borders = [band.start * manifest.traits.output_scale(part) for band in outcome.bands[1:]]
-        metrics = measure(manifest.traits, part, outcome.result, reference, manifest.band_dim, borders)
-    return Comparison(part, outcome.source, reference, outcome.result, metrics, manifest.parts[part].dtype)

@@ -52,6 +52,8 @@ class Comparison:
     metrics: Metrics | None  # likewise
     dtype: str
     diagnosis: Diagnosis | str | None = None
+    tiles: int = 1  # the bands of rank 0
+    bands: int = 1  # those of all ranks
 
     @property
     def tolerance(self) -> float:

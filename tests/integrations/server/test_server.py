@@ -429,7 +429,9 @@ def test_what_keeps_it_from_starting_is_one_line(exported, tmp_path, capsys, mon
 
 def test_the_token_comes_from_a_file_or_the_environment(exported, tmp_path, monkeypatch):
     tokens = []
-    monkeypatch.setattr("halovae.cli.serving.serve", lambda vae, host, port, limits, token, *_: tokens.append(token))
+    monkeypatch.setattr(
+        "halovae.integrations.server.running.serve", lambda vae, host, port, limits, token, *_: tokens.append(token)
+    )
     words = ["serve", str(exported(parts=("decoder",))), "--device=cpu", "--backend=torch", "-q"]
     (tmp_path / "token").write_bytes(b"\xef\xbb\xbfsaved by Notepad\r\n")
     main(words)
