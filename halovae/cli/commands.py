@@ -201,10 +201,10 @@ def _contest(args: Namespace, options: dict[str, Any]) -> int:
 
 def serve(args: Namespace, options: dict[str, Any]) -> int:
     from halovae.integrations.server import running
-    from halovae.integrations.server.limits import Limits
+    from halovae.integrations.server.limits import ServerLimits
 
     token = _token(args.token_file)
-    limits = Limits(**{field.name: getattr(args, field.name) for field in fields(Limits)})
+    limits = ServerLimits(**{field.name: getattr(args, field.name) for field in fields(ServerLimits)})
     with halovae.load(args.bundle, **options) as vae:
         running.serve(vae, args.host, args.port, limits, token, args.warmup, args.fps)
     return 0

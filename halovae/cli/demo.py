@@ -19,7 +19,7 @@ from halovae.io.encoding import encode_file
 from halovae.io.media import write_clip
 from halovae.io.pixels import to_frames
 from halovae.runtime.backends.names import TENSORRT_MODULES, TENSORRT_RTX
-from halovae.tools.validation.pictures import difference_picture, picture
+from halovae.tools.validation.page import difference_picture, picture
 from halovae.tools.validation.report import Report
 
 log = logging.getLogger("halovae")

@@ -25,8 +25,7 @@ from halovae.runtime.vae import load
 from halovae.tools.contest import contestants, device_of_contest, error_of, is_right, none_could_run
 from halovae.tools.measuring import peak_memory, seconds
 from halovae.tools.parts import run_part
-from halovae.tools.validation.memory import within_memory
-from halovae.tools.validation.reference import Reference, load_reference
+from halovae.tools.validation.reference import Reference, load_reference, within_memory
 from halovae.tools.workload import Workload
 
 log = logging.getLogger("halovae")
@@ -44,8 +43,8 @@ class _Arm:
 
 
 @dataclass
-class _Figures:
-    """Of one arm on one part."""
+class _Score:
+    """The times, the memory and the error of one arm on one part."""
 
     seconds: list[float] = field(default_factory=list)
     peak_bytes: int = 0
@@ -61,7 +60,7 @@ class _Eager:
         self._module = reference.model if reference.source is None else reference.source.module
 
     def run(self, dtype: torch.dtype, part: PartName, x: Tensor) -> Tensor:
-        """The weights stay in `dtype`, so the runs in float32 must come first."""
+        """Runs a part in `dtype`. The weights stay in it, so the runs in float32 must come first."""
         model, source = self._reference.model, self._reference.source
         with within_memory(self._device), torch.no_grad():
             x = x.to(self._device, dtype)
@@ -70,7 +69,7 @@ class _Eager:
                 torch.nn.Module.to(self._module, self._device, dtype)  # diffusers' own `to` warns of any dtype
             if source is not None:
                 return source.run(part, x)
-            return model.run_in_chunks(part, x, model.traits.sample_timestep(part))
+            return model.run_in_chunks(part, x, **model.traits.sample_numbers(part))
 
     def release(self) -> None:
         self._module.cpu()
@@ -81,7 +80,7 @@ class _Eager:
 def compare(
     path: str | os.PathLike[str], checkpoint: Source, size: tuple[int, int] | None, frames: int | None, **options: Any
 ) -> dict[str, Any]:
-    """The options are those of `load`."""
+    """Times eager PyTorch and each backend, and measures their errors. The options are those of `load`."""
     bundle, device = Bundle(path), device_of_contest(options)
     manifest = bundle.manifest
     workload = Workload.of(manifest.traits, device, size, frames)
@@ -126,9 +125,12 @@ def compare(
 
 def _take_turns(
     bundle: Bundle, arms: dict[str, _Arm], part: PartName, x: Tensor, expected: Tensor, not_run: dict[str, str]
-) -> dict[str, _Figures]:
-    """Each arm has the device to itself, so a turn starts with a call that is not timed. It adds to `not_run`."""
-    figures = {name: _Figures() for name in arms}
+) -> dict[str, _Score]:
+    """Times the arms in rounds, and adds those that fail to `not_run`.
+
+    Each arm has the device to itself, so a turn starts with a call that is not timed.
+    """
+    figures = {name: _Score() for name in arms}
     for number in range(1, _ROUNDS + 1):
         log.info("the %s, round %d of %d", part, number, _ROUNDS)
         for name, own in list(figures.items()):
@@ -150,7 +152,7 @@ def _take_turns(
     return figures
 
 
-def _summarised(figures: dict[str, _Figures]) -> dict[str, dict[str, Any]]:
+def _summarised(figures: dict[str, _Score]) -> dict[str, dict[str, Any]]:
     eagers_seconds = statistics.median(figures[EAGER].seconds)
     return {
         name: {

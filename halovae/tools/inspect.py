@@ -1,7 +1,8 @@
-"""`halovae inspect`: a bundle's work, exchanges and memory, without running it."""
+"""`halovae inspect`: a bundle's work, exchanges, memory and builds, without running it."""
 
 import os
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from halovae._util.units import format_bytes
@@ -11,13 +12,12 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Exchange, Manifest, evaluate
 from halovae.runtime.backends.choice import footprint_of
 from halovae.runtime.backends.names import TENSORRT_MODULES
-from halovae.runtime.backends.tensorrt.builds import best_build
+from halovae.runtime.backends.tensorrt.builds import best_build, covers
 from halovae.runtime.planning.division import Division, Geometry
 from halovae.runtime.planning.footprint import UNFUSED, RecordedScratch
 from halovae.runtime.planning.instructions import Communicate
 from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.planning.planner import plan_offline
-from halovae.tools.build_listing import describe_build, render_builds, title_of
 
 DEFAULT_SIZE = (720, 1280)
 
@@ -55,8 +55,8 @@ def describe(
         "layout": manifest.layout,
         "checkpoint": manifest.checkpoint.hub_id or manifest.checkpoint.sha256,
         "rewrites": manifest.rewrites,
-        "engines": [title_of(build) for build in builds.values()],
-        "builds": [describe_build(bundle, path, build, geometry) for path, build in builds.items()],
+        "engines": [_title_of(build) for build in builds.values()],
+        "builds": [_describe_build(bundle, path, build, geometry) for path, build in builds.items()],
         "size": size,
         "gpus": gpus,
         "backend": backend,
@@ -81,14 +81,14 @@ def _counted_for(manifest: Manifest, build: Build | None, backend: str | None) -
     if build is not None:
         if all(engine.scratch is None for engine in build.engines_for(manifest)):
             return "a backend that fuses nothing, since the build does not record its scratch"
-        return f"the engines of {title_of(build)}"
+        return f"the engines of {_title_of(build)}"
     if backend in TENSORRT_MODULES:
         return f"a backend that fuses nothing, since no {backend} build covers this size"
     return "a backend that fuses nothing; see --backend" if backend is None else backend
 
 
 def _describe_plan(plan: RankPlan) -> dict[str, Any]:
-    """The multiplications are those of one chunk of the whole frame, or of one batch of tiles."""
+    """Returns the facts of a plan. Multiplications are those of one chunk of the frame, or one batch of tiles."""
     program = plan.programs[-1]
     sizes = plan.geometry.sizes(plan.manifest, plan.geometry.full)
     stages = [plan.stages[run.stage] for run in program.runs]
@@ -122,7 +122,7 @@ def render(facts: dict[str, Any]) -> str:
     lines = [
         f"{facts['vae']} in {describe_dtypes(facts['dtypes'])}, format {facts['format']}, from {facts['checkpoint']}",
         f"rewrites: {', '.join(facts['rewrites']) or 'none'}",
-        *render_builds(facts["builds"], facts["size"]),
+        *_render_builds(facts["builds"], facts["size"]),
         f"memory: as counted for {facts['counted_for']}",
     ]
     height, width = facts["size"]
@@ -154,3 +154,41 @@ def _render_part(part: dict[str, Any]) -> list[str]:
         f"    frames         {memory['frames']}",
         f"    scratch        {scratch}",
     ]
+
+
+def _title_of(build: Build) -> str:
+    height, width = build.max_size
+    return f"{build.backend} {build.version}, {height}x{width} on {build.gpus} x {build.target}"
+
+
+def _describe_build(bundle: Bundle, record: Path, build: Build, geometry: Geometry) -> dict[str, Any]:
+    """Returns the facts of one build. Builds may share engines, and each counts the bytes of all that it lists."""
+    manifest = bundle.manifest
+    listed = {bundle.path / engine.path for engines in build.engines.values() for engine in engines.values()}
+    problem = None
+    if not build.fits(manifest):
+        problem = "for an earlier export"
+    elif not all((bundle.path / engine.path).is_file() for engine in build.engines_for(manifest)):
+        problem = "some engines are missing"
+    return {
+        "title": _title_of(build),
+        "record": record.relative_to(bundle.path).as_posix(),
+        "command": build.command(bundle).strip("`"),
+        "disk_bytes": sum(path.stat().st_size for path in listed if path.is_file()),
+        "problem": problem,
+        "covers_size": problem is None and all(covers(build, part, geometry) for part in manifest.parts),
+    }
+
+
+def _render_builds(builds: list[dict[str, Any]], size: tuple[int, int]) -> list[str]:
+    if not builds:
+        return ["engines: none"]
+    height, width = size
+    count = sum(build["covers_size"] for build in builds)
+    verdict = {0: "no build covers", 1: "1 build covers"}.get(count, f"{count} builds cover")
+    lines = [f"engines: {verdict} {height}x{width}"]
+    for build in builds:
+        state = build["problem"] or ("covers it" if build["covers_size"] else "too small")
+        lines.append(f"  {build['title']}: {format_bytes(build['disk_bytes'])} on disk, {state}")
+        lines.append(f"    {build['record']}")
+    return lines

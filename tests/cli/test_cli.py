@@ -107,6 +107,26 @@ def test_bench_times_every_stage(exported, capsys, monkeypatch):
     assert f"stages {len(stages):.3f} s" in printed and f"s  {next(iter(measured['stage_seconds']))}" in printed
 
 
+def test_bench_on_two_ranks(few_layers_bundle, capsys, monkeypatch):
+    monkeypatch.setattr(bench, "matmul_ceiling", lambda device, dtype: 1e12)
+    flags = ("--size", "16x8", "--frames", 1, "--gpus", 2, "--device", "cpu", "--backend", "torch", "--json")
+    assert cli("bench", few_layers_bundle(), *flags) == 0
+    figures = json.loads(capsys.readouterr().out)
+    assert figures["ranks"] == 2 and all(part["exchange_seconds"] for part in figures["parts"].values())
+
+
+@pytest.mark.exhaustive
+def test_under_torchrun_only_rank_0_reads_the_input(few_layers, few_layers_bundle, tmp_path):
+    z = noise(1, 4, 3, 4, 2) / 4
+    torch.save(z, tmp_path / "z0.pt")  # and there is no z1.pt
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    line = '"$0" -m halovae decode "$1" "$2/z$RANK.pt" -o "$2/out" --device=cpu --backend=torch --latent-space=vae'
+    words = ["--no-python", "sh", "-c", line, sys.executable, few_layers_bundle(), tmp_path]
+    subprocess.run([sys.executable, *torchrun, *words], check=True, timeout=180)
+    expected = (few_layers.decode(z)[0].permute(1, 2, 3, 0).clamp(-1, 1) + 1) / 2
+    assert (read_frames(tmp_path / "out") - expected).abs().max() <= 1 / 255
+
+
 def test_doctor_says_why_a_backend_cannot_run(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     assert cli("doctor") == 0

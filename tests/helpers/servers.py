@@ -15,7 +15,7 @@ import requests
 from support import wait_until
 
 from halovae.integrations.server import running
-from halovae.integrations.server.limits import Limits
+from halovae.integrations.server.limits import ServerLimits
 from scripts.serving import query_for, url_once_ready
 
 LIMITS = {
@@ -52,7 +52,7 @@ def server_thread(vae, token=None, wait=True, **limits):
         servers.append((server, sockets[0].getsockname()))
         start(server, sockets)
 
-    arguments = (vae, "127.0.0.1", 0, Limits(**LIMITS | limits), token, [], Fraction(24))
+    arguments = (vae, "127.0.0.1", 0, ServerLimits(**LIMITS | limits), token, [], Fraction(24))
     thread = threading.Thread(target=running.serve, args=arguments)
     with mock.patch.object(running._Server, "run", noting):
         thread.start()

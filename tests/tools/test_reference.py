@@ -91,7 +91,7 @@ def test_a_report_on_a_full_disk(bundle, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked to refuse memory")
 @pytest.mark.parametrize("size", ["2048x2048", "200000x200000"], ids=["the reference", "the input"])
 def test_a_clip_too_large_for_memory(bundle, monkeypatch, capsys, size):
-    monkeypatch.setattr("halovae.tools.validation.memory.available_bytes", lambda device: 2**29)
+    monkeypatch.setattr("halovae.tools.validation.reference.available_bytes", lambda device: 2**29)
     limit = psutil.Process().rlimit(psutil.RLIMIT_DATA)
     flags = ["--size", size, "--frames", "1", "--device", "cpu", "--quiet"]
     assert main(["validate", str(bundle), "--checkpoint", str(TINY), *flags]) == 5

@@ -118,6 +118,16 @@ def test_a_faulty_triton_kernel_is_named_with_its_stage(decoder, monkeypatch):
     assert diagnosis.stage == "decoder.mid_block.attentions.0"
 
 
+def validate_on_rank(group, bundle, checkpoint):
+    options = {"group": group, "backend": "torch", "device": "cpu", "size": (32, 16), "frames": 1}
+    report = halovae.validate(bundle, checkpoint=checkpoint if group.rank() == 0 else "unread", **options)
+    return report and (report.passed, report.setup["ranks"], report.comparisons[0].bands)
+
+
+def test_with_a_group_only_rank_0_reads_the_checkpoint_and_gets_the_report(bundle, ranks):
+    assert ranks.run(2, validate_on_rank, bundle, TINY) == [(True, 2, 2), None]
+
+
 def test_another_checkpoint(bundle, tmp_path):
     tensors = load_file(TINY)
     tensors["decoder.conv_out.bias"][0] += 0.01

@@ -1,7 +1,10 @@
-"""The server's routes, and who may use them."""
+"""The server's routes, who may use them, and what `/metrics` tells Prometheus."""
 
+import math
 import secrets
-from dataclasses import asdict
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from fractions import Fraction
 from http import HTTPStatus
 from typing import Annotated, Any
@@ -9,26 +12,31 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, FastAPI, Header, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBasic, HTTPBasicCredentials, HTTPBearer
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from halovae._util.version import __version__
 from halovae.bundle.dtypes import dtype_name
 from halovae.bundle.traits import PartName
 from halovae.errors import HalovaeError, InputError
-from halovae.integrations.server.calls import Call
-from halovae.integrations.server.decoding import DecodeCall
-from halovae.integrations.server.encoding import EncodeCall
-from halovae.integrations.server.metrics import CountRequests, new_registry
-from halovae.integrations.server.queries import DecodeQuery, EncodeQuery
-from halovae.integrations.server.refusals import error_response
+from halovae.integrations.server.calls import DecodeCall, DecodeQuery, EncodeCall, EncodeQuery, RemoteCall
+from halovae.integrations.server.limits import error_response
 from halovae.integrations.server.service import Service
 
 
 def make_app(service: Service, token: str | None, fps: Fraction) -> FastAPI:
-    """With a `token`, every route but `/health` needs it."""
-    vae, registry = service.vae, new_registry(service)
+    """Makes the routes. With a `token`, every route but `/health` needs it."""
+    vae, registry = service.vae, _new_registry(service)
     guarded = APIRouter(dependencies=[] if token is None else [Depends(_TokenCheck(token))])
 
     def check_has(part: PartName) -> None:
@@ -61,7 +69,7 @@ def make_app(service: Service, token: str | None, fps: Fraction) -> FastAPI:
         return {"status": "ready"}
 
     app.include_router(guarded)
-    app.add_middleware(CountRequests, registry=registry)
+    app.add_middleware(_CountRequests, registry=registry)
     for kind in (HalovaeError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
     return app
@@ -70,7 +78,7 @@ def make_app(service: Service, token: str | None, fps: Fraction) -> FastAPI:
 class _CallResponse(Response):
     """Reads the request's body too, so that one block holds the request's place in the queue from start to end."""
 
-    def __init__(self, service: Service, call: Call) -> None:
+    def __init__(self, service: Service, call: RemoteCall) -> None:
         super().__init__()
         self._service, self._call = service, call
 
@@ -79,7 +87,7 @@ class _CallResponse(Response):
 
 
 class _TokenCheck:
-    """diffusers' client sets no headers, so the token may also be the password in its URL."""
+    """Refuses a request without the token. diffusers' client sets no headers, so it may be the URL's password."""
 
     def __init__(self, token: str) -> None:
         self._token = token.encode()
@@ -120,3 +128,74 @@ def _describe(service: Service) -> dict[str, Any]:
         "strategy": vae.strategy,
         "limits": asdict(service.limits),
     }
+
+
+# Metrics
+
+_COUNTED_ROUTES = ("/decode", "/encode")
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 300)
+
+
+class _ServiceCollector(Collector):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def collect(self) -> Iterator[Metric]:
+        service, counters = self._service, self._service.vae.counters
+        yield GaugeMetricFamily("halovae_ready", "1 once the warm-up is over", int(service.is_ready))
+        yield GaugeMetricFamily("halovae_queue_length", "Requests that are in the server", service.requests)
+        yield CounterMetricFamily("halovae_busy_seconds", "The time that the VAE has worked", counters.seconds)
+        yield CounterMetricFamily("halovae_decoded_frames", "Frames of pixels made", counters.frames_decoded)
+        yield CounterMetricFamily("halovae_encoded_frames", "Frames of latents made", counters.frames_encoded)
+
+
+def _new_registry(service: Service) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(_ServiceCollector(service))
+    return registry
+
+
+@dataclass
+class _SentAnswer:
+    status: int = 0
+    bytes_left: float = math.inf  # a client that knows the length may hang up as soon as it has that much
+
+    def note(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = int(message["status"])
+            self.bytes_left = float(dict(message["headers"]).get(b"content-length", math.inf))
+        else:
+            self.bytes_left = self.bytes_left - len(message["body"]) if message.get("more_body") else 0
+
+    @property
+    def is_complete(self) -> bool:
+        return self.bytes_left == 0
+
+
+class _CountRequests:
+    """Middleware that counts and times requests. An answer that was not sent to its end has the status "incomplete"."""
+
+    def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
+        self._app = app
+        self._requests = Counter("halovae_requests", "Requests that have ended", ["route", "status"], registry=registry)
+        self._seconds = Histogram(
+            "halovae_request_seconds", "The time of a good request", ["route"], buckets=_SECONDS, registry=registry
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("path") not in _COUNTED_ROUTES:
+            await self._app(scope, receive, send)
+            return
+        started, sent = time.perf_counter(), _SentAnswer()
+
+        async def noting(message: Message) -> None:
+            await send(message)
+            sent.note(message)
+
+        try:
+            await self._app(scope, receive, noting)
+        finally:
+            self._requests.labels(scope["path"], str(sent.status) if sent.is_complete else "incomplete").inc()
+            if sent.is_complete and sent.status == HTTPStatus.OK:
+                self._seconds.labels(scope["path"]).observe(time.perf_counter() - started)

@@ -1,21 +1,23 @@
-"""Runs the server, until a signal drains it or a rank is lost."""
+"""Runs the server and watches its connections, until a signal drains it or a rank is lost."""
 
 import asyncio
 import ipaddress
 import logging
 import math
 import socket
+import time
+from collections.abc import Collection
 from concurrent.futures import Future
 from contextlib import closing
 from fractions import Fraction
 from types import FrameType
+from typing import Any, NamedTuple
 
 import uvicorn
 
 from halovae._util.signals import CTRL_C
 from halovae.errors import InputError, RankLostError
-from halovae.integrations.server.connections import ConnectionWatch
-from halovae.integrations.server.limits import Limits
+from halovae.integrations.server.limits import ServerLimits
 from halovae.integrations.server.routes import make_app
 from halovae.integrations.server.service import Service
 from halovae.runtime.vae import VAE
@@ -24,12 +26,19 @@ log = logging.getLogger("halovae")
 
 _UNSENT_BYTES = 128 * 1024
 _SECONDS_BETWEEN_LOOKS = 0.1
+_MOST_WITHOUT_A_REQUEST = 256  # well below the usual limit of 1024 descriptors
 
 
 def serve(
-    vae: VAE, host: str, port: int, limits: Limits, token: str | None, warmup: list[tuple[int, int]], fps: Fraction
+    vae: VAE,
+    host: str,
+    port: int,
+    limits: ServerLimits,
+    token: str | None,
+    warmup: list[tuple[int, int]],
+    fps: Fraction,
 ) -> None:
-    """With no sizes to warm up, it takes the smallest. That is enough to load every stage."""
+    """Serves `vae`. With no sizes to warm up, it takes the smallest, which is enough to load every stage."""
     with _listen(host, port) as listener, closing(Service(vae, limits)) as service:
         address, port = listener.getsockname()[:2]
         log.info("listening on http://%s:%d", f"[{address}]" if ":" in address else address, port)
@@ -62,12 +71,12 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, vae: VAE, limits: Limits, warmup: Future[None]) -> None:
+    def __init__(self, config: uvicorn.Config, vae: VAE, limits: ServerLimits, warmup: Future[None]) -> None:
         super().__init__(config)
         self.failure: BaseException | None = None
         self._vae = vae
         self._warmup: Future[None] | None = warmup
-        self._watch = ConnectionWatch(limits.client_timeout)
+        self._watch = _ConnectionWatch(limits.client_timeout)
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         watching = asyncio.create_task(self._watch_connections())  # `on_tick` is not called while it drains
@@ -97,3 +106,42 @@ class _Server(uvicorn.Server):
         except RankLostError as error:
             self.failure = error
         return self.failure is not None or await super().on_tick(counter)
+
+
+class _Activity(NamedTuple):
+    request: object  # the latest that has begun, if any
+    is_in_a_request: bool
+    unsent_bytes: int
+
+
+class _ConnectionWatch:
+    """Drops the connections that hold a descriptor and get nowhere. uvicorn has a limit only for idle ones.
+
+    A connection has `seconds` to send a request's headers, and as long to take some more of an answer.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._since: dict[Any, tuple[_Activity, float]] = {}  # by uvicorn's protocol object
+
+    def drop_stalled(self, connections: Collection[Any]) -> None:
+        now = time.monotonic()
+        self._since = {connection: self._state_since(connection, now) for connection in connections}
+        without_a_request: list[tuple[float, asyncio.Transport]] = []
+        for connection, (state, since) in self._since.items():
+            waits_for_the_client = state.unsent_bytes > 0 or not state.is_in_a_request
+            if waits_for_the_client and now - since > self._seconds:
+                connection.transport.abort()
+            elif waits_for_the_client and state.unsent_bytes == 0:
+                without_a_request.append((since, connection.transport))
+        without_a_request.sort(key=lambda entry: entry[0], reverse=True)
+        for _, transport in without_a_request[_MOST_WITHOUT_A_REQUEST:]:
+            transport.abort()
+
+    def _state_since(self, connection: Any, now: float) -> tuple[_Activity, float]:
+        cycle = connection.cycle
+        state = _Activity(
+            cycle, cycle is not None and not cycle.response_complete, connection.transport.get_write_buffer_size()
+        )
+        before, since = self._since.get(connection, (None, now))
+        return state, since if state == before else now

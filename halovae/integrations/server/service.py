@@ -1,13 +1,18 @@
 """Takes a request from its body to its answer. The VAE has a thread of its own, and serves requests in turn."""
 
 import asyncio
+import os
+import queue
+import tempfile
+import threading
 import traceback
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
+import torch
 from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Send
@@ -15,22 +20,95 @@ from torch import Tensor
 
 from halovae._util.units import format_bytes
 from halovae.errors import InputError
-from halovae.integrations.server.calls import Call
-from halovae.integrations.server.limits import Limits
-from halovae.integrations.server.refusals import error_response, log_failure, unavailable
-from halovae.integrations.server.spool import Spool
+from halovae.integrations.server.calls import RemoteCall, bytes_of
+from halovae.integrations.server.limits import ServerLimits, error_response, log_failure, unavailable
 from halovae.runtime.vae import VAE
 
-Result = TypeVar("Result")
-
+_BYTES_IN_MEMORY = 128 * 1024**2
 _BYTES_PER_SEND = 1024**2
 _BODY_STEP = 16 * 1024  # bytes that must come within each client timeout, so that a body cannot trickle for ever
+Result = TypeVar("Result")
+
+
+class AbandonedError(Exception):
+    """Nobody wants the result any more."""
+
+
+class _OnDisk(NamedTuple):
+    offset: int
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+class Spool:
+    """Holds the pieces of a result until its client takes them, so that the VAE never waits for a client.
+
+    One thread puts, and another iterates. If the second falls far behind, pieces wait in a nameless file.
+    """
+
+    def __init__(self) -> None:
+        self._entries: queue.SimpleQueue[Tensor | _OnDisk | Exception | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # guards the three below
+        self._bytes_in_memory = 0
+        self._file: IO[bytes] | None = None
+        self._is_closed = False
+
+    def check_wanted(self) -> None:
+        if self._is_closed:
+            raise AbandonedError
+
+    def put(self, piece: Tensor) -> None:
+        with self._lock:
+            self.check_wanted()
+            if self._bytes_in_memory < _BYTES_IN_MEMORY:
+                self._bytes_in_memory += piece.nbytes
+                self._entries.put(piece)
+                return
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(prefix="halovae-")  # noqa: SIM115, as it outlives this call
+            offset = self._file.seek(0, os.SEEK_END)
+            self._file.write(bytes_of(piece))
+            self._entries.put(_OnDisk(offset, piece.shape, piece.dtype))
+
+    def end(self, error: Exception | None = None) -> None:
+        """Ends the result. The reader gets any error after the pieces that came before it."""
+        if not self._is_closed:
+            self._entries.put(error)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        while (entry := self._entries.get()) is not None:
+            if isinstance(entry, Exception):
+                raise entry
+            yield self._taken(entry)
+
+    def _taken(self, entry: Tensor | _OnDisk) -> Tensor:
+        with self._lock:
+            self.check_wanted()
+            if isinstance(entry, Tensor):
+                self._bytes_in_memory -= entry.nbytes
+                return entry
+            assert self._file is not None
+            piece = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
+            self._file.seek(entry.offset)
+            self._file.readinto(bytes_of(piece))  # type: ignore[attr-defined]
+            return piece
+
+    def close(self) -> None:
+        """Drops the pieces, and makes both threads raise AbandonedError."""
+        with self._lock:
+            self._is_closed = True
+            if self._file is not None:
+                self._file.close()
+        with suppress(queue.Empty):
+            while True:
+                self._entries.get_nowait()
+        self._entries.put(AbandonedError())
 
 
 class _Job:
     """A call's turn on the VAE's thread."""
 
-    def __init__(self, call: Call, x: Tensor) -> None:
+    def __init__(self, call: RemoteCall, x: Tensor) -> None:
         self.spool = Spool()
         self._call = call
         self._input: Tensor | None = x
@@ -57,7 +135,7 @@ class _Job:
         self.spool.close()
 
 
-class _Helper:
+class _RequestThread:
     """A request's own thread, which waits for its result, and codes its pictures and video."""
 
     def __init__(self) -> None:
@@ -71,7 +149,7 @@ class _Helper:
 
 
 class Service:
-    def __init__(self, vae: VAE, limits: Limits) -> None:
+    def __init__(self, vae: VAE, limits: ServerLimits) -> None:
         self.vae, self.limits = vae, limits
         self.is_ready = False
         self.requests = 0  # that have been let in, and have not ended
@@ -91,11 +169,11 @@ class Service:
         if not self.is_ready:
             raise unavailable("the server is warming up")
 
-    async def serve(self, call: Call, request: Request, send: Send) -> None:
+    async def serve(self, call: RemoteCall, request: Request, send: Send) -> None:
         """Sends the answer or an error, unless the client goes first."""
         try:
             self._check_length(call, request)
-            with self._place_in_the_queue(), closing(_Helper()) as helper:
+            with self._place_in_the_queue(), closing(_RequestThread()) as helper:
                 job = _Job(call, await helper.run(call.read, await self._body(call, request)))
                 with closing(job):
                     self._vae_thread.submit(job.run)
@@ -105,7 +183,7 @@ class Service:
         except Exception as error:
             await error_response(error)(request.scope, request.receive, send)
 
-    def _check_length(self, call: Call, request: Request) -> None:
+    def _check_length(self, call: RemoteCall, request: Request) -> None:
         stated = request.headers.get("Content-Length")
         self.limits.check_body(max(int(stated or 0), call.body_bytes or 0))
         if stated is not None:
@@ -122,7 +200,7 @@ class Service:
         finally:
             self.requests -= 1
 
-    async def _body(self, call: Call, request: Request) -> bytearray:
+    async def _body(self, call: RemoteCall, request: Request) -> bytearray:
         body, seconds, loop = bytearray(), self.limits.client_timeout, asyncio.get_running_loop()
         try:
             async with asyncio.timeout(seconds) as limit:
@@ -138,7 +216,7 @@ class Service:
         _check_matches_the_shape(len(body), call)
         return body
 
-    async def _answer(self, call: Call, job: _Job, helper: _Helper, request: Request, send: Send) -> None:
+    async def _answer(self, call: RemoteCall, job: _Job, helper: _RequestThread, request: Request, send: Send) -> None:
         answer = await helper.run(call.answer, iter(job.spool))
         headers = [(name.lower().encode(), value.encode()) for name, value in answer.headers.items()]
         await send({"type": "http.response.start", "status": HTTPStatus.OK.value, "headers": headers})
@@ -158,13 +236,13 @@ def _body_message(data: bytes, more: bool) -> Message:
     return {"type": "http.response.body", "body": data, "more_body": more}
 
 
-def _check_matches_the_shape(nbytes: int, call: Call) -> None:
+def _check_matches_the_shape(nbytes: int, call: RemoteCall) -> None:
     if call.body_bytes not in (None, nbytes):
         raise InputError(f"the shape and the dtype make {call.body_bytes} bytes, and the body has {nbytes}")
 
 
 async def _until_hang_up(work: Coroutine[Any, Any, None], receive: Receive) -> None:
-    """Once the body has been read, all that can still be received is the end of the connection."""
+    """Runs `work` unless the client hangs up, which is all that can be received once the body has been read."""
     working, listening = asyncio.ensure_future(work), asyncio.ensure_future(receive())
     try:
         await asyncio.wait([working, listening], return_when=asyncio.FIRST_COMPLETED)

@@ -4,6 +4,7 @@ import os
 import tempfile
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from halovae._util.environment import describe_host
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Manifest
 from halovae.bundle.metrics import measure
-from halovae.bundle.traits import PartName
+from halovae.bundle.traits import PartName, Traits
 from halovae.errors import (
     InputError,
     MemoryLimitError,
@@ -25,18 +26,19 @@ from halovae.errors import (
     reporting_memory,
 )
 from halovae.exporters.precision import blame_rounding
+from halovae.io.pixels import takes_alpha, to_pixels
 from halovae.models.checkpoints.readers import Source
 from halovae.models.checkpoints.settings import describe_settings
-from halovae.models.samples import sample_latents
+from halovae.models.samples import frames_for_all_scenes, sample_latents, sample_pixels
+from halovae.runtime.facts import Info
 from halovae.runtime.planning.division import Division
 from halovae.runtime.requests.inputs import checked_input, latent_size_of
+from halovae.runtime.requests.timeline import pad_frames
 from halovae.runtime.vae import VAE, load
 from halovae.tools.parts import run_part
 from halovae.tools.validation.diagnose import diagnose, source_difference
-from halovae.tools.validation.memory import within_memory
-from halovae.tools.validation.reference import Reference, ReferenceKind, load_reference
+from halovae.tools.validation.reference import Reference, ReferenceKind, load_reference, within_memory
 from halovae.tools.validation.report import Comparison, Diagnosis, Report
-from halovae.tools.validation.samples import pixels_to_check
 
 _CPU = torch.device("cpu")
 
@@ -79,7 +81,7 @@ def validate(
             page.check_destination(page_folder)
         eager = load_reference(opened, checkpoint, asked.reference)
         with within_memory(_CPU):
-            pixels = pixels_to_check(vae.info, clip, asked.size, asked.frames)
+            pixels = _pixels_to_check(vae.info, clip, asked.size, asked.frames)
         comparisons = _compare_parts(vae, opened.manifest, eager, pixels, are_samples=clip is None)
 
     folder = page_folder or Path(tempfile.gettempdir(), f"halovae-{opened.id[:8]}")
@@ -194,3 +196,35 @@ def _describe_setup(bundle: Bundle, vae: VAE, eager: Reference, clip: Path | Non
 def _as_text(path: str | Path) -> str:
     """Returns a path without those of its bytes that are no text, and that JSON would refuse."""
     return os.fsencode(path).decode(errors="replace")
+
+
+def _pixels_to_check(info: Info, path: Path | None, size: tuple[int, int] | None, frames: int | None) -> Tensor:
+    """Returns generated pictures or the start of a media file, as (1, C, T, H, W) padded to whole latent frames."""
+    traits = info.traits
+    latent_frames = _default_latent_frames(traits) if frames is None else traits.latent_frames(frames)
+    if path is None:
+        return sample_pixels(traits, latent_frames, traits.latent_size(size or _default_size(traits)))
+    if frames is None:
+        frames = 1 if traits.time_stride is None else traits.pixel_frames(latent_frames)
+    pixels = _start_of_file(info, path, size, frames)
+    return pad_frames(pixels, traits.pixel_frames(traits.latent_frames(pixels.shape[2])))
+
+
+def _default_latent_frames(traits: Traits) -> int:
+    """Returns enough to run every program, or to join two windows."""
+    return frames_for_all_scenes(traits) + (0 if traits.windows is None else traits.windows.latents)
+
+
+def _default_size(traits: Traits) -> tuple[int, int]:
+    height = 128 if traits.tiling is None else traits.tiling.side + 32  # enough to join two tiles
+    return height, 96
+
+
+def _start_of_file(info: Info, path: Path, size: tuple[int, int] | None, frames: int) -> Tensor:
+    """Returns a media file's first frames as pixels, each cropped about its centre."""
+    from halovae.io.media import read_clip  # generated pictures need no media libraries
+
+    media, pictures = read_clip(path, alpha=takes_alpha(info.traits))
+    height, width = size or (media.height, media.width)
+    top, left = max(media.height - height, 0) // 2, max(media.width - width, 0) // 2
+    return to_pixels(info, [picture[top : top + height, left : left + width] for picture in islice(pictures, frames)])

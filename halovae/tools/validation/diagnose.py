@@ -1,5 +1,7 @@
 """After a miss, finds the first stage whose tensors leave the eager model's, and whether the backend is to blame."""
 
+import shlex
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -8,24 +10,25 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from halovae._util.files import output_file
 from halovae._util.precision import full_precision
 from halovae.bundle.folder import Bundle
+from halovae.bundle.manifest import Part, Stage
 from halovae.bundle.metrics import TOLERANCES, relative_error
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import NonFiniteError
 from halovae.models import Autoencoder
-from halovae.runtime.backends.names import TENSORRT_MODULES, TORCH
+from halovae.runtime.backends.names import ONNXRUNTIME, TENSORRT_MODULES, TENSORRT_RTX, TORCH, TRITON
 from halovae.runtime.backends.torch.backend import Torch
 from halovae.runtime.execution.tracing import StageCall, Step
 from halovae.runtime.vae import VAE
 from halovae.tools.parts import run_part
 from halovae.tools.validation.reference import Reference
 from halovae.tools.validation.report import Diagnosis
-from halovae.tools.validation.reproduction import save_reproduction
 
 
 def source_difference(eager: Reference, part: PartName, x: Tensor, device: torch.device) -> str | None:
-    """Says so if halovae's eager model already differs from the source. No stage is to blame for that."""
+    """Returns a message if halovae's eager model already differs from the source. No stage is to blame for that."""
     if eager.source is None:
         return None
     own_result = replace(eager, source=None).run(part, x, device)
@@ -52,7 +55,7 @@ def diagnose(vae: VAE, bundle: Bundle, model: Autoencoder, part: PartName, x: Te
 
 
 def _one_tile_of_one_window(traits: Traits, part: PartName, x: Tensor) -> Tensor:
-    """The eager model's layers see no more than this at once."""
+    """Returns as much of `x` as the eager model's layers see at once."""
     if traits.tiling is not None:
         side = traits.tiling.side // traits.stride * traits.input_scale(part)
         x = x[..., :side, :side]
@@ -63,6 +66,8 @@ def _one_tile_of_one_window(traits: Traits, part: PartName, x: Tensor) -> Tensor
 
 
 class _StageChecker:
+    """A hook for `vae.trace` that keeps the first call of a stage whose outputs are wrong."""
+
     def __init__(self, vae: VAE, bundle: Bundle, model: Autoencoder, part: PartName, x: Tensor, folder: Path) -> None:
         self.diagnosis: Diagnosis | None = None
         self._vae, self._bundle, self._folder = vae, bundle, folder
@@ -70,9 +75,7 @@ class _StageChecker:
         if x.shape[2] == 1 and vae.backend not in TENSORRT_MODULES:
             self._part = self._part.for_stills()
         self._tolerance = TOLERANCES[self._part.dtype]
-        self._step_count = model.traits.covered_latent_frames(part, x.shape[2])
-        if model.traits.windows is not None:
-            self._step_count = len(self._part.programs_for(x.shape[2]))
+        self._step_count = len(self._part.programs_for(x.shape[2]))
         self._torch_backend = Torch(TORCH, bundle, torch.device("cpu"))
         layers = {layer for program in self._part.all_programs for layer in program.probes.values()}
         self._eager_result, self._eager_layer_inputs = _run_eagerly(model, part, x, layers)
@@ -90,7 +93,7 @@ class _StageChecker:
         self.diagnosis = Diagnosis(stage.title, stage.graph, step.chunk, lines, error, backend_at_fault)
         if backend_at_fault:
             inputs = [tensor.cpu() for tensor in call.inputs.values()]
-            self.diagnosis.reproduce = save_reproduction(
+            self.diagnosis.reproduce = _save_reproduction(
                 self._vae, self._bundle, stage, inputs, self._tolerance, self._folder
             )
 
@@ -119,35 +122,31 @@ class _StageChecker:
                 eager = self._eager_layer_inputs[layer] / self._part.input_scales.get(layer, 1)
             else:
                 continue
-            if self._part.delay:
-                output, expected = self._delayed_portions(eager, output, steps, call.lines)
-            else:
-                expected = self._portion(eager, output, steps, call.lines)
-            worst = max(worst, relative_error(output.cpu(), expected))
+            worst = max(worst, relative_error(*self._counterparts(output.cpu(), eager, steps, call.lines)))
         return worst
 
-    def _portion(self, eager: Tensor, output: Tensor, steps: range, lines: range) -> Tensor:
-        """Returns the frames and lines of a whole clip's tensor that correspond to one call's `output`."""
+    def _counterparts(self, output: Tensor, eager: Tensor, steps: range, lines: range) -> tuple[Tensor, Tensor]:
+        """Returns those frames of one call's `output` that are the clip's, and the same of a whole clip's tensor."""
         if eager.ndim != 5:  # tokens, which are never divided
-            return eager
-        frames = self._band_of(eager, output, lines)
-        # All steps after the first have equally many frames, so count back from the end.
-        frames_from_the_end = (self._step_count - steps.start) * len(output) // len(steps)
-        first_frame = 0 if steps.start == 0 else len(frames) - frames_from_the_end
-        return frames.narrow(0, first_frame, len(output))
-
-    def _delayed_portions(self, eager: Tensor, output: Tensor, steps: range, lines: range) -> tuple[Tensor, Tensor]:
-        """Returns those frames of a delay line's `output` that are the clip's, and their counterparts."""
-        frames = self._band_of(eager, output, lines)
-        places = torch.arange(len(output)) + steps.start * len(output) // len(steps) - self._part.delay
-        in_clip = (places >= 0) & (places < len(frames))
-        return output.cpu()[in_clip], frames[places[in_clip]]
-
-    def _band_of(self, eager: Tensor, output: Tensor, lines: range) -> Tensor:
-        """Returns all frames of a whole clip's tensor as (T, C, H, W), with just the lines that `output` has."""
+            return output, eager
         band_dim = self._bundle.manifest.band_dim
         first_line = lines.start * output.shape[band_dim] // len(lines)
-        return eager[0].transpose(0, 1).narrow(band_dim, first_line, output.shape[band_dim])
+        clip = eager[0].transpose(0, 1).narrow(band_dim, first_line, output.shape[band_dim])  # (T, C, H, W)
+        first = _first_frame(self._part, steps, len(output), self._step_count, len(clip))
+        places = first + torch.arange(len(output))
+        in_clip = (places >= 0) & (places < len(clip))
+        return output[in_clip], clip[places[in_clip]]
+
+
+def _first_frame(part: Part, steps: range, frames: int, clip_steps: int, clip_frames: int) -> int:
+    """Returns where the `frames` that some steps make of a tensor start, among those that the whole clip makes.
+
+    In a delay line, that may be before the clip's start or after its end.
+    """
+    if part.delay:
+        return steps.start * frames // len(steps) - part.delay
+    # All steps after the first make equally many frames, so count back from the end.
+    return 0 if steps.start == 0 else clip_frames - (clip_steps - steps.start) * frames // len(steps)
 
 
 def _run_eagerly(model: Autoencoder, part: PartName, x: Tensor, layers: set[str]) -> tuple[Tensor, dict[str, Tensor]]:
@@ -160,6 +159,46 @@ def _run_eagerly(model: Autoencoder, part: PartName, x: Tensor, layers: set[str]
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(model.get_submodule(layer).register_forward_pre_hook(partial(keep_input, layer)))
-        timestep = model.traits.sample_timestep(part) or 0.0
-        result, _ = model.run_chunk(part, x.to(next(model.parameters()).device), timestep=timestep)
+        device = next(model.parameters()).device
+        result, _ = model.run_chunk(part, x.to(device), **model.traits.sample_numbers(part))
     return result.cpu(), layer_inputs
+
+
+def _save_reproduction(
+    vae: VAE, bundle: Bundle, stage: Stage, inputs: Sequence[Tensor], tolerance: float, folder: Path
+) -> str | None:
+    """Saves a faulty stage's inputs, and returns a Polygraphy command that runs the stage on them without halovae.
+
+    Returns None for the triton backend, whose kernels Polygraphy cannot run.
+    """
+    if vae.backend == TRITON:
+        return None
+    try:
+        from polygraphy.json import save_json
+    except ImportError:
+        return "(install halovae's [build] extra, and validate again, to get the stage's inputs and a command)"
+
+    feed = {}
+    for port, tensor in zip(stage.input_ports, inputs, strict=True):
+        if tensor.dtype == torch.bfloat16:  # NumPy has no such type; Polygraphy casts it back for the graph
+            tensor = tensor.float()
+        feed[port] = tensor.contiguous().numpy()
+    path = folder.absolute() / f"{Path(stage.graph).stem}-inputs.json"
+    with output_file(path) as partial:
+        save_json([feed], str(partial))
+
+    shapes = [f"{port}:[{','.join(map(str, array.shape))}]" for port, array in feed.items()]
+    words = ["polygraphy", "run", str(bundle.path / stage.graph), *_runner_flags(vae), "--load-inputs", str(path)]
+    words += ["--input-shapes", *shapes, "--validate", "--rtol", f"{tolerance:g}", "--atol", f"{tolerance:g}"]
+    variables = ["ORT_DISABLE_TELEMETRY=1"]
+    if vae.backend == TENSORRT_RTX:
+        variables.append("POLYGRAPHY_USE_TENSORRT_RTX=1")
+    return " ".join([*variables, shlex.join(words)])
+
+
+def _runner_flags(vae: VAE) -> list[str]:
+    if vae.backend in TENSORRT_MODULES:
+        return ["--trt", "--strongly-typed", "--onnxrt"]
+    if vae.backend == ONNXRUNTIME and vae.device.type == "cuda":
+        return ["--onnxrt", "--providers", "cuda"]
+    return ["--onnxrt"]

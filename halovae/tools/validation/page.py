@@ -1,4 +1,4 @@
-"""A validation report as one self-contained HTML page. Its markup is in page.html.jinja."""
+"""A validation report as one self-contained HTML page, and its pictures. The markup is in page.html.jinja."""
 
 import base64
 import io
@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import jinja2
 from PIL import Image
+from torch import Tensor
 
 from halovae._util.files import output_file, writing
 from halovae.bundle.manifest import Manifest
 from halovae.bundle.traits import Traits
 from halovae.errors import OutputError
-from halovae.tools.validation.pictures import difference_picture, grey_picture, picture
+from halovae.io.pixels import to_frames
 from halovae.tools.validation.report import Comparison, Report
 
 
@@ -35,7 +36,7 @@ class _Gridline(NamedTuple):
     y: float
 
 
-class _Step(NamedTuple):
+class _Stretch(NamedTuple):
     """The level stretch of a plot's curve that shows the error of one frame or line."""
 
     left: float
@@ -45,14 +46,14 @@ class _Step(NamedTuple):
 
 @dataclass(frozen=True)
 class _Plot:
-    steps: list[_Step]
+    steps: list[_Stretch]
     gridlines: list[_Gridline]
     border_xs: list[float]
     tolerance_y: float
 
 
 @dataclass(frozen=True)
-class _Figures:
+class _Illustrations:
     """What the page shows of one comparison: three pictures of its worst frame, and two plots."""
 
     worst_frame: int
@@ -77,7 +78,7 @@ def write_page(folder: Path, manifest: Manifest, report: Report) -> None:
     """Writes index.html and report.json into `folder`."""
     sections = []
     for comparison in report.comparisons:
-        sections.append((comparison, _figures(manifest.traits, comparison, comparison.tolerance)))
+        sections.append((comparison, _illustrate(manifest.traits, comparison, comparison.tolerance)))
     page = _template().render(
         title=manifest.traits.title,
         report=report,
@@ -108,7 +109,7 @@ def _png_base64(image: Image.Image) -> str:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _figures(traits: Traits, comparison: Comparison, tolerance: float) -> _Figures | None:
+def _illustrate(traits: Traits, comparison: Comparison, tolerance: float) -> _Illustrations | None:
     """Returns None if the result was not finite."""
     metrics = comparison.metrics
     if metrics is None or comparison.result is None:
@@ -126,7 +127,7 @@ def _figures(traits: Traits, comparison: Comparison, tolerance: float) -> _Figur
         reference_picture = grey_picture(reference[0], black, white)
         result_picture = grey_picture(result[0], black, white)
     difference, largest_difference = difference_picture(result, reference)
-    return _Figures(
+    return _Illustrations(
         worst_frame=worst_frame,
         in_colour=in_colour,
         reference=reference_picture,
@@ -154,8 +155,28 @@ def _plot(errors: Sequence[float], tolerance: float, borders: Sequence[int]) -> 
         return round(_PLOT_AREA.top + height * (highest - exponent) / (highest - lowest), 1)
 
     return _Plot(
-        steps=[_Step(x(index), x(index + 1), y(exponent)) for index, exponent in enumerate(exponents)],
+        steps=[_Stretch(x(index), x(index + 1), y(exponent)) for index, exponent in enumerate(exponents)],
         gridlines=[_Gridline(exponent, y(exponent)) for exponent in range(lowest, highest + 1)],
         border_xs=[x(border) for border in borders],
         tolerance_y=y(tolerance_exponent),
     )
+
+
+def picture(traits: Traits, pixels: Tensor) -> Image.Image:
+    """Returns one (3, H, W) frame of the VAE's pixels in colour."""
+    (rgb,) = to_frames(traits, pixels.unsqueeze(1))
+    return Image.fromarray((rgb * 255).round().astype("uint8"))
+
+
+def grey_picture(values: Tensor, low: float, high: float) -> Image.Image:
+    """Returns (H, W) values in grey, with `low` as black and `high` as white."""
+    span = max(high - low, 1e-30)  # a flat picture must not divide by zero
+    brightness = ((values - low) / span).clamp(0, 1)
+    return Image.fromarray((brightness * 255).round().byte().numpy())
+
+
+def difference_picture(result: Tensor, reference: Tensor) -> tuple[Image.Image, float]:
+    """Returns a picture of each pixel's largest difference over the channels, and the value that it shows as white."""
+    difference = (result - reference).abs().amax(dim=0)  # (C, H, W) -> (H, W)
+    largest = float(difference.max())
+    return grey_picture(difference, 0, largest), largest

@@ -6,24 +6,28 @@ Where it can be, that is the source's own code. halovae's model shares with the 
 import importlib.util
 import inspect
 import logging
-from collections.abc import Mapping
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+import psutil
 import torch
 from torch import Tensor, nn
 
+from halovae._util.devices import available_bytes
 from halovae._util.precision import full_precision
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PartName
-from halovae.errors import CheckpointError, InputError, brief
+from halovae.errors import CheckpointError, InputError, MemoryLimitError, brief, is_out_of_memory
 from halovae.models import Autoencoder
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.readers import Source, read_checkpoint
 from halovae.models.registry import from_checkpoint
 from halovae.models.source_module import SourceModule
-from halovae.tools.validation.memory import within_memory
 
 log = logging.getLogger("halovae")
 
@@ -54,13 +58,13 @@ class Reference:
             if self.source is not None:
                 return self.source.run(part, x.to(device, torch.float32)).cpu()
             try:
-                return self.model.to(device).run(part, x.to(device), self.model.traits.sample_timestep(part)).cpu()
+                return self.model.to(device).run(part, x.to(device), **self.model.traits.sample_numbers(part)).cpu()
             finally:
                 self.model.cpu()  # the bundle needs the device next
 
 
 def load_reference(bundle: Bundle, source: Source | None, kind: ReferenceKind | None) -> Reference:
-    """By default, the reference is the source's own code if there is any that can be run."""
+    """Reads and checks the checkpoint. By default the reference is the source's own code, if any can be run."""
     origin = bundle.manifest.checkpoint
     if source is None:
         if origin.hub_id is None:
@@ -134,3 +138,34 @@ def _load_with_diffusers(class_name: str, weights: Path, overrides: Mapping[str,
         )
     except Exception as error:  # diffusers raises many types
         raise CheckpointError(f"diffusers cannot load {weights.parent}: {brief(error)}") from error
+
+
+@contextmanager
+def within_memory(device: torch.device) -> Iterator[None]:
+    """Ends a whole-clip run that needs too much memory with an error, before the system kills the process."""
+    try:
+        with _allocating_only_what_is_free(device):
+            yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        traceback.clear_frames(error.__traceback__)  # their tensors would live for as long as the error does
+        raise MemoryLimitError(
+            f"a comparison holds the whole clip, and this one does not fit on {device}; lower --size or --frames"
+        ) from error
+
+
+@contextmanager
+def _allocating_only_what_is_free(device: torch.device) -> Iterator[None]:
+    """Limits the process to the memory that is free. Linux would grant more, and kill a process that uses it."""
+    if device.type != "cpu" or sys.platform != "linux":
+        yield
+        return
+    process = psutil.Process()
+    soft, hard = process.rlimit(psutil.RLIMIT_DATA)
+    limit = process.memory_info().data + available_bytes(device)
+    process.rlimit(psutil.RLIMIT_DATA, (limit if soft == psutil.RLIM_INFINITY else min(limit, soft), hard))
+    try:
+        yield
+    finally:
+        process.rlimit(psutil.RLIMIT_DATA, (soft, hard))

@@ -24,8 +24,8 @@ from support import Trap, error, noise, quick_vae, wait_until
 
 from halovae.cli import main
 from halovae.errors import BackendError, InputError, MemoryLimitError
-from halovae.integrations.server import connections, spool
-from halovae.integrations.server.refusals import error_response
+from halovae.integrations.server import running, service
+from halovae.integrations.server.limits import error_response
 from halovae.io.media.fragments import mp4_fragments
 from halovae.runtime.ranks.notes import Note, cause_of, problem_in
 from scripts.serving import tensor_in
@@ -187,9 +187,9 @@ def test_an_mp4_plays_before_its_end_has_come():
 
 def test_slow_clients_hold_nobody_up(model, vae, monkeypatch):
     """One stops within its body. Another reads nothing of an answer that is larger than the sockets' buffers."""
-    monkeypatch.setattr(spool, "_BYTES_IN_MEMORY", 1)
-    z, on_disk, note = noise(1, 4, 8, 12, 12), [], spool._OnDisk.__new__
-    monkeypatch.setattr(spool._OnDisk, "__new__", lambda *args: on_disk.append(1) or note(*args))
+    monkeypatch.setattr(service, "_BYTES_IN_MEMORY", 1)
+    z, on_disk, note = noise(1, 4, 8, 12, 12), [], service._OnDisk.__new__
+    monkeypatch.setattr(service._OnDisk, "__new__", lambda *args: on_disk.append(1) or note(*args))
     monkeypatch.setattr(socket, "create_server", with_small_buffers(socket.create_server))
     with server_thread(vae, max_size=(96, 96), max_answer=10**8) as url, ExitStack() as stack:
         stack.enter_context(closing(begin(f"{url}/decode", Z, send_body=False, **FRAMES)))
@@ -253,7 +253,7 @@ def test_a_client_without_a_token_cannot_keep_a_connection(vae, start, trickle):
 
 
 def test_the_oldest_of_too_many_silent_connections_goes_at_once(vae, monkeypatch):
-    monkeypatch.setattr(connections, "_MOST_WITHOUT_A_REQUEST", 2)
+    monkeypatch.setattr(running, "_MOST_WITHOUT_A_REQUEST", 2)
     with server_thread(vae, client_timeout=3600) as url, connect(url) as oldest:
         time.sleep(0.5)
         with connect(url), connect(url):
