@@ -9,7 +9,7 @@ from halovae.errors import InputError
 
 # The codes of ITU-T H.273, which FFmpeg uses too. In each list, 2 means "not stated".
 Primaries: TypeAlias = Literal[1, 2, 4, 5, 6, 7, 8, 9, 10, 11, 12, 22]
-Transfer: TypeAlias = Literal[1, 2, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18]
+TransferCode: TypeAlias = Literal[1, 2, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18]
 Matrix: TypeAlias = Literal[1, 2, 4, 5, 6, 7, 9]  # those that halovae can apply
 
 Sampling: TypeAlias = Literal["420", "422", "444", "rgb"]  # of chroma
@@ -24,7 +24,7 @@ class ColourTags(Struct, frozen=True):
     """How a video's values are to be shown."""
 
     primaries: Primaries
-    transfer: Transfer
+    transfer: TransferCode
     matrix: Matrix
 
 

@@ -5,7 +5,7 @@ from typing import Any, Final, get_args
 
 from av import VideoFrame
 
-from halovae.io.clip_format import ClipFormat, ColourTags, LightLevel, MasteringDisplay, Matrix, Primaries, Transfer
+from halovae.io.clip_format import ClipFormat, ColourTags, LightLevel, MasteringDisplay, Matrix, Primaries, TransferCode
 from halovae.io.media.pixel_formats import describe
 
 # Codes of ITU-T H.273. Those of BT.709 and BT.2020 are the same for primaries and for a matrix.
@@ -63,7 +63,7 @@ def _stated_or(code: int, default: int) -> Any:
 def _stated_tags(frame: VideoFrame) -> ColourTags | None:
     tags = ColourTags(
         _known_code(frame.color_primaries, Primaries),
-        _known_code(frame.color_trc, Transfer),
+        _known_code(frame.color_trc, TransferCode),
         _known_code(frame.colorspace, Matrix),
     )
     return None if tags == ColourTags(UNSTATED, UNSTATED, UNSTATED) else tags
