@@ -153,7 +153,14 @@ def _explain_miss(
     if vae.strategy != "exact":
         return f"the {vae.strategy} strategy is approximate; this is its distance from the exact result"
     part, x = miss.part, miss.source
-    same_bands_alone = {"group": None, "gpus": None, "device": vae.device, "tiles": miss.bands, "memory": None}
+    same_bands_alone = {
+        **options,
+        "group": None,
+        "gpus": None,
+        "device": vae.device,
+        "tiles": miss.bands,
+        "memory": None,
+    }
     try:
         cause: Diagnosis | str | None = source_difference(eager, part, x, vae.device)
         if cause is None and miss.metrics is not None:
@@ -161,7 +168,7 @@ def _explain_miss(
                 cause = blame_rounding(eager.model.to(vae.device), part, x, miss.dtype, miss.metrics.needed_tolerance)
         if cause is not None:
             return cause
-        with load(bundle.path, **options | same_bands_alone) as alone, within_memory(vae.device):
+        with load(bundle.path, **same_bands_alone) as alone, within_memory(vae.device):
             if cause := diagnose(alone, bundle, eager.model.to(vae.device), part, x, folder):
                 return cause
             if vae.ranks > 1 and _run_against(alone, bundle.manifest, part, x, miss.reference).passed:
