@@ -5,6 +5,7 @@ import functools
 import multiprocessing
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -233,9 +234,10 @@ def _serve(arm: Callable[..., Run], case: Case, rank: int, count: int, store: Pa
         torch.cuda.set_device(gpu)
         dist.init_process_group("nccl", store.as_uri(), world_size=count, rank=rank, device_id=gpu)
     run = arm(case, group=dist.group.WORLD)
-    while pipe.recv():
-        result = run()
-        pipe.send(result.cpu() if rank == 0 else None)
+    with suppress(EOFError):  # the benchmark has dropped this arm
+        while pipe.recv():
+            result = run()
+            pipe.send(result.cpu() if rank == 0 else None)
 
 
 ARMS: dict[str, Callable[..., Run]] = {
