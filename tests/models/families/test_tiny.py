@@ -32,7 +32,9 @@ def test_the_authors_results(family_bundle, ranks, name, part, count, tiles):
 @pytest.mark.parametrize("name", TAEHV)
 def test_the_eager_taehv(tmp_path, name, part):
     x, wanted = golden(name, part)
-    assert error(load_tensors(tmp_path, taehv_tensors(name)).run(part, x), wanted) < 1e-5
+    model = load_tensors(tmp_path, taehv_tensors(name))
+    assert error(model.run(part, x), wanted) < 1e-5
+    assert model.runs_in_chunks(part) and error(model.run_in_chunks(part, x), wanted) < 1e-5
 
 
 @pytest.mark.parametrize("frames", [1, 4, 6, 12])
