@@ -3,7 +3,6 @@
 import importlib.util
 import shutil
 import tempfile
-from collections.abc import Callable
 from importlib import metadata
 
 import torch
@@ -13,10 +12,8 @@ from halovae._util.environment import describe_host
 from halovae.bundle.folder import Bundle
 from halovae.demo import TOY
 from halovae.errors import EXTRAS, BackendError, HalovaeError, optional_dependencies
-from halovae.runtime.backends.base import Backend
 from halovae.runtime.backends.choice import BACKENDS
-from halovae.runtime.backends.names import TRITON
-from halovae.runtime.backends.tensorrt.backend import TensorRT
+from halovae.runtime.backends.names import TENSORRT_MODULES, TRITON
 from halovae.runtime.backends.tensorrt.library import gpu_of
 from halovae.runtime.backends.triton.backend import Triton
 
@@ -92,26 +89,21 @@ def _backend_state(name: str, devices: list[torch.device]) -> str:
     fastest = devices[-1]
     if not ready:
         return f"no: {refusals[fastest]}"
-    describe = _DESCRIPTIONS.get(backend, _describe_ready)
-    try:
-        state = describe(ready)
-    except HalovaeError as error:
-        return f"no: {error}"
+    state = "ready on " + " and ".join(device.type for device in ready)
+    if name in TENSORRT_MODULES:
+        state += ", once `halovae build` has made a bundle's engines"
+    elif name == TRITON:
+        try:
+            state = _describe_kernels(state, ready)
+        except HalovaeError as error:
+            return f"no: {error}"
     if fastest in refusals:
         state += f"; not on {fastest.type}: {refusals[fastest]}"
     return state
 
 
-def _describe_ready(devices: list[torch.device]) -> str:
-    return "ready on " + " and ".join(device.type for device in devices)
-
-
-def _describe_tensorrt(devices: list[torch.device]) -> str:
-    return f"{_describe_ready(devices)}, once `halovae build` has made a bundle's engines"
-
-
-def _describe_triton(devices: list[torch.device]) -> str:
-    """Runs the check of the kernels that `load` runs, on the toy model. Raises KernelCheckError if one fails."""
+def _describe_kernels(state: str, devices: list[torch.device]) -> str:
+    """Adds the check of Triton's kernels that `load` runs, on the toy model. Raises KernelCheckError if one fails."""
     (device,) = devices  # one process has either Triton's compiler or its interpreter
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -119,7 +111,6 @@ def _describe_triton(devices: list[torch.device]) -> str:
         except HalovaeError as error:
             return f"installed, but its kernels are checked here on a model that could not be exported: {error}"
         errors = Triton(TRITON, bundle, device).kernel_errors
-    state = _describe_ready(devices)
     if device.type == "cpu":
         state += ", in Triton's slow interpreter"
     measured = ", ".join(f"{name} {error:.0e}" for name, error in errors.items())
@@ -130,10 +121,3 @@ def _export_toy_decoder(folder: str) -> Bundle:
     with optional_dependencies():
         from halovae.exporters.export import export
     return Bundle(export(TOY, folder, dtype="float16", parts=["decoder"]))
-
-
-# The backends that have more to say than where they are ready.
-_DESCRIPTIONS: dict[type[Backend], Callable[[list[torch.device]], str]] = {
-    TensorRT: _describe_tensorrt,
-    Triton: _describe_triton,
-}

@@ -153,7 +153,7 @@ def _explain_miss(
     if vae.strategy != "exact":
         return f"the {vae.strategy} strategy is approximate; this is its distance from the exact result"
     part, x = miss.part, miss.source
-    same_bands_alone = {
+    same_bands_alone: dict[str, Any] = {
         **options,
         "group": None,
         "gpus": None,
