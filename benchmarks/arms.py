@@ -22,7 +22,7 @@ from halovae.bundle.traits import PartName
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.models import Autoencoder
 from halovae.runtime.backends.names import TENSORRT_MODULES
-from halovae.tools.parts import run_part
+from halovae.tools.measuring import run_part
 
 Run = Callable[[], Tensor]
 

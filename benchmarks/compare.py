@@ -18,9 +18,8 @@ import torch
 
 from benchmarks.arms import ARMS, Case, Run, Unavailable, eager
 from benchmarks.seeded import SEEDED_MODELS
-from halovae._util.environment import describe_host
-from halovae._util.precision import full_precision
-from halovae._util.units import parse_size
+from halovae._util.devices import describe_host, full_precision
+from halovae._util.quantities import parse_size
 from halovae.bundle.metrics import TOLERANCES, relative_error
 from halovae.errors import BackendError
 from halovae.runtime.backends.names import TENSORRT_MODULES

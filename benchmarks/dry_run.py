@@ -18,14 +18,14 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Program
 from halovae.bundle.traits import PartName
 from halovae.runtime.backends.triton.backend import Triton
-from halovae.runtime.backends.triton.kernels import tables
+from halovae.runtime.backends.triton.kernels import common
 from halovae.runtime.execution.binding import Numbers, RunArguments
 from halovae.runtime.execution.executor import Executor
 from halovae.runtime.execution.memory import StreamState
 from halovae.runtime.planning.division import Division
 from halovae.runtime.planning.instructions import Communicate, Wait
 from halovae.runtime.planning.plan import RankPlan
-from halovae.runtime.planning.planner import ANY_LENGTH, wishes_for
+from halovae.runtime.planning.planner import ANY_LENGTH, larger_requests
 from halovae.runtime.ranks.link import Link
 from halovae.runtime.requests.timeline import CausalTimeline
 
@@ -94,7 +94,7 @@ class DryRun:
         request = self._executor.plan_request(part, replace(geometry, batch=batch), still=frames == 1)
         if frames is not None:
             longest = self.manifest.parts[part].longest_chunk(self._input_frames(part, frames), longest)
-        return self._executor.plan(request, None, wishes_for(self.manifest, request, longest))
+        return self._executor.plan(request, None, larger_requests(self.manifest, request, longest))
 
     def _input_frames(self, part: PartName, frames: int) -> int:
         return frames if part == "encoder" else self.manifest.traits.latent_frames(frames)
@@ -167,10 +167,10 @@ def noting(note: Callable[[Launch], object], target: str = "sm90") -> Iterator[N
 def _tables_on_the_host() -> Iterator[None]:
     """The meta device would lose their values, which kernels take addresses from."""
 
-    def keep(table: tables.Table, dtype: torch.dtype, *where: object) -> Tensor:
+    def keep(table: common.Table, dtype: torch.dtype, *where: object) -> Tensor:
         return torch.tensor(table, dtype=dtype)
 
-    with mock.patch.object(tables, "_upload", keep):
+    with mock.patch.object(common, "_upload", keep):
         yield
 
 

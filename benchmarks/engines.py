@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from halovae._util.units import format_bytes, parse_size
+from halovae._util.quantities import format_bytes, parse_size
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PartName
+from halovae.engines.build import PartBuild
 from halovae.engines.compiler import Compiled, Compiler, profile
-from halovae.engines.fitting import PartBuild
 from halovae.runtime.backends.names import TENSORRT_RTX
 from halovae.runtime.planning.division import Division
 

@@ -12,9 +12,8 @@ from benchmarks.released import MODELS
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Origin
 from halovae.bundle.traits import PARTS, PartName
-from halovae.exporters.bundles import write_bundle
+from halovae.exporters.bundles import ExportOptions, write_bundle
 from halovae.exporters.ir.weights import Weight, WeightStore
-from halovae.exporters.options import ExportOptions
 from halovae.exporters.precision import Precision
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.models.nn.autoencoder import Autoencoder

@@ -18,7 +18,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from benchmarks.dry_run import DryRun, Launch
-from benchmarks.hollow import MODELS, hollow_bundle
+from benchmarks.hollow import hollow_bundle
+from benchmarks.released import MODELS
 from benchmarks.sass import read_sass
 from benchmarks.targets import TARGETS
 from halovae.bundle.dtypes import EXPORT_DTYPES

@@ -25,13 +25,13 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 import halovae
 from benchmarks.seeded import SEEDED_MODELS, SeededModel, call_diffusers, seeded, seeded_input
-from halovae._util.precision import full_precision
-from halovae._util.units import parse_size
+from halovae._util.devices import full_precision
+from halovae._util.quantities import parse_size
 from halovae.bundle.metrics import TOLERANCES, relative_error
 from halovae.bundle.traits import PARTS, PartName
 from halovae.demo import TOY
 from halovae.models import Autoencoder, load_model
-from halovae.runtime.backends.triton.kernels import launching
+from halovae.runtime.backends.triton.kernels import common
 
 MAX_LOSS_DB = 3.0  # to the rewrites that are in the graphs; Winograd in space has only the two other limits
 _H100_MEMORY = "80GiB"
@@ -89,7 +89,7 @@ def rounding_as_a_gpu() -> Iterator[None]:
 
     with (
         mock.patch.object(InterpreterBuilder, "cast_impl", cast),
-        mock.patch.object(launching, "BLOCK_GROWTH", _BLOCK_GROWTH),
+        mock.patch.object(common, "BLOCK_GROWTH", _BLOCK_GROWTH),
         _ProductsInFloat32(),
     ):
         yield

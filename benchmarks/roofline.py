@@ -14,9 +14,10 @@ from dataclasses import dataclass, field
 
 from benchmarks.costs import CARDS, Costs
 from benchmarks.dry_run import DryRun, Launch
-from benchmarks.hollow import MODELS, add_bundle_flags, named_bundles
+from benchmarks.hollow import add_bundle_flags, named_bundles
+from benchmarks.released import MODELS
 from benchmarks.sass import Sass
-from halovae._util.units import parse_size
+from halovae._util.quantities import parse_size
 from halovae.bundle.traits import PARTS, PartName
 from halovae.runtime.planning.division import MAX_TILE_BATCH, model_grid
 

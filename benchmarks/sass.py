@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import triton
 
-from halovae._util.arithmetic import ceil_div
+from halovae._util.quantities import ceil_div
 
 _LOAD, _STORE = "LDG", "STG"  # of global memory
 _SPECIAL = ("MUFU", "I2F", "F2I", "F2F", "FRND")  # these share the unit of special functions

@@ -17,7 +17,7 @@ from benchmarks.costs import H100, Costs
 from benchmarks.dry_run import Chunk, DryRun
 from benchmarks.hollow import add_bundle_flags, named_bundles
 from benchmarks.roofline import usual_frames
-from halovae._util.units import parse_size
+from halovae._util.quantities import parse_size
 from halovae.bundle.manifest import Program
 from halovae.bundle.traits import PARTS
 from halovae.runtime.planning.plan import RankPlan

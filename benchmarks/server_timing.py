@@ -17,7 +17,7 @@ from torch import Tensor
 
 import halovae
 from benchmarks.serving import BYTE_FRAMES, post, started_server
-from halovae._util.units import parse_size
+from halovae._util.quantities import parse_size
 from halovae.tools.measuring import seconds
 
 # What a client asks for, and the `output` of the call that does the same work.

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from halovae._util.files import atomic_file
+from halovae._util.files import output_file
 from halovae.demo import TOY
 from halovae.demo.scenes import scenes
 from halovae.models.families.seedvr2 import SeedVR2, SeedVR2Config
@@ -82,7 +82,7 @@ def main() -> None:
             print(f"step {step}: mean absolute error {error.item():.4f}", flush=True)
 
     tensors = {name: tensor.to("cpu", torch.float16) for name, tensor in model.state_dict().items()}
-    with atomic_file(args.out) as partial:
+    with output_file(args.out) as partial:
         save_file(tensors, partial, {"config": msgspec.json.encode(CONFIG).decode()})
 
 

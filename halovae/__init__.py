@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from halovae._util.telemetry import switch_off_onnxruntime_telemetry
+from halovae._util.overrides import switch_off_onnxruntime_telemetry
 from halovae._util.version import __version__
 from halovae.errors import HalovaeError, optional_dependencies
 
@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from halovae.engines.build import build
     from halovae.exporters.export import export
     from halovae.integrations.diffusers.accelerate import accelerate, restore
-    from halovae.integrations.diffusers.classes import as_diffusers
+    from halovae.integrations.diffusers.drop_in import as_diffusers
     from halovae.integrations.seedvr import as_seedvr
-    from halovae.models.known_families import register
+    from halovae.models.registry import register
     from halovae.runtime.vae import VAE, load
     from halovae.tools.family_check import check_family
     from halovae.tools.validation.compare import validate
@@ -42,13 +42,13 @@ __all__ = [
 _MODULES = {
     "VAE": "runtime.vae",
     "accelerate": "integrations.diffusers.accelerate",
-    "as_diffusers": "integrations.diffusers.classes",
+    "as_diffusers": "integrations.diffusers.drop_in",
     "as_seedvr": "integrations.seedvr",
     "build": "engines.build",
     "check_family": "tools.family_check",
     "export": "exporters.export",
     "load": "runtime.vae",
-    "register": "models.known_families",
+    "register": "models.registry",
     "restore": "integrations.diffusers.accelerate",
     "validate": "tools.validation.compare",
 }

@@ -15,12 +15,12 @@ from real_ranks import Ranks
 from support import TINY
 
 import halovae
+from benchmarks.gpu_backends import why_not_applicable
 from benchmarks.hollow import hollow_bundle
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PARTS
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.models import load_model
-from scripts.gpu_backends import why_not_applicable
 
 
 def pytest_addoption(parser):

@@ -147,3 +147,8 @@ def test_a_serving_host_needs_only_one_backend(exported):
     )
     done = subprocess.run([sys.executable, "-c", program, exported(whole=True)], capture_output=True, text=True)
     assert done.stdout.strip() == "torch.Size([1, 3, 16, 16])", done.stderr
+
+
+def test_only_one_module_handles_signals():
+    importers = {module for module, name in imports_within("halovae") if is_within(name, "signal")}
+    assert importers == {"halovae._util.signals"}

@@ -1,5 +1,6 @@
 """The manual's Python examples run as written, and its links lead somewhere."""
 
+import ast
 import os
 import re
 import shutil
@@ -51,10 +52,17 @@ def test_the_examples_of_deployment_run(tmp_path, monkeypatch):
     assert done.returncode == 0 and "(1, 3, 9, 64, 96)" in done.stdout, done.stderr
 
 
-def test_the_examples_of_accelerate_run(shared_cache):
-    """The README's line takes the pipeline that the other example has made."""
+@pytest.mark.exhaustive
+def test_the_readmes_example_runs(shared_cache):
     names = {}
-    for example in examples(ROOT / "docs/hosts.md") + examples(ROOT / "README.md"):
+    (example,) = examples(ROOT / "README.md")
+    exec(example, names)
+    assert names["pixels"].shape == (1, 3, 256, 256) and names["vae"].vae.last_plan.tiles == 4
+
+
+def test_the_examples_of_accelerate_run(shared_cache):
+    names = {}
+    for example in examples(ROOT / "docs/hosts.md"):
         exec(example, names)
     vae = names["pipe"].vae.vae
     after, before = (torch.from_numpy(names[name]) for name in ("after", "before"))
@@ -82,3 +90,11 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[,.']", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_troubleshooting_quotes_real_messages():
+    nodes = (node for path in ROOT.glob("halovae/**/*.py") for node in ast.walk(ast.parse(path.read_text())))
+    strings = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    pieces = [piece for quote in re.findall("`(.*?)`", " ".join(cells)) for piece in quote.split("...")]
+    assert len(pieces) > 20 and [piece for piece in pieces if piece not in strings] == []

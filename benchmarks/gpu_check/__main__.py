@@ -15,7 +15,7 @@ import torch
 from benchmarks.gpu_check import widths
 from benchmarks.gpu_check.cases import CASES, RELEASED
 from benchmarks.gpu_check.report import Report
-from halovae._util.environment import describe_host
+from halovae._util.devices import describe_host
 
 _QUICK_SECONDS = 9 * 60 - 10  # this process takes some to start
 _MOST_WORKERS = 12  # each takes memory on the GPU

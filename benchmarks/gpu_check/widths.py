@@ -10,7 +10,7 @@ from torch import Tensor
 
 import halovae
 from benchmarks.gpu_check.cases import CASES, case_parser
-from halovae._util.precision import full_precision
+from halovae._util.devices import full_precision
 from halovae.bundle.metrics import TOLERANCES, measure
 from halovae.bundle.traits import PartName
 from halovae.runtime.vae import VAE

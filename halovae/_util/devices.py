@@ -1,10 +1,17 @@
-"""Makes a device torch's current one, and finds what it can do and how much of its memory is free."""
+"""torch's devices: which is current, what memory is free, how exactly they compute, and what they are called."""
 
+import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 import torch
+
+from halovae._util.overrides import attribute_set, shared_by_threads
+from halovae._util.version import __version__
 
 _NO_GPU = -1  # with this, torch.cuda.device changes nothing
 _AMPERE = (8, 0)
@@ -85,3 +92,90 @@ def _room_in(folder: Path, names: _CgroupNames) -> int:
     counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
     used = int((folder / names.usage).read_text()) - sum(int(counts[name]) for name in names.cached)
     return max(int((folder / names.limit).read_text()) - used, 0)
+
+
+# Precision
+
+_backends: Any = torch.backends  # its settings have no type annotations
+_TRUE_FLOAT32 = ("ieee", "none")
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Makes convolutions and matrix products compute in true float32. The settings belong to the whole process.
+
+    torch has an old and a new interface for TF32. Reading the old one raises while the two disagree, so both are set.
+    """
+    with exact_products(), _exact_convolutions():
+        yield
+
+
+@shared_by_threads
+@contextmanager
+def exact_products() -> Iterator[None]:
+    """Makes matrix products sum in float32, from unrounded operands. With torch's defaults, it changes nothing."""
+    settings = (_backends.cuda.matmul, _backends.mkldnn.matmul)
+    with ExitStack() as undo:
+        if _backends.cuda.matmul.allow_fp16_accumulation:
+            undo.enter_context(attribute_set(_backends.cuda.matmul, "allow_fp16_accumulation", False))
+        if any(setting.fp32_precision not in _TRUE_FLOAT32 for setting in settings):
+            _restore_at_the_end(settings, undo)
+            with suppress(RuntimeError):  # the host uses only the new interface
+                undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")  # it sets the new interface too
+        yield
+
+
+@shared_by_threads
+@contextmanager
+def _exact_convolutions() -> Iterator[None]:
+    """Stops cuDNN from rounding float32 operands to ten bits (TF32), which it does by default."""
+    settings = (_backends.cudnn.conv, _backends.cudnn.rnn)
+    with ExitStack() as undo:
+        if _backends.cudnn.conv.fp32_precision not in _TRUE_FLOAT32:
+            _restore_at_the_end(settings, undo)
+            with suppress(RuntimeError):  # the host uses only the new interface
+                undo.enter_context(attribute_set(_backends.cudnn, "allow_tf32", False))
+            for setting in settings:
+                setting.fp32_precision = "ieee"
+        yield
+
+
+def _restore_at_the_end(settings: tuple[Any, ...], undo: ExitStack) -> None:
+    for setting in settings:
+        undo.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+
+
+# Reports
+
+_PACKAGES = (
+    "onnx",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "tensorrt",
+    "tensorrt-cu12",
+    "tensorrt-rtx",
+    "tensorrt-rtx-cu12",
+    "triton",
+    "triton-windows",
+    "triton-rocm",
+    "pytorch-triton-rocm",
+)
+
+
+def describe_host(device: torch.device) -> dict[str, str]:
+    """Returns the hardware and the versions that a report should name."""
+    versions = {"halovae": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
+    return {"hardware": hardware, "versions": ", ".join(f"{name} {version}" for name, version in versions.items())}
+
+
+def _processor() -> str:
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, StopIteration):
+        line = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name"))
+        name = line.partition(":")[2].strip()
+    return f"{name}, {torch.get_num_threads()} threads"

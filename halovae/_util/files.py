@@ -247,6 +247,3 @@ def exclusive(folder: Path) -> Iterator[None]:
         for path in folder.rglob(f".*.{RANDOM_PART}.partial*"):
             path.unlink()
         yield
-
-
-atomic_file = output_file  # HANDOFF

@@ -1,5 +1,6 @@
 """Changes settings of the whole process for a while. Threads share them, so they share the change too."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -41,3 +42,8 @@ def attribute_set(owner: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+def switch_off_onnxruntime_telemetry() -> bool:
+    """Keeps ONNX Runtime, if it is imported later, from reporting to its maker. Returns False if the user wants it."""
+    return os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1") == "1"

@@ -8,11 +8,10 @@ import msgspec
 from msgspec import Struct, structs
 
 from halovae._util.files import system_reason
-from halovae._util.units import exact_bytes
-from halovae.bundle.folder import ENGINES, Bundle
+from halovae._util.quantities import exact_bytes
+from halovae.bundle.folder import ENGINES, Bundle, read_record
 from halovae.bundle.manifest import Axis, Manifest, Sizes, Stage
 from halovae.bundle.migrate import migrate_build
-from halovae.bundle.records import read_record
 from halovae.bundle.traits import PartName
 from halovae.errors import BundleError
 

@@ -1,23 +1,31 @@
-"""A bundle on disk: its manifest, and files that are checked against their hashes before use."""
+"""A bundle on disk: its manifest, and files that are checked against their hashes before use.
 
+Each JSON file is a "record": it holds a digest of its own content, which catches damage that leaves valid JSON.
+"""
+
+import hashlib
+import json
 import os
 import shlex
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
+import msgspec
+
 from halovae._util.arguments import as_path
-from halovae._util.files import cache_folder, sha256, system_reason
+from halovae._util.files import cache_folder, sha256, system_reason, write_atomically
 from halovae._util.hub import HubId, as_hub_id, hub_client
-from halovae.bundle.manifest import Manifest, Part, Stage
+from halovae.bundle.manifest import FORMAT, Manifest, Part, Stage
 from halovae.bundle.parsing import parse_manifest
-from halovae.bundle.records import digest, read_record
 from halovae.bundle.traits import PartName
 from halovae.errors import BundleError, brief
 
 MANIFEST = "manifest.json"
 STAGES = "stages"  # their weights are in here too: ONNX finds external data only below the graph's own folder
 ENGINES = "engines"
+Record = TypeVar("Record")
 
 
 class Bundle:
@@ -118,3 +126,41 @@ def _download(hub_id: HubId) -> Path:
                 f"{hub_id.repository} is no local path, and the hub does not give it: {brief(error)}"
             ) from error
     return root / hub_id.path
+
+
+def digest(content: Any) -> str:
+    """Returns a SHA-256 of JSON content, whatever its spacing and key order."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def is_intact(content: Any) -> bool:
+    """Returns whether JSON content is a record that matches its own digest."""
+    if not isinstance(content, dict):
+        return False
+    return content.get("digest") == digest({key: value for key, value in content.items() if key != "digest"})
+
+
+def write_record(path: Path, record: msgspec.Struct) -> None:
+    content = json.loads(msgspec.json.encode(record))
+    write_atomically(path, json.dumps({**content, "digest": digest(content)}, indent=1).encode())
+
+
+def read_record(path: Path, parse: Callable[[dict[str, Any]], Record], remedy: str) -> Record:
+    """Reads what `write_record` wrote. `parse` raises ValueError for content that it cannot use."""
+    try:
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("it is not a JSON object")
+        if isinstance(content.get("format"), int) and content["format"] > FORMAT:
+            raise BundleError(
+                f"{path} has format {content['format']}, and this halovae reads up to {FORMAT}; "
+                f"upgrade halovae, or {remedy}"
+            )
+        if not is_intact(content):
+            raise ValueError("its content does not match its digest")
+        del content["digest"]
+        return parse(content)
+    except OSError as error:
+        raise BundleError(f"cannot read {path}: {system_reason(error)}") from error
+    except (ValueError, msgspec.ValidationError) as error:
+        raise BundleError(f"{path} is damaged ({error}); {remedy}") from error

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from halovae._util.files import RANDOM_PART, sha256
 from halovae.bundle.engine_records import ENGINE_NAME, builds_by_path
-from halovae.bundle.folder import ENGINES, MANIFEST, STAGES, Bundle
-from halovae.bundle.records import is_intact
+from halovae.bundle.folder import ENGINES, MANIFEST, STAGES, Bundle, is_intact
 
 _STAGE_NAME = re.compile(r"(?P<hash>[0-9a-f]{20})\.(onnx|bin)")
 

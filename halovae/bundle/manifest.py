@@ -294,6 +294,16 @@ class Part(Struct, frozen=True):
         """Returns `longest`, or less in a delay line, whose long chunks compute frames beyond a clip's two ends."""
         return min(longest, max(input_frames // _FEWEST_DELAYED_CHUNKS, 1)) if self.delay else longest
 
+    def first_frame(self, steps: range, frames: int, clip_steps: int, clip_frames: int) -> int:
+        """Returns where the `frames` that some steps make of a tensor start, among those that the whole clip makes.
+
+        In a delay line, that may be before the clip's start or after its end.
+        """
+        if self.delay:
+            return steps.start * frames // len(steps) - self.delay
+        # All steps after the first make equally many frames, so count back from the end.
+        return 0 if steps.start == 0 else clip_frames - (clip_steps - steps.start) * frames // len(steps)
+
     def stages_of(self, programs: Iterable[Program]) -> dict[str, Stage]:
         return {run.stage: self.stages[run.stage] for program in programs for run in program.runs}
 

@@ -12,6 +12,7 @@ from msgspec import Struct, structs
 from halovae.bundle.traits import Padding
 
 DOMAIN = "halovae"
+PIXEL_NORMS = ("pixel", "rms")  # those of a Prologue's norms that need nothing of other pixels
 
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 Activation: TypeAlias = Literal["none", "silu", "relu", "leaky-relu", "gelu", "gelu-tanh", "tanh", "sigmoid"]
@@ -49,11 +50,6 @@ class Prologue(Operator, frozen=True):
     mix: Matrix = ()  # a row for each operand, frame and tap
     history: Matrix = ()  # a row for each frame that the next chunk needs
     float16_operands: bool = False  # otherwise they have the bundle's type, as the history always has
-
-    @property
-    def normalises_pixels(self) -> bool:
-        """Whether it has a norm that needs nothing of other pixels."""
-        return self.norm in ("pixel", "rms")
 
 
 class Epilogue(Operator, frozen=True):

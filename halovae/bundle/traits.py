@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
-from halovae._util.arithmetic import ceil_div, next_power_of_two
+from halovae._util.quantities import ceil_div, next_power_of_two
 
 PartName: TypeAlias = Literal["encoder", "decoder"]
 Padding: TypeAlias = Literal["zeros", "reflect", "replicate"]
@@ -92,6 +92,14 @@ class CausalFrames(Struct, frozen=True):
         """Returns the latent frames of a clip for a check that wants this many."""
         return wanted
 
+    def window_frames(self, part: PartName) -> int | None:
+        """Returns the most input frames that a part's layers see at once, or None if that is the whole clip."""
+        return None
+
+    def with_one_more_window(self, latents: int) -> int:
+        """Returns the latent frames of a clip that is longer by a window, if the model has any."""
+        return latents
+
 
 class WindowedFrames(CausalFrames, frozen=True):
     """Counts the frames of a model that is defined on windows. Within a window, they count as in a whole clip."""
@@ -122,6 +130,12 @@ class WindowedFrames(CausalFrames, frozen=True):
 
     def sample_length(self, wanted: int) -> int:
         return self.windows.span
+
+    def window_frames(self, part: PartName) -> int | None:
+        return self.windows.frames if part == "encoder" else self.windows.span
+
+    def with_one_more_window(self, latents: int) -> int:
+        return latents + self.windows.latents
 
 
 class Hosts(Struct, frozen=True, kw_only=True):
@@ -242,9 +256,6 @@ class Traits(Struct, frozen=True):
     def sample_numbers(self, part: PartName) -> dict[str, Any]:
         """Returns the keyword arguments with which checks run a part. At 0, half of a timestep's embedding is zeros."""
         return {"timestep": 0.05} if part == "decoder" and self.takes_timestep else {}
-
-    def sample_timestep(self, part: PartName) -> float | None:
-        return self.sample_numbers(part).get("timestep")
 
     def sample_length(self, wanted: int) -> int:
         """Returns the latent frames of a clip for a check: those `wanted`, as far as the model allows."""

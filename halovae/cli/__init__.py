@@ -1,7 +1,6 @@
 """The command line. Nothing heavy is imported until the arguments have been read."""
 
 import logging
-import sys
 from collections.abc import Sequence
 
 from halovae.cli.exits import guarded
@@ -9,13 +8,12 @@ from halovae.cli.parser import make_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = list(sys.argv[1:] if argv is None else argv)
     args = make_parser().parse_args(argv)
 
     def run() -> int:
         from halovae.cli.commands import run_command
 
-        return run_command(args, argv)
+        return run_command(args)
 
     if args.verbose:
         return guarded(run, logging.DEBUG)

@@ -3,7 +3,6 @@
 import json
 import os
 from argparse import Namespace
-from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 import halovae
+from halovae._util.quantities import format_bytes
 from halovae._util.signals import ignore_termination
-from halovae._util.units import format_bytes
 from halovae.cli.exits import VALIDATION_MISSED, print_result
-from halovae.cli.launch import in_job, joined, launch
+from halovae.cli.torchrun import in_job, joined
 from halovae.errors import InputError
 from halovae.runtime.ranks.devices import resolve_device
 
@@ -23,15 +22,13 @@ _LOAD_OPTIONS = ("backend", "tiles", "memory", "strategy", "timeout", "compile",
 _TOKEN_VARIABLE = "HALOVAE_TOKEN"
 
 
-def run_command(args: Namespace, argv: Sequence[str]) -> int:
+def run_command(args: Namespace) -> int:
     """Runs a command on rank 0. Any other ranks follow it, whether `load` starts them or torchrun has."""
     if args.command in _IN_ONE_PROCESS:
         return _IN_ONE_PROCESS[args.command](args)
     command, options = _ON_RANKS[args.command], {name: getattr(args, name) for name in _LOAD_OPTIONS}
     if not in_job():
         _check_enough_gpus(args.gpus or 1, args.device)
-        if args.command == "decode" and (args.gpus or 1) > 1:  # HANDOFF
-            return launch(argv, args.gpus)  # HANDOFF
         return command(args, {**options, "gpus": args.gpus, "device": args.device})
     with joined(args.device, args.gpus, args.timeout) as (group, device):
         options |= {"group": group, "device": device}

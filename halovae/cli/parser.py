@@ -8,7 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from halovae._util.units import parse_bytes, parse_size
+from halovae._util.quantities import parse_bytes, parse_size
 from halovae._util.version import __version__
 from halovae.bundle.dtypes import EXPORT_DTYPES
 from halovae.errors import InputError

@@ -1,27 +1,29 @@
-"""Turns one stage into an engine, with TensorRT's builder as Polygraphy drives it."""
+"""Decides which GPUs a build is for, and turns a stage into an engine with TensorRT's builder, through Polygraphy."""
 
 import logging
 import os
 import re
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
 
 from halovae.bundle.engine_records import Limits
-from halovae.bundle.folder import ENGINES, Bundle
+from halovae.bundle.folder import ENGINES, Bundle, digest
 from halovae.bundle.graphs import read_inlined
 from halovae.bundle.manifest import Manifest, Part, Stage
-from halovae.bundle.records import digest
-from halovae.engines.target import choose_target
 from halovae.errors import BackendError, optional_dependencies
 from halovae.runtime.backends.base import require
-from halovae.runtime.backends.names import TENSORRT_MODULES, TENSORRT_RTX
-from halovae.runtime.backends.tensorrt.library import BuildLog, build_log, logger_for, tensor_format
+from halovae.runtime.backends.names import TENSORRT, TENSORRT_MODULES, TENSORRT_RTX
+from halovae.runtime.backends.tensorrt.library import BuildLog, Gpu, build_log, gpu_of, logger_for, tensor_format
 
 log = logging.getLogger("halovae")
 
+# A run takes 95% of what is free, and the CUDA context and any display have had their share by then.
+_USABLE_SHARE = 0.9
 Profile = dict[str, tuple[tuple[int, ...], tuple[int, ...]]]  # each input's least and greatest shape
 
 # One stream lets an engine reuse the most scratch. Without TF32, float32 is float32.
@@ -30,6 +32,55 @@ _OPTIONS = {"max_aux_streams": 0, "tf32": False}
 _SHRINKING_SCRATCH = "RUNTIME_ACTIVATION_RESIZE_10_10"
 _SCRATCH_LINE = re.compile(r"Total Activation Memory: (\d+)")
 _LACK_OF_MEMORY = re.compile(r"OutOfMemory|out of memory|not find any implementation", re.I)
+
+
+@dataclass(frozen=True)
+class Target:
+    gpu: str | None  # as a build's record states it
+    visible: Gpu | None
+
+    @property
+    def default_budget(self) -> int | None:
+        """The bytes that a run can count on. They do not depend on what is free now, so that a build can resume."""
+        if self.visible is None:
+            return None
+        mebibytes = int(_USABLE_SHARE * self.visible.memory) // 2**20
+        return mebibytes * 2**20
+
+
+def visible_gpu() -> Gpu | None:
+    return gpu_of(torch.device("cuda", torch.cuda.current_device())) if torch.cuda.is_available() else None
+
+
+def choose_target(trt: Any, backend: str, dtypes: Collection[str], portable: bool) -> Target:
+    """Raises BackendError if the engines cannot be built here, or could not run where they are meant to."""
+    visible = visible_gpu()
+    gpu = _rtx_gpu(trt, visible, portable) if backend == TENSORRT_RTX else _regular_gpu(trt, visible, portable)
+    if gpu is not None and visible is not None and "bfloat16" in dtypes and not visible.is_ampere_or_later:
+        raise BackendError(f"{visible} has no bfloat16; export with --dtype float32, or float16 if the model allows")
+    return Target(gpu, visible)
+
+
+def _rtx_gpu(trt: Any, visible: Gpu | None, portable: bool) -> str | None:
+    if portable or visible is None:
+        return None
+    if hasattr(trt.ComputeCapability, visible.architecture.upper()):
+        return visible.architecture
+    log.warning("%s has no target for %s, so it builds portable engines; try %s", TENSORRT_RTX, visible, TENSORRT)
+    return None
+
+
+def _regular_gpu(trt: Any, visible: Gpu | None, portable: bool) -> str | None:
+    major, minor = (int(number) for number in trt.__version__.split(".")[:2])
+    if (major, minor) < (10, 9):
+        raise BackendError(f"TensorRT 10.9 or later is needed, found {trt.__version__}")
+    if visible is None:
+        raise BackendError("tensorrt builds on the GPU that it is for, and there is none; tensorrt-rtx needs none")
+    if not portable:
+        return str(visible)
+    if not visible.is_ampere_or_later:
+        raise BackendError(f"tensorrt builds portable engines only on Ampere or later, and this is {visible}")
+    return None
 
 
 def profile(manifest: Manifest, part: Part, stage: Stage, limits: Limits) -> Profile:

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +13,38 @@ import torch
 from halovae._util.files import exclusive, visible_names, writing
 from halovae._util.progress import progress
 from halovae._util.version import __version__
-from halovae.bundle.folder import ENGINES, MANIFEST, STAGES
+from halovae.bundle.folder import ENGINES, MANIFEST, STAGES, write_record
 from halovae.bundle.leftovers import has_only_own_stages, has_own_manifest, partial_manifests
-from halovae.bundle.manifest import FORMAT, Manifest, Origin, Part, Program, Stage
+from halovae.bundle.manifest import FORMAT, Axis, Layout, Manifest, Origin, Part, Program, Stage, layout_for
 from halovae.bundle.operators import Prologue
-from halovae.bundle.records import write_record
 from halovae.bundle.traits import PartName
 from halovae.errors import OutputError
 from halovae.exporters.delay_line import needs_delay_line, trace_delay_line
 from halovae.exporters.ir.dims import BATCH, COLUMNS, ROWS, spelled
 from halovae.exporters.ir.graph import Graph, Node
 from halovae.exporters.ir.weights import WeightStore
-from halovae.exporters.options import ExportOptions
+from halovae.exporters.precision import Precision
 from halovae.exporters.rewrites.table import WINOGRAD_4, lowerings_with
 from halovae.exporters.scaling import scaled
 from halovae.exporters.trace.chunks import TracedChunks, UnsupportedLayerError, trace_chunks
 from halovae.exporters.trace.tracer import COLUMN_AXIS, ROW_AXIS, TraceOptions
-from halovae.exporters.write.programs import write_program
-from halovae.exporters.write.stages import multiplications
-from halovae.models.known_families import built_in_families
+from halovae.exporters.write import multiplications, write_program
 from halovae.models.nn.autoencoder import Autoencoder
+from halovae.models.registry import built_in_families
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    """The choices of one export, once they have been checked."""
+
+    parts: Mapping[PartName, Precision]  # the encoder comes first
+    rewrites: tuple[str, ...]
+    axis: Axis = "height"  # the one that bands divide
+    uncut: bool = False  # each program is one stage, so a frame cannot be divided into bands
+    layout: Layout | None = None  # None leaves it to each part's type
+
+    def layout_of(self, part: PartName) -> Layout:
+        return self.layout or layout_for(self.parts[part].dtype)
 
 
 def check_destination(folder: Path) -> None:

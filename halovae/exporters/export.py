@@ -11,7 +11,7 @@ from msgspec import Struct
 from torch import nn
 
 from halovae._util.arguments import as_path, check_type, checked
-from halovae._util.units import format_bytes
+from halovae._util.quantities import format_bytes
 from halovae.bundle.dtypes import describe_dtypes, dtypes_by_part
 from halovae.bundle.engine_records import read_builds
 from halovae.bundle.folder import Bundle
@@ -19,10 +19,9 @@ from halovae.bundle.leftovers import unlisted_stage_files
 from halovae.bundle.manifest import Axis, Origin
 from halovae.bundle.traits import PARTS
 from halovae.errors import BundleError, CheckpointError, InputError, check_choice, reporting_memory
-from halovae.exporters.bundles import check_destination, write_bundle
+from halovae.exporters.bundles import ExportOptions, check_destination, write_bundle
 from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.live_check import check_live_module
-from halovae.exporters.options import ExportOptions
 from halovae.exporters.precision import choose_precisions
 from halovae.exporters.rewrites.table import REWRITES
 from halovae.exporters.standalone.folder import README, check_standalone_destination, write_standalone

@@ -36,7 +36,7 @@ def check_live_module(
             log.warning("the %s is exported from its weights alone, and is not checked: %s", part, error)
             continue
         samples[part] = (x, expected)
-        result = model.float_copy().run(part, x, model.traits.sample_timestep(part))
+        result = model.float_copy().run(part, x, **model.traits.sample_numbers(part))
         if result.shape == expected.shape:
             error_size = relative_error(result, expected)
             if error_size <= _TOLERANCE:

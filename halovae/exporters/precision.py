@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from halovae._util.precision import full_precision
+from halovae._util.devices import full_precision
 from halovae.bundle.metrics import TOLERANCES, measure
 from halovae.bundle.traits import PartName, Traits
 from halovae.exporters.scaling import Scales, StreamSurvey, scaled
@@ -81,7 +81,7 @@ class _SampleRun:
 
     def _run(self, model: Autoencoder) -> Tensor:
         with torch.no_grad(), full_precision(), torch.autocast(self._x.device.type, enabled=False):
-            return model.run(self.part, self._x.clone(), model.traits.sample_timestep(self.part))
+            return model.run(self.part, self._x.clone(), **model.traits.sample_numbers(self.part))
 
 
 def _sample_size(traits: Traits) -> tuple[int, int]:

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from halovae._util.arithmetic import next_power_of_two
+from halovae._util.quantities import next_power_of_two
 from halovae.models.nn import ops
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.layers import Conv, GroupNorm, PixelAttention, PixelNorm, PixelRMSNorm, Skip, double_size

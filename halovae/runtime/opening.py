@@ -9,7 +9,7 @@ from typing import Self, get_args
 
 from halovae._util.arguments import as_count, check_flags
 from halovae._util.devices import as_current_gpu
-from halovae._util.units import parse_bytes
+from halovae._util.quantities import parse_bytes
 from halovae.bundle.folder import Bundle
 from halovae.errors import check_choice
 from halovae.runtime.backends.choice import BACKENDS, open_backend

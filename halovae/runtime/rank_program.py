@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import sys
 import threading
 import time
@@ -13,6 +12,7 @@ from typing import NoReturn
 import msgspec
 import torch
 
+from halovae._util.signals import ignore_termination
 from halovae.errors import HalovaeError
 from halovae.runtime.opening import Options, open_handler
 from halovae.runtime.ranks.bells import PipeBell
@@ -25,8 +25,7 @@ _POLL_SECONDS = 0.2
 
 
 def main() -> NoReturn:
-    # A service manager signals all of a service's processes, and the parent needs this one to finish its requests.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ignore_termination()
     assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=Assignment)
     threading.Thread(target=_end_with_the_parent, args=(assignment,), daemon=True).start()
     with suppress(HalovaeError):  # rank 0 raises it too

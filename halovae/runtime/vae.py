@@ -22,7 +22,7 @@ from halovae.runtime.facts import Counters, Info, PlanSummary
 from halovae.runtime.opening import Options, open_handler
 from halovae.runtime.planning.division import Division, Geometry, check_size
 from halovae.runtime.planning.plan import RankPlan
-from halovae.runtime.planning.planner import plan_busiest_rank, wishes_for
+from halovae.runtime.planning.planner import larger_requests, plan_busiest_rank
 from halovae.runtime.ranks.devices import resolve_device
 from halovae.runtime.ranks.gathering import Gather
 from halovae.runtime.ranks.link import Link
@@ -230,9 +230,8 @@ class VAE:
         def make_plan(geometry: Geometry) -> RankPlan:
             geometry = replace(geometry, frames=traits.frames_to_keep(latent_frames))
             request = executor.plan_request(part, geometry, still=frames == 1)
-            request = replace(request, footprint=executor.backend.predicted_footprint(part, request.limits))
-            wishes = wishes_for(self._manifest, request, longest)
-            return executor.planner.choose(request, division.bands_per_rank, executor.budget, wishes=wishes)
+            larger = larger_requests(self._manifest, request, longest)
+            return executor.planner.choose(request, division.bands_per_rank, executor.budget, larger=larger)
 
         with self._link.lock:
             self._handler.check_open()

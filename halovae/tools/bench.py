@@ -7,17 +7,15 @@ from typing import Any
 
 import torch
 
-from halovae._util.environment import describe_host
-from halovae._util.units import format_bytes
+from halovae._util.devices import describe_host
+from halovae._util.quantities import format_bytes
 from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Part, evaluate
 from halovae.bundle.traits import PartName
 from halovae.runtime.execution.tracing import Step
 from halovae.runtime.vae import VAE, load
-from halovae.tools.measuring import matmul_ceiling, peak_memory, seconds
-from halovae.tools.parts import run_part
-from halovae.tools.workload import Workload
+from halovae.tools.measuring import Workload, matmul_ceiling, peak_memory, run_part, seconds
 
 _REPEATS = 3
 

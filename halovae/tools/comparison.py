@@ -13,20 +13,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halovae._util.environment import describe_host
-from halovae._util.precision import full_precision
-from halovae._util.units import format_bytes
+from halovae._util.devices import describe_host, full_precision
+from halovae._util.quantities import format_bytes
 from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, MemoryLimitError
 from halovae.models.checkpoints.readers import Source
 from halovae.runtime.vae import load
-from halovae.tools.contest import contestants, device_of_contest, error_of, is_right, none_could_run
-from halovae.tools.measuring import peak_memory, seconds
-from halovae.tools.parts import run_part
+from halovae.tools.measuring import (
+    Workload,
+    contestants,
+    device_of_contest,
+    error_of,
+    is_right,
+    none_could_run,
+    peak_memory,
+    run_part,
+    seconds,
+)
 from halovae.tools.validation.reference import Reference, load_reference, within_memory
-from halovae.tools.workload import Workload
 
 log = logging.getLogger("halovae")
 

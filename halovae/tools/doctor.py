@@ -8,7 +8,7 @@ from importlib import metadata
 import torch
 import torch.distributed as dist
 
-from halovae._util.environment import describe_host
+from halovae._util.devices import describe_host
 from halovae.bundle.folder import Bundle
 from halovae.demo import TOY
 from halovae.errors import EXTRAS, BackendError, HalovaeError, optional_dependencies

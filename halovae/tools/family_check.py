@@ -15,7 +15,7 @@ from halovae.exporters.export import export
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.runtime.backends.names import TORCH
 from halovae.runtime.vae import load
-from halovae.tools.parts import run_part
+from halovae.tools.measuring import run_part
 
 _LATENT_SIZE = (7, 4)  # three tiles of unequal heights
 _LATENT_FRAMES = 6  # more than the programs that a part may have

@@ -5,12 +5,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from halovae._util.units import format_bytes
+from halovae._util.quantities import format_bytes
 from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.engine_records import Build, builds_by_path
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Exchange, Manifest, evaluate
-from halovae.runtime.backends.choice import footprint_of
+from halovae.runtime.backends.choice import offline_backend
 from halovae.runtime.backends.names import TENSORRT_MODULES
 from halovae.runtime.backends.tensorrt.builds import best_build, covers
 from halovae.runtime.planning.division import Division, Geometry
@@ -38,14 +38,13 @@ def describe(
     builds = builds_by_path(bundle)
     counted_build = _build_to_count(manifest, builds.values(), backend, geometry)
 
-    backends_footprint = UNFUSED if backend is None else footprint_of(backend, bundle, memory)
     parts = {}
     for part in manifest.parts:
-        if counted_build is None:
-            footprint, limits = backends_footprint, None
-        else:
+        footprint, joined = (UNFUSED, None) if backend is None else offline_backend(backend, bundle, part, memory)
+        limits = None
+        if counted_build is not None:
             footprint, limits = RecordedScratch.of(counted_build, manifest, part), counted_build.limits[part]
-        parts[part] = _describe_plan(plan_offline(division, part, size, memory, footprint, limits))
+        parts[part] = _describe_plan(plan_offline(division, part, size, memory, footprint, limits, joined))
     return {
         "vae": manifest.traits.title,
         "family": manifest.family,

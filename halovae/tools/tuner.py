@@ -16,7 +16,7 @@ import torch
 from msgspec import structs, to_builtins
 from torch import Tensor
 
-from halovae._util.environment import describe_host
+from halovae._util.devices import describe_host
 from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PartName
@@ -36,10 +36,16 @@ from halovae.runtime.opening import Options, open_handler
 from halovae.runtime.ranks.link import Link
 from halovae.runtime.requests.handler import RequestHandler
 from halovae.runtime.vae import VAE
-from halovae.tools.contest import contestants, device_of_contest, error_of, is_right, none_could_run
-from halovae.tools.measuring import seconds
-from halovae.tools.parts import run_part
-from halovae.tools.workload import Workload
+from halovae.tools.measuring import (
+    Workload,
+    contestants,
+    device_of_contest,
+    error_of,
+    is_right,
+    none_could_run,
+    run_part,
+    seconds,
+)
 
 log = logging.getLogger("halovae")
 

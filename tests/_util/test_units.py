@@ -2,7 +2,7 @@
 
 import pytest
 
-from halovae._util.units import exact_bytes, parse_bytes
+from halovae._util.quantities import exact_bytes, parse_bytes
 from halovae.errors import InputError
 
 

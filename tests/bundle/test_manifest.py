@@ -17,8 +17,7 @@ from support import DATA, error, noise, slow
 from torch import nn
 
 import halovae
-from halovae.bundle.folder import Bundle
-from halovae.bundle.records import digest
+from halovae.bundle.folder import Bundle, digest
 from halovae.bundle.traits import Tiling, Traits, Windows
 from halovae.errors import BundleError
 from halovae.models.nn.layers import Chain, Conv, GroupNorm

@@ -111,7 +111,7 @@ def test_a_failure_gives_tensorrts_reason_in_one_line(copy, tmp_path, monkeypatc
     if fault == "graph":
         monkeypatch.setattr(Bundle, "graph", unknown_operator)
     else:
-        monkeypatch.setattr("halovae.engines.fitting.profile", wrong_channels)
+        monkeypatch.setattr("halovae.engines.build.profile", wrong_channels)
     capfd.readouterr()
     with pytest.raises(BackendError, match=f"could not build encoder.*{reason}") as raised:
         build(path)

@@ -13,7 +13,7 @@ import halovae
 from halovae.bundle.engine_records import read_builds
 from halovae.bundle.folder import Bundle
 from halovae.cli import main
-from halovae.engines import compiler, target
+from halovae.engines import compiler
 from halovae.errors import BackendError, InputError
 from halovae.models.nn.layers import Chain, Conv
 from halovae.runtime.backends.tensorrt.library import logger_for
@@ -30,7 +30,7 @@ def own(tmp_path):
 @pytest.fixture
 def see_gpu(monkeypatch):
     def see(gpu):
-        monkeypatch.setattr(target, "visible_gpu", lambda: gpu)
+        monkeypatch.setattr("halovae.engines.compiler.visible_gpu", lambda: gpu)
 
     see(None)
     return see

@@ -11,7 +11,6 @@ import halovae
 from benchmarks.engines import steady_chunk, total
 from halovae.bundle.engine_records import Limits, read_builds
 from halovae.bundle.folder import Bundle
-from halovae.engines import target
 from halovae.engines.compiler import Compiler, profile
 from halovae.tools.inspect import describe
 
@@ -37,7 +36,7 @@ def built_1080p(hollow, tmp_path_factory):
         return compiled._replace(engine=b"no test loads it, so it need not fill the disk")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(target, "visible_gpu", lambda: None)
+        patch.setattr("halovae.engines.compiler.visible_gpu", lambda: None)
         patch.setattr(Compiler, "compile", note)
         halovae.build(path, backend=RTX, max_size=SIZE)
     return path, max(figures)

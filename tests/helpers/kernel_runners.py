@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction
 
 from benchmarks.ptx_on_cpu import running_ptx
 from halovae.runtime.backends.triton import kernels as package
-from halovae.runtime.backends.triton.kernels import common, launching
+from halovae.runtime.backends.triton.kernels import common
 
 # Triton's compiler, or a kernel, that is first imported while Triton interprets would keep the interpreter's functions.
 importlib.import_module("triton.compiler.code_generator")
@@ -55,7 +55,7 @@ def interpreting(blocks_of_a_gpu=False):
 
     with (
         mock.patch.object(type(triton.knobs.runtime), "interpret", True),
-        mock.patch.object(launching, "BLOCK_GROWTH", 1 if blocks_of_a_gpu else launching.INTERPRETERS_GROWTH),
+        mock.patch.object(common, "BLOCK_GROWTH", 1 if blocks_of_a_gpu else common.INTERPRETERS_GROWTH),
         mock.patch.multiple(JITFunction, run=launch, __call__=call),
         _without_idle_work(),
     ):

@@ -6,9 +6,8 @@ from torch import nn
 import halovae
 from halovae.bundle.manifest import Origin
 from halovae.bundle.traits import Traits
-from halovae.exporters.bundles import write_bundle
+from halovae.exporters.bundles import ExportOptions, write_bundle
 from halovae.exporters.ir.weights import WeightStore
-from halovae.exporters.options import ExportOptions
 from halovae.exporters.precision import Precision
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.layers import Chain, Conv, FrameAttention, GroupNorm, ShuffleUp

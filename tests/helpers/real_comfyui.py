@@ -18,8 +18,8 @@ from support import error, noise
 from tiny_autoencoders import taehv_tensors
 
 import halovae
+from benchmarks.released import released_module
 from halovae.integrations import comfyui
-from scripts.seeded import released_module
 
 NOT_IN_THIS_VERSION = 77
 

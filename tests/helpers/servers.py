@@ -14,9 +14,9 @@ import psutil
 import requests
 from support import wait_until
 
+from benchmarks.serving import query_for, url_once_ready
 from halovae.integrations.server import running
 from halovae.integrations.server.limits import ServerLimits
-from scripts.serving import query_for, url_once_ready
 
 LIMITS = {
     "max_body": 100_000,

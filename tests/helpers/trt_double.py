@@ -24,7 +24,6 @@ import onnx
 import onnxruntime
 from trt_support import trt
 
-from halovae.engines import target
 from halovae.engines.compiler import Compiled, Compiler
 from halovae.runtime.backends.tensorrt import backend
 from halovae.runtime.backends.tensorrt.library import Gpu
@@ -91,7 +90,7 @@ def install(monkeypatch, cache_home):
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache_home))
     monkeypatch.setattr(Compiler, "compile", compile)
     monkeypatch.setattr(trt, "Runtime", functools.partial(Runtime, fake))
-    monkeypatch.setattr(target, "visible_gpu", lambda: fake.gpu if fake.builder_sees_gpu else None)
+    monkeypatch.setattr("halovae.engines.compiler.visible_gpu", lambda: fake.gpu if fake.builder_sees_gpu else None)
     monkeypatch.setattr(backend, "gpu_of", lambda device: fake.gpu)
     monkeypatch.setattr(backend.TensorRT, "require_ready", lambda *_: None)
     monkeypatch.setattr(backend.TensorRT, "stream_handle", lambda _: STREAM)

@@ -50,7 +50,7 @@ def accelerate(monkeypatch):
         if stock.name == "h3":
             config |= {key: CONFIGS["h3"][1][key] for key in ("latents_mean", "latents_std")}
         monkeypatch.setattr(
-            "halovae.integrations.comfyui.loading.from_checkpoint",
+            "halovae.integrations.comfyui.vae.from_checkpoint",
             lambda checkpoint, family, overrides: from_checkpoint(checkpoint, family, config),
         )
         return run_node(ACCELERATE, vae=stock, backend="torch", **options)

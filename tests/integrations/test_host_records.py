@@ -20,7 +20,7 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.migrate import migrate_manifest
 from halovae.errors import InputError
 from halovae.integrations import comfyui
-from halovae.models import known_families
+from halovae.models import registry
 from halovae.models.checkpoints.readers import read_checkpoint
 from halovae.models.registry import families, from_checkpoint
 from halovae.nn import Hosts
@@ -72,7 +72,7 @@ def outside_bundle(tmp_path_factory):
 @pytest.mark.parametrize("node", ["load", "accelerate"])
 def test_an_outside_family_reaches_comfyui(outside_bundle, node, monkeypatch, tmp_path):
     comfy_double.install(monkeypatch, tmp_path)
-    monkeypatch.setattr(known_families, "_registered", {})
+    monkeypatch.setattr(registry, "_registered", {})
     stock = OutsideInComfyUI()
     if node == "load":  # which needs no package of the family's
         shutil.copytree(outside_bundle, tmp_path / "halovae/outside")

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 import halovae
 from halovae.bundle.folder import Bundle
 from halovae.errors import CheckpointError, InputError
-from halovae.models import known_families, load_model
+from halovae.models import load_model, registry
 from halovae.nn import Autoencoder, drop_frames
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples/sketchvae/sketchvae.py"))
@@ -22,7 +22,7 @@ QUICK = {"dtype": "float32", "parts": ["decoder"], "whole": True, "rewrites": []
 
 @pytest.fixture(autouse=True)
 def nothing_stays_registered(monkeypatch):
-    monkeypatch.setattr(known_families, "_registered", {})
+    monkeypatch.setattr(registry, "_registered", {})
 
 
 def test_an_unknown_vae_points_to_the_guide_until_its_family_is_registered(tmp_path):
@@ -66,9 +66,9 @@ def test_what_cannot_be_registered(family, message):
 
 
 def test_a_broken_package_is_named_and_stops_no_other_family(monkeypatch, caplog):
-    broken = EntryPoint("broken", "no_such_package:Family", known_families.ENTRY_POINT_GROUP)
-    monkeypatch.setattr(known_families, "entry_points", lambda group: [broken])
-    known_families._register_installed.cache_clear()
+    broken = EntryPoint("broken", "no_such_package:Family", registry.ENTRY_POINT_GROUP)
+    monkeypatch.setattr(registry, "entry_points", lambda group: [broken])
+    registry._register_installed.cache_clear()
     assert load_model(reference("flux1")).family == "autoencoder-kl"
     assert "installed family broken (no_such_package:Family) cannot be used" in caplog.text
 

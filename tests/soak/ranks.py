@@ -19,9 +19,9 @@ from benchmarks.seeded import seeded_input
 from halovae.bundle.dtypes import dtype_name
 from halovae.bundle.metrics import TOLERANCES, relative_error
 from halovae.bundle.traits import PARTS, PartName
-from halovae.cli.launch import joined
+from halovae.cli.torchrun import joined
 from halovae.models import load_model
-from halovae.tools.parts import run_part
+from halovae.tools.measuring import run_part
 
 KINDS = ["whole"] * 5 + ["stream"] * 2 + ["abandoned", "not finite", "different"]
 MOST_GROWTH = 1.05  # from the second quarter of the run to the last

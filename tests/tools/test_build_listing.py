@@ -5,7 +5,7 @@ import json
 from trt_support import RTX
 
 import halovae
-from halovae._util.units import format_bytes
+from halovae._util.quantities import format_bytes
 from halovae.cli import main
 from halovae.tools.inspect import describe
 

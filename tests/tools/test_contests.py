@@ -104,7 +104,7 @@ def decoder(tmp_path_factory):
 
 @pytest.fixture
 def narrow_filters_count_as_wide(monkeypatch):
-    monkeypatch.setattr("halovae.runtime.backends.triton.tile_weights.WIDE", 16)
+    monkeypatch.setattr("halovae.runtime.backends.triton.winograd.WIDE", 16)
 
 
 @pytest.fixture
@@ -281,7 +281,7 @@ def test_a_record_for_other_versions_is_ignored(decoder, record, caplog, monkeyp
 
 def test_a_record_is_for_one_card_and_one_bundle(decoder, record, bundle, caplog, monkeypatch):
     assert halovae.load(bundle).backend == "onnxruntime"
-    monkeypatch.setattr("halovae._util.environment._processor", lambda: "another processor")
+    monkeypatch.setattr("halovae._util.devices._processor", lambda: "another processor")
     assert halovae.load(decoder[1]).backend == "onnxruntime" and "ignored" not in caplog.text
 
 

@@ -15,7 +15,7 @@ import halovae
 from halovae.cli import main
 from halovae.errors import CheckpointError, InputError
 from halovae.runtime.backends.onnxruntime import OnnxRuntime
-from halovae.runtime.backends.triton.kernels import products
+from halovae.runtime.backends.triton import stage as stage_module
 from halovae.runtime.execution import binding, memory
 from halovae.runtime.planning import exchanges, instructions
 
@@ -111,8 +111,8 @@ def test_a_faulty_backend_gets_a_command_that_runs(decoder, monkeypatch, tmp_pat
 
 @pytest.mark.usefixtures("interpreter")
 def test_a_faulty_triton_kernel_is_named_with_its_stage(decoder, monkeypatch):
-    right = products.pointwise_conv
-    monkeypatch.setattr(products, "pointwise_conv", lambda y, *inputs: (right(y, *inputs), y.mul_(1.1)))
+    right = stage_module.pointwise_conv
+    monkeypatch.setattr(stage_module, "pointwise_conv", lambda y, *inputs: (right(y, *inputs), y.mul_(1.1)))
     diagnosis = missed(decoder, backend="triton", frames=1).diagnosis
     assert diagnosis.backend_at_fault and diagnosis.reproduce is None
     assert diagnosis.stage == "decoder.mid_block.attentions.0"

@@ -11,14 +11,12 @@ from typing import NamedTuple
 import msgspec
 from filelock import BaseFileLock, FileLock, Timeout
 
-from halovae._util.files import cache_folder, writing
-from halovae._util.locks import LOCK, exclusive
-from halovae._util.units import parse_bytes
+from halovae._util.files import LOCK, cache_folder, exclusive, writing
+from halovae._util.quantities import parse_bytes
 from halovae._util.version import __version__
-from halovae.bundle.folder import MANIFEST, Bundle
+from halovae.bundle.folder import MANIFEST, Bundle, digest
 from halovae.bundle.leftovers import remove_bundle
 from halovae.bundle.manifest import FORMAT
-from halovae.bundle.records import digest
 from halovae.bundle.traits import PartName
 from halovae.errors import BundleError, InputError, OutputError
 from halovae.exporters.export import export

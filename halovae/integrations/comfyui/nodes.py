@@ -47,7 +47,7 @@ class AccelerateVAE:
         self, vae: Any, backend: str = _AUTO, gpus: int = 1, memory: float = 0.0, dtype: str = _AUTO
     ) -> tuple[Any]:
         with optional_dependencies():
-            from halovae.integrations.comfyui.loading import accelerated
+            from halovae.integrations.comfyui.vae import accelerated
         return (accelerated(vae, None if dtype == _AUTO else dtype, _load_options(backend, gpus, memory)),)
 
 
@@ -68,7 +68,7 @@ class LoadBundle:
 
     def load(self, bundle: str, backend: str = _AUTO, gpus: int = 1, memory: float = 0.0) -> tuple[Any]:
         with optional_dependencies():
-            from halovae.integrations.comfyui.loading import from_bundle
+            from halovae.integrations.comfyui.vae import from_bundle
         return (from_bundle(_bundle_path(bundle), _load_options(backend, gpus, memory)),)
 
 

@@ -1,8 +1,10 @@
-"""The VAE that the nodes return."""
+"""The VAE that the nodes return, and how it is made from one of ComfyUI's own or from a bundle."""
 
 import copy
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import comfy.model_management
@@ -11,12 +13,31 @@ import comfy.utils
 import torch
 from torch import Tensor
 
-from halovae.bundle.traits import PartName
-from halovae.errors import InputError
+from halovae.bundle.dtypes import dtype_name
+from halovae.bundle.folder import Bundle
+from halovae.bundle.metrics import TOLERANCES
+from halovae.bundle.traits import PartName, Traits
+from halovae.errors import InputError, reporting_memory
+from halovae.integrations.acceleration.checked import (
+    OriginalIsFaster,
+    ResultPair,
+    Samples,
+    checked_vae,
+    require_a_fast_backend,
+)
+from halovae.integrations.acceleration.loading import AccelerationOptions, SelfBuildingVAE
 from halovae.integrations.hosted import HostedVAE
-from halovae.io.latents.comfy import space_of, unfolded_shape
+from halovae.integrations.modules import AbsentLayer
+from halovae.io.latents.comfy import require_known_scale, space_of, unfolded_shape
+from halovae.models.checkpoints.checkpoint import Checkpoint
+from halovae.models.nn.autoencoder import Autoencoder
+from halovae.models.registry import from_checkpoint, recognise
+from halovae.models.rounding import Rounding
+from halovae.models.source_module import small_input
 from halovae.runtime.execution.executor import HEADROOM
+from halovae.runtime.facts import Info
 from halovae.runtime.ranks.own_ranks import devices_of_ranks
+from halovae.runtime.requests.frames import FrameFormat
 
 log = logging.getLogger("halovae")
 
@@ -56,9 +77,10 @@ class AcceleratedVAE(comfy.sd.VAE):
             latents = torch.lerp(latents, torch.randn_like(latents), hosts.comfy_noise)
         if space_of(vae.info) == "diffusion":
             latents = vae.from_diffusion(latents)
-        colours = self._run("decoder", latents, self.memory_used_decode(samples_in.shape)).movedim(1, -1)
-        mean, std = self._pixel_statistics(colours)
-        return colours.mul_(std).add_(mean).clamp_(0, 1)
+        pixels = self._run("decoder", latents, self.memory_used_decode(samples_in.shape))
+        clip = pixels if pixels.ndim == 5 else pixels[:, :, None]
+        self._frame_format(clip.shape[1]).write_frames(clip, clip.movedim(1, -1))  # in place
+        return pixels.movedim(1, -1)
 
     def encode(self, pixel_samples: Tensor) -> Tensor:
         """Takes colours in [0, 1] as (N, H, W, C), which to a video VAE is one clip, or as (B, T, H, W, C)."""
@@ -67,8 +89,8 @@ class AcceleratedVAE(comfy.sd.VAE):
             frames = frames.unflatten(0, pixel_samples.shape[:2])
         elif self.latent_dim == 3:
             frames = frames[None]
-        mean, std = self._pixel_statistics(frames)
-        pixels = (frames - mean).div_(std).movedim(-1, 1)
+        pixels = torch.empty_like(frames).movedim(-1, 1)
+        self._frame_format(frames.shape[-1]).write_pixels(frames, pixels)
         moments = self._run("encoder", pixels, self.memory_used_encode(pixels.shape))
         latents = moments[:, : self.hosted.traits.latent_channels]
         if space_of(self.hosted.vae.info) == "diffusion":
@@ -103,8 +125,13 @@ class AcceleratedVAE(comfy.sd.VAE):
             raise InputError(f"latents must be (B, C, T, H, W), or (B, C, H, W) for images; found {tuple(shape)}")
         return unfolded_shape(self.hosted.vae.info, tuple(shape))
 
-    def _pixel_statistics(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        return like.new_tensor(self.hosted.traits.pixel_mean), like.new_tensor(self.hosted.traits.pixel_std)
+    def _frame_format(self, channels: int) -> FrameFormat:
+        """Takes each channel for a colour, since ComfyUI leaves an upscaling decoder's blocks in its channels."""
+        mean, std = (
+            tuple(values[channel * len(values) // channels] for channel in range(channels))
+            for values in (self.hosted.traits.pixel_mean, self.hosted.traits.pixel_std)
+        )
+        return FrameFormat(channels, upscale=1, mean=mean, std=std)
 
     def _run(self, part: PartName, x: Tensor, needed_bytes: int) -> Tensor:
         """Has ComfyUI make room, and gives it all back afterwards, since ComfyUI cannot evict halovae's memory."""
@@ -131,3 +158,90 @@ class AcceleratedVAE(comfy.sd.VAE):
         if vae.ranks == 1:
             return [vae.device]
         return devices_of_ranks(vae.device, vae.ranks, was_named=True)
+
+
+@reporting_memory()
+def accelerated(vae: Any, dtype: str | None, load_options: dict[str, Any]) -> Any:
+    """Returns a new VAE, since other nodes share `vae`, or ComfyUI's own if that is the faster."""
+    vae.throw_exception_if_invalid()
+    original = vae.original if isinstance(vae, AcceleratedVAE) else vae
+    tensors = vae.get_sd()
+    options = AccelerationOptions.checked({**load_options, "device": original.device}, dtype)
+    try:
+        require_a_fast_backend(options)
+        on_the_cpu = {key: tensor.detach().cpu() for key, tensor in tensors.items()}
+        kind, _ = recognise(Checkpoint("this VAE", on_the_cpu))
+        checkpoint = Checkpoint("this VAE", on_the_cpu, kind.comfy_config(original.first_stage_model))
+        model = from_checkpoint(checkpoint, kind.family, overrides=None)
+        hosted = checked_vae(model, options, _samples(model), partial(_compare, original))
+    except OriginalIsFaster as reason:
+        log.warning("%s", reason)
+        return original
+    return AcceleratedVAE(vars(original), hosted, original)
+
+
+def _samples(model: Autoencoder) -> Samples:
+    """Runs halovae's eager model on the samples. ComfyUI's own VAE rounds too much to judge smooth pictures by."""
+    samples: dict[PartName, tuple[Tensor, Tensor]] = {}
+    for part in model.parts:
+        x = small_input(model.traits, part, moments=samples["encoder"][1] if "encoder" in samples else None)
+        with Rounding("float32"):
+            samples[part] = (x, model.run(part, x, **model.traits.sample_numbers(part)))
+    return samples
+
+
+def _compare(original: Any, hosted: HostedVAE) -> list[ResultPair]:
+    """Compares on noise at the nodes' interface, so that a change in ComfyUI's conventions shows too."""
+    ours = AcceleratedVAE(vars(original), hosted, original)
+    shape = small_input(hosted.traits, "encoder")[0].movedim(0, -1).shape
+    pixels = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    if hosted.traits.hosts.comfy_lacks_causal_mask:
+        log.warning(
+            "halovae runs this VAE with its authors' causal mask, which ComfyUI lacks; "
+            "so clips differ from ComfyUI's, and only a still is checked against it"
+        )
+        pixels = pixels[:1]
+    rounding = TOLERANCES[dtype_name(original.vae_dtype)]
+    latents = original.encode(pixels)
+    return [
+        ResultPair("encoder", ours.encode(pixels), latents, rounding),
+        ResultPair("decoder", _decoded(ours, latents), _decoded(original, latents), rounding),
+    ]
+
+
+def _decoded(vae: Any, latents: Tensor) -> Tensor:
+    """Decodes with fixed noise, which some VAEs draw, and clamps, which ComfyUI's TAEHV does not."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return vae.decode(latents).clamp(0, 1)
+
+
+def from_bundle(bundle: Path, load_options: dict[str, Any]) -> AcceleratedVAE:
+    options = AccelerationOptions.checked({**load_options, "device": comfy.model_management.vae_device()})
+    require_known_scale(Info.of(Bundle(bundle).manifest))
+    hosted = SelfBuildingVAE(bundle, options)
+    # This key makes ComfyUI's VAE that has no weights, with every member that this version of ComfyUI expects.
+    weightless = comfy.sd.VAE(sd={"pixel_space_vae": torch.ones(())})
+    members = {**vars(weightless), **_geometry(hosted.traits), "first_stage_model": AbsentLayer()}
+    return AcceleratedVAE(members, hosted)
+
+
+def _geometry(traits: Traits) -> dict[str, Any]:
+    """Returns the members from which nodes work out the sizes of latents."""
+    stride = traits.stride * traits.pack
+    members: dict[str, Any] = {
+        "latent_channels": traits.diffusion_channels,
+        "output_channels": traits.pixel_channels[0],
+    }
+    members["pad_channel_value"] = 1.0  # an RGBA VAE takes RGB as opaque
+    if traits.time_stride is None:
+        return {**members, "latent_dim": 2, "downscale_ratio": stride, "upscale_ratio": stride}
+    strides = (traits.time_stride, stride, stride)
+    return {
+        **members,
+        "latent_dim": 3,
+        "downscale_ratio": (traits.frames.source_latent_frames, stride, stride),
+        "upscale_ratio": (traits.pixel_frames, stride, stride),
+        "downscale_index_formula": strides,
+        "upscale_index_formula": strides,
+    }

@@ -13,8 +13,7 @@ from halovae.errors import CheckpointError, InputError, reporting_memory
 from halovae.exporters.live_check import check_live_module
 from halovae.integrations.acceleration.checked import OriginalIsFaster, checked_vae, require_a_fast_backend
 from halovae.integrations.acceleration.loading import AccelerationOptions, SelfBuildingVAE
-from halovae.integrations.diffusers.classes import drop_in_for
-from halovae.integrations.diffusers.drop_in import DiffusersVAE
+from halovae.integrations.diffusers.drop_in import DiffusersVAE, drop_in_for
 from halovae.integrations.diffusers.original import (
     Original,
     can_be_moved,

@@ -7,7 +7,7 @@ from http import HTTPStatus
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from halovae._util.units import format_bytes
+from halovae._util.quantities import format_bytes
 from halovae.errors import HalovaeError, InputError, MemoryLimitError, NonFiniteError, RankLostError, is_out_of_memory
 
 log = logging.getLogger("halovae")

@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Send
 from torch import Tensor
 
-from halovae._util.units import format_bytes
+from halovae._util.quantities import format_bytes
 from halovae.errors import InputError
 from halovae.integrations.server.calls import RemoteCall, bytes_of
 from halovae.integrations.server.limits import ServerLimits, error_response, log_failure, unavailable

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halovae._util.arithmetic import ceil_div
-from halovae._util.outputs import output_file
+from halovae._util.files import output_file
+from halovae._util.quantities import ceil_div
 from halovae.errors import InputError, OutputError
 from halovae.io.latents import comfy
 from halovae.io.latents.formats import LATENTS_KEY, METADATA_KEY, SUFFIXES, Provenance

@@ -12,7 +12,7 @@ from av import VideoFrame
 from av.video.plane import VideoPlane
 from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
 
-from halovae._util.arithmetic import ceil_div
+from halovae._util.quantities import ceil_div
 from halovae.io.clip_format import Sampling
 from halovae.io.media.pixel_formats import MAX_BITS, PixelFormat, describe
 from halovae.io.media.tags import BT601, BT709, BT2020

@@ -131,6 +131,7 @@ class Autoencoder(nn.Module):
         return self.decoder(latents, past, timestep)
 
     def run_chunk(self, part: PartName, x: Tensor, past: State = None, timestep: float = 0.0) -> tuple[Tensor, State]:
+        """Runs a part on one chunk. Only a decoder that takes a timestep reads it."""
         if part == "encoder":
             return self.encode_chunk(x, past)
         if self.traits.takes_timestep:
@@ -155,25 +156,25 @@ class Autoencoder(nn.Module):
         pixels, _ = self.run_chunk("decoder", latents)
         return pixels
 
-    def run(self, part: PartName, x: Tensor, timestep: float | None = None) -> Tensor:
-        """Runs a part on a clip in one call. Only a decoder that takes a timestep reads it, and its default is 0."""
+    def run(self, part: PartName, x: Tensor, **numbers: float) -> Tensor:
+        """Runs a part on a clip in one call. `numbers` go to `run_chunk`."""
         if self.traits.time_stride is None and x.shape[2] > 1:  # each frame is a still
-            stills = self.run(part, rearrange(x, "b c t h w -> (b t) c 1 h w"), timestep)
+            stills = self.run(part, rearrange(x, "b c t h w -> (b t) c 1 h w"), **numbers)
             return rearrange(stills, "(b t) c 1 h w -> b c t h w", b=len(x))
         if part == "encoder":
             return self.encode(x)
-        if timestep is None:
+        if not numbers:
             return self.decode(x)
-        pixels, _ = self.run_chunk(part, x, timestep=timestep)
+        pixels, _ = self.run_chunk(part, x, **numbers)
         return pixels
 
-    def run_in_chunks(self, part: PartName, x: Tensor, timestep: float | None = None) -> Tensor:
+    def run_in_chunks(self, part: PartName, x: Tensor, **numbers: float) -> Tensor:
         """Gives what `run` gives in far less memory, by one latent frame at a time if the part allows that."""
         if not self.runs_in_chunks(part):
-            return self.run(part, x, timestep)
+            return self.run(part, x, **numbers)
         past, results = None, []
         for chunk in x.split(self.traits.chunk_lengths(part, x.shape[2]), dim=2):
-            result, past = self.run_chunk(part, chunk, past, timestep or 0.0)
+            result, past = self.run_chunk(part, chunk, past, **numbers)
             results.append(result)
         return torch.cat(results, dim=2)
 

@@ -12,9 +12,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from halovae._util.devices import has_native_allocator, lacks_bfloat16
+from halovae._util.devices import exact_products, full_precision, has_native_allocator, lacks_bfloat16
 from halovae._util.overrides import attribute_set, shared_by_threads
-from halovae._util.precision import exact_products, full_precision
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Sizes, Stage, TensorSpec

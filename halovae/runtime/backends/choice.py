@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from halovae.bundle.folder import Bundle
+from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, InputError, check_choice
 from halovae.runtime.backends.base import Backend, KernelCheckError
 from halovae.runtime.backends.names import ONNXRUNTIME, TENSORRT, TENSORRT_RTX, TORCH, TRITON
@@ -15,6 +16,7 @@ from halovae.runtime.backends.torch.backend import Torch
 from halovae.runtime.backends.triton.backend import Triton
 from halovae.runtime.backends.tuning import NO_CHOICES, UNTUNED, TunedChoices
 from halovae.runtime.planning.footprint import Footprint
+from halovae.runtime.planning.plan import JoinedPrograms
 
 log = logging.getLogger("halovae")
 
@@ -66,10 +68,12 @@ def open_backend(
     return _open_first(names, bundle, device, memory, tuned)
 
 
-def footprint_of(name: str, bundle: Bundle, memory: int | None = None) -> Footprint:
-    """Returns how to count a backend's memory for this bundle. The backend need not be able to run here."""
+def offline_backend(
+    name: str, bundle: Bundle, part: PartName, memory: int | None = None
+) -> tuple[Footprint, JoinedPrograms | None]:
+    """Returns what the planner must know of a backend, which need not be able to run here."""
     check_choice("backend", name, BACKENDS)
-    return BACKENDS[name].footprint_for(bundle, memory)
+    return BACKENDS[name].offline(bundle, part, memory)
 
 
 def _open(name: str, bundle: Bundle, device: torch.device, memory: int | None, tuned: TunedChoices) -> Backend:

@@ -9,10 +9,9 @@ import msgspec
 import torch
 from msgspec import Struct
 
-from halovae._util.environment import describe_host
+from halovae._util.devices import describe_host
 from halovae._util.files import cache_folder
-from halovae.bundle.folder import ENGINES, Bundle
-from halovae.bundle.records import digest, read_record, write_record
+from halovae.bundle.folder import ENGINES, Bundle, digest, read_record, write_record
 from halovae.errors import BundleError
 
 log = logging.getLogger("halovae")

@@ -13,8 +13,8 @@ from halovae.runtime.backends.base import Backend, StageFunction
 from halovae.runtime.execution.memory import Alternating, Ring, Slots, view
 from halovae.runtime.planning.instructions import (
     Append,
+    AsyncCopy,
     Buffer,
-    Call,
     Communicate,
     Copy,
     Fill,
@@ -23,9 +23,9 @@ from halovae.runtime.planning.instructions import (
     Lines,
     Load,
     Merge,
+    RunStage,
     SetNumber,
     Spread,
-    Transfer,
     Wait,
     WriteResult,
 )
@@ -53,7 +53,7 @@ class RunArguments:
     numbers: Numbers = field(default_factory=Numbers)
     stores: Mapping[str, Tensor] = field(default_factory=dict)  # each up to the chunk's last frame
     messages: dict[Communicate, InFlight] = field(default_factory=dict)  # started, and not yet waited for
-    transfers: dict[Transfer, torch.cuda.Event] = field(default_factory=dict)  # likewise
+    transfers: dict[AsyncCopy, torch.cuda.Event] = field(default_factory=dict)  # likewise
     has_used_copy_stream: bool = False
 
 
@@ -62,7 +62,7 @@ class CallTensors(NamedTuple):
     outputs: Sequence[Tensor]
 
 
-# Carries out one instruction. That of a Call returns its CallTensors, for tracing, or None if it was left out.
+# Carries out one instruction. That of a RunStage returns its CallTensors, for tracing, or None if it was left out.
 Action: TypeAlias = Callable[[RunArguments], Any]
 
 
@@ -80,7 +80,7 @@ class Binder:
 
     def bind(self, instruction: Instruction) -> Action:
         match instruction:
-            case Call():
+            case RunStage():
                 return self._call(instruction)
             case Load():
                 return self._load(instruction)
@@ -103,7 +103,7 @@ class Binder:
                 return self._merge(instruction)
             case Communicate():
                 return self._communicate(instruction)
-            case Transfer():
+            case AsyncCopy():
                 return self._transfer(instruction)
             case Wait():
                 return self._wait(instruction.started)
@@ -135,7 +135,7 @@ class Binder:
     def lines(self, lines: Lines) -> Tensor:
         return self.tensor(lines.buffer).narrow(self.band_dim, lines.start, lines.length)
 
-    def _call(self, call: Call) -> Action:
+    def _call(self, call: RunStage) -> Action:
         function = self.stage_functions[call.run.stage]
         # A cache moves around its bank from chunk to chunk, and a store grows. All other tensors stay as they are.
         fixed = {buffer: self.tensor(buffer) for buffer in (*call.inputs, *call.outputs) if buffer.home in self.arenas}
@@ -215,7 +215,7 @@ class Binder:
 
         return action
 
-    def _transfer(self, transfer: Transfer) -> Action:
+    def _transfer(self, transfer: AsyncCopy) -> Action:
         def copy(arguments: RunArguments) -> None:
             for target, source in transfer.pairs:
                 self._bytes(target, arguments.bank).copy_(self._bytes(source, arguments.bank), non_blocking=True)
@@ -243,7 +243,7 @@ class Binder:
         start = self.offset(buffer)
         return self.arenas[buffer.home][start : start + buffer.nbytes]
 
-    def _wait(self, started: Communicate | Transfer) -> Action:
+    def _wait(self, started: Communicate | AsyncCopy) -> Action:
         if isinstance(started, Communicate):
             return lambda arguments: self.link.wait(arguments.messages.pop(started))
         if self.copy_stream is None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from halovae._util.devices import available_bytes
-from halovae._util.units import format_bytes
+from halovae._util.quantities import format_bytes
 from halovae.bundle.manifest import Manifest, Part, Program
 from halovae.bundle.traits import PartName
 from halovae.errors import AllocationError, MemoryLimitError, RankError, is_out_of_memory
@@ -111,7 +111,7 @@ class Executor:
         self,
         request: PlanRequest,
         bands_per_rank: int | None,
-        wishes: Sequence[PlanRequest] = (),
+        larger: Sequence[PlanRequest] = (),
         stays_open: bool = False,
         with_less: bool = False,
     ) -> RankPlan:
@@ -124,13 +124,13 @@ class Executor:
         budget = self._device_budget(request)
         footprint = self.backend.exact_footprint(request)
         if footprint is not request.footprint:
-            request, *wishes = (replace(each, footprint=footprint) for each in (request, *wishes))
+            request, *larger = (replace(each, footprint=footprint) for each in (request, *larger))
 
         def leaves_room(plan: RankPlan) -> bool:
             return not stays_open or self._open_streams.can_go_on_beside(plan, budget)
 
         def fastest_within(nbytes: int) -> RankPlan:
-            return self.planner.choose(request, bands_per_rank, nbytes, self._host_budget(), wishes, leaves_room)
+            return self.planner.choose(request, bands_per_rank, nbytes, self._host_budget(), larger, leaves_room)
 
         try:
             plan = fastest_within(budget)

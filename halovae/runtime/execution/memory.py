@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from halovae._util.units import format_bytes
+from halovae._util.quantities import format_bytes
 from halovae.bundle.manifest import Program, TensorSpec
 from halovae.errors import AllocationError, MemoryLimitError
-from halovae.runtime.planning.instructions import ALIGNMENT, Buffer, CacheKey, Call, Home, aligned
+from halovae.runtime.planning.instructions import ALIGNMENT, Buffer, CacheKey, Home, RunStage, aligned
 from halovae.runtime.planning.plan import PlanRequest, RankPlan
 
 
@@ -214,7 +214,7 @@ class StreamState:
         if not isinstance(self.bank, Ring):
             return  # their places are fixed
         for instruction in self.plan.schedules[0]:
-            for buffer in instruction.outputs if isinstance(instruction, Call) else ():
+            for buffer in instruction.outputs if isinstance(instruction, RunStage) else ():
                 if buffer.cache is not None:
                     self.bank.write(buffer, channels_last(buffer.spec))
         self.bank.end_chunk()

@@ -12,7 +12,7 @@ from halovae.bundle.manifest import Program, Sizes
 from halovae.bundle.traits import PartName
 from halovae.runtime.execution.binding import CallTensors
 from halovae.runtime.execution.memory import StreamState
-from halovae.runtime.planning.instructions import Call, Instruction, communication_of
+from halovae.runtime.planning.instructions import Instruction, RunStage, communication_of
 from halovae.runtime.planning.plan import RankPlan
 
 
@@ -45,7 +45,7 @@ TraceHook: TypeAlias = Callable[[Step], object]
 
 def title_of(plan: RankPlan, instruction: Instruction) -> str | None:
     """Returns the name of a stage or an exchange, for profiles."""
-    if isinstance(instruction, Call):
+    if isinstance(instruction, RunStage):
         return plan.stages[instruction.run.stage].title
     communication = communication_of(instruction)
     return None if communication is None else f"exchange before {communication.title}"
@@ -61,7 +61,7 @@ def run_traced(
 
     title, part = title_of(state.plan, instruction), state.plan.request.part
     latents = range(state.steps_done, state.steps_done + state.plan.part.length(program))
-    if isinstance(instruction, Call):
+    if isinstance(instruction, RunStage):
         if tensors is None:
             return None
         call = _stage_call(state.plan, instruction, tensors, latents.stop)
@@ -77,7 +77,7 @@ def synchronized_clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def _stage_call(plan: RankPlan, call: Call, tensors: CallTensors, frames_so_far: int) -> StageCall:
+def _stage_call(plan: RankPlan, call: RunStage, tensors: CallTensors, frames_so_far: int) -> StageCall:
     return StageCall(
         plan.exported_key(call.run.stage),
         call.lines,

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import pairwise, product
 from typing import Literal, NamedTuple, TypeAlias
 
-from halovae._util.arithmetic import ceil_div
+from halovae._util.quantities import ceil_div
 from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.manifest import Manifest, Sizes
 from halovae.bundle.traits import PartName, Tiling
@@ -138,7 +138,7 @@ class Arrangement:
 
 
 @dataclass(frozen=True)
-class Span:
+class TileSpan:
     """A tile along one axis."""
 
     read: range  # the lines that are computed
@@ -148,8 +148,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Tile:
-    rows: Span
-    columns: Span
+    rows: TileSpan
+    columns: TileSpan
 
     @property
     def size(self) -> tuple[int, int]:
@@ -169,14 +169,14 @@ def model_grid(tiling: Tiling, stride: int, size: tuple[int, int]) -> Grid:
     return Grid(_cross(rows, columns), len(columns))
 
 
-def _model_spans(tiles: list[range]) -> list[Span]:
+def _model_spans(tiles: list[range]) -> list[TileSpan]:
     """Returns spans that are kept until the next one starts, and fade in over all they share with the one before."""
     spans = []
     for index, tile in enumerate(tiles):
         is_last = index == len(tiles) - 1
         kept_until = tile.stop if is_last else tiles[index + 1].start
         fade = tiles[index - 1].stop - tile.start if index > 0 else 0
-        spans.append(Span(tile, range(tile.start, kept_until), fade))
+        spans.append(TileSpan(tile, range(tile.start, kept_until), fade))
     return spans
 
 
@@ -188,12 +188,12 @@ def blended_grid(side: int, size: tuple[int, int]) -> Grid:
     return Grid(_cross(rows, columns), len(columns), cumulative=True)
 
 
-def _blended_spans(length: int, side: int, step: int) -> list[Span]:
+def _blended_spans(length: int, side: int, step: int) -> list[TileSpan]:
     spans = []
     for start in range(0, length, step):
         read = range(start, min(start + side, length))
         kept = range(start, min(start + step, length))
-        spans.append(Span(read, kept, fade=side - step if start > 0 else 0))
+        spans.append(TileSpan(read, kept, fade=side - step if start > 0 else 0))
     return spans
 
 
@@ -210,11 +210,11 @@ def patch_grid(side: int, size: tuple[int, int], count: int) -> Grid:
     return Grid(tiles, len(kept_columns))
 
 
-def _with_margin(kept: range, margin: int, length: int) -> Span:
-    return Span(range(max(kept.start - margin, 0), min(kept.stop + margin, length)), kept)
+def _with_margin(kept: range, margin: int, length: int) -> TileSpan:
+    return TileSpan(range(max(kept.start - margin, 0), min(kept.stop + margin, length)), kept)
 
 
-def _cross(rows: list[Span], columns: list[Span]) -> list[Tile]:
+def _cross(rows: list[TileSpan], columns: list[TileSpan]) -> list[Tile]:
     return [Tile(row, column) for row, column in product(rows, columns)]
 
 

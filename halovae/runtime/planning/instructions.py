@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from halovae._util.arithmetic import ceil_div
+from halovae._util.quantities import ceil_div
 from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.manifest import NumberName, Run, TensorSpec
 
@@ -65,7 +65,7 @@ class Lines(NamedTuple):
 
 
 @dataclass(eq=False)
-class Call:
+class RunStage:
     """Runs a stage."""
 
     run: Run
@@ -153,7 +153,7 @@ class Communicate:
 
 
 @dataclass(eq=False)
-class Transfer:
+class AsyncCopy:
     """Starts copies of whole buffers, each a (target, source), which run beside the stages on a stream of their own."""
 
     pairs: list[tuple[Buffer, Buffer]] = field(default_factory=list)
@@ -161,11 +161,11 @@ class Transfer:
 
 @dataclass(eq=False)
 class Wait:
-    started: Communicate | Transfer
+    started: Communicate | AsyncCopy
 
 
 Instruction: TypeAlias = (
-    Call | Load | WriteResult | Copy | Fill | SetNumber | Append | Spread | Merge | Communicate | Transfer | Wait
+    RunStage | Load | WriteResult | Copy | Fill | SetNumber | Append | Spread | Merge | Communicate | AsyncCopy | Wait
 )
 
 
@@ -184,11 +184,11 @@ def buffers(instruction: Instruction) -> Sequence[Buffer]:
     match instruction:
         case Copy():
             return instruction.target.buffer, instruction.source.buffer
-        case Call():
+        case RunStage():
             return (*instruction.inputs, *instruction.outputs)
         case Wait():
             return buffers(instruction.started)
-        case Transfer():
+        case AsyncCopy():
             return [buffer for pair in instruction.pairs for buffer in pair]
         case Load(buffer) | WriteResult(buffer) | Fill(Lines(buffer)) | SetNumber(buffer):
             return (buffer,)

@@ -6,8 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from halovae._util.arithmetic import ceil_div
-from halovae._util.units import format_bytes
+from halovae._util.quantities import ceil_div, format_bytes
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.manifest import Manifest, Stage
 from halovae.bundle.traits import PartName
@@ -45,14 +44,14 @@ class Planner:
         bands_per_rank: int | None,
         device_budget: int | None,
         host_budget: int | None = None,
-        wishes: Iterable[PlanRequest] = (),
+        larger: Iterable[PlanRequest] = (),
         is_allowed: Callable[[RankPlan], bool] = lambda plan: True,
     ) -> RankPlan:
         """Returns the first arrangement that fits, and that `is_allowed`.
 
         It keeps `bands_per_rank` and the batch of tiles, unless bands that tall or a batch that large cannot run.
 
-        `wishes` holds forms of the request that do more at once, the best first. The first that fits in that same
+        `larger` holds forms of the request that do more at once, the best first. The first that fits in that same
         arrangement takes the request's place: none is worth more bands, or memory on the host.
         """
         if request.limits is not None and request.geometry.batch > request.limits.batch:
@@ -61,7 +60,7 @@ class Planner:
         for arrangement in self._arrangements(request, bands_per_rank):
             plan = self._plan(request, arrangement)
             if device_budget is None or (plan.fits(device_budget, host_budget) and is_allowed(plan)):
-                return self._largest_that_fits(plan, wishes, device_budget, is_allowed)
+                return self._largest_that_fits(plan, larger, device_budget, is_allowed)
             too_large.append(plan)
         assert device_budget is not None
         raise self._out_of_memory(_smallest(too_large), bands_per_rank, device_budget, host_budget)
@@ -77,11 +76,11 @@ class Planner:
         return plans[arrangement]
 
     def _largest_that_fits(
-        self, plan: RankPlan, wishes: Iterable[PlanRequest], budget: int | None, is_allowed: Callable[[RankPlan], bool]
+        self, plan: RankPlan, larger: Iterable[PlanRequest], budget: int | None, is_allowed: Callable[[RankPlan], bool]
     ) -> RankPlan:
         if not plan.arrangement.is_resident:
             return plan
-        for request in wishes:
+        for request in larger:
             most_lines = self._most_lines(request)
             if most_lines.band >= plan.band_lines and most_lines.slice > 0:
                 candidate = self._plan(request, replace(plan.arrangement, slice_lines=most_lines.slice))
@@ -211,7 +210,7 @@ def _share_lines(request: PlanRequest) -> int:
     return max(len(request.geometry.own_share), 1)
 
 
-def wishes_for(
+def larger_requests(
     manifest: Manifest, request: PlanRequest, longest: int = ANY_LENGTH, most_items: int = 1, most_pixels: int = 0
 ) -> list[PlanRequest]:
     """Returns the request with more items or longer chunks, the best first.
@@ -232,14 +231,14 @@ def wishes_for(
     if not all(program.takes_batches for program in request.programs(manifest)):
         items = 1
 
-    wishes = []
+    larger = []
     while items > 1:
         batched = replace(request, geometry=replace(geometry, batch=items))
-        wishes += [
+        larger += [
             replace(batched, chunk_length=length) for length in lengths if items * length * pixels <= most_pixels
         ]
         items //= 2
-    return wishes + [replace(request, chunk_length=length) for length in lengths if length > 1]
+    return larger + [replace(request, chunk_length=length) for length in lengths if length > 1]
 
 
 def plan_largest_batch(geometry: Geometry, make_plan: Callable[[Geometry], RankPlan]) -> RankPlan:
@@ -276,12 +275,10 @@ def plan_offline(
 ) -> RankPlan:
     """Plans for the busiest rank with no backend at hand, as `build` and `inspect` must."""
     planner = Planner(division.manifest)
-    if joined is None and hasattr(footprint, "graphs"):  # until `inspect` passes them
-        joined = footprint.graphs.joined(part, division.manifest.parts[part].all_programs)
 
     def make_plan(geometry: Geometry) -> RankPlan:
         request = PlanRequest(part, geometry, limits=limits, footprint=footprint, joined=joined)
-        wishes = wishes_for(division.manifest, request)
-        return planner.choose(request, division.bands_per_rank, budget, wishes=wishes)
+        larger = larger_requests(division.manifest, request)
+        return planner.choose(request, division.bands_per_rank, budget, larger=larger)
 
     return plan_busiest_rank(division, part, pixel_size, make_plan)

@@ -8,16 +8,16 @@ from halovae.runtime.planning.division import Arrangement, Geometry
 from halovae.runtime.planning.exchanges import ExchangeWriter, empty_exchange
 from halovae.runtime.planning.instructions import (
     Append,
+    AsyncCopy,
     Buffer,
     CacheKey,
-    Call,
     Copy,
     Fill,
     Instruction,
     Lines,
     Load,
+    RunStage,
     SetNumber,
-    Transfer,
     Wait,
     WriteResult,
 )
@@ -71,9 +71,9 @@ def _exchange_title(stages: Mapping[str, Stage], program: Program, index: int) -
 class _BandTask:
     """One stage on one band."""
 
-    fetch: Transfer = field(default_factory=Transfer)  # brings in the inputs that the stage cannot reach
+    fetch: AsyncCopy = field(default_factory=AsyncCopy)  # brings in the inputs that the stage cannot reach
     work: list[Instruction] = field(default_factory=list)
-    write_back: Transfer = field(default_factory=Transfer)  # takes out the outputs that must not stay in the arena
+    write_back: AsyncCopy = field(default_factory=AsyncCopy)  # takes out the outputs that must not stay in the arena
     exchange: list[Instruction] = field(default_factory=list)  # what comes between this task and the next
 
 
@@ -98,11 +98,11 @@ def _overlap_copies(loads: list[Instruction], tasks: list[_BandTask]) -> list[In
     return instructions + _wait(tasks[-1].write_back)
 
 
-def _start(transfer: Transfer) -> list[Instruction]:
+def _start(transfer: AsyncCopy) -> list[Instruction]:
     return [transfer] if transfer.pairs else []
 
 
-def _wait(transfer: Transfer) -> list[Instruction]:
+def _wait(transfer: AsyncCopy) -> list[Instruction]:
     return [Wait(transfer)] if transfer.pairs else []
 
 
@@ -191,7 +191,7 @@ class _Unroller:
         if self.stages[run.stage].sliced and len(band) > self.arrangement.slice_lines:
             task.work += self.call_in_slices(run, band, inputs, outputs)
         else:
-            task.work.append(Call(run, band, inputs, outputs, self.expired_caches(run, inputs)))
+            task.work.append(RunStage(run, band, inputs, outputs, self.expired_caches(run, inputs)))
         for name, buffer in zip(run.outputs, outputs, strict=True):
             task.work += self.publish(name, band, buffer)
             self.write_back_if_needed(name, band, buffer, task)
@@ -245,7 +245,7 @@ class _Unroller:
             slice_inputs, input_pairs = self.slice_buffers(run.inputs, inputs, band, lines)
             slice_outputs, output_pairs = self.slice_buffers(run.outputs, outputs, band, lines)
             instructions += [Copy(in_slice, in_band) for in_slice, in_band in input_pairs]
-            instructions.append(Call(run, lines, slice_inputs, slice_outputs))
+            instructions.append(RunStage(run, lines, slice_inputs, slice_outputs))
             instructions += [Copy(in_band, in_slice) for in_slice, in_band in output_pairs]
         return instructions
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from halovae._util.collector import is_collecting
 from halovae._util.devices import as_current_gpu
-from halovae._util.interrupts import HeldInterrupt, holding_interrupts
+from halovae._util.signals import HeldInterrupt, holding_interrupts
 from halovae.errors import HalovaeError, InputError, RankLostError
 from halovae.runtime.ranks.bells import Bell, StoreBell
 from halovae.runtime.ranks.bound_gpu import gpu_named_by, stated_gpu

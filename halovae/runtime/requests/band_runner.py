@@ -7,7 +7,7 @@ from halovae.bundle.traits import PartName
 from halovae.runtime.execution.executor import Executor, explained
 from halovae.runtime.execution.memory import StreamState
 from halovae.runtime.planning.division import Division
-from halovae.runtime.planning.planner import wishes_for
+from halovae.runtime.planning.planner import larger_requests
 from halovae.runtime.ranks.gathering import Gather, ResultPieces
 from halovae.runtime.requests.chunk_runner import Capacity
 from halovae.runtime.requests.flat_buffer import FlatBuffer
@@ -47,16 +47,16 @@ class BandRunner:
         if self._is_stream:
             geometry = self._division.frame_geometry(size, executor.link.rank)
             request = executor.plan_request(self._part, geometry, still=False, streams=len(clips))
-            wishes = wishes_for(manifest, request, longest)
+            larger = larger_requests(manifest, request, longest)
         else:
             frames, part = clips.shape[2], manifest.parts[self._part]
             latent_frames = manifest.traits.covered_latent_frames(self._part, frames)
             geometry = self._division.frame_geometry(size, executor.link.rank, latent_frames)
             request = executor.plan_request(self._part, geometry, still=frames == 1)
             most_pixels = _BATCH_PIXELS_ON_A_CPU if executor.device.type == "cpu" else _BATCH_PIXELS
-            wishes = wishes_for(manifest, request, part.longest_chunk(frames, longest), most.items, most_pixels)
+            larger = larger_requests(manifest, request, part.longest_chunk(frames, longest), most.items, most_pixels)
         bands = self._division.bands_per_rank
-        plan = executor.plan(request, bands, wishes, stays_open=self._is_stream, with_less=self._with_less)
+        plan = executor.plan(request, bands, larger, stays_open=self._is_stream, with_less=self._with_less)
         for _ in range(request.streams):
             self._states.append(executor.open(plan))
         return Capacity(request.streams * plan.geometry.batch, plan.request.chunk_length)

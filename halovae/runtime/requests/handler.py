@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from halovae._util.arguments import check_function
-from halovae._util.interrupts import HeldInterrupt
+from halovae._util.signals import HeldInterrupt
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PARTS, PartName
 from halovae.errors import InputError, check_choice, reporting_memory

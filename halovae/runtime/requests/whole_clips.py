@@ -15,7 +15,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from halovae._util.interrupts import HeldInterrupt
+from halovae._util.signals import HeldInterrupt
 from halovae.errors import AllocationError, RankError
 from halovae.runtime.execution.executor import explained
 from halovae.runtime.ranks.gathering import Gathering

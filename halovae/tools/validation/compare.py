@@ -13,7 +13,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from halovae._util.arguments import Count, FrameSize, as_path, checked
-from halovae._util.environment import describe_host
+from halovae._util.devices import describe_host
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Manifest
 from halovae.bundle.metrics import measure
@@ -35,7 +35,7 @@ from halovae.runtime.planning.division import Division
 from halovae.runtime.requests.inputs import checked_input, latent_size_of
 from halovae.runtime.requests.timeline import pad_frames
 from halovae.runtime.vae import VAE, load
-from halovae.tools.parts import run_part
+from halovae.tools.measuring import run_part
 from halovae.tools.validation.diagnose import diagnose, source_difference
 from halovae.tools.validation.reference import Reference, ReferenceKind, load_reference, within_memory
 from halovae.tools.validation.report import Comparison, Diagnosis, Report
@@ -219,7 +219,7 @@ def _pixels_to_check(info: Info, path: Path | None, size: tuple[int, int] | None
 
 def _default_latent_frames(traits: Traits) -> int:
     """Returns enough to run every program, or to join two windows."""
-    return frames_for_all_scenes(traits) + (0 if traits.windows is None else traits.windows.latents)
+    return traits.frames.with_one_more_window(frames_for_all_scenes(traits))
 
 
 def _default_size(traits: Traits) -> tuple[int, int]:

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from halovae._util.devices import full_precision
 from halovae._util.files import output_file
-from halovae._util.precision import full_precision
 from halovae.bundle.folder import Bundle
-from halovae.bundle.manifest import Part, Stage
+from halovae.bundle.manifest import Stage
 from halovae.bundle.metrics import TOLERANCES, relative_error
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import NonFiniteError
@@ -22,7 +22,7 @@ from halovae.runtime.backends.names import ONNXRUNTIME, TENSORRT_MODULES, TENSOR
 from halovae.runtime.backends.torch.backend import Torch
 from halovae.runtime.execution.tracing import StageCall, Step
 from halovae.runtime.vae import VAE
-from halovae.tools.parts import run_part
+from halovae.tools.measuring import run_part
 from halovae.tools.validation.reference import Reference
 from halovae.tools.validation.report import Diagnosis
 
@@ -59,10 +59,7 @@ def _one_tile_of_one_window(traits: Traits, part: PartName, x: Tensor) -> Tensor
     if traits.tiling is not None:
         side = traits.tiling.side // traits.stride * traits.input_scale(part)
         x = x[..., :side, :side]
-    if traits.windows is not None:
-        frames = traits.windows.frames if part == "encoder" else traits.windows.span
-        x = x[:, :, :frames]
-    return x
+    return x[:, :, : traits.frames.window_frames(part)]
 
 
 class _StageChecker:
@@ -132,21 +129,10 @@ class _StageChecker:
         band_dim = self._bundle.manifest.band_dim
         first_line = lines.start * output.shape[band_dim] // len(lines)
         clip = eager[0].transpose(0, 1).narrow(band_dim, first_line, output.shape[band_dim])  # (T, C, H, W)
-        first = _first_frame(self._part, steps, len(output), self._step_count, len(clip))
+        first = self._part.first_frame(steps, len(output), self._step_count, len(clip))
         places = first + torch.arange(len(output))
         in_clip = (places >= 0) & (places < len(clip))
         return output[in_clip], clip[places[in_clip]]
-
-
-def _first_frame(part: Part, steps: range, frames: int, clip_steps: int, clip_frames: int) -> int:
-    """Returns where the `frames` that some steps make of a tensor start, among those that the whole clip makes.
-
-    In a delay line, that may be before the clip's start or after its end.
-    """
-    if part.delay:
-        return steps.start * frames // len(steps) - part.delay
-    # All steps after the first make equally many frames, so count back from the end.
-    return 0 if steps.start == 0 else clip_frames - (clip_steps - steps.start) * frames // len(steps)
 
 
 def _run_eagerly(model: Autoencoder, part: PartName, x: Tensor, layers: set[str]) -> tuple[Tensor, dict[str, Tensor]]:

@@ -18,8 +18,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from halovae._util.devices import available_bytes
-from halovae._util.precision import full_precision
+from halovae._util.devices import available_bytes, full_precision
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PartName
 from halovae.errors import CheckpointError, InputError, MemoryLimitError, brief, is_out_of_memory

@@ -21,7 +21,7 @@ from cuda_double.machine import CudaFault, Machine, Settings
 from cuda_double.memory import Allocation
 from cuda_double.operations import Operations
 from cuda_double.placement import Placement
-from halovae.runtime.backends.triton.kernels.tables import release_tables
+from halovae.runtime.backends.triton.kernels.common import release_tables
 
 NAME = "Simulated GPU"
 _VARIABLE = "SIMULATED_CUDA"

@@ -22,13 +22,13 @@ from PIL import Image
 from servers import begin, metric, post, server_thread
 from support import Trap, error, noise, quick_vae, wait_until
 
+from benchmarks.serving import tensor_in
 from halovae.cli import main
 from halovae.errors import BackendError, InputError, MemoryLimitError
 from halovae.integrations.server import running, service
 from halovae.integrations.server.limits import error_response
 from halovae.io.media.fragments import mp4_fragments
 from halovae.runtime.ranks.notes import Note, cause_of, problem_in
-from scripts.serving import tensor_in
 
 Z = noise(1, 4, 2, 2, 2)
 LONG_CLIP = noise(1, 4, 40, 2, 2)

@@ -13,12 +13,12 @@ from servers import post, server_thread
 from support import error, quick_vae, run_on_rank, slow
 
 import halovae
+from benchmarks.serving import tensor_in
 from halovae.bundle.folder import Bundle
 from halovae.cli import main
 from halovae.errors import CheckpointError, InputError
 from halovae.io.media import read_clip
 from halovae.models import load_model
-from scripts.serving import tensor_in
 
 # The narrow 0.9.5 as its authors' config describes it. Blocks are listed from the pixels' end.
 UPSAMPLER = ["compress_all", {"residual": True, "multiplier": 2}]

@@ -19,7 +19,7 @@ from halovae.exporters.ir.graph import Graph, Value
 from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.rewrites.table import REWRITES, lowerings_with
 from halovae.exporters.trace.tracer import TraceOptions, Tracer
-from halovae.exporters.write.stages import write_stage
+from halovae.exporters.write import write_stage
 from halovae.models.nn.layers import Chain, Conv, GroupNorm
 from halovae.models.nn.rotary import Rotary, Segment, segment_table, wan_table
 

@@ -24,7 +24,7 @@ def test_a_footprint_needs_no_installed_backend(bundle, monkeypatch):
     for module in ("tensorrt", "tensorrt_rtx", "triton", "onnxruntime"):
         monkeypatch.setitem(sys.modules, module, None)
     opened = Bundle(bundle)
-    assert {name: type(choice.footprint_of(name, opened)).__name__ for name in BACKEND_NAMES} == {
+    assert {name: type(choice.offline_backend(name, opened, "decoder")[0]).__name__ for name in BACKEND_NAMES} == {
         "tensorrt": "Footprint",
         "tensorrt-rtx": "Footprint",
         "triton": "FusedFootprint",
@@ -32,7 +32,7 @@ def test_a_footprint_needs_no_installed_backend(bundle, monkeypatch):
         "torch": "SharedWeights",
     }
     with pytest.raises(InputError, match="unknown backend 'jax'"):
-        choice.footprint_of("jax", opened)
+        choice.offline_backend("jax", opened, "decoder")
 
 
 def test_what_doctor_says_beside_a_gpu(monkeypatch):

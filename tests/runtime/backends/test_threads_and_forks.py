@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from halovae._util.precision import full_precision
+from halovae._util.devices import full_precision
 from halovae.errors import BackendError
 from halovae.runtime.backends.tensorrt.library import logger_for
 from halovae.runtime.backends.tensorrt.runtime import Runtime

@@ -14,7 +14,7 @@ from cuda_double import nccl, simulated_cuda
 from gpus import RealGpus, require_gpus
 
 import halovae
-from halovae.cli import launch
+from halovae.cli import torchrun
 from halovae.errors import InputError, RankError, RankInputError
 
 ROOT = Path(__file__).parents[3]
@@ -59,12 +59,12 @@ class Joined(Exception):
 
 
 def the_commands():
-    with mock.patch.object(launch, "resolve_device", torch.device), launch.joined("cuda", None, 60):
+    with mock.patch.object(torchrun, "resolve_device", torch.device), torchrun.joined("cuda", None, 60):
         pass
 
 
 def the_benchmark():
-    import arms
+    from benchmarks import arms
 
     with mock.patch.multiple(torch, set_num_threads=mock.Mock(), set_grad_enabled=mock.Mock()):
         arms._serve(None, SimpleNamespace(device="cuda"), 1, 2, Path("/store"), None)
@@ -84,7 +84,6 @@ def test_our_own_groups_are_given_their_gpu(monkeypatch, program):
     def init_process_group(backend, *args, device_id=None, **kwargs):
         raise Joined(backend, device_id, os.environ.get("NCCL_HOSTID"))
 
-    monkeypatch.syspath_prepend(ROOT / "scripts")
     monkeypatch.setattr(dist, "init_process_group", init_process_group)
     with (
         mock.patch.dict(os.environ, RANK="3", LOCAL_RANK="1", WORLD_SIZE="4", MASTER_ADDR="127.0.0.1"),

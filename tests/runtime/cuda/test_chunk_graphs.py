@@ -12,7 +12,7 @@ from support import buffers_of_nan, error, noise, slow
 import halovae
 from halovae.errors import NonFiniteError, RankError
 from halovae.runtime.backends.torch.backend import Torch
-from halovae.runtime.planning.instructions import Transfer
+from halovae.runtime.planning.instructions import AsyncCopy
 
 CLIPS = [noise(1, 4, 6, 6, 2, seed=seed) for seed in range(2)]
 
@@ -64,7 +64,7 @@ def test_caches_are_copied_only_if_two_banks_do_not_fit(cuda, few_layers, bundle
         with load(bundle, tiles=2, memory=memory) as vae:
             assert error(vae.decode(CLIPS[0]), few_layers.decode(CLIPS[0])) < 1e-4 and cuda.replays > replays
             plan = vae._executor.last_plan
-        found.append((plan.arrangement.caches, any(isinstance(step, Transfer) for step in plan.schedules[-1])))
+        found.append((plan.arrangement.caches, any(isinstance(step, AsyncCopy) for step in plan.schedules[-1])))
         memory = plan.device_bytes - 1
     assert found == [("alternating", False), ("copied", True), ("host", True)]
 

@@ -15,7 +15,7 @@ import halovae
 from halovae.bundle.folder import Bundle
 from halovae.bundle.metrics import TOLERANCES, measure
 from halovae.errors import BackendError
-from halovae.runtime.backends.triton.kernels import epilogue, launching
+from halovae.runtime.backends.triton.kernels import common, epilogue
 
 # Two threads meet in the parser only if the collector runs there. So it runs often, and lets the other thread in.
 FIRST_DECODE = """
@@ -55,7 +55,7 @@ def epilogue_kernel(x):
 
 def test_a_kernel_that_does_not_compile_is_named(gpu, few_layers_bundle, monkeypatch):
     def run_the_faulty_one(kernel, grid, device, *threads, **arguments):
-        launching.run_kernel(epilogue_kernel, grid, device, x=0)
+        common.run_kernel(epilogue_kernel, grid, device, x=0)
 
     with halovae.load(few_layers_bundle()) as vae:
         assert vae.backend == "triton"

@@ -10,9 +10,9 @@ from cuda_double import simulated_cuda
 from support import noise
 
 import halovae
-from halovae._util.precision import full_precision
+from halovae._util.devices import full_precision
 from halovae.exporters import precision
-from halovae.runtime.backends.triton.tile_weights import tiled_weights
+from halovae.runtime.backends.triton.winograd import tiled_weights
 
 Z = noise(1, 4, 1, 2, 2)
 
@@ -65,7 +65,7 @@ def test_cudnn_times_its_algorithms_only_if_the_host_asks_and_has_room(few_layer
 def test_a_host_that_uses_torchs_new_settings_for_tf32():
     """Then reading the old ones raises. A process cannot go back from that, so this has one of its own."""
     program = (
-        "import torch; from halovae._util.precision import full_precision\n"
+        "import torch; from halovae._util.devices import full_precision\n"
         "conv, matmul = torch.backends.cudnn.conv, torch.backends.cuda.matmul\n"
         "torch.backends.cudnn.rnn.fp32_precision, matmul.fp32_precision = 'ieee', 'tf32'\n"
         "with full_precision(): print(conv.fp32_precision, matmul.fp32_precision)\n"

@@ -11,12 +11,12 @@ from real_ranks import Ranks
 from support import error, noise, run_part, stream_part
 
 import halovae
+from benchmarks.gpu_backends import build_engines
 from benchmarks.gpu_check.cases import CASES
-from halovae._util.precision import full_precision
+from halovae._util.devices import full_precision
 from halovae.bundle.metrics import TOLERANCES
 from halovae.errors import InputError
 from halovae.runtime.backends.names import BACKEND_NAMES, TENSORRT_MODULES
-from scripts.gpu_backends import build_engines
 
 pytestmark = pytest.mark.gpu
 

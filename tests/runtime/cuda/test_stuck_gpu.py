@@ -10,7 +10,7 @@ from gpus import on_its_own_gpu
 from support import noise
 
 import halovae
-from halovae.cli import launch
+from halovae.cli import torchrun
 from halovae.errors import RankLostError
 
 Z = noise(1, 4, 3, 3, 2)
@@ -45,7 +45,7 @@ def test_nothing_waits_for_the_gpu_without_a_limit(few_layers_bundle, ranks, cal
 @pytest.mark.parametrize("timeout", [1, 60, 300, 3600])
 def test_torchs_watchdog_leaves_time_for_our_error(monkeypatch, timeout):
     init = mock.Mock()
-    monkeypatch.setattr(launch, "dist", mock.Mock(init_process_group=init))
+    monkeypatch.setattr(torchrun, "dist", mock.Mock(init_process_group=init))
     job = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
-    with mock.patch.dict(os.environ, job), launch.joined("cpu", None, timeout):
+    with mock.patch.dict(os.environ, job), torchrun.joined("cpu", None, timeout):
         assert init.call_args.kwargs["timeout"].total_seconds() >= 2 * timeout + 30

@@ -11,7 +11,7 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import evaluate
 from halovae.errors import MemoryLimitError
 from halovae.runtime.planning.division import Arrangement, Division
-from halovae.runtime.planning.instructions import Call, Transfer, Wait
+from halovae.runtime.planning.instructions import AsyncCopy, RunStage, Wait
 from halovae.runtime.planning.plan import PlanRequest, RankPlan
 from halovae.runtime.planning.schedule import unroll
 
@@ -84,9 +84,9 @@ def test_transfers_start_a_stage_before_they_are_needed(bundle):
     manifest = Bundle(bundle).manifest
     budget = plan_for(manifest, "decoder", (96, 96), tiles=4).device_bytes - 1
     schedule = plan_for(manifest, "decoder", (96, 96), tiles=4, budget=budget).schedules[-1]
-    waits = [i for i, step in enumerate(schedule) if isinstance(step, Wait) and isinstance(step.started, Transfer)]
+    waits = [i for i, step in enumerate(schedule) if isinstance(step, Wait) and isinstance(step.started, AsyncCopy)]
     exposed = [
-        i for i in waits if not any(isinstance(s, Call) for s in schedule[schedule.index(schedule[i].started) : i])
+        i for i in waits if not any(isinstance(s, RunStage) for s in schedule[schedule.index(schedule[i].started) : i])
     ]
     assert len(waits) > 200 and len(exposed) == 2  # the chunk's first fetch, and its last store
 
@@ -155,6 +155,6 @@ def test_full_size_seedvr2_fits_24_gib(hollow):
     for size, offloads in (((1080, 1920), False), ((2160, 3840), True)):
         plan = plan_for(manifest, "decoder", size, budget=24 * 2**30)
         assert plan.device_bytes <= 24 * 2**30 and bool(plan.host_bytes) == offloads
-        for call in (step for step in plan.schedules[-1] if isinstance(step, Call)):
+        for call in (step for step in plan.schedules[-1] if isinstance(step, RunStage)):
             sizes = manifest.sizes(len(call.lines), size[1] // 8, size[0] // 8)
             assert max(evaluate(count, sizes) for count in plan.stages[call.run.stage].largest) < 2**31

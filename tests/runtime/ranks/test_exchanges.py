@@ -11,7 +11,7 @@ import torch.distributed as dist
 from real_ranks import Ranks
 from support import noise, quick_vae, run_part
 
-from halovae.runtime.planning.instructions import Call, Communicate, Wait
+from halovae.runtime.planning.instructions import Communicate, RunStage, Wait
 
 
 class Round(NamedTuple):
@@ -100,7 +100,7 @@ def overlapped_calls(group, bundle):
     count, in_flight = 0, False
     for instruction in vae._executor.last_plan.schedules[-1]:
         in_flight = isinstance(instruction, Communicate) or (in_flight and not isinstance(instruction, Wait))
-        count += in_flight and isinstance(instruction, Call)
+        count += in_flight and isinstance(instruction, RunStage)
     return count
 
 

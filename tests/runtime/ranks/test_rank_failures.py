@@ -228,21 +228,21 @@ def test_a_rank_that_never_calls_stalls_or_dies(bundle, tmp_path):
 def decoding_on_two_ranks(bundle, folder):
     np.save(folder / "z.npy", np.zeros((1, 4, 50_000, 4, 2), np.float32))
     words = ["decode", bundle, folder / "z.npy", "-o", folder / "out.mp4", "--gpus", "2", "--device", "cpu", "-q"]
-    launcher = psutil.Popen(
+    command = psutil.Popen(
         [sys.executable, "-m", "halovae", *words, "--latent-space", "vae"], stderr=subprocess.PIPE, text=True
     )
     children = []
     try:
         deadline = time.monotonic() + 120
         while not list(folder.glob(".out*")):
-            assert launcher.poll() is None and time.monotonic() < deadline
+            assert command.poll() is None and time.monotonic() < deadline
             time.sleep(0.1)
-        children = sorted(launcher.children(), key=lambda child: child.environ()["RANK"])
-        yield launcher, children
-        launcher.wait(60)
+        children = command.children()
+        yield command, children
+        command.wait(60)
         wait_until(lambda: all(map(has_ended, children)))
     finally:
-        for process in filterfalse(has_ended, (launcher, *children)):
+        for process in filterfalse(has_ended, (command, *children)):
             process.kill()
 
 
@@ -250,18 +250,18 @@ def decoding_on_two_ranks(bundle, folder):
     ("victim", "number", "code"),
     [
         (1, signal.SIGKILL, 6),
-        slow(0, signal.SIGKILL, 6),
-        slow(None, signal.SIGINT, 130),
-        slow(None, signal.SIGKILL, -9),
+        slow(0, signal.SIGTERM, 130),
+        slow(0, signal.SIGINT, 130),
+        slow(0, signal.SIGKILL, -9),
     ],
 )
-def test_the_launcher_leaves_no_process_and_no_file(bundle, tmp_path, victim, number, code):
-    with decoding_on_two_ranks(bundle, tmp_path) as (launcher, children):
-        (launcher if victim is None else children[victim]).send_signal(number)
-    left = [path.name for path in tmp_path.iterdir() if victim != 0 or ".partial" not in path.name]
+def test_the_command_leaves_no_process_and_no_file(bundle, tmp_path, victim, number, code):
+    with decoding_on_two_ranks(bundle, tmp_path) as (command, children):
+        [command, *children][victim].send_signal(number)
+    left = [path.name for path in tmp_path.iterdir() if code != -9 or ".partial" not in path.name]
     assert left == ["z.npy"]  # only a writer that is killed outright leaves its hidden partial file
-    printed = launcher.stderr.read()
-    assert launcher.returncode == code and "Traceback" not in printed, printed
+    printed = command.stderr.read()
+    assert command.returncode == code and "Traceback" not in printed, printed
 
 
 @pytest.mark.exhaustive

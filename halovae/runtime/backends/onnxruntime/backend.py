@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halovae._util.telemetry import switch_off_onnxruntime_telemetry
+from halovae._util.overrides import switch_off_onnxruntime_telemetry
 from halovae.bundle.dtypes import DTYPES
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle

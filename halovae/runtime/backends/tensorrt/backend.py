@@ -8,9 +8,8 @@ import torch
 from halovae._util.devices import as_current_gpu
 from halovae._util.files import cache_folder, system_reason
 from halovae.bundle.engine_records import Build, Limits, build_command
-from halovae.bundle.folder import Bundle
+from halovae.bundle.folder import Bundle, digest
 from halovae.bundle.manifest import Sizes, Stage, TensorSpec
-from halovae.bundle.records import digest
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError
 from halovae.runtime.backends.base import Backend, StageFunction, require

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from halovae._util.precision import exact_products
+from halovae._util.devices import exact_products
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Stage, TensorSpec
@@ -47,9 +47,9 @@ def require_triton(device: torch.device) -> None:
 
 
 def require_fused_operators(bundle: Bundle) -> None:
-    if bundle.manifest.format < 2:
+    if not bundle.manifest.is_fused:
         raise BackendError(
-            f"{bundle.quoted} has format 1, which lacks the fused operators that triton runs; "
+            f"{bundle.quoted} has format {bundle.manifest.format}, which lacks the fused operators that triton runs; "
             f"a new export is faster on a GPU, so {bundle.export_again}"
         )
 
@@ -137,7 +137,7 @@ class Triton(Backend):
         return merger(target, sources, lengths)
 
     def cached_tensors(self) -> list[Tensor]:
-        from halovae.runtime.backends.triton.kernels.tables import live_tables
+        from halovae.runtime.backends.triton.kernels.common import live_tables
 
         return live_tables()
 
@@ -145,7 +145,7 @@ class Triton(Backend):
         self._handover.clear()  # a chunk that fails may leave some
 
     def release(self) -> None:
-        from halovae.runtime.backends.triton.kernels.tables import release_tables
+        from halovae.runtime.backends.triton.kernels.common import release_tables
 
         super().release()
         self._weights.clear()

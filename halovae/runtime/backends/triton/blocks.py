@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from halovae._util.arithmetic import next_power_of_two
+from halovae._util.quantities import next_power_of_two
 from halovae.bundle import operators
 from halovae.bundle.operators import Epilogue, Matrix, Operator
 from halovae.runtime.backends.triton.graph import TiledFilter

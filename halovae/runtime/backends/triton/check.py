@@ -15,11 +15,11 @@ from halovae.runtime.backends.base import KernelCheckError
 from halovae.runtime.backends.torch.operators import conv, translate
 from halovae.runtime.backends.torch.weights import read_tensor
 from halovae.runtime.backends.triton.graph import EpilogueAndPrologue, EpilogueEdges, GraphStep, TiledFilter
+from halovae.runtime.backends.triton.kernels.common import empty, root_cause
 from halovae.runtime.backends.triton.kernels.copy import store_result
-from halovae.runtime.backends.triton.kernels.launching import empty, root_cause
 from halovae.runtime.backends.triton.stage import fused_function, has_kernel
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
-from halovae.runtime.backends.triton.tile_weights import tiled_weights
+from halovae.runtime.backends.triton.winograd import tiled_weights
 from halovae.runtime.backends.tuning import UNTUNED, Tuning
 
 # The greatest error allowed, relative to the greatest value. A body rounds some values twice, and a kernel only once.

@@ -13,9 +13,9 @@ from halovae._util.collector import collector_paused
 from halovae.bundle.graphs import spec_of
 from halovae.bundle.manifest import Sizes
 from halovae.runtime.backends.triton.graph import GraphStep, StageGraph
-from halovae.runtime.backends.triton.kernels.launching import empty
+from halovae.runtime.backends.triton.kernels.common import empty
 from halovae.runtime.backends.triton.stage import fused_function, has_kernel
-from halovae.runtime.backends.triton.tile_weights import tiled_weights
+from halovae.runtime.backends.triton.winograd import tiled_weights
 from halovae.runtime.backends.tuning import Tuning
 
 # No kernel depends on the sizes, but some are launched only for a band that has neighbours.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from halovae._util.arithmetic import ceil_div
+from halovae._util.quantities import ceil_div
 from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import FusedCall, spec_of
@@ -16,7 +16,7 @@ from halovae.bundle.operators import Epilogue, FrameAttention, Prologue
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.graph import EpilogueAndPrologue, EpilogueEdges, GraphStep, StageGraph, TiledFilter
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
-from halovae.runtime.backends.triton.tile_weights import TILE_POINTS, TILED_GROWTH, tile_count
+from halovae.runtime.backends.triton.winograd import TILE_POINTS, TILED_GROWTH, tile_count
 from halovae.runtime.backends.tuning import UNTUNED, Tuning
 from halovae.runtime.planning.footprint import SharedWeights
 

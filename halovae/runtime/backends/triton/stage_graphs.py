@@ -13,7 +13,7 @@ from halovae.runtime.backends.triton.graph import StageGraph, read_stage_graph
 from halovae.runtime.backends.triton.passes import tiling
 from halovae.runtime.backends.triton.passes.joining import Join, find_join, handing_over, taking_over, with_inner_joins
 from halovae.runtime.backends.triton.passes.rearranging import with_direct_delays, with_fewer_copies
-from halovae.runtime.backends.triton.tile_weights import ConvChoice, choose_files, files_of, widths_of
+from halovae.runtime.backends.triton.winograd import ConvChoice, choose_files, files_of, widths_of
 from halovae.runtime.backends.tuning import UNTUNED, Tuning
 from halovae.runtime.planning.plan import JoinedPrograms
 

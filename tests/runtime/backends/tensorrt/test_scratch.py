@@ -10,8 +10,7 @@ from trt_support import LATENTS, RTX, decodes, load, mend
 
 import halovae
 from halovae.bundle.engine_records import read_builds
-from halovae.bundle.folder import Bundle
-from halovae.bundle.records import digest
+from halovae.bundle.folder import Bundle, digest
 from halovae.errors import MemoryLimitError
 from halovae.runtime.planning.planner import Planner
 from halovae.tools.inspect import describe

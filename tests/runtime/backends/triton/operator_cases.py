@@ -9,7 +9,7 @@ from halovae.exporters.ir.dims import BATCH, COLUMNS, FULL, ROWS, dim
 from halovae.exporters.ir.fused import emit_fused
 from halovae.exporters.ir.graph import Graph, Value
 from halovae.exporters.ir.weights import InlineStore
-from halovae.exporters.write.onnx_file import serialised
+from halovae.exporters.write import serialised
 from halovae.runtime.backends.triton.graph import read_stage_graph
 
 WIDE = ("moments", "gamma", "beta", "mask", "scale", "cos", "sin", "step", "flush")

@@ -86,7 +86,7 @@ def test_format_1_keeps_its_backend(as_on_a_gpu, tmp_path, caplog):
     with pytest.raises(BackendError, match=r"format 1.*`halovae export"):
         halovae.load(tmp_path, backend="triton")
     with pytest.raises(BackendError, match=r"format 1.*`halovae export"):
-        choice.footprint_of("triton", Bundle(tmp_path))
+        choice.offline_backend("triton", Bundle(tmp_path), "decoder")
 
 
 def test_a_cpu_never_takes_the_interpreter_by_itself(bundle):

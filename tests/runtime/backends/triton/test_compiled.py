@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from support import slow
 
-from benchmarks.hollow import MODELS
+from benchmarks.released import MODELS
 from benchmarks.targets import compiling_for
 from halovae.bundle.traits import PARTS
 from halovae.runtime.backends.triton.kernels.common import chosen

@@ -19,7 +19,7 @@ from halovae.models.nn.layers import Chain, Conv, GroupNorm, NearestUp, PixelNor
 from halovae.runtime.backends.triton.check import kernel_error
 from halovae.runtime.backends.triton.graph import EpilogueAndPrologue, EpilogueEdges, TiledFilter
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
-from halovae.runtime.backends.triton.tile_weights import tiled_weights
+from halovae.runtime.backends.triton.winograd import tiled_weights
 from halovae.runtime.backends.tuning import BlockShape, Tuning
 
 WIDTH = 16
@@ -47,7 +47,7 @@ def decoder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def narrow_filters_count_as_wide(monkeypatch):
-    monkeypatch.setattr("halovae.runtime.backends.triton.tile_weights.WIDE", WIDTH)
+    monkeypatch.setattr("halovae.runtime.backends.triton.winograd.WIDE", WIDTH)
 
 
 def compounds(bundle, kind, memory=None):
@@ -62,7 +62,7 @@ def compounds(bundle, kind, memory=None):
 
 def decode(group, bundle, x, device="cpu", **options):
     with pytest.MonkeyPatch.context() as patch, buffers_of_nan():
-        patch.setattr("halovae.runtime.backends.triton.tile_weights.WIDE", WIDTH)  # a rank is another process
+        patch.setattr("halovae.runtime.backends.triton.winograd.WIDE", WIDTH)  # a rank is another process
         with halovae.load(bundle, backend="triton", device=device, group=group, **options) as vae:
             return vae.decode(x)
 

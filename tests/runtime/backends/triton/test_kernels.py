@@ -12,10 +12,11 @@ from triton.runtime import interpreter
 from halovae.bundle.graphs import spec_of
 from halovae.exporters.ir.arithmetic import identity
 from halovae.runtime.backends.triton import blocks, graph
+from halovae.runtime.backends.triton import stage as stage_module
 from halovae.runtime.backends.triton.check import kernel_error
+from halovae.runtime.backends.triton.kernels import common
 from halovae.runtime.backends.triton.kernels import copy as copy_module
 from halovae.runtime.backends.triton.kernels import epilogue as epilogue_module
-from halovae.runtime.backends.triton.kernels import launching, products
 from halovae.runtime.backends.triton.kernels.copy import copy, dense, store_result
 from halovae.runtime.backends.triton.repeats import most_repeats, with_leading_frames_as_past
 from halovae.runtime.backends.triton.stage import LAUNCHERS, fused_function
@@ -83,7 +84,7 @@ def test_moments_do_not_cancel_and_repeat_exactly(tmp_path, triton_device, monke
     x = 3000 + noise(1, 64, 29, 31) + torch.linspace(0, 2, 29)[:, None]  # E[x^2] - E[x]^2 would be off by about 1
     results = []
     for _ in range(2):
-        outputs = [launching.empty(shape, x.dtype, triton_device, True) for shape in (x.shape, (2, 1, 2))]
+        outputs = [common.empty(shape, x.dtype, triton_device, True) for shape in (x.shape, (2, 1, 2))]
         fused_function(step.call)([x.to(triton_device)], outputs, {})
         results.append(outputs[1].cpu())
     variance, mean = torch.var_mean(x.double().view(1, 2, -1), dim=2, correction=0)
@@ -145,7 +146,7 @@ def test_offsets_are_64_bit(tmp_path, monkeypatch, name):
             file.truncate(spec.nbytes(sizes))
         flat = torch.from_file(file.name, shared=True, size=math.prod(shape), dtype=dtype)
         tensors.append(flat)
-        return flat.as_strided(shape, launching.empty(shape, dtype, "meta", step.channels_last).stride())
+        return flat.as_strided(shape, common.empty(shape, dtype, "meta", step.channels_last).stride())
 
     inputs = [sparse(value) for value in step.call.inputs.values()]
     outputs = [sparse(value) for value in step.call.outputs.values()]
@@ -190,8 +191,8 @@ def test_offsets_are_64_bit(tmp_path, monkeypatch, name):
 
 
 def test_a_pointwise_convolution_in_pieces(monkeypatch):
-    monkeypatch.setattr(products, "_MOST_ELEMENTS", 100)
+    monkeypatch.setattr(stage_module, "_MOST_ELEMENTS", 100)
     x, filters, bias = noise(2, 6, 5, 7).contiguous(memory_format=torch.channels_last), noise(4, 6, 1, 1), noise(4)
     y = torch.full((2, 4, 5, 7), math.nan).contiguous(memory_format=torch.channels_last)
-    products.pointwise_conv(y, x, filters, bias)
+    stage_module.pointwise_conv(y, x, filters, bias)
     assert torch.allclose(y, torch.conv2d(x, filters, bias), atol=1e-5)

@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import scaling
 from benchmarks.costs import H100, Costs, least_work
 from benchmarks.dry_run import DryRun, noting
-from benchmarks.hollow import MODELS
+from benchmarks.released import MODELS
 from halovae.runtime.backends.triton.backend import Triton
-from halovae.runtime.backends.triton.kernels import launching
+from halovae.runtime.backends.triton.kernels import common
 from halovae.runtime.planning.division import Division
 from halovae.runtime.planning.planner import plan_offline
 
@@ -161,9 +161,7 @@ def test_the_stated_scratch_is_what_each_stage_takes(hollow, name, part):
     sizes = {"h": 16, "w": 16, "full": 16, "n": 4} if name == "h3" else {"h": 45, "w": 160, "full": 90, "n": 1, "t": 8}
 
     def buffers(specs):
-        return [
-            launching.empty(spec.resolve(sizes), getattr(torch, spec.dtype), backend.device, True) for spec in specs
-        ]
+        return [common.empty(spec.resolve(sizes), getattr(torch, spec.dtype), backend.device, True) for spec in specs]
 
     for key, stage in hollow(name).part(part).stages.items():
         inputs, outputs = buffers(stage.inputs), buffers(stage.outputs)

@@ -1,7 +1,133 @@
-"""The functions that several kernels call."""
+"""What the kernels and their launchers share."""
 
+import weakref
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, TypeAlias
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from halovae._util.quantities import next_power_of_two
+from halovae.bundle.manifest import Sizes
+from halovae.errors import BackendError, brief
+from halovae.runtime.backends.triton.blocks import USUAL_SHAPE
+from halovae.runtime.backends.tuning import BlockShape
+
+_REGISTERS = 2**16  # of a multiprocessor
+REGISTERS_FOR_TWO_BLOCKS = _REGISTERS // (2 * USUAL_SHAPE.threads)
+
+# The interpreter gets larger blocks: its time depends on the number of programs, and it has no registers to run out of.
+INTERPRETERS_GROWTH = 8
+BLOCK_GROWTH = INTERPRETERS_GROWTH if triton.knobs.runtime.interpret else 1
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The tensors of one call of a fused operator, by the operator's names for them. A launcher fills `outputs`."""
+
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    sizes: Sizes
+    shapes: Mapping[str, BlockShape]  # by the kernel's name
+
+
+def run_kernel(
+    kernel: Any,
+    grid: tuple[int, ...],
+    device: torch.device,
+    shape: BlockShape = USUAL_SHAPE,
+    registers: int | None = None,
+    **arguments: Any,
+) -> None:
+    """Launches a kernel on the current stream. For tensors on the meta device, it only compiles the kernel.
+
+    `registers` is how many a thread is to have. Without it, ptxas may spill a few to fit one more block, or take a few
+    too many for two blocks.
+    """
+    only_compiles = device.type == "meta"
+    try:
+        if not triton.knobs.runtime.interpret:
+            arguments |= _compiler_options(triton.runtime.driver.active.get_current_device(), shape, registers)
+        kernel.run(grid=grid, warmup=only_compiles, **arguments)
+    except Exception as error:  # Triton's compiler, a C compiler or the driver: their errors share no base
+        raise BackendError(
+            f"Triton cannot compile or launch {kernel.fn.__name__} ({root_cause(error)}); "
+            'use --backend torch, or backend="torch" in Python'
+        ) from error
+
+
+@cache
+def _compiler_options(current_gpu: Hashable, shape: BlockShape, registers: int | None) -> dict[str, Any]:
+    target = triton.runtime.driver.active.get_current_target()
+    options = {"num_warps": shape.threads // target.warp_size, "enable_fp_fusion": True}  # AMD's may have 64 lanes
+    if registers is not None and shape.growth == 1 and target.backend == "cuda":  # no other compiler has this option
+        options["maxnreg"] = min(registers, _REGISTERS // shape.threads)
+    return options
+
+
+def grown_if_interpreted(on_gpu: int, rows: int) -> int:
+    """Returns how many of a tensor's `rows` a block has in this process. The interpreter pays for idle ones too."""
+    if BLOCK_GROWTH == 1:
+        return on_gpu
+    return min(on_gpu * BLOCK_GROWTH, next_power_of_two(rows))
+
+
+def tiles_per_block(on_gpu: int, tiles: int) -> int:
+    """Returns the tiles that a block has in this process. A tile takes the interpreter hundreds of operations."""
+    return grown_if_interpreted(on_gpu * BLOCK_GROWTH**2, tiles)
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, channels_last: bool) -> Tensor:
+    """Returns a new tensor. `channels_last` applies only to one of four axes."""
+    layout = torch.channels_last if channels_last and len(shape) == 4 else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype, device=device, memory_format=layout)
+
+
+def root_cause(error: BaseException) -> str:
+    """Returns the innermost error's message. Triton wraps an error once for each function that it was compiling."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    # The text of one of Triton's own errors starts with source code, so its message is taken from this attribute.
+    message: str | None = getattr(error, "error_message", None)
+    return message if message else brief(error)
+
+
+# Small tables on the device. As a kernel's constants, other values would make Triton compile the kernel anew.
+
+Table: TypeAlias = tuple[tuple[float, ...], ...]
+
+_ALIVE: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+
+def on_device(table: Table, dtype: torch.dtype, device: torch.device) -> Tensor:
+    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+    return _upload(table, dtype, device, stream)
+
+
+def live_tables() -> list[Tensor]:
+    return list(_ALIVE.values())
+
+
+def release_tables() -> None:
+    _upload.cache_clear()
+
+
+@lru_cache(maxsize=4096)
+def _upload(table: Table, dtype: torch.dtype, device: torch.device, stream: int | None) -> Tensor:
+    """Copies a table to the device without waiting, since another rank can hold the stream up.
+
+    Only later work on the same stream is sure to see the copy, so `stream` is part of the cache's key.
+    """
+    tensor = torch.tensor(table, dtype=dtype, device="cpu").to(device, non_blocking=True)
+    _ALIVE[id(tensor)] = tensor
+    return tensor
+
+
+# The functions that kernels call
 
 
 @triton.jit

@@ -14,13 +14,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halovae._util.arithmetic import ceil_div, next_power_of_two
+from halovae._util.quantities import ceil_div, next_power_of_two
 from halovae.bundle.manifest import evaluate
 from halovae.bundle.operators import Rearrange
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.kernels.common import clamp
-from halovae.runtime.backends.triton.kernels.launching import Launch, empty, grown_if_interpreted, run_kernel
-from halovae.runtime.backends.triton.kernels.tables import on_device
+from halovae.runtime.backends.triton.kernels.common import (
+    Launch,
+    clamp,
+    empty,
+    grown_if_interpreted,
+    on_device,
+    run_kernel,
+)
 
 _WIDEST_BLOCK = 256
 

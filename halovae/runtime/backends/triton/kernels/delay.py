@@ -6,12 +6,11 @@ Each program takes some elements through the frames that need work: those of the
 import triton
 import triton.language as tl
 
-from halovae._util.arithmetic import ceil_div
+from halovae._util.quantities import ceil_div
 from halovae.bundle.operators import Delay
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.kernels.common import either
+from halovae.runtime.backends.triton.kernels.common import Launch, either, grown_if_interpreted, run_kernel
 from halovae.runtime.backends.triton.kernels.copy import copy, dense
-from halovae.runtime.backends.triton.kernels.launching import Launch, grown_if_interpreted, run_kernel
 
 
 @triton.jit(do_not_specialize=["pixels", "frames", "rate", "first", "last"])

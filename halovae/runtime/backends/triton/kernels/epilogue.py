@@ -13,17 +13,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halovae._util.arithmetic import ceil_div
+from halovae._util.quantities import ceil_div
 from halovae.bundle.operators import Epilogue, Rearrange
 from halovae.runtime.backends.triton import blocks, patterns
 from halovae.runtime.backends.triton.graph import EpilogueEdges, ShortcutEpilogue
-from halovae.runtime.backends.triton.kernels.common import weighted_sum
-from halovae.runtime.backends.triton.kernels.copy import dense
-from halovae.runtime.backends.triton.kernels.launching import (
+from halovae.runtime.backends.triton.kernels.common import (
     Launch,
     grown_if_interpreted,
     run_kernel,
+    weighted_sum,
 )
+from halovae.runtime.backends.triton.kernels.copy import dense
 from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat
 
 _NO_SHORTCUT: dict[str, Any] = {"SHORTCUT_CHANNELS": 0, "DIGITS": (), "AVERAGED": ()}

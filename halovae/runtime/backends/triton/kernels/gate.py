@@ -3,11 +3,10 @@
 import triton
 import triton.language as tl
 
-from halovae._util.arithmetic import ceil_div, next_power_of_two
+from halovae._util.quantities import ceil_div, next_power_of_two
 from halovae.bundle.operators import Gate
 from halovae.runtime.backends.triton import blocks
-from halovae.runtime.backends.triton.kernels.common import silu
-from halovae.runtime.backends.triton.kernels.launching import Launch, grown_if_interpreted, run_kernel
+from halovae.runtime.backends.triton.kernels.common import Launch, grown_if_interpreted, run_kernel, silu
 
 _WIDEST_BLOCK = 1024
 

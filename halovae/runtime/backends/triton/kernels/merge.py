@@ -8,9 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halovae._util.arithmetic import ceil_div
-from halovae.runtime.backends.triton.kernels.launching import run_kernel
-from halovae.runtime.backends.triton.kernels.tables import on_device
+from halovae._util.quantities import ceil_div
+from halovae.runtime.backends.triton.kernels.common import on_device, run_kernel
 
 _BLOCK_PAIRS = 256
 

@@ -12,11 +12,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halovae._util.arithmetic import ceil_div, next_power_of_two
-from halovae.bundle.operators import Epilogue, Prologue
+from halovae._util.quantities import ceil_div, next_power_of_two
+from halovae.bundle.operators import PIXEL_NORMS, Epilogue, Prologue
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.graph import EpilogueAndPrologue
-from halovae.runtime.backends.triton.kernels.common import activated, clamp, either, weighted_sum
+from halovae.runtime.backends.triton.kernels.common import (
+    REGISTERS_FOR_TWO_BLOCKS,
+    Launch,
+    activated,
+    clamp,
+    either,
+    grown_if_interpreted,
+    run_kernel,
+    weighted_sum,
+)
 from halovae.runtime.backends.triton.kernels.copy import dense
 from halovae.runtime.backends.triton.kernels.epilogue import (
     load_shortcut,
@@ -25,12 +34,6 @@ from halovae.runtime.backends.triton.kernels.epilogue import (
     place_in_products,
     products_of,
     residual_arguments,
-)
-from halovae.runtime.backends.triton.kernels.launching import (
-    REGISTERS_FOR_TWO_BLOCKS,
-    Launch,
-    grown_if_interpreted,
-    run_kernel,
 )
 from halovae.runtime.backends.triton.repeats import (
     most_repeats,
@@ -409,7 +412,7 @@ def _constants(one_repeat: Prologue, channels: int, has_repeats: bool) -> tuple[
         "SLOTS": _slots(one_repeat),
         "BLOCK_CHANNELS": next_power_of_two(channels + one_repeat.ones),
     }
-    return constants, one_repeat.normalises_pixels
+    return constants, one_repeat.norm in PIXEL_NORMS
 
 
 def _slots(one_repeat: Prologue) -> tuple[tuple[int, int, int, int, int], ...]:

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from halovae._util.arithmetic import ceil_div, next_power_of_two
+from halovae._util.quantities import ceil_div, next_power_of_two
 from halovae.bundle.operators import Rotary
 from halovae.runtime.backends.triton import blocks
+from halovae.runtime.backends.triton.kernels.common import Launch, grown_if_interpreted, run_kernel
 from halovae.runtime.backends.triton.kernels.copy import dense
-from halovae.runtime.backends.triton.kernels.launching import Launch, grown_if_interpreted, run_kernel
 
 
 @triton.jit(do_not_specialize=["rows", "tokens", "table_batch", "table_tokens"])

@@ -15,18 +15,24 @@ import triton.language as tl
 from msgspec import structs
 from torch import Tensor
 
-from halovae._util.arithmetic import ceil_div
+from halovae._util.quantities import ceil_div
 from halovae.bundle.operators import Epilogue, Prologue
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.graph import TiledFilter
-from halovae.runtime.backends.triton.kernels.common import chosen, weighted_sum
+from halovae.runtime.backends.triton.kernels.common import (
+    Launch,
+    chosen,
+    empty,
+    on_device,
+    run_kernel,
+    tiles_per_block,
+    weighted_sum,
+)
 from halovae.runtime.backends.triton.kernels.copy import dense
 from halovae.runtime.backends.triton.kernels.epilogue import merge_moments
-from halovae.runtime.backends.triton.kernels.launching import Launch, empty, run_kernel, tiles_per_block
 from halovae.runtime.backends.triton.kernels.prologue import prologue
-from halovae.runtime.backends.triton.kernels.tables import on_device
 from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat
-from halovae.runtime.backends.triton.tile_weights import (
+from halovae.runtime.backends.triton.winograd import (
     INPUT_TRANSFORM,
     OUTPUT_TRANSFORM,
     TILE,

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from halovae._util.arithmetic import next_power_of_two
+from halovae._util.quantities import next_power_of_two
 from halovae.bundle.graphs import attributes_of
 from halovae.bundle.operators import Epilogue, Prologue
 from halovae.runtime.backends.triton import blocks

@@ -12,8 +12,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from halovae._util.arithmetic import ceil_div
-from halovae._util.precision import exact_products
+from halovae._util.devices import exact_products
+from halovae._util.quantities import ceil_div
 from halovae._util.winograd import transforms
 from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.folder import Bundle

@@ -1,4 +1,4 @@
-"""Amounts of memory and sizes of frames, as people write them."""
+"""Whole numbers: rounding them up, and amounts of memory and sizes of frames as people write them."""
 
 import re
 
@@ -58,3 +58,13 @@ def parse_size(text: str) -> tuple[int, int]:
     if match is None:
         raise InputError(f"cannot read {text!r} as a size; write height x width, like 1080x1920")
     return int(match["height"]), int(match["width"])
+
+
+def ceil_div(a: int, b: int) -> int:
+    """Returns a / b, rounded up."""
+    return (a + b - 1) // b
+
+
+def next_power_of_two(count: int) -> int:
+    """Returns the least power of two that is not below `count`."""
+    return 1 << (count - 1).bit_length()

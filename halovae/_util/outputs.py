@@ -1,5 +1,0 @@
-"""Moved to files.py."""
-
-from halovae._util.files import output_file
-
-__all__ = ["output_file"]
