@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Iterable
 from pathlib import Path
 from types import UnionType
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Struct
@@ -27,6 +27,8 @@ def checked(kind: type[OptionsT], **arguments: object) -> OptionsT:
 
 def converted(name: str, value: object, kind: Any) -> Any:
     """Returns one argument as `kind`, which is any type that msgspec knows. NumPy's values count as Python's."""
+    if get_origin(kind) is Literal:
+        check_choice(name, value, get_args(kind))
     try:
         return msgspec.convert(msgspec.to_builtins(value, enc_hook=operator.methodcaller("tolist")), kind)
     except msgspec.ValidationError as error:

@@ -14,12 +14,11 @@ import torch
 
 from halovae._util.signals import ignore_termination
 from halovae.errors import HalovaeError
-from halovae.runtime.opening import Options, open_handler
-from halovae.runtime.ranks.bells import PipeBell
-from halovae.runtime.ranks.link import Link
-from halovae.runtime.ranks.own_ranks import Assignment, ready_key
-from halovae.runtime.ranks.private_group import make_group, open_store
-from halovae.runtime.requests.following import Follower
+from halovae.runtime.ranks.processes import Assignment, PipeWakeup, make_group, open_store, ready_key
+from halovae.runtime.ranks.protocol import Link
+from halovae.runtime.ranks.transport import Transport
+from halovae.runtime.streams import Follower
+from halovae.runtime.vae import LoadOptions, open_runtime
 
 _POLL_SECONDS = 0.2
 
@@ -41,12 +40,12 @@ def _follow(assignment: Assignment) -> None:
     store = open_store(Path(assignment.folder))
     store.set(ready_key(assignment.rank), "yes")
     group = make_group(store, assignment.rank, assignment.size, device, assignment.timeout)
-    link = Link(group, device, assignment.timeout, PipeBell([sys.stdin.buffer]))
-    Follower(open_handler(assignment.bundle, link, Options(**assignment.options))).run()
+    link = Link(Transport(group, device, assignment.timeout), PipeWakeup([sys.stdin.buffer]))
+    Follower(open_runtime(assignment.bundle, link, LoadOptions(**assignment.options))).run()
 
 
 def _end_with_the_parent(assignment: Assignment) -> NoReturn:
-    """Works even if the parent is killed outright, and whatever this rank is waiting for."""
+    """Ends this process once its parent has gone, even if that was killed outright, and whatever it is waiting for."""
     while os.getppid() == assignment.parent:
         time.sleep(_POLL_SECONDS)
     shutil.rmtree(assignment.folder, ignore_errors=True)

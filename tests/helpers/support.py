@@ -103,7 +103,7 @@ def stream_part(vae, part, x, lengths):
 
 
 def set_tiles(vae, tiles):
-    vae._handler.division = replace(vae._handler.division, tiles=tiles)
+    vae._runtime.division = replace(vae._runtime.division, tiles=tiles)
 
 
 _LOADED_STAGES = {}

@@ -10,7 +10,7 @@ import halovae
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import LatentSpace, Traits
 from halovae.errors import BundleError, InputError, MemoryLimitError
-from halovae.runtime.requests.spaces import from_diffusion, to_diffusion
+from halovae.runtime.tensors import from_diffusion, to_diffusion
 
 Z = noise(1, 4, 3, 4, 2)
 

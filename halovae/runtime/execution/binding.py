@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from halovae.bundle.manifest import Period
+from halovae.bundle.manifest import NumberName, Period
 from halovae.runtime.backends.base import Backend, StageFunction
 from halovae.runtime.execution.memory import Alternating, Ring, Slots, view
 from halovae.runtime.planning.instructions import (
@@ -30,16 +30,18 @@ from halovae.runtime.planning.instructions import (
     WriteResult,
 )
 from halovae.runtime.planning.plan import RankPlan
-from halovae.runtime.ranks.link import Link
-from halovae.runtime.ranks.wire import InFlight, Messages
+from halovae.runtime.ranks.transport import InFlight, Messages, Transport
 
 
 class Numbers(NamedTuple):
-    """Where a chunk is in its clip, and the caller's timestep. `NumberName` describes them."""
+    """What a program may take besides its frames. `NumberName` describes them."""
 
     step: int = 0
     flush: int = 0
-    timestep: float = 0.0
+    given: Mapping[str, float] = {}  # by the caller, for the whole clip
+
+    def value_of(self, name: NumberName) -> float:
+        return {"step": self.step, "flush": self.flush, **self.given}[name]
 
 
 @dataclass
@@ -75,7 +77,7 @@ class Binder:
     arenas: Mapping[Home, Tensor]
     stage_functions: Mapping[str, StageFunction]
     backend: Backend
-    link: Link
+    transport: Transport
     copy_stream: torch.cuda.Stream | None
 
     def bind(self, instruction: Instruction) -> Action:
@@ -94,7 +96,7 @@ class Binder:
                 return lambda _: target.fill_(value)
             case SetNumber():
                 number, name = self.tensor(instruction.target), instruction.name
-                return lambda arguments: number.fill_(getattr(arguments.numbers, name))
+                return lambda arguments: number.fill_(arguments.numbers.value_of(name))
             case Append():
                 return self._append(instruction)
             case Spread():
@@ -211,7 +213,7 @@ class Binder:
         incoming = Messages(self._raw_bytes(communicate.incoming.buffer), communicate.incoming.bytes_by_rank)
 
         def action(arguments: RunArguments) -> None:
-            arguments.messages[communicate] = self.link.start(communicate.title, outgoing, incoming)
+            arguments.messages[communicate] = self.transport.start(communicate.title, outgoing, incoming)
 
         return action
 
@@ -245,7 +247,7 @@ class Binder:
 
     def _wait(self, started: Communicate | AsyncCopy) -> Action:
         if isinstance(started, Communicate):
-            return lambda arguments: self.link.wait(arguments.messages.pop(started))
+            return lambda arguments: self.transport.wait(arguments.messages.pop(started))
         if self.copy_stream is None:
             return lambda _: None  # on a CPU, the copies were complete when they returned
         return lambda arguments: arguments.transfers.pop(started).wait()

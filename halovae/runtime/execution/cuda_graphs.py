@@ -9,20 +9,21 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from halovae.bundle.manifest import Program
 from halovae.runtime.backends.base import Backend
-from halovae.runtime.execution.binding import RunArguments
+from halovae.runtime.execution.binding import Numbers, RunArguments
 from halovae.runtime.execution.memory import StreamState
 from halovae.runtime.planning.plan import RankPlan
-from halovae.runtime.ranks.link import Link
+from halovae.runtime.ranks.protocol import FirstError
+from halovae.runtime.ranks.transport import Transport
 
-# Runs a schedule, but only its messages if it is given a failure. It returns that failure, or a new one.
-RunSchedule: TypeAlias = Callable[[RunArguments, Exception | None], Exception | None]
+RunSchedule: TypeAlias = Callable[[RunArguments, FirstError], None]
 
 _BANKS_KEPT = 8
 
 
 class _Bank(NamedTuple):
-    """A graph replays its kernels on the addresses that it captured, so it serves one plan and one bank."""
+    """The plan and the bank that a graph serves, since it replays its kernels on the addresses that it captured."""
 
     plan: RankPlan
     address: int
@@ -32,30 +33,30 @@ class _Kind(NamedTuple):
     """Chunks of one kind run the same kernels with the same arguments."""
 
     bank: _Bank
-    program_index: int
+    program: str
     is_odd: bool  # two banks may take turns
-    timestep: float
+    given_numbers: tuple[tuple[str, float], ...]
 
 
 @dataclass
 class _Graph:
     graph: torch.cuda.CUDAGraph
     arguments: RunArguments  # with an input and a result of the graph's own
-    rounds: int  # what one replay adds to the link's counters
+    rounds: int  # what one replay adds to the transport's counters
     bytes_sent: int
     kept_alive: list[Tensor]
 
 
 class ChunkGraphs:
-    """The first chunk of each kind runs as it always does, and is then captured. Later ones are replayed."""
+    """Runs chunks as CUDA graphs. The first of each kind runs as usual and is captured, and later ones are replayed."""
 
-    def __init__(self, backend: Backend, link: Link) -> None:
-        self._backend, self._link = backend, link
+    def __init__(self, backend: Backend, transport: Transport) -> None:
+        self._backend, self._transport = backend, transport
         self.pool: Any = None  # chunks run in turn, so all graphs share their scratch
         self._banks: deque[_Bank] = deque(maxlen=_BANKS_KEPT)  # the one that was used last is the last
         self._graphs: dict[_Kind, _Graph] = {}
-        if link.own_ranks is not None:  # NCCL's abort does not return while a graph holds one of its exchanges
-            link.own_ranks.watcher.before_abort.append(self._graphs.clear)
+        if transport.own_ranks is not None:  # NCCL's abort does not return while a graph holds one of its exchanges
+            transport.own_ranks.watcher.before_abort.append(self._graphs.clear)
 
     def count(self, state: StreamState) -> int:
         """Returns how many graphs serve a stream. NCCL wants all ranks to replay a chunk, or none, so they compare."""
@@ -69,75 +70,76 @@ class ChunkGraphs:
     def run(
         self,
         state: StreamState,
-        program_index: int,
+        program: Program,
         arguments: RunArguments,
         run_schedule: RunSchedule,
-        failure: Exception | None,
-    ) -> Exception | None:
-        kind = _Kind(_bank_of(state), program_index, state.chunk_index % 2 == 1, arguments.numbers.timestep)
+        errors: FirstError,
+    ) -> None:
+        """Replays the chunk's graph. If it has none yet, it runs the chunk and captures one."""
+        kind = _Kind(_bank_of(state), program.name, state.chunk_index % 2 == 1, tuple(arguments.numbers.given.items()))
         self._make_room_for(kind)
         if graph := self._graphs.get(kind):
-            return self._replay(graph, arguments, failure)
-        if failure is not None:
-            return run_schedule(arguments, failure)
-        try:
-            source, result = arguments.source.clone(), torch.empty_like(arguments.result)
-            own = replace(arguments, source=source, result=result, not_finite=torch.zeros_like(arguments.not_finite))
-        except Exception as error:
-            return run_schedule(arguments, error)
-
+            self._replay(graph, arguments, errors)
+            return
         # Capturing computes nothing, so this run makes the result. It also lets cuDNN time its algorithms, and NCCL
         # connect its ranks, which neither may do during a capture.
-        failure = run_schedule(own, None)
-        if failure is not None:
-            return failure
-        _copy_out(own, arguments)
-        try:
-            self._graphs[kind] = self._capture(own, run_schedule)
-        except Exception as error:
-            traceback.clear_frames(error.__traceback__)  # they hold the unfinished graph
-            return error
-        return None
+        own = errors.attempt(_with_tensors_of_its_own, arguments) or arguments
+        run_schedule(own, errors)
+        errors.attempt(_copy_out, own, arguments)
+        if graph := errors.attempt(self._capture, own, run_schedule):
+            self._graphs[kind] = graph
+        elif errors.error is not None:
+            traceback.clear_frames(errors.error.__traceback__)  # they may hold an unfinished graph
 
     def _make_room_for(self, new: _Kind) -> None:
-        """Drops the graphs of the oldest bank, and those of another timestep. The plan has room for one timestep's."""
+        """Drops the graphs of the oldest bank, and those for other numbers. The plan has room for one set."""
         if new.bank in self._banks:
             self._banks.remove(new.bank)
         self._banks.append(new.bank)
         for kind in list(self._graphs):  # a copy, since the watcher of the ranks may clear them
-            if kind.bank not in self._banks or (kind.bank == new.bank and kind.timestep != new.timestep):
+            if kind.bank not in self._banks or (kind.bank == new.bank and kind.given_numbers != new.given_numbers):
                 self._graphs.pop(kind, None)
 
     def _capture(self, arguments: RunArguments, run_schedule: RunSchedule) -> _Graph:
-        link, graph = self._link, torch.cuda.CUDAGraph()
+        transport, graph = self._transport, torch.cuda.CUDAGraph()
+        errors = FirstError(transport.device)
         if not self._graphs:  # a pool ends with its last graph, and torch refuses its handle after that
             self.pool = torch.cuda.graph_pool_handle()
         # During a capture, torch cannot give back idle blocks to make room. Doing it now waits for the GPU.
-        link.arrived(link.start_to_host("the capture of a chunk", arguments.not_finite))
+        transport.arrived(transport.start_to_host("the capture of a chunk", arguments.not_finite))
         torch.cuda.empty_cache()
-        rounds_before, bytes_before = link.rounds, link.bytes_sent
+        rounds_before, bytes_before = transport.rounds, transport.bytes_sent
         graph.capture_begin(self.pool, capture_error_mode="thread_local")  # NCCL's watchdog is another thread
         try:
-            failure = run_schedule(arguments, None)
+            run_schedule(arguments, errors)
         finally:
-            rounds, bytes_sent = link.rounds - rounds_before, link.bytes_sent - bytes_before
-            link.rounds, link.bytes_sent = rounds_before, bytes_before
+            rounds, bytes_sent = transport.rounds - rounds_before, transport.bytes_sent - bytes_before
+            transport.rounds, transport.bytes_sent = rounds_before, bytes_before
             graph.capture_end()
-        if failure is not None:
-            raise failure
+        if errors.error is not None:
+            raise errors.error
         without_bank = replace(arguments, bank=None)  # which must be freed with its stream
         return _Graph(graph, without_bank, rounds, bytes_sent, self._backend.cached_tensors())
 
-    def _replay(self, graph: _Graph, arguments: RunArguments, failure: Exception | None) -> Exception | None:
-        """A rank that has failed replays the graph too, on its old input, since the other ranks need its messages."""
-        if failure is None:
-            graph.arguments.source.copy_(arguments.source)
+    def _replay(self, graph: _Graph, arguments: RunArguments, errors: FirstError) -> None:
+        """Replays a graph. After an error it does so on the old input, since the other ranks need its messages."""
+        errors.attempt(graph.arguments.source.copy_, arguments.source)
         graph.arguments.not_finite.zero_()
         graph.graph.replay()
-        self._link.rounds += graph.rounds
-        self._link.bytes_sent += graph.bytes_sent
+        self._transport.rounds += graph.rounds
+        self._transport.bytes_sent += graph.bytes_sent
         _copy_out(graph.arguments, arguments)
-        return failure
+
+
+def can_be_a_graph(plan: RankPlan, numbers: Numbers) -> bool:
+    """Whether a chunk is like others of its program. Those at the two ends of a delay line are not."""
+    is_at_an_end = plan.part.delay > 0 and (numbers.step <= plan.part.output_period.first_step or numbers.flush > 0)
+    return plan.request.fixed_addresses and not is_at_an_end
+
+
+def _with_tensors_of_its_own(arguments: RunArguments) -> RunArguments:
+    source, result = arguments.source.clone(), torch.empty_like(arguments.result)
+    return replace(arguments, source=source, result=result, not_finite=torch.zeros_like(arguments.not_finite))
 
 
 def _bank_of(state: StreamState) -> _Bank:

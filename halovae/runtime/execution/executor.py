@@ -2,12 +2,11 @@
 
 import gc
 import logging
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import NoReturn, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,18 +15,18 @@ from halovae._util.devices import available_bytes
 from halovae._util.quantities import format_bytes
 from halovae.bundle.manifest import Manifest, Part, Program
 from halovae.bundle.traits import PartName
-from halovae.errors import AllocationError, MemoryLimitError, RankError, is_out_of_memory
+from halovae.errors import MemoryLimitError
 from halovae.runtime.backends.base import Backend
 from halovae.runtime.execution.binding import Action, Binder, Numbers, RunArguments
-from halovae.runtime.execution.cuda_graphs import ChunkGraphs
+from halovae.runtime.execution.cuda_graphs import ChunkGraphs, can_be_a_graph
 from halovae.runtime.execution.memory import OpenStreams, Pool, StreamState
 from halovae.runtime.execution.tracing import TraceHook, run_traced, title_of
 from halovae.runtime.planning.division import Geometry
 from halovae.runtime.planning.instructions import Home, Instruction, communication_of
 from halovae.runtime.planning.plan import PlanRequest, RankPlan
 from halovae.runtime.planning.planner import ANY_LENGTH, Planner
-from halovae.runtime.ranks.link import Link
-from halovae.runtime.ranks.notes import StreamRecord
+from halovae.runtime.ranks.protocol import FirstError
+from halovae.runtime.ranks.transport import Transport
 
 log = logging.getLogger("halovae")
 
@@ -38,13 +37,16 @@ HEADROOM = 0.95  # of free memory; allocators round up, and libraries keep works
 
 
 class Executor:
-    """For each clip, call `plan` and `open`. Then for each of its chunks, call `prepare` and `run`."""
+    """Owns a rank's memory, and runs chunks in it.
+
+    For each clip, call `plan` and `open`. Then for each of its chunks, call `prepare` and `run`.
+    """
 
     def __init__(
-        self, manifest: Manifest, backend: Backend, link: Link, budget: int | None, cuda_graphs: bool = False
+        self, manifest: Manifest, backend: Backend, transport: Transport, budget: int | None, cuda_graphs: bool = False
     ) -> None:
         """`budget` is the bytes that the caller allows on the device. With None, it is whatever is free."""
-        self.manifest, self.backend, self.link, self.budget = manifest, backend, link, budget
+        self.manifest, self.backend, self.transport, self.budget = manifest, backend, transport, budget
         self.device, self.stream = backend.device, backend.stream
         self.dtypes: dict[PartName, torch.dtype] = {
             part: getattr(torch, dtype) for part, dtype in manifest.dtypes.items()
@@ -55,7 +57,7 @@ class Executor:
             "device": Pool(self.device),
             "host": Pool(torch.device("cpu"), pinned=self.stream is not None),
         }
-        self.graphs = ChunkGraphs(backend, link) if cuda_graphs else None
+        self.graphs = ChunkGraphs(backend, transport) if cuda_graphs else None
         self.trace_hook: TraceHook | None = None
         self.last_plan: RankPlan | None = None
         self._copy_stream = None if self.stream is None else torch.cuda.Stream(self.device)
@@ -78,11 +80,6 @@ class Executor:
                     yield
             finally:
                 callers_stream.wait_stream(self.stream)
-
-    def fail_on_all_ranks(self, error: Exception, stream: StreamRecord | None = None) -> NoReturn:
-        """Raises `error` here, and a RankError on the other ranks, which are about to agree on their next chunk."""
-        with self.link.turn():
-            self.link.fail(error, stream)
 
     # Planning
 
@@ -177,6 +174,7 @@ class Executor:
         self._has_room = plan
 
     def _device_budget(self, request: PlanRequest) -> int:
+        """Returns what a request may take on the device, beside the open streams and the other part's weights."""
         total = self.budget
         if total is None:
             already_ours = self.pools["device"].held_bytes + self.backend.weight_bytes()
@@ -202,8 +200,8 @@ class Executor:
         return self._share_of_the_host() + pool.held_bytes - self.open_bank_bytes("host")
 
     def _share_of_the_host(self) -> int:
-        """The ranks on one host plan at the same time, and each sees all of the same free memory."""
-        return int(HEADROOM * available_bytes(torch.device("cpu"))) // self.link.ranks_on_this_host
+        """Returns this rank's part of the host's free memory. Its ranks plan at the same time, and each sees all."""
+        return int(HEADROOM * available_bytes(torch.device("cpu"))) // self.transport.ranks_on_this_host
 
     def open_bank_bytes(self, home: Home) -> int:
         """Returns what the banks of open streams take. All else in a pool is its arena."""
@@ -212,9 +210,10 @@ class Executor:
     # Running
 
     def open(self, plan: RankPlan) -> StreamState:
+        """Takes the memory for one clip's caches. Closing the state gives it back."""
         if plan.device_cache_bytes == 0:
             self.pools["device"].trim()  # this stream will not reuse the bank that an earlier one left
-        state = StreamState(plan, self.pools)
+        state = StreamState(plan, self.pools, self.backend.channels_last)
         self._open_streams.add(state)
         return state
 
@@ -238,7 +237,9 @@ class Executor:
         for home, nbytes in needed.items():
             if len(self._arenas[home]) < nbytes:
                 self._resize_arena(home, nbytes)
-        binder = Binder(plan, program_index, dict(self._arenas), functions, self.backend, self.link, self._copy_stream)
+        binder = Binder(
+            plan, program_index, dict(self._arenas), functions, self.backend, self.transport, self._copy_stream
+        )
         return [(instruction, binder.bind(instruction)) for instruction in plan.schedules[program_index]]
 
     def run(
@@ -248,61 +249,41 @@ class Executor:
         source: Tensor,
         result: Tensor,
         not_finite: Tensor,
-        failure: Exception | None = None,
-        flush: int = 0,
-        timestep: float = 0.0,
-    ) -> Exception | None:
-        """Fills `result`, this rank's share, from the whole frames in `source`. Both are (B, C, T, H, W).
+        numbers: Numbers,
+        errors: FirstError,
+    ) -> None:
+        """Runs one chunk: it fills `result`, this rank's share, from whole frames. Both are (B, C, T, H, W).
 
-        `not_finite` is set to 1 if the result holds NaN or infinity before its clamp.
-
-        An error is returned, not raised. A rank that fails, or that comes with an earlier `failure`, computes nothing
-        more, but still sends and receives all of the chunk's messages, so that its peers are not left waiting.
+        `not_finite` is set to 1 if the result holds NaN or infinity before its clamp. An error goes into `errors`.
         """
-        part, numbers = state.plan.part, Numbers(state.steps_done, flush, timestep)
-        if part.delay and numbers.step == 0:
-            state.place_delay_line(self.backend.channels_last)
         stores = state.stores_so_far(program)
         arguments = RunArguments(source.movedim(2, 0), result.movedim(2, 0), not_finite, state.bank, numbers, stores)
-        is_at_an_end = part.delay > 0 and (numbers.step <= part.output_period.first_step or flush > 0)
-        can_be_a_graph = state.plan.request.fixed_addresses and not is_at_an_end and self.trace_hook is None
-        run_schedule = partial(self._run_schedule, state, program)
-        try:
-            if self.graphs is None or not can_be_a_graph:
-                failure = run_schedule(arguments, failure)
-            else:
-                failure = self.graphs.run(state, state.plan.index_of(program), arguments, run_schedule, failure)
-        except (KeyboardInterrupt, SystemExit):
-            self.link.abandon(f"rank {self.link.rank} was interrupted in a chunk")
-            raise
+        if self.graphs is not None and self.trace_hook is None and can_be_a_graph(state.plan, numbers):
+            self.graphs.run(state, program, arguments, partial(self._run_schedule, state, program), errors)
+        else:
+            self._run_schedule(state, program, arguments, errors)
         state.end_chunk(program)
         self.backend.end_chunk()
-        return None if failure is None else explained(failure, self.device)
 
-    def _run_schedule(
-        self, state: StreamState, program: Program, arguments: RunArguments, failure: Exception | None
-    ) -> Exception | None:
+    def _run_schedule(self, state: StreamState, program: Program, arguments: RunArguments, errors: FirstError) -> None:
+        """Carries out a program's instructions. After an error, only those that other ranks are waiting for."""
+        is_plain = self.stream is None and self.trace_hook is None
         try:
             for instruction, action in self.prepare(state, program):
-                if failure is not None and communication_of(instruction) is None:
+                if errors.error is not None and communication_of(instruction) is None:
                     continue
-                try:
-                    self._run_instruction(state, program, instruction, partial(action, arguments))
-                except RankError:
-                    raise  # a peer is lost, so nobody is left waiting
-                except Exception as error:
-                    failure = explained(error, self.device)
+                if is_plain:
+                    errors.catch(action, arguments)
+                else:
+                    errors.catch(self._run_observed, state, program, instruction, partial(action, arguments))
         finally:
             if arguments.has_used_copy_stream and self.stream is not None and self._copy_stream is not None:
                 self.stream.wait_stream(self._copy_stream)
-        return failure
 
-    def _run_instruction(
+    def _run_observed(
         self, state: StreamState, program: Program, instruction: Instruction, action: Callable[[], object]
     ) -> None:
-        if self.stream is None and self.trace_hook is None:
-            action()
-            return
+        """Carries out an instruction within an NVTX range on a GPU, and tells the trace hook of it."""
         nvtx_title = None if self.stream is None else title_of(state.plan, instruction)
         with nullcontext() if nvtx_title is None else torch.cuda.nvtx.range("{}", nvtx_title):
             if self.trace_hook is None:
@@ -327,7 +308,7 @@ class Executor:
     def recover_memory(self) -> None:
         """Gives back all that it can, after a request has run out of memory and before it tries again."""
         log.warning("a request has run out of memory, and tries again with less; a lower `memory` would save that time")
-        self.link.wait_for_earlier_rounds()
+        self.transport.wait_for_earlier_rounds()
         gc.collect()  # the error's traceback is a cycle, which holds tensors
         self.release(keep_weights=False)
 
@@ -345,11 +326,3 @@ class Executor:
         pool.give_back(self._arenas[home], keep=False)
         self._arenas[home] = pool.take(0)  # frees the old arena before the new one is allocated
         self._arenas[home] = pool.take(nbytes)
-
-
-def explained(error: Exception, device: torch.device) -> Exception:
-    """Turns running out of memory into our own error. Any other error is returned as it is."""
-    if is_out_of_memory(error) and not isinstance(error, MemoryLimitError):
-        traceback.clear_frames(error.__traceback__)  # their tensors would live for as long as the error does
-        return AllocationError(f"{device} ran out of memory; free some of it, or state a lower `memory`")
-    return error

@@ -1,8 +1,9 @@
 """The memory of requests: the pools that it comes from, each clip's caches, and the streams that are open."""
 
+import math
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -165,10 +166,13 @@ class Ring:
 
 
 class StreamState:
-    """It takes its bank and its stores from the pools, and gives them back when it is closed."""
+    """What a rank remembers of one clip, from one chunk to the next.
 
-    def __init__(self, plan: RankPlan, pools: Mapping[Home, Pool]) -> None:
-        self.plan = plan
+    It takes its bank and its stores from the pools, and gives them back when it is closed.
+    """
+
+    def __init__(self, plan: RankPlan, pools: Mapping[Home, Pool], channels_last: Callable[[TensorSpec], bool]) -> None:
+        self.plan, self._channels_last = plan, channels_last
         self._bank_pool, self._store_pool = (
             pools["host" if plan.arrangement.caches == "host" else "device"],
             pools["device"],
@@ -191,7 +195,10 @@ class StreamState:
 
     def _empty_bank(self, block: Tensor) -> Ring | Alternating | Slots:
         if self.plan.arrangement.caches == "in-place":
-            return Ring(block, self.plan.cache_sizes)
+            ring = Ring(block, self.plan.cache_sizes)
+            if self.plan.part.delay:
+                self._place_caches(ring)
+            return ring
         if self.plan.arrangement.caches == "alternating":
             return Alternating(block, self.plan.cache_sizes)
         return Slots(block, self.plan.cache_sizes)
@@ -209,15 +216,13 @@ class StreamState:
         steps = self.steps_done + self.plan.part.length(program)
         return {name: store[:steps] for name, store in self.stores.items()}
 
-    def place_delay_line(self, channels_last: Callable[[TensorSpec], bool]) -> None:
-        """Gives the caches places before a clip's first chunk, which reads them though it uses none of their values."""
-        if not isinstance(self.bank, Ring):
-            return  # their places are fixed
+    def _place_caches(self, ring: Ring) -> None:
+        """Gives the caches places, for a first chunk that reads them though it uses none of their values."""
         for instruction in self.plan.schedules[0]:
             for buffer in instruction.outputs if isinstance(instruction, RunStage) else ():
                 if buffer.cache is not None:
-                    self.bank.write(buffer, channels_last(buffer.spec))
-        self.bank.end_chunk()
+                    ring.write(buffer, self._channels_last(buffer.spec))
+        ring.end_chunk()
 
     def result_shape(self, program: Program, lines: int) -> tuple[int, ...]:
         """Returns the (C, T, H, W) that a program makes of `lines` latent lines."""
@@ -268,3 +273,24 @@ class OpenStreams:
             if new.kept_bytes + weights + plan.activation_bytes + plan.scratch_bytes > budget:
                 return False
         return True
+
+
+class FlatBuffer:
+    """Memory that serves one chunk after another, whatever their shapes. Only `reserve` may run out of it."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype, self._device = dtype, device
+        self._values: Tensor | None = None
+
+    def reserve(self, shape: Sequence[int]) -> None:
+        elements = math.prod(shape)
+        if self._values is None or len(self._values) < elements:
+            self.release()  # first, so that the two are never held at once
+            self._values = torch.empty(elements, dtype=self._dtype, device=self._device)
+
+    def view(self, shape: Sequence[int]) -> Tensor:
+        assert self._values is not None
+        return self._values[: math.prod(shape)].view(*shape)
+
+    def release(self) -> None:
+        self._values = None

@@ -12,7 +12,7 @@ from halovae._util.collector import collector_paused
 from halovae.bundle.metrics import TOLERANCES
 from halovae.errors import InputError
 from halovae.runtime.execution.executor import Executor
-from halovae.runtime.ranks.link import Link
+from halovae.runtime.ranks.transport import Transport
 
 INPUTS = {"encoder": noise(1, 3, 5, 12, 8), "decoder": noise(1, 4, 3, 6, 4)}
 Z = INPUTS["decoder"]
@@ -85,20 +85,19 @@ def test_a_clip_for_the_host_does_not_hold_up_each_chunk(cuda, few_layers, few_l
 
 def test_the_next_chunk_runs_while_a_result_is_copied_to_the_host(cuda, few_layers, few_layers_bundle, monkeypatch):
     copies, waits_for_the_copy = [], []
-    start_to_host, run = Link.start_to_host, Executor.run
+    start_to_host, run = Transport.start_to_host, Executor.run
 
-    def noted_copy(link, title, tensor):
-        copy, queue = start_to_host(link, title, tensor), torch.cuda.current_stream().queue
+    def noted_copy(transport, title, tensor):
+        copy, queue = start_to_host(transport, title, tensor), torch.cuda.current_stream().queue
         if title == "the result of a chunk":
             copies.append((queue, queue.steps))
         return copy
 
     def noted_run(executor, *arguments):
-        failure = run(executor, *arguments)
+        run(executor, *arguments)
         waits_for_the_copy.extend(executor.stream.queue.comes_after(*copy) for copy in copies[-1:])
-        return failure
 
-    monkeypatch.setattr(Link, "start_to_host", noted_copy)
+    monkeypatch.setattr(Transport, "start_to_host", noted_copy)
     monkeypatch.setattr(Executor, "run", noted_run)
     z = noise(1, 4, 4, 2, 2)
     with halovae.load(few_layers_bundle(), backend="torch") as vae:

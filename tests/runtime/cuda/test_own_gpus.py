@@ -14,8 +14,7 @@ from support import error, noise, stream_part
 import halovae
 from halovae.errors import BackendError, RankLostError
 from halovae.runtime.backends.torch.backend import Torch
-from halovae.runtime.ranks.own_ranks import devices_of_ranks
-from halovae.runtime.ranks.private_group import make_group
+from halovae.runtime.ranks.processes import devices_of_ranks, make_group
 
 Z = noise(1, 4, 6, 4, 2)
 OPTIONS = {"backend": "torch", "gpus": 2, "timeout": 60}

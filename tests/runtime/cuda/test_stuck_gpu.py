@@ -30,7 +30,7 @@ def get_stuck(world, bundle, call):
         stream = vae.decode_stream([z])
         next(stream)
         dist.barrier(world)
-        communicator_of(group).has_lost_a_rank, vae._link.timeout = True, 0.1
+        communicator_of(group).has_lost_a_rank, vae._transport.timeout = True, 0.1
         with pytest.raises(RankLostError) as raised:
             CALLS[call](vae, stream, z)
         vae.close()

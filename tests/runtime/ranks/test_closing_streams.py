@@ -141,7 +141,7 @@ def test_closing_the_vae_closes_its_streams(bundle, ranks):
 
 def fail_to_pad(group, bundle):
     vae = quick_vae(bundle, group)
-    with mock.patch("halovae.runtime.requests.timeline.pad_frames", side_effect=torch.OutOfMemoryError) as pad:
+    with mock.patch("halovae.runtime.timelines.pad_frames", side_effect=torch.OutOfMemoryError) as pad:
         if vae.rank != 1:
             pad.side_effect = lambda frames, length: frames[:, :, :1].expand(-1, -1, length, -1, -1)
         vae.encode(noise(1, 3, 2, 6, 4))

@@ -52,15 +52,15 @@ def with_a_short_patience(group, bundle):
     with halovae.load(bundle, group=group, device="cpu", backend="torch", timeout=60, gather="none") as vae:
         if vae.rank == 0:
             return every_kind_of_call(vae)
-        link, next_order = vae._link, vae._link.next_order
+        link, next_call = vae._link, vae._link.next_call
 
         def impatiently():
-            link.timeout = 2
-            order = next_order()
-            link.timeout = 60
-            return order
+            link.transport.timeout = 2
+            call = next_call()
+            link.transport.timeout = 60
+            return call
 
-        link.next_order = impatiently
+        link.next_call = impatiently
         vae.follow()
         return vae.counters.exchanges
 

@@ -196,7 +196,7 @@ def test_two_vaes_on_disjoint_ranks(few_layers, bundle, ranks):
 def vanish(world, bundle, how):
     vae = halovae.load(bundle, group=dist.new_group([0, 1, 2]), device="cpu", backend="torch", timeout=120)
     vae.decode(Z)
-    vae._link.timeout = 1.5
+    vae._transport.timeout = 1.5
     if vae.rank == 1 and how == "never calls":
         return time.sleep(3)
     stop = partial(os._exit, 1) if how == "dies" else partial(time.sleep, 3)

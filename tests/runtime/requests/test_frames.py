@@ -11,7 +11,7 @@ from support import error, noise, quick_vae
 
 import halovae
 from halovae.errors import InputError
-from halovae.runtime.requests.host_copies import copied_to_host
+from halovae.runtime.execution.executor import Executor
 
 Z = noise(2, 4, 6, 3, 2)
 
@@ -100,23 +100,21 @@ def test_the_encoder_takes_frames(model, bundle):
 
 
 @pytest.mark.parametrize(
-    ("ahead", "order"),
-    [
-        ([True, True, False], "made 0, made 1, wait, got 0, made 2, wait, got 1, wait, got 2"),
-        ([False, False, False], "made 0, wait, got 0, made 1, wait, got 1, made 2, wait, got 2"),
-    ],
+    ("lengths", "order"),
+    [(3, "ran 0, ran 1, got 0, ran 2, got 1, got 2"), (1, "ran 0, got 0, ran 1, got 1, ran 2, got 2")],
 )
-def test_the_host_waits_for_a_copy_only_once_the_gpu_has_more_to_do(cuda, monkeypatch, ahead, order):
-    happened, made = [], []
+def test_the_host_waits_for_a_chunk_only_once_the_gpu_has_the_next(
+    cuda, few_layers_bundle, monkeypatch, lengths, order
+):
+    happened, run = [], Executor.run
 
-    def outputs():
-        for index in range(3):
-            happened.append(f"made {index}")
-            made.append(index)
-            yield [torch.tensor(index, device="cuda")]
+    def noted_run(executor, state, *arguments):
+        happened.append(f"ran {state.chunk_index}")
+        run(executor, state, *arguments)
 
-    wait = torch.cuda.Event.synchronize
-    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: happened.append("wait") or wait(event))
-    for (piece,) in copied_to_host(outputs(), torch.device("cuda", 0), lambda: ahead[made[-1]]):
-        happened.append(f"got {int(piece)}")
+    monkeypatch.setattr(Executor, "run", noted_run)
+    with halovae.load(few_layers_bundle(), backend="torch") as vae:
+        for index, frames in enumerate(vae.decode_stream(Z[:1, :, :3].split(lengths, dim=2), device="cpu")):
+            assert frames.is_pinned()
+            happened.append(f"got {index}")
     assert ", ".join(happened) == order

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -12,11 +12,9 @@ from halovae.bundle.manifest import Manifest
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import InputError
 from halovae.runtime.planning.division import check_size
-from halovae.runtime.requests.frames import frame_format
+from halovae.runtime.tensors import checked_floats, frame_format
 
 _INPUT_NAMES = {"encoder": "pixels", "decoder": "latents"}
-_INTEGERS_BY_BYTES = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-_PRIME = 2**31 - 1
 
 
 def checked_input(manifest: Manifest, part: PartName, x: object, allow_no_frames: bool = False) -> Tensor:
@@ -52,24 +50,17 @@ def check_length(traits: Traits, part: PartName, input_frames: int) -> None:
         )
 
 
-def checked_timestep(traits: Traits, timestep: object) -> float | None:
-    if timestep is None:
-        return 0.0 if traits.takes_timestep else None
+def checked_numbers(traits: Traits, timestep: object = None) -> dict[str, float]:
+    """Returns the numbers that the caller gives to a decoder's programs, by name, with the defaults filled in."""
     if not traits.takes_timestep:
-        raise InputError(f"this {traits.title} takes no timestep; leave it out")
+        if timestep is not None:
+            raise InputError(f"this {traits.title} takes no timestep; leave it out")
+        return {}
+    if timestep is None:
+        timestep = 0.0
     if not isinstance(timestep, numbers.Real) or not math.isfinite(timestep):
         raise wrong_argument("timestep", "a finite number, such as 0.05", timestep)
-    return float(timestep)
-
-
-def checked_floats(name: str, x: object) -> Tensor:
-    """Returns `x` as a tensor that torch can compute with, or raises InputError."""
-    if not isinstance(x, Tensor):
-        raise InputError(f"{name} must be a torch.Tensor, found {type(x).__name__}")
-    if not x.is_floating_point() or x.is_meta or x.layout != torch.strided:
-        raise InputError(f"{name} must be dense floating-point values, found {x.dtype} ({x.layout}) on {x.device}")
-    is_float8 = x.dtype.itemsize == 1  # torch can do little more with these than convert them
-    return x.float() if is_float8 else x
+    return {"timestep": float(timestep)}
 
 
 def _checked_frames(traits: Traits, x: Tensor) -> Tensor:
@@ -102,56 +93,46 @@ def _check_values(name: str, clip: Tensor, dtype: str) -> None:
         raise InputError(f"{name} reach {largest:g}, which overflows {dtype}")
 
 
-class CheckedStream:
-    """The tensors that a caller passes to a stream, each checked as it is taken and given as (B, C, T, H, W)."""
+class StreamInput:
+    """Checks each tensor of a stream, by itself and against the earlier ones."""
 
-    def __init__(
-        self, manifest: Manifest, part: PartName, tensors: Iterable[Tensor], wait_for_device: Callable[[], None]
-    ) -> None:
-        """A check waits for the device with no limit, so `wait_for_device`, which has one, comes before it."""
-        self._manifest, self._part, self._tensors, self._wait_for_device = manifest, part, tensors, wait_for_device
+    def __init__(self, manifest: Manifest, part: PartName) -> None:
+        self._manifest, self._part = manifest, part
+        self._first_shape: tuple[int, ...] | None = None
+        self._starts_with_bytes = False
+        self._length = 0
         self.has_images = False  # the last tensor was (B, C, H, W) for an image model, so the results should be too
         self.needs_gradient: Tensor | None = None  # the latest tensor that does
 
-    def __iter__(self) -> Iterator[Tensor]:
-        if isinstance(self._tensors, Tensor):
-            raise InputError("a stream is an iterable of chunks, not one tensor; pass `tensor.split(n, dim=2)`")
-        try:
-            tensors = iter(self._tensors)
-        except TypeError as error:
-            raise wrong_argument("chunks", "an iterable of tensors", self._tensors) from error
-        first_shape, starts_with_bytes, length = None, False, 0
-        for tensor in tensors:
-            self._wait_for_device()
-            frames = checked_input(self._manifest, self._part, tensor, allow_no_frames=True)
-            shape = (len(frames), *frames.shape[3:])
-            if first_shape is None:
-                first_shape, starts_with_bytes = shape, frames.dtype == torch.uint8
-            if (frames.dtype == torch.uint8) != starts_with_bytes:
-                raise InputError("a stream's tensors must all be uint8 frames, or all be floating-point pixels")
-            if shape != first_shape:
-                raise InputError(f"a stream's (batch, height, width) must stay {first_shape}, found {shape}")
-            length += frames.shape[2]
-            check_length(self._manifest.traits, self._part, length)
-            self.has_images = tensor.ndim == 4 and self._manifest.traits.time_stride is None
-            if tensor.requires_grad:
-                self.needs_gradient = tensor
-            yield frames
+    def checked(self, tensor: Tensor) -> Tensor:
+        """Returns the stream's next tensor as (B, C, T, H, W)."""
+        frames = checked_input(self._manifest, self._part, tensor, allow_no_frames=True)
+        shape, has_bytes = (len(frames), *frames.shape[3:]), frames.dtype == torch.uint8
+        if self._first_shape is None:
+            self._first_shape, self._starts_with_bytes = shape, has_bytes
+        if has_bytes != self._starts_with_bytes:
+            raise InputError("a stream's tensors must all be uint8 frames, or all be floating-point pixels")
+        if shape != self._first_shape:
+            raise InputError(f"a stream's (batch, height, width) must stay {self._first_shape}, found {shape}")
+        self._length += frames.shape[2]
+        check_length(self._manifest.traits, self._part, self._length)
+        self.has_images = tensor.ndim == 4 and self._manifest.traits.time_stride is None
+        if tensor.requires_grad:
+            self.needs_gradient = tensor
+        return frames
+
+
+def tensors_of(chunks: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Returns an iterator over a stream's argument, or raises InputError."""
+    if isinstance(chunks, Tensor):
+        raise InputError("a stream is an iterable of chunks, not one tensor; pass `tensor.split(n, dim=2)`")
+    try:
+        return iter(chunks)
+    except TypeError as error:
+        raise wrong_argument("chunks", "an iterable of tensors", chunks) from error
 
 
 def latent_size_of(traits: Traits, part: PartName, x: Tensor) -> tuple[int, int]:
     """Returns the latent rows and columns of a part's input."""
     scale = traits.input_scale(part)
     return x.shape[-2] // scale, x.shape[-1] // scale
-
-
-def checksum(chunk: Tensor) -> Tensor:
-    """Hashes the sums of the values' bit patterns along rows and columns, on the chunk's device, into 31 bits.
-
-    It is all integer arithmetic, which is the same on every device.
-    """
-    bits = chunk.view(_INTEGERS_BY_BYTES[chunk.dtype.itemsize])
-    sums = torch.cat([bits.sum(axis, dtype=torch.int64).flatten() for axis in (-1, -2)])
-    places = torch.arange(1, len(sums) + 1, device=chunk.device)
-    weights = (places * places % _PRIME) * places % _PRIME  # not linear in the place, so that swaps do not cancel
-    return (sums % _PRIME * weights % _PRIME).sum() % _PRIME

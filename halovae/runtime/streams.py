@@ -1,0 +1,255 @@
+"""The chunk loop's callers for a clip that arrives piece by piece, and for a rank that follows rank 0.
+
+The ranks agree before each of a stream's chunks. A rank on which anything has gone wrong since the last, even in the
+caller's iterator, reports it there, so that all raise together and none is left waiting. So does a rank that closes
+the stream.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import msgspec
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from halovae.errors import NonFiniteError, RankError
+from halovae.runtime.inputs import StreamInput, tensors_of
+from halovae.runtime.ranks.protocol import StreamClosedError, StreamEndedError
+from halovae.runtime.request import ChunkLoop, Request, Runtime, TryAgainWithLess, WholeClips
+from halovae.runtime.tensors import as_returned, depending_on
+from halovae.runtime.timelines import Chunk, timeline_for
+
+log = logging.getLogger("halovae")
+
+_NO_INPUT = "none (the stream ended)"
+
+
+class RunChunk(Struct, tag=True):
+    """A stream's next chunk, as ranks that follow get it. Its values come later."""
+
+    request: Request
+    stream: str | None  # None for the first chunk, which gives the stream its name
+    shape: tuple[int, ...]
+    step: int
+    next_is_ready: bool
+    program: str | None
+    flush: int
+
+
+class EndStream(Struct, tag=True):
+    stream: str
+
+
+class Release(Struct, tag=True):
+    keep_weights: bool
+
+
+FollowerCall: TypeAlias = Request | RunChunk | EndStream | Release  # what rank 0 tells the ranks that follow it
+
+
+class Stream:
+    """One clip on its way through a part. It holds no lock between two chunks, so streams can interleave.
+
+    If it runs out of memory near its start, it runs again from there with a smaller plan, once. So it keeps its first
+    chunks on the host, until one has passed that has all the work of a chunk in mid-clip.
+    """
+
+    def __init__(self, runtime: Runtime, request: Request, device: torch.device) -> None:
+        """The outputs are to be on `device`."""
+        self._runtime, self._link, self._request, self._device = runtime, runtime.link, request, device
+        manifest = runtime.bundle.manifest
+        part = manifest.parts[request.part]
+        self.record = self._link.log.new_stream()
+        self._input = StreamInput(manifest, request.part)
+        self._timeline = timeline_for(manifest.traits, request.part, part)
+        self._loop: ChunkLoop | None = None  # until the first chunk has opened the request
+        self._gets_results = runtime.gather != "rank0" or self._link.transport.rank == 0
+        self._steps_done = 0  # pushed
+        self._steps_delivered = 0
+        self._first_chunks: list[Chunk] = []
+        self._steps_to_keep = len(part.programs) + part.output_period.first_step
+
+    def run(self, tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Pushes the caller's tensors through the part, and yields the outputs."""
+        try:
+            for chunk in self._chunks_of(tensors):
+                with self._runtime.turn():
+                    self._announce(chunk)
+                    outputs = self.push(chunk)
+                while outputs:
+                    yield self._for_the_caller(outputs.pop(0))
+        except StreamClosedError:
+            if self._gets_results or not self.record.was_closed:
+                raise
+            return
+        self._agree_on_the_end()
+        yield from map(self._for_the_caller, self._last_outputs())
+
+    def push(self, chunk: Chunk) -> list[Tensor]:
+        """Runs a chunk that all ranks know of, and returns the outputs that are complete."""
+        if self._loop is None:
+            self._loop = ChunkLoop(self._runtime, self._request, self._device, self.record)
+        with suppress(TryAgainWithLess):
+            return self._push_once(self._loop, chunk)
+        self._loop.use_less_memory()
+        chunks, self._first_chunks = self._first_chunks, []
+        steps = [step for kept in chunks for step in self._timeline.in_single_steps(kept)]  # long ones may not fit now
+        return [output for step in steps for output in self._push_once(self._loop, step._replace(next_is_ready=False))]
+
+    def _push_once(self, loop: ChunkLoop, chunk: Chunk) -> list[Tensor]:
+        outputs = loop.push(chunk, self._outputs_of, self._intent_of(chunk))
+        self._timeline.longest = loop.longest
+        self._steps_done = chunk.step + chunk.length
+        self._steps_delivered = max(self._steps_delivered, chunk.step if chunk.next_is_ready else self._steps_done)
+        if self._steps_delivered >= self._steps_to_keep:
+            loop.can_try_again = False
+            self._first_chunks.clear()
+        return outputs
+
+    def keep(self, chunk: Chunk, has_values: bool) -> None:
+        """Keeps a chunk while the stream may have to start again. A rank that follows has only its shape."""
+        if self._loop is not None and not self._loop.can_try_again:
+            return
+        frames = chunk.frames
+        if has_values:  # starting again waits for the VAE's own device, so a copy from there need not
+            frames = frames.to("cpu", copy=True, non_blocking=frames.device == self._runtime.executor.device)
+        self._first_chunks.append(chunk._replace(frames=frames))
+
+    def close(self) -> None:
+        """Gives back its memory, and ends it on the other ranks too, unless it has ended there."""
+        self.release()
+        self._link.close_streams(self.record)
+
+    def release(self) -> None:
+        self._first_chunks.clear()
+        if self._loop is not None:
+            self._loop.close()
+
+    # Input
+
+    def _chunks_of(self, tensors: Iterable[Tensor]) -> Iterator[Chunk]:
+        """Yields each chunk as soon as its frames have arrived. An error in the input raises on all ranks."""
+        with self._link.failing_together(self.record):
+            for tensor in tensors_of(tensors):
+                self._link.transport.wait_for_earlier_rounds()  # the check waits for the device with no limit
+                yield from map(self._accepted, self._timeline.push(self._input.checked(tensor)))
+            yield from map(self._accepted, self._timeline.finish())
+
+    def _accepted(self, chunk: Chunk) -> Chunk:
+        self._runtime.check_open()
+        self.keep(chunk, has_values=True)
+        return chunk
+
+    # Outputs
+
+    def _outputs_of(self, chunk: Chunk, result: Tensor) -> list[Tensor]:
+        """Returns a chunk's frames step by step, so that the lengths of the outputs do not depend on the plan."""
+        assert self._loop is not None
+        outputs = self._timeline.outputs(chunk, result, by_step=True)
+        is_a_repeat = chunk.step < self._steps_delivered
+        return [] if is_a_repeat else [self._loop.finished(frames) for frames in outputs]
+
+    def _last_outputs(self) -> list[Tensor]:
+        loop = self._loop
+        if loop is None or not self._gets_results:
+            return []
+        return [loop.arrived(loop.send_off(loop.finished(frames))) for frames in self._timeline.last_outputs()]
+
+    def _for_the_caller(self, frames: Tensor) -> Tensor:
+        with self._link.transport.lock:
+            self._runtime.frames_made[self._request.part] += len(frames) * frames.shape[2]
+        if frames.is_cuda:  # the caller will use it on another CUDA stream
+            frames.record_stream(torch.cuda.current_stream(frames.device))
+        output = as_returned(frames.to(self._device), self._input.has_images)
+        return depending_on(self._input.needs_gradient, output)
+
+    # Telling the other ranks
+
+    def _announce(self, chunk: Chunk) -> None:
+        """Opens the request with the first chunk. If the other ranks follow this one, it tells them of each."""
+        if self._loop is None or self._loop.is_followed:
+            name = self.record.name if self.record.has_started else None
+            program = None if chunk.program is None else chunk.program.name
+            shape = tuple(chunk.frames.shape)
+            call = RunChunk(self._request, name, shape, chunk.step, chunk.next_is_ready, program, chunk.flush)
+            self._link.open_request(self._intent_of(chunk), call, self.record)
+
+    def _agree_on_the_end(self) -> None:
+        """Ends the stream on all ranks. If one has closed it after its last output, nothing is missing."""
+        intent = self._intent_with({"chunk's step": self._steps_done, "input shape": _NO_INPUT})
+        with self._link.transport.turn(), suppress(StreamEndedError):
+            self._link.open_request(intent, EndStream(self.record.name), self.record)
+        self.record.end("it is complete")
+
+    def _intent_of(self, chunk: Chunk) -> dict[str, Any]:
+        shape = _NO_INPUT if chunk.flush else list(chunk.frames.shape)
+        return self._intent_with(
+            {"chunk's step": chunk.step, "input shape": shape, "chunk lengths": chunk.next_is_ready}
+        )
+
+    def _intent_with(self, description: dict[str, Any]) -> dict[str, Any]:
+        name = self.record.name if self.record.has_started else "a new one"
+        return {**self._runtime.intent_of(self._request), "stream": name, **description}
+
+
+class Follower:
+    """Serves rank 0's calls on another rank. It has only the shape of each input, and rank 0 sends the values."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._link, self._executor = runtime, runtime.link, runtime.executor
+        self._streams: dict[str, Stream] = {}  # that rank 0 has open, by name
+
+    def run(self) -> None:
+        """Returns when rank 0 closes. A request that fails raises on rank 0 alone, unless a rank is lost."""
+        with self._link.following():
+            try:
+                while self._link.wait_for_rank_0():
+                    self._serve_next_call()
+            finally:
+                for stream in self._streams.values():
+                    stream.release()
+
+    def _serve_next_call(self) -> None:
+        with self._runtime.turn() as held:
+            call = self._link.next_call()
+            try:
+                match None if call is None else msgspec.convert(call, FollowerCall):
+                    case Request() as request:
+                        assert request.shape is not None
+                        clips = self._stand_in(request, request.shape)
+                        WholeClips(self._runtime, request, clips, self._executor.device, None, held).run()
+                    case RunChunk() as chunk:
+                        self._run_chunk(chunk)
+                    case EndStream(name) if name in self._streams:
+                        self._streams[name].record.end("it is complete")
+                    case Release(keep_weights):
+                        self._executor.release(keep_weights)
+            except Exception as error:
+                if self._link.transport.is_broken:
+                    raise
+                has_begun_elsewhere = isinstance(error, RankError | NonFiniteError)
+                log.log(logging.DEBUG if has_begun_elsewhere else logging.ERROR, "a request has failed: %s", error)
+            for name in [name for name, stream in self._streams.items() if stream.record.why_ended is not None]:
+                self._streams.pop(name).close()
+
+    def _run_chunk(self, call: RunChunk) -> None:
+        if call.stream is None:
+            stream = Stream(self._runtime, call.request, self._executor.device)
+            self._link.log.start(stream.record)
+            self._streams[stream.record.name] = stream
+        else:
+            stream = self._streams[call.stream]
+        part = self._runtime.bundle.part(call.request.part)
+        program = next((program for program in part.all_programs if program.name == call.program), None)
+        length = 1 if program is None else part.length(program)
+        frames = self._stand_in(call.request, call.shape)
+        chunk = Chunk(frames, call.step, call.next_is_ready, program, length, call.flush)
+        stream.keep(chunk, has_values=False)
+        stream.push(chunk)
+
+    def _stand_in(self, request: Request, shape: tuple[int, ...]) -> Tensor:
+        """Returns an input of this shape that takes no memory."""
+        return torch.zeros((), dtype=self._executor.dtypes[request.part], device="cpu").expand(shape)
