@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import halovae
 from benchmarks.released import DIFFUSERS_MODULES
 from benchmarks.seeded import seeded, seeded_input
-from halovae.runtime.ranks.devices import resolve_device
+from halovae.runtime.ranks.processes import resolve_device
 from halovae.tools.measuring import seconds
 
 

@@ -26,8 +26,8 @@ from halovae.runtime.planning.division import Division
 from halovae.runtime.planning.instructions import Communicate, Wait
 from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.planning.planner import ANY_LENGTH, larger_requests
-from halovae.runtime.ranks.link import Link
-from halovae.runtime.requests.timeline import CausalTimeline
+from halovae.runtime.ranks.transport import Transport
+from halovae.runtime.timelines import CausalTimeline
 
 H100_MEMORY = 76 * 2**30  # what a process can allocate on a card of 80 GB
 
@@ -75,7 +75,7 @@ class DryRun:
         ):
             self.backend = Triton("triton", bundle, _META, memory)
         self.manifest, self.target = bundle.manifest, target
-        self._executor = Executor(bundle.manifest, self.backend, Link(None, _META, timeout=1), budget=memory)
+        self._executor = Executor(bundle.manifest, self.backend, Transport(None, _META, timeout=1), budget=memory)
 
     def plan(
         self,
@@ -102,18 +102,20 @@ class DryRun:
     def clip(self, plan: RankPlan, frames: int) -> list[Chunk]:
         """Runs a clip that has this many pixel frames, and returns its chunks."""
         part = plan.request.part
-        timeline = CausalTimeline(self.manifest.traits, part, plan.part, lambda: plan.request.chunk_length)
+        timeline = CausalTimeline(self.manifest.traits, part, plan.part)
+        timeline.longest = plan.request.chunk_length
         clip = torch.empty(1, 1, self._input_frames(part, frames), 1, 1)
         with closing(self._executor.open(plan)) as state:
-            if plan.part.delay:
-                state.place_delay_line(self.backend.channels_last)
-            return [self._run(state, chunk.program, chunk.flush) for chunk in timeline.chunks([clip]) if chunk.program]
+            return [
+                self._run(state, chunk.program, chunk.flush)
+                for chunk in (*timeline.push(clip), *timeline.finish())
+                if chunk.program
+            ]
 
     def chunks(self, plan: RankPlan) -> dict[str, Chunk]:
         """Runs each of the plan's programs once, and returns the chunks by the programs' names."""
         with closing(self._executor.open(plan)) as state:
             if plan.part.delay:  # it starts at the first chunk that needs every stage
-                state.place_delay_line(self.backend.channels_last)
                 state.steps_done = plan.part.output_period.first_step
             return {program.name: self._run(state, program) for program in plan.programs}
 

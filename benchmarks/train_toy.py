@@ -16,7 +16,7 @@ from halovae.demo.scenes import scenes
 from halovae.models.families.seedvr2 import SeedVR2, SeedVR2Config
 from halovae.models.nn.blocks import Resnet
 from halovae.models.nn.layers import FrameAttention, ShuffleUp
-from halovae.runtime.requests.posterior import Posterior
+from halovae.runtime.tensors import Posterior
 
 CONFIG = SeedVR2Config(channels=(16, 24, 32, 32), groups=4, latent_channels=16)
 WARMUP_STEPS = 50

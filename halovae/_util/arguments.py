@@ -1,10 +1,8 @@
 """Checks the arguments of the public functions, so that a wrong type is an InputError that names the argument."""
 
-import numbers
 import operator
 import os
 import reprlib
-from collections.abc import Iterable
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_origin
@@ -46,13 +44,6 @@ def check_type(name: str, value: object, kind: type | UnionType, expected: str) 
         raise wrong_argument(name, expected, value)
 
 
-def check_flags(**flags: object) -> None:
-    """Refuses text and containers, since "no" would count as true."""
-    for name, value in flags.items():
-        if isinstance(value, str | bytes | list | tuple | dict | set):
-            raise wrong_argument(name, "True or False", value)
-
-
 def check_function(name: str, value: object) -> None:
     if not callable(value):
         raise wrong_argument(name, "a function", value)
@@ -62,29 +53,3 @@ def as_path(name: str, value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or "\0" in os.fsdecode(value):
         raise wrong_argument(name, "a path", value)
     return Path(os.path.expanduser(os.fsdecode(value)))  # noqa: PTH111, as Path's raises for an unknown ~name
-
-
-def as_count(name: str, value: Any) -> int:
-    if not isinstance(value, numbers.Integral) or value < 1:
-        raise wrong_argument(name, "a whole number of at least 1", value)
-    return int(value)
-
-
-def as_size(name: str, value: Any) -> tuple[int, int]:
-    expected = "(height, width), in whole numbers of at least 1"
-    try:
-        height, width = (operator.index(side) for side in value)
-    except (TypeError, ValueError) as error:
-        raise wrong_argument(name, expected, value) from error
-    if min(height, width) < 1:
-        raise wrong_argument(name, expected, value)
-    return height, width
-
-
-def as_choices(name: str, what: str, value: Any, allowed: tuple[str, ...]) -> list[Any]:
-    """Returns one of the `allowed` names, or several, as a list. `what` is the word for one of them."""
-    check_type(name, value, Iterable, f"one or more of {', '.join(allowed)}")
-    chosen = [value] if isinstance(value, str) else list(value)
-    for choice in chosen:
-        check_choice(what, choice, allowed)
-    return chosen

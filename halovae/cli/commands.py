@@ -16,7 +16,7 @@ from halovae._util.signals import ignore_termination
 from halovae.cli.exits import VALIDATION_MISSED, print_result
 from halovae.cli.torchrun import in_job, joined
 from halovae.errors import InputError
-from halovae.runtime.ranks.devices import resolve_device
+from halovae.runtime.ranks.processes import resolve_device
 
 _LOAD_OPTIONS = ("backend", "tiles", "memory", "strategy", "timeout", "compile", "cuda_graphs")
 _TOKEN_VARIABLE = "HALOVAE_TOKEN"

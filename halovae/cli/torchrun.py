@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 
 from halovae.errors import InputError
-from halovae.runtime.ranks.devices import resolve_device
-from halovae.runtime.ranks.wire import group_timeout
+from halovae.runtime.ranks.processes import group_timeout, resolve_device
 
 
 def in_job() -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from halovae._util.arguments import check_type
 from halovae.bundle.traits import PartName
 from halovae.errors import InputError
-from halovae.runtime.requests.whole_clips import ProgressHook
+from halovae.runtime.request import ProgressHook
 from halovae.runtime.vae import VAE
 
 # A compiled graph can hold text but no object, so it finds its VAE here.

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from halovae.bundle.traits import PartName
 from halovae.errors import InputError, reporting_memory
 from halovae.integrations.hosted import HOSTED_BY_KEY, HostedVAE
-from halovae.runtime.requests.gradients import refuse_gradient
-from halovae.runtime.requests.inputs import checked_floats, latent_size_of
+from halovae.runtime.inputs import latent_size_of
+from halovae.runtime.tensors import checked_floats, refuse_gradient
 from halovae.runtime.vae import VAE
 
 log = logging.getLogger("halovae")

@@ -7,7 +7,7 @@ from torch import Tensor
 from halovae.errors import InputError
 from halovae.integrations.hosted import HostedVAE
 from halovae.integrations.modules import DropIn
-from halovae.runtime.requests.posterior import Posterior
+from halovae.runtime.tensors import Posterior
 from halovae.runtime.vae import VAE
 
 

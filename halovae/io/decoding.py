@@ -20,10 +20,9 @@ from halovae.errors import InputError
 from halovae.io.latents import LatentFile, Provenance, Space, comfy, read_latents
 from halovae.io.media import WriteOptions, write_clip
 from halovae.io.pixels import to_frames
-from halovae.runtime.facts import Info
-from halovae.runtime.requests.frames import frame_format
-from halovae.runtime.requests.inputs import check_length
-from halovae.runtime.vae import VAE
+from halovae.runtime.inputs import check_length
+from halovae.runtime.tensors import frame_format
+from halovae.runtime.vae import VAE, Info
 
 log = logging.getLogger("halovae")
 

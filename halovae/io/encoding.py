@@ -17,10 +17,9 @@ from halovae.io.latents import FORMAT, Provenance, Space, comfy, write_latents
 from halovae.io.latents.formats import SUFFIXES_WITH_PROVENANCE
 from halovae.io.media import read_clip
 from halovae.io.pixels import takes_alpha, to_pixels
-from halovae.runtime.facts import Info
-from halovae.runtime.requests.inputs import check_length
-from halovae.runtime.requests.posterior import Posterior
-from halovae.runtime.vae import VAE
+from halovae.runtime.inputs import check_length
+from halovae.runtime.tensors import Posterior
+from halovae.runtime.vae import VAE, Info
 
 log = logging.getLogger("halovae")
 

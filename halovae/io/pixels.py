@@ -7,8 +7,8 @@ from torch.nn import functional
 
 from halovae._util.quantities import ceil_div
 from halovae.bundle.traits import Traits
-from halovae.runtime.facts import Info
-from halovae.runtime.requests.frames import RGBA, frame_format
+from halovae.runtime.tensors import RGBA, frame_format
+from halovae.runtime.vae import Info
 
 
 def takes_alpha(traits: Traits) -> bool:

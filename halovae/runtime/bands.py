@@ -12,7 +12,7 @@ from halovae.runtime.execution.executor import Executor
 from halovae.runtime.execution.memory import FlatBuffer, StreamState
 from halovae.runtime.inputs import latent_size_of
 from halovae.runtime.planning.division import Division
-from halovae.runtime.planning.planner import ANY_LENGTH, wishes_for
+from halovae.runtime.planning.planner import ANY_LENGTH, larger_requests
 from halovae.runtime.ranks.protocol import FirstError, Gather, Gathering, ResultPieces
 from halovae.runtime.tensors import FrameFormat
 from halovae.runtime.timelines import Chunk
@@ -66,7 +66,7 @@ class BandRunner:
             most_pixels = _BATCH_PIXELS_ON_A_CPU if executor.device.type == "cpu" else _BATCH_PIXELS
             larger = larger_requests(manifest, request, part.longest_chunk(frames, longest), most.items, most_pixels)
         bands = self._division.bands_per_rank
-        plan = executor.plan(request, bands, wishes, stays_open=self._is_stream, with_less=self.with_less)
+        plan = executor.plan(request, bands, larger, stays_open=self._is_stream, with_less=self.with_less)
         for _ in range(request.streams):
             self._states.append(executor.open(plan))
         return Capacity(request.streams * plan.geometry.batch, plan.request.chunk_length)

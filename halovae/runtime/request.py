@@ -17,7 +17,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from halovae._util.interrupts import HeldInterrupt
+from halovae._util.signals import HeldInterrupt
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PARTS, PartName
 from halovae.errors import AllocationError, InputError, RankError
@@ -190,14 +190,15 @@ class ChunkLoop:
         error = self.errors.error
         if error is not None and not (isinstance(error, AllocationError) and self.can_try_again):
             self._link.fail(error, self._stream)
-        offer = (self.capacity, self._runner.graph_count()) if error is None else None
-        offers = self._link.agree(intent, offer, self._stream)
-        if None in offers:
+        offer = (self.capacity, self._runner.graph_count(), self._executor.trace_hook is not None)
+        answers = self._link.agree(intent, offer if error is None else None, self._stream)
+        if None in answers:
             raise TryAgainWithLess
-        capacities = [Capacity(*capacity) for capacity, _ in offers]
+        offered, graph_counts, are_traced = zip(*answers, strict=True)
+        if self._executor.graphs is not None:
+            self._executor.graphs.keep_in_step(graph_counts, any(are_traced))
+        capacities = [Capacity(*capacity) for capacity in offered]
         self.longest = min(capacity.chunk_length for capacity in capacities)
-        if len({graph_count for _, graph_count in offers}) > 1 and self._executor.graphs is not None:
-            self._executor.graphs.clear()  # so that all ranks capture the same chunks again
         return capacities
 
     # A chunk's input and outputs

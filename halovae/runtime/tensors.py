@@ -35,13 +35,15 @@ class FrameFormat(NamedTuple):
         return (batch, length, height * self.upscale, width * self.upscale, self.colours)
 
     def write_frames(self, pixels: Tensor, frames: Tensor) -> None:
-        """Fills `frames`, of that shape. It goes channel by channel, so the float32 in between takes little memory."""
+        """Fills `frames` with bytes, or with floats in [0, 1]. It goes channel by channel, to take little memory."""
         side = self.upscale
         for channel, plane in enumerate(pixels.unbind(1)):
             colour, place = divmod(channel, side * side)
             row, column = divmod(place, side)
-            levels = plane.to(torch.float32, copy=True).mul_(self.std[colour]).add_(self.mean[colour])
-            frames[:, :, row::side, column::side, colour] = levels.clamp_(0, 1).mul_(_WHITE).round_()
+            levels = plane.to(torch.float32, copy=True).mul_(self.std[colour]).add_(self.mean[colour]).clamp_(0, 1)
+            if frames.dtype == torch.uint8:
+                levels.mul_(_WHITE).round_()
+            frames[:, :, row::side, column::side, colour] = levels
 
     def as_frames(self, pixels: Tensor) -> Tensor:
         """Returns the pixels as bytes, seen as (B, colours, T, H, W)."""
@@ -50,9 +52,10 @@ class FrameFormat(NamedTuple):
         return frames.movedim(-1, 1)
 
     def write_pixels(self, frames: Tensor, pixels: Tensor) -> None:
-        """Fills an encoder's `pixels` from frames of (B, T, H, W, colours)."""
+        """Fills an encoder's `pixels` from frames of (B, T, H, W, colours): bytes, or floats in [0, 1]."""
         for colour, plane in enumerate(frames.unbind(-1)):
-            pixels[:, colour] = plane.float().div_(_WHITE).sub_(self.mean[colour]).div_(self.std[colour])
+            levels = plane.float().div_(_WHITE) if frames.dtype == torch.uint8 else plane
+            pixels[:, colour] = (levels - self.mean[colour]).div_(self.std[colour])
 
 
 def frame_format(traits: Traits, part: PartName) -> FrameFormat:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from halovae._util.arguments import Count, FrameSize, check_function, checked, converted
 from halovae._util.devices import as_current_gpu
-from halovae._util.units import parse_bytes
+from halovae._util.quantities import parse_bytes
 from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Manifest
@@ -29,7 +29,7 @@ from halovae.runtime.execution.tracing import TraceHook
 from halovae.runtime.inputs import check_length, checked_input, checked_numbers
 from halovae.runtime.planning.division import Division, Geometry, check_size
 from halovae.runtime.planning.plan import RankPlan
-from halovae.runtime.planning.planner import plan_busiest_rank, wishes_for
+from halovae.runtime.planning.planner import larger_requests, plan_busiest_rank
 from halovae.runtime.ranks.processes import OwnRanks, devices_of_ranks, resolve_device
 from halovae.runtime.ranks.protocol import FirstError, Gather, Link
 from halovae.runtime.ranks.transport import Transport

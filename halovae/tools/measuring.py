@@ -17,7 +17,7 @@ from halovae.bundle.traits import PartName, Traits
 from halovae.errors import BackendError, InputError
 from halovae.runtime.backends.choice import backends_for
 from halovae.runtime.execution.tracing import synchronized_clock
-from halovae.runtime.ranks.devices import resolve_device
+from halovae.runtime.ranks.processes import resolve_device
 from halovae.runtime.vae import VAE
 
 _FRAMES = 33  # enough for every family's first chunks, and then for a long one

@@ -8,7 +8,7 @@ import logging
 import os
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, get_args
 
@@ -32,10 +32,10 @@ from halovae.runtime.backends.tuning import (
     keep_choices,
     kept_choices,
 )
-from halovae.runtime.opening import Options, open_handler
-from halovae.runtime.ranks.link import Link
-from halovae.runtime.requests.handler import RequestHandler
-from halovae.runtime.vae import VAE
+from halovae.runtime.ranks.protocol import Link
+from halovae.runtime.ranks.transport import Transport
+from halovae.runtime.request import Runtime
+from halovae.runtime.vae import VAE, LoadOptions, open_runtime
 from halovae.tools.measuring import (
     Workload,
     contestants,
@@ -110,7 +110,7 @@ _ALTERNATIVES = (_other_widths, _other_blocks, _shorter_chunks, _with_graphs)
 
 
 class _Tuner:
-    def __init__(self, bundle: Bundle, device: torch.device, workload: Workload, options: Options) -> None:
+    def __init__(self, bundle: Bundle, device: torch.device, workload: Workload, options: LoadOptions) -> None:
         self._bundle, self._device, self._options = bundle, device, options
         self._inputs: dict[PartName, Tensor] = {
             part: workload.input(part, getattr(torch, dtype)) for part, dtype in bundle.manifest.dtypes.items()
@@ -133,11 +133,11 @@ class _Tuner:
     def _tried(self, backend: str, tuning: Tuning) -> _TunedRun:
         trial = _TunedRun(backend, tuning)
         try:
-            handler = self._open(backend, tuning)  # this checks the kernels, with their tuned blocks
-            with VAE(handler) as vae:
+            runtime = self._open(backend, tuning)  # this checks the kernels, with their tuned blocks
+            with VAE(runtime) as vae:
                 self._measure(trial, vae)
-            trial.widths = handler.executor.backend.tunable_widths()
-            trial.blocks = handler.executor.backend.tunable_blocks()
+            trial.widths = runtime.executor.backend.tunable_widths()
+            trial.blocks = runtime.executor.backend.tunable_blocks()
         except (BackendError, MemoryLimitError, NonFiniteError) as error:
             trial.seconds, trial.refusal = None, str(error)
         trial.can_be_graphs = self._device.type == "cuda" and backend in WITH_CUDA_GRAPHS
@@ -166,9 +166,9 @@ class _Tuner:
                 self._expected[part] = run_part(vae, part, x, torch.device("cpu"))
                 vae.release()
 
-    def _open(self, backend: str, tuning: Tuning) -> RequestHandler:
-        link, choices = Link(None, self._device, timeout=1), TunedChoices(by_backend={backend: tuning})
-        return open_handler(self._bundle, link, replace(self._options, backend=backend), choices)
+    def _open(self, backend: str, tuning: Tuning) -> Runtime:
+        link, choices = Link(Transport(None, self._device, timeout=1)), TunedChoices(by_backend={backend: tuning})
+        return open_runtime(self._bundle, link, structs.replace(self._options, backend=backend), choices)
 
 
 def tune(
@@ -178,7 +178,7 @@ def tune(
     if given.get("compile") or given.get("cuda_graphs") is not None:
         raise InputError("--tune chooses whether to use CUDA graphs, and does not tune --compile; leave those out")
     bundle, device = Bundle(path), device_of_contest(given)
-    options = Options(given.get("backend"), given.get("tiles"), given.get("memory"), "exact", "all", False, None)
+    options = LoadOptions(given.get("backend"), given.get("tiles"), given.get("memory"), "exact", "all", False, None)
     workload = Workload.of(bundle.manifest.traits, device, size, frames)
     tuner = _Tuner(bundle, device, workload, options.checked())
     tuner.compute_the_reference()

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from cuda_double import CudaFault, simulated_cuda
 
-from halovae.runtime.ranks.private_group import make_group
+from halovae.runtime.ranks.processes import make_group
 
 # Each program takes whether it is to be correct.
 

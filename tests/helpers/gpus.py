@@ -8,7 +8,7 @@ from cuda_double import simulated_cuda
 from gpu_skips import NOT_APPLICABLE
 from real_ranks import Ranks
 
-from halovae.runtime.ranks import wire
+from halovae.runtime.ranks import transport
 
 
 @contextmanager
@@ -19,7 +19,9 @@ def on_its_own_gpu(group, **settings):
         try:
             yield machine
         finally:
-            wire._GROUP_STATES.pop(group, None)  # it holds an event of this machine, and later tests get the same group
+            transport._GROUP_STATES.pop(
+                group, None
+            )  # it holds an event of this machine, and later tests get the same group
 
 
 def _simulated(group, function, *args):

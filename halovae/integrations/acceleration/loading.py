@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,9 +20,8 @@ from halovae.integrations.hosted import HostedVAE, check_whole_frames
 from halovae.runtime.backends.choice import BACKENDS
 from halovae.runtime.backends.names import TENSORRT_MODULES
 from halovae.runtime.backends.tensorrt.builds import BeyondEnginesError
-from halovae.runtime.opening import Options
-from halovae.runtime.ranks.devices import resolve_device
-from halovae.runtime.vae import VAE, load
+from halovae.runtime.ranks.processes import resolve_device
+from halovae.runtime.vae import VAE, LoadOptions, load
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class AccelerationOptions:
         for name in load_options:
             check_choice("option", name, [*defaults, "dtype", "encoder_dtype", "max_size"])
         given = defaults | dict(load_options)
-        Options(**{field.name: given[field.name] for field in fields(Options)}).checked()
+        LoadOptions(**{name: given[name] for name in LoadOptions.__struct_fields__}).checked()
         check_whole_frames(given["gather"])
         device, backend = resolve_device(given["device"], given["group"]), given["backend"]
         if device.type != "cpu":  # ranks on the CPU are only for a caller who names it

@@ -35,9 +35,9 @@ from halovae.models.registry import from_checkpoint, recognise
 from halovae.models.rounding import Rounding
 from halovae.models.source_module import small_input
 from halovae.runtime.execution.executor import HEADROOM
-from halovae.runtime.facts import Info
-from halovae.runtime.ranks.own_ranks import devices_of_ranks
-from halovae.runtime.requests.frames import FrameFormat
+from halovae.runtime.ranks.processes import devices_of_ranks
+from halovae.runtime.tensors import FrameFormat
+from halovae.runtime.vae import Info
 
 log = logging.getLogger("halovae")
 

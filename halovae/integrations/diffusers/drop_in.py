@@ -20,8 +20,7 @@ from torch import Tensor, nn
 from halovae.errors import InputError
 from halovae.integrations.hosted import HostedVAE
 from halovae.integrations.modules import AbsentLayer, DropIn, placeholder_for
-from halovae.runtime.facts import Info
-from halovae.runtime.vae import VAE
+from halovae.runtime.vae import VAE, Info
 
 
 class DiffusersVAE(DropIn, ModelMixin, ConfigMixin):

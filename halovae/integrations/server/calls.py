@@ -23,8 +23,8 @@ from halovae.integrations.server.limits import ServerLimits
 from halovae.io.media.fragments import mp4_fragments
 from halovae.io.media.picture_reader import read_sent_picture
 from halovae.io.pixels import takes_alpha, to_frames
-from halovae.runtime.requests.frames import Output, frame_format
-from halovae.runtime.requests.inputs import check_length
+from halovae.runtime.inputs import check_length
+from halovae.runtime.tensors import Output, frame_format
 from halovae.runtime.vae import VAE
 
 _TENSOR_TYPE = "tensor/binary"

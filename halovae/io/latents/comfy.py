@@ -2,7 +2,7 @@
 
 from halovae.errors import InputError
 from halovae.io.latents.formats import Space
-from halovae.runtime.facts import Info
+from halovae.runtime.vae import Info
 
 SUFFIX = ".latent"
 LATENTS_KEY = "latent_tensor"

@@ -17,7 +17,7 @@ from halovae.bundle.dtypes import dtype_name
 from halovae.errors import InputError
 from halovae.io.latents import comfy
 from halovae.io.latents.formats import FORMAT, LATENTS_KEY, METADATA_KEY, SUFFIXES, Provenance
-from halovae.runtime.facts import Info
+from halovae.runtime.vae import Info
 
 # The names that programs give to latents, as patterns. An earlier one is preferred.
 _NAMES = (

@@ -2,7 +2,7 @@
 
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -52,6 +52,7 @@ class ChunkGraphs:
 
     def __init__(self, backend: Backend, transport: Transport) -> None:
         self._backend, self._transport = backend, transport
+        self.are_paused = False
         self.pool: Any = None  # chunks run in turn, so all graphs share their scratch
         self._banks: deque[_Bank] = deque(maxlen=_BANKS_KEPT)  # the one that was used last is the last
         self._graphs: dict[_Kind, _Graph] = {}
@@ -59,9 +60,15 @@ class ChunkGraphs:
             transport.own_ranks.watcher.before_abort.append(self._graphs.clear)
 
     def count(self, state: StreamState) -> int:
-        """Returns how many graphs serve a stream. NCCL wants all ranks to replay a chunk, or none, so they compare."""
+        """Returns how many graphs serve a stream."""
         bank = _bank_of(state)
         return sum(kind.bank == bank for kind in list(self._graphs))
+
+    def keep_in_step(self, counts: Iterable[int], is_any_rank_traced: bool) -> None:
+        """Takes every rank's `count`. NCCL wants all ranks to replay a chunk, or none, and a traced one cannot."""
+        self.are_paused = is_any_rank_traced
+        if len(set(counts)) > 1:
+            self.clear()  # so that all capture the same chunks again
 
     def clear(self) -> None:
         self._graphs.clear()

@@ -258,7 +258,7 @@ class Executor:
         """
         stores = state.stores_so_far(program)
         arguments = RunArguments(source.movedim(2, 0), result.movedim(2, 0), not_finite, state.bank, numbers, stores)
-        if self.graphs is not None and self.trace_hook is None and can_be_a_graph(state.plan, numbers):
+        if self.graphs is not None and not self.graphs.are_paused and can_be_a_graph(state.plan, numbers):
             self.graphs.run(state, program, arguments, partial(self._run_schedule, state, program), errors)
         else:
             self._run_schedule(state, program, arguments, errors)

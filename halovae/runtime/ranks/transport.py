@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halovae._util.interrupts import HeldInterrupt, holding_interrupts
+from halovae._util.signals import HeldInterrupt, holding_interrupts
 from halovae.errors import BackendError, RankLostError
 from halovae.runtime.ranks.processes import OwnRanks, PeerProcesses
 

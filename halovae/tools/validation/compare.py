@@ -30,11 +30,10 @@ from halovae.io.pixels import takes_alpha, to_pixels
 from halovae.models.checkpoints.readers import Source
 from halovae.models.checkpoints.settings import describe_settings
 from halovae.models.samples import frames_for_all_scenes, sample_latents, sample_pixels
-from halovae.runtime.facts import Info
+from halovae.runtime.inputs import checked_input, latent_size_of
 from halovae.runtime.planning.division import Division
-from halovae.runtime.requests.inputs import checked_input, latent_size_of
-from halovae.runtime.requests.timeline import pad_frames
-from halovae.runtime.vae import VAE, load
+from halovae.runtime.timelines import pad_frames
+from halovae.runtime.vae import VAE, Info, load
 from halovae.tools.measuring import run_part
 from halovae.tools.validation.diagnose import diagnose, source_difference
 from halovae.tools.validation.reference import Reference, ReferenceKind, load_reference, within_memory

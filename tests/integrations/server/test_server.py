@@ -28,7 +28,7 @@ from halovae.errors import BackendError, InputError, MemoryLimitError
 from halovae.integrations.server import running, service
 from halovae.integrations.server.limits import error_response
 from halovae.io.media.fragments import mp4_fragments
-from halovae.runtime.ranks.notes import Note, cause_of, problem_in
+from halovae.runtime.ranks.protocol import Statement, cause_of, problem_in
 
 Z = noise(1, 4, 2, 2, 2)
 LONG_CLIP = noise(1, 4, 40, 2, 2)
@@ -297,7 +297,7 @@ def test_latents_that_overflow_as_they_are_scaled_are_no_answer(url, parameters)
     ("failure", "status"), [(MemoryLimitError("no"), 413), (InputError("no"), 400), (BackendError("no"), 500)]
 )
 def test_an_error_has_one_status_whichever_rank_met_it(failure, status):
-    on_rank_0 = problem_in([Note("call"), Note("fail", error="no", cause=cause_of(failure))])
+    on_rank_0 = problem_in([Statement("call"), Statement("fail", error="no", cause=cause_of(failure))])
     assert error_response(on_rank_0).status_code == error_response(failure).status_code == status
 
 
