@@ -8,6 +8,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
+import torch
+from kernel_runners import interpreting
 
 import halovae
 from halovae.models.registry import families
@@ -152,3 +154,21 @@ def test_a_serving_host_needs_only_one_backend(exported):
 def test_only_one_module_handles_signals():
     importers = {module for module, name in imports_within("halovae") if is_within(name, "signal")}
     assert importers == {"halovae._util.signals"}
+
+
+def test_the_runtime_has_at_most_30_files_besides_its_backends():
+    runtime = [module for module in MODULES if is_within(module, "halovae.runtime")]
+    assert 0 < len([module for module in runtime if not is_within(module, "halovae.runtime.backends")]) <= 30
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "torch", "triton"])
+def test_a_warm_decode_crosses_at_most_30_files(bundle, backend):
+    files, latents = set(), torch.ones(1, 4, 1, 1)
+    with interpreting(False), halovae.load(bundle, backend=backend, device="cpu") as vae:
+        vae.decode(latents)
+        sys.setprofile(lambda frame, event, argument: files.add(Path(frame.f_code.co_filename)))
+        try:
+            vae.decode(latents)
+        finally:
+            sys.setprofile(None)
+    assert 10 < len([file for file in files if file.is_relative_to(ROOT / "halovae")]) <= 30

@@ -1,4 +1,4 @@
-"""Checks the tensors that callers pass, before any work is done."""
+"""The caller's input: it is checked before any work is done, and then brought to the device chunk by chunk."""
 
 import math
 import numbers
@@ -136,3 +136,31 @@ def latent_size_of(traits: Traits, part: PartName, x: Tensor) -> tuple[int, int]
     """Returns the latent rows and columns of a part's input."""
     scale = traits.input_scale(part)
     return x.shape[-2] // scale, x.shape[-1] // scale
+
+
+def converted_input(traits: Traits, frames: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Returns a chunk's frames in the stages' type and on their device, with no copy if they are that already."""
+    if (frames.device, frames.dtype) == (device, dtype):
+        return frames
+    target = torch.empty(frames.shape, dtype=dtype, device=device)
+    copy_input(traits, frames, target)
+    return target
+
+
+def copy_input(traits: Traits, frames: Tensor, target: Tensor) -> None:
+    """Fills `target` from floats, or from frames of bytes, which travel to the device as bytes."""
+    if frames.dtype != torch.uint8:
+        _copy(frames, target)
+        return
+    colours_last = frames.movedim(1, -1)
+    if frames.device != target.device:
+        colours_last = _copy(colours_last, target.new_empty(colours_last.shape, dtype=torch.uint8))
+    frame_format(traits, "encoder").write_pixels(colours_last, target)
+
+
+def _copy(source: Tensor, target: Tensor) -> Tensor:
+    """Copies to the device through pinned memory, so that the host does not wait for the GPU's earlier work."""
+    if target.device.type == "cuda" and source.device.type == "cpu":
+        pinned = torch.empty(source.shape, dtype=target.dtype, device="cpu", pin_memory=True)
+        return target.copy_(pinned.copy_(source), non_blocking=True)
+    return target.copy_(source)

@@ -25,7 +25,7 @@ from halovae.runtime.bands import BandRunner, Capacity
 from halovae.runtime.execution.executor import Executor
 from halovae.runtime.execution.memory import FlatBuffer
 from halovae.runtime.grids import GridRunner
-from halovae.runtime.inputs import latent_size_of
+from halovae.runtime.inputs import converted_input, copy_input, latent_size_of
 from halovae.runtime.planning.division import Division
 from halovae.runtime.ranks.protocol import FirstError, Gather, Gathering, Link, StreamRecord, problem_in_chunk
 from halovae.runtime.ranks.transport import HostCopy
@@ -121,10 +121,11 @@ class ChunkLoop:
         self.longest = 1  # the steps of a chunk that all ranks have room for
 
         work = (executor, runtime.division, request.part, runtime.current_gather, request.numbers)
-        is_stream = stream is not None
-        self._runner = (
-            GridRunner(*work) if runtime.division.uses_grid else BandRunner(*work, is_stream, self.frame_format)
-        )
+        self._runner: BandRunner | GridRunner
+        if runtime.division.uses_grid:
+            self._runner = GridRunner(*work)
+        else:
+            self._runner = BandRunner(*work, is_stream=stream is not None, frame_format=self.frame_format)
         self._input = FlatBuffer(self._dtype, executor.device)  # that rank 0 sends to its followers
         self._gatherings: dict[Hashable, Gathering] = {}  # by the kind of chunk
         self._in_flight: list[_InFlight] = []
@@ -170,10 +171,9 @@ class ChunkLoop:
 
     # Reserving and agreeing. Both run on the executor's CUDA stream.
 
-    def plan(self, clips: Tensor, most: Capacity) -> Capacity:
+    def plan(self, clips: Tensor, most: Capacity) -> None:
         """Plans for whole clips, or for a stream that starts with `clips`, and takes the memory for the caches."""
         self.capacity = self._runner.open(clips, most)
-        return self.capacity
 
     def reserve(self, chunks: list[Chunk]) -> None:
         """Takes all the memory that these chunks need, while an error can still reach the other ranks in time."""
@@ -205,40 +205,27 @@ class ChunkLoop:
 
     def _input_on_device(self, frames: Tensor) -> Tensor:
         """Returns a chunk's frames as the stages take them. Ranks that follow get the values from rank 0."""
+        traits, device = self._executor.manifest.traits, self._executor.device
         if self.is_followed:
             shared = self._input.view(frames.shape)
             if self._transport.rank == 0:
-                self.errors.attempt(self._converted, frames, shared)
+                self.errors.attempt(copy_input, traits, frames, shared)
             self._transport.broadcast("the input of a chunk", shared)
             return shared
-        if (frames.device, frames.dtype) == (self._executor.device, self._dtype):
-            return frames
-        converted = self.errors.attempt(self._converted, frames)
+        converted = self.errors.attempt(converted_input, traits, frames, self._dtype, device)
         return frames if converted is None else converted
-
-    def _converted(self, frames: Tensor, target: Tensor | None = None) -> Tensor:
-        """Copies floats, or frames of bytes, into `target` or a new tensor on the device."""
-        if target is None:
-            target = torch.empty(frames.shape, dtype=self._dtype, device=self._executor.device)
-        if frames.dtype != torch.uint8:
-            return _copy(frames, target)
-        colours_last = frames.movedim(1, -1)
-        if frames.device != target.device:
-            colours_last = _copy(colours_last, target.new_empty(colours_last.shape, dtype=torch.uint8))
-        frame_format(self._executor.manifest.traits, "encoder").write_pixels(colours_last, target)
-        return target
 
     def _outputs_of(self, chunk: Chunk, gathering: Gathering, on_result: ResultHook) -> list[Tensor | HostCopy]:
         result = gathering.result()
-        return [] if result is None else [self.send_off(frames) for frames in on_result(chunk, result)]
+        return [] if result is None else [self.start_delivery(frames) for frames in on_result(chunk, result)]
 
-    def finished(self, frames: Tensor) -> Tensor:
+    def as_output(self, frames: Tensor) -> Tensor:
         """Converts a grid's frames to bytes, if those are wanted. Bands need no blending, and arrive as bytes."""
         if self.frame_format is None or frames.dtype == torch.uint8:
             return frames
         return self.frame_format.as_frames(frames)
 
-    def send_off(self, frames: Tensor) -> Tensor | HostCopy:
+    def start_delivery(self, frames: Tensor) -> Tensor | HostCopy:
         """Starts an output's copy to the host, if the caller wants it there. The next chunk does not wait for it."""
         return self._transport.start_to_host_beside("the result of a chunk", frames) if self.copies_to_host else frames
 
@@ -268,14 +255,6 @@ class ChunkLoop:
 def _kind_of(chunk: Chunk) -> Hashable:
     """Returns what tells apart the chunks that need different memory."""
     return chunk.frames.shape, None if chunk.program is None else chunk.program.name
-
-
-def _copy(source: Tensor, target: Tensor) -> Tensor:
-    """Copies to the device through pinned memory, so that the host does not wait for the GPU's earlier work."""
-    if target.device.type == "cuda" and source.device.type == "cpu":
-        pinned = torch.empty(source.shape, dtype=target.dtype, device="cpu", pin_memory=True)
-        return target.copy_(pinned.copy_(source), non_blocking=True)
-    return target.copy_(source)
 
 
 class _Group(NamedTuple):
@@ -377,7 +356,7 @@ class WholeClips:
         outputs = group.timeline.outputs(chunk, result, by_step=False)
         if chunk.step == group.chunks[-1].step:
             outputs += group.timeline.last_outputs()
-        outputs = [self._loop.finished(frames) for frames in outputs]
+        outputs = [self._loop.as_output(frames) for frames in outputs]
         if self._loop.copies_to_host:
             return [frames.clone() for frames in outputs]
         for frames in outputs:

@@ -150,13 +150,13 @@ class Stream:
         assert self._loop is not None
         outputs = self._timeline.outputs(chunk, result, by_step=True)
         is_a_repeat = chunk.step < self._steps_delivered
-        return [] if is_a_repeat else [self._loop.finished(frames) for frames in outputs]
+        return [] if is_a_repeat else [self._loop.as_output(frames) for frames in outputs]
 
     def _last_outputs(self) -> list[Tensor]:
         loop = self._loop
         if loop is None or not self._gets_results:
             return []
-        return [loop.arrived(loop.send_off(loop.finished(frames))) for frames in self._timeline.last_outputs()]
+        return [loop.arrived(loop.start_delivery(loop.as_output(frames))) for frames in self._timeline.last_outputs()]
 
     def _for_the_caller(self, frames: Tensor) -> Tensor:
         with self._link.transport.lock:

@@ -83,7 +83,7 @@ class Binder:
     def bind(self, instruction: Instruction) -> Action:
         match instruction:
             case RunStage():
-                return self._call(instruction)
+                return self._run_stage(instruction)
             case Load():
                 return self._load(instruction)
             case WriteResult():
@@ -137,7 +137,7 @@ class Binder:
     def lines(self, lines: Lines) -> Tensor:
         return self.tensor(lines.buffer).narrow(self.band_dim, lines.start, lines.length)
 
-    def _call(self, call: RunStage) -> Action:
+    def _run_stage(self, call: RunStage) -> Action:
         function = self.stage_functions[call.run.stage]
         # A cache moves around its bank from chunk to chunk, and a store grows. All other tensors stay as they are.
         fixed = {buffer: self.tensor(buffer) for buffer in (*call.inputs, *call.outputs) if buffer.home in self.arenas}

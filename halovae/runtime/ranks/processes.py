@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol, cast
@@ -317,9 +317,14 @@ class OwnRanks:
         folder = Path(tempfile.mkdtemp(prefix="halovae-ranks-"))
         self._children: list[subprocess.Popen[bytes]] = []
         self.watcher = _Watcher(self._children)
-        self.stop = weakref.finalize(self, _stop, os.getpid(), self._children, self.watcher, folder)
+        afterwards = ExitStack()
+        afterwards.callback(shutil.rmtree, folder, ignore_errors=True)
+        self.stop = weakref.finalize(self, _stop, os.getpid(), self._children, self.watcher, afterwards)
         size = len(devices)
         threads = max(torch.get_num_threads() // size, 1)
+        if devices[0].type == "cpu":  # the ranks compute on the same cores, so this one too takes only its share
+            afterwards.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
         try:
             store = open_store(folder)
             for rank in range(1, size):
@@ -403,7 +408,7 @@ def _input_of(child: subprocess.Popen[bytes]) -> IO[bytes]:
     return cast(IO[bytes], child.stdin)
 
 
-def _stop(owner: int, children: list[subprocess.Popen[bytes]], watcher: _Watcher, folder: Path) -> None:
+def _stop(owner: int, children: list[subprocess.Popen[bytes]], watcher: _Watcher, afterwards: ExitStack) -> None:
     """Kills the children, which hold nothing that is worth saving."""
     if os.getpid() != owner:
         return  # this is a fork, and they still serve its parent
@@ -413,4 +418,4 @@ def _stop(owner: int, children: list[subprocess.Popen[bytes]], watcher: _Watcher
     for child in children:
         child.wait()
         _input_of(child).close()
-    shutil.rmtree(folder, ignore_errors=True)
+    afterwards.close()

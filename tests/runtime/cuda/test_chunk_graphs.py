@@ -1,5 +1,6 @@
 """Whole chunks as CUDA graphs."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -136,3 +137,21 @@ def test_a_capture_gets_the_memory_that_the_host_has_left_idle(few_layers, bundl
         torch.empty(2**24 - 64, dtype=torch.uint8, device="cuda")
         assert error(vae.decode(CLIPS[0]), few_layers.decode(CLIPS[0])) < 1e-4
         assert machine.replays > 0 and machine.gpu().allocator.refusals == 0
+
+
+def trace_on_rank_0(group, bundle):
+    """Returns the replays of a plain call, of one that only rank 0 traces, and of a plain one again."""
+    with on_its_own_gpu(group) as machine, load(bundle, group=group) as vae:
+        vae.decode(CLIPS[0])
+        replays = []
+        for is_traced in (False, vae.rank == 0, False):
+            before = machine.replays
+            with vae.trace(lambda step: None) if is_traced else nullcontext():
+                vae.decode(CLIPS[0])
+            replays.append(machine.replays - before)
+        return replays
+
+
+def test_no_rank_replays_while_one_is_traced(bundle, ranks):
+    first, second = ranks.run(2, trace_on_rank_0, bundle)
+    assert first == second and first[1] == 0 and min(first[0], first[2]) > 0

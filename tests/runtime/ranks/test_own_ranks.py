@@ -7,6 +7,7 @@ import tempfile
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 from support import error, has_ended, noise, stream_part, wait_until
 
@@ -130,3 +131,14 @@ def test_bad_arguments_start_nothing(bundle, tmp_path, monkeypatch):
     ):
         with pytest.raises(kind, match=message):
             halovae.load(**{"bundle": bundle, "gpus": 2, **OPTIONS, **options})
+
+
+def test_rank_0_takes_only_its_share_of_the_threads_while_it_has_ranks_on_the_cpu(bundle):
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        with halovae.load(bundle, gpus=2, **OPTIONS):
+            assert torch.get_num_threads() == 2
+        assert torch.get_num_threads() == 4
+    finally:
+        torch.set_num_threads(before)
