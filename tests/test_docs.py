@@ -98,3 +98,11 @@ def test_troubleshooting_quotes_real_messages():
     cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     pieces = [piece for quote in re.findall("`(.*?)`", " ".join(cells)) for piece in quote.split("...")]
     assert len(pieces) > 20 and [piece for piece in pieces if piece not in strings] == []
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "CHANGELOG.md"], ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    folders = ("halovae", "tests", "benchmarks", "scripts", "examples")
+    files = [f"/{path.relative_to(ROOT)}" for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    named = set(re.findall(r"`([\w/]+\.py)`", page.read_text())) - {"ranks.py"}  # which the reader is to write
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []

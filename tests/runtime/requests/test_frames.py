@@ -74,8 +74,8 @@ def decode_to_bytes(group, bundle, gather):
 
     with mock.patch.object(dist, "all_to_all_single", record):
         frames = vae.decode(Z[:1], output="uint8")
-    before_each_verdict = {dtypes[index - 1] for index, dtype in enumerate(dtypes) if dtype == torch.int32}
-    return frames, before_each_verdict
+    before_the_statuses = {dtypes[index - 1] for index, dtype in enumerate(dtypes) if dtype == torch.int32}
+    return frames, before_the_statuses
 
 
 def test_ranks_convert_their_shares_before_those_are_gathered(model, bundle, ranks):
