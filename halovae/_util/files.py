@@ -138,8 +138,24 @@ def _copy_permissions(old: Path, new: Path) -> None:
 
 
 def _copy_into(source: Path, target: Path) -> None:
-    with source.open("rb") as reader, os.fdopen(os.open(target, os.O_WRONLY | os.O_TRUNC), "wb") as writer:
+    """Overwrites `target` in place. A file's room is reserved first, so that a full disk leaves its old content."""
+    is_file = target.is_file()
+    with source.open("rb") as reader, os.fdopen(os.open(target, os.O_WRONLY), "wb") as writer:
+        if is_file:
+            _reserve(writer.fileno(), target.stat().st_size, source.stat().st_size)
         shutil.copyfileobj(reader, writer)
+        if is_file:
+            writer.truncate()
+            os.fsync(writer.fileno())
+
+
+def _reserve(descriptor: int, old_size: int, new_size: int) -> None:
+    if new_size > old_size and hasattr(os, "posix_fallocate"):  # macOS and Windows lack it
+        try:
+            os.posix_fallocate(descriptor, old_size, new_size - old_size)
+        except OSError:
+            os.ftruncate(descriptor, old_size)  # the file may have grown by some of it
+            raise
 
 
 # Folders

@@ -81,13 +81,27 @@ def test_the_rights_of_one_group_do_not_pass_to_another(old, before, after):
     assert stat.S_IMODE(old.stat().st_mode) == after
 
 
-def test_a_file_that_is_a_mount_point_is_written_in_place(tmp_path, old, monkeypatch):
+@pytest.fixture
+def mounted(old, monkeypatch):
     def refuse(self, target):
         raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
 
     monkeypatch.setattr(Path, "replace", refuse)
-    write_output(old, b"new")
-    assert old.read_bytes() == b"new" and list(tmp_path.iterdir()) == [old]
+    return old
+
+
+@pytest.mark.parametrize("content", [b"new", b"new, and longer than the old content"])
+def test_a_file_that_is_a_mount_point_is_written_in_place(tmp_path, mounted, content):
+    write_output(mounted, content)
+    assert mounted.read_bytes() == content and list(tmp_path.iterdir()) == [mounted]
+
+
+def test_a_mount_point_whose_own_disk_is_full_keeps_its_old_content(tmp_path, mounted):
+    output = output_file(mounted)
+    output.__enter__().write_bytes(bytes(1000))
+    with pytest.raises(OutputError, match="too large"), file_size_limit(100):
+        output.__exit__(None, None, None)
+    assert mounted.read_bytes() == b"the old content" and list(tmp_path.iterdir()) == [mounted]
 
 
 def test_a_pipe_stays_a_pipe(tmp_path):
