@@ -6,18 +6,22 @@ import subprocess
 import sys
 from pathlib import Path
 
+import families
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import TINY, slow
+from support import TINY, noise, slow
 
 import halovae
+from halovae.bundle.folder import Bundle
 from halovae.cli import main
 from halovae.errors import CheckpointError, InputError
+from halovae.models import load_model
 from halovae.runtime.backends.onnxruntime import OnnxRuntime
 from halovae.runtime.backends.triton import stage as stage_module
 from halovae.runtime.execution import binding, memory
 from halovae.runtime.planning import exchanges, instructions
+from halovae.tools.validation.diagnose import diagnose
 
 SMALL = {"checkpoint": TINY, "size": (32, 16), "tiles": 2, "device": "cpu"}
 
@@ -87,6 +91,24 @@ def test_norm_statistics_of_one_band(decoder, monkeypatch):
 
     monkeypatch.setattr(binding.Binder, "_merge", unmerged)
     assert missed(decoder).diagnosis.stage == "decoder.mid_block.resnets.0.conv1"
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "frames"),
+    [("h3", "encoder", 22), ("h3", "decoder", 2), ("ltx2.3", "encoder", 9), ("ltx2.3", "decoder", 1)],
+)
+def test_a_stage_is_blamed_only_once_it_is_wrong(family_bundle, tmp_path, name, part, frames):
+    """MiniMax H3 pads a clip to whole windows, and LTX calls one norm twice."""
+    bundle, model = Bundle(family_bundle(name)), load_model(families.checkpoint(name, tmp_path / "vae"))
+    scale = model.traits.input_scale(part)
+    x = noise(1, model.traits.input_channels(part), frames, 2 * scale, 2 * scale)
+    with halovae.load(bundle.path, device="cpu", backend="torch") as vae:
+        assert diagnose(vae, bundle, model, part, x, tmp_path) is None
+        last = "proj_out" if (name, part) == ("h3", "decoder") else "conv_out"
+        model.get_parameter(f"{part}.{last}.weight").mul_(1.1)
+        diagnosis = diagnose(vae, bundle, model, part, x, tmp_path)
+    last_run = bundle.part(part).for_stills().programs[0].runs[-1]
+    assert diagnosis.stage == bundle.part(part).stages[last_run.stage].title and not diagnosis.backend_at_fault
 
 
 def test_a_nan_exits_non_zero(decoder, monkeypatch, capsys, tmp_path):

@@ -21,10 +21,13 @@ from halovae.models import Autoencoder
 from halovae.runtime.backends.names import ONNXRUNTIME, TENSORRT_MODULES, TENSORRT_RTX, TORCH, TRITON
 from halovae.runtime.backends.torch.backend import Torch
 from halovae.runtime.execution.tracing import StageCall, Step
+from halovae.runtime.timelines import pad_frames
 from halovae.runtime.vae import VAE
 from halovae.tools.measuring import run_part
 from halovae.tools.validation.reference import Reference
 from halovae.tools.validation.report import Diagnosis
+
+_LayerInputs = dict[str, list[Tensor]]  # by layer, one for each of its calls
 
 
 def source_difference(eager: Reference, part: PartName, x: Tensor, device: torch.device) -> str | None:
@@ -59,7 +62,10 @@ def _one_tile_of_one_window(traits: Traits, part: PartName, x: Tensor) -> Tensor
     if traits.tiling is not None:
         side = traits.tiling.side // traits.stride * traits.input_scale(part)
         x = x[..., :side, :side]
-    return x[:, :, : traits.frames.window_frames(part)]
+    window = traits.frames.window_frames(part)
+    if window is not None and part == "decoder" and x.shape[2] < window:  # its layers see the padding too
+        return pad_frames(x, window)
+    return x[:, :, :window]
 
 
 class _StageChecker:
@@ -73,13 +79,17 @@ class _StageChecker:
             self._part = self._part.for_stills()
         self._tolerance = TOLERANCES[self._part.dtype]
         self._step_count = len(self._part.programs_for(x.shape[2]))
+        self._latest_start = 0
+        self._is_past_the_window = False
         self._torch_backend = Torch(TORCH, bundle, torch.device("cpu"))
         layers = {layer for program in self._part.all_programs for layer in program.probes.values()}
         self._eager_result, self._eager_layer_inputs = _run_eagerly(model, part, x, layers)
 
     def check(self, step: Step) -> None:
-        call = step.call
-        if call is None or self.diagnosis is not None:
+        # An encoder with windows pads the clip into a second one, whose steps count from 0 again.
+        self._is_past_the_window |= step.latents.start < self._latest_start
+        call, self._latest_start = step.call, step.latents.start
+        if call is None or self.diagnosis is not None or self._is_past_the_window:
             return
         backend_error = self._error_against_torch(call)
         error = max(backend_error, self._error_against_eager(call, step.latents))
@@ -111,15 +121,17 @@ class _StageChecker:
         program, worst = by_length.get(len(steps)) or self._part.program(steps.start), 0.0
         for name, output in call.outputs.items():
             if name == program.output:
-                eager = self._eager_result
+                candidates = [self._eager_result]
                 if self._part.clamp is not None:
                     output = output.clamp(*self._part.clamp)
             elif program.probes.get(name) in self._eager_layer_inputs:
                 layer = program.probes[name]
-                eager = self._eager_layer_inputs[layer] / self._part.input_scales.get(layer, 1)
+                candidates = [each / self._part.input_scales.get(layer, 1) for each in self._eager_layer_inputs[layer]]
             else:
                 continue
-            worst = max(worst, relative_error(*self._counterparts(output.cpu(), eager, steps, call.lines)))
+            # A probe does not say which call of a layer it is, so the nearest counts.
+            errors = [relative_error(*self._counterparts(output.cpu(), each, steps, call.lines)) for each in candidates]
+            worst = max(worst, min(errors))
         return worst
 
     def _counterparts(self, output: Tensor, eager: Tensor, steps: range, lines: range) -> tuple[Tensor, Tensor]:
@@ -135,12 +147,12 @@ class _StageChecker:
         return output[in_clip], clip[places[in_clip]]
 
 
-def _run_eagerly(model: Autoencoder, part: PartName, x: Tensor, layers: set[str]) -> tuple[Tensor, dict[str, Tensor]]:
-    """Returns the eager model's result, and the input that it gave to each of `layers`."""
-    layer_inputs: dict[str, Tensor] = {}
+def _run_eagerly(model: Autoencoder, part: PartName, x: Tensor, layers: set[str]) -> tuple[Tensor, _LayerInputs]:
+    """Returns the eager model's result, and the inputs that it gave to each of `layers`."""
+    layer_inputs: _LayerInputs = {}
 
     def keep_input(layer: str, module: torch.nn.Module, args: tuple[Tensor, ...]) -> None:
-        layer_inputs[layer] = args[0].cpu()
+        layer_inputs.setdefault(layer, []).append(args[0].cpu())
 
     with ExitStack() as hooks:
         for layer in layers:
