@@ -147,8 +147,8 @@ class Hosts(Struct, frozen=True, kw_only=True):
     comfy_folds_time: bool = False  # its latents may also be (B, C * T, H, W)
     comfy_lacks_causal_mask: bool = False  # so only its stills are the model's
     comfy_stills_differ: bool = False  # it decodes a lone latent frame in another way than the model does
-    comfy_timestep: float | None = None  # what it gives a decoder that takes one
-    comfy_noise: float = 0.0  # the share of noise that it mixes into latents before it decodes them
+    comfy_timestep: float = 0.05  # what it gives a decoder that takes one
+    comfy_noise: float = 0.025  # the share of noise that it mixes into the latents of such a decoder
     seedvr: bool = False  # SeedVR's runners take this VAE
 
 

@@ -87,6 +87,18 @@ def test_an_outside_family_reaches_comfyui(outside_bundle, node, monkeypatch, tm
     assert error(vae.decode(latents.flatten(1, 2)), stock.decode(latents)) < 1e-4
 
 
+def test_comfyui_gives_a_timestep_and_noise_to_a_family_that_states_no_hosts(monkeypatch, tmp_path):
+    comfy_double.install(monkeypatch, tmp_path)
+    model = from_checkpoint(read_checkpoint(checkpoint("ltx0.9.5", tmp_path / "source")), None, None)
+    model.traits = msgspec.structs.replace(model.traits, hosts=Hosts())
+    halovae.export(model, tmp_path / "halovae/timed", dtype="float32", parts=["decoder"])
+    (vae,) = comfyui.NODE_CLASS_MAPPINGS["HalovaeLoadBundle"]().load("timed", backend="torch")
+    latents = noise(1, model.traits.latent_channels, 2, 2, 3)
+    monkeypatch.setattr(torch, "randn_like", torch.ones_like)
+    pixels = model.run("decoder", 0.975 * latents + 0.025, timestep=0.05)
+    assert error(vae.decode(latents), (pixels.movedim(1, -1).clamp(-1, 1) + 1) / 2) < 1e-4
+
+
 def test_an_outside_family_reaches_diffusers(outside_bundle):
     drop_in, pixels = halovae.as_diffusers(quick_vae(outside_bundle)), noise(1, 3, 5, 8, 12)
     assert isinstance(drop_in, diffusers.AutoencoderKLWan) and drop_in.config.scaling_factor == SCALE

@@ -73,11 +73,12 @@ class AcceleratedVAE(comfy.sd.VAE):
             return self.original.decode(samples_in)
         if self.latent_dim == 2 and latents.ndim == 5:
             latents = latents[:, :, 0]
-        if hosts.comfy_noise > 0:
+        timestep = hosts.comfy_timestep if self.hosted.traits.takes_timestep else None
+        if timestep is not None:
             latents = torch.lerp(latents, torch.randn_like(latents), hosts.comfy_noise)
         if space_of(vae.info) == "diffusion":
             latents = vae.from_diffusion(latents)
-        pixels = self._run("decoder", latents, self.memory_used_decode(samples_in.shape))
+        pixels = self._run("decoder", latents, self.memory_used_decode(samples_in.shape), timestep)
         clip = pixels if pixels.ndim == 5 else pixels[:, :, None]
         self._frame_format(clip.shape[1]).write_frames(clip, clip.movedim(1, -1))  # in place
         return pixels.movedim(1, -1)
@@ -133,7 +134,7 @@ class AcceleratedVAE(comfy.sd.VAE):
         )
         return FrameFormat(channels, upscale=1, mean=mean, std=std)
 
-    def _run(self, part: PartName, x: Tensor, needed_bytes: int) -> Tensor:
+    def _run(self, part: PartName, x: Tensor, needed_bytes: int, timestep: float | None = None) -> Tensor:
         """Has ComfyUI make room, and gives it all back afterwards, since ComfyUI cannot evict halovae's memory."""
         room = needed_bytes / HEADROOM + comfy.model_management.extra_reserved_memory()
         for device in self._devices():
@@ -145,9 +146,7 @@ class AcceleratedVAE(comfy.sd.VAE):
             bar.update_absolute(done, total)
 
         try:
-            result = self.hosted.run(
-                part, x, self.output_device, report, timestep=self.hosted.traits.hosts.comfy_timestep
-            )
+            result = self.hosted.run(part, x, self.output_device, report, timestep=timestep)
         finally:
             self.hosted.vae.release()
         has_a_setting = hasattr(self, "vae_output_dtype")  # older versions of ComfyUI have none

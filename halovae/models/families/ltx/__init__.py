@@ -14,11 +14,6 @@ from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.layers import State
 from halovae.models.nn.ops import rearrange, repeat
 
-_HOSTS_OF_LTX_2 = Hosts(diffusers_class="AutoencoderKLLTX2Video", comfy_normalises=True)
-_HOSTS_OF_LTX_VIDEO = Hosts(
-    diffusers_class="AutoencoderKLLTXVideo", comfy_normalises=True, comfy_timestep=0.05, comfy_noise=0.025
-)
-
 
 class LTX(Autoencoder):
     family = "ltx"
@@ -32,6 +27,7 @@ class LTX(Autoencoder):
         space: LatentSpace | None = None
         if config.latents_mean and config.latents_std:
             space = config.scaled_space(config.latent_channels, config.scaling_factor, shift=None)
+        diffusers_class = "AutoencoderKLLTXVideo" if config.timestep_conditioning else "AutoencoderKLLTX2Video"
         self.traits = Traits(
             "LTX",
             config.latent_channels,
@@ -43,7 +39,7 @@ class LTX(Autoencoder):
             pixel_mean=config.pixel_mean or (0.5,),
             pixel_std=config.pixel_std or (0.5,),
             takes_timestep=config.timestep_conditioning,
-            hosts=_HOSTS_OF_LTX_VIDEO if config.timestep_conditioning else _HOSTS_OF_LTX_2,
+            hosts=Hosts(diffusers_class=diffusers_class, comfy_normalises=True),
         )
         self.encoder = make_encoder(config)
         self.decoder = Decoder(config)
