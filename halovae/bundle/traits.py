@@ -88,10 +88,6 @@ class CausalFrames(Struct, frozen=True):
             return 1
         return 1 + self.lookahead if chunk == 0 else self.stride
 
-    def sample_length(self, wanted: int) -> int:
-        """Returns the latent frames of a clip for a check that wants this many."""
-        return wanted
-
     def window_frames(self, part: PartName) -> int | None:
         """Returns the most input frames that a part's layers see at once, or None if that is the whole clip."""
         return None
@@ -127,9 +123,6 @@ class WindowedFrames(CausalFrames, frozen=True):
 
     def chunk_frames(self, part: PartName, chunk: int) -> int:
         return self.windows.span if part == "decoder" else super().chunk_frames(part, chunk)
-
-    def sample_length(self, wanted: int) -> int:
-        return self.windows.span
 
     def window_frames(self, part: PartName) -> int | None:
         return self.windows.frames if part == "encoder" else self.windows.span
@@ -259,12 +252,7 @@ class Traits(Struct, frozen=True):
 
     def sample_length(self, wanted: int) -> int:
         """Returns the latent frames of a clip for a check: those `wanted`, as far as the model allows."""
-        return self.frames.sample_length(min(wanted, self.max_latent_frames or wanted))
-
-    @property
-    def carries_state(self) -> bool:
-        """Whether state passes from a clip's first frame to its last. It does not between stills, or windows."""
-        return self.time_stride is not None and self.windows is None
+        return min(wanted, self.max_latent_frames or wanted) if self.windows is None else self.windows.span
 
     def is_causal(self, part: PartName) -> bool:
         """Whether a part runs chunk by chunk, with caches. A windowed decoder sees each window all at once."""

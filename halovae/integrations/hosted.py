@@ -2,7 +2,6 @@
 
 import uuid
 import weakref
-from collections.abc import Sequence
 from typing import Any, Protocol, Self
 
 import torch
@@ -27,13 +26,7 @@ class OriginalVAE(Protocol):
     def check_unchanged(self) -> None: ...
 
     def gradients(
-        self,
-        part: PartName,
-        x: Tensor,
-        numbers: Sequence[Tensor],
-        placeholder: Tensor,
-        upstream: Tensor,
-        wanted: Sequence[int],
+        self, part: PartName, x: Tensor, numbers: list[Tensor], placeholder: Tensor, upstream: Tensor, wanted: list[int]
     ) -> list[Tensor]: ...
 
 

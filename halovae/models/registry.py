@@ -100,9 +100,7 @@ def load_model(source: Source, family: str | None = None, config: Mapping[str, A
 def from_checkpoint(checkpoint: Checkpoint, family: str | None, overrides: Mapping[str, Any] | None) -> Autoencoder:
     """Returns the model of the VAE in a checkpoint, with the parts that it has weights for."""
     kind, checkpoint = recognise(checkpoint, family)
-    checkpoint = with_plain_weights(checkpoint)
-    if overrides:
-        checkpoint = replace(checkpoint, overrides=overrides)
+    checkpoint = replace(with_plain_weights(checkpoint), overrides=overrides or checkpoint.overrides)
     try:
         settings, checkpoint = kind.adapt(checkpoint)
         model = kind.without_weights(settings.config, checkpoint.parts)
@@ -123,7 +121,9 @@ def from_checkpoint(checkpoint: Checkpoint, family: str | None, overrides: Mappi
 def recognise(checkpoint: Checkpoint, expected_family: str | None = None) -> tuple[type[Autoencoder], Checkpoint]:
     """Returns the family of the checkpoint's VAE, which must be the expected one if any, and that VAE's weights."""
     known = families()
-    supported = "; ".join(_with_releases(kind) for kind in known.values())
+    supported = "; ".join(
+        f"{name} ({', '.join(kind.released)})" if kind.released else name for name, kind in known.items()
+    )
     if expected_family is not None and expected_family not in known:
         raise CheckpointError(f"unknown family {expected_family!r}; the families are {supported}")
 
@@ -147,10 +147,6 @@ def recognise(checkpoint: Checkpoint, expected_family: str | None = None) -> tup
             f"{checkpoint.name} has the keys of the {' or '.join(names)} family, not of {expected_family}"
         )
     return known[expected_family or names[0]], vae
-
-
-def _with_releases(kind: type[Autoencoder]) -> str:
-    return f"{kind.family} ({', '.join(kind.released)})" if kind.released else kind.family
 
 
 def _check_keys(model: Autoencoder, checkpoint: Checkpoint) -> None:

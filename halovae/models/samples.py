@@ -3,8 +3,6 @@
 Noise alone will not do. A trained encoder can amplify rounding on a smooth picture, and be exact on noise.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,6 +10,7 @@ from torch.nn import functional
 from halovae.bundle.traits import LatentSpace, Traits
 
 _Shape = tuple[int, int, int]  # channels, rows, columns
+_SCENE_COUNT = 4
 
 
 def _blurred(shape: _Shape, cells: int, generator: torch.Generator) -> Tensor:
@@ -21,27 +20,14 @@ def _blurred(shape: _Shape, cells: int, generator: torch.Generator) -> Tensor:
     return functional.interpolate(colours, size, mode="bicubic")[0].clamp(0, 1)
 
 
-def _smooth(shape: _Shape, generator: torch.Generator) -> Tensor:
-    return _blurred(shape, 4, generator)
-
-
-def _textured(shape: _Shape, generator: torch.Generator) -> Tensor:
-    """Returns patches with hard edges, which have detail of several sizes."""
+def _scenes(shape: _Shape) -> list[Tensor]:
+    """Returns a smooth picture, one of patches with hard edges and detail of several sizes, a black one, and noise."""
     _, rows, columns = shape
+    generator = torch.Generator().manual_seed(0)
+    smooth = _blurred(shape, 4, generator)
     patches = _blurred(shape, 6, generator).round()
     detail = torch.stack([_blurred((1, rows, columns), cells, generator) for cells in (8, 16, 32)]).mean(dim=0)
-    return 0.4 * patches + 0.6 * detail
-
-
-def _black(shape: _Shape, generator: torch.Generator) -> Tensor:
-    return torch.zeros(shape)
-
-
-def _noise(shape: _Shape, generator: torch.Generator) -> Tensor:
-    return torch.rand(shape, generator=generator)
-
-
-SCENES: tuple[Callable[[_Shape, torch.Generator], Tensor], ...] = (_smooth, _textured, _black, _noise)
+    return [smooth, 0.4 * patches + 0.6 * detail, torch.zeros(shape), torch.rand(shape, generator=generator)]
 
 
 def sample_pixels(traits: Traits, latent_frames: int, latent_size: tuple[int, int]) -> Tensor:
@@ -87,13 +73,12 @@ def sample_latents(
 
 def frames_for_all_scenes(traits: Traits) -> int:
     """Returns the latent frames of a clip that shows every scene, and runs every program of a causal model."""
-    return traits.sample_length(len(SCENES))
+    return traits.sample_length(_SCENE_COUNT)
 
 
 def _clip(shape: tuple[int, ...]) -> Tensor:
     """Returns values from 0 to 1. The scenes have equal shares of the frames, and each moves by a pixel a frame."""
     _, channels, length, rows, columns = shape
-    generator = torch.Generator().manual_seed(0)
-    pictures = [scene((channels, rows, columns), generator) for scene in SCENES[:length]]
+    pictures = _scenes((channels, rows, columns))[:length]
     frames = [pictures[index * len(pictures) // length].roll(index, dims=-1) for index in range(length)]
     return torch.stack(frames, dim=1)[None]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halovae._util.overrides import attribute_set
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import CheckpointError, brief
 from halovae.models.samples import frames_for_all_scenes, sample_latents, sample_pixels
@@ -80,9 +81,7 @@ class SourceModule:
 
         def work() -> Any:
             result = getattr(self.module, _METHODS[part])(x, *(each.to(x.device) for each in numbers))
-            if part == "decoder":
-                return then(_pixels_of(result))
-            return then(_moments_of(result) if self._traits.has_variance else _latents_of(result))
+            return then(_tensor_of(result, self._traits, part))
 
         tensors = {}
         for name, own in chain(self.module.named_parameters(), self.module.named_buffers()):
@@ -101,8 +100,7 @@ class SourceModule:
         with ExitStack() as restore:
             for owner, name, value in changes:
                 if hasattr(owner, name):
-                    restore.callback(setattr, owner, name, getattr(owner, name))
-                    setattr(owner, name, value)
+                    restore.enter_context(attribute_set(owner, name, value))
             yield
 
 
@@ -117,15 +115,12 @@ class _Caller(nn.Module):
         return work()
 
 
-def _pixels_of(result: Any) -> Tensor:
-    return result if isinstance(result, Tensor) else result.sample
-
-
-def _latents_of(result: Any) -> Tensor:
-    return result if isinstance(result, Tensor) else result.latents
-
-
-def _moments_of(result: Any) -> Tensor:
+def _tensor_of(result: Any, traits: Traits, part: PartName) -> Tensor:
+    """Returns the pixels, the moments or the latents in what a module's `decode` or `encode` has returned."""
+    if part == "decoder":
+        return result if isinstance(result, Tensor) else result.sample
+    if not traits.has_variance:
+        return result if isinstance(result, Tensor) else result.latents
     posterior = getattr(result, "latent_dist", result)
     if not isinstance(getattr(posterior, "parameters", None), Tensor):
         raise TypeError(f"it returns a {type(result).__name__}, and no distribution")

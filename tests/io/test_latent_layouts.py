@@ -20,7 +20,7 @@ def read(family_bundle, tmp_path):
         np.save(tmp_path / "z.npy", tensor.numpy())
         file = read_latents(tmp_path / "z.npy", quick_vae(family_bundle(name)).info, layout)
         batch, _, frames, _, _ = file.shape
-        return torch.cat(list(file)).squeeze(2).unflatten(0, (batch, frames)).transpose(1, 2)
+        return torch.cat(list(file.read(1, 1))).squeeze(2).unflatten(0, (batch, frames)).transpose(1, 2)
 
     return save_and_read
 

@@ -105,7 +105,7 @@ def test_a_file_is_read_a_frame_at_a_time(bundle, tmp_path, name):
     """A frame that changes on disk after the first has been read is seen to, so it was not in memory."""
     path = tmp_path / name
     write_latents(path, [Z], lambda: ORIGIN, image=False)
-    frames = iter(read_latents(path, quick_vae(bundle).info))
+    frames = read_latents(path, quick_vae(bundle).info).read(items_at_once=1, frames_at_once=1)
     first = next(frames)
     with path.open("rb+") as file:
         file.seek(-Z.nbytes, 2)

@@ -6,7 +6,6 @@ import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 from filelock import BaseFileLock, FileLock, Timeout
@@ -28,13 +27,11 @@ _LIMIT_VARIABLE, _DEFAULT_LIMIT = "HALOVAE_CACHE_LIMIT", "32GiB"
 _LOCKS = ".locks"  # it has a folder for each bundle, which is touched by every use
 
 
-class CachedBundle(NamedTuple):
-    path: Path
-    claim: BaseFileLock | None  # while it is kept, the bundle is not removed; None in a cache that cannot be written
+def cached_bundle(model: Autoencoder, dtypes: Mapping[PartName, str | None]) -> tuple[Path, BaseFileLock | None]:
+    """Returns the model's bundle, which it exports first unless an intact one is in the cache, and a claim on it.
 
-
-def cached_bundle(model: Autoencoder, dtypes: Mapping[PartName, str | None]) -> CachedBundle:
-    """Returns the model's bundle, which it exports first unless an intact one is in the cache."""
+    While the claim is kept, the bundle is not removed. It is None in a cache that cannot be written.
+    """
     limit = _limit()
     key = digest([__version__, FORMAT, model.fingerprint(), msgspec.to_builtins([model.config, model.traits]), dtypes])
     bundles = cache_folder() / "bundles"
@@ -44,10 +41,10 @@ def cached_bundle(model: Autoencoder, dtypes: Mapping[PartName, str | None]) -> 
     except OutputError:
         if not _is_intact(folder):
             raise
-        return CachedBundle(folder, claim=None)
+        return folder, None
     with suppress(OSError):  # other users' bundles are theirs to remove
         _shrink(bundles, limit)
-    return CachedBundle(folder, claim)
+    return folder, claim
 
 
 def _limit() -> int:

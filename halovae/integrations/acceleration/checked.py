@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from pathlib import Path
 
 from torch import Tensor
 
@@ -13,7 +13,7 @@ from halovae.bundle.metrics import TOLERANCES, measure, relative_error
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, CheckpointError
 from halovae.exporters.precision import blame_rounding
-from halovae.integrations.acceleration.cache import CachedBundle, cached_bundle
+from halovae.integrations.acceleration.cache import cached_bundle
 from halovae.integrations.acceleration.loading import AccelerationOptions, SelfBuildingVAE
 from halovae.integrations.hosted import HostedVAE
 from halovae.models.nn.autoencoder import Autoencoder
@@ -21,8 +21,6 @@ from halovae.runtime.backends.choice import BACKENDS
 from halovae.runtime.backends.names import TENSORRT_MODULES, TORCH, TRITON
 
 log = logging.getLogger("halovae")
-
-Samples: TypeAlias = Mapping[PartName, tuple[Tensor, Tensor]]  # a small input, and its result in float32
 
 
 class OriginalIsFaster(Exception):
@@ -50,49 +48,44 @@ def require_a_fast_backend(options: AccelerationOptions) -> None:
     raise OriginalIsFaster(f"As for triton: {reasons[TRITON]}")
 
 
-class ResultPair(NamedTuple):
-    """What a part gives for a small input in halovae, and in the host's own VAE."""
-
-    part: PartName
-    result: Tensor
-    expected: Tensor
-    expected_tolerance: float = 0.0  # for the host's own rounding, if it does not compute in float32
-
-
 def checked_vae(
     model: Autoencoder,
     options: AccelerationOptions,
-    samples: Samples,
-    compare: Callable[[HostedVAE], list[ResultPair]] = lambda hosted: [],
+    samples: Mapping[PartName, tuple[Tensor, Tensor]],  # a small input, and its result in float32
+    further_check: Callable[[HostedVAE], None] = lambda hosted: None,
 ) -> HostedVAE:
-    """Returns the model, loaded from its cached bundle, once it has matched the samples and any other comparisons."""
-    cached = _bundle_for_the_device(model, options)
-    hosted = SelfBuildingVAE(cached.path, options, cached.claim)
+    """Returns the model, loaded from its cached bundle, once it has matched the samples and passed any other check."""
+    bundle, claim = _bundle_for_the_device(model, options)
+    hosted = SelfBuildingVAE(bundle, options, claim)
     try:
         if options.takes_the_default_on_a_gpu and hosted.vae.backend == TORCH:
             raise OriginalIsFaster("`halovae doctor` says what the other backends lack")
         for part, (x, expected) in samples.items():
             _check_sample(hosted, model, part, x, expected, has_a_named_dtype=options.dtypes[part] is not None)
-        for part, result, expected, expected_tolerance in compare(hosted):
-            _check_shape(hosted, part, result, expected)
-            error = relative_error(result.cpu(), expected.cpu())
-            _check_error(hosted, part, error, TOLERANCES[_dtype_of(hosted, part)] + expected_tolerance)
+        further_check(hosted)
     except BaseException:
         hosted.vae.close()
         raise
     return hosted
 
 
-def _bundle_for_the_device(model: Autoencoder, options: AccelerationOptions) -> CachedBundle:
-    """Returns the cached bundle. A type that is not named is float32 on a CPU, and where the GPU lacks bfloat16."""
+def check_result(hosted: HostedVAE, part: PartName, result: Tensor, expected: Tensor, expected_dtype: str) -> None:
+    """Raises CheckpointError if a result is further from the host's own than the rounding of both explains."""
+    _check_shape(hosted, part, result, expected)
+    error = relative_error(result.cpu(), expected.cpu())
+    _check_error(hosted, part, error, TOLERANCES[_dtype_of(hosted, part)] + TOLERANCES[expected_dtype])
+
+
+def _bundle_for_the_device(model: Autoencoder, options: AccelerationOptions) -> tuple[Path, object]:
+    """Returns a cached bundle and its claim. An unnamed type is float32 on a CPU, and where the GPU lacks bfloat16."""
     if options.device.type == "cpu":
         return cached_bundle(model, {part: dtype or "float32" for part, dtype in options.dtypes.items()})
-    cached = cached_bundle(model, options.dtypes)
-    measured = Bundle(cached.path).manifest.dtypes
+    bundle, claim = cached_bundle(model, options.dtypes)
+    measured = Bundle(bundle).manifest.dtypes
     too_new = [part for part, dtype in measured.items() if dtype == "bfloat16" and options.dtypes[part] is None]
     if too_new and lacks_bfloat16(options.device):
         return cached_bundle(model, {**options.dtypes, **measured, **dict.fromkeys(too_new, "float32")})
-    return cached
+    return bundle, claim
 
 
 def _check_sample(

@@ -23,6 +23,10 @@ from halovae.runtime.backends.tensorrt.builds import BeyondEnginesError
 from halovae.runtime.ranks.processes import resolve_device
 from halovae.runtime.vae import VAE, LoadOptions, load
 
+log = logging.getLogger("halovae")
+
+_FIRST_VIDEO_SIZE = (720, 1280)
+
 
 @dataclass(frozen=True)
 class AccelerationOptions:
@@ -57,11 +61,6 @@ class AccelerationOptions:
     @property
     def takes_the_default_on_a_gpu(self) -> bool:
         return self.device.type != "cpu" and self.load["backend"] is None and not self.load["compile"]
-
-
-log = logging.getLogger("halovae")
-
-_FIRST_VIDEO_SIZE = (720, 1280)
 
 
 class SelfBuildingVAE(HostedVAE):

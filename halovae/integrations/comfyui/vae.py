@@ -15,13 +15,11 @@ from torch import Tensor
 
 from halovae.bundle.dtypes import dtype_name
 from halovae.bundle.folder import Bundle
-from halovae.bundle.metrics import TOLERANCES
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import InputError, reporting_memory
 from halovae.integrations.acceleration.checked import (
     OriginalIsFaster,
-    ResultPair,
-    Samples,
+    check_result,
     checked_vae,
     require_a_fast_backend,
 )
@@ -137,7 +135,9 @@ class AcceleratedVAE(comfy.sd.VAE):
     def _run(self, part: PartName, x: Tensor, needed_bytes: int, timestep: float | None = None) -> Tensor:
         """Has ComfyUI make room, and gives it all back afterwards, since ComfyUI cannot evict halovae's memory."""
         room = needed_bytes / HEADROOM + comfy.model_management.extra_reserved_memory()
-        for device in self._devices():
+        first, ranks = self.hosted.vae.device, self.hosted.vae.ranks
+        devices = [first] if ranks == 1 else devices_of_ranks(first, ranks, was_named=True)
+        for device in devices:
             comfy.model_management.free_memory(room, device)
         bar = comfy.utils.ProgressBar(1)
 
@@ -151,12 +151,6 @@ class AcceleratedVAE(comfy.sd.VAE):
             self.hosted.vae.release()
         has_a_setting = hasattr(self, "vae_output_dtype")  # older versions of ComfyUI have none
         return result.to(self.vae_output_dtype() if has_a_setting else torch.float32)
-
-    def _devices(self) -> list[torch.device]:
-        vae = self.hosted.vae
-        if vae.ranks == 1:
-            return [vae.device]
-        return devices_of_ranks(vae.device, vae.ranks, was_named=True)
 
 
 @reporting_memory()
@@ -179,7 +173,7 @@ def accelerated(vae: Any, dtype: str | None, load_options: dict[str, Any]) -> An
     return AcceleratedVAE(vars(original), hosted, original)
 
 
-def _samples(model: Autoencoder) -> Samples:
+def _samples(model: Autoencoder) -> dict[PartName, tuple[Tensor, Tensor]]:
     """Runs halovae's eager model on the samples. ComfyUI's own VAE rounds too much to judge smooth pictures by."""
     samples: dict[PartName, tuple[Tensor, Tensor]] = {}
     for part in model.parts:
@@ -189,7 +183,7 @@ def _samples(model: Autoencoder) -> Samples:
     return samples
 
 
-def _compare(original: Any, hosted: HostedVAE) -> list[ResultPair]:
+def _compare(original: Any, hosted: HostedVAE) -> None:
     """Compares on noise at the nodes' interface, so that a change in ComfyUI's conventions shows too."""
     ours = AcceleratedVAE(vars(original), hosted, original)
     shape = small_input(hosted.traits, "encoder")[0].movedim(0, -1).shape
@@ -200,12 +194,9 @@ def _compare(original: Any, hosted: HostedVAE) -> list[ResultPair]:
             "so clips differ from ComfyUI's, and only a still is checked against it"
         )
         pixels = pixels[:1]
-    rounding = TOLERANCES[dtype_name(original.vae_dtype)]
-    latents = original.encode(pixels)
-    return [
-        ResultPair("encoder", ours.encode(pixels), latents, rounding),
-        ResultPair("decoder", _decoded(ours, latents), _decoded(original, latents), rounding),
-    ]
+    dtype, latents = dtype_name(original.vae_dtype), original.encode(pixels)
+    check_result(hosted, "encoder", ours.encode(pixels), latents, dtype)
+    check_result(hosted, "decoder", _decoded(ours, latents), _decoded(original, latents), dtype)
 
 
 def _decoded(vae: Any, latents: Tensor) -> Tensor:
@@ -231,8 +222,8 @@ def _geometry(traits: Traits) -> dict[str, Any]:
     members: dict[str, Any] = {
         "latent_channels": traits.diffusion_channels,
         "output_channels": traits.pixel_channels[0],
+        "pad_channel_value": 1.0,  # an RGBA VAE takes RGB as opaque
     }
-    members["pad_channel_value"] = 1.0  # an RGBA VAE takes RGB as opaque
     if traits.time_stride is None:
         return {**members, "latent_dim": 2, "downscale_ratio": stride, "upscale_ratio": stride}
     strides = (traits.time_stride, stride, stride)

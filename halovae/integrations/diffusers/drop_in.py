@@ -5,7 +5,7 @@ A drop-in gets the class of the VAE that it replaces, since pipelines branch on 
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import diffusers
 import torch
@@ -41,6 +41,8 @@ class DiffusersVAE(DropIn, ModelMixin, ConfigMixin):
         if "temperal_downsample" in config:
             self.temperal_downsample = list(config["temperal_downsample"])
             self.temperal_upsample = self.temperal_downsample[::-1]
+        if traits.windows is not None:
+            self.tokens_chunk_size = traits.windows.latents
         self.use_tiling = self.use_slicing = False
         self._add_layers()
         self.eval()
@@ -126,15 +128,6 @@ class HunyuanVAE(DiffusersVAE):
         return self.run("decoder", z)
 
 
-class H3VAE(DiffusersVAE):
-    """Has the members of AutoencoderKLMiniMaxH3."""
-
-    def __init__(self, hosted: HostedVAE, config: Mapping[str, Any]) -> None:
-        super().__init__(hosted, config)
-        assert hosted.traits.windows is not None
-        self.tokens_chunk_size = hosted.traits.windows.latents
-
-
 class TinyVAE(DiffusersVAE):
     """Has the members and the order of arguments of AutoencoderTiny."""
 
@@ -200,14 +193,11 @@ class LTX2VAE(LTXVAE):
         return self.decode(z, temb, causal, return_dict)
 
 
-Kind = TypeVar("Kind", bound=type)
-
 # For the classes that have calls or members of their own.
 _DROP_INS: dict[str | None, type[DiffusersVAE]] = {
     "AutoencoderKLHunyuanVideo15": HunyuanVAE,
     "AutoencoderKLLTXVideo": LTXVAE,
     "AutoencoderKLLTX2Video": LTXVAE,
-    "AutoencoderKLMiniMaxH3": H3VAE,
     "AutoencoderTiny": TinyVAE,
 }
 
@@ -227,11 +217,9 @@ def as_diffusers(vae: VAE) -> DiffusersVAE:
 
 def drop_in_for(hosted: HostedVAE, original: type, config: Mapping[str, Any]) -> DiffusersVAE:
     drop_in = _DROP_INS.get(hosted.traits.hosts.diffusers_class, DiffusersVAE)
-    if any(
-        kind.__name__ == "AutoencoderKLLTX2Video" for kind in original.__mro__
-    ):  # either class can hold these weights
+    if "AutoencoderKLLTX2Video" in [kind.__name__ for kind in original.__mro__]:  # either class can hold LTX's weights
         drop_in = LTX2VAE
-    return passing_for(drop_in, original)(hosted, config)
+    return _passing_for(drop_in, original)(hosted, config)
 
 
 def original_class(info: Info) -> type:
@@ -253,6 +241,6 @@ class _EqualsOriginal(type):
 
 
 @cache
-def passing_for(drop_in: Kind, original: type) -> Kind:
+def _passing_for(drop_in: type, original: type) -> type:
     """Returns a subclass of both that has the original's name, and in which the drop-in's members come first."""
-    return cast(Kind, _EqualsOriginal(original.__name__, (drop_in, original), {"__module__": drop_in.__module__}))
+    return _EqualsOriginal(original.__name__, (drop_in, original), {"__module__": drop_in.__module__})

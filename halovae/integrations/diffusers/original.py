@@ -3,7 +3,7 @@
 It may be offloaded, by the hooks of diffusers or of Hugging Face's accelerate.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -33,13 +33,7 @@ class Original:
             )
 
     def gradients(
-        self,
-        part: PartName,
-        x: Tensor,
-        numbers: Sequence[Tensor],
-        placeholder: Tensor,
-        upstream: Tensor,
-        wanted: Sequence[int],
+        self, part: PartName, x: Tensor, numbers: list[Tensor], placeholder: Tensor, upstream: Tensor, wanted: list[int]
     ) -> list[Tensor]:
         """Runs the part again where `x` is, in the type of the drop-in's `placeholder`, and then backwards.
 

@@ -32,6 +32,16 @@ _NAMES = (
 _NAMES_IN_A_MESSAGE = 8
 _DEEPEST_NESTING = 4  # of the dictionaries and lists around the latents in a .pt
 
+# A layout is a word such as "CTHW", which gives the order of a file's axes.
+AXES = "BCTHW"  # batch, channels, time, height, width
+
+# The layouts in which programs save latents, by their number of axes. halovae writes the first of 4 and of 5.
+_IMAGE_LAYOUTS = {3: ("CHW", "HWC"), 4: ("BCHW", "BHWC"), 5: (AXES, "BTHWC")}
+_VIDEO_LAYOUTS = {3: ("CHW", "HWC"), 4: ("BCHW", "CTHW", "THWC"), 5: (AXES, "BTHWC", "BTCHW")}
+
+# Channels last, a frame that is more than this many times as wide as it is high is taken for a sequence of tokens.
+_WIDEST_ASPECT = 16
+
 
 @dataclass(frozen=True)
 class StoredLatents:
@@ -156,10 +166,6 @@ class LatentFile:
         sizes = dict(zip(self.layout, self.stored.shape, strict=True))
         return tuple(sizes.get(axis, 1) for axis in AXES)
 
-    def __iter__(self) -> Iterator[Tensor]:
-        """Reads each frame of each batch item in turn, as float32 (1, C, 1, H, W)."""
-        return self.read(items_at_once=1, frames_at_once=1)
-
     def read(self, items_at_once: int, frames_at_once: int) -> Iterator[Tensor]:
         """Reads some frames of some batch items at a time, as float32 (B, C, T, H, W)."""
         batch, channels, frames, height, width = self.shape
@@ -185,17 +191,6 @@ def read_latents(path: Path, info: Info, layout: str | None = None) -> LatentFil
     if stored.provenance is not None or is_from_comfy_nodes:
         return LatentFile(stored, _own_layout(stored.shape))
     return LatentFile(stored, _infer_layout(path, stored.shape, info))
-
-
-# A layout is a word such as "CTHW", which gives the order of a file's axes.
-AXES = "BCTHW"  # batch, channels, time, height, width
-
-# The layouts in which programs save latents, by their number of axes. halovae writes the first of 4 and of 5.
-_IMAGE_LAYOUTS = {3: ("CHW", "HWC"), 4: ("BCHW", "BHWC"), 5: (AXES, "BTHWC")}
-_VIDEO_LAYOUTS = {3: ("CHW", "HWC"), 4: ("BCHW", "CTHW", "THWC"), 5: (AXES, "BTHWC", "BTCHW")}
-
-# Channels last, a frame that is more than this many times as wide as it is high is taken for a sequence of tokens.
-_WIDEST_ASPECT = 16
 
 
 def _own_layout(shape: tuple[int, ...]) -> str:

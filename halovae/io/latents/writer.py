@@ -1,4 +1,4 @@
-"""Writing latent files from a stream of chunks."""
+"""Writes latent files from a stream of chunks."""
 
 import io
 import json
@@ -32,20 +32,18 @@ def write_latents(path: Path, chunks: Iterable[Tensor], provenance: Callable[[],
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise OutputError(f"cannot write latents as {path.name}; end the name in {', '.join(SUFFIXES)}")
-    with output_file(path) as partial, tempfile.TemporaryFile(dir=partial.parent) as spool_file:
-        spool = _Spool(spool_file)
-        for chunk in chunks:
-            spool.append(chunk)
-        if spool.frames == 0:
+    with output_file(path) as partial, tempfile.TemporaryFile(dir=partial.parent) as spool:
+        frames, channels, height, width = _write_spool(spool, chunks)
+        if frames == 0:
             raise InputError(f"cannot write {path}: there are no latent frames; pass at least one")
 
         shape: tuple[int, ...]
+        places = np.arange(frames * channels).reshape(frames, channels)  # of the planes in the spool
         if image and suffix != ".safetensors":
-            shape = (spool.frames, spool.channels, spool.height, spool.width)
-            planes = spool.planes_by_frame()
+            shape = (frames, channels, height, width)
         else:
-            shape = (1, spool.channels, spool.frames, spool.height, spool.width)
-            planes = spool.planes_by_channel()
+            shape, places = (1, channels, frames, height, width), places.T
+        planes = _read_planes(spool, places.flat, _FLOAT32_BYTES * height * width)
 
         with partial.open("wb") as file:
             if suffix == ".pt":
@@ -58,37 +56,26 @@ def write_latents(path: Path, chunks: Iterable[Tensor], provenance: Callable[[],
                 _write_safetensors(file, shape, planes, provenance(), for_comfy=suffix == comfy.SUFFIX)
 
 
-class _Spool:
-    """Keeps the chunks on disk, as float32 (T, C, H, W), until the last one has come.
+def _write_spool(spool: BinaryIO, chunks: Iterable[Tensor]) -> tuple[int, int, int, int]:
+    """Keeps the chunks on disk, as float32 (T, C, H, W), and returns that shape.
 
     They cannot go straight to their file: its header states the length, and it holds all the frames of one channel
-    before those of the next. A plane is one channel of one frame.
+    before those of the next.
     """
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self.frames = self.channels = self.height = self.width = 0
-
-    def append(self, chunk: Tensor) -> None:
-        _, self.channels, chunk_frames, self.height, self.width = chunk.shape
+    frames = channels = height = width = 0
+    for chunk in chunks:
+        _, channels, chunk_frames, height, width = chunk.shape
         frames_first = chunk[0].transpose(0, 1).to("cpu", torch.float32).contiguous()
-        self._file.write(frames_first.numpy().data)
-        self.frames += chunk_frames
+        spool.write(frames_first.numpy().data)
+        frames += chunk_frames
+    return frames, channels, height, width
 
-    def planes_by_frame(self) -> Iterator[bytes]:
-        for frame in range(self.frames):
-            for channel in range(self.channels):
-                yield self._read_plane(frame, channel)
 
-    def planes_by_channel(self) -> Iterator[bytes]:
-        for channel in range(self.channels):
-            for frame in range(self.frames):
-                yield self._read_plane(frame, channel)
-
-    def _read_plane(self, frame: int, channel: int) -> bytes:
-        plane_bytes = _FLOAT32_BYTES * self.height * self.width
-        self._file.seek((frame * self.channels + channel) * plane_bytes)
-        return self._file.read(plane_bytes)
+def _read_planes(spool: BinaryIO, places: Iterable[np.integer], plane_bytes: int) -> Iterator[bytes]:
+    """Yields the spool's planes in the order of `places`. A plane is one channel of one frame."""
+    for place in places:
+        spool.seek(int(place) * plane_bytes)
+        yield spool.read(plane_bytes)
 
 
 def _write_pt(file: BinaryIO, shape: tuple[int, ...], planes: Iterable[bytes]) -> None:

@@ -39,10 +39,7 @@ LDM_MID_NAMES = (
 # Some code wraps each convolution in a layer that pads its input.
 INNER_CONV_NAME = (r"\.conv\.(weight|bias)$", r".\1")
 # Checkpoints keep these layers beside the encoder and the decoder, and the models keep them inside.
-QUANT_CONV_NAMES = (
-    (r"^quant_conv", "encoder.quant_conv"),
-    (r"^post_quant_conv", "decoder.post_quant_conv"),
-)
+QUANT_CONV_NAMES = ((r"^quant_conv", "encoder.quant_conv"), (r"^post_quant_conv", "decoder.post_quant_conv"))
 
 
 @dataclass(frozen=True)
@@ -118,9 +115,7 @@ class Checkpoint:
         return replace(self, tensors=kept)
 
 
-def listed(names: Collection[str], most: int = 3) -> str:
-    """Returns the first few names for a message, and how many more there are."""
-    text = ", ".join(sorted(names)[:most])
-    if len(names) > most:
-        text += f" and {len(names) - most} more"
-    return text
+def listed(names: Collection[str]) -> str:
+    """Returns the first three names for a message, and how many more there are."""
+    text = ", ".join(sorted(names)[:3])
+    return f"{text} and {len(names) - 3} more" if len(names) > 3 else text

@@ -165,19 +165,12 @@ _AUTOENCODER_CLASS = re.compile(r"Autoencoder|VAE|VQ")
 
 def describe_unknown(checkpoint: Checkpoint) -> str:
     """Returns the start of the message that refuses a checkpoint which no family recognises."""
-    name = _name_of(checkpoint)
-    if name is not None:
-        return f"{checkpoint.name} is not a supported VAE: it looks like {name}"
+    class_name = checkpoint.config.get("_class_name")
+    if isinstance(class_name, str) and _AUTOENCODER_CLASS.search(class_name):
+        return f"{checkpoint.name} is not a supported VAE: it looks like diffusers' {class_name}"
+    for name, mark in _MARKS.items():
+        if any(re.search(mark, key) for key in checkpoint.tensors):
+            return f"{checkpoint.name} is not a supported VAE: it looks like {name}"
     roots = {key.removeprefix(checkpoint.main_prefix).partition(".")[0] for key in checkpoint.tensors}
     content = f"its keys start with {listed(roots)}" if roots else "it holds no tensors"
     return f"{checkpoint.name} is not a supported VAE, nor does it contain one ({content})"
-
-
-def _name_of(checkpoint: Checkpoint) -> str | None:
-    class_name = checkpoint.config.get("_class_name")
-    if isinstance(class_name, str) and _AUTOENCODER_CLASS.search(class_name):
-        return f"diffusers' {class_name}"
-    for name, mark in _MARKS.items():
-        if any(re.search(mark, key) for key in checkpoint.tensors):
-            return name
-    return None

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from safetensors import safe_open
 from torch import Tensor, nn
@@ -31,6 +31,7 @@ _SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)")
 _PART_IN_NAME = re.compile(r"(?<![a-z])(encoder|decoder)(?=[^/]*$)")  # as in taesd_encoder.pth
 _DIFFUSERS_STEM = "diffusion_pytorch_model"
 _AUTOENCODER_NAME = re.compile("autoencoder|vae", re.IGNORECASE)
+_WRAPPER_KEYS = ("state_dict", "model", "module")  # training code saves its current weights under one of these
 
 _Fetch: TypeAlias = Callable[[str], Path]  # gives the local file for a relative path in a folder or a repository
 
@@ -108,24 +109,17 @@ def _files_within(folder: Path) -> list[Path]:
 def _read_files(name: str, weights: list[Path], configs: list[Path]) -> Checkpoint:
     """Reads a file, its shards, or a file for each part. Of the configs, a later one overrides an earlier one."""
     tensors: dict[str, Tensor] = {}
-    parts = [_part_in_name(file) for file in weights]
+    parts = [match[1] if (match := _PART_IN_NAME.search(file.name)) else None for file in weights]
     has_a_file_for_each_part = set(parts) == set(PARTS)
     for file, part in zip(weights, parts, strict=True):
         shard = _read_weight_file(file)
         has_bare_keys = has_a_file_for_each_part and not any(f"{part}." in key for key in shard.tensors)
         prefix = f"{part}." if has_bare_keys else ""
         tensors |= {prefix + key: tensor for key, tensor in shard.tensors.items()}
-    config = shard.config
+    config = dict(shard.config)
     for file in configs:
         config |= read_json(file)
-    return Checkpoint(
-        name, tensors, config, files=tuple(weights), main_prefix=shard.main_prefix, metadata=shard.metadata
-    )
-
-
-def _part_in_name(file: Path) -> str | None:
-    match = _PART_IN_NAME.search(file.name)
-    return match[1] if match else None
+    return replace(shard, name=name, tensors=tensors, config=config, files=tuple(weights))
 
 
 def _choose_weights(names: list[str], fetch: _Fetch, where: str) -> list[str]:
@@ -147,9 +141,7 @@ def _choose_weights(names: list[str], fetch: _Fetch, where: str) -> list[str]:
     for is_preferred in preferences:
         if _is_one_set(weights):
             break
-        preferred = [name for name in weights if is_preferred(name)]
-        if preferred:
-            weights = preferred
+        weights = [name for name in weights if is_preferred(name)] or weights
     if not _is_one_set(weights):
         examples = ", ".join(weights[:6])
         raise CheckpointError(f"expected one set of VAE weights in {where}, found several ({examples}); name one")
@@ -229,17 +221,7 @@ def _not_given(name: str, error: Exception) -> CheckpointError:
     return CheckpointError(f"{name} is no local path, and the hub does not give it: {brief(error)}")
 
 
-_WRAPPER_KEYS = ("state_dict", "model", "module")  # training code saves its current weights under one of these
-
-
-class WeightFile(NamedTuple):
-    tensors: dict[str, Tensor]  # the keys of nested dictionaries are joined by dots
-    metadata: dict[str, str]  # of a safetensors file
-    config: dict[str, Any]  # from that metadata
-    main_prefix: str = ""  # of the current weights, in a file that may hold other states too
-
-
-def _read_weight_file(path: Path) -> WeightFile:
+def _read_weight_file(path: Path) -> Checkpoint:
     with reading_tensors(path, CheckpointError, "a checkpoint") as form:
         if form == "safetensors":
             return _read_safetensors(path)
@@ -248,15 +230,15 @@ def _read_weight_file(path: Path) -> WeightFile:
     raise CheckpointError(f"{path} is not a checkpoint: it holds NumPy's arrays; give a safetensors or .pt file")
 
 
-def _read_safetensors(path: Path) -> WeightFile:
+def _read_safetensors(path: Path) -> Checkpoint:
     with safe_open(path, "pt") as archive:
         metadata = archive.metadata() or {}
         config = dict(json.loads(metadata.get("config", "{}")))
         keys = archive.keys()
-        return WeightFile({key: archive.get_tensor(key) for key in keys}, metadata, config)
+        return Checkpoint(str(path), {key: archive.get_tensor(key) for key in keys}, config, metadata=metadata)
 
 
-def _read_torch(path: Path) -> WeightFile:
+def _read_torch(path: Path) -> Checkpoint:
     content = read_pickle(path)
     if not isinstance(content, Mapping):
         raise CheckpointError(f"{path} must hold a state dict, found {type(content).__name__}")
@@ -270,11 +252,11 @@ def _read_torch(path: Path) -> WeightFile:
         main_prefix += f"{wrappers[0]}."
     if isinstance(content, StandIn) and content.is_module:
         _refuse_pickled_module(content, path)
-    return WeightFile(tensors, metadata={}, config={}, main_prefix=main_prefix)
+    return Checkpoint(str(path), tensors, main_prefix=main_prefix)
 
 
 def _flattened(content: Mapping[Any, Any]) -> dict[str, Tensor]:
-    """Returns the tensors of nested dictionaries. An optimiser's state, whose keys are numbers, is left out."""
+    """Returns the tensors of nested dictionaries, under keys joined by dots, but for an optimiser's numbered state."""
     named = {key: value for key, value in content.items() if isinstance(key, str)}
     tensors = {key: value for key, value in named.items() if isinstance(value, Tensor)}
     is_state_dict = any("." in key for key in tensors)

@@ -11,7 +11,7 @@ from typing import Any, Generic, Self, TypeVar
 import msgspec
 
 from halovae.errors import CheckpointError
-from halovae.models.checkpoints.checkpoint import Checkpoint, listed
+from halovae.models.checkpoints.checkpoint import Checkpoint
 
 log = logging.getLogger("halovae")
 
@@ -164,11 +164,8 @@ def _unknown_keys(
         else:
             unknown.append(key)
     if unknown:
-        log.warning(
-            "these config keys mean nothing to halovae for %s, and are ignored: %s",
-            checkpoint.name,
-            listed(unknown, most=len(unknown)),
-        )
+        names = ", ".join(sorted(unknown))
+        log.warning("these config keys mean nothing to halovae for %s, and are ignored: %s", checkpoint.name, names)
 
 
 def _unimplemented(checkpoint: Checkpoint, keys: ConfigKeys, stated: Mapping[str, Any]) -> Iterator[str]:

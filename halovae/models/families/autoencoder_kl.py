@@ -178,7 +178,11 @@ class AutoencoderKL(Autoencoder):
             unused.append("batch_norm_eps")
         settings = configure(checkpoint, KLConfig, _KEYS, measured=measured, defaults=defaults, unused=unused)
         if settings.assumed.get(quant_key) is False and measured["latent_channels"] != 16:
-            settings = settings.with_doubt(_doubt_of_quant_conv(checkpoint, quant_key))
+            settings = settings.with_doubt(
+                f"{checkpoint.name} has no {quant_key.removeprefix('use_')}, which only the released VAEs of 16 latent "
+                f"channels do without; if it was left out when the {checkpoint.main_part} was saved, save it too; "
+                f"if the VAE has none, set {quant_key} to false with --config"
+            )
         return settings, checkpoint.without(r"bn\.")
 
 
@@ -214,14 +218,6 @@ def _block_types(checkpoint: Checkpoint, levels: str, plain_type: str) -> list[s
         has_attention = checkpoint.has(re.escape(f"{levels}.{level}.resnets.attention_"))
         block_types.append(f"Attn{plain_type}" if has_attention else plain_type)
     return block_types
-
-
-def _doubt_of_quant_conv(checkpoint: Checkpoint, key: str) -> str:
-    return (
-        f"{checkpoint.name} has no {key.removeprefix('use_')}, which only the released VAEs of 16 latent channels do "
-        f"without; if it was left out when the {checkpoint.main_part} was saved, save it too; if the VAE has none, set "
-        f"{key} to false with --config"
-    )
 
 
 def _pipeline_config(checkpoint: Checkpoint, latent_channels: int, levels: int) -> Mapping[str, Any]:

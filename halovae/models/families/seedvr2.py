@@ -98,9 +98,8 @@ class SeedVR2(Autoencoder):
     def adapt(cls, checkpoint: Checkpoint) -> tuple[Settings[SeedVR2Config], Checkpoint]:
         measured = _measure(checkpoint)
         placeholders = mirrored(measured, {"in_channels": "out_channels"})
-        defaults = dict(placeholders)
         settings = configure(
-            checkpoint, SeedVR2Config, _KEYS, measured=measured, defaults=defaults, unused=placeholders
+            checkpoint, SeedVR2Config, _KEYS, measured=measured, defaults=placeholders, unused=placeholders
         )
         return settings, with_separate_projections(checkpoint.renamed(OLD_ATTENTION_NAMES))
 

@@ -27,6 +27,11 @@ _COUNTERPARTS = {
     "encoder_width": "decoder_width",
     "num_encoder_blocks": "num_decoder_blocks",
 }
+# From diffusers' numbers, among which the decoder's clamp does not count, to the original's.
+_ORIGINAL_NAMES = (
+    (r"^encoder\.layers\.", "encoder."),
+    (r"^decoder\.layers\.(\d+)\.", lambda match: f"decoder.{int(match[1]) + 1}."),
+)
 
 
 class TAESDConfig(TinyStatistics, frozen=True):
@@ -113,7 +118,7 @@ class TAESD(Autoencoder):
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        checkpoint = _with_original_names(checkpoint)
+        checkpoint = checkpoint.renamed(_ORIGINAL_NAMES)
         first_block = "decoder.3" if checkpoint.main_part == "decoder" else "encoder.1"
         weight = checkpoint.tensors.get(f"{first_block}.conv.0.weight")
         # TAEHV's reads two frames, so it has twice the inputs.
@@ -121,25 +126,14 @@ class TAESD(Autoencoder):
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> tuple[Settings[TAESDConfig], Checkpoint]:
-        checkpoint = _with_original_names(checkpoint)
+        checkpoint = checkpoint.renamed(_ORIGINAL_NAMES)
         measured = _measure(checkpoint)
         placeholders = mirrored(measured, _COUNTERPARTS)
         defaults = placeholders | TinyStatistics.defaults(_KEYS.stated(checkpoint))
         settings = configure(checkpoint, TAESDConfig, _KEYS, measured=measured, defaults=defaults, unused=defaults)
         upsamplers = [key for key in checkpoint.tensors if _is_upsampler(checkpoint, key)]
-        return settings, checkpoint.renamed(
-            [(f"^{key}$", key.replace(".weight", ".conv.weight")) for key in upsamplers]
-        )
-
-
-def _with_original_names(checkpoint: Checkpoint) -> Checkpoint:
-    """Renumbers diffusers' layers, among which the decoder's clamp does not count."""
-    return checkpoint.renamed(
-        [
-            (r"^encoder\.layers\.", "encoder."),
-            (r"^decoder\.layers\.(\d+)\.", lambda match: f"decoder.{int(match[1]) + 1}."),
-        ]
-    )
+        rules = [(f"^{key}$", key.replace(".weight", ".conv.weight")) for key in upsamplers]
+        return settings, checkpoint.renamed(rules)
 
 
 def _is_upsampler(checkpoint: Checkpoint, key: str) -> bool:

@@ -144,7 +144,7 @@ class Autoencoder(nn.Module):
 
     def runs_in_chunks(self, part: PartName) -> bool:
         """Returns whether `run_chunk` gives a part's result for a whole clip, one chunk after another."""
-        return self.traits.carries_state and not self.looks_ahead(part)
+        return self.traits.time_stride is not None and self.traits.windows is None and not self.looks_ahead(part)
 
     def encode(self, pixels: Tensor) -> Tensor:
         """Encodes a clip in one call."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -39,12 +40,10 @@ class Resnet(Causal):
 def resnets(style: Style, inputs: int, outputs: int, count: int, attention: bool = False) -> Chain:
     """Returns `count` resnets in a row, of which the first changes the width. Attention may follow each."""
     layers: dict[str, nn.Module] = {}
-    width = inputs
     for index in range(count):
-        layers[str(index)] = Resnet(style, width, outputs)
+        layers[str(index)] = Resnet(style, inputs if index == 0 else outputs, outputs)
         if attention:
             layers[f"attention_{index}"] = FrameAttention(outputs, style.norm(outputs))
-        width = outputs
     return Chain(**layers)
 
 
@@ -83,13 +82,11 @@ def ldm_encoder(
     any, and `attention_levels` are the levels that do.
     """
     levels = []
-    previous_width = widths[0]
-    for level, width in enumerate(widths):
+    for level, (previous_width, width) in enumerate(pairwise([widths[0], *widths])):
         blocks = resnets(style, previous_width, width, depth, attention=level in attention_levels)
         is_last = level == len(widths) - 1
         downsamplers = None if is_last else Chain(Chain(conv=downsampler(level, width)))
         levels.append(Chain(resnets=blocks, downsamplers=downsamplers))
-        previous_width = width
     return Chain(
         conv_in=style.conv(inputs, widths[0]),
         down_blocks=Chain(*levels),
@@ -117,13 +114,11 @@ def ldm_decoder(
     in each level. `upsampler(level, width)` makes the layer that ends each level but the last.
     """
     levels = []
-    previous_width = widths[-1]
-    for level, width in enumerate(reversed(widths)):
+    for level, (previous_width, width) in enumerate(pairwise([widths[-1], *reversed(widths)])):
         blocks = resnets(style, previous_width, width, depth + 1, attention=level in attention_levels)
         is_last = level == len(widths) - 1
         upsamplers = None if is_last else Chain(upsampler(level, width))
         levels.append(Chain(resnets=blocks, upsamplers=upsamplers))
-        previous_width = width
     return Chain(
         conv_in=style.conv(inputs, widths[-1]),
         mid_block=Mid(style, widths[-1], attention),

@@ -8,7 +8,7 @@ from torch import Tensor
 from halovae.bundle.traits import Hosts, LatentSpace, Traits
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.settings import Settings
-from halovae.models.families.ltx.formats import adapt, recognises
+from halovae.models.families.ltx.formats import adapt
 from halovae.models.families.ltx.network import Decoder, LTXConfig, make_encoder, total_stride
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.layers import State
@@ -59,7 +59,10 @@ class LTX(Autoencoder):
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return recognises(checkpoint)
+        part = checkpoint.main_part
+        first_resnet = rf"{part}\.(mid_block\.resnets|(down|up)_blocks\.0\.res_blocks)\.0\."
+        has_weightless_norms = checkpoint.has(first_resnet + r"conv1\.") and not checkpoint.has(first_resnet + "norm1")
+        return checkpoint.has_tensor(f"{part}.conv_in.conv.weight", ndim=5) and has_weightless_norms
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> tuple[Settings[LTXConfig], Checkpoint]:

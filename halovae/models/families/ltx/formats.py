@@ -11,13 +11,6 @@ from halovae.models.checkpoints.settings import ConfigKeys, Settings, configure,
 from halovae.models.families.ltx.network import LTXConfig
 
 
-def recognises(checkpoint: Checkpoint) -> bool:
-    part = checkpoint.main_part
-    first_resnet = rf"{part}\.(mid_block\.resnets|(down|up)_blocks\.0\.res_blocks)\.0\."
-    has_weightless_norms = checkpoint.has(first_resnet + r"conv1\.") and not checkpoint.has(first_resnet + "norm1")
-    return checkpoint.has_tensor(f"{part}.conv_in.conv.weight", ndim=5) and has_weightless_norms
-
-
 def adapt(checkpoint: Checkpoint) -> tuple[Settings[LTXConfig], Checkpoint]:
     if checkpoint.has(_EARLY_LAYERS):
         raise CheckpointError(

@@ -7,7 +7,7 @@ from torch.nn import functional
 from halovae.bundle.traits import Hosts, PartName, Tiling, Traits, Windows
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.settings import Settings
-from halovae.models.families.minimax_h3.formats import adapt, recognises
+from halovae.models.families.minimax_h3.formats import adapt
 from halovae.models.families.minimax_h3.network import Decoder, H3Config, make_encoder
 from halovae.models.nn.autoencoder import Autoencoder
 
@@ -125,7 +125,10 @@ class MiniMaxH3(Autoencoder):
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return recognises(checkpoint)
+        is_3d = checkpoint.has_tensor("encoder.conv_in.weight", ndim=5)
+        if checkpoint.main_part == "encoder":
+            return is_3d and checkpoint.has(r"encoder\.norm_out\.bias") and not checkpoint.has(r"encoder\.mid")
+        return "decoder.register_tokens" in checkpoint.tensors and (is_3d or "encoder" not in checkpoint.parts)
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> tuple[Settings[H3Config], Checkpoint]:

@@ -31,13 +31,6 @@ _STATISTICS = {  # of the released VAE, rounded; a checkpoint's own config comes
 # fmt: on
 
 
-def recognises(checkpoint: Checkpoint) -> bool:
-    is_3d = checkpoint.has_tensor("encoder.conv_in.weight", ndim=5)
-    if checkpoint.main_part == "encoder":
-        return is_3d and checkpoint.has(r"encoder\.norm_out\.bias") and not checkpoint.has(r"encoder\.mid")
-    return "decoder.register_tokens" in checkpoint.tensors and (is_3d or "encoder" not in checkpoint.parts)
-
-
 def adapt(checkpoint: Checkpoint) -> tuple[Settings[H3Config], Checkpoint]:
     is_original = checkpoint.has(r"decoder\.x_embedder")
     _refuse_other_decoders(checkpoint)

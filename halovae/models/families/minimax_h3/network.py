@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import pairwise
 from typing import Annotated
 
 import torch
@@ -135,15 +136,13 @@ def make_encoder(config: H3Config) -> Chain:
     widths = config.block_out_channels
     strides = zip(config.temporal_downsample_factors, config.spatial_downsample_factors, strict=True)
     levels = []
-    previous_width = widths[0]
-    for width, stride in zip(widths, strides, strict=True):
+    for (previous_width, width), stride in zip(pairwise([widths[0], *widths]), strides, strict=True):
         if stride not in ((1, 1), (1, 2), (2, 2)):
             time, space = stride
             raise ValueError(f"a level can halve space, or space and time, but not divide them by ({space}, {time})")
         downsamplers = None if stride == (1, 1) else Chain(Chain(conv=conv(width, width, stride=stride)))
         blocks = resnets(style, previous_width, width, config.layers_per_block)
         levels.append(Chain(resnets=blocks, downsamplers=downsamplers))
-        previous_width = width
     return Chain(
         conv_in=conv(config.in_channels, widths[0]),
         down_blocks=Chain(*levels),

@@ -9,7 +9,7 @@ from torch import Tensor
 from halovae.bundle.traits import Hosts, Traits
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.settings import Settings
-from halovae.models.families.wan.formats import RELEASED, adapt, recognises
+from halovae.models.families.wan.formats import RELEASED, adapt
 from halovae.models.families.wan.network import WanConfig, make_decoder, make_encoder
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.layers import State
@@ -24,7 +24,7 @@ class Wan(Autoencoder):
 
     def __init__(self, config: WanConfig) -> None:
         super().__init__(config)
-        self.patch = config.patch_size if config.patch_size else 1
+        self.patch = config.patch_size or 1
         if config.in_channels % self.patch**2 or config.out_channels % self.patch**2:
             raise ValueError(
                 f"the square of patch_size must divide the {config.in_channels} input channels and the "
@@ -59,7 +59,10 @@ class Wan(Autoencoder):
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return recognises(checkpoint)
+        # Each check takes diffusers' name or the original one.
+        part = checkpoint.main_part
+        has_filter = any(f"{part}.{name}.weight" in checkpoint.tensors for name in ("conv_in", "conv1"))
+        return has_filter and checkpoint.has(rf"{part}\.(mid_block\.attentions\.0|middle\.1)\.norm\.gamma")
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> tuple[Settings[WanConfig], Checkpoint]:

@@ -10,9 +10,7 @@ from halovae.errors import CheckpointError
 from halovae.models.checkpoints.checkpoint import QUANT_CONV_NAMES, Checkpoint
 from halovae.models.checkpoints.plain_weights import with_separate_projections
 from halovae.models.checkpoints.settings import ConfigKeys, Settings, configure, mirrored
-from halovae.models.families.wan.network import (
-    WanConfig,
-)
+from halovae.models.families.wan.network import WanConfig
 
 # The released VAEs' latent statistics, by channel count. Their single files do not hold them.
 # fmt: off
@@ -62,13 +60,6 @@ _KEYS = ConfigKeys(
 )
 
 
-def recognises(checkpoint: Checkpoint) -> bool:
-    # Each check takes diffusers' name or the original one.
-    part = checkpoint.main_part
-    has_filter = any(f"{part}.{name}.weight" in checkpoint.tensors for name in ("conv_in", "conv1"))
-    return has_filter and checkpoint.has(rf"{part}\.(mid_block\.attentions\.0|middle\.1)\.norm\.gamma")
-
-
 def adapt(checkpoint: Checkpoint) -> tuple[Settings[WanConfig], Checkpoint]:
     if checkpoint.has(r"\w+\.(down|up)(samples|_blocks)\..*to_qkv"):
         raise CheckpointError(f"{checkpoint.name} has attention in its levels (attn_scales), which is not supported")
@@ -77,8 +68,7 @@ def adapt(checkpoint: Checkpoint) -> tuple[Settings[WanConfig], Checkpoint]:
     first_filter = f"{checkpoint.main_part}.conv_in.weight"
     has_no_time = checkpoint.has_tensor(first_filter, ndim=4) or checkpoint.size(first_filter, axis=2) == 1
     is_image = is_residual and has_no_time
-    measured = _measure(checkpoint)
-    measured |= {"is_residual": is_residual, "is_image": is_image}
+    measured = _measure(checkpoint) | {"is_residual": is_residual, "is_image": is_image}
     measured["is_qwen_image"] = bool(checkpoint.config.get("input_channels"))
     # An image model's file has the layers that change time, which never see a clip's first frame.
     checkpoint = checkpoint.without(r".*\.time_conv\.") if is_image else _with_time_axis(checkpoint)

@@ -121,8 +121,8 @@ class UpLevel(Chain):
         return y + shortcut, state
 
 
-def _encoder_level(config: WanConfig, level: int, inputs: int) -> Chain:
-    width = config.encoder_widths[level]
+def _encoder_level(config: WanConfig, level: int) -> Chain:
+    inputs, width = config.encoder_widths[max(level - 1, 0)], config.encoder_widths[level]
     blocks = resnets(config.style, inputs, width, config.num_res_blocks)
     if level == len(config.encoder_widths) - 1:
         stride = TimeSpace(time=1, space=1)
@@ -141,11 +141,7 @@ def _encoder_level(config: WanConfig, level: int, inputs: int) -> Chain:
 
 def make_encoder(config: WanConfig) -> Chain:
     widths = config.encoder_widths
-    levels = []
-    previous_width = widths[0]
-    for level, width in enumerate(widths):
-        levels.append(_encoder_level(config, level, inputs=previous_width))
-        previous_width = width
+    levels = [_encoder_level(config, level) for level in range(len(widths))]
     return Chain(
         conv_in=config.style.conv(config.in_channels, widths[0]),
         down_blocks=Chain(*levels),
