@@ -68,8 +68,9 @@ def adapt(checkpoint: Checkpoint) -> tuple[Settings[WanConfig], Checkpoint]:
     first_filter = f"{checkpoint.main_part}.conv_in.weight"
     has_no_time = checkpoint.has_tensor(first_filter, ndim=4) or checkpoint.size(first_filter, axis=2) == 1
     is_image = is_residual and has_no_time
-    measured = _measure(checkpoint) | {"is_residual": is_residual, "is_image": is_image}
-    measured["is_qwen_image"] = bool(checkpoint.config.get("input_channels"))
+    measured = _measure(checkpoint)
+    measured |= {"is_residual": is_residual, "is_image": is_image}
+    measured["is_qwen_image"] = bool({**checkpoint.config, **checkpoint.overrides}.get("input_channels"))
     # An image model's file has the layers that change time, which never see a clip's first frame.
     checkpoint = checkpoint.without(r".*\.time_conv\.") if is_image else _with_time_axis(checkpoint)
     placeholders = mirrored(measured, {"in_channels": "out_channels", "encoder_widths": "decoder_widths"})
