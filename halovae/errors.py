@@ -1,6 +1,7 @@
 """The errors that a user can act on."""
 
 import errno
+import re
 import traceback
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -104,26 +105,20 @@ def optional_dependencies() -> Iterator[None]:
         ) from error
 
 
-_MEMORY_WORDINGS = (
-    "can't allocate memory",
-    "cannot allocate memory",
-    "out of memory",
-    "std::bad_alloc",
-    "_alloc_failed",
-)
+_MEMORY_WORDINGS = re.compile("can't allocate memory|cannot allocate memory|out of memory|std::bad_alloc|_alloc_failed")
+_OUT_OF_MEMORY = "the host or the device ran out of memory; free some, or use a smaller input"
 
 
 def is_out_of_memory(error: Exception) -> bool:
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
     if isinstance(error, RuntimeError):  # torch's, of which only some have a class of their own
-        text = str(error).lower()
-        return type(error).__name__ == "OutOfMemoryError" or any(words in text for words in _MEMORY_WORDINGS)
+        return type(error).__name__ == "OutOfMemoryError" or bool(_MEMORY_WORDINGS.search(str(error).lower()))
     return isinstance(error, MemoryError)
 
 
 @contextmanager
-def reporting_memory() -> Iterator[None]:
+def reporting_memory(message: str = _OUT_OF_MEMORY) -> Iterator[None]:
     """Raises MemoryLimitError if the block, or the function that this decorates, runs out of memory."""
     try:
         yield
@@ -131,4 +126,4 @@ def reporting_memory() -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         traceback.clear_frames(error.__traceback__)  # their tensors would live for as long as the error does
-        raise MemoryLimitError("the host or the device ran out of memory; free some, or use a smaller input") from error
+        raise MemoryLimitError(message) from error

@@ -39,8 +39,7 @@ def write_behind(consume: Callable[[Iterator[Item]], object], items: Iterable[It
         consumer = executor.submit(consume, _receive(pending, has_left))
         try:
             for item in items:
-                delivered = _send(item, pending, consumer)
-                if not delivered:
+                if not _send(item, pending, consumer):
                     break
             _send(_END, pending, consumer)
         finally:

@@ -26,13 +26,18 @@ def run_command(args: Namespace) -> int:
     """Runs a command on rank 0. Any other ranks follow it, whether `load` starts them or torchrun has."""
     if args.command in _IN_ONE_PROCESS:
         return _IN_ONE_PROCESS[args.command](args)
-    command, options = _ON_RANKS[args.command], {name: getattr(args, name) for name in _LOAD_OPTIONS}
+    command, options = _ON_RANKS[args.command], _flags(args, *_LOAD_OPTIONS)
     if not in_job():
         _check_enough_gpus(args.gpus or 1, args.device)
         return command(args, {**options, "gpus": args.gpus, "device": args.device})
     with joined(args.device, args.gpus, args.timeout) as (group, device):
         options |= {"group": group, "device": device}
         return command(args, options) if dist.get_rank() == 0 else _follow(args, options)
+
+
+def _flags(args: Namespace, *names: str) -> dict[str, Any]:
+    """Returns some flags as keyword arguments of the same names."""
+    return {name: getattr(args, name) for name in names}
 
 
 def _check_enough_gpus(ranks: int, device: str | None) -> None:
@@ -56,36 +61,17 @@ def export(args: Namespace) -> int:
     from halovae.exporters.rewrites.table import REWRITES
     from halovae.models.checkpoints.readers import read_json
 
-    switched_off = REWRITES if "all" in args.no_rewrite else args.no_rewrite
-    halovae.export(
-        args.source,
-        args.out,
-        family=args.family,
-        dtype=args.dtype,
-        encoder_dtype=args.encoder_dtype,
-        parts=[part.strip() for part in args.parts.split(",")],
-        whole=args.whole,
-        axis=args.axis,
-        rewrites=dict.fromkeys(switched_off, False),
-        config=None if args.config is None else read_json(args.config),
-        standalone=args.standalone,
-    )
+    rewrites = dict.fromkeys(REWRITES if "all" in args.no_rewrite else args.no_rewrite, False)
+    parts = [part.strip() for part in args.parts.split(",")]
+    config = None if args.config is None else read_json(args.config)
+    flags = _flags(args, "family", "dtype", "encoder_dtype", "whole", "axis", "standalone")
+    halovae.export(args.source, args.out, parts=parts, rewrites=rewrites, config=config, **flags)
     return 0
 
 
 def build(args: Namespace) -> int:
-    halovae.build(
-        args.bundle,
-        backend=args.backend,
-        max_size=args.max_size,
-        gpus=args.gpus or 1,
-        tiles=args.tiles,
-        memory=args.memory,
-        strategy=args.strategy,
-        workspace=args.workspace,
-        optimization_level=args.optimization_level,
-        portable=args.portable,
-    )
+    flags = _flags(args, "max_size", "tiles", "memory", "strategy", "workspace", "optimization_level", "portable")
+    halovae.build(args.bundle, backend=args.backend, gpus=args.gpus or 1, **flags)
     return 0
 
 
@@ -137,32 +123,17 @@ def decode(args: Namespace, options: dict[str, Any]) -> int:
     from halovae.io.decoding import decode_file
     from halovae.io.media import WriteOptions
 
-    write_options = WriteOptions(args.codec, args.pix_fmt, args.crf, args.audio_from)
+    writing = WriteOptions(args.codec, args.pix_fmt, args.crf, args.audio_from)
     with halovae.load(args.bundle, **options) as vae:
         decode_file(
-            vae,
-            args.input,
-            args.out,
-            args.latent_space,
-            args.fps,
-            args.latent_layout,
-            write_options,
-            timestep=args.timestep,
+            vae, args.input, args.out, args.latent_space, args.fps, args.latent_layout, writing, timestep=args.timestep
         )
     return 0
 
 
 def validate(args: Namespace, options: dict[str, Any]) -> int:
-    report = halovae.validate(
-        args.bundle,
-        checkpoint=args.checkpoint,
-        reference=args.reference,
-        input=args.input,
-        size=args.size,
-        frames=args.frames,
-        report=args.report,
-        **options,
-    )
+    flags = _flags(args, "checkpoint", "reference", "input", "size", "frames", "report")
+    report = halovae.validate(args.bundle, **flags, **options)
     assert report is not None  # as this is rank 0
     print_result(report.to_json() if args.json else report)
     return 0 if report.passed else VALIDATION_MISSED

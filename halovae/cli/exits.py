@@ -40,7 +40,7 @@ def guarded(command: Callable[[], int], level: int = logging.INFO) -> int:
             return _INTERRUPTED
         one_line = " ".join(str(error).split())
         print(f"halovae: error: {one_line}", file=sys.stderr)
-        return _exit_code(error)
+        return next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), _BAD_INPUT)
     except KeyboardInterrupt:
         return _INTERRUPTED
     finally:
@@ -68,13 +68,6 @@ def _explaining_the_system() -> Iterator[None]:
         if error.filename is None:
             raise
         raise errors.InputError(f"cannot use {error.filename}: {system_reason(error)}") from error
-
-
-def _exit_code(error: errors.HalovaeError) -> int:
-    for kind, code in _EXIT_CODES.items():
-        if isinstance(error, kind):
-            return code
-    return _BAD_INPUT
 
 
 def _interrupted_within(seconds: float) -> bool:

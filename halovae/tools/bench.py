@@ -2,20 +2,21 @@
 
 import os
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from halovae._util.devices import describe_host
+from halovae._util.devices import full_precision
 from halovae._util.quantities import format_bytes
-from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Part, evaluate
 from halovae.bundle.traits import PartName
 from halovae.runtime.execution.tracing import Step
 from halovae.runtime.vae import VAE, load
-from halovae.tools.measuring import Workload, matmul_ceiling, peak_memory, run_part, seconds
+from halovae.tools.measuring import Workload, peak_memory, run_part, seconds, title_of_workload
 
 _REPEATS = 3
 
@@ -25,55 +26,50 @@ def measure(
 ) -> dict[str, Any]:
     """Returns the figures of this rank, which any others must follow. The options are those of `load`."""
     with load(bundle, **options) as vae:
-        manifest, traits = Bundle(bundle).manifest, vae.info.traits
-        workload = Workload.of(traits, vae.device, size, frames)
+        manifest = Bundle(bundle).manifest
+        workload = Workload(manifest, vae.device, size, frames)
         parts = {name: _measure_part(vae, name, part, workload) for name, part in manifest.parts.items()}
-    return {
-        "vae": traits.title,
-        "dtype": manifest.dtype,
-        "dtypes": manifest.dtypes,
-        "backend": vae.backend,
-        "ranks": vae.ranks,
-        "shape": workload.shape,
-        **describe_host(vae.device),
-        "matmul_flops": matmul_ceiling(vae.device, vae.dtype),
-        "parts": parts,
-    }
+    flops = matmul_ceiling(vae.device, vae.dtype)
+    return {**workload.describe(), "backend": vae.backend, "ranks": vae.ranks, "matmul_flops": flops, "parts": parts}
 
 
-class _Profile:
-    """Adds up the steps of a traced call."""
+def matmul_ceiling(device: torch.device, dtype: torch.dtype) -> float:
+    """Returns the FLOP/s of a large matrix product. A CPU is measured in float32, which its backends compute in."""
+    side = 8192
+    if device.type == "cpu":
+        side, dtype = 2048, torch.float32
+    matrix = torch.randn(side, side, device=device, dtype=dtype)
+    with full_precision():
+        fastest = min(seconds(lambda: matrix @ matrix, device) for _ in range(6))
+    return 2 * side**3 / fastest
 
-    def __init__(self, part: Part) -> None:
-        self._stages = part.stages
-        self._seconds: dict[str, dict[str | None, float]] = defaultdict(lambda: defaultdict(float))  # by kind and title
-        self.flop = 0
 
-    def add(self, step: Step) -> None:
-        self._seconds[step.kind][step.title] += step.seconds
+def _profile(vae: VAE, part: Part, run: Callable[[], object]) -> tuple[dict[str, Counter[Any]], int]:
+    """Traces a call. Returns the seconds of its steps by kind and title, and its floating-point operations."""
+    spent: dict[str, Any] = defaultdict(Counter)
+    flop = 0
+
+    def add(step: Step) -> None:
+        nonlocal flop
+        spent[step.kind][step.title] += step.seconds
         if step.call is not None:
-            stage = self._stages[step.call.stage]
+            stage = part.stages[step.call.stage]
             for multiplications in (stage.conv_multiplications, stage.matmul_multiplications):
-                self.flop += 2 * evaluate(multiplications, step.call.sizes)
+                flop += 2 * evaluate(multiplications, step.call.sizes)
 
-    def slowest_first(self, kind: str) -> dict[str | None, float]:
-        return dict(sorted(self._seconds[kind].items(), key=lambda item: item[1], reverse=True))
+    with vae.trace(add):
+        run()
+    return spent, flop
 
 
 def _measure_part(vae: VAE, name: PartName, part: Part, workload: Workload) -> dict[str, Any]:
-    x = workload.input(name, getattr(torch, part.dtype)).to(vae.device)
-
-    def run() -> None:
-        run_part(vae, name, x)
-
+    run = partial(run_part, vae, name, workload.input(name).to(vae.device))
     vae.release()
     with peak_memory(vae.device) as growth:
         first_seconds = seconds(run, vae.device)
         peak_bytes = growth()
     warm_seconds = statistics.median(seconds(run, vae.device) for _ in range(_REPEATS))
-    profile = _Profile(part)
-    with vae.trace(profile.add):
-        run()
+    spent, flop = _profile(vae, part, run)
 
     plan = vae.last_plan
     assert plan is not None
@@ -81,22 +77,18 @@ def _measure_part(vae: VAE, name: PartName, part: Part, workload: Workload) -> d
         "arrangement": plan.arrangement,
         "first_seconds": first_seconds,
         "warm_seconds": warm_seconds,
-        "frames_per_second": workload.shape[0] / warm_seconds,
+        "frames_per_second": workload.frames / warm_seconds,
         "peak_bytes": peak_bytes,
         "predicted_bytes": plan.device_bytes,
-        "flops": profile.flop / warm_seconds,
-        "stage_seconds": profile.slowest_first("stage"),
-        "exchange_seconds": profile.slowest_first("exchange"),
-        "copy_seconds": sum(profile.slowest_first("copy").values()),
+        "flops": flop / warm_seconds,
+        "stage_seconds": dict(spent["stage"].most_common()),
+        "exchange_seconds": dict(spent["exchange"].most_common()),
+        "copy_seconds": spent["copy"].total(),
     }
 
 
 def render(figures: dict[str, Any]) -> str:
-    shape = "x".join(map(str, figures["shape"]))
-    lines = [
-        f"{figures['vae']} in {describe_dtypes(figures['dtypes'])}, {shape}, on {figures['backend']}, "
-        f"{figures['ranks']} x {figures['hardware']}"
-    ]
+    lines = [f"{title_of_workload(figures)}, on {figures['backend']}, {figures['ranks']} x {figures['hardware']}"]
     for name, part in figures["parts"].items():
         lines += [
             "",

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halovae._util.devices import describe_host, full_precision
+from halovae._util.devices import full_precision
 from halovae._util.quantities import format_bytes
 from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
@@ -21,17 +21,8 @@ from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, MemoryLimitError
 from halovae.models.checkpoints.readers import Source
 from halovae.runtime.vae import load
-from halovae.tools.measuring import (
-    Workload,
-    contestants,
-    device_of_contest,
-    error_of,
-    is_right,
-    none_could_run,
-    peak_memory,
-    run_part,
-    seconds,
-)
+from halovae.tools import measuring
+from halovae.tools.measuring import Workload, judge, peak_memory, run_part, seconds, title_of_workload
 from halovae.tools.validation.reference import Reference, load_reference, within_memory
 
 log = logging.getLogger("halovae")
@@ -87,9 +78,9 @@ def compare(
     path: str | os.PathLike[str], checkpoint: Source, size: tuple[int, int] | None, frames: int | None, **options: Any
 ) -> dict[str, Any]:
     """Times eager PyTorch and each backend, and measures their errors. The options are those of `load`."""
-    bundle, device = Bundle(path), device_of_contest(options)
+    bundle, device = Bundle(path), measuring.device_of_contest(options)
     manifest = bundle.manifest
-    workload = Workload.of(manifest.traits, device, size, frames)
+    workload = Workload(manifest, device, size, frames)
     reference = load_reference(bundle, checkpoint, kind=None)
     eager = _Eager(reference, device)
     eagers_dtypes = dict.fromkeys(manifest.parts, "float32") if device.type == "cpu" else manifest.dtypes
@@ -101,14 +92,14 @@ def compare(
     others = {key: value for key, value in options.items() if key != "backend"}
     not_run = {}
     with ExitStack() as stack:
-        for name in contestants(device, options):
+        for name in measuring.contestants(device, options):
             try:
                 vae = stack.enter_context(load(path, backend=name, **others))
                 arms[name] = _Arm(partial(run_part, vae), vae.release)
             except BackendError as error:
                 not_run[name] = str(error)
 
-        inputs = {part: workload.input(part, getattr(torch, dtype)) for part, dtype in manifest.dtypes.items()}
+        inputs = {part: workload.input(part) for part in manifest.parts}
         with full_precision():
             expected = {part: eager.run(torch.float32, part, x).cpu() for part, x in inputs.items()}
         eager.release()
@@ -116,17 +107,9 @@ def compare(
         for part in sorted(inputs, key=lambda part: -inputs[part].itemsize):  # eager's weights only get narrower
             parts[part] = _summarised(_take_turns(bundle, arms, part, inputs[part].to(device), expected[part], not_run))
     if not any(name != EAGER for arms_of_part in parts.values() for name in arms_of_part):
-        raise none_could_run(bundle, device, not_run)
-    return {
-        "vae": manifest.traits.title,
-        "dtype": manifest.dtype,
-        "dtypes": manifest.dtypes,
-        "shape": workload.shape,
-        **describe_host(device),
-        "eager": f"{reference.class_name} in {describe_dtypes(eagers_dtypes)}",
-        "parts": parts,
-        "not_run": not_run,
-    }
+        raise measuring.none_could_run(bundle, device, not_run)
+    eagers_title = f"{reference.class_name} in {describe_dtypes(eagers_dtypes)}"
+    return {**workload.describe(), "eager": eagers_title, "parts": parts, "not_run": not_run}
 
 
 def _take_turns(
@@ -146,8 +129,7 @@ def _take_turns(
                     result = arm.run(part, x).cpu()
                     own.peak_bytes = max(own.peak_bytes, growth())
                 own.seconds.append(seconds(partial(arm.run, part, x), x.device))
-                metrics = error_of(bundle, part, result, expected)
-                own.error, own.is_right = metrics.relative_error, is_right(bundle, part, metrics)
+                own.error, own.is_right = judge(bundle, part, result, expected)
             except (BackendError, MemoryLimitError) as error:
                 if name == EAGER:
                     raise
@@ -177,9 +159,8 @@ def all_backends_are_right(figures: dict[str, Any]) -> bool:
 
 
 def render(figures: dict[str, Any]) -> str:
-    shape = "x".join(map(str, figures["shape"]))
     lines = [
-        f"{figures['vae']} in {describe_dtypes(figures['dtypes'])}, {shape}, on {figures['hardware']}",
+        f"{title_of_workload(figures)}, on {figures['hardware']}",
         f"eager is {figures['eager']}; times are medians of {_ROUNDS}, and errors are against eager in float32",
     ]
     for part, arms in figures["parts"].items():

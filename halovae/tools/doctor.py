@@ -27,12 +27,8 @@ def examine() -> str:
         devices.append(torch.device("cuda", torch.cuda.current_device()))
 
     lines = [_row(name, fact) for name, fact in _host_facts().items()]
-    lines += ["", "backends"]
-    for name in BACKENDS:
-        lines.append("  " + _row(name, _backend_state(name, devices)))
-    lines += ["", "extras"]
-    for extra in dict.fromkeys(EXTRAS.values()):
-        lines.append("  " + _row(extra, _extra_state(extra)))
+    lines += ["", "backends", *("  " + _row(name, _backend_state(name, devices)) for name in BACKENDS)]
+    lines += ["", "extras", *("  " + _row(extra, _extra_state(extra)) for extra in dict.fromkeys(EXTRAS.values()))]
     return "\n".join(lines)
 
 
@@ -42,7 +38,9 @@ def _row(name: str, text: str) -> str:
 
 def _host_facts() -> dict[str, str]:
     host = describe_host(torch.device("cpu"))
-    facts = {"versions": host["versions"], "cpu": host["hardware"], "gpus": _gpus(), "ranks over": _transports()}
+    transports = [name for name in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(name)]
+    facts = {"versions": host["versions"], "cpu": host["hardware"], "gpus": _gpus()}
+    facts["ranks over"] = ", ".join(transports) or "nothing: this torch has no distributed support"
     installed = {distribution.name.replace("_", "-") for distribution in metadata.distributions() if distribution.name}
     if "onnxruntime" in installed and "onnxruntime-gpu" in installed:
         facts["conflict"] = "onnxruntime and onnxruntime-gpu overwrite each other; uninstall both, then install one"
@@ -59,11 +57,6 @@ def _gpus() -> str:
     if shutil.which("nvidia-smi"):
         reason += ", though there is an NVIDIA driver; install a CUDA build"
     return reason
-
-
-def _transports() -> str:
-    names = [name for name in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(name)]
-    return ", ".join(names) if names else "nothing: this torch has no distributed support"
 
 
 def _extra_state(extra: str) -> str:

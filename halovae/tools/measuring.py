@@ -3,17 +3,19 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import psutil
 import torch
 from torch import Tensor
 
-from halovae._util.devices import full_precision
+from halovae._util.arguments import FrameSize
+from halovae._util.devices import describe_host
+from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
-from halovae.bundle.metrics import TOLERANCES, Metrics, measure
-from halovae.bundle.traits import PartName, Traits
+from halovae.bundle.manifest import Manifest
+from halovae.bundle.metrics import TOLERANCES, measure
+from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, InputError
 from halovae.runtime.backends.choice import backends_for
 from halovae.runtime.execution.tracing import synchronized_clock
@@ -24,36 +26,37 @@ _FRAMES = 33  # enough for every family's first chunks, and then for a long one
 _FRAMES_ON_A_CPU = 17
 
 
-@dataclass(frozen=True)
 class Workload:
     """The clip that `halovae bench` times."""
 
-    traits: Traits
-    latent_frames: int
-    latent_size: tuple[int, int]
-
-    @classmethod
-    def of(cls, traits: Traits, device: torch.device, size: tuple[int, int] | None, frames: int | None) -> Self:
-        is_gpu = device.type == "cuda"
+    def __init__(self, manifest: Manifest, device: torch.device, size: FrameSize | None, frames: int | None) -> None:
+        traits, is_gpu = manifest.traits, device.type == "cuda"
         if size is None:
             size = (720, 1280) if is_gpu else (128, 128)
         if frames is None:
             frames = 1 if traits.time_stride is None else _FRAMES if is_gpu else _FRAMES_ON_A_CPU
-        return cls(traits, traits.latent_frames(frames), traits.latent_size(size))
+        self._manifest, self._device = manifest, device
+        self._latent_frames, self._latent_size = traits.latent_frames(frames), traits.latent_size(size)
+        self.frames = traits.pixel_frames(self._latent_frames)
 
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        """The frames, the height and the width of its pixels."""
-        rows, columns = self.latent_size
-        return self.traits.pixel_frames(self.latent_frames), rows * self.traits.stride, columns * self.traits.stride
-
-    def input(self, part: PartName, dtype: torch.dtype) -> Tensor:
-        """Returns seeded noise on the CPU. Pixels lie in [-1, 1]."""
-        shape = self.traits.input_shape(part, self.latent_frames, self.latent_size)
-        generator = torch.Generator().manual_seed(0)
+    def input(self, part: PartName) -> Tensor:
+        """Returns seeded noise in the part's type, on the CPU. Pixels lie in [-1, 1]."""
+        shape = self._manifest.traits.input_shape(part, self._latent_frames, self._latent_size)
+        generator, dtype = torch.Generator().manual_seed(0), getattr(torch, self._manifest.dtypes[part])
         if part == "encoder":
             return (2 * torch.rand(shape, generator=generator) - 1).to(dtype)
         return torch.randn(shape, generator=generator).to(dtype)
+
+    def describe(self) -> dict[str, Any]:
+        """Returns what was timed, and where. Every report's figures start with this."""
+        manifest = self._manifest
+        shape = (self.frames, *(side * manifest.traits.stride for side in self._latent_size))
+        what = {"vae": manifest.traits.title, "dtype": manifest.dtype, "dtypes": manifest.dtypes, "shape": shape}
+        return what | describe_host(self._device)
+
+
+def title_of_workload(figures: Mapping[str, Any]) -> str:
+    return f"{figures['vae']} in {describe_dtypes(figures['dtypes'])}, {'x'.join(map(str, figures['shape']))}"
 
 
 def run_part(vae: VAE, part: PartName, x: Tensor, device: torch.device | None = None) -> Tensor:
@@ -96,17 +99,6 @@ def peak_memory(device: torch.device) -> Iterator[Callable[[], int]]:
         watcher.join()
 
 
-def matmul_ceiling(device: torch.device, dtype: torch.dtype) -> float:
-    """Returns the FLOP/s of a large matrix product. A CPU is measured in float32, which its backends compute in."""
-    side = 8192
-    if device.type == "cpu":
-        side, dtype = 2048, torch.float32
-    matrix = torch.randn(side, side, device=device, dtype=dtype)
-    with full_precision():
-        fastest = min(seconds(lambda: matrix @ matrix, device) for _ in range(6))
-    return 2 * side**3 / fastest
-
-
 # The rules of `bench --against` and `bench --tune`
 
 
@@ -125,14 +117,11 @@ def contestants(device: torch.device, options: Mapping[str, Any]) -> tuple[str, 
     return backends_for(device, bool(options.get("compile")), bool(options.get("cuda_graphs")))
 
 
-def error_of(bundle: Bundle, part: PartName, result: Tensor, expected: Tensor) -> Metrics:
+def judge(bundle: Bundle, part: PartName, result: Tensor, expected: Tensor) -> tuple[float, bool]:
+    """Returns the relative error, and whether `validate` would pass the whole clip and each of its frames and lines."""
     manifest = bundle.manifest
-    return measure(manifest.traits, part, result, expected.float(), dim=manifest.band_dim, borders=[])
-
-
-def is_right(bundle: Bundle, part: PartName, metrics: Metrics) -> bool:
-    """Judges as `validate` does: the whole clip, and each of its frames and lines."""
-    return metrics.within(TOLERANCES[bundle.part(part).dtype])
+    metrics = measure(manifest.traits, part, result, expected.float(), dim=manifest.band_dim, borders=[])
+    return metrics.relative_error, metrics.within(TOLERANCES[bundle.part(part).dtype])
 
 
 def none_could_run(bundle: Bundle, device: torch.device, reasons: Mapping[str, str]) -> BackendError:

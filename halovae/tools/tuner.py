@@ -16,8 +16,6 @@ import torch
 from msgspec import structs, to_builtins
 from torch import Tensor
 
-from halovae._util.devices import describe_host
-from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, InputError, MemoryLimitError, NonFiniteError
@@ -36,16 +34,8 @@ from halovae.runtime.ranks.protocol import Link
 from halovae.runtime.ranks.transport import Transport
 from halovae.runtime.request import Runtime
 from halovae.runtime.vae import VAE, LoadOptions, open_runtime
-from halovae.tools.measuring import (
-    Workload,
-    contestants,
-    device_of_contest,
-    error_of,
-    is_right,
-    none_could_run,
-    run_part,
-    seconds,
-)
+from halovae.tools import measuring
+from halovae.tools.measuring import Workload, judge, run_part, seconds, title_of_workload
 
 log = logging.getLogger("halovae")
 
@@ -110,13 +100,17 @@ _ALTERNATIVES = (_other_widths, _other_blocks, _shorter_chunks, _with_graphs)
 
 
 class _Tuner:
+    """Tries tunings on one workload. Making one computes the reference."""
+
     def __init__(self, bundle: Bundle, device: torch.device, workload: Workload, options: LoadOptions) -> None:
         self._bundle, self._device, self._options = bundle, device, options
-        self._inputs: dict[PartName, Tensor] = {
-            part: workload.input(part, getattr(torch, dtype)) for part, dtype in bundle.manifest.dtypes.items()
-        }
+        self._inputs = {part: workload.input(part) for part in bundle.manifest.parts}
         self._expected: dict[PartName, Tensor] = {}
         self.trials: list[_TunedRun] = []
+        with VAE(self._open(TORCH, UNTUNED)) as vae:
+            for part, x in self._inputs.items():
+                self._expected[part] = run_part(vae, part, x, torch.device("cpu"))
+                vae.release()
 
     def best_of(self, backend: str) -> _TunedRun:
         best = self._tried(backend, UNTUNED)
@@ -151,20 +145,14 @@ class _Tuner:
             run = partial(run_part, vae, part, x.to(self._device))
             run()
             total += statistics.median(seconds(run, self._device) for _ in range(_REPEATS))
-            metrics = error_of(self._bundle, part, run().cpu(), self._expected[part])  # once warm, as graphs replay
-            if not is_right(self._bundle, part, metrics):
-                trial.refusal = f"its {part} is wrong: it is off the definition by {metrics.relative_error:.1e}"
+            error, is_right = judge(self._bundle, part, run().cpu(), self._expected[part])  # warm, as graphs replay
+            if not is_right:
+                trial.refusal = f"its {part} is wrong: it is off the definition by {error:.1e}"
                 return
             assert vae.last_plan is not None
             trial.chunk_length = max(trial.chunk_length, vae.last_plan.chunk_length)
             vae.release()
         trial.seconds = total
-
-    def compute_the_reference(self) -> None:
-        with VAE(self._open(TORCH, UNTUNED)) as vae:
-            for part, x in self._inputs.items():
-                self._expected[part] = run_part(vae, part, x, torch.device("cpu"))
-                vae.release()
 
     def _open(self, backend: str, tuning: Tuning) -> Runtime:
         link, choices = Link(Transport(None, self._device, timeout=1)), TunedChoices(by_backend={backend: tuning})
@@ -177,19 +165,18 @@ def tune(
     """Tunes each backend that is ready, or the `backend` given, and keeps the choices. It takes `load`'s options."""
     if given.get("compile") or given.get("cuda_graphs") is not None:
         raise InputError("--tune chooses whether to use CUDA graphs, and does not tune --compile; leave those out")
-    bundle, device = Bundle(path), device_of_contest(given)
+    bundle, device = Bundle(path), measuring.device_of_contest(given)
     options = LoadOptions(given.get("backend"), given.get("tiles"), given.get("memory"), "exact", "all", False, None)
-    workload = Workload.of(bundle.manifest.traits, device, size, frames)
+    workload = Workload(bundle.manifest, device, size, frames)
     tuner = _Tuner(bundle, device, workload, options.checked())
-    tuner.compute_the_reference()
 
-    results = [tuner.best_of(backend) for backend in contestants(device, given)]
+    results = [tuner.best_of(backend) for backend in measuring.contestants(device, given)]
     fastest = results[0]
     for result in results:
         if result.is_faster_than(fastest):
             fastest = result
     if fastest.refusal is not None:
-        raise none_could_run(bundle, device, {result.backend: str(result.refusal) for result in results})
+        raise measuring.none_could_run(bundle, device, {result.backend: str(result.refusal) for result in results})
 
     by_backend = {result.backend: result.tuning for result in results if result.refusal is None}
     choices = TunedChoices(fastest.backend, by_backend)
@@ -197,11 +184,7 @@ def tune(
         earlier = kept_choices(bundle, device)
         choices = TunedChoices(earlier.fastest, earlier.by_backend | by_backend)
     return {
-        "vae": bundle.manifest.traits.title,
-        "dtype": bundle.manifest.dtype,
-        "dtypes": bundle.manifest.dtypes,
-        "shape": workload.shape,
-        **describe_host(device),
+        **workload.describe(),
         "trials": [_described(trial) for trial in tuner.trials],
         "best": [_described(result) for result in results],
         "fastest": fastest.backend,
@@ -220,11 +203,7 @@ def _described(trial: _TunedRun) -> dict[str, Any]:
 
 
 def render(figures: dict[str, Any]) -> str:
-    shape = "x".join(map(str, figures["shape"]))
-    return "\n".join(
-        [
-            f"{figures['vae']} in {describe_dtypes(figures['dtypes'])}, {shape}, on {figures['hardware']}",
-            *(f"  {best['summary']}" for best in figures["best"]),
-            f"{figures['fastest']} is the fastest; later loads take these choices from {figures['record']}",
-        ]
-    )
+    lines = [f"{title_of_workload(figures)}, on {figures['hardware']}"]
+    lines += [f"  {best['summary']}" for best in figures["best"]]
+    lines.append(f"{figures['fastest']} is the fastest; later loads take these choices from {figures['record']}")
+    return "\n".join(lines)

@@ -3,12 +3,13 @@
 import io
 import json
 import math
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from enum import Enum, auto
 from fractions import Fraction
+from functools import partial
 from itertools import chain
-from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -36,35 +37,17 @@ class Answer(NamedTuple):
     body: Iterator[bytes | memoryview]
 
 
-class RemoteCall(Protocol):
-    """A request to decode or to encode. Making one checks its headers. Only `compute` runs on the VAE's thread."""
-
-    body_bytes: int | None  # None if the request does not fix them
-
-    def read(self, body: bytearray) -> Tensor:
-        """Returns the input."""
-
-    def compute(self, x: Tensor, check_wanted: Callable[[], None]) -> Generator[Tensor, None, None]:
-        """Yields the result on the host, in pieces. `check_wanted()` raises once the client has gone."""
-
-    def answer(self, pieces: Iterator[Tensor]) -> Answer:
-        """Returns the answer once its first piece has come, so that an early error can have a status of its own."""
-
-
 def _tensor_answer(pieces: Iterator[Tensor], length: int | None = None) -> Answer:
     """Sends pieces end to end along the first axis, which has this `length`. With None, there is only one."""
     first = next(pieces)
     shape = [length or len(first), *first.shape[1:]]
-    return Answer(_tensor_headers(shape, first.dtype), map(bytes_of, chain([first], pieces)))
-
-
-def _tensor_headers(shape: Sequence[int], dtype: torch.dtype) -> dict[str, str]:
-    return {
+    headers = {
         "Content-Type": _TENSOR_TYPE,
-        "Content-Length": str(math.prod(shape) * dtype.itemsize),
+        "Content-Length": str(math.prod(shape) * first.itemsize),
         "shape": json.dumps(shape),
-        "dtype": dtype_name(dtype),
+        "dtype": dtype_name(first.dtype),
     }
+    return Answer(headers, map(bytes_of, chain([first], pieces)))
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
@@ -122,11 +105,6 @@ class DecodeQuery(_Scaling):
     fps: Annotated[float, Field(ge=1, le=1000)] | None = None  # not in the protocol, but a URL may carry it
     timestep: FiniteFloat | None = None  # likewise
 
-    @property
-    def decode_options(self) -> dict[str, Any]:
-        """The parameters that go to `vae.decode` as they are."""
-        return {"timestep": self.timestep}
-
 
 class EncodeQuery(_Scaling):
     """The parameters of `/encode`. With no shape, the body is a picture."""
@@ -165,13 +143,13 @@ def _form_of(query: DecodeQuery, accept: str) -> _Form:
 
 
 class DecodeCall:
-    """A request to `/decode`."""
+    """A request to `/decode`. Making one checks its headers. Only `compute` runs on the VAE's thread."""
 
     def __init__(self, vae: VAE, limits: ServerLimits, query: DecodeQuery, accept: str, fps: Fraction) -> None:
         self._vae, self._query, self._form = vae, query, _form_of(query, accept)
         self._fps = fps if query.fps is None else Fraction(query.fps).limit_denominator(1001)
         self._output: Output = "float" if self._form in (_Form.PIXELS, _Form.FLOAT_FRAMES) else "uint8"
-        self.body_bytes: int | None = _tensor_bytes(query.shape, query.dtype)
+        self.body_bytes = _tensor_bytes(query.shape, query.dtype)
         query.check_scaling(vae)
 
         traits, batch = vae.info.traits, query.shape[0]
@@ -224,8 +202,9 @@ class DecodeCall:
         return blocks if self._own_pack == _PACK else functional.pixel_shuffle(blocks, _PACK)
 
     def compute(self, x: Tensor, check_wanted: Callable[[], None]) -> Generator[Tensor, None, None]:
+        """Yields the result on the host, in pieces. `check_wanted()` raises once the client has gone."""
         latents = self._query.to_vae_space(self._vae, x)
-        options: dict[str, Any] = {"device": "cpu", "output": self._output, **self._query.decode_options}
+        options: dict[str, Any] = {"device": "cpu", "output": self._output, "timestep": self._query.timestep}
         if self._form != _Form.PIXELS and latents.ndim == 4:
             latents = latents.unsqueeze(2)
         if self._form == _Form.PIXELS or latents.shape[2] == 1:  # the pixels have their channels before their frames
@@ -236,6 +215,7 @@ class DecodeCall:
                 yield from stream
 
     def answer(self, pieces: Iterator[Tensor]) -> Answer:
+        """Returns the answer once its first piece has come, so that an early error can have a status of its own."""
         if self._form == _Form.PIXELS:
             return _tensor_answer(pieces)
         if self._form == _Form.FLOAT_FRAMES:
@@ -268,7 +248,7 @@ class EncodeCall:
 
     def __init__(self, vae: VAE, limits: ServerLimits, query: EncodeQuery) -> None:
         self._vae, self._limits, self._query = vae, limits, query
-        self.body_bytes: int | None = None
+        self.body_bytes: int | None = None  # a picture's are not known beforehand
         query.check_scaling(vae)
         if not query.shape and query.dtype is None:
             return
@@ -282,10 +262,7 @@ class EncodeCall:
     def read(self, body: bytearray) -> Tensor:
         if self._query.dtype is not None:
             return _as_tensor(body, self._query.shape, self._query.dtype)
-
-        def check_size(height: int, width: int) -> None:
-            self._limits.check_frames(1, height, width)
-
+        check_size = partial(self._limits.check_frames, 1)
         return torch.from_numpy(read_sent_picture(body, takes_alpha(self._vae.info.traits), check_size))[None]
 
     def compute(self, x: Tensor, check_wanted: Callable[[], None]) -> Generator[Tensor, None, None]:
@@ -299,3 +276,6 @@ class EncodeCall:
 
     def answer(self, pieces: Iterator[Tensor]) -> Answer:
         return _tensor_answer(pieces)
+
+
+RemoteCall: TypeAlias = DecodeCall | EncodeCall

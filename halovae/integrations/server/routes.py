@@ -4,22 +4,15 @@ import math
 import secrets
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from fractions import Fraction
 from http import HTTPStatus
 from typing import Annotated, Any
 
+import prometheus_client as prometheus
 from fastapi import APIRouter, Depends, FastAPI, Header, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBasic, HTTPBasicCredentials, HTTPBearer
-from prometheus_client import (
-    CONTENT_TYPE_LATEST,
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    ProcessCollector,
-    generate_latest,
-)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.exceptions import HTTPException
@@ -36,7 +29,9 @@ from halovae.integrations.server.service import Service
 
 def make_app(service: Service, token: str | None, fps: Fraction) -> FastAPI:
     """Makes the routes. With a `token`, every route but `/health` needs it."""
-    vae, registry = service.vae, _new_registry(service)
+    vae, registry = service.vae, prometheus.CollectorRegistry()
+    prometheus.ProcessCollector(registry=registry)
+    registry.register(_ServiceCollector(service))
     guarded = APIRouter(dependencies=[] if token is None else [Depends(_TokenCheck(token))])
 
     def check_has(part: PartName) -> None:
@@ -55,11 +50,22 @@ def make_app(service: Service, token: str | None, fps: Fraction) -> FastAPI:
 
     @guarded.get("/info")
     async def info() -> dict[str, Any]:
-        return _describe(service)
+        keys = ("family", "title", "parts", "latent_channels", "stride", "time_stride", "min_side", "checkpoint")
+        return {
+            "halovae": __version__,
+            **{key: getattr(vae.info, key) for key in keys},
+            "dtype": dtype_name(vae.dtype),
+            "encoder_dtype": dtype_name(vae.encoder_dtype),
+            "backend": vae.backend,
+            "device": str(vae.device),
+            "ranks": vae.ranks,
+            "strategy": vae.strategy,
+            "limits": asdict(service.limits),
+        }
 
     @guarded.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(prometheus.generate_latest(registry), media_type=prometheus.CONTENT_TYPE_LATEST)
 
     app = FastAPI(openapi_url=None)
 
@@ -114,22 +120,6 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return error_response(error)
 
 
-def _describe(service: Service) -> dict[str, Any]:
-    vae = service.vae
-    model_keys = ("family", "title", "parts", "latent_channels", "stride", "time_stride", "min_side", "checkpoint")
-    return {
-        "halovae": __version__,
-        **{key: getattr(vae.info, key) for key in model_keys},
-        "dtype": dtype_name(vae.dtype),
-        "encoder_dtype": dtype_name(vae.encoder_dtype),
-        "backend": vae.backend,
-        "device": str(vae.device),
-        "ranks": vae.ranks,
-        "strategy": vae.strategy,
-        "limits": asdict(service.limits),
-    }
-
-
 # Metrics
 
 _COUNTED_ROUTES = ("/decode", "/encode")
@@ -149,37 +139,15 @@ class _ServiceCollector(Collector):
         yield CounterMetricFamily("halovae_encoded_frames", "Frames of latents made", counters.frames_encoded)
 
 
-def _new_registry(service: Service) -> CollectorRegistry:
-    registry = CollectorRegistry()
-    ProcessCollector(registry=registry)
-    registry.register(_ServiceCollector(service))
-    return registry
-
-
-@dataclass
-class _SentAnswer:
-    status: int = 0
-    bytes_left: float = math.inf  # a client that knows the length may hang up as soon as it has that much
-
-    def note(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            self.status = int(message["status"])
-            self.bytes_left = float(dict(message["headers"]).get(b"content-length", math.inf))
-        else:
-            self.bytes_left = self.bytes_left - len(message["body"]) if message.get("more_body") else 0
-
-    @property
-    def is_complete(self) -> bool:
-        return self.bytes_left == 0
-
-
 class _CountRequests:
     """Middleware that counts and times requests. An answer that was not sent to its end has the status "incomplete"."""
 
-    def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
+    def __init__(self, app: ASGIApp, registry: prometheus.CollectorRegistry) -> None:
         self._app = app
-        self._requests = Counter("halovae_requests", "Requests that have ended", ["route", "status"], registry=registry)
-        self._seconds = Histogram(
+        self._requests = prometheus.Counter(
+            "halovae_requests", "Requests that have ended", ["route", "status"], registry=registry
+        )
+        self._seconds = prometheus.Histogram(
             "halovae_request_seconds", "The time of a good request", ["route"], buckets=_SECONDS, registry=registry
         )
 
@@ -187,15 +155,21 @@ class _CountRequests:
         if scope.get("path") not in _COUNTED_ROUTES:
             await self._app(scope, receive, send)
             return
-        started, sent = time.perf_counter(), _SentAnswer()
+        started, status = time.perf_counter(), 0
+        bytes_left = math.inf  # a client that knows the length may hang up as soon as it has that much
 
         async def noting(message: Message) -> None:
+            nonlocal status, bytes_left
             await send(message)
-            sent.note(message)
+            if message["type"] == "http.response.start":
+                status = int(message["status"])
+                bytes_left = float(dict(message["headers"]).get(b"content-length", math.inf))
+            else:
+                bytes_left = bytes_left - len(message["body"]) if message.get("more_body") else 0
 
         try:
             await self._app(scope, receive, noting)
         finally:
-            self._requests.labels(scope["path"], str(sent.status) if sent.is_complete else "incomplete").inc()
-            if sent.is_complete and sent.status == HTTPStatus.OK:
+            self._requests.labels(scope["path"], str(status) if bytes_left == 0 else "incomplete").inc()
+            if bytes_left == 0 and status == HTTPStatus.OK:
                 self._seconds.labels(scope["path"]).observe(time.perf_counter() - started)

@@ -7,7 +7,6 @@ import math
 import socket
 import time
 from collections.abc import Collection
-from concurrent.futures import Future
 from contextlib import closing
 from fractions import Fraction
 from types import FrameType
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 
 import uvicorn
 
+from halovae._util.arguments import FrameSize
 from halovae._util.signals import CTRL_C
 from halovae.errors import InputError, RankLostError
 from halovae.integrations.server.limits import ServerLimits
@@ -30,16 +30,11 @@ _MOST_WITHOUT_A_REQUEST = 256  # well below the usual limit of 1024 descriptors
 
 
 def serve(
-    vae: VAE,
-    host: str,
-    port: int,
-    limits: ServerLimits,
-    token: str | None,
-    warmup: list[tuple[int, int]],
-    fps: Fraction,
+    vae: VAE, host: str, port: int, limits: ServerLimits, token: str | None, warmup: list[FrameSize], fps: Fraction
 ) -> None:
     """Serves `vae`. With no sizes to warm up, it takes the smallest, which is enough to load every stage."""
-    with _listen(host, port) as listener, closing(Service(vae, limits)) as service:
+    sizes = warmup or [(vae.info.min_side, vae.info.min_side)]
+    with _listen(host, port) as listener, closing(Service(vae, limits, sizes)) as service:
         address, port = listener.getsockname()[:2]
         log.info("listening on http://%s:%d", f"[{address}]" if ":" in address else address, port)
         if token is None and not ipaddress.ip_address(address).is_loopback:
@@ -51,7 +46,7 @@ def serve(
             log_config=None,
             timeout_graceful_shutdown=math.ceil(limits.drain_timeout),
         )
-        server = _Server(config, vae, limits, service.start_warmup(warmup or [(vae.info.min_side, vae.info.min_side)]))
+        server = _Server(config, service)
         server.run([listener])
     if server.failure is not None:
         raise server.failure
@@ -71,24 +66,19 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, vae: VAE, limits: ServerLimits, warmup: Future[None]) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
         super().__init__(config)
         self.failure: BaseException | None = None
-        self._vae = vae
-        self._warmup: Future[None] | None = warmup
-        self._watch = _ConnectionWatch(limits.client_timeout)
+        self._service = service
+        self._is_warming_up = True
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        watching = asyncio.create_task(self._watch_connections())  # `on_tick` is not called while it drains
+        watch = _drop_stalled(self.server_state.connections, self._service.limits.client_timeout)
+        watching = asyncio.create_task(watch)  # `on_tick` is not called while it drains
         try:
             await super().serve(sockets)
         finally:
             watching.cancel()
-
-    async def _watch_connections(self) -> None:
-        while True:
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-            self._watch.drop_stalled(self.server_state.connections)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Drains. Unlike uvicorn's own, it does not raise the signal again afterwards. A second Ctrl-C ends at once."""
@@ -97,12 +87,12 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """Is called ten times a second, and returns whether to stop."""
-        if self._warmup is not None and self._warmup.done():
-            self.failure, self._warmup = self._warmup.exception(), None
+        if self._is_warming_up and self._service.warmup.done():
+            self.failure, self._is_warming_up = self._service.warmup.exception(), False
             if self.failure is None:
                 log.info("ready")
         try:
-            self._vae.check_ranks()
+            self._service.vae.check_ranks()
         except RankLostError as error:
             self.failure = error
         return self.failure is not None or await super().on_tick(counter)
@@ -114,34 +104,29 @@ class _Activity(NamedTuple):
     unsent_bytes: int
 
 
-class _ConnectionWatch:
-    """Drops the connections that hold a descriptor and get nowhere. uvicorn has a limit only for idle ones.
+async def _drop_stalled(connections: Collection[Any], seconds: float) -> None:
+    """Keeps dropping the connections that hold a descriptor and get nowhere. uvicorn has a limit only for idle ones.
 
     A connection has `seconds` to send a request's headers, and as long to take some more of an answer.
     """
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._since: dict[Any, tuple[_Activity, float]] = {}  # by uvicorn's protocol object
-
-    def drop_stalled(self, connections: Collection[Any]) -> None:
+    first_seen: dict[tuple[Any, _Activity], float] = {}  # by uvicorn's protocol object, and what it is doing
+    while True:
+        await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
         now = time.monotonic()
-        self._since = {connection: self._state_since(connection, now) for connection in connections}
+        current = [(connection, _activity_of(connection)) for connection in connections]
+        first_seen = {key: first_seen.get(key, now) for key in current}
         without_a_request: list[tuple[float, asyncio.Transport]] = []
-        for connection, (state, since) in self._since.items():
-            waits_for_the_client = state.unsent_bytes > 0 or not state.is_in_a_request
-            if waits_for_the_client and now - since > self._seconds:
+        for (connection, activity), since in first_seen.items():
+            waits_for_the_client = activity.unsent_bytes > 0 or not activity.is_in_a_request
+            if waits_for_the_client and now - since > seconds:
                 connection.transport.abort()
-            elif waits_for_the_client and state.unsent_bytes == 0:
+            elif waits_for_the_client and activity.unsent_bytes == 0:
                 without_a_request.append((since, connection.transport))
         without_a_request.sort(key=lambda entry: entry[0], reverse=True)
         for _, transport in without_a_request[_MOST_WITHOUT_A_REQUEST:]:
             transport.abort()
 
-    def _state_since(self, connection: Any, now: float) -> tuple[_Activity, float]:
-        cycle = connection.cycle
-        state = _Activity(
-            cycle, cycle is not None and not cycle.response_complete, connection.transport.get_write_buffer_size()
-        )
-        before, since = self._since.get(connection, (None, now))
-        return state, since if state == before else now
+
+def _activity_of(connection: Any) -> _Activity:
+    is_in_a_request = connection.cycle is not None and not connection.cycle.response_complete
+    return _Activity(connection.cycle, is_in_a_request, connection.transport.get_write_buffer_size())

@@ -6,16 +6,17 @@ import queue
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Coroutine, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from http import HTTPStatus
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple
 
 import torch
 from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
-from starlette.types import Message, Receive, Send
+from starlette.types import Receive, Send
 from torch import Tensor
 
 from halovae._util.quantities import format_bytes
@@ -27,7 +28,7 @@ from halovae.runtime.vae import VAE
 _BYTES_IN_MEMORY = 128 * 1024**2
 _BYTES_PER_SEND = 1024**2
 _BODY_STEP = 16 * 1024  # bytes that must come within each client timeout, so that a body cannot trickle for ever
-Result = TypeVar("Result")
+_InThread = Callable[..., Awaitable[Any]]  # calls a function with some arguments on another thread
 
 
 class AbandonedError(Exception):
@@ -135,32 +136,18 @@ class _Job:
         self.spool.close()
 
 
-class _RequestThread:
-    """A request's own thread, which waits for its result, and codes its pictures and video."""
-
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "halovae-request")
-
-    async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        return await asyncio.wrap_future(self._thread.submit(function, *arguments))
-
-    def close(self) -> None:
-        self._thread.shutdown(wait=False)
-
-
 class Service:
-    def __init__(self, vae: VAE, limits: ServerLimits) -> None:
+    """Takes requests for one VAE, once it has warmed that up at these frame sizes."""
+
+    def __init__(self, vae: VAE, limits: ServerLimits, warmup_sizes: list[tuple[int, int]]) -> None:
         self.vae, self.limits = vae, limits
-        self.is_ready = False
         self.requests = 0  # that have been let in, and have not ended
         self._vae_thread = ThreadPoolExecutor(1, "halovae-vae")
+        self.warmup = self._vae_thread.submit(vae.warmup, *warmup_sizes)
 
-    def start_warmup(self, sizes: list[tuple[int, int]]) -> Future[None]:
-        def warm_up() -> None:
-            self.vae.warmup(*sizes)
-            self.is_ready = True
-
-        return self._vae_thread.submit(warm_up)
+    @property
+    def is_ready(self) -> bool:
+        return self.warmup.done() and self.warmup.exception() is None
 
     def close(self) -> None:
         self._vae_thread.shutdown(cancel_futures=True)
@@ -172,32 +159,32 @@ class Service:
     async def serve(self, call: RemoteCall, request: Request, send: Send) -> None:
         """Sends the answer or an error, unless the client goes first."""
         try:
-            self._check_length(call, request)
-            with self._place_in_the_queue(), closing(_RequestThread()) as helper:
-                job = _Job(call, await helper.run(call.read, await self._body(call, request)))
+            stated = request.headers.get("Content-Length")
+            self.limits.check_body(max(int(stated or 0), call.body_bytes or 0))
+            if stated is not None:
+                _check_matches_the_shape(int(stated), call)
+            with self._place_in_the_queue() as in_thread:
+                job = _Job(call, await in_thread(call.read, await self._body(call, request)))
                 with closing(job):
                     self._vae_thread.submit(job.run)
-                    await _until_hang_up(self._answer(call, job, helper, request, send), request.receive)
+                    await _until_hang_up(_send_answer(call, job.spool, in_thread, request, send), request.receive)
         except ClientDisconnect:
             pass
         except Exception as error:
             await error_response(error)(request.scope, request.receive, send)
 
-    def _check_length(self, call: RemoteCall, request: Request) -> None:
-        stated = request.headers.get("Content-Length")
-        self.limits.check_body(max(int(stated or 0), call.body_bytes or 0))
-        if stated is not None:
-            _check_matches_the_shape(int(stated), call)
-
     @contextmanager
-    def _place_in_the_queue(self) -> Iterator[None]:
+    def _place_in_the_queue(self) -> Iterator[_InThread]:
+        """Lets a request in, and gives it a thread, which waits for its result and codes its pictures and video."""
         self.check_ready()
         if self.requests >= self.limits.max_queue:
             raise unavailable(f"the server has {self.requests} requests already, which is its limit; try again")
         self.requests += 1
+        thread = ThreadPoolExecutor(1, "halovae-request")
         try:
-            yield
+            yield partial(asyncio.get_running_loop().run_in_executor, thread)
         finally:
+            thread.shutdown(wait=False)
             self.requests -= 1
 
     async def _body(self, call: RemoteCall, request: Request) -> bytearray:
@@ -216,24 +203,22 @@ class Service:
         _check_matches_the_shape(len(body), call)
         return body
 
-    async def _answer(self, call: RemoteCall, job: _Job, helper: _RequestThread, request: Request, send: Send) -> None:
-        answer = await helper.run(call.answer, iter(job.spool))
-        headers = [(name.lower().encode(), value.encode()) for name, value in answer.headers.items()]
-        await send({"type": "http.response.start", "status": HTTPStatus.OK.value, "headers": headers})
-        # From here on, all that can tell the client of an error is an answer that stops short.
-        try:
-            while (part := await helper.run(next, answer.body, None)) is not None:
-                for start in range(0, len(part), _BYTES_PER_SEND):
-                    if await request.is_disconnected():  # `send` would not say so
-                        return
-                    await send(_body_message(bytes(part[start : start + _BYTES_PER_SEND]), more=True))
-            await send(_body_message(b"", more=False))
-        except Exception as error:
-            log_failure(error)
 
-
-def _body_message(data: bytes, more: bool) -> Message:
-    return {"type": "http.response.body", "body": data, "more_body": more}
+async def _send_answer(call: RemoteCall, spool: Spool, in_thread: _InThread, request: Request, send: Send) -> None:
+    answer = await in_thread(call.answer, iter(spool))
+    headers = [(name.lower().encode(), value.encode()) for name, value in answer.headers.items()]
+    await send({"type": "http.response.start", "status": HTTPStatus.OK.value, "headers": headers})
+    # From here on, all that can tell the client of an error is an answer that stops short.
+    try:
+        while (part := await in_thread(next, answer.body, None)) is not None:
+            for start in range(0, len(part), _BYTES_PER_SEND):
+                if await request.is_disconnected():  # `send` would not say so
+                    return
+                data = bytes(part[start : start + _BYTES_PER_SEND])
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+        await send({"type": "http.response.body", "body": b"", "more_body": False})
+    except Exception as error:
+        log_failure(error)
 
 
 def _check_matches_the_shape(nbytes: int, call: RemoteCall) -> None:

@@ -17,14 +17,8 @@ from halovae._util.devices import describe_host
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Manifest
 from halovae.bundle.metrics import measure
-from halovae.bundle.traits import PartName, Traits
-from halovae.errors import (
-    InputError,
-    MemoryLimitError,
-    NonFiniteError,
-    optional_dependencies,
-    reporting_memory,
-)
+from halovae.bundle.traits import PartName
+from halovae.errors import InputError, MemoryLimitError, NonFiniteError, optional_dependencies, reporting_memory
 from halovae.exporters.precision import blame_rounding
 from halovae.io.pixels import takes_alpha, to_pixels
 from halovae.models.checkpoints.readers import Source
@@ -152,14 +146,7 @@ def _explain_miss(
     if vae.strategy != "exact":
         return f"the {vae.strategy} strategy is approximate; this is its distance from the exact result"
     part, x = miss.part, miss.source
-    same_bands_alone: dict[str, Any] = {
-        **options,
-        "group": None,
-        "gpus": None,
-        "device": vae.device,
-        "tiles": miss.bands,
-        "memory": None,
-    }
+    one_rank: dict[str, Any] = {"group": None, "gpus": None, "device": vae.device, "tiles": miss.bands, "memory": None}
     try:
         cause: Diagnosis | str | None = source_difference(eager, part, x, vae.device)
         if cause is None and miss.metrics is not None:
@@ -167,7 +154,7 @@ def _explain_miss(
                 cause = blame_rounding(eager.model.to(vae.device), part, x, miss.dtype, miss.metrics.needed_tolerance)
         if cause is not None:
             return cause
-        with load(bundle.path, **same_bands_alone) as alone, within_memory(vae.device):
+        with load(bundle.path, **(options | one_rank)) as alone, within_memory(vae.device):
             if cause := diagnose(alone, bundle, eager.model.to(vae.device), part, x, folder):
                 return cause
             if vae.ranks > 1 and _run_against(alone, bundle.manifest, part, x, miss.reference).passed:
@@ -207,23 +194,16 @@ def _as_text(path: str | Path) -> str:
 def _pixels_to_check(info: Info, path: Path | None, size: tuple[int, int] | None, frames: int | None) -> Tensor:
     """Returns generated pictures or the start of a media file, as (1, C, T, H, W) padded to whole latent frames."""
     traits = info.traits
-    latent_frames = _default_latent_frames(traits) if frames is None else traits.latent_frames(frames)
+    # The defaults are enough to run every program, and to join two windows and two tiles.
+    enough = traits.frames.with_one_more_window(frames_for_all_scenes(traits))
+    latent_frames = enough if frames is None else traits.latent_frames(frames)
     if path is None:
-        return sample_pixels(traits, latent_frames, traits.latent_size(size or _default_size(traits)))
+        height = 128 if traits.tiling is None else traits.tiling.side + 32
+        return sample_pixels(traits, latent_frames, traits.latent_size(size or (height, 96)))
     if frames is None:
         frames = 1 if traits.time_stride is None else traits.pixel_frames(latent_frames)
     pixels = _start_of_file(info, path, size, frames)
     return pad_frames(pixels, traits.pixel_frames(traits.latent_frames(pixels.shape[2])))
-
-
-def _default_latent_frames(traits: Traits) -> int:
-    """Returns enough to run every program, or to join two windows."""
-    return traits.frames.with_one_more_window(frames_for_all_scenes(traits))
-
-
-def _default_size(traits: Traits) -> tuple[int, int]:
-    height = 128 if traits.tiling is None else traits.tiling.side + 32  # enough to join two tiles
-    return height, 96
 
 
 def _start_of_file(info: Info, path: Path, size: tuple[int, int] | None, frames: int) -> Tensor:

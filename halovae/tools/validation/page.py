@@ -4,9 +4,9 @@ import base64
 import io
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 import jinja2
 from PIL import Image
@@ -19,51 +19,8 @@ from halovae.errors import OutputError
 from halovae.io.pixels import to_frames
 from halovae.tools.validation.report import Comparison, Report
 
-
-class _Rectangle(NamedTuple):
-    left: int
-    top: int
-    right: int
-    bottom: int
-
-
-_PLOT_AREA = _Rectangle(left=44, top=8, right=530, bottom=158)  # in SVG units, where y grows downwards
+_PLOT_AREA = SimpleNamespace(left=44, top=8, right=530, bottom=158)  # in SVG units, where y grows downwards
 _SMALLEST_PLOTTED_ERROR = 1e-9  # a logarithmic scale has no zero
-
-
-class _Gridline(NamedTuple):
-    exponent: int  # it marks an error of 10 to this power
-    y: float
-
-
-class _Stretch(NamedTuple):
-    """The level stretch of a plot's curve that shows the error of one frame or line."""
-
-    left: float
-    right: float
-    y: float
-
-
-@dataclass(frozen=True)
-class _Plot:
-    steps: list[_Stretch]
-    gridlines: list[_Gridline]
-    border_xs: list[float]
-    tolerance_y: float
-
-
-@dataclass(frozen=True)
-class _Illustrations:
-    """What the page shows of one comparison: three pictures of its worst frame, and two plots."""
-
-    worst_frame: int
-    in_colour: bool  # if not, the pictures show channel 0
-    reference: Image.Image
-    result: Image.Image
-    difference: Image.Image
-    largest_difference: float
-    by_frame: _Plot
-    by_line: _Plot
 
 
 def check_destination(folder: Path) -> None:
@@ -76,13 +33,15 @@ def check_destination(folder: Path) -> None:
 
 def write_page(folder: Path, manifest: Manifest, report: Report) -> None:
     """Writes index.html and report.json into `folder`."""
-    sections = []
-    for comparison in report.comparisons:
-        sections.append((comparison, _illustrate(manifest.traits, comparison, comparison.tolerance)))
-    page = _template().render(
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["png_base64"] = _png_base64
+    page = environment.get_template("page.html.jinja").render(
         title=manifest.traits.title,
         report=report,
-        sections=sections,
+        sections=[(comparison, _illustrate(manifest.traits, comparison)) for comparison in report.comparisons],
         line_name="row" if manifest.axis == "height" else "column",
         area=_PLOT_AREA,
     )
@@ -91,26 +50,14 @@ def write_page(folder: Path, manifest: Manifest, report: Report) -> None:
             partial.write_bytes(text.encode())
 
 
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["png_base64"] = _png_base64
-    return environment.get_template("page.html.jinja")
-
-
 def _png_base64(image: Image.Image) -> str:
     buffer = io.BytesIO()
     image.save(buffer, "PNG")
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _illustrate(traits: Traits, comparison: Comparison, tolerance: float) -> _Illustrations | None:
-    """Returns None if the result was not finite."""
+def _illustrate(traits: Traits, comparison: Comparison) -> dict[str, Any] | None:
+    """Returns three pictures of the worst frame and two plots, or None if the result was not finite."""
     metrics = comparison.metrics
     if metrics is None or comparison.result is None:
         return None
@@ -127,19 +74,19 @@ def _illustrate(traits: Traits, comparison: Comparison, tolerance: float) -> _Il
         reference_picture = grey_picture(reference[0], black, white)
         result_picture = grey_picture(result[0], black, white)
     difference, largest_difference = difference_picture(result, reference)
-    return _Illustrations(
-        worst_frame=worst_frame,
-        in_colour=in_colour,
-        reference=reference_picture,
-        result=result_picture,
-        difference=difference,
-        largest_difference=largest_difference,
-        by_frame=_plot(metrics.by_frame, tolerance, borders=[]),
-        by_line=_plot(metrics.by_line, tolerance, borders=metrics.borders),
-    )
+    return {
+        "worst_frame": worst_frame,
+        "in_colour": in_colour,  # if not, the pictures show channel 0
+        "reference": reference_picture,
+        "result": result_picture,
+        "difference": difference,
+        "largest_difference": largest_difference,
+        "by_frame": _plot(metrics.by_frame, comparison.tolerance, borders=[]),
+        "by_line": _plot(metrics.by_line, comparison.tolerance, borders=metrics.borders),
+    }
 
 
-def _plot(errors: Sequence[float], tolerance: float, borders: Sequence[int]) -> _Plot:
+def _plot(errors: Sequence[float], tolerance: float, borders: Sequence[int]) -> dict[str, Any]:
     """Lays the errors out from left to right, on a logarithmic scale that includes the tolerance."""
     exponents = [math.log10(max(error, _SMALLEST_PLOTTED_ERROR)) for error in errors]
     tolerance_exponent = math.log10(tolerance)
@@ -154,12 +101,12 @@ def _plot(errors: Sequence[float], tolerance: float, borders: Sequence[int]) -> 
     def y(exponent: float) -> float:
         return round(_PLOT_AREA.top + height * (highest - exponent) / (highest - lowest), 1)
 
-    return _Plot(
-        steps=[_Stretch(x(index), x(index + 1), y(exponent)) for index, exponent in enumerate(exponents)],
-        gridlines=[_Gridline(exponent, y(exponent)) for exponent in range(lowest, highest + 1)],
-        border_xs=[x(border) for border in borders],
-        tolerance_y=y(tolerance_exponent),
-    )
+    return {
+        "steps": [(x(index), x(index + 1), y(exponent)) for index, exponent in enumerate(exponents)],  # level stretches
+        "gridlines": {exponent: y(exponent) for exponent in range(lowest, highest + 1)},  # at the powers of ten
+        "border_xs": [x(border) for border in borders],
+        "tolerance_y": y(tolerance_exponent),
+    }
 
 
 def picture(traits: Traits, pixels: Tensor) -> Image.Image:

@@ -7,9 +7,8 @@ import importlib.util
 import inspect
 import logging
 import sys
-import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -21,7 +20,7 @@ from torch import Tensor, nn
 from halovae._util.devices import available_bytes, full_precision
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PartName
-from halovae.errors import CheckpointError, InputError, MemoryLimitError, brief, is_out_of_memory
+from halovae.errors import CheckpointError, InputError, brief, reporting_memory
 from halovae.models import Autoencoder
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.readers import Source, read_checkpoint
@@ -142,29 +141,12 @@ def _load_with_diffusers(class_name: str, weights: Path, overrides: Mapping[str,
 @contextmanager
 def within_memory(device: torch.device) -> Iterator[None]:
     """Ends a whole-clip run that needs too much memory with an error, before the system kills the process."""
-    try:
-        with _allocating_only_what_is_free(device):
-            yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        traceback.clear_frames(error.__traceback__)  # their tensors would live for as long as the error does
-        raise MemoryLimitError(
-            f"a comparison holds the whole clip, and this one does not fit on {device}; lower --size or --frames"
-        ) from error
-
-
-@contextmanager
-def _allocating_only_what_is_free(device: torch.device) -> Iterator[None]:
-    """Limits the process to the memory that is free. Linux would grant more, and kill a process that uses it."""
-    if device.type != "cpu" or sys.platform != "linux":
+    message = f"a comparison holds the whole clip, and this one does not fit on {device}; lower --size or --frames"
+    with reporting_memory(message), ExitStack() as undo:
+        if device.type == "cpu" and sys.platform == "linux":  # it grants more than is free, and kills whoever uses that
+            process = psutil.Process()
+            soft, hard = process.rlimit(psutil.RLIMIT_DATA)
+            undo.callback(process.rlimit, psutil.RLIMIT_DATA, (soft, hard))
+            limit = process.memory_info().data + available_bytes(device)
+            process.rlimit(psutil.RLIMIT_DATA, (limit if soft == psutil.RLIM_INFINITY else min(limit, soft), hard))
         yield
-        return
-    process = psutil.Process()
-    soft, hard = process.rlimit(psutil.RLIMIT_DATA)
-    limit = process.memory_info().data + available_bytes(device)
-    process.rlimit(psutil.RLIMIT_DATA, (limit if soft == psutil.RLIM_INFINITY else min(limit, soft), hard))
-    try:
-        yield
-    finally:
-        process.rlimit(psutil.RLIMIT_DATA, (soft, hard))
