@@ -5,7 +5,7 @@ import json
 import re
 import shutil
 import threading
-from http.server import BaseHTTPRuntime, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 from urllib.parse import unquote, urlsplit
 
@@ -23,7 +23,7 @@ COMMIT = "5ca1e" * 8
 Z = noise(1, 4, 2, 2, 2)
 
 
-class Hub(BaseHTTPRuntime):
+class Hub(BaseHTTPRequestHandler):
     """Serves the folder `server.root` as the repository owner/vae."""
 
     def do_HEAD(self):
