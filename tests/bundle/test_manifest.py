@@ -8,6 +8,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from layer_bundles import layer_vae
@@ -21,6 +22,7 @@ from halovae.bundle.folder import Bundle, digest
 from halovae.bundle.traits import Tiling, Traits, Windows
 from halovae.errors import BundleError
 from halovae.models.nn.layers import Chain, Conv, GroupNorm
+from halovae.runtime.backends.tuning import TunedChoices, keep_choices, kept_choices
 
 Z = noise(1, 4, 3, 4, 2)
 
@@ -156,13 +158,37 @@ def test_format_1_keeps_a_models_tiles_among_its_windows(tmp_path):
         assert error(vae.decode(known["latents"])[..., :1], known["first_column"]) < 1e-4  # two tiles, two windows
 
 
-def test_an_old_manifest_gets_the_fields_that_it_lacks_and_keeps_its_id(own, tmp_path):
+def test_an_old_manifest_gets_the_fields_that_it_lacks(own, tmp_path):
     shutil.unpack_archive(DATA / "format1/bundle.tar.xz", tmp_path / "old", filter="data")
     old = Bundle(tmp_path / "old")
     assert (old.manifest.format, old.manifest.layout, old.manifest.is_fused) == (1, "planar", False)
-    assert old.id == json.loads((old.path / "manifest.json").read_text())["digest"]
     rewrite_manifest(own, lambda content: content.pop("is_fused"))
     assert Bundle(own).manifest.is_fused
+
+
+@pytest.mark.parametrize(("archive", "name"), [("format1/bundle.tar.xz", "."), ("format2/bundles.tar.xz", "ltx")])
+def test_an_old_bundles_id_is_its_stored_digest(tmp_path, archive, name):
+    shutil.unpack_archive(DATA / archive, tmp_path, filter="data")
+    stored = json.loads((tmp_path / name / "manifest.json").read_text())
+    assert "hosts" not in stored["traits"]  # so it is migrated
+    assert Bundle(tmp_path / name).id == stored["digest"]
+
+
+def test_tuned_choices_outlast_a_new_migration_but_not_a_new_manifest(own, tmp_path, monkeypatch):
+    def rename(content):
+        content["traits"]["title"] = "renamed"
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    cpu, choices = torch.device("cpu"), TunedChoices(fastest="torch")
+    keep_choices(Bundle(own), cpu, choices)
+    with monkeypatch.context() as patch:
+        patch.setattr("halovae.bundle.parsing.migrate_manifest", rename)
+        migrated = Bundle(own)
+    assert migrated.manifest.traits.title == "renamed"
+    assert kept_choices(migrated, cpu) == choices
+
+    rewrite_manifest(own, rename)
+    assert kept_choices(Bundle(own), cpu) == TunedChoices()
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("seedvr2", 1e-2), ("ltx", 1e-4), ("hunyuan", 1e-4)])
