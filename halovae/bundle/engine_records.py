@@ -85,17 +85,14 @@ class Build(Struct, frozen=True):
     def command(self, bundle: Bundle, **changes: object) -> str:
         """Returns the command that makes this build again, with some of its fields changed."""
         build = structs.replace(self, **changes)
-        flags = []
-        if build.tiles is not None:
-            flags.append(f"--tiles {build.tiles}")
-        if build.memory is not None:
-            flags.append(f"--memory {exact_bytes(build.memory)}")
-        if build.strategy != "exact":
-            flags.append(f"--strategy {build.strategy}")
-        if build.workspace is not None:
-            flags.append(f"--workspace {exact_bytes(build.workspace)}")
-        if build.optimization_level is not None:
-            flags.append(f"--optimization-level {build.optimization_level}")
+        options = {
+            "--tiles": build.tiles,
+            "--memory": None if build.memory is None else exact_bytes(build.memory),
+            "--strategy": None if build.strategy == "exact" else build.strategy,
+            "--workspace": None if build.workspace is None else exact_bytes(build.workspace),
+            "--optimization-level": build.optimization_level,
+        }
+        flags = [f"{flag} {value}" for flag, value in options.items() if value is not None]
         if build.portable:
             flags.append("--portable")
         return build_command(bundle, build.backend, build.max_size, build.gpus, *flags)

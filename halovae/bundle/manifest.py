@@ -18,6 +18,10 @@ from msgspec import Meta, Struct, structs
 from halovae.bundle.dtypes import DTYPES, is_half, item_bytes
 from halovae.bundle.traits import Padding, PartName, Traits
 
+FORMAT = 3
+SPATIAL_WINOGRAD = "winograd-space"  # the one rewrite that a backend may apply by itself, if the manifest lists it
+_FEWEST_DELAYED_CHUNKS = 8  # of a clip, if they are long; with fewer, those at its ends waste more than all gain
+
 _FACTOR = r"(-?[0-9]+|h|w|full|n|t)"
 _TERM = rf"{_FACTOR}(\*{_FACTOR})*"
 _POLYNOMIAL = rf"^{_TERM}( \+ {_TERM})*\Z"
@@ -26,6 +30,15 @@ _DTYPE = rf"^({'|'.join(DTYPES)})\Z"
 Size: TypeAlias = int | Annotated[str, Meta(pattern=_POLYNOMIAL)]
 Sizes: TypeAlias = Mapping[str, int]  # the value of each symbol
 DTypeName: TypeAlias = Annotated[str, Meta(pattern=_DTYPE)]
+Axis: TypeAlias = Literal["height", "width"]
+Layout: TypeAlias = Literal["planar", "channels-last"]
+# The numbers that a program may take besides its frames:
+#   step      the steps of the clip that came before this chunk
+#   flush     0 while the clip's input lasts, and then 1, 2, ... for the steps that empty a delay line; a long chunk has
+#             the number of its last step
+#   timestep  the caller's
+NumberName: TypeAlias = Literal["step", "flush", "timestep"]
+SomeSizes: TypeAlias = Annotated[tuple[Size, ...], Meta(min_length=1)]
 
 
 def evaluate(size: Size, sizes: Sizes) -> int:
@@ -43,21 +56,6 @@ def _terms(polynomial: str) -> list[tuple[int, list[str]]]:
         coefficient = math.prod(int(factor) for factor in factors if not factor.isalpha())
         terms.append((coefficient, [factor for factor in factors if factor.isalpha()]))
     return terms
-
-
-FORMAT = 3
-SPATIAL_WINOGRAD = "winograd-space"  # the one rewrite that a backend may apply by itself, if the manifest lists it
-_FEWEST_DELAYED_CHUNKS = 8  # of a clip, if they are long; with fewer, those at its ends waste more than all gain
-
-Axis: TypeAlias = Literal["height", "width"]
-Layout: TypeAlias = Literal["planar", "channels-last"]
-# The numbers that a program may take besides its frames:
-#   step      the steps of the clip that came before this chunk
-#   flush     0 while the clip's input lasts, and then 1, 2, ... for the steps that empty a delay line; a long chunk has
-#             the number of its last step
-#   timestep  the caller's
-NumberName: TypeAlias = Literal["step", "flush", "timestep"]
-SomeSizes: TypeAlias = Annotated[tuple[Size, ...], Meta(min_length=1)]
 
 
 def layout_for(dtype: str) -> Layout:

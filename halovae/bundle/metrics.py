@@ -54,10 +54,7 @@ def measure(
     relative_squares = squares / _mean_square_by_channel(traits, part, reference).view(-1, 1, 1, 1)
     by_frame = relative_squares.mean(dim=(0, 1, 3, 4)).sqrt().tolist()
     by_line = relative_squares.movedim(dim, 0).flatten(1).mean(dim=1).sqrt().tolist()
-
-    beside_borders = []
-    for border in borders:
-        beside_borders += [by_line[border - 1], by_line[border]]
+    beside_borders = [by_line[line] for border in borders for line in (border - 1, border)]
     return Metrics(
         relative_error=float(relative_squares.mean().sqrt()),
         largest_error=float(difference.abs().max()),
@@ -69,17 +66,13 @@ def measure(
     )
 
 
-def channel_groups(traits: Traits, part: PartName, result: Tensor) -> tuple[Tensor, ...]:
-    """Returns the pieces of a part's result that are each measured on a scale of their own.
-
-    A trained encoder's log-variance is many times its mean, and would hide the mean's errors.
-    """
-    return result.split(traits.latent_channels, dim=1) if part == "encoder" else (result,)
-
-
 def _mean_square_by_channel(traits: Traits, part: PartName, reference: Tensor) -> Tensor:
-    """Returns (C,): the mean square that each channel's errors are relative to."""
-    groups = channel_groups(traits, part, reference)
+    """Returns (C,): the mean square that each channel's errors are relative to.
+
+    An encoder's mean and log-variance each have their own. A trained log-variance is many times the mean, and would
+    hide the mean's errors.
+    """
+    groups = reference.split(traits.latent_channels, dim=1) if part == "encoder" else (reference,)
     by_group = [group.square().mean().expand(group.shape[1]) for group in groups]
     return torch.cat(by_group).clamp_min(_TINY)
 

@@ -92,11 +92,8 @@ def _check_caches(part: Part) -> None:
 
 def _caches(program: Program, tensors: dict[str, str]) -> dict[str, tuple[object, ...]]:
     """Returns each cache's type and shape for one item, since only some of the programs may take batches."""
-    caches: dict[str, tuple[object, ...]] = {}
-    for cache, name in tensors.items():
-        spec = program.tensors[name]
-        caches[cache] = (spec.dtype, evaluate(spec.shape[0], _UNIT_SIZES), *spec.shape[1:])
-    return caches
+    specs = {cache: program.tensors[name] for cache, name in tensors.items()}
+    return {cache: (spec.dtype, evaluate(spec.shape[0], _UNIT_SIZES), *spec.shape[1:]) for cache, spec in specs.items()}
 
 
 def _check_long_programs(part: Part) -> None:

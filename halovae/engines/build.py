@@ -99,14 +99,10 @@ def _find_or_build(compiler: Compiler, stage: Stage, shapes: Profile) -> Engine:
 
 
 class _BuildArguments(Struct, frozen=True):
-    backend: str
     gpus: Count
     tiles: Count | None
     optimization_level: Annotated[int, Meta(ge=min(OPTIMIZATION_LEVELS), le=max(OPTIMIZATION_LEVELS))] | None
     portable: bool
-
-    def __post_init__(self) -> None:
-        check_choice("backend of a build", self.backend, TENSORRT_MODULES)
 
 
 @reporting_memory()
@@ -129,29 +125,18 @@ def build(
     one's, and with none visible, no limit. Engines that are already there and intact are kept, so an interrupted build
     resumes.
     """
-    given = checked(
-        _BuildArguments,
-        backend=backend,
-        gpus=gpus,
-        tiles=tiles,
-        optimization_level=optimization_level,
-        portable=portable,
-    )
+    check_choice("backend of a build", backend, TENSORRT_MODULES)
+    given = checked(_BuildArguments, gpus=gpus, tiles=tiles, optimization_level=optimization_level, portable=portable)
     sizes = checked_sizes(max_size)
     stated_budget = None if memory is None else parse_bytes(memory)
     opened = Bundle(bundle)
     division = Division(opened.manifest, strategy, given.gpus, given.tiles)
-    compiler = Compiler(
-        opened,
-        backend,
-        workspace=None if workspace is None else parse_bytes(workspace),
-        optimization_level=given.optimization_level,
-        portable=given.portable,
-    )
+    workspace = None if workspace is None else parse_bytes(workspace)
+    compiler = Compiler(opened, backend, workspace, given.optimization_level, given.portable)
 
-    budget = compiler.target.default_budget if stated_budget is None else stated_budget
+    budget = compiler.default_budget if stated_budget is None else stated_budget
     if stated_budget is None and budget is not None:
-        log.info("building for a budget of %s, to suit %s", format_bytes(budget), compiler.target.visible)
+        log.info("building for a budget of %s, to suit %s", format_bytes(budget), compiler.visible)
     parts_by_size = {
         size: {part: PartBuild(division, part, size, budget) for part in opened.manifest.parts} for size in sizes
     }
@@ -180,7 +165,7 @@ def _write_record(
         format=FORMAT,
         backend=compiler.backend,
         version=compiler.version,
-        gpu=compiler.target.gpu,
+        gpu=compiler.target,
         max_size=size,
         gpus=division.ranks,
         tiles=division.tiles,

@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -34,34 +33,11 @@ _SCRATCH_LINE = re.compile(r"Total Activation Memory: (\d+)")
 _LACK_OF_MEMORY = re.compile(r"OutOfMemory|out of memory|not find any implementation", re.I)
 
 
-@dataclass(frozen=True)
-class Target:
-    gpu: str | None  # as a build's record states it
-    visible: Gpu | None
-
-    @property
-    def default_budget(self) -> int | None:
-        """The bytes that a run can count on. They do not depend on what is free now, so that a build can resume."""
-        if self.visible is None:
-            return None
-        mebibytes = int(_USABLE_SHARE * self.visible.memory) // 2**20
-        return mebibytes * 2**20
-
-
 def visible_gpu() -> Gpu | None:
     return gpu_of(torch.device("cuda", torch.cuda.current_device())) if torch.cuda.is_available() else None
 
 
-def choose_target(trt: Any, backend: str, dtypes: Collection[str], portable: bool) -> Target:
-    """Raises BackendError if the engines cannot be built here, or could not run where they are meant to."""
-    visible = visible_gpu()
-    gpu = _rtx_gpu(trt, visible, portable) if backend == TENSORRT_RTX else _regular_gpu(trt, visible, portable)
-    if gpu is not None and visible is not None and "bfloat16" in dtypes and not visible.is_ampere_or_later:
-        raise BackendError(f"{visible} has no bfloat16; export with --dtype float32, or float16 if the model allows")
-    return Target(gpu, visible)
-
-
-def _rtx_gpu(trt: Any, visible: Gpu | None, portable: bool) -> str | None:
+def _rtx_target(trt: Any, visible: Gpu | None, portable: bool) -> str | None:
     if portable or visible is None:
         return None
     if hasattr(trt.ComputeCapability, visible.architecture.upper()):
@@ -70,7 +46,7 @@ def _rtx_gpu(trt: Any, visible: Gpu | None, portable: bool) -> str | None:
     return None
 
 
-def _regular_gpu(trt: Any, visible: Gpu | None, portable: bool) -> str | None:
+def _regular_target(trt: Any, visible: Gpu | None, portable: bool) -> str | None:
     major, minor = (int(number) for number in trt.__version__.split(".")[:2])
     if (major, minor) < (10, 9):
         raise BackendError(f"TensorRT 10.9 or later is needed, found {trt.__version__}")
@@ -103,32 +79,43 @@ class Compiled(NamedTuple):
         return None
 
 
+@dataclass
 class Compiler:
-    def __init__(
-        self,
-        bundle: Bundle,
-        backend: str,
-        *,
-        workspace: int | None = None,
-        optimization_level: int | None = None,
-        portable: bool = False,
-    ) -> None:
-        self.bundle = bundle
-        self.backend = backend
-        self.workspace = workspace
-        self.optimization_level = optimization_level
-        self.portable = portable
-        self.folder = bundle.path / ENGINES / backend
-        self._is_rtx = backend == TENSORRT_RTX
-        self._trt = require(TENSORRT_MODULES[backend], backend)
+    """Builds a bundle's engines with one set of options."""
+
+    bundle: Bundle
+    backend: str
+    workspace: int | None = None
+    optimization_level: int | None = None
+    portable: bool = False
+
+    def __post_init__(self) -> None:
+        """Raises BackendError if the engines cannot be built here, or could not run where they are meant to."""
+        self.folder = self.bundle.path / ENGINES / self.backend
+        self._is_rtx = self.backend == TENSORRT_RTX
+        self._trt = require(TENSORRT_MODULES[self.backend], self.backend)
         self.version: str = self._trt.__version__
-        self.target = choose_target(self._trt, backend, bundle.manifest.dtypes.values(), portable)
+        self.visible = visible_gpu()
+        choose_target = _rtx_target if self._is_rtx else _regular_target
+        self.target = choose_target(self._trt, self.visible, self.portable)  # as `Build.gpu` states it
+        is_old_gpu = self.target is not None and self.visible is not None and not self.visible.is_ampere_or_later
+        if is_old_gpu and "bfloat16" in self.bundle.manifest.dtypes.values():
+            remedy = "export with --dtype float32, or float16 if the model allows"
+            raise BackendError(f"{self.visible} has no bfloat16; {remedy}")
+
+    @property
+    def default_budget(self) -> int | None:
+        """The bytes that a run can count on. They do not depend on what is free now, so that a build can resume."""
+        if self.visible is None:
+            return None
+        mebibytes = int(_USABLE_SHARE * self.visible.memory) // 2**20
+        return mebibytes * 2**20
 
     def key(self, stage: Stage, shapes: Profile) -> str:
         """Returns a hash of all that goes into an engine."""
         formats = {name: tensor_format(self._trt, spec).name for name, spec in stage.ports.items()}
         settings = [_OPTIONS, _SHRINKING_SCRATCH, self.workspace, self.optimization_level]
-        return digest([stage.graph, shapes, formats, settings, self.version, self.target.gpu])[:20]
+        return digest([stage.graph, shapes, formats, settings, self.version, self.target])[:20]
 
     def compile(self, stage: Stage, shapes: Profile) -> Compiled:
         """Builds a stage's engine in a thread. On the main one, the builder's logger would swallow Ctrl-C."""
@@ -189,7 +176,7 @@ class Compiler:
             config.builder_optimization_level = self.optimization_level
 
         # By default, TensorRT builds for the visible GPU, and TensorRT-RTX for Ampere and later.
-        gpu = self.target.gpu
+        gpu = self.target
         if not self._is_rtx and gpu is None:
             config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
         if self._is_rtx and gpu is not None:
@@ -203,7 +190,7 @@ class Compiler:
         """The timing cache's path. TensorRT-RTX has none, and one that is missing or damaged counts as empty."""
         if self._is_rtx:
             return None
-        return str(self.folder / f"timing-{digest([self.version, str(self.target.visible)])[:8]}.cache")
+        return str(self.folder / f"timing-{digest([self.version, str(self.visible)])[:8]}.cache")
 
     def _hint(self, reason: str) -> str:
         """Returns advice on a lack of memory, which TensorRT mostly reports as a layer that it has no kernel for."""

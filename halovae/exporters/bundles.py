@@ -22,7 +22,7 @@ from halovae.errors import OutputError
 from halovae.exporters.delay_line import needs_delay_line, trace_delay_line
 from halovae.exporters.ir.dims import BATCH, COLUMNS, ROWS, spelled
 from halovae.exporters.ir.graph import Graph, Node
-from halovae.exporters.ir.weights import WeightStore
+from halovae.exporters.ir.weights import InlineStore, WeightStore
 from halovae.exporters.precision import Precision
 from halovae.exporters.rewrites.table import WINOGRAD_4, lowerings_with
 from halovae.exporters.scaling import scaled
@@ -31,6 +31,8 @@ from halovae.exporters.trace.tracer import COLUMN_AXIS, ROW_AXIS, TraceOptions
 from halovae.exporters.write import multiplications, write_program
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.registry import built_in_families
+
+_LONG_CHUNKS = (2, 4)  # in latent frames; with four, even the layers at the latents' rate get F(4,3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,8 +69,6 @@ def write_bundle(
     replaced, in one step and last of all.
     """
     folder = store.root
-    if folder is None:
-        raise ValueError("a bundle needs a store that has a folder to write into")
     is_new = not folder.exists()
     with writing(folder), exclusive(folder / STAGES):
         for path in partial_manifests(folder):
@@ -103,6 +103,8 @@ def _write_parts(
     released: dict[str, int] = {}
     for family in [*built_in_families(), type(model)]:  # other installed families must not change the bundle
         released.update(family.released)
+    stages = [stage for part in parts.values() for stage in part.stages.values()]
+    files = {name for stage in stages for name in (stage.graph, *stage.weights)}
     return Manifest(
         format=FORMAT,
         version=__version__,
@@ -115,24 +117,13 @@ def _write_parts(
         rewrites=options.rewrites,
         parts=parts,
         released=released,
-        files={name: store.files[name] for name in sorted(_files_of(parts.values()))},
+        files={name: store.files[name] for name in sorted(files)},
         layout=options.layout_of(last_part),
     )
 
 
-def _files_of(parts: Iterable[Part]) -> set[str]:
-    files = set()
-    for part in parts:
-        for stage in part.stages.values():
-            files.add(stage.graph)
-            files.update(stage.weights)
-    return files
-
-
-_LONG_CHUNKS = (2, 4)  # in latent frames; with four, even the layers at the latents' rate get F(4,3)
-
-
 def export_part(model: Autoencoder, part: PartName, store: WeightStore, options: ExportOptions) -> Part:
+    """Traces a part's chunks, writes their stages into the store, and returns the part's entry in the manifest."""
     precision = options.parts[part]
     model = scaled(model, precision.scales)
     # A model that is defined on tiles of space runs a batch of them at once, and never divides one into bands.
@@ -212,7 +203,7 @@ def _nodes_without_rewrites(model: Autoencoder, part: PartName, blank: Graph, op
     """Returns the operators that the last program would have with no rewrites. No weight is read or written."""
     with torch.device("meta"):
         weightless = type(model)(model.config)
-    counting_graph = replace(blank, store=WeightStore(root=None))
+    counting_graph = replace(blank, store=InlineStore())
     plain_options = replace(options, lowerings=lowerings_with(rewrites=()), long_chunks=())
     chunks = _trace(weightless, part, counting_graph, plain_options)
     last_chunk = list(chunks.in_order.values())[-1]

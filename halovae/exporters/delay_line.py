@@ -10,7 +10,10 @@ in a flush: more steps, whose input is ignored. A stage runs only in the `Period
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
+
+from torch.utils._pytree import tree_map_only
 
 from halovae.bundle.manifest import Period
 from halovae.bundle.operators import Delay
@@ -149,7 +152,7 @@ class _DelayTracer(Tracer):
             return self._lower_conv(args[0], args[1]), None
 
         latest = max(lagging, key=lambda x: x.lag.last)
-        result = super().call(function, self._in_step_with(latest, args), kwargs)
+        result = super().call(function, tree_map_only(_Lagging, partial(self._in_step_with, latest), args), kwargs)
         y = result[0] if isinstance(result, tuple) else result
         if y.holds_frames:
             is_pattern = function in (ops.rearrange, ops.repeat)
@@ -167,12 +170,8 @@ class _DelayTracer(Tracer):
         self._needs(window.stage, y)
         return y
 
-    def _in_step_with(self, latest: _Lagging, argument: Any) -> Any:
-        """Returns a call's argument, with each tensor in it delayed to the lag of `latest`."""
-        if isinstance(argument, list | tuple):
-            return type(argument)(self._in_step_with(latest, item) for item in argument)
-        if not isinstance(argument, _Lagging):
-            return argument
+    def _in_step_with(self, latest: _Lagging, argument: _Lagging) -> _Lagging:
+        """Returns an argument of a call, delayed to the lag of `latest`."""
         frames = latest.lag.last - argument.lag.last
         if argument.frame_count != latest.frame_count or argument.lag.later(frames) != latest.lag:
             raise NotImplementedError("it combines tensors that differ in their number of frames")

@@ -4,13 +4,14 @@ import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any
 
 import torch
 from msgspec import Struct
 from torch import nn
 
 from halovae._util.arguments import as_path, check_type, checked
+from halovae._util.files import check_replaceable, visible_names
 from halovae._util.quantities import format_bytes
 from halovae.bundle.dtypes import describe_dtypes, dtypes_by_part
 from halovae.bundle.engine_records import read_builds
@@ -24,7 +25,7 @@ from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.live_check import check_live_module
 from halovae.exporters.precision import choose_precisions
 from halovae.exporters.rewrites.table import REWRITES
-from halovae.exporters.standalone.folder import README, check_standalone_destination, write_standalone
+from halovae.exporters.standalone.folder import README, write_standalone
 from halovae.models.checkpoints.readers import Source, read_checkpoint
 from halovae.models.checkpoints.settings import describe_assumed
 from halovae.models.nn.autoencoder import Autoencoder
@@ -37,7 +38,7 @@ class _ExportArguments(Struct, frozen=True):
     family: str | None
     parts: list[str]
     whole: bool
-    axis: str
+    axis: Axis
     rewrites: list[str] | dict[str, bool] | None
     standalone: bool
 
@@ -49,7 +50,6 @@ class _ExportArguments(Struct, frozen=True):
             check_choice("part", part, PARTS)
         for rewrite in self.rewrites or ():
             check_choice("rewrite", rewrite, REWRITES)
-        check_choice("axis", self.axis, get_args(Axis))
 
     def applies(self, rewrite: str) -> bool:
         if isinstance(self.rewrites, dict):
@@ -95,7 +95,7 @@ def export(
     named_dtypes = dtypes_by_part(dtype, encoder_dtype)
     chosen_parts = [part for part in PARTS if part in given.parts]
     if standalone:
-        check_standalone_destination(out)
+        check_replaceable(out, visible_names(out))
     else:
         check_destination(out)
 
@@ -125,7 +125,7 @@ def export(
     options = ExportOptions(
         parts=choose_precisions(model, {part: named_dtypes[part] for part in chosen_parts}),
         rewrites=tuple(filter(given.applies, REWRITES)),
-        axis=cast(Axis, axis),
+        axis=given.axis,
         uncut=given.whole or given.standalone,
     )
     dtypes = describe_dtypes({part: precision.dtype for part, precision in options.parts.items()})

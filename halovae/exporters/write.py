@@ -17,8 +17,8 @@ from halovae.bundle.folder import STAGES
 from halovae.bundle.graphs import DATA_TYPES
 from halovae.bundle.manifest import Exchange, Halo, Program, Run, Stage, input_port, output_port
 from halovae.bundle.operators import DOMAIN, Operator
-from halovae.exporters.ir.dims import Dim, Polynomial, maxima, polynomial, spelled, volume
-from halovae.exporters.ir.fused import Parameter, signature
+from halovae.exporters.ir.dims import Polynomial, maxima, polynomial, spelled, volume
+from halovae.exporters.ir.fused import Signature, signature
 from halovae.exporters.ir.graph import Body, Node, Value, needed_nodes
 from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.trace.chunks import TracedChunk
@@ -29,6 +29,7 @@ IR_VERSION = 10
 
 
 def serialised(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> bytes:
+    """Returns the ONNX file of a stage."""
     names = {value: input_port(index) for index, value in enumerate(inputs)}
     names |= {value: output_port(index) for index, value in enumerate(outputs)}
     writer = _Writer(names, in_function=False)
@@ -47,7 +48,7 @@ class _Writer:
         self.in_function = in_function
         self.values = {value: self._declared(value, name) for value, name in names.items()}
         self.constants: dict[object, ir.Value] = {}
-        self.functions: dict[tuple[Operator, tuple[Parameter, ...]], onnx.FunctionProto] = {}
+        self.functions: dict[tuple[Operator, Signature], onnx.FunctionProto] = {}
         self.nodes: list[ir.Node] = []
 
     def graph(self, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> ir.Graph:
@@ -91,9 +92,7 @@ class _Writer:
             constant = ir.Value(name=name)
             tensor = _tensor(value, name)
             if self.in_function:
-                self.nodes.append(
-                    ir.node("Constant", [], {"value": ir.AttrTensor("value", tensor)}, outputs=[constant], name=name)
-                )
+                self.nodes.append(ir.node("Constant", [], {"value": tensor}, outputs=[constant], name=name))
             else:
                 constant.const_value = tensor
             self.constants[key] = constant
@@ -193,15 +192,10 @@ def multiplications(nodes: Sequence[Node], op: Literal["Conv", "MatMul"]) -> Pol
     total: Polynomial = Counter()
     for node in nodes:
         if node.op == op:
-            total.update(polynomial(volume((*node.output.shape, _multiplications_per_element(node)))))
+            x, weight = node.inputs[:2]
+            per_element = volume(weight.shape[1:]) if op == "Conv" else x.shape[-1]
+            total.update(polynomial(volume((*node.output.shape, per_element))))
     return total
-
-
-def _multiplications_per_element(node: Node) -> Dim:
-    x, weight = node.inputs[:2]
-    if node.op == "Conv":
-        return volume(weight.shape[1:])
-    return x.shape[-1]
 
 
 def _peaks_of_live_bytes(nodes: Sequence[Node], outputs: Sequence[Value]) -> Iterator[Polynomial]:
@@ -247,23 +241,10 @@ def _last_readers(nodes: Sequence[Node]) -> dict[Value, Node]:
     return last_readers
 
 
-class _TensorNames:
-    """Names a program's tensors in the order in which they are first asked for."""
-
-    def __init__(self) -> None:
-        self.by_value: dict[Value, str] = {}
-
-    def of(self, value: Value) -> str:
-        return self.by_value.setdefault(value, f"t{len(self.by_value)}")
-
-    def of_all(self, values: Sequence[Value]) -> tuple[str, ...]:
-        return tuple(self.of(value) for value in values)
-
-
 def write_program(name: str, chunk: TracedChunk, store: WeightStore) -> tuple[Program, dict[str, Stage]]:
     """Writes a chunk's stages into the store, and returns its program and those stages by their keys."""
     tracer, caches_out = chunk.tracer, _exclusive_caches(chunk)
-    names = _TensorNames()
+    names: dict[Value, str] = defaultdict(lambda: f"t{len(names)}")  # a tensor is named when it is first looked up
     stages: dict[str, Stage] = {}
 
     # The walk goes from the end backwards, and keeps only what a later step needs.
@@ -280,26 +261,25 @@ def write_program(name: str, chunk: TracedChunk, store: WeightStore) -> tuple[Pr
             wanted.update(inputs)
             key, stage = write_stage(store, nodes, inputs, outputs, sliced=traced.sliced)
             stages[key] = stage
-            steps_backwards.append(Run(key, names.of_all(inputs), names.of_all(outputs), traced.period))
+            reads, writes = tuple(names[value] for value in inputs), tuple(names[value] for value in outputs)
+            steps_backwards.append(Run(key, reads, writes, traced.period))
 
-    input_name, output_name = names.of(chunk.input), names.of(chunk.output)
-    probes = {}
-    for value, tensor_name in names.by_value.items():
-        if value.layer and value not in caches_out.values():
-            probes[tensor_name] = value.layer
+    input_name, output_name = names[chunk.input], names[chunk.output]
+    names = dict(names)  # all are named now
+    probes = {names[value]: value.layer for value in names if value.layer and value not in caches_out.values()}
     program = Program(
         name=name,
         frames=(chunk.input_frames, chunk.result.frame_count),
         input=input_name,
         output=output_name,
-        tensors={tensor_name: value.spec for value, tensor_name in names.by_value.items()},
+        tensors={tensor_name: value.spec for value, tensor_name in names.items()},
         steps=tuple(reversed(steps_backwards)),
-        caches_in={path: names.by_value[value] for path, value in chunk.caches_in.items()},
-        caches_out={path: names.by_value[value] for path, value in caches_out.items()},
-        mask=names.by_value.get(tracer.mask),
+        caches_in={path: names[value] for path, value in chunk.caches_in.items()},
+        caches_out={path: names[value] for path, value in caches_out.items()},
+        mask=names.get(tracer.mask),
         probes=probes,
-        numbers={name: names.by_value[value] for name, value in tracer.numbers.items() if value in names.by_value},
-        stores={name: names.by_value[value] for name, value in tracer.stores.items()},
+        numbers={name: names[value] for name, value in tracer.numbers.items() if value in names},
+        stores={name: names[value] for name, value in tracer.stores.items()},
     )
     return program, stages
 
@@ -323,12 +303,12 @@ def _exclusive_caches(chunk: TracedChunk) -> dict[str, Value]:
     return caches
 
 
-def _exchange(stage: TracedStage, names: _TensorNames) -> Exchange:
+def _exchange(stage: TracedStage, names: Mapping[Value, str]) -> Exchange:
     return Exchange(
-        halos=tuple(Halo(names.of(halo.source), names.of(halo.target), halo.before, halo.edge) for halo in stage.halos),
-        moments={names.of(item.source): names.of(item.target) for item in stage.moments},
-        gathers={names.of(item.source): names.of(item.target) for item in stage.gathers},
-        appends={names.of(item.source): names.of(item.target) for item in stage.appends},
+        halos=tuple(Halo(names[halo.source], names[halo.target], halo.before, halo.edge) for halo in stage.halos),
+        moments={names[item.source]: names[item.target] for item in stage.moments},
+        gathers={names[item.source]: names[item.target] for item in stage.gathers},
+        appends={names[item.source]: names[item.target] for item in stage.appends},
     )
 
 

@@ -1,6 +1,7 @@
 """Formulas that several bodies share, and the matrices that mix frames."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
 
 from torch import Tensor
 
@@ -50,13 +51,6 @@ def needs_arithmetic(row: Sequence[float]) -> bool:
 
 def weighted_sum(graph: Graph, factors: Sequence[float], terms: Sequence[Value]) -> Value:
     """Sums with elementwise operators, which a GPU compiler fuses with their neighbours in any layout."""
-    scaled = []
-    for factor, term in zip(factors, terms, strict=True):
-        if factor == 1:
-            scaled.append(term)
-        elif factor != 0:
-            scaled.append(graph.binary("Mul", term, factor))
-    total = scaled[0]
-    for term in scaled[1:]:
-        total = graph.binary("Add", total, term)
-    return total
+    used = [(factor, term) for factor, term in zip(factors, terms, strict=True) if factor != 0]
+    scaled = [term if factor == 1 else graph.binary("Mul", term, factor) for factor, term in used]
+    return reduce(partial(graph.binary, "Add"), scaled)

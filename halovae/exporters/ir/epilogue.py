@@ -64,11 +64,8 @@ def _mixed_widely(graph: Graph, mix: Matrix, parts: Sequence[Value], bias: Value
 
 def _parts(graph: Graph, product: Value, part_channels: int) -> list[Value]:
     """Returns the parts of a product's first frame, then those of its second, and so on."""
-    frames = list(graph.each_frame(product))
-    parts = []
-    for frame in frames:
-        parts += graph.split(frame, axis=1, count=product.shape[1] // part_channels)
-    return parts
+    frames, count = list(graph.each_frame(product)), product.shape[1] // part_channels
+    return [part for frame in frames for part in graph.split(frame, axis=1, count=count)]
 
 
 def _parts_as_frames(graph: Graph, product: Value, part_channels: int) -> Value:
@@ -88,9 +85,7 @@ def _shuffled(graph: Graph, phases: Value, channels: int) -> Value:
         blocks = graph.transpose(blocks, (0, 4, 1, 5, 2, 3))  # (count, rows, 2, columns, 2, channels)
         # The reshape copies, and with the channels last it leaves the result in the bundle's layout.
         y = graph.channels_from_last(graph.reshape(blocks, (count, 2 * rows, 2 * columns, channels)))
-    return graph.slice(
-        y, AxisRange(axis=2, start=1, stop=2 * rows - 1), AxisRange(axis=3, start=1, stop=2 * columns - 1)
-    )
+    return graph.slice(y, *(AxisRange(axis, start=1, stop=y.shape[axis] - 1) for axis in (2, 3)))
 
 
 def _first_axes(graph: Graph, operator: Epilogue) -> list[int]:

@@ -3,53 +3,38 @@
 A body is built from its operator and the shapes of its inputs alone.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import torch
 
-from halovae.bundle.operators import (
-    AddNorm,
-    Attention,
-    Delay,
-    Epilogue,
-    FrameAttention,
-    Gate,
-    Linear,
-    Operator,
-    Prologue,
-    Rearrange,
-    Rotary,
-)
+from halovae.bundle import operators
+from halovae.bundle.operators import Operator
 from halovae.exporters.ir import epilogue, prologue
 from halovae.exporters.ir.arithmetic import mean_square, silu, sqrt_with_eps
 from halovae.exporters.ir.dims import Dim, Shape, from_size, volume
 from halovae.exporters.ir.graph import AxisRange, Body, Graph, Node, Value, needed_nodes
 from halovae.exporters.ir.weights import InlineStore
 
-
-class Parameter(NamedTuple):
-    """All that a body depends on of one of its inputs."""
-
-    name: str
-    dtype: torch.dtype
-    shape: Shape
+Named: TypeAlias = dict[str, Value]  # an operator's inputs or outputs, by the names that it gives them
+Signature: TypeAlias = tuple[tuple[str, torch.dtype, Shape], ...]
 
 
-def signature(inputs: Mapping[str, Value]) -> tuple[Parameter, ...]:
-    return tuple(Parameter(name, value.dtype, value.shape) for name, value in inputs.items())
+def signature(inputs: Named) -> Signature:
+    """Returns all that a body depends on of its inputs."""
+    return tuple((name, value.dtype, value.shape) for name, value in inputs.items())
 
 
-def emit_fused(graph: Graph, operator: Operator, **inputs: Value | None) -> dict[str, Value]:
+def emit_fused(graph: Graph, operator: Operator, **inputs: Value | None) -> Named:
     """Appends a node that calls `operator`, and returns its outputs by name. Inputs that are None are left out."""
     node = Node(type(operator).__name__, inputs=[], outputs=[], attributes={}, layer=graph.layer)
     graph.nodes.append(node)
     return extend_fused(graph, node, operator, **inputs)
 
 
-def extend_fused(graph: Graph, node: Node, operator: Operator, **more_inputs: Value | None) -> dict[str, Value]:
+def extend_fused(graph: Graph, node: Node, operator: Operator, **more_inputs: Value | None) -> Named:
     """Gives `node` an operator that has the same outputs and some new ones, and returns them all by name.
 
     The node keeps its place in the graph, so `more_inputs` must exist before it, as constants do.
@@ -66,12 +51,12 @@ def extend_fused(graph: Graph, node: Node, operator: Operator, **more_inputs: Va
 
 
 @lru_cache(maxsize=1024)
-def _body(operator: Operator, parameters: tuple[Parameter, ...], dtype: torch.dtype, batch: Dim, planar: bool) -> Body:
-    inputs = {parameter.name: Value(parameter.dtype, parameter.shape) for parameter in parameters}
-    source = inputs["like"] if "like" in inputs else inputs[parameters[0].name]
+def _body(operator: Operator, parameters: Signature, dtype: torch.dtype, batch: Dim, planar: bool) -> Body:
+    inputs = {name: Value(input_dtype, shape) for name, input_dtype, shape in parameters}
+    source = inputs["like"] if "like" in inputs else next(iter(inputs.values()))
     graph = Graph(InlineStore(), dtype, batch=batch, planar=planar, source=source)
     define = _DEFINITIONS[type(operator)]
-    outputs: dict[str, Value] = {}
+    outputs: Named = {}
     for name, value in define(graph, operator, inputs).items():
         # An ONNX function needs a value of its own for each output.
         is_taken = value in inputs.values() or value in outputs.values()
@@ -79,7 +64,7 @@ def _body(operator: Operator, parameters: tuple[Parameter, ...], dtype: torch.dt
     return Body(inputs, needed_nodes(graph.nodes, outputs.values()), outputs)
 
 
-def define_rearrange(graph: Graph, operator: Rearrange, inputs: Mapping[str, Value]) -> dict[str, Value]:
+def define_rearrange(graph: Graph, operator: operators.Rearrange, inputs: Named) -> Named:
     """Emits Reshape, Transpose, ReduceMean and Expand, with as few axes as the pattern allows."""
     sizes = {name: from_size(size) for name, size in zip(operator.axes, operator.sizes, strict=True)}
 
@@ -126,7 +111,7 @@ def _runs(axes: list[str], other_side: list[str]) -> list[tuple[str, ...]]:
     return runs
 
 
-def _define_delay(graph: Graph, operator: Delay, inputs: Mapping[str, Value]) -> dict[str, Value]:
+def _define_delay(graph: Graph, operator: operators.Delay, inputs: Named) -> Named:
     sources = graph.concat([inputs["past"], inputs["x"]], axis=0)
     count, new_frames = sources.shape[0], inputs["x"].shape[0]
     rate = new_frames // operator.steps
@@ -142,13 +127,13 @@ def _define_delay(graph: Graph, operator: Delay, inputs: Mapping[str, Value]) ->
     return {"y": y, "history": graph.slice_frames(y, new_frames, count)}
 
 
-def _define_attention(graph: Graph, operator: Attention, inputs: Mapping[str, Value]) -> dict[str, Value]:
+def _define_attention(graph: Graph, operator: operators.Attention, inputs: Named) -> Named:
     width = inputs["queries"].shape[-1]
     queries = graph.binary("Mul", inputs["queries"], width**-0.5)
     return {"y": _attend(graph, queries, inputs["keys"], inputs["values"])}
 
 
-def _define_frame_attention(graph: Graph, operator: FrameAttention, inputs: Mapping[str, Value]) -> dict[str, Value]:
+def _define_frame_attention(graph: Graph, operator: operators.FrameAttention, inputs: Named) -> Named:
     as_tokens = _store_as_tokens if operator.across_frames else _pixels_as_tokens
     keys = as_tokens(graph, inputs["keys"])
     queries = _pixels_as_tokens(graph, inputs["queries"])
@@ -179,14 +164,14 @@ def _attend(graph: Graph, queries: Value, keys: Value, values: Value) -> Value:
     return graph.matmul(graph.cast(weights, graph.dtype), values)
 
 
-def _define_linear(graph: Graph, operator: Linear, inputs: Mapping[str, Value]) -> dict[str, Value]:
+def _define_linear(graph: Graph, operator: operators.Linear, inputs: Named) -> Named:
     y = graph.matmul(inputs["x"], inputs["weight"])
     if "bias" in inputs:
         y = graph.binary("Add", y, inputs["bias"])
     return {"y": y}
 
 
-def _define_add_norm(graph: Graph, operator: AddNorm, inputs: Mapping[str, Value]) -> dict[str, Value]:
+def _define_add_norm(graph: Graph, operator: operators.AddNorm, inputs: Named) -> Named:
     outputs = {}
     x = inputs["x"]
     if "branch" in inputs:
@@ -205,7 +190,7 @@ def _define_add_norm(graph: Graph, operator: AddNorm, inputs: Mapping[str, Value
     return outputs
 
 
-def _define_rotary(graph: Graph, operator: Rotary, inputs: Mapping[str, Value]) -> dict[str, Value]:
+def _define_rotary(graph: Graph, operator: operators.Rotary, inputs: Named) -> Named:
     x = graph.cast(inputs["x"], graph.wide)
     if operator.norm:
         x = _rms_normalised(graph, x, operator.eps)
@@ -235,7 +220,7 @@ def _define_rotary(graph: Graph, operator: Rotary, inputs: Mapping[str, Value]) 
     return {"y": graph.concat([graph.cast(piece, dtype) for piece in pieces], axis=3)}
 
 
-def _define_gate(graph: Graph, operator: Gate, inputs: Mapping[str, Value]) -> dict[str, Value]:
+def _define_gate(graph: Graph, operator: operators.Gate, inputs: Named) -> Named:
     product = graph.binary("Mul", inputs["x"], silu(graph, graph.cast(inputs["gate"], graph.wide)))
     return {"y": graph.cast(product, inputs["x"].dtype)}
 
@@ -245,15 +230,15 @@ def _rms_normalised(graph: Graph, x: Value, eps: float) -> Value:
 
 
 # Each function emits an operator's body into a graph. It takes the inputs by name, and returns the outputs by name.
-_DEFINITIONS: dict[type[Operator], Callable[[Graph, Any, Mapping[str, Value]], dict[str, Value]]] = {
-    Prologue: prologue.define,
-    Epilogue: epilogue.define,
-    Delay: _define_delay,
-    Rearrange: define_rearrange,
-    FrameAttention: _define_frame_attention,
-    Attention: _define_attention,
-    Linear: _define_linear,
-    AddNorm: _define_add_norm,
-    Rotary: _define_rotary,
-    Gate: _define_gate,
+_DEFINITIONS: dict[type[Operator], Callable[[Graph, Any, Named], Named]] = {
+    operators.Prologue: prologue.define,
+    operators.Epilogue: epilogue.define,
+    operators.Delay: _define_delay,
+    operators.Rearrange: define_rearrange,
+    operators.FrameAttention: _define_frame_attention,
+    operators.Attention: _define_attention,
+    operators.Linear: _define_linear,
+    operators.AddNorm: _define_add_norm,
+    operators.Rotary: _define_rotary,
+    operators.Gate: _define_gate,
 }

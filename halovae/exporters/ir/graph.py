@@ -1,6 +1,6 @@
 """A graph of ONNX operators under construction, with a symbolic shape on every value."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from halovae.bundle.graphs import DATA_TYPES
 from halovae.bundle.manifest import TensorSpec
 from halovae.bundle.operators import Operator
 from halovae.exporters.ir.dims import Dim, Shape, as_size, at_most, dim, quotient, resized, terms, volume
-from halovae.exporters.ir.weights import Weight, WeightStore
+from halovae.exporters.ir.weights import InlineStore, Weight, WeightStore
 
 # These numbers have special meanings in ONNX's Slice and Reshape.
 _TO_THE_END = 2**31 - 1
@@ -96,7 +96,7 @@ NO_PADS = Pads(0, 0, 0, 0)
 class Graph:
     """Builds a list of nodes. Most methods append standard operators to `nodes`, and return their result."""
 
-    store: WeightStore
+    store: WeightStore | InlineStore
     dtype: torch.dtype
     batch: Dim = 1
     planar: bool = False  # the target holds frames channel by channel, and there is no batch between them
@@ -118,23 +118,17 @@ class Graph:
         **attributes: Any,
     ) -> Value:
         """Appends an operator whose result has this shape, and by default the type of its first input."""
-        if dtype is None:
-            dtype = inputs[0].dtype
-        output = Value(dtype, tuple(dim(size) for size in shape))
+        output = Value(dtype or inputs[0].dtype, tuple(dim(size) for size in shape))
         self.nodes.append(Node(op, inputs, [output], attributes, self.layer))
         return output
 
     def producer(self, x: Value) -> Node | None:
         """Returns the node that makes `x`, if that node is in the current stage."""
-        for node in reversed(self.nodes):
-            if x in node.outputs:
-                return node
-        return None
+        return next((node for node in reversed(self.nodes) if x in node.outputs), None)
 
     def constant(self, data: Tensor | float, dtype: torch.dtype | None = None) -> Value:
         tensor = data if isinstance(data, Tensor) else torch.tensor(data, dtype=torch.float64)
-        if dtype is None:
-            dtype = self.dtype
+        dtype = dtype or self.dtype
         return Value(dtype, tuple(tensor.shape), self.store.add(tensor, dtype, self.layer))
 
     def ints(self, sizes: Sequence[Dim]) -> Value:
@@ -211,14 +205,10 @@ class Graph:
             return x
         # A symbolic size needs no operators of its own if Reshape can copy it from the input, or infer it.
         target = list(shape)
-        not_copied = []
-        for axis, size in enumerate(shape):
-            if isinstance(size, int):
-                continue
-            if axis < len(x.shape) and x.shape[axis] == size:
+        for axis, (old, new) in enumerate(zip(x.shape, shape, strict=False)):
+            if old == new and not isinstance(new, int):
                 target[axis] = _COPY_SIZE
-            else:
-                not_copied.append(axis)
+        not_copied = [axis for axis, size in enumerate(target) if not isinstance(size, int)]
         if not_copied:
             target[self._axis_to_infer(shape, not_copied)] = _INFER_SIZE
         return self.emit("Reshape", [x, self.ints(target)], shape)
@@ -302,7 +292,7 @@ class Graph:
     def slice_frames(self, x: Value, start: int, stop: int) -> Value:
         return self.slice(x, AxisRange(axis=0, start=start * self.batch, stop=stop * self.batch))
 
-    def each_frame(self, x: Value) -> Iterable[Value]:
+    def each_frame(self, x: Value) -> Iterator[Value]:
         for index in range(self.frame_count(x)):
             yield self.slice_frames(x, index, index + 1)
 
@@ -344,15 +334,8 @@ class Graph:
         inputs = [x, self.constant(weight, x.dtype)]
         if bias is not None:
             inputs.append(self.constant(bias, x.dtype))
-        return self.emit(
-            "Conv",
-            inputs,
-            shape=[frames, channels, rows, columns],
-            kernel_shape=(filter_rows, filter_columns),
-            strides=(stride, stride),
-            pads=tuple(pads),
-            group=groups,
-        )
+        window = {"kernel_shape": (filter_rows, filter_columns), "strides": (stride, stride), "pads": tuple(pads)}
+        return self.emit("Conv", inputs, [frames, channels, rows, columns], x.dtype, **window, group=groups)
 
 
 def needed_nodes(nodes: Sequence[Node], wanted: Iterable[Value]) -> list[Node]:

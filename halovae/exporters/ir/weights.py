@@ -22,27 +22,33 @@ class Weight:
     location: str = ""  # of a large one's file, relative to the graph
 
 
-class WeightStore:
-    """Writes into the bundle at `root`. With no root it keeps only sizes, which is enough to count a graph's work."""
+class InlineStore:
+    """Keeps every constant inside its graph, as the bodies of fused operators do.
 
-    def __init__(self, root: Path | None) -> None:
+    Of a tensor on the meta device it keeps only the size, which is enough to count a graph's work.
+    """
+
+    def add(self, tensor: Tensor, dtype: torch.dtype, layer: str) -> Weight:
+        data = b"" if tensor.is_meta else _raw_bytes(tensor, dtype, layer).tobytes()
+        return Weight(tensor.numel() * dtype.itemsize, data)
+
+
+class WeightStore:
+    """Writes the large constants, and the graphs, into the bundle at `root`."""
+
+    def __init__(self, root: Path) -> None:
         self.root = root
         self.files: dict[str, str] = {}  # the SHA-256 of each file saved, by its path in the bundle
         self._new_files: set[str] = set()  # those that no earlier export had left there
 
     def add(self, tensor: Tensor, dtype: torch.dtype, layer: str) -> Weight:
-        nbytes = tensor.numel() * dtype.itemsize
-        if self.root is None:
-            return Weight(nbytes)
         data = _raw_bytes(tensor, dtype, layer)
-        if nbytes <= _INLINE_BYTES:
-            return Weight(nbytes, data.tobytes())
-        return Weight(nbytes, location=self.save("weights/{}.bin", data))
+        if data.nbytes <= _INLINE_BYTES:
+            return Weight(data.nbytes, data.tobytes())
+        return Weight(data.nbytes, location=self.save("weights/{}.bin", data))
 
     def save(self, pattern: str, data: bytes | memoryview) -> str:
         """Writes a file into the graphs' folder, and returns its name there: `pattern`, filled in with its hash."""
-        if self.root is None:
-            raise RuntimeError("this store only counts sizes, and has no folder to write into")
         digest = hashlib.sha256(data).hexdigest()
         name = pattern.format(digest[:20])
         path_in_bundle = f"{STAGES}/{name}"
@@ -58,19 +64,7 @@ class WeightStore:
     def discard(self, names: Iterable[str]) -> None:
         """Deletes those of the files that this store added. The others may belong to a bundle that is in use."""
         for name in self._new_files.intersection(names):
-            assert self.root is not None
             (self.root / name).unlink(missing_ok=True)
-
-
-class InlineStore(WeightStore):
-    """Keeps every constant inside its graph. It serves the bodies of fused operators, whose constants are small."""
-
-    def __init__(self) -> None:
-        super().__init__(root=None)
-
-    def add(self, tensor: Tensor, dtype: torch.dtype, layer: str) -> Weight:
-        data = _raw_bytes(tensor, dtype, layer).tobytes()
-        return Weight(len(data), data)
 
 
 def _raw_bytes(tensor: Tensor, dtype: torch.dtype, layer: str) -> memoryview:

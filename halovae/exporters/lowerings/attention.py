@@ -54,10 +54,8 @@ def _attend_to_the_past(graph: Graph, queries: Value, keys: Value, values: Value
     for index, frame in enumerate(frames):
         later_frames = len(frames) - 1 - index
         visible = AxisRange(axis=0, start=0, stop=keys.shape[0] - later_frames)
-        inputs = {
-            "keys": graph.slice(keys, visible),
-            "values": None if values is None else graph.slice(values, visible),
-        }
+        stores = {"keys": keys, "values": values}
+        inputs = {name: graph.slice(store, visible) for name, store in stores.items() if store is not None}
         mixed.append(emit_fused(graph, operators.FrameAttention(across_frames=True), queries=frame, **inputs)["y"])
     return graph.concat(mixed, axis=0)
 

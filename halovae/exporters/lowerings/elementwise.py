@@ -62,8 +62,7 @@ def lower_binary(op: str, tracer: Tracer, x: Traced | Tensor | float, other: Tra
         value = tracer.apply_pending(other)
         return tracer.as_kind_of(other, graph.binary(op, _constant_beside(other, x), value))
     if not isinstance(other, Traced):
-        value = tracer.apply_pending(x)
-        return tracer.as_kind_of(x, graph.binary(op, value, _constant_beside(x, other)))
+        return tracer.as_kind_of(x, graph.binary(op, tracer.apply_pending(x), _constant_beside(x, other)))
     if x.holds_frames != other.holds_frames:
         raise NotImplementedError("frames (B, C, T, H, W) can be combined only with frames or with a constant")
     if x.holds_frames:

@@ -14,7 +14,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from halovae.bundle.operators import Epilogue, Matrix
+from halovae.bundle.operators import Epilogue
 from halovae.exporters.ir.arithmetic import as_matrix, identity
 from halovae.exporters.ir.fused import emit_fused
 from halovae.exporters.ir.graph import Graph, Pads, Value
@@ -146,9 +146,7 @@ def emit_prologue(
     """Returns an operand for each tensor of reads (frames, taps, sources), and the next chunk's history."""
     tracer, x = site.tracer, site.x
     operand_sizes = tuple((reads.shape[0], reads.shape[1]) for reads in operand_reads)
-    mix: Matrix = ()
-    for reads in operand_reads:
-        mix += as_matrix(reads.flatten(0, 1))
+    mix = tuple(row for reads in operand_reads for row in as_matrix(reads.flatten(0, 1)))
     history = as_matrix(site.padded_rows[-site.history_frames :]) if site.history_frames else ()
 
     only_copies_x = operand_sizes == ((x.frame_count, 1),) and mix == identity(x.frame_count) and not history

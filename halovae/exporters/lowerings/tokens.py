@@ -9,7 +9,7 @@ from torch import Tensor
 from halovae.bundle.operators import AddNorm, Attention, Gate, Linear, Prologue, Rotary
 from halovae.exporters.ir.dims import Dim, resized
 from halovae.exporters.ir.fused import emit_fused, extend_fused
-from halovae.exporters.ir.graph import AxisRange, Graph, Value
+from halovae.exporters.ir.graph import AxisRange, Graph, Node, Value
 from halovae.exporters.trace.tracer import Traced, Tracer
 
 _MAX_CELLS = 1024  # along one axis of a tile
@@ -20,9 +20,8 @@ _SUM_WITHOUT_NORM = AddNorm()
 def lower_linear(tracer: Tracer, x: Traced, weight: Tensor, bias: Tensor | None = None) -> Traced:
     graph = tracer.graph
     inputs = {"x": graph.cast(_tokens(x), graph.dtype), "weight": graph.constant(weight.T)}
-    if bias is not None:
-        inputs["bias"] = graph.constant(bias)
-    return tracer.as_tokens(emit_fused(graph, Linear(), **inputs)["y"])
+    outputs = emit_fused(graph, Linear(), **inputs, bias=None if bias is None else graph.constant(bias))
+    return tracer.as_tokens(outputs["y"])
 
 
 def lower_norm(
@@ -80,16 +79,10 @@ def fused_gate(tracer: Tracer, a: Traced, b: Traced) -> Value | None:
 def lower_rotary(tracer: Tracer, x: Traced, cos: Traced, sin: Traced, interleaved: bool) -> Traced:
     value = _tokens(x)
     operator = Rotary(interleaved=interleaved)
-    node = tracer.graph.producer(value)
-    # An RMS norm that has no gain and no sum before it, and so has one input, moves into the operator.
-    if (
-        node is not None
-        and isinstance(node.operator, AddNorm)
-        and node.operator.norm == "rms"
-        and len(node.inputs) == 1
-    ):
-        (value,) = node.inputs
-        operator = Rotary(interleaved=interleaved, norm=True, eps=node.operator.eps)
+    match tracer.graph.producer(value):
+        # An RMS norm that has no gain and no sum before it, and so has one input, moves into the operator.
+        case Node(operator=AddNorm(norm="rms", eps=eps), inputs=[raw]):
+            value, operator = raw, Rotary(interleaved=interleaved, norm=True, eps=eps)
     return tracer.as_tokens(emit_fused(tracer.graph, operator, x=value, cos=_tokens(cos), sin=_tokens(sin))["y"])
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from halovae.bundle.manifest import SPATIAL_WINOGRAD
 from halovae.exporters.lowerings.filters import OutputAndState, Site, lower_directly
@@ -11,22 +11,14 @@ from halovae.exporters.rewrites import folds, taps
 from halovae.exporters.trace.tracer import Lowerings
 from halovae.models.nn.layers import CausalAttention, FrameAttention, NearestUp, ShuffleUp
 
-
-class _FilterRewrite(NamedTuple):
-    """Another way to run a filter over frames, at the sites where it `applies`."""
-
-    applies: Callable[[Site], bool]
-    lower: Callable[[Site], OutputAndState]
-
-
 WINOGRAD_4 = "winograd-4"  # the long programs exist for its sake
 
-# A filter takes the first of these that applies to it, so the best come first.
-_FILTER_REWRITES = {
-    "narrow-output": _FilterRewrite(taps.has_narrow_output, taps.lower_narrow_output),
-    "first-frame": _FilterRewrite(taps.is_first_frame, taps.lower_first_frame),
-    WINOGRAD_4: _FilterRewrite(partial(taps.suits_winograd, 4), partial(taps.lower_winograd, 4)),
-    "winograd-2": _FilterRewrite(partial(taps.suits_winograd, 2), partial(taps.lower_winograd, 2)),
+# Each is a test of a site, and a lowering. A filter takes the first whose test it passes, so the best come first.
+_FILTER_REWRITES: dict[str, tuple[Callable[[Site], bool], Callable[[Site], OutputAndState]]] = {
+    "narrow-output": (taps.has_narrow_output, taps.lower_narrow_output),
+    "first-frame": (taps.is_first_frame, taps.lower_first_frame),
+    WINOGRAD_4: (partial(taps.suits_winograd, 4), partial(taps.lower_winograd, 4)),
+    "winograd-2": (partial(taps.suits_winograd, 2), partial(taps.lower_winograd, 2)),
 }
 # Each of these replaces the lowerings of some layers, for all of their calls.
 _LAYER_REWRITES: dict[str, dict[Any, Callable[..., Any]]] = {
@@ -47,9 +39,9 @@ def lowerings_with(rewrites: Collection[str]) -> Lowerings:
         functions |= _LAYER_REWRITES.get(name, {})
 
     def lower_filter(site: Site) -> OutputAndState:
-        for name, rewrite in _FILTER_REWRITES.items():
-            if name in rewrites and rewrite.applies(site):
-                return rewrite.lower(site)
+        for name, (applies, lower) in _FILTER_REWRITES.items():
+            if name in rewrites and applies(site):
+                return lower(site)
         return lower_directly(site)
 
     return Lowerings(functions, lower_filter)

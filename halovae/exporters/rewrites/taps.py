@@ -93,9 +93,7 @@ def _scale_into_float16(weight: Tensor) -> float:
 
     A model that needs bfloat16 may owe that to the size of its weights.
     """
-    if weight.is_meta:
-        return 1.0
-    gain = float(weight.flatten(1).norm(dim=1).max())
+    gain = 0.0 if weight.is_meta else float(weight.flatten(1).norm(dim=1).max())
     if gain == 0:
         return 1.0
     return float(_SCALE_STEP ** round(math.log(gain, _SCALE_STEP)))

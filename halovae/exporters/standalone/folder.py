@@ -9,7 +9,7 @@ import jinja2
 import msgspec
 import onnx_ir as ir
 
-from halovae._util.files import check_replaceable, output_folder, visible_names
+from halovae._util.files import output_folder
 from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import read_inlined
@@ -21,11 +21,6 @@ README = "README.md"
 MAX_FILE_BYTES = 2 * 10**9  # protobuf stops at 2 GiB
 _SCRIPTS = ("run.py", "commands.py")
 _EXAMPLE_SIZE = (512, 512)
-
-
-def check_standalone_destination(folder: Path) -> None:
-    """Refuses any folder but an empty one, or one that holds an earlier export's files as they were written."""
-    check_replaceable(folder, visible_names(folder))
 
 
 def write_standalone(folder: Path, write_whole_bundle: Callable[[Path], None]) -> None:

@@ -11,14 +11,13 @@ from torch import nn
 
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import CheckpointError
-from halovae.exporters.ir.dims import BATCH, COLUMNS, ROWS, Shape, dim, resized
+from halovae.exporters.ir.dims import BATCH, COLUMNS, ROWS, dim, resized
 from halovae.exporters.ir.graph import Graph, Value
 from halovae.exporters.trace.tracer import Traced, TraceOptions, Tracer
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.layers import State
 
-_WARM_UP_NAMES = ("first", "second", "third")  # of the programs that may come before the steady one
-_MAX_CHUNKS = len(_WARM_UP_NAMES) + 1
+_CHUNK_NAMES = ("first", "second", "third", "fourth")  # the one whose state keeps its shape is "steady" instead
 
 
 @dataclass
@@ -55,24 +54,23 @@ def trace_chunks(model: Autoencoder, part: PartName, blank: Graph, options: Trac
     if not options.chunked:
         return TracedChunks({"single": chunk}, long={})
 
-    chunks = {_WARM_UP_NAMES[0]: chunk}
-    for index in range(1, _MAX_CHUNKS):
+    chunks = {_CHUNK_NAMES[0]: chunk}
+    for index, name in enumerate(_CHUNK_NAMES[1:], start=1):
         chunk, state = trace(blank, index, state)
         changed = _caches_that_change_shape(chunk)
         if not changed:
             long = {f"steady-{length}": trace(blank, index, state, length)[0] for length in options.long_chunks}
             return TracedChunks(chunks | {"steady": chunk}, long)
-        if index < len(_WARM_UP_NAMES):
-            chunks[_WARM_UP_NAMES[index]] = chunk
+        chunks[name] = chunk
     raise UnsupportedLayerError(
         f"{part}.{min(changed)}".rstrip("."),  # a state that is a bare tensor has an empty path
-        f"its state still changes shape after {_MAX_CHUNKS} chunks; only CausalAttention's may grow with the clip",
+        f"its state still changes shape after {len(chunks)} chunks; only CausalAttention's may grow with the clip",
     )
 
 
 def _caches_that_change_shape(chunk: TracedChunk) -> list[str]:
-    before: dict[str, Shape] = {path: value.shape for path, value in chunk.caches_in.items()}
-    after: dict[str, Shape] = {path: value.shape for path, value in chunk.caches_out.items()}
+    before = {path: value.shape for path, value in chunk.caches_in.items()}
+    after = {path: value.shape for path, value in chunk.caches_out.items()}
     return [path for path in before | after if before.get(path) != after.get(path)]
 
 
@@ -107,10 +105,10 @@ def trace_chunk(model: Autoencoder, part: PartName, tracer: Tracer, past: State)
             y, state = model.decode_chunk_at(timestep, x, _map_caches(past, as_input))
         else:
             y, state = model.run_chunk(part, x, _map_caches(past, as_input))
-        tracer.in_place.check_unchanged(y)
-        _map_caches(state, lambda path, cache: tracer.in_place.check_unchanged(cache))
+        tracer.check_unchanged(y)
+        _map_caches(state, lambda path, cache: tracer.check_unchanged(cache))
 
-    clamp = y.pending.clamp if y.pending.clamp else None
+    clamp = y.pending.clamp or None
     unclamped = replace(y, pending=structs.replace(y.pending, clamp=()))
     output = graph.cast(tracer.apply_pending(unclamped), graph.dtype)
     if clamp is not None and tracer.options.uncut:  # otherwise the runtime clamps, once it has looked for NaN

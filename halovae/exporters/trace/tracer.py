@@ -13,11 +13,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial, partialmethod
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from msgspec import structs
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from halovae.bundle.manifest import NumberName, Period
 from halovae.bundle.operators import Prologue
@@ -60,9 +60,7 @@ class Traced:
         x = self
         if not self._can_take(fields):
             x = Traced(self.tracer, self.tracer.apply_pending(self), self.shape)
-        pending_inputs = dict(x.pending_inputs)
-        if inputs is not None:
-            pending_inputs.update(inputs)
+        pending_inputs = {**x.pending_inputs, **(inputs or {})}
         return replace(x, pending=structs.replace(x.pending, **fields), pending_inputs=pending_inputs)
 
     def _can_take(self, fields: Mapping[str, Any]) -> bool:
@@ -125,10 +123,7 @@ class Traced:
 
 def stand_ins(args: Sequence[Any]) -> list[Traced]:
     """Returns the stand-ins among a call's arguments."""
-    candidates: list[Any] = []
-    for arg in args:
-        candidates += arg if isinstance(arg, list | tuple) else [arg]  # torch.cat takes its tensors in a list
-    return [candidate for candidate in candidates if isinstance(candidate, Traced)]
+    return [leaf for leaf in tree_leaves(args) if isinstance(leaf, Traced)]  # torch.cat takes its tensors in a list
 
 
 @dataclass(frozen=True)
@@ -150,6 +145,43 @@ class TraceOptions:
     long_chunks: tuple[int, ...] = ()  # further steady chunks are traced, of this many latent frames each
 
 
+@dataclass(frozen=True)
+class Exchanged:
+    """In an exchange, each band offers its `source`, and receives `target` for its next stage."""
+
+    source: Value
+    target: Value
+
+
+@dataclass(frozen=True)
+class ExchangedHalo(Exchanged):
+    before: bool  # whether the halo has a line before the band, as well as the one after it
+    edge: Padding  # what stands in for a line outside the frame
+
+
+@dataclass(eq=False)
+class TracedStage:
+    """The operators of one stage, and the exchange that follows them."""
+
+    nodes: list[Node]
+    sliced: bool = False  # its lines are independent, so a band may go through it in slices
+    halos: list[ExchangedHalo] = field(default_factory=list)
+    moments: list[Exchanged] = field(default_factory=list)
+    gathers: list[Exchanged] = field(default_factory=list)
+    appends: list[Exchanged] = field(default_factory=list)  # each source is the target of one of `gathers`
+    period: Period | None = None  # in a delay line, the chunks that need the stage
+
+    @property
+    def exchanged(self) -> list[Exchanged]:
+        return [*self.halos, *self.moments, *self.gathers]
+
+    def reads(self, value: Value) -> bool:
+        return any(value in node.inputs for node in self.nodes)
+
+    def makes(self, value: Value) -> bool:
+        return any(value in node.outputs for node in self.nodes)
+
+
 class Tracer:
     """Turns the calls that are made on its stand-ins into the stages of one chunk, of `latent_frames` latent frames.
 
@@ -162,26 +194,36 @@ class Tracer:
         self.latent_frames = latent_frames
         self.numbers: dict[NumberName, Value] = {}
         self.stores: dict[str, Value] = {}
-        self.in_place = InPlaceWork()
         self.stages = [TracedStage(graph.nodes)]
+        self._band_lines = ROWS if options.band_axis == ROW_AXIS else COLUMNS
         # An input with an entry for the line before a band and for the one after it: 1 inside the frame, 0 outside.
         self.mask = Value(graph.wide, resized((1, 1, 1, 1), options.band_axis, 2))
+        self._bases: dict[Traced, Traced] = {}  # of each view: the tensor whose memory it would share
+        self._overwritten: set[Traced] = set()  # the bases whose memory has been changed in place
 
     def watched_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Makes a model's call, and keeps track of which of its tensors would share memory."""
         for x in stand_ins([*args, *kwargs.values()]):
-            self.in_place.check_unchanged(x)
+            self.check_unchanged(x)
         result = self.call(function, args, {name: value for name, value in kwargs.items() if name != "inplace"})
         if function not in self.options.lowerings.functions:  # it is made of calls that were watched themselves
             return result
         if isinstance(result, tuple):  # a convolution's state may be the stand-in for its input, but is a copy
             return tuple(replace(item) if isinstance(item, Traced) else item for item in result)
         result = replace(result)
-        if kwargs.get("inplace"):
-            self.in_place.note_change(result, args[0])
+        if kwargs.get("inplace"):  # from now on, only `result` shows what that memory holds
+            self._overwritten.add(self._bases.get(args[0], args[0]))
         elif function in _MAY_GIVE_VIEWS:
-            self.in_place.note_view(result, args[0])
+            self._bases[result] = self._bases.get(args[0], args[0])
         return result
+
+    def check_unchanged(self, x: Traced) -> None:
+        """Refuses to read a tensor that has been changed in place since it was made. A graph's values never change."""
+        if self._bases.get(x, x) in self._overwritten:
+            raise NotImplementedError(
+                "it reads a tensor that was changed in place, as by `inplace=True` or `+=`; "
+                "write that step so that it makes a new tensor"
+            )
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if isinstance(args[0], nn.Module):  # `function` is a layer's `forward`
@@ -225,10 +267,6 @@ class Tracer:
             raise NotImplementedError(
                 f"it {action} {lines}, and a band holds only some of them; export with --whole, or with another --axis"
             )
-
-    @property
-    def _band_lines(self) -> Dim:
-        return ROWS if self.options.band_axis == ROW_AXIS else COLUMNS
 
     def apply_pending(self, x: Traced) -> Value:
         """Emits the pending steps of `x`, and returns their result."""
@@ -335,77 +373,3 @@ class Tracer:
             if x.has_pending and edge == "zeros":  # the zeros outside the frame come after the pending steps
                 inputs["mask"] = self.mask
         return x.then(inputs, margins=prologue_margins, halo_axis=halo_axis, edge=edge), conv_pads
-
-
-@dataclass(eq=False)
-class _Memory:
-    """What a tensor and its views would share."""
-
-    changes: int = 0
-
-
-class InPlaceWork:
-    """Refuses a model that reads a tensor after it has changed it in place, since a graph's values never change.
-
-    It knows, for each stand-in, its memory and how often that had been changed when the stand-in was made.
-    """
-
-    def __init__(self) -> None:
-        self._seen: WeakKeyDictionary[object, tuple[_Memory, int]] = WeakKeyDictionary()
-
-    def note_view(self, view: object, x: object) -> None:
-        self._seen[view] = self._entry(x)
-
-    def note_change(self, result: object, x: object) -> None:
-        """From now on, only `result` shows what the memory of `x` holds."""
-        memory, _ = self._entry(x)
-        memory.changes += 1
-        self._seen[result] = (memory, memory.changes)
-
-    def check_unchanged(self, x: object) -> None:
-        memory, changes = self._entry(x)
-        if memory.changes != changes:
-            raise NotImplementedError(
-                "it reads a tensor that was changed in place, as by `inplace=True` or `+=`; "
-                "write that step so that it makes a new tensor"
-            )
-
-    def _entry(self, x: object) -> tuple[_Memory, int]:
-        return self._seen.setdefault(x, (_Memory(), 0))
-
-
-@dataclass(frozen=True)
-class Exchanged:
-    """In an exchange, each band offers its `source`, and receives `target` for its next stage."""
-
-    source: Value
-    target: Value
-
-
-@dataclass(frozen=True)
-class ExchangedHalo(Exchanged):
-    before: bool  # whether the halo has a line before the band, as well as the one after it
-    edge: Padding  # what stands in for a line outside the frame
-
-
-@dataclass(eq=False)
-class TracedStage:
-    """The operators of one stage, and the exchange that follows them."""
-
-    nodes: list[Node]
-    sliced: bool = False  # its lines are independent, so a band may go through it in slices
-    halos: list[ExchangedHalo] = field(default_factory=list)
-    moments: list[Exchanged] = field(default_factory=list)
-    gathers: list[Exchanged] = field(default_factory=list)
-    appends: list[Exchanged] = field(default_factory=list)  # each source is the target of one of `gathers`
-    period: Period | None = None  # in a delay line, the chunks that need the stage
-
-    @property
-    def exchanged(self) -> list[Exchanged]:
-        return [*self.halos, *self.moments, *self.gathers]
-
-    def reads(self, value: Value) -> bool:
-        return any(value in node.inputs for node in self.nodes)
-
-    def makes(self, value: Value) -> bool:
-        return any(value in node.outputs for node in self.nodes)
