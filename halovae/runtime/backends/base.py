@@ -5,9 +5,10 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from importlib.machinery import NamespaceLoader
 from types import ModuleType
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -36,11 +37,6 @@ class KernelCheckError(BackendError):
     """A kernel has failed its check at load. The default choice of backend warns of that, and takes the next."""
 
 
-class _LoadedStage(NamedTuple):
-    function: StageFunction
-    stage: Stage
-
-
 def require(module: str, extra: str) -> ModuleType:
     """Imports an optional package, or raises BackendError with the extra of halovae that installs it."""
     advice = f"install halovae with its [{extra}] extra"
@@ -53,23 +49,24 @@ def require(module: str, extra: str) -> ModuleType:
     return imported
 
 
+@dataclass(eq=False)
 class Backend(ABC):
     """One way to run a bundle's stages. The constructor raises BackendError if it cannot run them on this device."""
 
+    name: str
+    bundle: Bundle
+    device: torch.device
+    memory: int | None = None  # the bytes that the caller allows on the device
+    tuning: Tuning = UNTUNED
+
     needs_engines = False
 
-    def __init__(
-        self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None, tuning: Tuning = UNTUNED
-    ) -> None:
-        self.require_ready(name, device)
-        self.name = name
-        self.bundle = bundle
-        self.device = device
-        self.tuning = tuning
-        self.footprint = self.footprint_for(bundle, memory, tuning)
+    def __post_init__(self) -> None:
+        self.require_ready(self.name, self.device)
+        self.footprint = self.footprint_for(self.bundle, self.memory, self.tuning)
         # On the default stream TensorRT may synchronise the whole device, so a backend has a stream of its own.
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._loaded: dict[tuple[str, Limits | None], _LoadedStage] = {}  # by the stage's key and its engine's limits
+        self.stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self._loaded: dict[tuple[str, Limits | None], StageFunction] = {}  # by the stage's key and engine's limits
         self._weight_sizes: dict[str, Mapping[Hashable, int]] = {}  # by the stage's key
 
     @classmethod
@@ -163,8 +160,9 @@ class Backend(ABC):
 
     def stage_function(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
         if (key, limits) not in self._loaded:
-            self._loaded[key, limits] = _LoadedStage(self.load(key, stage, limits), stage)
-        return self._loaded[key, limits].function
+            self._weight_sizes[key] = self.footprint.weights(stage)
+            self._loaded[key, limits] = self.load(key, stage, limits)
+        return self._loaded[key, limits]
 
     def prepare_stages(self, stages: Mapping[str, Stage], has_neighbours: bool) -> None:  # noqa: B027 (most need not)
         """Does for all of a plan's stages at once what would take longer one by one, before they are loaded."""
@@ -176,18 +174,15 @@ class Backend(ABC):
         """
         excluded, excluded_limits = besides
         held: dict[tuple[Hashable, Limits | None], int] = {}
-        for (key, limits), loaded in self._loaded.items():
+        for key, limits in self._loaded:
             if key not in excluded or limits != excluded_limits:
-                held |= {(name, limits): nbytes for name, nbytes in self._weights_of(key, loaded.stage).items()}
+                held |= {(name, limits): nbytes for name, nbytes in self._weight_sizes[key].items()}
         for key, stage in excluded.items():  # the other stages may share weights with these
-            for name in self._weights_of(key, stage):
+            if key not in self._weight_sizes:
+                self._weight_sizes[key] = self.footprint.weights(stage)
+            for name in self._weight_sizes[key]:
                 held.pop((name, excluded_limits), None)
         return sum(held.values())
-
-    def _weights_of(self, key: str, stage: Stage) -> Mapping[Hashable, int]:
-        if key not in self._weight_sizes:
-            self._weight_sizes[key] = self.footprint.weights(stage)
-        return self._weight_sizes[key]
 
     def release(self) -> None:
         """Unloads all stages, once the device has finished with them."""

@@ -1,7 +1,6 @@
 """Chooses a backend: the one that is named, or else the fastest that is ready."""
 
 import logging
-from collections.abc import Sequence
 
 import torch
 
@@ -10,7 +9,7 @@ from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, InputError, check_choice
 from halovae.runtime.backends.base import Backend, KernelCheckError
 from halovae.runtime.backends.names import ONNXRUNTIME, TENSORRT, TENSORRT_RTX, TORCH, TRITON
-from halovae.runtime.backends.onnxruntime import OnnxRuntime
+from halovae.runtime.backends.onnxruntime.backend import OnnxRuntime
 from halovae.runtime.backends.tensorrt.backend import TensorRT
 from halovae.runtime.backends.torch.backend import Torch
 from halovae.runtime.backends.triton.backend import Triton
@@ -60,12 +59,29 @@ def open_backend(
         raise InputError(f"cuda_graphs is an option of the triton and torch backends, not of {name}")
     if cuda_graphs and device.type != "cuda":
         raise BackendError(f"CUDA graphs need a CUDA device, and this is {device}")
+
+    def open_named(name: str) -> Backend:
+        return BACKENDS[name](name, bundle, device, memory, tuned.by_backend.get(name, UNTUNED))
+
     if compile:
         return Torch(TORCH, bundle, device, memory, compile=True)
     if name is not None:
-        return _open(name, bundle, device, memory, tuned)
-    names = sorted(backends_for(device, cuda_graphs=cuda_graphs), key=lambda name: name != tuned.fastest)
-    return _open_first(names, bundle, device, memory, tuned)
+        return open_named(name)
+
+    reasons = []
+    for candidate in sorted(backends_for(device, cuda_graphs=cuda_graphs), key=lambda each: each != tuned.fastest):
+        try:
+            backend = open_named(candidate)
+        except BackendError as error:
+            # It is normal for a backend not to be set up, but a kernel that fails its check is a fault.
+            level = logging.WARNING if isinstance(error, KernelCheckError) else logging.INFO
+            log.log(level, "passing over %s: %s", candidate, error)
+            reasons.append(f"{candidate}: {error}")
+            continue
+        if candidate == TORCH and device.type == "cuda":
+            log.warning("only the torch backend is ready, which on a GPU is slower than eager PyTorch unless compiled")
+        return backend
+    raise BackendError(f"no backend can run {bundle.quoted} on {device}. {'. '.join(reasons)}")
 
 
 def offline_backend(
@@ -74,26 +90,3 @@ def offline_backend(
     """Returns what the planner must know of a backend, which need not be able to run here."""
     check_choice("backend", name, BACKENDS)
     return BACKENDS[name].offline(bundle, part, memory)
-
-
-def _open(name: str, bundle: Bundle, device: torch.device, memory: int | None, tuned: TunedChoices) -> Backend:
-    return BACKENDS[name](name, bundle, device, memory, tuned.by_backend.get(name, UNTUNED))
-
-
-def _open_first(
-    names: Sequence[str], bundle: Bundle, device: torch.device, memory: int | None, tuned: TunedChoices
-) -> Backend:
-    reasons = []
-    for name in names:
-        try:
-            backend = _open(name, bundle, device, memory, tuned)
-        except BackendError as error:
-            # It is normal for a backend not to be set up, but a kernel that fails its check is a fault.
-            level = logging.WARNING if isinstance(error, KernelCheckError) else logging.INFO
-            log.log(level, "passing over %s: %s", name, error)
-            reasons.append(f"{name}: {error}")
-            continue
-        if name == TORCH and device.type == "cuda":
-            log.warning("only the torch backend is ready, which on a GPU is slower than eager PyTorch unless compiled")
-        return backend
-    raise BackendError(f"no backend can run {bundle.quoted} on {device}. {'. '.join(reasons)}")

@@ -6,7 +6,7 @@ Requests, engine builds and estimates all ask this module, so they cannot disagr
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise, product
+from itertools import pairwise, product, starmap
 from typing import Literal, NamedTuple, TypeAlias
 
 from halovae._util.quantities import ceil_div
@@ -20,10 +20,7 @@ _OVERLAP = 0.25  # of a tile's side, as in diffusers
 STRATEGIES = ("exact", "tile", "patch")
 MAX_TILE_BATCH = 4
 
-# How many of a chunk's results the request code holds at once, outside the arena. These must change as that code does.
-RESULTS_HELD = 3  # this rank's share, the result that is made of it, and the caller's result of the chunk before
-RESULTS_HELD_WITH_PEERS = 6  # also what the rank sends and receives
-GRAPHS_PER_PROGRAM = 2  # one for each of two banks; each CUDA graph has an input and a result of its own
+# How many of a chunk's results `runtime/grids.py` holds at once. These must change as that code does.
 _GRIDS_GATHERED = 2  # a stream gathers one chunk's tiles while it stitches the one before
 _GRIDS_STITCHED = 3  # the new frames, their copy as uint8, and the caller's earlier result
 _WINDOWS_STITCHED = 4  # also the window before, which the new one fades in from
@@ -59,8 +56,7 @@ class Geometry:
         return divide(range(self.full), self.ranks)
 
     def share(self, rank: int) -> range:
-        shares = self.shares
-        return shares[rank] if rank < len(shares) else range(self.full, self.full)
+        return self.shares[rank] if rank < len(self.shares) else range(self.full, self.full)
 
     @property
     def own_share(self) -> range:
@@ -166,18 +162,14 @@ class Grid:
 def model_grid(tiling: Tiling, stride: int, size: tuple[int, int]) -> Grid:
     """Returns the tiles that are part of a model's definition."""
     rows, columns = (_model_spans(tiling.tiles(length, stride)) for length in size)
-    return Grid(_cross(rows, columns), len(columns))
+    return Grid(list(starmap(Tile, product(rows, columns))), len(columns))
 
 
 def _model_spans(tiles: list[range]) -> list[TileSpan]:
     """Returns spans that are kept until the next one starts, and fade in over all they share with the one before."""
-    spans = []
-    for index, tile in enumerate(tiles):
-        is_last = index == len(tiles) - 1
-        kept_until = tile.stop if is_last else tiles[index + 1].start
-        fade = tiles[index - 1].stop - tile.start if index > 0 else 0
-        spans.append(TileSpan(tile, range(tile.start, kept_until), fade))
-    return spans
+    kept = [range(tile.start, following.start) for tile, following in pairwise(tiles)]
+    fades = [previous.stop - tile.start for previous, tile in pairwise(tiles)]
+    return list(map(TileSpan, tiles, [*kept, tiles[-1]], [0, *fades]))
 
 
 def blended_grid(side: int, size: tuple[int, int]) -> Grid:
@@ -185,7 +177,7 @@ def blended_grid(side: int, size: tuple[int, int]) -> Grid:
     fits_one_tile = max(size) <= side
     step = side if fits_one_tile else max(int(side * (1 - _OVERLAP)), 1)
     rows, columns = (_blended_spans(length, side, step) for length in size)
-    return Grid(_cross(rows, columns), len(columns), cumulative=True)
+    return Grid(list(starmap(Tile, product(rows, columns))), len(columns), cumulative=True)
 
 
 def _blended_spans(length: int, side: int, step: int) -> list[TileSpan]:
@@ -212,10 +204,6 @@ def patch_grid(side: int, size: tuple[int, int], count: int) -> Grid:
 
 def _with_margin(kept: range, margin: int, length: int) -> TileSpan:
     return TileSpan(range(max(kept.start - margin, 0), min(kept.stop + margin, length)), kept)
-
-
-def _cross(rows: list[TileSpan], columns: list[TileSpan]) -> list[Tile]:
-    return [Tile(row, column) for row, column in product(rows, columns)]
 
 
 # What each rank runs

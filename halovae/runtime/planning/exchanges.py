@@ -4,12 +4,12 @@ Ranks trade only what lies at the two ends of their shares, so they need not agr
 an exchange's messages travel in one call, from one buffer into another.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 
 from halovae.bundle.manifest import Exchange, Halo, TensorSpec
-from halovae.runtime.planning.division import Geometry
+from halovae.runtime.planning.dataflow import Dataflow
 from halovae.runtime.planning.instructions import (
     Buffer,
     Communicate,
@@ -86,37 +86,27 @@ class ExchangeWriter:
     Each returns the instructions to run at that point. After them, `outputs` holds what the bands have received.
     """
 
-    def __init__(
-        self,
-        exchange: Exchange,
-        title: str,
-        geometry: Geometry,
-        bands: Sequence[range],
-        band_dim: int,
-        new_buffer: Callable[[str, int], Buffer],
-        strided_halos: bool,
-    ) -> None:
-        """`new_buffer` takes the name of a program's tensor and a number of latent lines."""
+    def __init__(self, flow: Dataflow, exchange: Exchange, title: str) -> None:
         self.started = False
         self.outputs: dict[tuple[str, range], Buffer] = {}  # by tensor and band
-        self._exchange, self._geometry, self._bands = exchange, geometry, bands
-        self._band_dim, self._new_buffer = band_dim, new_buffer
-        self._peers = [rank for rank in range(len(geometry.shares)) if rank != geometry.rank]
+        self._exchange, self._geometry, self._bands = exchange, flow.geometry, flow.bands
+        self._band_dim, self._new_buffer = flow.manifest.band_dim, flow.new_buffer
+        self._peers = [rank for rank in range(len(flow.geometry.shares)) if rank != flow.geometry.rank]
         self._inputs: dict[tuple[str, range], Buffer] = {}
         self._after_arrival: list[Instruction] = []
         self._late_reflections: list[Instruction] = []
 
         for halo in exchange.halos:
-            for band in bands:
-                self.outputs[halo.target, band] = new_buffer(halo.target, len(band))
+            for band in flow.bands:
+                self.outputs[halo.target, band] = flow.new_buffer(halo.target, len(band))
         for target in exchange.gathers.values():
-            self._give_to_all_bands(target, new_buffer(target, geometry.full))
+            self._give_to_all_bands(target, flow.new_buffer(target, flow.geometry.full))
 
-        outgoing, incoming = self._lay_out_messages(strided_halos)
+        outgoing, incoming = self._lay_out_messages(flow.strided_halos)
         self._outgoing, self._incoming = outgoing.regions, incoming.regions
         self._messages = Communicate(title, outgoing.packet, incoming.packet)
         for halo in exchange.halos:
-            if strided_halos:
+            if flow.strided_halos:
                 self._leave_lines_where_they_arrive(halo)
             else:
                 self._copy_lines_on_arrival(halo)
@@ -214,17 +204,13 @@ class ExchangeWriter:
             return [Fill(Lines(halo_buffer, 0, halo_buffer.shape[self._band_dim]), 0)]  # both ends in one launch
         instructions: list[Instruction] = []
         for side in Side:
-            if self._has_neighbour(band, side):
+            has_neighbour = band.start > 0 if side == Side.BEFORE else band.stop < self._geometry.full
+            if has_neighbour:
                 if _has_line(halo, side.opposite):
                     instructions.append(self._copy_to_neighbour(halo, band, buffer, side))
             elif _has_line(halo, side):
                 instructions += self._pad(halo, band, buffer, side)
         return instructions
-
-    def _has_neighbour(self, band: range, side: Side) -> bool:
-        if side == Side.BEFORE:
-            return band.start > 0
-        return band.stop < self._geometry.full
 
     def _copy_to_neighbour(self, halo: Halo, band: range, buffer: Buffer, side: Side) -> Copy:
         neighbour = self._bands.index(band) + side

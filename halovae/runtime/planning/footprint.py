@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple, Self
+from typing import Self
 
 from halovae.bundle.engine_records import Build
 from halovae.bundle.folder import Bundle
@@ -53,11 +53,6 @@ class SharedWeights(Footprint):
 UNFUSED = Footprint()
 
 
-class _Figure(NamedTuple):
-    scratch_bytes: int
-    elements: int  # of the stage's largest tensor, in the call that the figure is for
-
-
 class RecordedScratch(Footprint):
     """Scales the scratch that a build recorded. Apart from a fixed part, it grows as the largest tensor does."""
 
@@ -66,7 +61,8 @@ class RecordedScratch(Footprint):
     def __init__(self, unknown_share: float = 1.0) -> None:
         """A stage that has no figure counts as `unknown_share` of the manifest's estimate."""
         self._unknown_share = unknown_share
-        self._figures: dict[str, list[_Figure]] = defaultdict(list)  # by the stage's graph
+        # By the stage's graph: each recorded scratch, with the elements of the largest tensor in that call.
+        self._figures: dict[str, list[tuple[int, int]]] = defaultdict(list)
 
     @classmethod
     def of(cls, build: Build, manifest: Manifest, part: PartName) -> Self:
@@ -78,15 +74,13 @@ class RecordedScratch(Footprint):
 
     def add(self, stage: Stage, sizes: Sizes, scratch_bytes: int | None) -> None:
         if scratch_bytes is not None:
-            self._figures[stage.graph].append(_Figure(scratch_bytes, self.largest_tensor(stage, sizes)))
+            self._figures[stage.graph].append((scratch_bytes, self.largest_tensor(stage, sizes)))
 
     def scratch_bytes(self, stage: Stage, sizes: Sizes) -> int:
         if stage.graph not in self._figures:
             return int(self._unknown_share * super().scratch_bytes(stage, sizes))
-        elements = self.largest_tensor(stage, sizes)
-        return max(_scaled(figure, elements) for figure in self._figures[stage.graph])
-
-
-def _scaled(figure: _Figure, elements: int) -> int:
-    fixed = min(_FIXED_BYTES, figure.scratch_bytes // 2)
-    return fixed + (figure.scratch_bytes - fixed) * elements // figure.elements
+        most, elements = 0, self.largest_tensor(stage, sizes)
+        for recorded_bytes, recorded_elements in self._figures[stage.graph]:
+            fixed = min(_FIXED_BYTES, recorded_bytes // 2)
+            most = max(most, fixed + (recorded_bytes - fixed) * elements // recorded_elements)
+        return most

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -227,15 +228,17 @@ class Lifetimes:
         self._last = np.array([last_use[buffer] for buffer in self._buffers], dtype=np.int64)
         self._sizes = np.array([sizes[buffer] for buffer in self._buffers], dtype=np.int64)
 
+    @cached_property
     def peak_bytes(self) -> int:
-        """Returns the bytes that are alive at the busiest moment. No placement can do with fewer."""
+        """The bytes that are alive at the busiest moment. No placement can do with fewer."""
         change = np.zeros(self._last.max(initial=0) + 2, dtype=np.int64)
         np.add.at(change, self._first, self._sizes)
         np.add.at(change, self._last + 1, -self._sizes)
         return int(change.cumsum().max())
 
-    def place(self) -> Placement:
-        """Puts each buffer, the largest first, into the lowest gap that holds it."""
+    @cached_property
+    def placement(self) -> Placement:
+        """Each buffer, the largest first, in the lowest gap that holds it."""
         first, last, sizes = self._first, self._last, self._sizes
         offsets, ends = np.zeros_like(sizes), np.zeros_like(sizes)
         for i in range(len(sizes)):

@@ -4,23 +4,23 @@ The executor allocates its buffers by these very figures. What a stage needs ins
 from the backend's footprint.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 from halovae.bundle.engine_records import Limits
 from halovae.bundle.manifest import Manifest, Part, Program, Stage, TensorSpec
 from halovae.bundle.traits import PartName
-from halovae.runtime.planning.division import (
-    GRAPHS_PER_PROGRAM,
-    RESULTS_HELD,
-    RESULTS_HELD_WITH_PEERS,
-    Arrangement,
-    Geometry,
-)
+from halovae.runtime.planning.dataflow import Dataflow, least_activation_bytes
+from halovae.runtime.planning.division import Arrangement, Geometry
 from halovae.runtime.planning.footprint import UNFUSED, Footprint
 from halovae.runtime.planning.instructions import CacheKey, Instruction, Lifetimes, Placement, aligned
-from halovae.runtime.planning.schedule import Dataflow, least_activation_bytes, unroll
+from halovae.runtime.planning.schedule import unroll
+
+# How many of a chunk's results the request code holds at once, outside the arena. These must change as that code does.
+RESULTS_HELD = 3  # this rank's share, the result that is made of it, and the caller's result of the chunk before
+RESULTS_HELD_WITH_PEERS = 6  # also what the rank sends and receives
+GRAPHS_PER_PROGRAM = 2  # one for each of two banks; each CUDA graph has an input and a result of its own
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,27 +64,16 @@ class PlanRequest:
         return manifest.parts[self.part].stages_of(self.programs(manifest))
 
 
-class _UnrolledProgram:
-    """A program's schedule, and the places of its buffers on the device. Each is worked out when it is asked for."""
-
-    def __init__(self, write_schedule: Callable[[], list[Instruction]]) -> None:
-        self._write_schedule = write_schedule
+class _UnrolledProgram(Dataflow):
+    """A program with its schedule, and its buffers on the device. Each is worked out when it is asked for."""
 
     @cached_property
     def schedule(self) -> list[Instruction]:
-        return self._write_schedule()
+        return unroll(self)
 
     @cached_property
-    def _lifetimes(self) -> Lifetimes:
+    def on_device(self) -> Lifetimes:
         return Lifetimes(self.schedule, "device")
-
-    @cached_property
-    def peak_bytes(self) -> int:
-        return self._lifetimes.peak_bytes()
-
-    @cached_property
-    def device_placement(self) -> Placement:
-        return self._lifetimes.place()
 
 
 class RankPlan:
@@ -137,33 +126,14 @@ class RankPlan:
         return min(self.band_lines, self.arrangement.slice_lines)
 
     @cached_property
-    def _flows(self) -> list[Dataflow]:
-        return [Dataflow(self.manifest, program, self.geometry) for program in self.programs]
-
-    @cached_property
     def _unrolled(self) -> list[_UnrolledProgram]:
-        settings = (self.stages, self.arrangement, self.request.footprint.takes_strided_halos)
-        return [_UnrolledProgram(partial(unroll, flow, *settings)) for flow in self._flows]
+        settings = (self.stages, self.geometry, self.arrangement, self.request.footprint.takes_strided_halos)
+        return [_UnrolledProgram(self.manifest, program, *settings) for program in self.programs]
 
     @cached_property
     def schedules(self) -> list[list[Instruction]]:
         """One for each program."""
         return [each.schedule for each in self._unrolled]
-
-    def _tensor_bytes(self, program: Program, lines: int) -> dict[str, int]:
-        """Returns the bytes of each of a program's tensors, in a band of `lines`."""
-        sizes = self.geometry.sizes(self.manifest, lines)
-        by_spec = {spec: spec.nbytes(sizes) for spec in set(program.tensors.values())}
-        return {name: by_spec[spec] for name, spec in program.tensors.items()}
-
-    @cached_property
-    def _bytes_by_band(self) -> list[list[dict[str, int]]]:
-        """For each program and each band, the bytes of each tensor."""
-        by_program = []
-        for program in self.programs:
-            by_lines = {lines: self._tensor_bytes(program, lines) for lines in set(map(len, self._bands))}
-            by_program.append([by_lines[len(band)] for band in self._bands])
-        return by_program
 
     # Caches
 
@@ -172,9 +142,9 @@ class RankPlan:
         sizes: dict[CacheKey, int] = {}
         if self.arrangement.caches == "dropped":
             return sizes
-        for program, by_band in zip(self.programs, self._bytes_by_band, strict=True):
-            for band, nbytes in zip(self._bands, by_band, strict=True):
-                for cache, name in program.caches_out.items():
+        for each in self._unrolled:
+            for band, nbytes in zip(self._bands, each.bytes_by_band, strict=True):
+                for cache, name in each.program.caches_out.items():
                     key = CacheKey(cache, band.start)
                     sizes[key] = max(sizes.get(key, 0), aligned(nbytes[name]))
         return sizes
@@ -219,11 +189,11 @@ class RankPlan:
     @cached_property
     def device_placements(self) -> list[Placement]:
         """Where each schedule's buffers lie in the device's arena."""
-        return [each.device_placement for each in self._unrolled]
+        return [each.on_device.placement for each in self._unrolled]
 
     @cached_property
     def host_placements(self) -> list[Placement]:
-        return [Lifetimes(schedule, "host").place() for schedule in self.schedules]
+        return [Lifetimes(schedule, "host").placement for schedule in self.schedules]
 
     @property
     def activation_bytes(self) -> int:
@@ -238,24 +208,20 @@ class RankPlan:
     @cached_property
     def attention_bytes(self) -> int:
         """The scratch of the sliced stages. It is part of `scratch_bytes`, not in addition to it."""
-        sliced = [stage for stage in self.stages.values() if stage.sliced]
-        return self._scratch_for(sliced, [lines for band in self._bands for lines in self.arrangement.slices(band)])
+        slices = [lines for band in self._bands for lines in self.arrangement.slices(band)]
+        return self._scratch_for(slices, sliced=True)
 
     @cached_property
     def scratch_bytes(self) -> int:
-        unsliced = [stage for stage in self.stages.values() if not stage.sliced]
-        most = max(self.attention_bytes, self._scratch_for(unsliced, self._bands))
+        most = max(self.attention_bytes, self._scratch_for(self._bands, sliced=False))
         # Graphs keep their scratch in a pool of their own, and each program runs once before it is captured.
         return 2 * most if self.request.fixed_addresses else most
 
-    def _scratch_for(self, stages: list[Stage], calls: list[range]) -> int:
+    def _scratch_for(self, calls: list[range], sliced: bool) -> int:
         """Returns the most that any call needs. Every length counts: an engine may need more for a shorter band."""
-        most = 0
-        for lines in {len(call) for call in calls}:
-            sizes = self.geometry.sizes(self.manifest, lines)
-            for stage in stages:
-                most = max(most, self.request.footprint.scratch_bytes(stage, sizes))
-        return most
+        stages = [stage for stage in self.stages.values() if stage.sliced == sliced]
+        sizes = [self.geometry.sizes(self.manifest, lines) for lines in set(map(len, calls))]
+        return max((self.request.footprint.scratch_bytes(stage, each) for each in sizes for stage in stages), default=0)
 
     # Totals
 
@@ -294,12 +260,11 @@ class RankPlan:
     @cached_property
     def min_device_bytes(self) -> int:
         """A lower bound of `device_bytes` that needs no placement, and so is cheaper to find."""
-        return self._bytes_besides_activations + max(each.peak_bytes for each in self._unrolled)
+        return self._bytes_besides_activations + max(each.on_device.peak_bytes for each in self._unrolled)
 
     @cached_property
     def _least_activation_bytes(self) -> int:
-        by_program = zip(self._flows, self._bytes_by_band, strict=True)
-        return max(least_activation_bytes(flow, self.arrangement, by_band) for flow, by_band in by_program)
+        return max(map(least_activation_bytes, self._unrolled))
 
     @property
     def rough_device_bytes(self) -> int:
@@ -328,6 +293,6 @@ class RankPlan:
     def _activations_fit(self, room: int) -> bool:
         """Tries the longest program first. It is the likeliest to fail, and then the others need no schedule."""
         for each in reversed(self._unrolled):
-            if each.peak_bytes > room or each.device_placement.arena_bytes > room:
+            if each.on_device.peak_bytes > room or each.on_device.placement.arena_bytes > room:
                 return False
         return True

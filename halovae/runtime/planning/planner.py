@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from halovae._util.quantities import ceil_div, format_bytes
 from halovae.bundle.engine_records import Limits
-from halovae.bundle.manifest import Manifest, Stage
+from halovae.bundle.manifest import Manifest
 from halovae.bundle.traits import PartName
 from halovae.errors import InputError, MemoryLimitError
 from halovae.runtime.planning.division import Arrangement, CachePlace, Division, Geometry, check_size
@@ -56,18 +56,21 @@ class Planner:
         """
         if request.limits is not None and request.geometry.batch > request.limits.batch:
             request = replace(request, geometry=replace(request.geometry, batch=request.limits.batch))
-        too_large = []
         for arrangement in self._arrangements(request, bands_per_rank):
             plan = self._plan(request, arrangement)
             if device_budget is None or (plan.fits(device_budget, host_budget) and is_allowed(plan)):
                 return self._largest_that_fits(plan, larger, device_budget, is_allowed)
-            too_large.append(plan)
         assert device_budget is not None
-        raise self._out_of_memory(_smallest(too_large), bands_per_rank, device_budget, host_budget)
+        raise self._out_of_memory(request, bands_per_rank, device_budget, host_budget)
 
     def smallest(self, request: PlanRequest, bands_per_rank: int | None) -> RankPlan:
-        """Returns the arrangement that needs the least of the device."""
-        return _smallest([self._plan(request, each) for each in self._arrangements(request, bands_per_rank)])
+        """Returns the arrangement that needs the least of the device. Most can be ruled out without a schedule."""
+        plans = [self._plan(request, each) for each in self._arrangements(request, bands_per_rank)]
+        best, *others = sorted(plans, key=lambda plan: plan.rough_device_bytes)
+        for plan in others:
+            if plan.rough_device_bytes < best.min_device_bytes and plan.min_device_bytes < best.min_device_bytes:
+                best = plan
+        return best
 
     def _plan(self, request: PlanRequest, arrangement: Arrangement) -> RankPlan:
         plans = self._plans_of(request)
@@ -134,21 +137,18 @@ class Planner:
         return [fewest, *sorted(count for count in counts if count > fewest)]
 
     def _find_most_lines(self, request: PlanRequest) -> _MostLines:
-        stages = request.stages(self.manifest).values()
-        sliced = [stage for stage in stages if stage.sliced]
-        unsliced = [stage for stage in stages if not stage.sliced]
-
-        band_lines = self._lines_within(MAX_ELEMENTS, unsliced, request)
-        slice_lines = self._lines_within(MAX_ELEMENTS, sliced, request)
+        band_lines = self._lines_within(MAX_ELEMENTS, request, sliced=False)
+        slice_lines = self._lines_within(MAX_ELEMENTS, request, sliced=True)
         if request.footprint.needs_slices:
-            preferred = max(self._lines_within(_SLICE_ELEMENTS, sliced, request), 1)
+            preferred = max(self._lines_within(_SLICE_ELEMENTS, request, sliced=True), 1)
             slice_lines = min(slice_lines, preferred)
         if request.limits is not None:
             return _MostLines(min(band_lines, request.limits.band), min(slice_lines, request.limits.slice))
         return _MostLines(band_lines, slice_lines)
 
-    def _lines_within(self, elements: int, stages: list[Stage], request: PlanRequest) -> int:
-        """Returns the most lines of the rank's share on which no tensor of `stages` exceeds `elements`. It may be 0."""
+    def _lines_within(self, elements: int, request: PlanRequest, sliced: bool) -> int:
+        """Returns the most lines of the rank's share on which no tensor of such stages exceeds `elements`, or 0."""
+        stages = [stage for stage in request.stages(self.manifest).values() if stage.sliced == sliced]
 
         def largest_tensor(lines: int) -> int:
             sizes = request.geometry.sizes(self.manifest, lines)
@@ -157,8 +157,9 @@ class Planner:
         return bisect_right(range(1, _share_lines(request) + 1), elements, key=largest_tensor)
 
     def _out_of_memory(
-        self, smallest: RankPlan, bands_per_rank: int | None, device_budget: int, host_budget: int | None
+        self, request: PlanRequest, bands_per_rank: int | None, device_budget: int, host_budget: int | None
     ) -> MemoryLimitError:
+        smallest = self.smallest(request, bands_per_rank)
         needs = f"{format_bytes(smallest.device_bytes)} on the device"
         has = format_bytes(max(device_budget, 0))
         if smallest.host_bytes:
@@ -168,7 +169,7 @@ class Planner:
 
         remedies = self._remedies(smallest, bands_per_rank, device_budget)
         return MemoryLimitError(
-            f"{self._describe(smallest.request)} needs at least {needs} ({smallest.arrangement}), and has {has}; "
+            f"{self._describe(request)} needs at least {needs} ({smallest.arrangement}), and has {has}; "
             + ", or ".join(remedies)
         )
 
@@ -194,15 +195,6 @@ class Planner:
         rows, columns = self.manifest.oriented(request.geometry.full, request.geometry.across)
         stride = self.manifest.traits.stride
         return f"the {request.part} at {rows * stride}x{columns * stride}"
-
-
-def _smallest(plans: list[RankPlan]) -> RankPlan:
-    """Returns the plan that needs the least of the device. Most can be ruled out without a schedule."""
-    smallest, *others = sorted(plans, key=lambda plan: plan.rough_device_bytes)
-    for plan in others:
-        if plan.rough_device_bytes < smallest.min_device_bytes and plan.min_device_bytes < smallest.min_device_bytes:
-            smallest = plan
-    return smallest
 
 
 def _share_lines(request: PlanRequest) -> int:

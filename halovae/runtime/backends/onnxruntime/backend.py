@@ -13,34 +13,24 @@ from torch import Tensor
 from halovae._util.overrides import switch_off_onnxruntime_telemetry
 from halovae.bundle.dtypes import DTYPES
 from halovae.bundle.engine_records import Limits
-from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Sizes, Stage
 from halovae.errors import AllocationError, BackendError
 from halovae.runtime.backends.base import Backend, StageFunction, require
-from halovae.runtime.backends.onnxruntime.providers import (
-    CudaProvider,
-    RegionFootprint,
-    open_cpu_session,
-    renew_cpu_arena,
-    started_provider,
-)
-from halovae.runtime.backends.tuning import UNTUNED, Tuning
+from halovae.runtime.backends.onnxruntime import providers
 
 _ONNX_TYPES = {getattr(torch, name): dtype.onnx for name, dtype in DTYPES.items()}  # by torch.dtype
 
 
 class OnnxRuntime(Backend):
-    def __init__(
-        self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None, tuning: Tuning = UNTUNED
-    ) -> None:
-        super().__init__(name, bundle, device, memory, tuning)
-        self._ort = _import_onnxruntime(device)
-        self._cuda: CudaProvider | None = None
-        if device.type == "cuda":
-            self._cuda = started_provider(self._ort, device)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._ort = _import_onnxruntime(self.device)
+        self._cuda: providers.CudaProvider | None = None
+        if self.device.type == "cuda":
+            self._cuda = providers.started_provider(self._ort, self.device)
             self.stream = self._cuda.stream
-            self.footprint = RegionFootprint()
-        elif "bfloat16" in bundle.manifest.dtypes.values():
+            self.footprint = providers.RegionFootprint()
+        elif "bfloat16" in self.bundle.manifest.dtypes.values():
             raise BackendError("onnxruntime has no bfloat16 kernels for the CPU; export in float32, or use torch")
 
     @classmethod
@@ -49,7 +39,7 @@ class OnnxRuntime(Backend):
         if device.type not in ("cpu", "cuda"):
             raise BackendError(f"onnxruntime runs on cpu and cuda, not on {device}; use the torch backend")
         if device.type == "cuda":
-            started_provider(ort, device)
+            providers.started_provider(ort, device)
 
     def load(self, key: str, stage: Stage, limits: Limits | None) -> StageFunction:
         with _halovae_errors(f"onnxruntime cannot load {stage.title}"):
@@ -62,7 +52,6 @@ class OnnxRuntime(Backend):
             options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         input_ports, output_ports = list(stage.input_ports), list(stage.output_ports)
         device_type, device_index = self.device.type, self.device.index or 0
-        what_failed = f"onnxruntime failed in {stage.title}"
 
         def bind(bind_port: Callable[..., None], ports: Sequence[str], tensors: Sequence[Tensor]) -> None:
             for port, tensor in zip(ports, tensors, strict=True):
@@ -71,7 +60,7 @@ class OnnxRuntime(Backend):
         def run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor, sizes: Sizes) -> None:
             bind(binding.bind_input, input_ports, inputs)
             bind(binding.bind_output, output_ports, outputs)
-            with _halovae_errors(what_failed):
+            with _halovae_errors(f"onnxruntime failed in {stage.title}"):
                 if cuda is not None:
                     cuda.reserve(footprint.scratch_bytes(stage, sizes))
                 session.run_with_iobinding(binding, options)
@@ -81,8 +70,8 @@ class OnnxRuntime(Backend):
     def _open_session(self, path: str) -> Any:
         if self._cuda is None:
             if not self._loaded:
-                renew_cpu_arena(self._ort)
-            return open_cpu_session(self._ort, path)
+                providers.renew_cpu_arena(self._ort)
+            return providers.open_cpu_session(self._ort, path)
         torch.cuda.empty_cache()  # the weights may need the memory of torch's idle blocks
         return self._cuda.open_session(path)
 
@@ -98,7 +87,7 @@ class OnnxRuntime(Backend):
             return
         super().release()
         if self._cuda is None:
-            renew_cpu_arena(self._ort)
+            providers.renew_cpu_arena(self._ort)
         else:
             self._cuda.free_region()
         _trim_heap()

@@ -8,7 +8,7 @@ import torch
 from halovae._util.devices import as_current_gpu
 from halovae._util.files import cache_folder, system_reason
 from halovae.bundle.engine_records import Build, Limits, build_command
-from halovae.bundle.folder import Bundle, digest
+from halovae.bundle.folder import digest
 from halovae.bundle.manifest import Sizes, Stage, TensorSpec
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError
@@ -17,7 +17,6 @@ from halovae.runtime.backends.names import TENSORRT_MODULES, TENSORRT_RTX
 from halovae.runtime.backends.tensorrt.builds import BeyondEnginesError, best_build, usable_builds
 from halovae.runtime.backends.tensorrt.library import gpu_of
 from halovae.runtime.backends.tensorrt.runtime import EngineFunction, RtxRuntime, Runtime
-from halovae.runtime.backends.tuning import UNTUNED, Tuning
 from halovae.runtime.planning.division import Geometry
 from halovae.runtime.planning.footprint import Footprint, RecordedScratch
 from halovae.runtime.planning.plan import PlanRequest
@@ -26,13 +25,12 @@ from halovae.runtime.planning.plan import PlanRequest
 class TensorRT(Backend):
     needs_engines = True
 
-    def __init__(
-        self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None, tuning: Tuning = UNTUNED
-    ) -> None:
-        super().__init__(name, bundle, device, memory, tuning)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        name, bundle = self.name, self.bundle
         trt = require(TENSORRT_MODULES[name], extra=name)
-        gpu = gpu_of(device)
-        with as_current_gpu(device):  # TensorRT looks at the current one
+        gpu = gpu_of(self.device)
+        with as_current_gpu(self.device):  # TensorRT looks at the current one
             if name == TENSORRT_RTX:
                 cache_name = digest([bundle.id, trt.__version__, str(gpu)])[:20]
                 self._runtime: Runtime = RtxRuntime(trt, cache_folder() / name / f"{cache_name}.cache")
@@ -63,9 +61,15 @@ class TensorRT(Backend):
 
     def limits(self, part: PartName, geometry: Geometry) -> Limits:
         build = best_build(self._builds, part, geometry)
-        if build is None:
-            raise self._beyond_the_engines(geometry)
-        return build.limits[part]
+        if build is not None:
+            return build.limits[part]
+        stride = self.bundle.manifest.traits.stride
+        height, width = self.bundle.manifest.oriented(geometry.full * stride, geometry.across * stride)
+        built_for = [f"{build.max_size[0]}x{build.max_size[1]} ({build.strategy})" for build in self._builds]
+        raise BeyondEnginesError(
+            f"{height}x{width} is beyond the engines, which were built for {', '.join(built_for)}; "
+            f"run {build_command(self.bundle, self.name, (height, width), geometry.ranks)}"
+        )
 
     def exact_footprint(self, request: PlanRequest) -> Footprint:
         part, limits = request.part, request.limits
@@ -75,12 +79,6 @@ class TensorRT(Backend):
         if (part, limits) not in self._asked:
             self._asked[part, limits] = _AskedScratch(self, self._build_with(part, limits), part)
         return self._asked[part, limits]
-
-    def engine_scratch_bytes(self, key: str, limits: Limits, sizes: Sizes) -> int:
-        """Asks a loaded engine what a call of these sizes needs."""
-        function = self._loaded[key, limits].function
-        assert isinstance(function, EngineFunction)
-        return function.scratch_bytes(sizes)
 
     def predicted_footprint(self, part: PartName, limits: Limits | None) -> Footprint:
         if (part, limits) not in self._predicted:
@@ -117,19 +115,6 @@ class TensorRT(Backend):
                     return build, self.bundle.path / build.engines[part][key].path
         raise LookupError(f"no build has an engine for stage {key} with {limits}")
 
-    def _beyond_the_engines(self, geometry: Geometry) -> BeyondEnginesError:
-        manifest = self.bundle.manifest
-        stride = manifest.traits.stride
-        height, width = manifest.oriented(geometry.full * stride, geometry.across * stride)
-        built_for = []
-        for build in self._builds:
-            max_height, max_width = build.max_size
-            built_for.append(f"{max_height}x{max_width} ({build.strategy})")
-        return BeyondEnginesError(
-            f"{height}x{width} is beyond the engines, which were built for {', '.join(built_for)}; "
-            f"run {build_command(self.bundle, self.name, (height, width), geometry.ranks)}"
-        )
-
 
 class _AskedScratch(Footprint):
     """The scratch that the loaded engines themselves state for each size of call."""
@@ -144,7 +129,9 @@ class _AskedScratch(Footprint):
         self._keys = {stage.graph: key for key, stage in backend.bundle.part(part).stages.items()}
 
     def scratch_bytes(self, stage: Stage, sizes: Sizes) -> int:
-        return self._backend.engine_scratch_bytes(self._keys[stage.graph], self._limits, sizes)
+        function = self._backend.stage_function(self._keys[stage.graph], stage, self._limits)
+        assert isinstance(function, EngineFunction)
+        return function.scratch_bytes(sizes)
 
     def scratch_remedy(self, budget: int) -> str:
         return f"build for this budget with {self._build.command(self._backend.bundle, memory=budget, tiles=None)}"

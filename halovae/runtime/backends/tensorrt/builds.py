@@ -25,8 +25,10 @@ def usable_builds(bundle: Bundle, backend: str, runtime: Runtime, gpu: Gpu) -> l
     """
     usable, refusals = [], []
     for build in _matching_builds(bundle, backend, runtime.trt.__version__, gpu):
+        engines, remedy = build.engines_for(bundle.manifest), f"run {build.command(bundle)}"
         try:
-            _verify_engines(bundle, build, runtime)
+            paths = [bundle.verified(engine.path, engine.sha256, remedy) for engine in engines]
+            runtime.check_engines(paths, build.command(bundle, portable=False))
         except (BundleError, BackendError) as error:
             refusals.append(str(error))
         else:
@@ -88,9 +90,3 @@ def _runs_on(build: Build, gpu: Gpu) -> bool:
 def _command_here(bundle: Bundle, build: Build, gpu: Gpu) -> str:
     """Returns the command that makes a build again, so that it runs on this GPU."""
     return build.command(bundle, portable=build.portable and gpu.is_ampere_or_later)
-
-
-def _verify_engines(bundle: Bundle, build: Build, runtime: Runtime) -> None:
-    remedy = f"run {build.command(bundle)}"
-    paths = [bundle.verified(engine.path, engine.sha256, remedy) for engine in build.engines_for(bundle.manifest)]
-    runtime.check_engines(paths, build.command(bundle, portable=False))

@@ -5,6 +5,7 @@ The modules that need the optional package onnx_ir are imported only where they 
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from types import FunctionType, MethodType
 from typing import Any
@@ -28,24 +29,18 @@ _MAX_COMPILATIONS = 8192  # each frame size takes one for each distinct stage
 _FORWARDS: dict[str, Any] = {}
 
 
+@dataclass(eq=False)
 class Torch(Backend):
-    def __init__(
-        self,
-        name: str,
-        bundle: Bundle,
-        device: torch.device,
-        memory: int | None = None,
-        tuning: Tuning = UNTUNED,
-        compile: bool = False,
-    ) -> None:
-        super().__init__(name, bundle, device, memory, tuning)
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         from halovae.runtime.backends.torch.weights import DeviceWeights
 
-        if device.type == "cuda" and not compile:
+        if self.device.type == "cuda" and not self.compile:
             log.info("the torch backend is about three times as fast on a GPU with --compile (compile=True)")
-        self._compile = compile
-        self._settings = StageSettings(bundle.manifest.dtypes.values(), device, memory)
-        self._weights = DeviceWeights(device, planar_dtypes=(torch.float32, torch.float64))
+        self._settings = StageSettings(self.bundle.manifest.dtypes.values(), self.device, self.memory)
+        self._weights = DeviceWeights(self.device, planar_dtypes=(torch.float32, torch.float64))
 
     @classmethod
     def require_ready(cls, name: str, device: torch.device) -> None:
@@ -64,25 +59,25 @@ class Torch(Backend):
 
         graph, constants = translate(read_inlined(self.bundle.graph(stage)).graph)
         weights = [self._weights.get(constant) for constant in constants]
-        if not self._compile:
+        if not self.compile:
             fuse(graph)
         _write_to_arguments(graph, len(stage.outputs))
         module = fx.GraphModule(torch.nn.Module(), graph)
-        function = _compiled_function(module, weights) if self._compile else _eager_function(module, weights)
-        return self._settings.applied(stage)(function)
+        # Stages that differ only in their weights share one compilation.
+        compiled = _FORWARDS.setdefault(module.code, module.forward) if self.compile else None
+
+        @self._settings.applied(stage)
+        def run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor, sizes: Sizes) -> None:
+            if compiled is None:
+                module.forward(*weights, *inputs, *outputs)
+            else:
+                _run_compiled(compiled, weights, (*inputs, *outputs))
+
+        return run
 
     def release(self) -> None:
         super().release()
         self._weights.clear()
-
-
-def _eager_function(module: fx.GraphModule, weights: Sequence[Tensor]) -> StageFunction:
-    forward = module.forward
-
-    def run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor, sizes: Sizes) -> None:
-        forward(*weights, *inputs, *outputs)
-
-    return run
 
 
 def _write_to_arguments(graph: fx.Graph, count: int) -> None:
@@ -98,20 +93,11 @@ def _write_to_arguments(graph: fx.Graph, count: int) -> None:
     return_node.args = (None,)
 
 
-def _compiled_function(module: fx.GraphModule, weights: Sequence[Tensor]) -> StageFunction:
-    """Returns the function of a module that takes (weights..., inputs..., outputs...). It compiles for each shape.
-
-    Stages that differ only in their weights share one compilation.
-    """
-    forward = _FORWARDS.setdefault(module.code, module.forward)
-
-    def run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor, sizes: Sizes) -> None:
-        buffers = [_with_own_storage(tensor) for tensor in (*inputs, *outputs)]
-        arguments = [*weights, *buffers]
-        signature = tuple((tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in arguments)
-        _compiled(forward, signature)(*arguments)
-
-    return run
+def _run_compiled(forward: MethodType, weights: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
+    """Runs a stage's `forward`, which is compiled anew for each set of shapes."""
+    arguments = [*weights, *map(_with_own_storage, buffers)]
+    signature = tuple((tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in arguments)
+    _compiled(forward, signature)(*arguments)
 
 
 def _with_own_storage(tensor: Tensor) -> Tensor:

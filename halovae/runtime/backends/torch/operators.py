@@ -1,7 +1,7 @@
 """Translates a stage's ONNX graph into a PyTorch module.
 
 It covers the operators that the exporter writes, and only in the forms that it writes them. Each function here takes
-an ONNX operator's inputs by position and its attributes by keyword, so the keywords have ONNX's names.
+an ONNX operator's inputs by position and its attributes by keyword, under ONNX's names but for `_KEYWORDS`.
 """
 
 import operator
@@ -18,32 +18,20 @@ from halovae.errors import BackendError
 from halovae.runtime.backends.torch.weights import read_tensor, torch_dtype
 
 
-def cast(x: Tensor, to: torch.dtype) -> Tensor:
-    return x.to(to)
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype)
 
 
-def concat(*parts: Tensor, axis: int) -> Tensor:
-    return torch.cat(parts, axis)
+def concat(*parts: Tensor, dim: int) -> Tensor:
+    return torch.cat(parts, dim)
 
 
 def identity(x: Tensor) -> Tensor:
     return x
 
 
-def leaky_relu(x: Tensor, alpha: float) -> Tensor:
-    return functional.leaky_relu(x, alpha)
-
-
-def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    return x.index_select(axis, indices)
-
-
-def softmax(x: Tensor, axis: int) -> Tensor:
-    return x.softmax(axis)
-
-
-def transpose(x: Tensor, perm: Sequence[int]) -> Tensor:
-    return x.permute(*perm)
+def gather(x: Tensor, indices: Tensor, dim: int) -> Tensor:
+    return x.index_select(dim, indices)
 
 
 def conv(x: Tensor, filters: Tensor, bias: Tensor | None = None, **attributes: Any) -> Tensor:
@@ -132,7 +120,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Sigmoid": torch.sigmoid,
     "Tanh": torch.tanh,
     "Relu": torch.relu,
-    "LeakyRelu": leaky_relu,
+    "LeakyRelu": functional.leaky_relu,
     "Gelu": functional.gelu,
     "Reciprocal": torch.reciprocal,
     "Cast": cast,
@@ -148,9 +136,10 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Resize": resize,  # only format 1 has it
     "Shape": shape_of,
     "Slice": take_slice,
-    "Softmax": softmax,
-    "Transpose": transpose,
+    "Softmax": torch.softmax,
+    "Transpose": torch.permute,
 }
+_KEYWORDS = {"alpha": "negative_slope", "axis": "dim", "perm": "dims"}  # torch's names for some of ONNX's attributes
 
 
 def operator_for(node: ir.Node, on_sizes: bool) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -164,9 +153,9 @@ def operator_for(node: ir.Node, on_sizes: bool) -> tuple[Callable[..., Any], dic
         return combine_sizes, {"op": node.op_type}
     if node.op_type not in _OPERATORS:
         raise BackendError(f"this halovae has no {node.op_type} operator; upgrade it")
-    attributes = attributes_of(node)
+    attributes = {_KEYWORDS.get(name, name): value for name, value in attributes_of(node).items()}
     if node.op_type == "Cast":
-        attributes = {"to": torch_dtype(ir.DataType(attributes["to"]))}
+        attributes = {"dtype": torch_dtype(ir.DataType(attributes["to"]))}
     return _OPERATORS[node.op_type], attributes
 
 
@@ -188,7 +177,10 @@ def translate(source: ir.Graph) -> tuple[fx.Graph, list[ir.TensorProtocol]]:
     weights: list[ir.TensorProtocol] = []
 
     resize_scales = {node.inputs[2] for node in nodes if node.op_type == "Resize"}  # torch wants them as numbers
-    for value, constant in _constants_read_by(nodes).items():
+    for value in dict.fromkeys(value for node in nodes for value in node.inputs if value is not None):
+        constant = ir.convenience.get_const_tensor(value)
+        if constant is None:
+            continue
         if constant.dtype == ir.DataType.INT64:
             size_values.add(value)
         if is_python_value(constant) or value in resize_scales:
@@ -209,19 +201,6 @@ def translate(source: ir.Graph) -> tuple[fx.Graph, list[ir.TensorProtocol]]:
         translated[output] = graph.call_function(function, arguments, keywords)
     graph.output([translated[value] for value in source.outputs])
     return graph, weights
-
-
-def _constants_read_by(nodes: Sequence[ir.Node]) -> dict[ir.Value, ir.TensorProtocol]:
-    """Returns the constants among the nodes' inputs, in the order of their first use."""
-    constants = {}
-    for node in nodes:
-        for value in node.inputs:
-            if value is None or value in constants:
-                continue
-            constant = ir.convenience.get_const_tensor(value)
-            if constant is not None:
-                constants[value] = constant
-    return constants
 
 
 def fuse(graph: fx.Graph) -> None:
@@ -261,5 +240,5 @@ def _make_multiply_add(total: fx.Node, product: fx.Node, addend: fx.Node) -> Non
 
 def _before_widening(value: Any) -> Any:
     """Returns the input of a cast to float32, and any other value as it is."""
-    is_widened = isinstance(value, fx.Node) and value.target is cast and value.kwargs["to"] is torch.float32
+    is_widened = isinstance(value, fx.Node) and value.target is cast and value.kwargs["dtype"] is torch.float32
     return value.args[0] if is_widened else value

@@ -57,21 +57,21 @@ def require_fused_operators(bundle: Bundle) -> None:
 class Triton(Backend):
     footprint: "FusedFootprint"
 
-    def __init__(
-        self, name: str, bundle: Bundle, device: torch.device, memory: int | None = None, tuning: Tuning = UNTUNED
-    ) -> None:
+    def __post_init__(self) -> None:
+        bundle, device = self.bundle, self.device
         require_fused_operators(bundle)  # this comes first, since no installation can make up for it
-        super().__init__(name, bundle, device, memory, tuning)
+        super().__post_init__()
         from halovae.runtime.backends.torch.weights import DeviceWeights
         from halovae.runtime.backends.triton.check import check_kernels
 
-        if memory is None and device.type == "cuda":
-            self.footprint = self.footprint_for(bundle, torch.cuda.get_device_properties(device).total_memory, tuning)
+        if self.memory is None and device.type == "cuda":
+            whole_card = torch.cuda.get_device_properties(device).total_memory
+            self.footprint = self.footprint_for(bundle, whole_card, self.tuning)
         self._handover: list[Tensor] = []
         self._graphs = self.footprint.graphs  # shared, so that each graph is read once
         self._joined: dict[tuple[PartName, bool], JoinedPrograms] = {}
         self._weights = DeviceWeights(device)
-        self._settings = StageSettings(bundle.manifest.dtypes.values(), device, memory)
+        self._settings = StageSettings(bundle.manifest.dtypes.values(), device, self.memory)
         with exact_products():
             self.kernel_errors = check_kernels(self._graphs, device)
 

@@ -99,12 +99,6 @@ def epilogue_block(shape: BlockShape, operator: Epilogue) -> EpilogueBlock:
     return EpilogueBlock(pixels, block_groups, group_lanes)
 
 
-def tile_block(shape: BlockShape, channels: int, elements_per_thread: int) -> tuple[int, int]:
-    """Returns the tiles and the channels of a block. Each thread holds all pixels of a tile for its elements."""
-    block_channels = min(next_power_of_two(channels), shape.threads)
-    return elements_per_thread * shape.growth * shape.threads // block_channels, block_channels
-
-
 @lru_cache(maxsize=1024)
 def queries_at_once(keys: int) -> int:
     """Returns how many queries attention takes at a time: a multiple of 8 if possible, which cuBLAS finds aligned."""

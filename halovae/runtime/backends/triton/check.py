@@ -1,7 +1,6 @@
 """The quick check at load. Each kernel runs one of the bundle's fused operators, and must match its body."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 import onnx_ir as ir
@@ -17,7 +16,7 @@ from halovae.runtime.backends.torch.weights import read_tensor
 from halovae.runtime.backends.triton.graph import EpilogueAndPrologue, EpilogueEdges, GraphStep, TiledFilter
 from halovae.runtime.backends.triton.kernels.common import empty, root_cause
 from halovae.runtime.backends.triton.kernels.copy import store_result
-from halovae.runtime.backends.triton.stage import fused_function, has_kernel
+from halovae.runtime.backends.triton.stage import KERNELS, fused_function
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
 from halovae.runtime.backends.triton.winograd import tiled_weights
 from halovae.runtime.backends.tuning import UNTUNED, Tuning
@@ -41,9 +40,8 @@ def check_kernels(graphs: StageGraphs, device: torch.device) -> dict[str, float]
 def _check_in(dtype: str, graphs: StageGraphs, device: torch.device) -> dict[str, float]:
     if dtype not in _TOLERANCES:
         raise KernelCheckError(f"the kernels compute in float32, so they cannot run a bundle in {dtype}")
-    measurements: dict[str, Callable[[], float]] = {}
-    for name, step in _busiest_steps(graphs, dtype).items():
-        measurements[name] = partial(kernel_error, step, _SMALL_SIZES, device, graphs.tuning)
+    steps = _busiest_steps(graphs, dtype).items()
+    measurements = {name: partial(kernel_error, step, _SMALL_SIZES, device, graphs.tuning) for name, step in steps}
     measurements["result"] = partial(_result_error, dtype, device)
 
     errors = {}
@@ -77,7 +75,8 @@ def kernel_error(step: GraphStep, sizes: Sizes, device: torch.device, tuning: Tu
     for plain in step.plain_steps or [step]:
         if plain.call is None:
             filters.append(_noise("filter", plain.inputs[1], sizes, generator))
-            values[plain.outputs[0]] = _convolved(plain, values[plain.inputs[0]], filters[-1])
+            x = values[plain.inputs[0]]  # it is convolved in float32: a CPU may have no fast kernel for the half types
+            values[plain.outputs[0]] = conv(x.float(), filters[-1].float(), **attributes_of(plain.node)).to(x.dtype)
             continue
         for name, value in plain.call.inputs.items():
             if value not in values:
@@ -110,11 +109,6 @@ def kernel_error(step: GraphStep, sizes: Sizes, device: torch.device, tuning: Tu
     return max(_relative_error(found, expected) for found, expected in pairs)
 
 
-def _convolved(step: GraphStep, x: Tensor, filter: Tensor) -> Tensor:
-    """Convolves in float32, since a CPU may have no fast kernel for the half types."""
-    return conv(x.float(), filter.float(), **attributes_of(step.node)).to(x.dtype)
-
-
 def _busiest_steps(graphs: StageGraphs, dtype: str) -> dict[str, GraphStep]:
     """Returns, for each kernel, the step with the most inputs and outputs in the last program of any such part."""
     steps: list[GraphStep] = []
@@ -126,11 +120,8 @@ def _busiest_steps(graphs: StageGraphs, dtype: str) -> dict[str, GraphStep]:
         for stage in (*part.stages_of([last]).values(), *joined_stages.values()):
             steps += graphs.of(stage).steps
     steps.sort(key=lambda step: len(step.inputs) + len(step.outputs))
-    busiest = {}
-    for step in steps:
-        if step.call is not None and has_kernel(step.call):
-            busiest[type(step.call.operator).__name__] = step  # it replaces a less busy one
-    return busiest
+    # Each step replaces a less busy one of its kind.
+    return {type(step.operator).__name__: step for step in steps if type(step.operator) in KERNELS}
 
 
 def _noise(name: str, value: ir.Value, sizes: Sizes, generator: torch.Generator) -> Tensor:

@@ -14,7 +14,7 @@ from halovae.bundle.graphs import spec_of
 from halovae.bundle.manifest import Sizes
 from halovae.runtime.backends.triton.graph import GraphStep, StageGraph
 from halovae.runtime.backends.triton.kernels.common import empty
-from halovae.runtime.backends.triton.stage import fused_function, has_kernel
+from halovae.runtime.backends.triton.stage import KERNELS, fused_function
 from halovae.runtime.backends.triton.winograd import tiled_weights
 from halovae.runtime.backends.tuning import Tuning
 
@@ -44,11 +44,11 @@ def _compile_graphs(graphs: Iterable[StageGraph], sizes: Sizes, tuning: Tuning) 
 
 def _compile_step(step: GraphStep, graph: StageGraph, sizes: Sizes, tuning: Tuning) -> None:
     """Launches the step's kernels, if it has any, on the meta device. That compiles them and runs nothing."""
-    if step.call is None or not has_kernel(step.call):
+    if step.call is None or type(step.operator) not in KERNELS:
         return
     tensors: dict[ir.Value, Tensor] = {}
-    for convolution, weights in step.tiled_convolutions:
-        tensors.update(zip(weights, tiled_weights(_meta_tensor(convolution.inputs[1], sizes, True)), strict=True))
+    for weights, made_of_them in step.tiled_filters:
+        tensors.update(zip(made_of_them, tiled_weights(_meta_tensor(weights, sizes, True)), strict=True))
     for value in (*step.inputs, *step.outputs):
         if value not in tensors:
             tensors[value] = _meta_tensor(value, sizes, step.channels_last)

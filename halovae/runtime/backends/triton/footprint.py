@@ -2,10 +2,8 @@
 
 import math
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
-
-import onnx_ir as ir
 
 from halovae._util.quantities import ceil_div
 from halovae.bundle.dtypes import item_bytes
@@ -24,14 +22,6 @@ _OF_ANY_SIZE = (Prologue, Epilogue, TiledFilter, EpilogueEdges, EpilogueAndProlo
 _MOMENT_BYTES = 2 * item_bytes("float32")  # a mean and a sum of squares
 
 
-@dataclass
-class _Snapshot:
-    """A step, and the tensors that the stage has allocated and still holds while that step runs."""
-
-    step: GraphStep
-    alive: list[TensorSpec]
-
-
 class _TiledElements(NamedTuple):
     """The elements of a TiledFilter's inner tensors. It has as many operands as products."""
 
@@ -47,8 +37,8 @@ class FusedFootprint(SharedWeights):
         super().__init__(bundle)
         self.graphs = StageGraphs(bundle, memory, tuning)
         # The planner asks about many sizes, so what does not depend on the size is kept, by the stage's graph.
-        self._snapshots: dict[StageGraph, list[_Snapshot]] = {}
-        self._limited_specs: dict[StageGraph, set[TensorSpec]] = {}
+        self._snapshots = cache(_snapshots)
+        self._limited_specs = cache(_limited_specs)
 
     def weights(self, stage: Stage) -> Mapping[Hashable, int]:
         tiled = self.graphs.tiled_files.get(stage.graph, set())
@@ -56,22 +46,16 @@ class FusedFootprint(SharedWeights):
         return {(name, growth): growth * self.bundle.file_size(name) for name, growth in growths.items()}
 
     def scratch_bytes(self, stage: Stage, sizes: Sizes) -> int:
-        graph = self.graphs.of(stage)
-        if graph not in self._snapshots:
-            self._snapshots[graph] = _snapshots(graph)
         peak = 0
-        for snapshot in self._snapshots[graph]:
-            held = sum(spec.nbytes(sizes) for spec in snapshot.alive)
-            peak = max(peak, held + _launcher_bytes(snapshot.step, sizes, self.graphs.tuning))
+        for step, alive in self._snapshots(self.graphs.of(stage)):
+            held = sum(spec.nbytes(sizes) for spec in alive)
+            peak = max(peak, held + _launcher_bytes(step, sizes, self.graphs.tuning))
         return peak
 
     def largest_tensor(self, stage: Stage, sizes: Sizes) -> int:
         """Leaves out the tensors that only Prologues and Epilogues touch, which have no limit of 2^31 elements."""
         graph = self.graphs.of(stage)
-        if graph not in self._limited_specs:
-            limited = [step for step in graph.steps if step.kind != "sizes" and not _takes_any_size(step)]
-            self._limited_specs[graph] = {spec_of(value) for step in limited for value in _activations(step)}
-        largest = max((math.prod(spec.resolve(sizes)) for spec in self._limited_specs[graph]), default=0)
+        largest = max((math.prod(spec.resolve(sizes)) for spec in self._limited_specs(graph)), default=0)
         for step in graph.steps:
             if step.call is not None and isinstance(step.call.operator, TiledFilter):
                 _, operand, product = _tiled_elements(step.call.operator, step.call, sizes)
@@ -85,11 +69,14 @@ def _takes_any_size(step: GraphStep) -> bool:
     return is_pointwise_conv or isinstance(step.operator, _OF_ANY_SIZE)
 
 
-def _activations(step: GraphStep) -> list[ir.Value]:
-    return [value for value in (*step.inputs, *step.outputs) if value.const_value is None]
+def _limited_specs(graph: StageGraph) -> set[TensorSpec]:
+    """Returns the specs of the activations that must have fewer than 2^31 elements."""
+    limited = [step for step in graph.steps if step.kind != "sizes" and not _takes_any_size(step)]
+    return {spec_of(value) for step in limited for value in (*step.inputs, *step.outputs) if value.const_value is None}
 
 
-def _snapshots(graph: StageGraph) -> list[_Snapshot]:
+def _snapshots(graph: StageGraph) -> list[tuple[GraphStep, list[TensorSpec]]]:
+    """Returns each step, with the tensors that the stage has allocated and still holds while that step runs."""
     # For each value that the stage still holds, the one whose memory it uses: itself, unless it is a view.
     owners = {value: value for value in graph.taken_over}
     snapshots = []
@@ -99,8 +86,7 @@ def _snapshots(graph: StageGraph) -> list[_Snapshot]:
                 owners[value] = owners[step.inputs[0]]
             elif step.allocates(value):
                 owners[value] = value
-        alive = set(owners.values())
-        snapshots.append(_Snapshot(step, [spec_of(value) for value in alive]))
+        snapshots.append((step, [spec_of(value) for value in set(owners.values())]))
         for value in last_uses:
             owners.pop(value, None)
     return snapshots
@@ -112,19 +98,14 @@ def _launcher_bytes(step: GraphStep, sizes: Sizes, tuning: Tuning) -> int:
         return 0
     operator = step.call.operator
     if isinstance(operator, Epilogue) and operator.groups:
-        return _partial_moments_bytes(operator, step.output_specs[0], sizes, tuning)
+        frames, _, rows, columns = step.output_specs[0].resolve(sizes)
+        block = blocks.epilogue_block(blocks.shapes_for(tuning)["epilogue"], operator)
+        return frames * operator.groups * ceil_div(rows * columns, block.pixels) * _MOMENT_BYTES  # of each block
     if isinstance(operator, FrameAttention):
         return _scores_bytes(operator, step.call, step.output_specs[0].dtype, sizes)
     if isinstance(operator, TiledFilter):
         return _tiled_bytes(operator, step.call, sizes)
     return 0
-
-
-def _partial_moments_bytes(operator: Epilogue, y: TensorSpec, sizes: Sizes, tuning: Tuning) -> int:
-    frames, _, rows, columns = y.resolve(sizes)
-    block = blocks.epilogue_block(blocks.shapes_for(tuning)["epilogue"], operator)
-    block_count = ceil_div(rows * columns, block.pixels)
-    return frames * operator.groups * block_count * _MOMENT_BYTES
 
 
 def _scores_bytes(operator: FrameAttention, call: FusedCall, dtype: str, sizes: Sizes) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 import onnx_ir as ir
 
@@ -67,13 +67,6 @@ class EpilogueAndPrologue(Operator, frozen=True):
     prologue: Prologue
 
 
-class TiledWeights(NamedTuple):
-    """What a TiledFilter reads in place of one convolution's weights."""
-
-    points: ir.Value
-    scale: ir.Value
-
-
 @dataclass(eq=False)
 class GraphStep:
     """One node of a stage's graph, or several that run as one of this backend's compound operators."""
@@ -102,14 +95,11 @@ class GraphStep:
         return None if self.call is None else self.call.operator
 
     @property
-    def tiled_convolutions(self) -> list[tuple["GraphStep", TiledWeights]]:
-        """The convolutions that a TiledFilter stands for, each with what it reads in place of their weights."""
-        convolutions = [step for step in self.plain_steps if step.call is None]
+    def tiled_filters(self) -> list[tuple[ir.Value, tuple[ir.Value, ir.Value]]]:
+        """The weights of a TiledFilter's convolutions, each with the filter and the scale that it reads instead."""
+        weights = [step.inputs[1] for step in self.plain_steps if step.call is None]
         inputs = {} if self.call is None else self.call.inputs
-        return [
-            (convolution, TiledWeights(inputs[f"filter{index}"], inputs[f"scale{index}"]))
-            for index, convolution in enumerate(convolutions)
-        ]
+        return [(value, (inputs[f"filter{index}"], inputs[f"scale{index}"])) for index, value in enumerate(weights)]
 
     def renamed(self, new: Mapping[ir.Value, ir.Value]) -> "GraphStep":
         """Returns the step of a fused operator, with some of its values replaced."""
@@ -154,17 +144,6 @@ class StageGraph:
         """The values that lie in the last frames of one of the stage's outputs, each with that output."""
         return {step.outputs[0]: step.fills_the_end_of for step in self.steps if step.fills_the_end_of is not None}
 
-    @property
-    def tiled_weights(self) -> list[tuple[ir.TensorProtocol, TiledWeights]]:
-        """Those that the steps read transformed, each with the values that it becomes."""
-        found = []
-        for step in self.steps:
-            for convolution, tiled in step.tiled_convolutions:
-                constant = convolution.inputs[1].const_value
-                assert constant is not None
-                found.append((constant, tiled))
-        return found
-
     @cached_property
     def last_uses(self) -> list[list[ir.Value]]:
         """For each step, its inputs and outputs that no later step or stage reads."""
@@ -200,10 +179,7 @@ def read_stage_graph(path: Path) -> StageGraph:
 
 
 def compound_step(
-    operator: operators.Operator,
-    inputs: dict[str, ir.Value],
-    outputs: dict[str, ir.Value],
-    steps: Sequence[GraphStep],
+    operator: operators.Operator, inputs: dict[str, ir.Value], outputs: dict[str, ir.Value], steps: Sequence[GraphStep]
 ) -> GraphStep:
     """Returns one step that stands for several, which may be compounds themselves."""
     plain_steps = [plain for step in steps for plain in step.plain_steps or [step]]
@@ -217,7 +193,9 @@ def _step(node: ir.Node, call: FusedCall | None) -> GraphStep:
     if call is not None:
         if isinstance(call.operator, operators.Attention):
             return GraphStep(node, call, "makes")
-        return GraphStep(node, call, "fills", channels_last=_makes_frames(call.operator))
+        if isinstance(call.operator, Rearrange):  # it may make frames or tokens, and either can have four axes
+            return GraphStep(node, call, "fills", channels_last=call.operator.makes_frames)
+        return GraphStep(node, call, "fills", channels_last=isinstance(call.operator, _OPERATORS_ON_FRAMES))
     if node.outputs[0].dtype == ir.DataType.INT64:
         return GraphStep(node, None, "sizes")
     if node.op_type in _COPIES or _is_pointwise_conv(node):
@@ -225,13 +203,6 @@ def _step(node: ir.Node, call: FusedCall | None) -> GraphStep:
     if node.op_type in _VIEWS:
         return GraphStep(node, None, "view")
     return GraphStep(node, None, "makes")
-
-
-def _makes_frames(operator: operators.Operator) -> bool:
-    """Whether the operator's result is frames and not tokens. Either can have four axes."""
-    if isinstance(operator, operators.Rearrange):
-        return operator.makes_frames
-    return isinstance(operator, _OPERATORS_ON_FRAMES)
 
 
 def _is_pointwise_conv(node: ir.Node) -> bool:

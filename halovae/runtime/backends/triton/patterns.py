@@ -5,8 +5,9 @@ index along any dimension is a number whose digits are the axes, and a pattern m
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import count, product
+from itertools import chain, product
 from typing import NamedTuple
 
 from halovae.bundle.operators import Rearrange
@@ -29,9 +30,6 @@ class _Axis:
     size: int | str  # a formula, if it is not fixed
     pieces: tuple["_Axis", ...] = ()  # those that it has been split into, from the slowest to the fastest
 
-    def leaves(self) -> list["_Axis"]:
-        return [leaf for piece in self.pieces for leaf in piece.leaves()] or [self]
-
 
 _Side = list[list[_Axis]]
 
@@ -46,8 +44,8 @@ def _sides(pattern: Rearrange) -> tuple[_Side, _Side]:
     return as_axes(pattern.source), as_axes(pattern.target)
 
 
-def _leaves(dimension: list[_Axis]) -> list[_Axis]:
-    return [leaf for axis in dimension for leaf in axis.leaves()]
+def _leaves(axes: Iterable[_Axis]) -> list[_Axis]:
+    return [leaf for axis in axes for leaf in _leaves(axis.pieces) or [axis]]
 
 
 def composed(first: Rearrange, second: Rearrange) -> Rearrange | None:
@@ -56,18 +54,14 @@ def composed(first: Rearrange, second: Rearrange) -> Rearrange | None:
     for of_first, of_second in zip(written, read, strict=True):
         if not _identify(list(of_first), list(of_second)):
             return None
-    names: dict[_Axis, str] = {}
-    numbers = count()
+    axes = dict.fromkeys(_leaves(chain(*source, *target)))
+    names = {axis: f"a{number}" for number, axis in enumerate(axes)}
 
     def spelled(side: _Side) -> tuple[str, ...]:
-        for axis in _leaves([axis for dimension in side for axis in dimension]):
-            if axis not in names:
-                names[axis] = f"a{next(numbers)}"
         return tuple(" ".join(names[axis] for axis in _leaves(dimension)) for dimension in side)
 
-    spelled_source, spelled_target = spelled(source), spelled(target)
-    sizes = tuple(str(axis.size) for axis in names)
-    return Rearrange(tuple(names.values()), sizes, spelled_source, spelled_target, makes_frames=True)
+    sizes = tuple(str(axis.size) for axis in axes)
+    return Rearrange(tuple(names.values()), sizes, spelled(source), spelled(target), makes_frames=True)
 
 
 def _identify(ours: list[_Axis], theirs: list[_Axis]) -> bool:

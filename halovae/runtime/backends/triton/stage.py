@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from halovae.bundle import operators
 from halovae.bundle.graphs import FusedCall, spec_of
-from halovae.bundle.manifest import Sizes
+from halovae.bundle.manifest import Sizes, TensorSpec
 from halovae.bundle.operators import FrameAttention, Linear
 from halovae.runtime.backends.torch.operators import is_python_value, operator_for
 from halovae.runtime.backends.torch.weights import DeviceWeights, read_tensor
@@ -59,22 +59,17 @@ def pointwise_conv(y: Tensor, x: Tensor, filters: Tensor, bias: Tensor | None = 
 
 def frame_attention(operator: FrameAttention, launch: Launch) -> None:
     """Computes attention with its scores in memory, some queries at a time. Flash attention takes no head this wide."""
-    as_tokens = _store_as_tokens if operator.across_frames else _frames_as_tokens
-    queries, keys = _frames_as_tokens(launch.inputs["queries"]), as_tokens(launch.inputs["keys"])
+
+    def as_tokens(x: Tensor) -> Tensor:
+        return x.view(1, -1, x.shape[-1]) if operator.across_frames else _as_pixels(dense(x))
+
+    queries, keys = _as_pixels(dense(launch.inputs["queries"])), as_tokens(launch.inputs["keys"])
     values = as_tokens(launch.inputs["values"]) if "values" in launch.inputs else keys
     y = _as_pixels(launch.outputs["y"])
     count = blocks.queries_at_once(keys.shape[1])
     for some_y, some_queries in zip(y.split(count, dim=1), queries.split(count, dim=1), strict=True):
         # The scores have no name, so they are freed before the next ones are made. Softmax sums in float32.
         torch.bmm(torch.bmm(some_queries, keys.mT).softmax(-1), values, out=some_y)
-
-
-def _frames_as_tokens(frames: Tensor) -> Tensor:
-    return _as_pixels(dense(frames))
-
-
-def _store_as_tokens(store: Tensor) -> Tensor:
-    return store.view(1, -1, store.shape[-1])
 
 
 def _as_pixels(frames: Tensor) -> Tensor:
@@ -118,10 +113,6 @@ LAUNCHERS: dict[type[operators.Operator], Launcher] = {
 }
 
 
-def has_kernel(call: FusedCall) -> bool:
-    return type(call.operator) in KERNELS
-
-
 def fused_function(call: FusedCall, tuning: Tuning = UNTUNED) -> _FillingFunction:
     """Returns the function that launches a fused operator."""
     shapes = blocks.shapes_for(tuning)
@@ -150,8 +141,10 @@ class FusedStage:
                 self._constants[value] = read_tensor(constant).tolist()
             else:
                 self._constants[value] = weights.get(constant)
-        for constant, made_of_it in graph.tiled_weights:
-            self._constants.update(zip(made_of_it, weights.derived(constant, tiled_weights), strict=True))
+        for step in graph.steps:
+            for value, made_of_it in step.tiled_filters:
+                assert value.const_value is not None
+                self._constants.update(zip(made_of_it, weights.get(value.const_value, tiled_weights), strict=True))
         self._runners = [_StepRunner(step, device, tuning) for step in graph.steps]
 
     def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: Tensor, sizes: Sizes) -> None:
@@ -184,7 +177,10 @@ class _StepRunner:
         """Adds the step's outputs to `values`. Those that are the stage's outputs also go into their buffers."""
         inputs = [values[value] for value in self.step.inputs]
         if self.step.kind == "fills":
-            results = self._tensors_to_fill(output_buffers, sizes)
+            results = [
+                output_buffers[value] if value in self._filled_in_place else self._new_tensor(spec, sizes)
+                for value, spec in zip(self.step.outputs, self.step.output_specs, strict=True)
+            ]
             self._function(inputs, results, sizes)
         else:
             results = [self._function(*inputs)]
@@ -193,15 +189,8 @@ class _StepRunner:
             if value in output_buffers and value not in self._filled_in_place:
                 copy(output_buffers[value], result)
 
-    def _tensors_to_fill(self, output_buffers: dict[ir.Value, Tensor], sizes: Sizes) -> list[Tensor]:
-        tensors = []
-        for value, spec in zip(self.step.outputs, self.step.output_specs, strict=True):
-            if value in self._filled_in_place:
-                tensors.append(output_buffers[value])
-            else:
-                dtype = getattr(torch, spec.dtype)
-                tensors.append(empty(spec.resolve(sizes), dtype, self._device, self.step.channels_last))
-        return tensors
+    def _new_tensor(self, spec: TensorSpec, sizes: Sizes) -> Tensor:
+        return empty(spec.resolve(sizes), getattr(torch, spec.dtype), self._device, self.step.channels_last)
 
 
 def _returning_function(step: GraphStep) -> Callable[..., Any]:

@@ -4,8 +4,6 @@ It needs a quarter of the multiplications. But its operands and products are 2.2
 times, so it pays only where there are many channels.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -15,16 +13,12 @@ from torch import Tensor
 from halovae._util.devices import exact_products
 from halovae._util.quantities import ceil_div
 from halovae._util.winograd import transforms
-from halovae.bundle.dtypes import item_bytes
-from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import attributes_of
-from halovae.bundle.manifest import SPATIAL_WINOGRAD, Stage, evaluate
 from halovae.bundle.operators import Matrix
 from halovae.runtime.backends.tuning import Tuning
 
 TILE = 4  # the side of the square of pixels that one transform makes
-TILE_INPUT = TILE + 2  # the side of the square that it reads
-TILE_POINTS = TILE_INPUT**2
+TILE_POINTS = (TILE + 2) ** 2  # of the square that it reads
 TILED_GROWTH = TILE_POINTS // 9  # of a filter's bytes
 WIDE = 512  # channels
 
@@ -32,9 +26,6 @@ WIDE = 512  # channels
 TRANSFORMS = transforms((0.0, 1.5, -1.5, 0.625, -0.625))
 INPUT_TRANSFORM: Matrix = tuple(map(tuple, TRANSFORMS.inputs.tolist()))
 OUTPUT_TRANSFORM: Matrix = tuple(map(tuple, TRANSFORMS.outputs.tolist()))
-
-_SHARE_FOR_TILING = 1 / 8  # of the memory, that the growth of the weights may take
-_SOME_SIZES = {"h": 64, "w": 64, "full": 64, "n": 1, "t": 1}
 
 
 class Widths(NamedTuple):
@@ -47,6 +38,10 @@ class Widths(NamedTuple):
     @property
     def can_be_tuned(self) -> bool:
         return min(self) >= WIDE // 2
+
+    def is_tiled(self, tuning: Tuning) -> bool:
+        """Whether to transform such a convolution: as the tuning says, and otherwise if it is wide."""
+        return self.can_be_tuned and tuning.spatial_winograd.get(str(self), max(self) >= WIDE)
 
 
 def tile_count(rows: int, columns: int) -> int:
@@ -64,63 +59,6 @@ def widths_of(node: ir.Node) -> Widths | None:
     top, left, bottom, right = attributes["pads"]
     is_plain = filter_size == [3, 3] and tuple(attributes["strides"]) == (1, 1) and (top, left) == (bottom, right)
     return Widths(inputs, all_outputs // attributes["group"]) if is_plain else None
-
-
-@dataclass
-class ConvChoice:
-    """Chooses the convolutions to transform: as the tuning says for their widths, and otherwise the wide ones."""
-
-    tuning: Tuning
-
-    def __call__(self, node: ir.Node) -> bool:
-        widths = widths_of(node)
-        return widths is not None and self.takes(widths)
-
-    def takes(self, widths: Widths) -> bool:
-        return widths.can_be_tuned and self.tuning.spatial_winograd.get(str(widths), max(widths) >= WIDE)
-
-    def by_widths(self, nodes: Iterable[ir.Node]) -> dict[str, bool]:
-        """Returns the choice for each of these nodes' widths that can be tuned."""
-        found = {widths for widths in map(widths_of, nodes) if widths is not None and widths.can_be_tuned}
-        return {str(widths): self.takes(widths) for widths in sorted(found)}
-
-
-def files_of(stage: Stage, constants: Iterable[ir.TensorProtocol | None]) -> set[str]:
-    """Returns the manifest's names for the files that hold some of a stage's constants."""
-    locations = tuple(str(constant.location) for constant in constants if isinstance(constant, ir.ExternalTensor))
-    return {name for name in stage.weights if name.endswith(locations)}
-
-
-def choose_files(bundle: Bundle, memory: int | None, candidates_of: Callable[[Stage], set[str]]) -> dict[str, set[str]]:
-    """Returns the weights' files to transform, by the `graph` of each stage that has any.
-
-    The longest programs come first, since they do most of a clip, and then the stages that make the most use of their
-    weights. That goes on for as long as `memory` allows. None is no limit.
-    """
-    manifest = bundle.manifest
-    if SPATIAL_WINOGRAD not in manifest.rewrites:
-        return {}
-    least_item_bytes = min(map(item_bytes, manifest.dtypes.values()))
-    least_bytes = (WIDE // 2) ** 2 * 9 * least_item_bytes  # a lighter stage's graph need not be read
-    stages = [stage for part in manifest.parts.values() for stage in part.stages.values()]
-    stages = [stage for stage in stages if stage.conv_multiplications != 0 and stage.weight_bytes >= least_bytes]
-    of_longest = {
-        part.stages[run.stage].graph for part in manifest.parts.values() for run in part.all_programs[-1].runs
-    }
-
-    def priority(stage: Stage) -> tuple[bool, float]:
-        return stage.graph in of_longest, evaluate(stage.conv_multiplications, _SOME_SIZES) / stage.weight_bytes
-
-    stages.sort(key=priority, reverse=True)
-    by_stage: dict[str, set[str]] = {}
-    chosen: set[str] = set()
-    for stage in stages:
-        files = candidates_of(stage)
-        growth = (TILED_GROWTH - 1) * sum(bundle.file_size(name) for name in chosen | files)
-        if files and (memory is None or growth <= _SHARE_FOR_TILING * memory):
-            by_stage[stage.graph] = files
-            chosen |= files
-    return by_stage
 
 
 def tiled_weights(filters: Tensor) -> tuple[Tensor, Tensor]:

@@ -76,9 +76,12 @@ def grown_if_interpreted(on_gpu: int, rows: int) -> int:
     return min(on_gpu * BLOCK_GROWTH, next_power_of_two(rows))
 
 
-def tiles_per_block(on_gpu: int, tiles: int) -> int:
-    """Returns the tiles that a block has in this process. A tile takes the interpreter hundreds of operations."""
-    return grown_if_interpreted(on_gpu * BLOCK_GROWTH**2, tiles)
+def tile_block(shape: BlockShape, channels: int, tiles: int, elements_per_thread: int) -> tuple[int, int]:
+    """Returns the tiles and the channels of a block. Each thread holds all pixels of a tile for its elements."""
+    block_channels = min(next_power_of_two(channels), shape.threads)
+    on_gpu = elements_per_thread * shape.growth * shape.threads // block_channels
+    # A tile takes the interpreter hundreds of operations, so its blocks grow more than others do.
+    return grown_if_interpreted(on_gpu * BLOCK_GROWTH**2, tiles), block_channels
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, channels_last: bool) -> Tensor:

@@ -17,12 +17,7 @@ from halovae._util.quantities import ceil_div
 from halovae.bundle.operators import Epilogue, Rearrange
 from halovae.runtime.backends.triton import blocks, patterns
 from halovae.runtime.backends.triton.graph import EpilogueEdges, ShortcutEpilogue
-from halovae.runtime.backends.triton.kernels.common import (
-    Launch,
-    grown_if_interpreted,
-    run_kernel,
-    weighted_sum,
-)
+from halovae.runtime.backends.triton.kernels.common import Launch, grown_if_interpreted, run_kernel, weighted_sum
 from halovae.runtime.backends.triton.kernels.copy import dense
 from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat
 
@@ -119,17 +114,13 @@ def _block_moments(
     return mean, tl.sum(tl.sum(deviation * deviation, 2), 0)
 
 
-def epilogue(operator: Epilogue, launch: Launch) -> None:
-    _launch(operator, launch, edge_axis=0)
-
-
 def epilogue_edges(operator: EpilogueEdges, launch: Launch) -> None:
     band_lines = launch.sizes["h" if operator.axis == 2 else "w"]
     if band_lines < launch.sizes["full"]:  # a band that is the whole frame has no neighbours
-        _launch(operator.epilogue, launch, operator.axis)
+        epilogue(operator.epilogue, launch, operator.axis)
 
 
-def _launch(operator: Epilogue, launch: Launch, edge_axis: int) -> None:
+def epilogue(operator: Epilogue, launch: Launch, edge_axis: int = 0) -> None:
     inputs, y = launch.inputs, launch.outputs["y"]
     products = products_of(operator, launch)
     count, channels, rows, columns = y.shape

@@ -304,15 +304,11 @@ def _last_frames(frames: tl.tuple, COUNT: tl.constexpr, DTYPE: tl.constexpr) -> 
     return last
 
 
-def prologue(operator: Prologue, launch: Launch) -> None:
-    _launch(operator, None, launch)
-
-
 def epilogue_and_prologue(operator: EpilogueAndPrologue, launch: Launch) -> None:
-    _launch(operator.prologue, operator.epilogue, launch)
+    prologue(operator.prologue, launch, operator.epilogue)
 
 
-def _launch(operator: Prologue, epilogue: Epilogue | None, launch: Launch) -> None:
+def prologue(operator: Prologue, launch: Launch, epilogue: Epilogue | None = None) -> None:
     inputs = launch.inputs
     targets = tuple(launch.outputs.values())
     products: tuple[Tensor, ...]
@@ -333,7 +329,8 @@ def _launch(operator: Prologue, epilogue: Epilogue | None, launch: Launch) -> No
     top, left, bottom, right = operator.margins
     _, _, padded_rows, padded_columns = targets[0].shape
     halo, (halo_frame_step, halo_line_step, halo_pixel_step) = _halo_and_steps(inputs.get("halo"), operator.halo_axis)
-    constants, normalises_pixels = _constants(one_prologue_repeat(operator, repeats), channels, repeats > 1)
+    constants = _constants(one_prologue_repeat(operator, repeats), channels, repeats > 1)
+    normalises_pixels = operator.norm in PIXEL_NORMS
     tensors = sum(constants["USED"]) + len(of_epilogue["PARTS"])
     pixels = padded_rows * padded_columns
     shape = launch.shapes["prologue"]
@@ -387,14 +384,14 @@ def _halo_and_steps(halo: Tensor | None, axis: int) -> tuple[Tensor | None, tupl
 
 
 @cache
-def _constants(one_repeat: Prologue, channels: int, has_repeats: bool) -> tuple[dict[str, Any], bool]:
-    """Returns the kernel's constants that follow from the operator, and whether it sums each pixel's channels."""
+def _constants(one_repeat: Prologue, channels: int, has_repeats: bool) -> dict[str, Any]:
+    """Returns the kernel's constants that follow from the operator."""
     whole_mix = one_repeat.mix + one_repeat.history  # the rows of the operands, and then those of the history
     is_read = [any(column) for column in zip(*whole_mix, strict=True)]
     if has_repeats:  # a frame that one repeat passes over may be read by the next, or end up in the history
         past, own = is_read[: -one_repeat.frames], is_read[-one_repeat.frames :]
         is_read = [any(past[: index + 1]) for index in range(len(past))] + [any(past) or flag for flag in own]
-    constants = {
+    return {
         "CHANNELS": channels,
         "FRAMES": one_repeat.frames,
         "PAST": past_frames(one_repeat),
@@ -412,17 +409,13 @@ def _constants(one_repeat: Prologue, channels: int, has_repeats: bool) -> tuple[
         "SLOTS": _slots(one_repeat),
         "BLOCK_CHANNELS": next_power_of_two(channels + one_repeat.ones),
     }
-    return constants, one_repeat.norm in PIXEL_NORMS
 
 
 def _slots(one_repeat: Prologue) -> tuple[tuple[int, int, int, int, int], ...]:
     """Returns the kernel's SLOTS. The history is one more target after the operands, with a single tap."""
     slots = []
     for target, (frames, taps) in enumerate(one_repeat.operands):
-        for frame in range(frames):
-            for tap in range(taps):
-                slots.append((target, frame, frames, tap, taps))
+        slots += [(target, frame, frames, tap, taps) for frame in range(frames) for tap in range(taps)]
     history = len(one_repeat.operands)
-    for frame in range(len(one_repeat.history)):
-        slots.append((history, frame, 0, 0, 1))
+    slots += [(history, frame, 0, 0, 1) for frame in range(len(one_repeat.history))]
     return tuple(slots)

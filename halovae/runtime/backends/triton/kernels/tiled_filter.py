@@ -17,7 +17,6 @@ from torch import Tensor
 
 from halovae._util.quantities import ceil_div
 from halovae.bundle.operators import Epilogue, Prologue
-from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.graph import TiledFilter
 from halovae.runtime.backends.triton.kernels.common import (
     Launch,
@@ -25,21 +24,14 @@ from halovae.runtime.backends.triton.kernels.common import (
     empty,
     on_device,
     run_kernel,
-    tiles_per_block,
+    tile_block,
     weighted_sum,
 )
 from halovae.runtime.backends.triton.kernels.copy import dense
 from halovae.runtime.backends.triton.kernels.epilogue import merge_moments
 from halovae.runtime.backends.triton.kernels.prologue import prologue
 from halovae.runtime.backends.triton.repeats import most_repeats, one_epilogue_repeat
-from halovae.runtime.backends.triton.winograd import (
-    INPUT_TRANSFORM,
-    OUTPUT_TRANSFORM,
-    TILE,
-    TILE_INPUT,
-    TILE_POINTS,
-    tile_count,
-)
+from halovae.runtime.backends.triton.winograd import INPUT_TRANSFORM, OUTPUT_TRANSFORM, TILE, TILE_POINTS, tile_count
 
 _REGISTERS = 168  # for four frames; a multiprocessor then holds three blocks of 128 threads
 
@@ -152,14 +144,11 @@ def _load_tile(
 
 def _tile_inputs(operator: TiledFilter, x: Tensor, operands: list[Tensor], launch: Launch) -> None:
     _, channels, rows, columns = x.shape
-    pad_rows, pad_columns = operator.pads
-    output_rows = rows + 2 * pad_rows - (TILE_INPUT - TILE)
-    output_columns = columns + 2 * pad_columns - (TILE_INPUT - TILE)
+    _, _, output_rows, output_columns = launch.outputs["y"].shape
     tiles = tile_count(output_rows, output_columns)
     frames, _ = operator.prologue.operands[0]
     shape = launch.shapes["tile_inputs"]
-    block_tiles, block_channels = blocks.tile_block(shape, channels, elements_per_thread=2)
-    block_tiles = tiles_per_block(block_tiles, tiles)
+    block_tiles, block_channels = tile_block(shape, channels, tiles, elements_per_thread=2)
     programs = ceil_div(tiles, block_tiles) * frames * len(operands)
     run_kernel(
         tile_inputs_kernel,
@@ -330,8 +319,7 @@ def _tile_outputs(operator: Epilogue, products: list[Tensor], launch: Launch) ->
     mix = one_epilogue_repeat(operator, repeats).mix
     shape = launch.shapes["tile_outputs"]
     elements_per_thread = 2 if len(mix) == 1 else 1
-    block_tiles, block_channels = blocks.tile_block(shape, channels, elements_per_thread)
-    block_tiles = tiles_per_block(block_tiles, tiles)
+    block_tiles, block_channels = tile_block(shape, channels, tiles, elements_per_thread)
     partials = None
     if operator.groups:
         partials = y.new_empty((count, operator.groups, tiles, 2), dtype=torch.float32)

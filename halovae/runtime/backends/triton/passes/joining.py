@@ -28,17 +28,10 @@ _MOST_FRAMES = 4  # of one repeat of a joined kernel, whose threads hold the pro
 def with_inner_joins(graph: StageGraph) -> StageGraph:
     """Joins those that lie in one stage."""
     for prologue in list(graph.steps):
-        second = prologue.call
-        if second is None or not isinstance(second.operator, Prologue):
-            continue
-        epilogue = graph.maker_for_one_reader(second.inputs["x"])
-        if epilogue is None or not _fit_one_kernel(epilogue.operator, second.operator):
-            continue
-        first = epilogue.call
-        assert first is not None and isinstance(first.operator, Epilogue)
-        inputs = first.inputs | {name: value for name, value in second.inputs.items() if name != "x"}
-        operator = EpilogueAndPrologue(first.operator, second.operator)
-        graph = graph.with_compound(compound_step(operator, inputs, second.outputs, [epilogue, prologue]))
+        if isinstance(prologue.operator, Prologue):
+            epilogue = graph.maker_for_one_reader(prologue.inputs[0])
+            if epilogue is not None and _fit_one_kernel(epilogue.operator, prologue.operator):
+                graph = graph.with_compound(_joined_step(epilogue, prologue, keeps_result=False))
     return graph
 
 
@@ -117,23 +110,26 @@ def handing_over(graph: StageGraph, join: Join) -> StageGraph:
 
 def taking_over(graph: StageGraph, join: Join) -> StageGraph:
     """Returns the second stage of a join. If the join names a residual, that is one more input."""
-    first, second = join.epilogue.call, join.prologue.call
-    assert first is not None and isinstance(first.operator, Epilogue)
-    assert second is not None and isinstance(second.operator, Prologue)
     # The two stages may be one graph, so the second gets values of its own.
     own = {
         value: ir.Value(type=value.type, shape=value.shape, const_value=value.const_value)
         for value in join.epilogue.inputs
     }
-    inputs = {name: own[value] for name, value in first.inputs.items()} | second.inputs
-    if not join.keeps_result:
-        del inputs["x"]
-    operator = EpilogueAndPrologue(first.operator, second.operator)
-    epilogue = join.epilogue.renamed(own | {first.outputs["y"]: second.inputs["x"]})
-    both = compound_step(operator, inputs, second.outputs, [epilogue, join.prologue])
+    epilogue = join.epilogue.renamed(own | {join.epilogue.outputs[0]: join.prologue.inputs[0]})
+    both = _joined_step(epilogue, join.prologue, join.keeps_result)
+    assert both.call is not None
     return replace(
         graph,
-        inputs=graph.inputs if join.residual is None else [*graph.inputs, inputs["residual"]],
+        inputs=graph.inputs if join.residual is None else [*graph.inputs, both.call.inputs["residual"]],
         steps=[both if step is join.prologue else step for step in graph.steps],
         taken_over=[own[value] for value in join.handed_over],
     )
+
+
+def _joined_step(epilogue: GraphStep, prologue: GraphStep, keeps_result: bool) -> GraphStep:
+    first, second = epilogue.call, prologue.call
+    assert first is not None and isinstance(first.operator, Epilogue)
+    assert second is not None and isinstance(second.operator, Prologue)
+    inputs = first.inputs | {name: value for name, value in second.inputs.items() if name != "x" or keeps_result}
+    operator = EpilogueAndPrologue(first.operator, second.operator)
+    return compound_step(operator, inputs, second.outputs, [epilogue, prologue])

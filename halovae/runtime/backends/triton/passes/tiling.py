@@ -11,20 +11,21 @@ from halovae.bundle.operators import Epilogue, Prologue
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.graph import GraphStep, StageGraph, TiledFilter, compound_step
 from halovae.runtime.backends.triton.repeats import most_repeats
+from halovae.runtime.backends.triton.winograd import Widths, widths_of
 
-NodeTest: TypeAlias = Callable[[ir.Node], bool]
+WidthsTest: TypeAlias = Callable[[Widths], bool]
 
 _FRAME_COUNTS = (1, 2, 4)  # of one repeat: a thread holds 16 pixels of each
 
 
-def with_tiled_filters(graph: StageGraph, is_chosen: NodeTest) -> StageGraph:
+def with_tiled_filters(graph: StageGraph, is_chosen: WidthsTest) -> StageGraph:
     for epilogue in list(graph.steps):
         if plain_steps := _wide_filter_that_ends_with(epilogue, graph, is_chosen):
             graph = graph.with_compound(_tiled_step(plain_steps))
     return graph
 
 
-def _wide_filter_that_ends_with(epilogue: GraphStep, graph: StageGraph, is_chosen: NodeTest) -> list[GraphStep]:
+def _wide_filter_that_ends_with(epilogue: GraphStep, graph: StageGraph, is_chosen: WidthsTest) -> list[GraphStep]:
     """Returns a Prologue, its convolutions and `epilogue` if they can be one TiledFilter, and otherwise no steps."""
     if not isinstance(epilogue.operator, Epilogue) or not _suits_tiles(epilogue.operator):
         return []
@@ -61,8 +62,9 @@ def _suits_tiles(operator: Epilogue) -> bool:
     return block_channels % (operator.channels // operator.groups) == 0  # no group lies in two blocks
 
 
-def _is_tiled(step: GraphStep, is_chosen: NodeTest) -> bool:
-    return is_chosen(step.node) and attributes_of(step.node)["group"] == 1
+def _is_tiled(step: GraphStep, is_chosen: WidthsTest) -> bool:
+    widths = widths_of(step.node)
+    return widths is not None and is_chosen(widths) and attributes_of(step.node)["group"] == 1
 
 
 def _tiled_step(plain_steps: list[GraphStep]) -> GraphStep:
