@@ -135,9 +135,7 @@ class _Unroller:
         names = {tensor: name for name, tensor in self.program.stores.items()}
         instructions: list[Instruction] = []
         for gathered, tensor in exchange.appends.items():
-            store = replace(
-                self.flow.new_buffer(tensor, 0), home="store", store=names[tensor]
-            )  # it has no lines
+            store = replace(self.flow.new_buffer(tensor, 0), home="store", store=names[tensor])  # it has no lines
             self.buffers |= {(tensor, band): store for band in self.bands}
             instructions.append(Append(store, self.buffers[gathered, self.bands[0]]))
         return instructions
