@@ -22,6 +22,7 @@ from halovae.runtime.backends.triton.kernels import common
 from halovae.runtime.execution.binding import Numbers, RunArguments
 from halovae.runtime.execution.executor import Executor
 from halovae.runtime.execution.memory import StreamState
+from halovae.runtime.inputs import checked_numbers
 from halovae.runtime.planning.division import Division
 from halovae.runtime.planning.instructions import Communicate, Wait
 from halovae.runtime.planning.plan import RankPlan
@@ -130,7 +131,7 @@ class DryRun:
         source = torch.empty(program.input_frames, geometry.batch, *frame_shape, dtype=dtype, device=_META)
         result = source.new_empty(program.output_frames, geometry.batch, channels, rows, columns)
         not_finite = source.new_empty(1, dtype=torch.int32)
-        numbers = Numbers(state.steps_done, flush)
+        numbers = Numbers(state.steps_done, flush, checked_numbers(self.manifest.traits))
         arguments = RunArguments(source, result, not_finite, state.bank, numbers, state.stores_so_far(program))
 
         chunk = Chunk(program, [], [])

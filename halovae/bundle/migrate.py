@@ -59,5 +59,3 @@ def _add_hosts(content: dict[str, Any]) -> None:
                 "comfy_stills_differ": family == "minimax-h3",
                 "seedvr": family == "seedvr2",
             }
-            if traits.get("takes_timestep"):
-                traits["hosts"] |= {"comfy_timestep": 0.05, "comfy_noise": 0.025}

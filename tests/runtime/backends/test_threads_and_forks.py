@@ -11,7 +11,7 @@ import torch
 from halovae._util.devices import full_precision
 from halovae.errors import BackendError
 from halovae.runtime.backends.tensorrt.library import logger_for
-from halovae.runtime.backends.tensorrt.runtime import Runtime
+from halovae.runtime.backends.tensorrt.runtime import EngineRuntime
 
 
 def test_tf32_stays_off_until_the_last_thread_is_done():
@@ -35,7 +35,7 @@ def test_tf32_stays_off_until_the_last_thread_is_done():
 
 def test_tensorrts_errors_stay_with_the_thread_that_caused_them(fake_tensorrt):
     trt = pytest.importorskip("tensorrt_rtx")
-    ours, theirs = Runtime("ours", trt), Runtime("theirs", trt)
+    ours, theirs = EngineRuntime("ours", trt), EngineRuntime("theirs", trt)
 
     def fail(reason):
         logger_for(trt).log(trt.ILogger.Severity.ERROR, reason)

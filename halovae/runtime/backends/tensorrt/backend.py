@@ -16,7 +16,7 @@ from halovae.runtime.backends.base import Backend, StageFunction, require
 from halovae.runtime.backends.names import TENSORRT_MODULES, TENSORRT_RTX
 from halovae.runtime.backends.tensorrt.builds import BeyondEnginesError, best_build, usable_builds
 from halovae.runtime.backends.tensorrt.library import gpu_of
-from halovae.runtime.backends.tensorrt.runtime import EngineFunction, RtxRuntime, Runtime
+from halovae.runtime.backends.tensorrt.runtime import EngineFunction, EngineRuntime, RtxRuntime
 from halovae.runtime.planning.division import Geometry
 from halovae.runtime.planning.footprint import Footprint, RecordedScratch
 from halovae.runtime.planning.plan import PlanRequest
@@ -33,9 +33,9 @@ class TensorRT(Backend):
         with as_current_gpu(self.device):  # TensorRT looks at the current one
             if name == TENSORRT_RTX:
                 cache_name = digest([bundle.id, trt.__version__, str(gpu)])[:20]
-                self._runtime: Runtime = RtxRuntime(trt, cache_folder() / name / f"{cache_name}.cache")
+                self._runtime: EngineRuntime = RtxRuntime(trt, cache_folder() / name / f"{cache_name}.cache")
             else:
-                self._runtime = Runtime(name, trt)
+                self._runtime = EngineRuntime(name, trt)
             self._builds = usable_builds(bundle, name, self._runtime, gpu)
         # The planner knows a footprint by its identity, so it can reuse a plan only if it gets the same one again.
         self._asked: dict[tuple[PartName, Limits | None], Footprint] = {}

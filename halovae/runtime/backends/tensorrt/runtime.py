@@ -41,7 +41,7 @@ class Owned:
         self._owners = owners[::-1]
 
 
-class Runtime:
+class EngineRuntime:
     """Loads engines and starts their contexts.
 
     Contexts refer to this and not to the backend, which refers to them. With such a cycle, the garbage collector could
@@ -99,7 +99,7 @@ class Runtime:
         return BackendError(f"{self._name} could not {action}: {reason}")
 
 
-class RtxRuntime(Runtime):
+class RtxRuntime(EngineRuntime):
     """TensorRT-RTX's runtime. Its engines hold no kernels: it compiles them on the GPU that runs them."""
 
     def __init__(self, trt: Any, cache_path: Path) -> None:
@@ -183,7 +183,7 @@ class EngineFunction:
     TensorRT gets the bare addresses of torch's buffers, so their checks are ours to make.
     """
 
-    def __init__(self, runtime: Runtime, stage: Stage, engine: Any, stream_handle: int) -> None:
+    def __init__(self, runtime: EngineRuntime, stage: Stage, engine: Any, stream_handle: int) -> None:
         self._context = runtime.create_context(engine, stage.title)
         self._runtime = runtime
         self._title = stage.title
