@@ -21,7 +21,7 @@ from halovae.runtime.backends.triton.backend import Triton
 from halovae.runtime.backends.triton.kernels import common
 from halovae.runtime.execution.binding import Numbers, RunArguments
 from halovae.runtime.execution.executor import Executor
-from halovae.runtime.execution.memory import StreamState
+from halovae.runtime.execution.memory import ClipState
 from halovae.runtime.inputs import checked_numbers
 from halovae.runtime.planning.division import Division
 from halovae.runtime.planning.instructions import Communicate, Wait
@@ -109,7 +109,7 @@ class DryRun:
         with closing(self._executor.open(plan)) as state:
             return [
                 self._run(state, chunk.program, chunk.flush)
-                for chunk in (*timeline.push(clip), *timeline.finish())
+                for chunk in (*timeline.chunks_of(clip), *timeline.finish())
                 if chunk.program
             ]
 
@@ -124,7 +124,7 @@ class DryRun:
         """Returns the launches of each program. The longest program is the last."""
         return [chunk.launches for chunk in self.chunks(self.plan(part, size, batch, ranks)).values()]
 
-    def _run(self, state: StreamState, program: Program, flush: int = 0) -> Chunk:
+    def _run(self, state: ClipState, program: Program, flush: int = 0) -> Chunk:
         geometry, dtype = state.plan.geometry, self._executor.dtypes[state.plan.request.part]
         _, *frame_shape = program.tensors[program.input].resolve(geometry.sizes(self.manifest, geometry.full))
         channels, _, rows, columns = state.result_shape(program, len(geometry.own_share))

@@ -1,4 +1,4 @@
-"""Compile image and video VAEs to ONNX and TensorRT, and run them exactly over one GPU or many."""
+"""Compile image and video VAEs to ONNX, TensorRT or Triton kernels, and run them exactly over one GPU or many."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

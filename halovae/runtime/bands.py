@@ -9,7 +9,7 @@ from torch import Tensor
 from halovae.bundle.traits import PartName
 from halovae.runtime.execution.binding import Numbers
 from halovae.runtime.execution.executor import Executor
-from halovae.runtime.execution.memory import FlatBuffer, StreamState
+from halovae.runtime.execution.memory import ClipState, FlatBuffer
 from halovae.runtime.inputs import latent_size_of
 from halovae.runtime.planning.division import Division
 from halovae.runtime.planning.planner import ANY_LENGTH, larger_requests
@@ -46,7 +46,7 @@ class BandRunner:
         self._executor, self._division, self._part, self._gather = executor, division, part, gather
         self._numbers, self._is_stream, self._frame_format = numbers, is_stream, frame_format
         self._pixels = FlatBuffer(executor.dtypes[part], executor.device)  # the floats that a piece of bytes is made of
-        self._states: list[StreamState] = []  # a stream has one for each item, and whole clips have one for all
+        self._states: list[ClipState] = []  # a stream has one for each item, and whole clips have one for all
         self.with_less = False  # the request has run out of memory, so its plans are to be smaller
 
     def open(self, clips: Tensor, most: Capacity) -> Capacity:

@@ -8,7 +8,7 @@ loop's other callers: a stream, and a rank that follows.
 import time
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -20,7 +20,7 @@ from torch import Tensor
 from halovae._util.signals import HeldInterrupt
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PARTS, PartName
-from halovae.errors import AllocationError, InputError, RankError
+from halovae.errors import AllocationError, InputError, RankError, is_out_of_memory
 from halovae.runtime.bands import BandRunner, Capacity
 from halovae.runtime.execution.executor import Executor
 from halovae.runtime.execution.memory import FlatBuffer
@@ -133,7 +133,8 @@ class ChunkLoop:
     def push(self, chunk: Chunk, on_result: ResultHook, intent: Mapping[str, Any] | None = None) -> list[Tensor]:
         """Runs a chunk, and returns the outputs that have passed their check on all ranks by now.
 
-        With an `intent`, it first reserves the chunk's memory, and the ranks agree on it.
+        A stream passes an `intent`: what must be the same on all ranks. Then the chunk's memory is reserved first, and
+        the ranks agree on it. Whole clips have done both before their first chunk.
         """
         with self._executor.on_stream():
             if intent is not None:
@@ -177,7 +178,7 @@ class ChunkLoop:
 
     def reserve(self, chunks: list[Chunk]) -> None:
         """Takes all the memory that these chunks need, while an error can still reach the other ranks in time."""
-        if self.capacity is None:
+        if self.capacity is None:  # a stream's first chunk; whole clips have been planned as a whole
             self.plan(chunks[0].frames, Capacity(items=len(chunks[0].frames)))
         for chunk in chunks:
             if _kind_of(chunk) not in self._gatherings:
@@ -349,7 +350,7 @@ class WholeClips:
         part = self._executor.part_for(name, is_still=self._clips.shape[2] == 1)
         timeline = timeline_for(self._executor.manifest.traits, name, part)
         timeline.longest = capacity.chunk_length
-        return _Group(timeline, [*timeline.push(self._clips[start : start + capacity.items]), *timeline.finish()])
+        return _Group(timeline, [*timeline.chunks_of(self._clips[start : start + capacity.items]), *timeline.finish()])
 
     def _keep(self, group: _Group, chunk: Chunk, result: Tensor) -> list[Tensor]:
         """Copies a chunk's frames before the next overwrites them: into the result, or for their way to the host."""
@@ -402,7 +403,10 @@ class WholeClips:
     @torch.inference_mode(False)  # as chunks run
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Allocates the result. It comes before the plan, so it may need the memory that earlier requests have left."""
-        with suppress(torch.OutOfMemoryError):
+        try:
             return torch.empty(shape, dtype=dtype, device=self._device)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
         self._executor.release(keep_weights=False)
         return torch.empty(shape, dtype=dtype, device=self._device)

@@ -54,7 +54,7 @@ class Stream:
     """One clip on its way through a part. It holds no lock between two chunks, so streams can interleave.
 
     If it runs out of memory near its start, it runs again from there with a smaller plan, once. So it keeps its first
-    chunks on the host, until one has passed that has all the work of a chunk in mid-clip.
+    chunks on the host, until it has delivered a chunk of the steady program.
     """
 
     def __init__(self, runtime: Runtime, request: Request, device: torch.device) -> None:
@@ -78,7 +78,7 @@ class Stream:
             for chunk in self._chunks_of(tensors):
                 with self._runtime.turn():
                     self._announce(chunk)
-                    outputs = self.push(chunk)
+                    outputs = self.run_announced(chunk)
                 while outputs:
                     yield self._for_the_caller(outputs.pop(0))
         except StreamClosedError:
@@ -88,14 +88,14 @@ class Stream:
         self._agree_on_the_end()
         yield from map(self._for_the_caller, self._last_outputs())
 
-    def push(self, chunk: Chunk) -> list[Tensor]:
-        """Runs a chunk that all ranks know of, and returns the outputs that are complete."""
+    def run_announced(self, chunk: Chunk) -> list[Tensor]:
+        """Pushes a chunk that all ranks know of into the loop, and returns the outputs that are complete."""
         if self._loop is None:
             self._loop = ChunkLoop(self._runtime, self._request, self._device, self.record)
         with suppress(TryAgainWithLess):
             return self._push_once(self._loop, chunk)
         self._loop.use_less_memory()
-        chunks, self._first_chunks = self._first_chunks, []
+        chunks, self._first_chunks = self._first_chunks, []  # `keep` has added this chunk too
         steps = [step for kept in chunks for step in self._timeline.in_single_steps(kept)]  # long ones may not fit now
         return [output for step in steps for output in self._push_once(self._loop, step._replace(next_is_ready=False))]
 
@@ -135,7 +135,7 @@ class Stream:
         with self._link.failing_together(self.record):
             for tensor in tensors_of(tensors):
                 self._link.transport.wait_for_earlier_rounds()  # the check waits for the device with no limit
-                yield from map(self._accepted, self._timeline.push(self._input.checked(tensor)))
+                yield from map(self._accepted, self._timeline.chunks_of(self._input.checked(tensor)))
             yield from map(self._accepted, self._timeline.finish())
 
     def _accepted(self, chunk: Chunk) -> Chunk:
@@ -187,7 +187,11 @@ class Stream:
     def _intent_of(self, chunk: Chunk) -> dict[str, Any]:
         shape = _NO_INPUT if chunk.flush else list(chunk.frames.shape)
         return self._intent_with(
-            {"chunk's step": chunk.step, "input shape": shape, "chunk lengths": chunk.next_is_ready}
+            {
+                "chunk's step": chunk.step,
+                "input shape": shape,
+                "slicing (whether the next chunk is at hand)": chunk.next_is_ready,
+            }
         )
 
     def _intent_with(self, description: dict[str, Any]) -> dict[str, Any]:
@@ -248,7 +252,7 @@ class Follower:
         frames = self._stand_in(call.request, call.shape)
         chunk = Chunk(frames, call.step, call.next_is_ready, program, length, call.flush)
         stream.keep(chunk, has_values=False)
-        stream.push(chunk)
+        stream.run_announced(chunk)
 
     def _stand_in(self, request: Request, shape: tuple[int, ...]) -> Tensor:
         """Returns an input of this shape that takes no memory."""

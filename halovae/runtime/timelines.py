@@ -25,7 +25,7 @@ class Chunk(NamedTuple):
 
 
 class Timeline(ABC):
-    """How one clip is divided in time. Frames may be pushed in tensors of any lengths."""
+    """How one clip is divided in time. Frames may arrive in tensors of any lengths."""
 
     def __init__(self, traits: Traits) -> None:
         self._traits = traits
@@ -35,8 +35,8 @@ class Timeline(ABC):
         self._steps = 0  # of the chunks so far
         self._last_frame = torch.empty(0)
 
-    def push(self, frames: Tensor) -> Iterator[Chunk]:
-        """Takes in the clip's next frames, and yields the chunks that are now complete."""
+    def chunks_of(self, frames: Tensor) -> Iterator[Chunk]:
+        """Yields the chunks that the clip's next frames complete. It takes the frames in only when it is iterated."""
         if frames.shape[_TIME] == 0:
             return
         self._pending.append(frames)

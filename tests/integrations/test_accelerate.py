@@ -173,8 +173,10 @@ def test_a_patched_vae_is_refused_though_its_weights_are_in_the_cache():
 
 
 def test_a_backend_that_computes_wrongly_is_caught(monkeypatch):
-    store = Torch.store
-    monkeypatch.setattr(Torch, "store", lambda self, result, band, *rest: store(self, result, band * 1.001, *rest))
+    store = Torch.write_result
+    monkeypatch.setattr(
+        Torch, "write_result", lambda self, result, band, *rest: store(self, result, band * 1.001, *rest)
+    )
     pipe, _ = make_pipeline(FLUX)
     with pytest.raises(CheckpointError, match=r"on torch, is off the original by 0\.001"):
         halovae.accelerate(pipe, **QUICK)

@@ -179,7 +179,7 @@ def test_a_lack_of_memory_is_an_error_of_halovae(load, monkeypatch):
     def run_out(*arguments):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Torch, "store", run_out)
+    monkeypatch.setattr(Torch, "write_result", run_out)
     with pytest.raises(MemoryLimitError, match="ran out of memory"):
         load("sdxl").decode_tiled(noise(1, 4, 8, 8))
 

@@ -76,10 +76,10 @@ def test_on_a_gpu_eager_has_the_bundles_type_and_the_arms_take_turns(gpu, few_la
 
 
 def test_against_says_when_a_backend_is_wrong(bundle, capsys, monkeypatch):
-    def store(self, result, band, *rest):
+    def write_result(self, result, band, *rest):
         result.copy_(band * 1.01)
 
-    monkeypatch.setattr(choice.BACKENDS["torch"], "store", store)
+    monkeypatch.setattr(choice.BACKENDS["torch"], "write_result", write_result)
     figures = bench(capsys, bundle, "--against", TINY, *SMALL, exit_code=1)["comparison"]
     assert [arm["is_right"] for arm in figures["parts"]["decoder"].values()] == [True, True, False]
     assert "beyond the tolerance" in comparison.render(figures)

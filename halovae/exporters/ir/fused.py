@@ -144,7 +144,8 @@ def _define_frame_attention(graph: Graph, operator: operators.FrameAttention, in
 
 def _pixels_as_tokens(graph: Graph, frames: Value) -> Value:
     count, channels, rows, columns = frames.shape
-    # Reshaping first leaves the transpose next to the matrix product, which can absorb it.
+    # Reshaping first leaves the transpose next to the matrix product, which can absorb it. Otherwise TensorRT also
+    # splits the softmax in two, and stores the exponentials in float32.
     return graph.transpose(graph.reshape(frames, (count, channels, rows * columns)), (0, 2, 1))
 
 

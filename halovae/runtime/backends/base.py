@@ -100,7 +100,7 @@ class Backend(ABC):
         """Whether the stages want this tensor with its channels last in memory."""
         return False
 
-    def store(self, result: Tensor, band: Tensor, clamp: tuple[float, float] | None, not_finite: Tensor) -> None:
+    def write_result(self, result: Tensor, band: Tensor, clamp: tuple[float, float] | None, not_finite: Tensor) -> None:
         """Copies a band of the last stage's output into `result`, and clamps it.
 
         It sets `not_finite` to 1 if the band holds NaN or infinity before the clamp.

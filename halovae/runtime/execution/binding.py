@@ -189,7 +189,9 @@ class Binder:
             if not self._is_within(period, arguments.numbers):
                 return
             lines = arguments.result.narrow(self.band_dim, write.start, length)
-            self.backend.store(lines, band.unflatten(0, lines.shape[:2]), self.plan.part.clamp, arguments.not_finite)
+            self.backend.write_result(
+                lines, band.unflatten(0, lines.shape[:2]), self.plan.part.clamp, arguments.not_finite
+            )
 
         return action
 

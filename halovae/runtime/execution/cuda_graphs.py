@@ -12,7 +12,7 @@ from torch import Tensor
 from halovae.bundle.manifest import Program
 from halovae.runtime.backends.base import Backend
 from halovae.runtime.execution.binding import Numbers, RunArguments
-from halovae.runtime.execution.memory import StreamState
+from halovae.runtime.execution.memory import ClipState
 from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.ranks.protocol import FirstError
 from halovae.runtime.ranks.transport import Transport
@@ -59,7 +59,7 @@ class ChunkGraphs:
         if transport.own_ranks is not None:  # NCCL's abort does not return while a graph holds one of its exchanges
             transport.own_ranks.watcher.before_abort.append(self._graphs.clear)
 
-    def count(self, state: StreamState) -> int:
+    def count(self, state: ClipState) -> int:
         """Returns how many graphs serve a stream."""
         bank = _bank_of(state)
         return sum(kind.bank == bank for kind in list(self._graphs))
@@ -76,7 +76,7 @@ class ChunkGraphs:
 
     def run(
         self,
-        state: StreamState,
+        state: ClipState,
         program: Program,
         arguments: RunArguments,
         run_schedule: RunSchedule,
@@ -149,7 +149,7 @@ def _with_tensors_of_its_own(arguments: RunArguments) -> RunArguments:
     return replace(arguments, source=source, result=result, not_finite=torch.zeros_like(arguments.not_finite))
 
 
-def _bank_of(state: StreamState) -> _Bank:
+def _bank_of(state: ClipState) -> _Bank:
     return _Bank(state.plan, state.bank.block.data_ptr())
 
 

@@ -19,7 +19,7 @@ from halovae.errors import MemoryLimitError
 from halovae.runtime.backends.base import Backend
 from halovae.runtime.execution.binding import Action, Binder, Numbers, RunArguments
 from halovae.runtime.execution.cuda_graphs import ChunkGraphs, can_be_a_graph
-from halovae.runtime.execution.memory import OpenStreams, Pool, StreamState
+from halovae.runtime.execution.memory import ClipState, OpenStreams, Pool
 from halovae.runtime.execution.tracing import TraceHook, run_traced, title_of
 from halovae.runtime.planning.division import Geometry
 from halovae.runtime.planning.instructions import Home, Instruction, communication_of
@@ -209,15 +209,15 @@ class Executor:
 
     # Running
 
-    def open(self, plan: RankPlan) -> StreamState:
+    def open(self, plan: RankPlan) -> ClipState:
         """Takes the memory for one clip's caches. Closing the state gives it back."""
         if plan.device_cache_bytes == 0:
             self.pools["device"].trim()  # this stream will not reuse the bank that an earlier one left
-        state = StreamState(plan, self.pools, self.backend.channels_last)
+        state = ClipState(plan, self.pools, self.backend.channels_last)
         self._open_streams.add(state)
         return state
 
-    def prepare(self, state: StreamState, program: Program) -> BoundSchedule:
+    def prepare(self, state: ClipState, program: Program) -> BoundSchedule:
         """Loads the stages, and reserves the buffers of a chunk that runs `program`."""
         key = (state.plan, state.plan.index_of(program))
         schedule = self._bound.pop(key, None)
@@ -244,7 +244,7 @@ class Executor:
 
     def run(
         self,
-        state: StreamState,
+        state: ClipState,
         program: Program,
         source: Tensor,
         result: Tensor,
@@ -265,7 +265,7 @@ class Executor:
         state.end_chunk(program)
         self.backend.end_chunk()
 
-    def _run_schedule(self, state: StreamState, program: Program, arguments: RunArguments, errors: FirstError) -> None:
+    def _run_schedule(self, state: ClipState, program: Program, arguments: RunArguments, errors: FirstError) -> None:
         """Carries out a program's instructions. After an error, only those that other ranks are waiting for."""
         is_plain = self.stream is None and self.trace_hook is None
         try:
@@ -275,13 +275,13 @@ class Executor:
                 if is_plain:
                     errors.catch(action, arguments)
                 else:
-                    errors.catch(self._run_observed, state, program, instruction, partial(action, arguments))
+                    errors.catch(self._run_instruction, state, program, instruction, partial(action, arguments))
         finally:
             if arguments.has_used_copy_stream and self.stream is not None and self._copy_stream is not None:
                 self.stream.wait_stream(self._copy_stream)
 
-    def _run_observed(
-        self, state: StreamState, program: Program, instruction: Instruction, action: Callable[[], object]
+    def _run_instruction(
+        self, state: ClipState, program: Program, instruction: Instruction, action: Callable[[], object]
     ) -> None:
         """Carries out an instruction within an NVTX range on a GPU, and tells the trace hook of it."""
         nvtx_title = None if self.stream is None else title_of(state.plan, instruction)

@@ -165,7 +165,7 @@ class Ring:
         self._past_offsets, self._next_offsets = self._next_offsets, {}
 
 
-class StreamState:
+class ClipState:
     """What a rank remembers of one clip, from one chunk to the next.
 
     It takes its bank and its stores from the pools, and gives them back when it is closed.
@@ -249,9 +249,9 @@ class OpenStreams:
     """A stream keeps its bank and its chunk in flight. It takes its turn in the arena and the scratch."""
 
     def __init__(self) -> None:
-        self._states: weakref.WeakSet[StreamState] = weakref.WeakSet()
+        self._states: weakref.WeakSet[ClipState] = weakref.WeakSet()
 
-    def add(self, state: StreamState) -> None:
+    def add(self, state: ClipState) -> None:
         self._states.add(state)
 
     @property

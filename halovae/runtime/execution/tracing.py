@@ -11,7 +11,7 @@ from torch import Tensor
 from halovae.bundle.manifest import Program, Sizes
 from halovae.bundle.traits import PartName
 from halovae.runtime.execution.binding import CallTensors
-from halovae.runtime.execution.memory import StreamState
+from halovae.runtime.execution.memory import ClipState
 from halovae.runtime.planning.instructions import Instruction, RunStage, communication_of
 from halovae.runtime.planning.plan import RankPlan
 
@@ -52,7 +52,7 @@ def title_of(plan: RankPlan, instruction: Instruction) -> str | None:
 
 
 def run_traced(
-    state: StreamState, program: Program, instruction: Instruction, action: Callable[[], Any], device: torch.device
+    state: ClipState, program: Program, instruction: Instruction, action: Callable[[], Any], device: torch.device
 ) -> Step | None:
     """Runs an instruction with nothing else on the device, so that its time is its own. A stage may be left out."""
     started = synchronized_clock(device)

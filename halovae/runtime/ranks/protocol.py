@@ -106,7 +106,7 @@ class Statement(Struct):
     call: Any = None  # from rank 0: what ranks that follow are to do
     error: str | None = None
     cause: Cause = "other"  # of the error
-    stream: str | None = None  # that the call is a step of
+    stream: str | None = None  # that the call belongs to
     closed: list[str] = []  # the streams that this rank has closed since its last statement
 
 
@@ -260,12 +260,12 @@ class Link:
 
     def agree(self, intent: Mapping[str, Any], offer: Any = None, stream: StreamRecord | None = None) -> list[Any]:
         """Returns every rank's `offer`, if all have the same intent. Otherwise it raises, as it does on the others."""
-        statements = self._agreed(Statement("call", {**intent, "step": "an agreement"}, offer=offer), stream)
+        statements = self._agreed(Statement("call", {**intent, "phase": "an agreement"}, offer=offer), stream)
         return [statement.offer for statement in statements]
 
     def open_request(self, intent: Mapping[str, Any], call: Any, stream: StreamRecord | None = None) -> None:
         """Starts a request on all ranks, and sets `is_followed`. Ranks that follow get the `call`."""
-        statements = self._agreed(Statement("call", {**intent, "step": "an opening"}, call=call), stream)
+        statements = self._agreed(Statement("call", {**intent, "phase": "an opening"}, call=call), stream)
         if stream is not None and not stream.has_started:
             self.log.start(stream)
         self.is_followed = statements[-1].purpose == "follow"
@@ -285,9 +285,9 @@ class Link:
             with suppress(StreamEndedError):
                 self._share_until_it_counts(Statement("fail", error=text, cause=cause_of(error)), stream)
         is_the_only_caller = not self._peers or (self.is_followed and self._rank == 0)
-        if is_the_only_caller or not isinstance(error, HalovaeError):
-            raise error
-        raise type(error)(f"rank {self._rank}: {error}").with_traceback(error.__traceback__)
+        if isinstance(error, HalovaeError) and not is_the_only_caller:
+            error.args = (f"rank {self._rank}: {error}",)
+        raise error
 
     @contextmanager
     def failing_together(self, stream: StreamRecord | None = None) -> Iterator[None]:

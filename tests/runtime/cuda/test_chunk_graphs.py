@@ -88,14 +88,14 @@ def test_a_replay_notices_an_overflow_and_then_forgets_it(cuda, few_layers, bund
 
 
 def failing_in_a_capture(raised):
-    store = Torch.store
+    store = Torch.write_result
 
     def fail_or_store(*arguments):
         if torch.cuda.is_current_stream_capturing():
             raise raised()
         store(*arguments)
 
-    return mock.patch.object(Torch, "store", fail_or_store)
+    return mock.patch.object(Torch, "write_result", fail_or_store)
 
 
 def fail_to_capture_once(group, bundle):

@@ -48,7 +48,7 @@ def test_a_program_that_ends_without_closing(gpu, few_layers_bundle):
 def test_a_rank_that_dies_frees_the_gpu_wherever_the_caller_waits(gpu, few_layers_bundle, monkeypatch):
     """A launch waits for the GPU once CUDA's queue is full, and an allocation may at any time."""
     require_gpus(2)
-    store = Torch.store
+    store = Torch.write_result
 
     def wait_and_store(*arguments):
         torch.cuda.current_stream().synchronize()
@@ -60,7 +60,7 @@ def test_a_rank_that_dies_frees_the_gpu_wherever_the_caller_waits(gpu, few_layer
 
     with halovae.load(few_layers_bundle(), cuda_graphs=True, **OPTIONS) as vae:
         vae.decode(Z[:, :, :1])  # a graph now holds exchanges
-        monkeypatch.setattr(Torch, "store", wait_and_store)
+        monkeypatch.setattr(Torch, "write_result", wait_and_store)
         vae._executor.trace_hook = lambda step: None  # the next call is no capture, in which no wait is allowed
         with pytest.raises(RankLostError, match="rank 1 was lost"):
             vae.decode(Z, progress=kill_after_a_chunk)

@@ -319,3 +319,20 @@ def share_of_the_host(group, bundle):
 def test_ranks_on_one_host_share_its_memory(bundle, ranks):
     assert share_of_the_host(None, bundle) == 950_000_000
     assert ranks.run(2, share_of_the_host, bundle) == [475_000_000] * 2
+
+
+class QuotaError(InputError):
+    def __init__(self, used, allowed):
+        super().__init__(f"{used} of {allowed}")
+
+
+def cancel_with_an_error_of_the_callers(group, bundle):
+    vae = quick_vae(bundle, group)
+    with pytest.raises(InputError) as raised:
+        vae.decode(Z, progress=raising(QuotaError(3, 2)) if vae.rank == 1 else None)
+    return type(raised.value).__name__, str(raised.value)
+
+
+def test_a_callers_own_error_keeps_its_class(bundle, ranks):
+    first, second = ranks.run(2, cancel_with_an_error_of_the_callers, bundle)
+    assert first == ("RankInputError", "rank 1 failed: 3 of 2") and second == ("QuotaError", "rank 1: 3 of 2")

@@ -56,3 +56,16 @@ def test_a_stream_that_is_past_its_start_raises(family_bundle, monkeypatch):
     with pytest.raises(MemoryLimitError):
         stream_part(vae, "decoder", z, 1)
     assert [chunk.step for chunk in chunks] == [0, 1, 2, 3, 4]
+
+
+def test_a_result_on_the_cpu_gets_the_memory_that_earlier_requests_have_left(family_bundle, monkeypatch):
+    vae, z = quick_vae(family_bundle("wan2.1"), backend="torch"), sample("wan2.1", "decoder", 2, 2, 2)
+    wanted, empty = vae.decode(z), torch.empty
+
+    def empty_if_released(*sizes, **options):
+        if sizes == (wanted.shape,) and vae._executor.backend.weight_bytes() > 0:
+            raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+        return empty(*sizes, **options)
+
+    monkeypatch.setattr(torch, "empty", empty_if_released)
+    assert torch.equal(vae.decode(z), wanted)

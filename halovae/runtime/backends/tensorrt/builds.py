@@ -8,7 +8,7 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PartName
 from halovae.errors import BackendError, BundleError, InputError
 from halovae.runtime.backends.tensorrt.library import Gpu
-from halovae.runtime.backends.tensorrt.runtime import Runtime
+from halovae.runtime.backends.tensorrt.runtime import EngineRuntime
 from halovae.runtime.planning.division import Geometry
 
 log = logging.getLogger("halovae")
@@ -18,7 +18,7 @@ class BeyondEnginesError(InputError):
     """No build takes frames of this size."""
 
 
-def usable_builds(bundle: Bundle, backend: str, runtime: Runtime, gpu: Gpu) -> list[Build]:
+def usable_builds(bundle: Bundle, backend: str, runtime: EngineRuntime, gpu: Gpu) -> list[Build]:
     """Returns the intact builds that can run here, portable ones last. Raises BackendError if there are none.
 
     The engines' files are checked now and not on first use, while there is still time to choose another backend.

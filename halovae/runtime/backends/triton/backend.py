@@ -126,7 +126,7 @@ class Triton(Backend):
         function = FusedStage(self._graphs.of(stage), self._weights, self.device, self._handover, self.tuning)
         return self._settings.applied(stage)(function)
 
-    def store(self, result: Tensor, band: Tensor, clamp: tuple[float, float] | None, not_finite: Tensor) -> None:
+    def write_result(self, result: Tensor, band: Tensor, clamp: tuple[float, float] | None, not_finite: Tensor) -> None:
         from halovae.runtime.backends.triton.kernels.copy import store_result
 
         store_result(result, band, clamp, not_finite)

@@ -158,7 +158,7 @@ def dense(x: Tensor, channels_last: bool = True) -> Tensor:
 
 
 def store_result(result: Tensor, band: Tensor, bounds: tuple[float, float] | None, not_finite: Tensor) -> None:
-    """Does the work of `Backend.store` in one launch. Both tensors are (T, B, C, H, W)."""
+    """Does the work of `Backend.write_result` in one launch. Both tensors are (T, B, C, H, W)."""
     _launch(result.movedim(2, -1), band.movedim(2, -1), column_axes=1, bounds=bounds or (), not_finite=not_finite)
 
 
