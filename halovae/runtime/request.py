@@ -64,6 +64,11 @@ class Runtime:
         """Which ranks get the result of the request that has just been opened. Followers get none."""
         return "rank0" if self.link.is_followed else self.gather
 
+    @property
+    def gets_results(self) -> bool:
+        """Whether this rank gets any of that request's result."""
+        return self.link.transport.rank == 0 or self.current_gather != "rank0"
+
     def intent(self, operation: str) -> dict[str, Any]:
         """Returns what must be the same on all ranks. They may differ in their number of bands, but not in a grid."""
         strategy = self.division.strategy
@@ -181,8 +186,9 @@ class ChunkLoop:
         if self.capacity is None:  # a stream's first chunk; whole clips have been planned as a whole
             self.plan(chunks[0].frames, Capacity(items=len(chunks[0].frames)))
         for chunk in chunks:
-            if _kind_of(chunk) not in self._gatherings:
-                self._gatherings[_kind_of(chunk)] = Gathering(self._transport, self._runner.reserve(chunk))
+            kind = _kind_of(chunk)
+            if kind not in self._gatherings:
+                self._gatherings[kind] = Gathering(self._transport, self._runner.reserve(chunk))
                 if self.is_followed:
                     self._input.reserve(chunk.frames.shape)
 
@@ -386,12 +392,12 @@ class WholeClips:
 
     def _new_result(self) -> Tensor | None:
         """Returns an empty tensor for all that this rank gets, or None if that is nothing."""
-        manifest, rank, gather = self._executor.manifest, self._executor.transport.rank, self._runtime.current_gather
-        if rank > 0 and gather == "rank0":
+        if not self._runtime.gets_results:
             return None
+        manifest, rank = self._executor.manifest, self._executor.transport.rank
         traits, part, clips = manifest.traits, self._request.part, self._clips
         rows, columns = latent_size_of(traits, part, clips)
-        if gather == "none":
+        if self._runtime.current_gather == "none":
             geometry = self._runtime.division.frame_geometry((rows, columns), rank)
             rows, columns = manifest.oriented(len(geometry.own_share), geometry.across)
         frames, scale = traits.output_frames(part, clips.shape[2]), traits.output_scale(part)

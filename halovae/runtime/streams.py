@@ -66,8 +66,6 @@ class Stream:
         self._input = StreamInput(manifest, request.part)
         self._timeline = timeline_for(manifest.traits, request.part, part)
         self._loop: ChunkLoop | None = None  # until the first chunk has opened the request
-        self._gets_results = runtime.gather != "rank0" or self._link.transport.rank == 0
-        self._steps_done = 0  # pushed
         self._steps_delivered = 0
         self._first_chunks: list[Chunk] = []
         self._steps_to_keep = len(part.programs) + part.output_period.first_step
@@ -82,7 +80,7 @@ class Stream:
                 while outputs:
                     yield self._for_the_caller(outputs.pop(0))
         except StreamClosedError:
-            if self._gets_results or not self.record.was_closed:
+            if self._runtime.gets_results or not self.record.was_closed:
                 raise
             return
         self._agree_on_the_end()
@@ -102,8 +100,8 @@ class Stream:
     def _push_once(self, loop: ChunkLoop, chunk: Chunk) -> list[Tensor]:
         outputs = loop.push(chunk, self._outputs_of, self._intent_of(chunk))
         self._timeline.longest = loop.longest
-        self._steps_done = chunk.step + chunk.length
-        self._steps_delivered = max(self._steps_delivered, chunk.step if chunk.next_is_ready else self._steps_done)
+        checked_steps = chunk.step if chunk.next_is_ready else chunk.step + chunk.length
+        self._steps_delivered = max(self._steps_delivered, checked_steps)
         if self._steps_delivered >= self._steps_to_keep:
             loop.can_try_again = False
             self._first_chunks.clear()
@@ -154,7 +152,7 @@ class Stream:
 
     def _last_outputs(self) -> list[Tensor]:
         loop = self._loop
-        if loop is None or not self._gets_results:
+        if loop is None or not self._runtime.gets_results:
             return []
         return [loop.arrived(loop.start_delivery(loop.as_output(frames))) for frames in self._timeline.last_outputs()]
 
@@ -179,7 +177,7 @@ class Stream:
 
     def _agree_on_the_end(self) -> None:
         """Ends the stream on all ranks. If one has closed it after its last output, nothing is missing."""
-        intent = self._intent_with({"chunk's step": self._steps_done, "input shape": _NO_INPUT})
+        intent = self._intent_with({"chunk's step": self._steps_delivered, "input shape": _NO_INPUT})
         with self._link.transport.turn(), suppress(StreamEndedError):
             self._link.open_request(intent, EndStream(self.record.name), self.record)
         self.record.end("it is complete")

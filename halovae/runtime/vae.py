@@ -341,8 +341,7 @@ class VAE:
     ) -> tuple[Request, torch.device]:
         """Checks all of a call but its input. Returns the request, and the device for its results."""
         self._runtime.check_open()
-        if part not in self._manifest.parts:
-            self._runtime.bundle.part(part)  # raises, with the remedy
+        self._runtime.bundle.part(part)  # raises if the bundle lacks it
         check_choice("output", output, get_args(Output))
         if output == "uint8":
             frame_format(self.info.traits, part)  # raises if the pixels are not colours
