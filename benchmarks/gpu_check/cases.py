@@ -52,7 +52,15 @@ RELEASED = {
     "wan2.1": Case(MODELS["wan2.1"], 33, (720, 1280)),
     "flux": Case(MODELS["flux"], 1, (1024, 1024)),
 }
-CASES = RELEASED | {TOY: Case(_toy, 1, (4, 6), parts=("decoder",))}
+# These run only if they are named, since they would take the quick check past its time.
+_OTHERS = {
+    "ltx2.3": Case(MODELS["ltx2.3"], 65, (704, 1280)),
+    "hunyuan1.5": Case(MODELS["hunyuan1.5"], 17, (720, 1280)),
+    "h3": Case(MODELS["h3"], 22, (720, 1280)),
+    "taew2.1": Case(MODELS["taew2.1"], 81, (720, 1280)),
+    "taesd": Case(MODELS["taesd"], 1, (1024, 1024)),
+}
+CASES = RELEASED | _OTHERS | {TOY: Case(_toy, 1, (4, 6), parts=("decoder",))}
 
 
 def case_parser(description: str | None) -> argparse.ArgumentParser:
@@ -65,7 +73,8 @@ def case_parser(description: str | None) -> argparse.ArgumentParser:
 def main() -> None:
     args = case_parser(__doc__).parse_args()
     case = CASES[args.model]
-    with halovae.load(halovae.export(case.model(), args.bundle, parts=case.parts), backend="triton") as vae:
+    bundle = halovae.export(case.model(), args.bundle, dtype="float16", parts=case.parts)
+    with halovae.load(bundle, backend="triton") as vae:
         side = vae.info.traits.stride
         vae.warmup((side, side), frames=case.frames)
     print(f"{args.model}: exported, and its kernels are compiled")

@@ -37,8 +37,8 @@ def main() -> int:
     model = case.model()
     with halovae.load(args.bundle, backend="triton") as vae:
         dtype = str(vae.dtype).removeprefix("torch.")
-        in_half = model.float_copy().to(vae.device, vae.dtype)
         model.to(vae.device)
+        in_half = model.float_copy().to(vae.dtype)
         for part in case.parts:
             x = case.input(model, part).to(vae.device, vae.dtype)
             with full_precision():
