@@ -75,7 +75,7 @@ def main() -> None:
     case = CASES[args.model]
     bundle = halovae.export(case.model(), args.bundle, dtype="float16", parts=case.parts)
     with halovae.load(bundle, backend="triton") as vae:
-        side = vae.info.traits.stride
+        side = 2 * vae.info.traits.stride  # a model that reflects needs two lines
         vae.warmup((side, side), frames=case.frames)
     print(f"{args.model}: exported, and its kernels are compiled")
 

@@ -26,6 +26,8 @@ INPUTS = {"encoder": noise(1, 3, 17, 96, 64), "decoder": noise(1, 4, 5, 12, 8)}
 def skip_unless_installed(backend):
     """A backend that is installed, but cannot start, fails its tests instead."""
     module = pytest.importorskip(TENSORRT_MODULES.get(backend, backend))
+    if module.__file__ is None:  # pytest can import the folder of a backend's tests by that name
+        pytest.skip(f"needs {backend}")
     if backend == "onnxruntime" and "CUDAExecutionProvider" not in module.get_available_providers():
         pytest.skip("needs onnxruntime-gpu")
 
