@@ -20,7 +20,8 @@ from halovae.bundle.traits import Padding, PartName, Traits
 
 FORMAT = 3
 SPATIAL_WINOGRAD = "winograd-space"  # the one rewrite that a backend may apply by itself, if the manifest lists it
-_FEWEST_DELAYED_CHUNKS = 8  # of a clip, if they are long; with fewer, those at its ends waste more than all gain
+# Of a clip, if they are long. Its ends then add about a tenth to the GPU's work, and save half of the launches.
+_FEWEST_DELAYED_CHUNKS = 2
 
 _FACTOR = r"(-?[0-9]+|h|w|full|n|t)"
 _TERM = rf"{_FACTOR}(\*{_FACTOR})*"

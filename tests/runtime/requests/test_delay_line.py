@@ -114,7 +114,7 @@ def with_long_chunks(tmp_path_factory):
 def test_long_chunks_at_every_distance_from_the_clips_end(with_long_chunks, tiles):
     model, bundle = with_long_chunks
     with buffers_of_nan(), load(bundle, tiles=tiles) as vae:
-        for latents, length in [(15, 1), (16, 2), (17, 2), (32, 4), (33, 4), (34, 4), (35, 4)]:
+        for latents, length in [(3, 1), (4, 2), (7, 2), (8, 4), (9, 4), (10, 4), (11, 4), (35, 4)]:
             x = clip(latents)
             assert error(vae.decode(x), model.decode(x)) < 1e-12
             assert vae.last_plan.chunk_length == length
