@@ -75,9 +75,9 @@ def _other_widths(best: _TunedRun) -> Iterator[_Change]:
 
 def _other_blocks(best: _TunedRun) -> Iterator[_Change]:
     for kernel, own in best.blocks.items():
-        shapes = [BlockShape(threads) for threads in get_args(Threads) if threads != own.threads]
-        for shape in (*shapes, BlockShape(own.threads, growth=2)):
-            yield partial(_with_entry, "blocks", kernel, shape)
+        for shape in (*map(BlockShape, get_args(Threads)), BlockShape(own.threads, growth=2)):
+            if shape != own:
+                yield partial(_with_entry, "blocks", kernel, shape)
 
 
 def _shorter_chunks(best: _TunedRun) -> Iterator[_Change]:

@@ -18,6 +18,12 @@ from halovae.runtime.backends.tuning import BlockShape, Tuning
 SCORES_AT_ONCE = 2**26  # of each frame, that attention holds in memory
 FEWEST_THREADS = 128  # that a BlockShape may have
 USUAL_SHAPE = BlockShape()
+_OTHER_SHAPES = {
+    "epilogue": BlockShape(
+        threads=128, growth=2
+    ),  # on an H200, a fifth faster than the usual shape if it takes moments
+    "tile_outputs": BlockShape(threads=128),  # at its registers, a multiprocessor holds three of these, or one of 256
+}
 _TUNABLE_KERNELS: dict[type[Operator], tuple[str, ...]] = {
     operators.Prologue: ("prologue",),
     operators.Epilogue: ("epilogue",),
@@ -44,8 +50,7 @@ class EpilogueBlock(NamedTuple):
 def shapes_for(tuning: Tuning) -> dict[str, BlockShape]:
     """Returns the shape of each kernel's block, by the kernel's name."""
     usual = {kernel: USUAL_SHAPE for kernels in _TUNABLE_KERNELS.values() for kernel in kernels}
-    # At the registers that this kernel takes, a multiprocessor holds three blocks of 128 threads, or one of 256.
-    return usual | {"tile_outputs": BlockShape(threads=128)} | tuning.blocks
+    return usual | _OTHER_SHAPES | tuning.blocks
 
 
 def kernels_of(used: Iterable[Operator | None]) -> list[str]:

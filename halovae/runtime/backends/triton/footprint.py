@@ -94,6 +94,8 @@ def _snapshots(graph: StageGraph) -> list[tuple[GraphStep, list[TensorSpec]]]:
 
 def _launcher_bytes(step: GraphStep, sizes: Sizes, tuning: Tuning) -> int:
     """Returns what the step's launcher allocates for its own use, besides the step's outputs."""
+    if step.zero_channels:
+        return sum(_widened_bytes(spec_of(value), step.zero_channels, sizes) for value in step.inputs[:2])
     if step.call is None:
         return 0
     operator = step.call.operator
@@ -106,6 +108,11 @@ def _launcher_bytes(step: GraphStep, sizes: Sizes, tuning: Tuning) -> int:
     if isinstance(operator, TiledFilter):
         return _tiled_bytes(operator, step.call, sizes)
     return 0
+
+
+def _widened_bytes(spec: TensorSpec, zero_channels: int, sizes: Sizes) -> int:
+    count, channels, rows, columns = spec.resolve(sizes)
+    return count * (channels + zero_channels) * rows * columns * item_bytes(spec.dtype)
 
 
 def _scores_bytes(operator: FrameAttention, call: FusedCall, dtype: str, sizes: Sizes) -> int:

@@ -101,6 +101,19 @@ class GraphStep:
         inputs = {} if self.call is None else self.call.inputs
         return [(value, (inputs[f"filter{index}"], inputs[f"scale{index}"])) for index, value in enumerate(weights)]
 
+    @cached_property
+    def zero_channels(self) -> int:
+        """The channels of zeros that a convolution adds to its operand and its filters, to make a multiple of 8.
+
+        On an H200, cuDNN is up to four times as fast then. With fewer than 8 channels it gains nothing.
+        """
+        if self.kind != "makes" or self.node.op_type != "Conv" or attributes_of(self.node)["group"] != 1:
+            return 0
+        filters = self.inputs[1].const_value
+        assert filters is not None
+        channels = filters.shape.numpy()[1]
+        return -channels % 8 if channels > 8 and filters.dtype.itemsize == 2 else 0
+
     def renamed(self, new: Mapping[ir.Value, ir.Value]) -> "GraphStep":
         """Returns the step of a fused operator, with some of its values replaced."""
         assert self.call is not None

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from halovae.bundle import operators
-from halovae.bundle.graphs import FusedCall, spec_of
+from halovae.bundle.graphs import FusedCall, attributes_of, spec_of
 from halovae.bundle.manifest import Sizes, TensorSpec
 from halovae.bundle.operators import FrameAttention, Linear
-from halovae.runtime.backends.torch.operators import is_python_value, operator_for
+from halovae.runtime.backends.torch.operators import conv, is_python_value, operator_for
 from halovae.runtime.backends.torch.weights import DeviceWeights, read_tensor
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.graph import (
@@ -197,9 +197,16 @@ def _returning_function(step: GraphStep) -> Callable[..., Any]:
     """Returns a function that takes the step's inputs one by one, and returns its output."""
     if step.call is not None:  # Attention is the one fused operator that makes its own output
         return functional.scaled_dot_product_attention
+    if step.zero_channels:
+        return partial(_widened_conv, step.zero_channels, **attributes_of(step.node))
     reads_sizes = step.kind == "sizes" and step.node.op_type != "Shape"  # Shape makes sizes, but reads a tensor
     function, keywords = operator_for(step.node, on_sizes=reads_sizes)
     return partial(function, **keywords)
+
+
+def _widened_conv(zero_channels: int, x: Tensor, filters: Tensor, *bias: Tensor, **attributes: Any) -> Tensor:
+    pads = (0, 0, 0, 0, 0, zero_channels)
+    return conv(functional.pad(x, pads), functional.pad(filters, pads), *bias, **attributes)
 
 
 def _filling_function(step: GraphStep, tuning: Tuning) -> _FillingFunction:

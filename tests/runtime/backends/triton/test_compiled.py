@@ -29,6 +29,8 @@ TARGETS = [
 ]
 STREAMING = {f"{name}_kernel" for name in ("prologue", "epilogue", "copy", "add_norm", "rotary", "gate")}
 KERNELS = STREAMING | {f"{name}_kernel" for name in ("moments", "merge", "tile_inputs", "tile_outputs")}
+# A thread of these has at least twice the usual loads on their way at once, so fewer threads keep the memory busy.
+WITH_BUSY_THREADS = {"epilogue_kernel", "tile_outputs_kernel"}
 
 
 @pytest.fixture(scope="module", params=TARGETS)
@@ -55,9 +57,8 @@ def test_every_kernel_compiles_with_no_spill(target, report):
 
 
 def test_enough_warps_fit_to_hide_the_latency_of_memory(report):
-    """A thread of the output transform holds 64 sums, and has 36 loads on their way at once."""
     for each in report["kernels"]:
-        assert each["resident_warps"] >= (12 if each["kernel"] == "tile_outputs_kernel" else 16), each
+        assert each["resident_warps"] >= (12 if each["kernel"] in WITH_BUSY_THREADS else 16), each
 
 
 def test_loads_do_not_wait_behind_stores(report):
@@ -77,7 +78,7 @@ def test_turing_and_amd(targets, models):
     expected = KERNELS | {"delay_kernel"} if len(models) > 1 else {"prologue_kernel", "epilogue_kernel", "copy_kernel"}
     assert {(each["kernel"], each["target"]) for each in kernels} == set(product(expected, targets))
     for each in kernels:
-        assert each["threads"] == (128 if each["kernel"] == "tile_outputs_kernel" else 256), each
+        assert each["threads"] == (128 if each["kernel"] in WITH_BUSY_THREADS else 256), each
 
 
 @triton.jit(do_not_specialize=["index"])

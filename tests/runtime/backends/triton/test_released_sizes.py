@@ -74,7 +74,7 @@ def test_ltx_takes_a_still_for_a_fraction_of_a_chunk_and_a_long_clip_in_long_chu
     (still,) = chunks_of(1)
     steady = run.chunks(run.plan("decoder", (704, 1280), longest=1))["steady"]
     assert sum(work.flop for work in work_of(still.launches)) < sum(work.flop for work in work_of(steady.launches)) / 3
-    assert [chunks_of(frames)[0].program.name for frames in (49, 121, 249)] == ["steady", "steady-2", "steady-4"]
+    assert [chunks_of(frames)[0].program.name for frames in (17, 25, 57)] == ["steady", "steady-2", "steady-4"]
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -110,7 +110,7 @@ def test_the_merge_of_ranks_moments_has_a_cost(hollow):
 def test_torch_moves_no_activation(hollow, name, part):
     """Besides products it loads the chunk, fills halos and numbers, and computes the tables of a rotary embedding.
 
-    It also scales the pixels and the latents of a tiny autoencoder.
+    It also scales the pixels and the latents of a tiny autoencoder, and adds channels of zeros to an encoder's pixels.
     """
     ends = (3, hollow(name).manifest.traits.latent_channels)
     for load, *others in DryRun(hollow(name)).launches(part, (256, 256), batch=2 if name == "h3" else 1):
@@ -120,6 +120,9 @@ def test_torch_moves_no_activation(hollow, name, part):
             if launch.name == "convolution":
                 x, filters, bias = launch.args[:3]
                 assert bias is None and all(t.is_contiguous(memory_format=torch.channels_last) for t in (x, filters))
+                assert x.shape[1] < 8 or x.shape[1] % 8 == 0
+            elif launch.name == "constant_pad_nd":
+                assert part == "encoder" and launch.result.shape[1] in (16, 40)
             elif launch.name == "copy_":  # a replicated halo line, or a chunk's keys on their way into the store
                 assert name == "hunyuan1.5" and (launch.result.shape[2] == 1 or launch.result.shape[1:3] == (16, 16))
             elif launch.name == "fill_":
