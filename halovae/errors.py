@@ -19,6 +19,7 @@ EXTRAS = {
     "polygraphy": "build",
     "av": "media",
     "PIL": "media",
+    "pi_heif": "media",
     "diffusers": "diffusers",
     "fastapi": "serve",
     "starlette": "serve",

@@ -29,6 +29,7 @@ def migrate_manifest(content: dict[str, Any]) -> None:
     if content.get("format") == 1:
         _from_format_1(content)
     _add_hosts(content)
+    _add_is_for_stills(content)
 
 
 def migrate_build(content: dict[str, Any], manifest: Manifest) -> None:
@@ -59,3 +60,11 @@ def _add_hosts(content: dict[str, Any]) -> None:
                 "comfy_stills_differ": family == "minimax-h3",
                 "seedvr": family == "seedvr2",
             }
+
+
+def _add_is_for_stills(content: dict[str, Any]) -> None:
+    """Fills in `traits.is_for_stills`. Only the config that a bundle keeps tells Qwen-Image from Wan 2.1."""
+    match content:
+        case {"family": "wan", "config": dict(config), "traits": dict(traits)}:
+            is_qwen_image = bool(config.get("input_channels")) or config.get("_class_name") == "AutoencoderKLQwenImage"
+            traits.setdefault("is_for_stills", is_qwen_image and traits.get("time_stride") is not None)

@@ -163,6 +163,7 @@ class Traits(Struct, frozen=True):
     max_latent_frames: Positive | None = None  # of a clip, for a model whose state grows with every latent frame
     takes_timestep: bool = False  # the decoder is conditioned on the timestep of its latents
     stills_have_time_axis: bool = False  # the source's code takes an image as a clip of one frame
+    is_for_stills: bool = False  # it has a time stride, but was made for images, so pictures are not a clip to it
     hosts: Hosts = Hosts()
 
     def __post_init__(self) -> None:

@@ -115,7 +115,7 @@ def encode(args: Namespace, options: dict[str, Any]) -> int:
     from halovae.io.encoding import encode_file
 
     with halovae.load(args.bundle, **options) as vae:
-        encode_file(vae, args.input, args.out, args.latent_space)
+        encode_file(vae, args.input, args.out, args.latent_space, args.allow_damaged)
     return 0
 
 
@@ -123,7 +123,7 @@ def decode(args: Namespace, options: dict[str, Any]) -> int:
     from halovae.io.decoding import decode_file
     from halovae.io.media import WriteOptions
 
-    writing = WriteOptions(args.codec, args.pix_fmt, args.crf, args.audio_from)
+    writing = WriteOptions(args.codec, args.pix_fmt, args.crf, args.audio_from, args.allow_damaged)
     with halovae.load(args.bundle, **options) as vae:
         decode_file(
             vae, args.input, args.out, args.latent_space, args.fps, args.latent_layout, writing, timestep=args.timestep

@@ -113,11 +113,12 @@ def _add_decode_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--out", metavar="OUT", type=_path_or_pipe, required=True, help="a file, a folder, or - to pipe y4m")
     add("--latent-layout", metavar="CTHW", help="the order of the file's axes (default: told from its shape)")
-    add("--fps", type=_positive(Fraction), help="default: as recorded, or 24")
+    add("--fps", type=_positive(Fraction), help="a constant rate (default: the recorded times, or 24)")
     add("--codec", metavar="C", help="such as h264, hevc, prores, vp9, av1 or ffv1; for a folder, png or tiff")
     add("--pix-fmt", metavar="F", help="such as yuv420p, yuv422p10le or rgb48")
     add("--crf", metavar="N", type=float, help="the codec's rate factor: lower is better, and larger")
     add("--audio-from", metavar="FILE", type=Path, help="take the sound from this file")
+    add("--allow-damaged", action="store_true", help="take what is left of that sound, if it is damaged")
 
 
 def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
@@ -169,7 +170,7 @@ def make_parser() -> argparse.ArgumentParser:
     command("prune", "delete the files that neither the bundle nor any of its builds uses", "seedvr2")
 
     encode = command("encode", "a video, picture or folder of frames to latents", "seedvr2 in.mp4 -o in.safetensors")
-    decode = command("decode", "latents to a video, picture or folder of frames", "seedvr2 in.safetensors -o out.mp4")
+    decode = command("decode", "latents to a video, picture, animation or folder", "seedvr2 in.safetensors -o out.mp4")
     for sub in (encode, decode):
         sub.add_argument("input", metavar="INPUT", type=Path)
         sub.add_argument(
@@ -178,6 +179,7 @@ def make_parser() -> argparse.ArgumentParser:
             help="default: as recorded, or ComfyUI's in a .latent; encode writes vae",
         )
     encode.add_argument("-o", "--out", metavar="OUT", type=Path, required=True, help="a latent file")
+    encode.add_argument("--allow-damaged", action="store_true", help="take what is left of a damaged or cut video")
     _add_decode_flags(decode)
     decode.add_argument("--timestep", type=float, metavar="T", help="for a decoder that takes one; default: 0")
     for sub in (encode, decode):

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from halovae._util.background import write_behind
@@ -42,24 +43,27 @@ def decode_file(
 ) -> None:
     """Decodes `source` into `out`, or to standard output if that is None.
 
-    `space` is for a file that does not record its own. A `rate` overrides a recorded one. `decode_options` go to
-    `vae.decode`.
+    `space` is for a file that does not record its own. A `rate` overrides the recorded rate and timestamps.
+    `decode_options` go to `vae.decode`.
     """
     check_is_no_input(out, source, None if options is None else options.audio_from)
     file = read_latents(source, vae.info, layout)
-    recorded, clip = file.stored.provenance, None
+    recorded, clip, timestamps = file.stored.provenance, None, None
     if recorded is not None:
         _check_provenance(vae, source, recorded, space)
         space, clip = recorded.space, recorded.clip
         if rate is None and recorded.rate is not None:
-            rate = Fraction(*recorded.rate)
+            rate, timestamps = Fraction(*recorded.rate), file.stored.timestamps
     elif space is None:
         space = _unrecorded_space(vae.info, source, file)
+    if clip is not None and clip.field_order is not None and frame_format(vae.info.traits, "decoder").upscale > 1:
+        log.warning("the clip is interlaced, and this decoder's larger frames mix its fields; deinterlace it first")
+        clip = replace(clip, field_order=None)
     total = _frames_to_write(vae.info, source, file)
     check_length(vae.info.traits, "decoder", file.shape[2])
 
     def write(arrays: Iterator[np.ndarray]) -> None:
-        write_clip(out, chain.from_iterable(arrays), rate, clip, options or WriteOptions())
+        write_clip(out, chain.from_iterable(arrays), rate, clip, options or WriteOptions(), timestamps)
 
     with closing(_frames(vae, _decode(vae, file, space, decode_options), total, recorded)) as frames:
         write_behind(write, frames)

@@ -19,6 +19,7 @@ from halovae.io.latents.formats import SUFFIXES_WITH_PROVENANCE
 from halovae.io.media import ClipInfo, read_clip
 from halovae.io.pixels import takes_alpha, to_pixels
 from halovae.runtime.inputs import check_length
+from halovae.runtime.tensors import Posterior
 from halovae.runtime.vae import VAE, Info
 
 log = logging.getLogger("halovae")
@@ -28,15 +29,18 @@ _LARGE_FRAMES_PER_READ = 4  # since they wait in the host's memory as float32
 _LARGE_FRAME_PIXELS = 2**21  # just above 1080p
 
 
-def encode_file(vae: VAE, source: Path, out: Path, space: Space | None = None) -> None:
+def encode_file(vae: VAE, source: Path, out: Path, space: Space | None = None, allow_damaged: bool = False) -> None:
     """Writes the posterior's mean."""
     check_is_no_input(out, source)
     if out.suffix.lower() == comfy.SUFFIX:
         space = _space_for_comfy(vae.info, space)
     info, space = vae.info, space or "vae"
-    media, frames = read_clip(source, alpha=takes_alpha(info.traits))
-    check_length(info.traits, "encoder", media.frames or 0)  # a file's header may not state it
-    _report_what_is_dropped(source, media.format, out)
+    media, frames = read_clip(source, takes_alpha(info.traits), allow_damaged)
+    are_stills = info.traits.is_for_stills and info.time_stride is not None and media.rate is None
+    if not are_stills:
+        check_length(info.traits, "encoder", media.frames or 0)  # a file's header may not state it
+    if media.format.has_sound:
+        log.warning("latents hold no sound; to keep it, give `decode` --audio-from %s", source)
     frames_read = 0
 
     def counted(advance: Callable[[int], object]) -> Iterator[Tensor]:
@@ -61,9 +65,12 @@ def encode_file(vae: VAE, source: Path, out: Path, space: Space | None = None) -
         )
 
     with progress("encode", media.frames, "frames") as advance:
-        latents = _latents(vae, counted(advance), space)
+        latents = _latents(vae, counted(advance), space, are_stills)
         with closing(latents):
-            write_latents(out, latents, provenance, image=info.time_stride is None)
+            image = info.time_stride is None
+            write_latents(out, latents, provenance, image, are_stills=are_stills, timestamps=lambda: media.timestamps)
+    if out.suffix.lower() not in SUFFIXES_WITH_PROVENANCE:
+        _report_what_is_dropped(media, out)
 
 
 def _space_for_comfy(info: Info, stated: Space | None) -> Space:
@@ -79,12 +86,17 @@ def _space_for_comfy(info: Info, stated: Space | None) -> Space:
     return stated
 
 
-def _report_what_is_dropped(source: Path, clip: ClipFormat, out: Path) -> None:
-    if clip.has_sound:
-        log.warning("latents hold no sound; to keep it, give `decode` --audio-from %s", source)
-    is_deep = clip.bits > ClipFormat().bits
-    if (is_deep or clip.colour is not None) and out.suffix.lower() not in SUFFIXES_WITH_PROVENANCE:
-        log.warning("%s cannot record the clip's depth and colour tags; a .safetensors file does", out)
+def _report_what_is_dropped(media: ClipInfo, out: Path) -> None:
+    clip, plain = media.format, ClipFormat()
+    facts = {
+        "depth and colour tags": clip.bits > plain.bits or clip.colour is not None,
+        "ICC profile": clip.icc_profile is not None,
+        "pixel aspect": clip.aspect != plain.aspect,
+        "field order": clip.field_order is not None,
+        "uneven times": media.timestamps is not None,
+    }
+    if dropped := [name for name, is_there in facts.items() if is_there]:
+        log.warning("%s cannot record the clip's %s; a .safetensors file does", out, ", ".join(dropped))
 
 
 def _pixels(info: Info, media: ClipInfo, frames: Iterator[np.ndarray], space: Space) -> Iterator[Tensor]:
@@ -95,9 +107,13 @@ def _pixels(info: Info, media: ClipInfo, frames: Iterator[np.ndarray], space: Sp
         yield to_pixels(info, some_frames, block)
 
 
-def _latents(vae: VAE, chunks: Iterator[Tensor], space: Space) -> Generator[Tensor, None, None]:
+def _latents(vae: VAE, chunks: Iterator[Tensor], space: Space, are_stills: bool) -> Generator[Tensor, None, None]:
     first = next(chunks)
-    # A still needs no caches, which only a call that sees the whole clip can know.
-    posteriors = vae.encode_stream(chain([first], chunks)) if first.shape[2] > 1 else [vae.encode(first)]
+    chunks = chain([first], chunks)
+    posteriors: Iterator[Posterior]
+    if are_stills or first.shape[2] == 1:  # a still needs no caches, which only a call that sees it whole can know
+        posteriors = (vae.encode(still) for chunk in chunks for still in chunk.split(1, dim=2))
+    else:
+        posteriors = vae.encode_stream(chunks)
     for posterior in posteriors:
         yield vae.to_diffusion(posterior.mean.float()) if space == "diffusion" else posterior.mean

@@ -71,3 +71,17 @@ def test_a_budget_of_no_bytes_is_refused(bundle, latents, tmp_path, capsys, memo
     with pytest.raises(SystemExit) as caught:
         run("decode", bundle, latents, tmp_path / "out.mp4", "--memory", memory)
     assert caught.value.code == 2 and "--memory" in capsys.readouterr().err
+
+
+def test_both_commands_take_a_damaged_recording_with_the_flag(bundle, tmp_path, capsys):
+    source, latents = write_master(tmp_path / "tv.ts", "mpeg2video", ["mp2"], frames=50), tmp_path / "z.safetensors"
+    content = source.read_bytes()
+    middle = len(content) // 188 // 3 * 188
+    source.write_bytes(content[:middle] + content[middle + 25 * 188 :])
+    for command, *words in (
+        ["encode", source, latents],
+        ["decode", latents, tmp_path / "out.mp4", "--audio-from", source],
+    ):
+        assert run(command, bundle, *words) == 3
+        assert "--allow-damaged" in capsys.readouterr().err and not words[1].exists()
+        assert run(command, bundle, *words, "--allow-damaged") == 0

@@ -46,15 +46,20 @@ def flash_time(path):
         return max(container.decode(video=0), key=lambda frame: frame.to_ndarray(format="rgb24").mean()).time
 
 
-def click_time(path, track=0):
+def click_time(path, track=0, after=-1):
+    """Returns when a click of 10 ms starts. It goes by the centre of its energy, since codecs smear its edge."""
+    times, values = [], []
     with av.open(str(path)) as container:
         resampler = av.AudioResampler("fltp", "mono")
         for stored in container.decode(audio=track):
             (frame,) = resampler.resample(stored)
-            (loud,) = np.nonzero(np.abs(frame.to_ndarray()[0]) > 0.3)
-            if len(loud):
-                return stored.time + loud[0] / frame.sample_rate
-    raise AssertionError(f"{path} has no click")
+            times.append(stored.time + np.arange(frame.samples) / frame.sample_rate)
+            values.append(frame.to_ndarray()[0])
+    times, values = np.concatenate(times), np.concatenate(values)
+    loud = times[(np.abs(values) > 0.3) & (times >= after)]
+    assert len(loud), f"{path} has no click"
+    is_near = np.abs(times - loud[0]) < 0.02
+    return np.average(times[is_near], weights=values[is_near] ** 2) - 0.005
 
 
 def sound_end(path):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
+import halovae
 from halovae.errors import InputError
 from halovae.io.media import read_clip
 
@@ -29,8 +30,8 @@ def flat(colour, height=16, width=16):
     return np.full((height, width, 3), colour, np.float32)
 
 
-def read(path):
-    info, frames = read_clip(path)
+def read(path, **options):
+    info, frames = read_clip(path, **options)
     clip = np.stack(list(frames))
     assert clip.dtype == np.float32 and clip.shape[1:] == (info.height, info.width, 3)
     assert clip.min() >= 0 and clip.max() <= 1
@@ -66,6 +67,8 @@ def yuv_frame(codes, pixel_format, height=16, width=16):
 
 def encode(path, frames, codec="ffv1", *, times=None, turn=None, muxer=None, **settings):
     """`times` are in milliseconds; `settings` are attributes of the encoder."""
+    if codec == "libx265":
+        settings.setdefault("options", {"x265-params": "log-level=none:scenecut=0:open-gop=0"})
     with av.open(str(path), "w", container_options=muxer) as container:
         stream = container.add_stream(codec, 25, width=frames[0].width, height=frames[0].height)
         if times:
@@ -79,3 +82,41 @@ def encode(path, frames, codec="ffv1", *, times=None, turn=None, muxer=None, **s
         for frame in [*frames, None]:
             container.mux(stream.encode(frame))
     return path
+
+
+def filtered(frame, name, arguments):
+    """Returns what one of FFmpeg's filters makes of a frame, or None if it drops it."""
+    graph = av.filter.Graph()
+    source = graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base)
+    graph.link_nodes(source, graph.add(name, arguments), graph.add("buffersink")).configure()
+    graph.push(frame)
+    try:
+        return graph.pull()
+    except av.BlockingIOError:
+        return None
+
+
+def field_order(frame):
+    if not frame.interlaced_frame:
+        return None
+    return "bff" if filtered(frame, "select", "eq(interlace_type,BOTTOMFIRST)") else "tff"
+
+
+def played(path):
+    """Returns a video as FFmpeg plays it: its frames, when it ends, and the aspect of its whole picture."""
+    with av.open(str(path)) as container:
+        stream = container.streams.video[0]
+        frames = list(container.decode(stream))
+        end = frames[-1].time + float(frames[-1].duration * stream.time_base)
+        return frames, end, frames[0].width * (stream.sample_aspect_ratio or 1) / frames[0].height
+
+
+def pass_through_vae(folder):
+    """Returns a tiny autoencoder of one level, whose decoder gives back the pixels that its encoder took."""
+    identity = torch.nn.init.dirac_(torch.zeros(3, 3, 3, 3))
+    weights = {"encoder.0": identity, "encoder.2": identity / 500, "decoder.1": identity * 500, "decoder.4": identity}
+    weights |= {f"{block}.conv.{index}": 0 * identity for block in ("encoder.1", "decoder.3") for index in (0, 2, 4)}
+    state = {f"{name}.weight": weight for name, weight in weights.items()}
+    torch.save(state | {f"{name}.bias": torch.zeros(3) for name in weights}, folder / "vae.pth")
+    bundle = halovae.export(folder / "vae.pth", folder / "bundle", dtype="float32", whole=True, rewrites=[])
+    return halovae.load(bundle, backend="torch", device="cpu")

@@ -128,7 +128,7 @@ def test_a_file_is_read_a_frame_at_a_time(bundle, tmp_path, name):
         (lambda path: np.save(path, np.zeros((1, 4, 0, 2, 2))), r"\(B, C, T, H, W\)"),
         (lambda path: save_npz(path, latents_2x3=Z.numpy(), latents_4x6=Z.numpy()), "found 2 that could be it"),
         (lambda path: save_file({"a": Z, "b": -Z}, path), "one tensor"),
-        (lambda path: save_file({"latents": Z}, path, {"halovae": json.dumps({"format": 2})}), "upgrade"),
+        (lambda path: save_file({"latents": Z}, path, {"halovae": json.dumps({"format": 3})}), "upgrade"),
     ],
 )
 def test_bad_files(bundle, tmp_path, save, message):

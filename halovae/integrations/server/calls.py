@@ -21,8 +21,8 @@ from torch.nn import functional
 from halovae.bundle.dtypes import dtype_name
 from halovae.errors import InputError, NonFiniteError
 from halovae.integrations.server.limits import ServerLimits
-from halovae.io.media.fragments import mp4_fragments
-from halovae.io.media.picture_reader import read_sent_picture
+from halovae.io.media.read_pictures import read_sent_picture
+from halovae.io.media.write_video import mp4_fragments
 from halovae.io.pixels import takes_alpha, to_frames
 from halovae.runtime.inputs import check_length
 from halovae.runtime.tensors import Output, frame_format

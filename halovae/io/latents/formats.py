@@ -7,13 +7,14 @@ import msgspec
 from halovae.bundle.traits import Positive
 from halovae.io.clip_format import ClipFormat
 
-FORMAT = 1
+FORMAT = 2
 SUFFIXES_WITH_PROVENANCE = (".safetensors", ".latent")
 SUFFIXES = (*SUFFIXES_WITH_PROVENANCE, ".npy", ".npz", ".pt")
 
 # Keys in a safetensors file.
 METADATA_KEY = "halovae"
 LATENTS_KEY = "latents"
+TIMESTAMPS_KEY = "timestamps"
 
 Space = Literal["vae", "diffusion"]
 

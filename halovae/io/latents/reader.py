@@ -16,7 +16,7 @@ from halovae._util.tensor_files import StandIn, read_pickle, reading_tensors
 from halovae.bundle.dtypes import dtype_name
 from halovae.errors import InputError
 from halovae.io.latents import comfy
-from halovae.io.latents.formats import FORMAT, LATENTS_KEY, METADATA_KEY, SUFFIXES, Provenance
+from halovae.io.latents.formats import FORMAT, LATENTS_KEY, METADATA_KEY, SUFFIXES, TIMESTAMPS_KEY, Provenance
 from halovae.runtime.vae import Info
 
 # The names that programs give to latents, as patterns. An earlier one is preferred.
@@ -51,6 +51,7 @@ class StoredLatents:
     provenance: Provenance | None = None
     is_comfy: bool = False
     scale: float = 1.0  # the file holds the latents times this
+    timestamps: np.ndarray | None = None  # as halovae.io.timing describes them
 
     def read(self, index: tuple[slice, ...]) -> Tensor:
         """Returns a float32 copy of the part that `index` selects."""
@@ -72,6 +73,9 @@ def _open_safetensors(path: Path) -> StoredLatents:
         names = file.keys()
         name = _choose_name(path, names, lambda name: len(file.get_slice(name).get_shape()))
         provenance = _parse_provenance(path, file.metadata())
+        timestamps = None
+        if provenance is not None and TIMESTAMPS_KEY in names:
+            timestamps = _checked_timestamps(path, file.get_tensor(TIMESTAMPS_KEY), provenance.frames)
 
     def open_values() -> Tensor:
         with safe_open(path, "pt") as file:
@@ -79,7 +83,17 @@ def _open_safetensors(path: Path) -> StoredLatents:
 
     is_comfy = name == comfy.LATENTS_KEY
     scale = comfy.SCALE_WITHOUT_MARKER if is_comfy and comfy.MARKER_KEY not in names else 1.0
-    return StoredLatents(_checked_shape(path, open_values()), open_values, provenance, is_comfy, scale)
+    return StoredLatents(_checked_shape(path, open_values()), open_values, provenance, is_comfy, scale, timestamps)
+
+
+def _checked_timestamps(path: Path, stamps: Tensor, frames: int) -> np.ndarray:
+    is_list = stamps.dtype == torch.int64 and stamps.shape == (frames + 1,)
+    if not is_list or stamps[0] != 0 or (stamps[1:] <= stamps[:-1]).any():
+        raise InputError(
+            f"the timestamps of {path} must be {frames + 1} int64 values that rise from 0, one for each frame and one "
+            "for the end; encode the clip again"
+        )
+    return stamps.numpy()
 
 
 def _parse_provenance(path: Path, metadata: dict[str, str] | None) -> Provenance | None:

@@ -18,16 +18,25 @@ from halovae._util.files import output_file
 from halovae._util.quantities import ceil_div
 from halovae.errors import InputError, OutputError
 from halovae.io.latents import comfy
-from halovae.io.latents.formats import LATENTS_KEY, METADATA_KEY, SUFFIXES, Provenance
+from halovae.io.latents.formats import LATENTS_KEY, METADATA_KEY, SUFFIXES, TIMESTAMPS_KEY, Provenance
 
 _FLOAT32_BYTES = 4
 
 
-def write_latents(path: Path, chunks: Iterable[Tensor], provenance: Callable[[], Provenance], image: bool) -> None:
+def write_latents(
+    path: Path,
+    chunks: Iterable[Tensor],
+    provenance: Callable[[], Provenance],
+    image: bool,
+    *,
+    are_stills: bool = False,
+    timestamps: Callable[[], np.ndarray | None] = lambda: None,
+) -> None:
     """Writes (1, C, T, H, W) chunks as float32, in the format that the suffix names.
 
-    `provenance` is called after the last chunk, when the clip's length is known. With `image`, the formats of other
-    programs get (T, C, H, W), as they expect. Only .pt needs the whole clip in memory.
+    `provenance` and `timestamps` are called after the last chunk, when they are known. With `image`, the formats of
+    other programs get (T, C, H, W), as they expect. A video VAE's frames that `are_stills` become a batch of
+    (T, C, 1, H, W). Only .pt needs the whole clip in memory.
     """
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
@@ -38,12 +47,15 @@ def write_latents(path: Path, chunks: Iterable[Tensor], provenance: Callable[[],
             raise InputError(f"cannot write {path}: there are no latent frames; pass at least one")
 
         shape: tuple[int, ...]
-        places = np.arange(frames * channels).reshape(frames, channels)  # of the planes in the spool
-        if image and suffix != ".safetensors":
+        places: Iterable[int] = range(frames * channels)  # of the planes in the spool
+        if are_stills:
+            shape = (frames, channels, 1, height, width)
+        elif image and suffix != ".safetensors":
             shape = (frames, channels, height, width)
         else:
-            shape, places = (1, channels, frames, height, width), places.T
-        planes = _read_planes(spool, places.flat, _FLOAT32_BYTES * height * width)
+            shape = (1, channels, frames, height, width)
+            places = (frame * channels + channel for channel in range(channels) for frame in range(frames))
+        planes = _read_planes(spool, places, _FLOAT32_BYTES * height * width)
 
         with partial.open("wb") as file:
             if suffix == ".pt":
@@ -53,7 +65,7 @@ def write_latents(path: Path, chunks: Iterable[Tensor], provenance: Callable[[],
             elif suffix == ".npz":
                 _write_npz(file, shape, planes)
             else:
-                _write_safetensors(file, shape, planes, provenance(), for_comfy=suffix == comfy.SUFFIX)
+                _write_safetensors(file, shape, planes, provenance(), timestamps(), for_comfy=suffix == comfy.SUFFIX)
 
 
 def _write_spool(spool: BinaryIO, chunks: Iterable[Tensor]) -> tuple[int, int, int, int]:
@@ -71,10 +83,10 @@ def _write_spool(spool: BinaryIO, chunks: Iterable[Tensor]) -> tuple[int, int, i
     return frames, channels, height, width
 
 
-def _read_planes(spool: BinaryIO, places: Iterable[np.integer], plane_bytes: int) -> Iterator[bytes]:
+def _read_planes(spool: BinaryIO, places: Iterable[int], plane_bytes: int) -> Iterator[bytes]:
     """Yields the spool's planes in the order of `places`. A plane is one channel of one frame."""
     for place in places:
-        spool.seek(int(place) * plane_bytes)
+        spool.seek(place * plane_bytes)
         yield spool.read(plane_bytes)
 
 
@@ -96,19 +108,29 @@ def _write_npz(file: BinaryIO, shape: tuple[int, ...], planes: Iterable[bytes]) 
 
 
 def _write_safetensors(
-    file: BinaryIO, shape: tuple[int, ...], planes: Iterable[bytes], provenance: Provenance, for_comfy: bool
+    file: BinaryIO,
+    shape: tuple[int, ...],
+    planes: Iterable[bytes],
+    provenance: Provenance,
+    timestamps: np.ndarray | None,
+    for_comfy: bool,
 ) -> None:
     """Writes the format by hand, because the safetensors library takes only tensors that are whole in memory."""
-    data_bytes = _FLOAT32_BYTES * math.prod(shape)
+    start = 0 if timestamps is None else timestamps.nbytes  # they come first, where they are aligned
+    end = start + _FLOAT32_BYTES * math.prod(shape)
     key = comfy.LATENTS_KEY if for_comfy else LATENTS_KEY
     header = {
         "__metadata__": {METADATA_KEY: msgspec.json.encode(provenance).decode()},
-        key: {"dtype": "F32", "shape": shape, "data_offsets": [0, data_bytes]},
+        key: {"dtype": "F32", "shape": shape, "data_offsets": [start, end]},
     }
     if for_comfy:
-        header[comfy.MARKER_KEY] = {"dtype": "F32", "shape": [0], "data_offsets": [data_bytes, data_bytes]}
+        header[comfy.MARKER_KEY] = {"dtype": "F32", "shape": [0], "data_offsets": [end, end]}
+    if timestamps is not None:
+        header[TIMESTAMPS_KEY] = {"dtype": "I64", "shape": timestamps.shape, "data_offsets": [0, start]}
     text = json.dumps(header).encode()
     text = text.ljust(8 * ceil_div(len(text), 8))  # spaces, so that the data starts at a multiple of 8 bytes
     file.write(len(text).to_bytes(8, "little"))
     file.write(text)
+    if timestamps is not None:
+        file.write(timestamps.astype("<i8", copy=False).data)
     file.writelines(planes)

@@ -1,7 +1,6 @@
 """Videos, pictures and folders of pictures as streams of float32 RGB or RGBA frames in [0, 1]."""
 
-from halovae.io.media.frames import ClipInfo
-from halovae.io.media.options import WriteOptions
+from halovae.io.media.frames import ClipInfo, WriteOptions
 from halovae.io.media.paths import read_clip, write_clip
 
 __all__ = ["ClipInfo", "WriteOptions", "read_clip", "write_clip"]

@@ -1,21 +1,69 @@
-"""Converting between FFmpeg's frames and float RGB.
+"""FFmpeg's pixel formats, and converting between its frames and float RGB.
 
 The colour matrices are applied here, because those of swscale (FFmpeg's converter) are biased: it takes white to 0.996
 in 16-bit or float RGB, and 16-bit white to a luma of 236. swscale only unpacks the planes and interpolates chroma.
 """
 
 import re
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from av import VideoFrame
+from av import VideoFormat, VideoFrame
 from av.video.plane import VideoPlane
 from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
 
 from halovae._util.quantities import ceil_div
-from halovae.io.clip_format import Sampling
-from halovae.io.media.pixel_formats import MAX_BITS, PixelFormat, describe
-from halovae.io.media.tags import BT601, BT709, BT2020
+from halovae.io.clip_format import BT601, BT709, BT2020, UNSTATED, Sampling
+
+RGB_MATRIX = 0  # in the codes of ITU-T H.273
+MAX_BITS = 16  # of the samples that are written
+
+# Planar YUV, the interleaved YUV that hardware encoders take, and RGB with whole numbers of 8 bits or more.
+_WRITABLE = re.compile(
+    r"yuv[aj]?(420|422|444)p(\d+le)?|nv12|p010le"
+    r"|gbra?p(\d+le)?|(rgb|bgr)(24|0|a)|[0a](rgb|bgr)|(rgb48|rgba64)[lb]e"
+)
+
+
+@dataclass(frozen=True)
+class PixelFormat:
+    name: str
+    bits: int
+    sampling: Sampling
+    has_alpha: bool
+
+    @property
+    def is_full_range(self) -> bool:
+        """Whether halovae writes black as 0. YUV is otherwise written in limited range, which every player expects."""
+        return self.sampling == "rgb" or self.name.startswith("yuvj")
+
+    @property
+    def is_writable(self) -> bool:
+        return _WRITABLE.fullmatch(self.name) is not None
+
+    def is_named(self, name: str) -> bool:
+        """Returns whether `name` is this format in either byte order, which is the encoder's business."""
+        return re.sub("[lb]e$", "", name) == re.sub("[lb]e$", "", self.name)
+
+    def fits(self, height: int, width: int) -> bool:
+        """Returns whether a frame of this size has a whole number of chroma samples."""
+        if self.sampling == "420":
+            return height % 2 == 0 and width % 2 == 0
+        if self.sampling == "422":
+            return width % 2 == 0
+        return True
+
+
+def describe(name: str) -> PixelFormat:
+    layout = VideoFormat(name)
+    bits = max((component.bits for component in layout.components), default=0)  # a GPU's format has no components
+    has_alpha = any(component.is_alpha for component in layout.components)
+    if layout.is_rgb or layout.has_palette or layout.name.startswith("xyz"):
+        return PixelFormat(name, bits, "rgb", has_alpha)
+    if layout.chroma_height(4) < 4:
+        return PixelFormat(name, bits, "420", has_alpha)
+    return PixelFormat(name, bits, "422" if layout.chroma_width(4) < 4 else "444", has_alpha)
 
 
 class _LumaWeights(NamedTuple):
@@ -36,8 +84,7 @@ class _Levels(NamedTuple):
     span: int
 
 
-# FFmpeg names a matrix by its code in ITU-T H.273.
-_UNTAGGED = (0, 2, 3)
+_UNTAGGED = (RGB_MATRIX, UNSTATED, 3)  # 3 is reserved
 _LUMA_WEIGHTS = {
     BT709: _LumaWeights(0.2126, 0.0722),
     4: _LumaWeights(0.30, 0.11),  # FCC
@@ -53,16 +100,18 @@ _PLANAR_YUVA = re.compile(r"yuva\d+p(\d+le)?")
 
 def has_known_matrix(frame: VideoFrame) -> bool:
     """Returns whether `to_rgb` can convert the frame."""
-    return _is_rgb(frame) or _matrix_code(frame) in _LUMA_WEIGHTS
+    return describe(frame.format.name).sampling == "rgb" or _matrix_code(frame) in _LUMA_WEIGHTS
 
 
 def to_rgb(frame: VideoFrame, reformatter: VideoReformatter) -> np.ndarray:
-    """Returns float32 in [0, 1], at the precision of the source: (H, W, 4) if the frame has alpha, or (H, W, 3)."""
+    """Returns float32 (H, W, 3), or (H, W, 4) if the frame has alpha. Only a frame of floats can leave [0, 1]."""
     stored = describe(frame.format.name)
     if _PLANAR_FLOATS.fullmatch(stored.name):
-        return _floats_to_rgb(frame, stored.bits)
+        planes = [_samples(plane, stored.bits, is_float=True) for plane in frame.planes]
+        g, b, r, *alpha = planes * 3 if _is_grey(frame) else planes
+        return np.stack([r, g, b, *alpha], axis=-1).astype(np.float32)
     bits = min(max(stored.bits, 8), MAX_BITS)
-    if _is_rgb(frame):
+    if stored.sampling == "rgb":
         return _unpack_rgb(frame, bits, stored.has_alpha or frame.format.has_palette, reformatter)
 
     planes = _float_planes(frame, bits, reformatter)
@@ -80,10 +129,9 @@ def to_rgb(frame: VideoFrame, reformatter: VideoReformatter) -> np.ndarray:
     return np.stack(channels, axis=-1).clip(0, 1)
 
 
-def to_frame(pixels: np.ndarray, pixel_format: PixelFormat, matrix: int = BT709) -> VideoFrame:
-    """Returns RGB or RGBA, whichever the format has, as a frame. Subsampled chroma is sited left."""
-    bits = pixel_format.bits
-    whole_range = _Levels(zero=0, span=2**bits - 1)
+def to_planes(pixels: np.ndarray, pixel_format: PixelFormat, matrix: int, has_fields: bool) -> list[np.ndarray]:
+    """Returns the samples of RGB or RGBA, whichever the format has. Subsampled chroma is sited left."""
+    whole_range = _Levels(zero=0, span=2**pixel_format.bits - 1)
     r, g, b, *alpha = np.moveaxis(pixels, -1, 0)
     if pixel_format.sampling == "rgb":
         planes, levels = [g, b, r], [whole_range] * 3
@@ -92,17 +140,25 @@ def to_frame(pixels: np.ndarray, pixel_format: PixelFormat, matrix: int = BT709)
         y = weights.red * r + weights.green * g + weights.blue * b
         u = (b - y) / (2 * (1 - weights.blue))
         v = (r - y) / (2 * (1 - weights.red))
-        planes = [y, _subsample(u, pixel_format.sampling), _subsample(v, pixel_format.sampling)]
-        levels = _yuv_levels(bits, pixel_format.is_full_range)
+        planes = [y, *(_subsample(chroma, pixel_format.sampling, has_fields) for chroma in (u, v))]
+        levels = _yuv_levels(pixel_format.bits, pixel_format.is_full_range)
     if pixel_format.has_alpha:
         planes += alpha
         levels.append(whole_range)
+    # In full range, the chroma of pure blue or red is half a step above the largest sample.
+    return [
+        np.rint(values * span + zero).clip(0, whole_range.span).astype(f"<u{ceil_div(pixel_format.bits, 8)}")
+        for values, (zero, span) in zip(planes, levels, strict=True)
+    ]
 
+
+def to_frame(
+    pixels: np.ndarray, pixel_format: PixelFormat, matrix: int = BT709, has_fields: bool = False
+) -> VideoFrame:
     height, width, _ = pixels.shape
     frame = VideoFrame(width, height, _planar_name(pixel_format))
-    for plane, values, (zero, span) in zip(frame.planes, planes, levels, strict=True):
-        # In full range, the chroma of pure blue or red is half a step above the largest sample.
-        _samples(plane, bits)[:] = np.rint(values * span + zero).clip(0, whole_range.span)
+    for plane, samples in zip(frame.planes, to_planes(pixels, pixel_format, matrix, has_fields), strict=True):
+        _samples(plane, pixel_format.bits)[:] = samples
     if frame.format.name == pixel_format.name:
         return frame
     return _repack(frame, pixel_format.name, VideoReformatter())
@@ -127,26 +183,11 @@ def _unpack_rgb(frame: VideoFrame, bits: int, with_alpha: bool, reformatter: Vid
     return reformatter.reformat(frame, format=pixel_format, interpolation=_ACCURATE).to_ndarray() / np.float32(white)
 
 
-def _floats_to_rgb(frame: VideoFrame, bits: int) -> np.ndarray:
-    planes = [_samples(plane, bits, is_float=True) for plane in frame.planes]
-    if _is_grey(frame):
-        channels = planes * 3
-    else:
-        g, b, r, *alpha = planes
-        channels = [r, g, b, *alpha]
-    return np.nan_to_num(np.stack(channels, axis=-1).astype(np.float32)).clip(0, 1)
-
-
 def _alpha(frame: VideoFrame, bits: int) -> np.ndarray:
     """Returns the (H, W) alpha of a YUV or grey frame. It is in full range, whatever the other planes are in."""
     if _PLANAR_YUVA.fullmatch(frame.format.name):
         return _samples(frame.planes[3], bits) / np.float32(2**bits - 1)
     return _unpack_rgb(frame, bits, with_alpha=True, reformatter=VideoReformatter())[..., 3]
-
-
-def _is_rgb(frame: VideoFrame) -> bool:
-    """Returns whether the frame needs no YUV matrix."""
-    return describe(frame.format.name).sampling == "rgb"
 
 
 def _is_grey(frame: VideoFrame) -> bool:
@@ -214,12 +255,14 @@ def _samples(plane: VideoPlane, bits: int, is_float: bool = False) -> np.ndarray
     return rows[:, : plane.width]
 
 
-def _subsample(chroma: np.ndarray, sampling: Sampling) -> np.ndarray:
+def _subsample(chroma: np.ndarray, sampling: Sampling, has_fields: bool) -> np.ndarray:
     """Returns (H, W) sampled on the even columns, and for 4:2:0 between each two rows. An odd side is rounded up."""
     if sampling == "444":
         return chroma
     height, width = chroma.shape
-    if sampling == "420":
+    if sampling == "420" and has_fields:  # each two rows of one field, since the other shows another moment
+        chroma = chroma.reshape(height // 4, 2, 2, width).mean(axis=1).reshape(height // 2, width)
+    elif sampling == "420":
         whole_pairs = np.pad(chroma, ((0, height % 2), (0, 0)), mode="edge")
         chroma = (whole_pairs[::2] + whole_pairs[1::2]) / 2
     padded = np.pad(chroma, ((0, 0), (1, width % 2)), mode="edge")  # every even column gets two neighbours

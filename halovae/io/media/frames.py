@@ -1,21 +1,45 @@
-"""The description of a clip, and the check that its frames are of one size."""
+"""What the readers and the writers share: a clip's description, a user's options, and its frames' size and alpha."""
 
+import logging
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 
 from halovae.errors import InputError
 from halovae.io.clip_format import ClipFormat
 
+log = logging.getLogger("halovae")
 
-@dataclass(frozen=True)
+
+@dataclass
 class ClipInfo:
+    """A clip is read once, so `rate`, `format` and `timestamps` are final only after its last frame."""
+
     height: int
     width: int
-    rate: Fraction | None  # frames per second; None for a still or a folder
-    frames: int | None  # the count that the file states, if any; it can be wrong, so only progress bars use it
+    rate: Fraction | None  # frames per second; None for pictures that have no times
+    frames: int | None  # the count that the file states, if any; it can be wrong
     format: ClipFormat = field(default_factory=ClipFormat)
+    timestamps: np.ndarray | None = None  # None for an even clip
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    """What a user can choose about an output. None leaves it to the output's suffix and the source."""
+
+    codec: str | None = None  # --codec
+    pixel_format: str | None = None  # --pix-fmt
+    crf: float | None = None  # --crf
+    audio_from: Path | None = None  # --audio-from
+    allow_damaged: bool = False  # --allow-damaged, for that sound
+
+
+def unreadable(path: Path | str, problem: str) -> InputError:
+    """Returns the error for a file whose remedy is a new copy."""
+    return InputError(f"cannot read {path}: {problem}; copy or export it again")
 
 
 def check_size(frame: np.ndarray, height: int, width: int, subject: str) -> None:
@@ -26,3 +50,27 @@ def check_size(frame: np.ndarray, height: int, width: int, subject: str) -> None
             f"{subject} is {frame_height}x{frame_width}, but the clip began at {height}x{width} (height x width); "
             "scale all frames to one size"
         )
+
+
+def has_alpha(frame: np.ndarray) -> bool:
+    return frame.shape[2] == 4
+
+
+def with_alpha(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Yields RGBA frames. Those that had no alpha are opaque."""
+    for frame in frames:
+        yield frame if has_alpha(frame) else np.dstack([frame, np.ones_like(frame[..., 0])])
+
+
+def without_alpha(frames: Iterable[np.ndarray], warning: str) -> Iterator[np.ndarray]:
+    """Yields RGB frames, and logs the warning at the first frame that is not opaque."""
+    has_warned = False
+    for frame in frames:
+        if not has_warned and has_alpha(frame) and frame[..., 3].min() < 1:
+            log.warning("%s", warning)
+            has_warned = True
+        yield np.ascontiguousarray(frame[..., :3])
+
+
+def to_bytes(frame: np.ndarray) -> np.ndarray:
+    return np.rint(frame * 255).astype(np.uint8)

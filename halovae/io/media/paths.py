@@ -1,5 +1,6 @@
 """Choosing the reader or the writer for a path."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -9,32 +10,34 @@ import numpy as np
 from halovae._util.files import system_reason
 from halovae.errors import InputError, NonFiniteError, OutputError
 from halovae.io.clip_format import ClipFormat, check_clip_format
-from halovae.io.media.alpha import with_alpha, without_alpha
 from halovae.io.media.encoders import CONTAINERS
-from halovae.io.media.frames import ClipInfo, check_size
-from halovae.io.media.options import WriteOptions
-from halovae.io.media.picture_reader import is_picture, read_folder, read_picture
-from halovae.io.media.picture_writer import PICTURE_KINDS, write_folder, write_picture
-from halovae.io.media.video_reader import read_video
-from halovae.io.media.video_writer import PIPE_NAME, write_pipe, write_video
+from halovae.io.media.frames import ClipInfo, WriteOptions, check_size, with_alpha, without_alpha
+from halovae.io.media.read_pictures import is_picture, read_folder, read_picture
+from halovae.io.media.read_video import read_video
+from halovae.io.media.write_pictures import PICTURE_KINDS, write_folder, write_picture
+from halovae.io.media.write_video import PIPE_NAME, write_pipe, write_video
+from halovae.io.timing import Timing
+
+log = logging.getLogger("halovae")
 
 DEFAULT_RATE = Fraction(24)
 _NO_OPTIONS = WriteOptions()
 
 
-def read_clip(path: Path, alpha: bool = False) -> tuple[ClipInfo, Iterator[np.ndarray]]:
+def read_clip(path: Path, alpha: bool = False, allow_damaged: bool = False) -> tuple[ClipInfo, Iterator[np.ndarray]]:
     """Opens a video, a picture or a folder of numbered pictures.
 
     Frames are decoded on demand: upright float32 in [0, 1], as (H, W, 3) RGB or, with `alpha`, (H, W, 4) RGBA. Damage
     that only decoding reveals raises `InputError` from the iterator.
     """
-    info, frames = _read_as_stored(path)
+    info, frames = _read_as_stored(path, allow_damaged)
+    frames = _in_unit_range(path, frames)
     if alpha:
         return info, with_alpha(frames)
     return info, without_alpha(frames, f"{path} has an alpha channel, which is ignored; the VAE takes RGB")
 
 
-def _read_as_stored(path: Path) -> tuple[ClipInfo, Iterator[np.ndarray]]:
+def _read_as_stored(path: Path, allow_damaged: bool) -> tuple[ClipInfo, Iterator[np.ndarray]]:
     try:
         if path.is_dir():
             return read_folder(path)
@@ -43,11 +46,28 @@ def _read_as_stored(path: Path) -> tuple[ClipInfo, Iterator[np.ndarray]]:
             raise InputError(f"cannot read {path}: it is a pipe or a device; save the clip to a file first")
         if size == 0:
             raise InputError(f"cannot read {path}: the file is empty; copy or export it again")
-        if is_picture(path):
-            return read_picture(path)
-        return read_video(path)
+        return read_picture(path, allow_damaged) if is_picture(path) else read_video(path, allow_damaged)
     except OSError as error:
         raise InputError(f"cannot read {path}: {system_reason(error)}") from error
+
+
+def _in_unit_range(path: Path, frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """Clamps the frames, and says after the last how much that changed. Only a file of floats can need it."""
+    pixels, clamped, lowest, highest = 0, 0, 0.0, 1.0
+    for frame in frames:
+        pixels += frame[..., 0].size
+        if not 0 <= frame.min() <= frame.max() <= 1:
+            clamped += int((frame != frame.clip(0, 1)).any(axis=-1).sum())  # NaN counts too
+            frame = np.nan_to_num(frame, posinf=np.inf, neginf=-np.inf)
+            lowest, highest = min(lowest, frame.min()), max(highest, frame.max())
+            frame = frame.clip(0, 1)
+        yield frame
+    if clamped:
+        log.warning(
+            "%.3g%% of the pixels of %s lay outside the VAE's range of 0 to 1, and were clamped; the values reach "
+            "from %.3g to %.3g. To keep them, convert the clip to a log or PQ encoding first",
+            *(100 * clamped / pixels, path, lowest, highest),
+        )
 
 
 def write_clip(
@@ -56,53 +76,34 @@ def write_clip(
     rate: Fraction | None,
     source: ClipFormat | None = None,
     options: WriteOptions = _NO_OPTIONS,
-) -> int:
-    """Writes float32 RGB or RGBA frames, clamped to [0, 1], and returns their count.
+    timestamps: np.ndarray | None = None,
+) -> None:
+    """Writes float32 RGB or RGBA frames, clamped to [0, 1].
 
-    The suffix names the format; without a path it is y4m on standard output. The depth and the colour tags follow
-    `source`. The destination and the options are checked before the first frame is asked for, and a file changes only
-    once the last frame is written.
+    The suffix names the format; without a path it is y4m on standard output. The depth and the display follow
+    `source`, and the frames' times `timestamps` or else `rate`. The destination and the options are checked before the
+    first frame is asked for, and a file changes only once the last frame is written.
     """
     source = source or ClipFormat()
     check_clip_format(source)
-    checked = _checked_frames(PIPE_NAME if path is None else str(path), _wrap_source_errors(frames))
-    try:
-        return _write(path, checked, DEFAULT_RATE if rate is None else rate, source, options)
-    except _SourceError as wrapper:
-        source_error = wrapper.error
-    raise source_error  # outside the handler, or Python would make the wrapper its context
-
-
-def _write(
-    path: Path | None, frames: Iterator[np.ndarray], rate: Fraction, source: ClipFormat, options: WriteOptions
-) -> int:
+    name = PIPE_NAME if path is None else str(path)
+    short_rate = DEFAULT_RATE if rate is None else rate.limit_denominator(100_000)
+    if not 0 < short_rate.numerator < 2**31:  # FFmpeg's fractions have 32 bits
+        raise InputError(f"cannot write {name}: the frame rate is {rate}; pass a positive one, such as --fps 24")
+    frames, timing = _checked_frames(name, frames), Timing(short_rate, timestamps)
     if path is None:
-        return write_pipe(frames, rate, source, options)
-    suffix = path.suffix.lower()
-    if suffix in CONTAINERS:
-        return write_video(path, frames, rate, source, options)
-    if suffix in PICTURE_KINDS:
-        return write_picture(path, frames, source, options)
-    if not suffix:
-        return write_folder(path, frames, source, options)
-    raise OutputError(
-        f"cannot write {path}: unknown suffix {path.suffix}; use {', '.join(CONTAINERS)} for a video, "
-        f"{', '.join(PICTURE_KINDS)} for one picture, or no suffix for a folder of pictures"
-    )
-
-
-class _SourceError(Exception):
-    """Wraps an error of the caller's iterator, so that the writers do not blame an OSError on the destination."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-
-def _wrap_source_errors(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    try:
-        yield from frames
-    except Exception as error:
-        raise _SourceError(error) from None
+        write_pipe(frames, timing, source, options)
+    elif path.suffix.lower() in CONTAINERS:
+        write_video(path, frames, timing, source, options)
+    elif path.suffix.lower() in PICTURE_KINDS:
+        write_picture(path, frames, timing, source, options)
+    elif not path.suffix:
+        write_folder(path, frames, timing, source, options)
+    else:
+        raise OutputError(
+            f"cannot write {path}: unknown suffix {path.suffix}; use {', '.join(CONTAINERS)} for a video, "
+            f"{', '.join(PICTURE_KINDS)} for a picture or an animation, or no suffix for a folder of pictures"
+        )
 
 
 def _checked_frames(name: str, frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:

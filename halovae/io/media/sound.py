@@ -1,35 +1,39 @@
 """Putting the sound of another file into a video. Time 0 is that file's first frame, so the two stay in sync."""
 
 import logging
-from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from fractions import Fraction
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar, cast
+from typing import cast
 
 import av
 from av.container import InputContainer, OutputContainer
-from av.stream import Discard
 
 from halovae.errors import InputError
-from halovae.io.media.containers import clip_stream, open_media, unreadable
+from halovae.io.media.display import filtered
 from halovae.io.media.encoders import Container
+from halovae.io.media.frames import unreadable
+from halovae.io.media.read_video import Damage, clip_stream, decoded_frames, open_media, packets
 
 log = logging.getLogger("halovae")
 
 _PRE_ROLL = Fraction(1, 10)  # seconds before the first sample that a decoder may need; Opus asks for 80 ms
 _NOTICEABLE_DIFFERENCE = Fraction(1, 4)  # in seconds, between the lengths of the sound and the video
+_LAST_BLOCK = Fraction(1, 2)  # seconds of sound that the block in which a recording stops can hold
 _USUAL_SAMPLE_RATE = 48_000
 _BITS_A_SECOND_PER_CHANNEL = 128_000
+_LABELS = ("language", "title")
 
-Content = TypeVar("Content", av.Packet, av.AudioFrame)
+# A track's packets to copy, or its frames to encode, each with the output's time in seconds at which it ends.
+_Pieces = Generator[tuple[av.Packet | av.AudioFrame, Fraction], None, None]
 
 
 class Sound:
     """Every audio track of a file. A track is copied if the container takes its codec, and converted if not."""
 
-    def __init__(self, path: Path, container: Container) -> None:
-        self.path, self._container = path, container
+    def __init__(self, path: Path, container: Container, allow_damaged: bool) -> None:
+        self.path, self._container, self._damage = path, container, Damage(path, allow_damaged)
         with open_media(path) as source:
             if not source.streams.audio:
                 raise InputError(f"{path} holds no sound; leave out --audio-from, or name a file that does")
@@ -47,179 +51,131 @@ class Sound:
                 *(" and ".join(converted), self.path, encoder),
             )
 
-    def add_to(self, output: OutputContainer) -> "Tracks":
-        tracks: list[_CopiedTrack | _ConvertedTrack] = []
+    def add_to(self, output: OutputContainer) -> "list[Track]":
+        tracks = []
         with open_media(self.path) as source:
             for stream in source.streams.audio:
-                origin = _Origin(self.path, stream.index, self._start)
-                if self._codecs[stream.index] in self._container.copied_sound:
-                    tracks.append(_CopiedTrack(output, stream, origin))
-                else:
-                    tracks.append(_ConvertedTrack(output, stream, origin, self._container.sound_encoder))
-        return Tracks(self.path, tracks)
+                is_copied = self._codecs[stream.index] in self._container.copied_sound
+                target = output.add_stream_from_template(stream) if is_copied else self._add_encoder(output, stream)
+                target.metadata.update({key: text for key, text in stream.metadata.items() if key in _LABELS})
+                tracks.append(Track(output, target, self._pieces(stream.index, is_copied, target), is_copied))
+        return tracks
 
-
-class Tracks:
-    """The sound of one output. It is written a little at a time, beside the frames."""
-
-    def __init__(self, path: Path, tracks: "list[_CopiedTrack | _ConvertedTrack]") -> None:
-        self._path, self._tracks = path, tracks
-
-    def write_until(self, seconds: Fraction) -> None:
-        for track in self._tracks:
-            track.write_until(seconds)
-
-    def finish(self, video_seconds: Fraction) -> None:
+    def finish(self, tracks: "list[Track]", video_seconds: Fraction) -> None:
         """Ends the sound where the video ends."""
-        sound_seconds = max(track.finish(video_seconds) for track in self._tracks)
+        sound_seconds = max(track.finish(video_seconds) for track in tracks)
         if abs(sound_seconds - video_seconds) > _NOTICEABLE_DIFFERENCE:
             log.warning(
                 "the sound of %s lasts %.2f s and the video %.2f s; check that it is this clip's, and check --fps",
-                *(self._path, sound_seconds, video_seconds),
+                *(self.path, sound_seconds, video_seconds),
             )
 
-    def close(self) -> None:
-        for track in self._tracks:
-            track.close()
+    def _add_encoder(self, output: OutputContainer, source: av.AudioStream) -> av.AudioStream:
+        rates = av.Codec(self._container.sound_encoder, "w").audio_rates
+        rate = source.sample_rate if not rates or source.sample_rate in rates else _USUAL_SAMPLE_RATE
+        target = cast(av.AudioStream, output.add_stream(self._container.sound_encoder, rate))
+        target.layout = f"{source.channels}c"  # the usual layout of so many channels
+        target.bit_rate = _BITS_A_SECOND_PER_CHANNEL * source.channels
+        return target
+
+    def _pieces(self, index: int, is_copied: bool, target: av.AudioStream) -> _Pieces:
+        with open_media(self.path) as source:
+            stream = cast(av.AudioStream, source.streams[index])
+            whole = self._whole_packets(source, stream, is_copied)
+            if is_copied:
+                yield from _copied((packet for packet, _ in whole), self._start)
+            else:
+                yield from _converted((frame for _, frames in whole for frame in frames), self._start, target)
+
+    def _whole_packets(
+        self, source: InputContainer, stream: av.AudioStream, is_copied: bool
+    ) -> Iterator[tuple[av.Packet, list[av.AudioFrame]]]:
+        """Yields each packet, with its frames unless it is copied. A recording may start and stop inside a block."""
+        time, damaged_at, has_started = Fraction(0), None, False
+        for packet in packets(source, stream, self._damage):
+            time = time if packet.pts is None else packet.pts * packet.time_base
+            if damaged_at is not None and time > damaged_at + _LAST_BLOCK:
+                self._damage.report(f"its sound is damaged at {float(damaged_at - self._start):.2f} seconds")
+            try:
+                frames = [] if is_copied else stream.decode(packet)
+            except av.FFmpegError:
+                packet.is_corrupt = True
+            if not packet.is_corrupt:
+                has_started = True
+                yield packet, frames
+            elif has_started and damaged_at is None:
+                damaged_at = time
+        if not has_started:
+            raise unreadable(self.path, "its sound is damaged or cut short")
+        if not is_copied:
+            yield av.Packet(), stream.decode(None)
 
 
-class _Origin(NamedTuple):
-    path: Path
-    stream_index: int
-    start: Fraction  # the time in that file which becomes 0
+class Track:
+    """One track of an output. It is written a little at a time, beside the frames."""
 
-
-class _Piece(NamedTuple, Generic[Content]):
-    content: Content
-    end: Fraction  # in the output's seconds
-
-
-class _Track(ABC, Generic[Content]):
-    def __init__(self, pieces: Generator[_Piece[Content], None, None]) -> None:
-        self._pieces: Generator[_Piece[Content], None, None] = pieces
+    def __init__(self, output: OutputContainer, stream: av.AudioStream, pieces: _Pieces, is_copied: bool) -> None:
+        self._output, self._stream, self._pieces, self._is_copied = output, stream, pieces, is_copied
         self._end = Fraction(0)  # of what has been written
 
     def write_until(self, seconds: Fraction) -> None:
         while self._end < seconds and (piece := next(self._pieces, None)) is not None:
-            self._write(piece.content)
-            self._end = piece.end
+            content, self._end = piece
+            if isinstance(content, av.Packet):
+                content.stream = self._stream
+                self._output.mux(content)
+            else:
+                self._output.mux(self._stream.encode(content))
 
     def finish(self, seconds: Fraction) -> Fraction:
         """Returns the length of the whole track, of which only `seconds` are written."""
         self.write_until(seconds)
-        self._flush()
-        return max((piece.end for piece in self._pieces), default=self._end)
+        if not self._is_copied:
+            self._output.mux(self._stream.encode())
+        return max((end for _, end in self._pieces), default=self._end)
 
     def close(self) -> None:
         self._pieces.close()
-
-    @abstractmethod
-    def _write(self, content: Content) -> None: ...
-
-    @abstractmethod
-    def _flush(self) -> None: ...
-
-
-class _CopiedTrack(_Track[av.Packet]):
-    def __init__(self, output: OutputContainer, source: av.AudioStream, origin: _Origin) -> None:
-        super().__init__(_packets(origin))
-        self._output = output
-        self._stream = output.add_stream_from_template(source)
-        _copy_labels(source, self._stream)
-
-    def _write(self, content: av.Packet) -> None:
-        content.stream = self._stream
-        self._output.mux(content)
-
-    def _flush(self) -> None:
-        """A copy has no encoder that could hold something back."""
-
-
-class _ConvertedTrack(_Track[av.AudioFrame]):
-    def __init__(self, output: OutputContainer, source: av.AudioStream, origin: _Origin, encoder: str) -> None:
-        rates = av.Codec(encoder, "w").audio_rates
-        rate = source.sample_rate if not rates or source.sample_rate in rates else _USUAL_SAMPLE_RATE
-        super().__init__(_frames(origin, rate))
-        self._output = output
-        self._stream = cast(av.AudioStream, output.add_stream(encoder, rate))
-        self._stream.layout = f"{source.channels}c"  # the usual layout of so many channels
-        self._stream.bit_rate = _BITS_A_SECOND_PER_CHANNEL * source.channels
-        _copy_labels(source, self._stream)
-
-    def _write(self, content: av.AudioFrame) -> None:
-        self._output.mux(self._stream.encode(content))
-
-    def _flush(self) -> None:
-        self._output.mux(self._stream.encode())
-
-
-def _copy_labels(source: av.AudioStream, target: av.AudioStream) -> None:
-    for key in ("language", "title"):
-        if key in source.metadata:
-            target.metadata[key] = source.metadata[key]
 
 
 def _start_time(path: Path, source: InputContainer) -> Fraction:
     """Returns the time of the file's first frame, or of its first sound if it has no video."""
     video = clip_stream(path, source)
     if video is not None and video.codec_context is not None:
-        first = next(source.decode(video), None)
-        if first is not None and first.pts is not None and first.time_base is not None:
-            return first.pts * first.time_base
+        first = next(decoded_frames(source, video, Damage(path, is_allowed=True)), None)
+        if first is not None and first.best_effort_timestamp is not None and video.time_base is not None:
+            return first.best_effort_timestamp * video.time_base
     return Fraction(source.start_time or 0, av.time_base)
 
 
-def _demux(source: InputContainer, origin: _Origin) -> Iterator[av.Packet]:
-    for stream in source.streams:
-        if stream.index != origin.stream_index:
-            stream.discard = Discard.all  # so that the video is not read from the disk
-    for packet in source.demux(source.streams[origin.stream_index]):
-        if packet.is_corrupt:
-            raise unreadable(origin.path, "its sound is damaged or cut short")
-        yield packet
-
-
-def _packets(origin: _Origin) -> Generator[_Piece[av.Packet], None, None]:
-    with open_media(origin.path) as source:
-        for packet in _demux(source, origin):
-            if packet.pts is None:  # PyAV ends each stream with an empty packet
-                continue
-            packet.pts = packet.dts = packet.pts - round(origin.start / packet.time_base)
+def _copied(source: Iterator[av.Packet], start: Fraction) -> _Pieces:
+    """Yields the packets, without those that overlap the ones before them, as where two recordings are joined."""
+    latest = None
+    for packet in source:
+        if packet.pts is not None and (latest is None or packet.pts > latest):
+            latest = packet.pts
+            packet.pts = packet.dts = packet.pts - round(start / packet.time_base)
             end = (packet.pts + (packet.duration or 0)) * packet.time_base
             if end > -_PRE_ROLL:
-                yield _Piece(packet, end)
+                yield packet, end
 
 
-def _frames(origin: _Origin, rate: int) -> Generator[_Piece[av.AudioFrame], None, None]:
+def _converted(frames: Iterator[av.AudioFrame], start: Fraction, target: av.AudioStream) -> _Pieces:
     """Yields samples without a break from time 0: those before it are cut, and silence fills any gap."""
-    with open_media(origin.path) as source:
-        stream = cast(av.AudioStream, source.streams[origin.stream_index])
-        assert stream.time_base is not None
+    rate, samples = target.sample_rate, 0
+    # Only the frames tell their form: a transport stream's header can be wrong, and a broadcast can change it.
+    for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
+        first = next(alike)
         graph = av.filter.Graph()
         graph.link_nodes(
-            graph.add_abuffer(template=stream),
-            graph.add("asetpts", f"PTS-{round(origin.start / stream.time_base)}"),
-            graph.add("aresample", f"{rate}:async=1:first_pts=0"),
+            graph.add_abuffer(None, first.sample_rate, first.format, first.layout, time_base=first.time_base),
+            graph.add("asetpts", f"PTS-({float(start + Fraction(samples, rate))})/TB"),
+            graph.add("aresample", f"{rate}:async=1:first_pts=0:min_hard_comp=0.01"),
+            graph.add("aformat", f"sample_fmts=dblp:channel_layouts={target.layout.name}"),
             graph.add("abuffersink"),
         ).configure()
-        samples = 0
-        for frame in _filtered(graph, _demux(source, origin)):
-            samples += frame.samples
-            yield _Piece(frame, Fraction(samples, rate))
-
-
-def _filtered(graph: av.filter.Graph, packets: Iterator[av.Packet]) -> Iterator[av.AudioFrame]:
-    for packet in packets:
-        for frame in packet.decode():
-            graph.push(cast(av.AudioFrame, frame))
-            yield from _ready_frames(graph)
-    graph.push(None)
-    yield from _ready_frames(graph)
-
-
-def _ready_frames(graph: av.filter.Graph) -> Iterator[av.AudioFrame]:
-    while True:
-        try:
-            yield cast(av.AudioFrame, graph.pull())
-        except (av.BlockingIOError, av.EOFError):
-            return
+        for frame in chain([first], alike, [None]):
+            for ready in filtered(graph, frame):
+                ready.pts, ready.time_base = samples, Fraction(1, rate)
+                samples += ready.samples
+                yield ready, Fraction(samples, rate)

@@ -27,7 +27,7 @@ from halovae.cli import main
 from halovae.errors import BackendError, InputError, MemoryLimitError
 from halovae.integrations.server import running, service
 from halovae.integrations.server.limits import error_response
-from halovae.io.media.fragments import mp4_fragments
+from halovae.io.media.write_video import mp4_fragments
 from halovae.runtime.ranks.protocol import Statement, cause_of, problem_in
 
 Z = noise(1, 4, 2, 2, 2)

@@ -201,7 +201,7 @@ def test_alpha_that_is_lost_is_mentioned(tmp_path, caplog, name):
 
 @pytest.mark.parametrize(("source", "tag", "dtype"), [(None, b"C420", "u1"), (TEN_BITS, b"C422p10", "<u2")])
 def test_y4m_on_standard_output(capfdbinary, source, tag, dtype):
-    assert write_clip(None, [flat(1, 4, 6), flat(0, 4, 6)], Fraction(30000, 1001), source) == 2
+    write_clip(None, [flat(1, 4, 6), flat(0, 4, 6)], Fraction(30000, 1001), source)
     header, white, black = capfdbinary.readouterr().out.split(b"FRAME\n")
     assert header.startswith(b"YUV4MPEG2 W6 H4 F30000:1001 ") and tag in header
     scale = 1 if source is None else 4

@@ -38,21 +38,24 @@ def test_cover_art_before_the_clip(tmp_path, name, codec, pixel_format):
 
 @pytest.mark.parametrize("suffix", [".exr", ".dpx"])
 @pytest.mark.parametrize("preview", ["thumbnail.png", "plate.1001.jpg"])
-def test_film_frames_beside_a_preview(tmp_path, caplog, suffix, preview):
+def test_film_frames_are_not_mixed_with_a_preview(tmp_path, suffix, preview):
     values = [0.1234, 0.5678, 0.9012]
     for number, value in enumerate(values, 1001):
         save_film_frame(tmp_path / f"plate.{number}{suffix}", value)
-    save_pictures(tmp_path, [preview])
     info, clip = read(tmp_path)
     assert_allclose(clip[:, 0, 0, 0], values, atol=1e-5)
-    assert info.format.bits >= 16 and f"not {preview}" in caplog.text
+    assert info.format.bits >= 16
+    save_pictures(tmp_path, [preview])
+    assert_refused(tmp_path, preview)
 
 
-def test_frames_of_an_unknown_kind_beside_a_preview(tmp_path):
+@pytest.mark.parametrize("suffix", [".ari", ".NEF"])
+def test_a_preview_does_not_stand_in_for_raw_frames(tmp_path, suffix):
     for number in range(3):
-        (tmp_path / f"A001_{number}.ari").write_bytes(b"raw")
+        (tmp_path / f"A001_{number}{suffix}").write_bytes(b"raw")
+    assert_refused(tmp_path, "raw file")
     save_pictures(tmp_path, ["preview.jpg"])
-    assert_refused(tmp_path, "3 numbered .ari files")
+    assert_refused(tmp_path, "ambiguous")
 
 
 @pytest.mark.parametrize(

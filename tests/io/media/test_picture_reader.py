@@ -1,7 +1,6 @@
 """Reading pictures, animations and folders that Pillow made."""
 
 import os
-from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -77,7 +76,7 @@ def test_animation(tmp_path, name):
     options = {"save_all": True, "append_images": rest, "duration": [20, 40, 90], "lossless": True}
     first.save(tmp_path / name, "WEBP" if name.endswith(".dat") else None, **options)
     info, clip = read(tmp_path / name)
-    assert info == ClipInfo(5, 7, Fraction(20), 3)
+    assert info.frames == 3 and info.timestamps.tolist() == [0, 20_000, 60_000, 150_000]
     assert_pixels(clip, stored)
 
 

@@ -1,8 +1,10 @@
 """Sound that is taken from another file."""
 
+import os
 from fractions import Fraction
 
 import av
+import numpy as np
 import pytest
 from masters import FLASH, RATE, click_time, flash_time, sound_end, write_master
 from media_files import flat
@@ -13,9 +15,9 @@ from halovae.io.media import WriteOptions, read_clip, write_clip
 A_TICK = 0.002  # Matroska counts in milliseconds, and the flash and the click are each rounded to one
 
 
-def with_sound(path, source, frames=25):
+def with_sound(path, source, frames=25, **options):
     clip = [flat(1 if index == FLASH else 0.2) for index in range(frames)]
-    write_clip(path, clip, Fraction(RATE), options=WriteOptions(audio_from=source))
+    write_clip(path, clip, Fraction(RATE), options=WriteOptions(audio_from=source, **options))
     return path
 
 
@@ -101,3 +103,48 @@ def test_sound_that_is_left_behind_is_mentioned(tmp_path, caplog, name):
     write_clip(tmp_path / name, frames, info.rate, info.format)
     (warning,) = caplog.messages
     assert "none of the clip's sound" in warning and "--audio-from" in warning
+
+
+@pytest.mark.parametrize("codec", ["mp2", "ac3", "libmp3lame"])
+@pytest.mark.parametrize("name", ["out.mp4", "out.mov", "out.mkv", "out.webm"])
+def test_the_sound_of_a_broadcast(tmp_path, name, codec):
+    master = write_master(tmp_path / "a.ts", "libx264", [codec])
+    out = with_sound(tmp_path / name, master)
+    assert click_time(out) - flash_time(out) == pytest.approx(click_time(master) - flash_time(master), abs=A_TICK)
+
+
+def test_sound_that_changes_its_channels(tmp_path):
+    with av.open(str(tmp_path / "a.ac3"), "w") as container:
+        stream = container.add_stream("ac3", 48_000, layout="5.1(side)")
+        silence = av.AudioFrame.from_ndarray(np.zeros((6, 15360), np.float32), "fltp", "5.1(side)")
+        silence.sample_rate = 48_000
+        container.mux(stream.encode(silence) + stream.encode())
+    first, second = tmp_path / "a.ac3", write_master(tmp_path / "b.ac3", None, ["ac3"])
+    expected = sound_end(first) + click_time(second)
+    first.write_bytes(first.read_bytes() + second.read_bytes())
+    assert click_time(with_sound(tmp_path / "out.webm", first)) == pytest.approx(expected, abs=0.01)
+
+
+def sound_blocks(path):
+    with av.open(str(path)) as container:
+        return [packet.pos for packet in container.demux(audio=0) if packet.pos is not None]
+
+
+@pytest.mark.parametrize("name", ["out.mp4", "out.mkv"], ids=["converted", "copied"])
+def test_a_recording_may_stop_inside_its_sound(tmp_path, name):
+    master = write_master(tmp_path / "a.ts", "libx264", ["mp2"], frames=50)
+    lead = click_time(master) - flash_time(master)
+    os.truncate(master, sound_blocks(master)[-2] + 700)
+    out = with_sound(tmp_path / name, master, 50)
+    assert click_time(out) - flash_time(out) == pytest.approx(lead, abs=A_TICK)
+
+
+def test_damaged_sound_needs_the_flag_and_stays_in_sync(tmp_path, caplog):
+    master = write_master(tmp_path / "a.ts", "libx264", ["mp2"], frames=50)
+    lead, content, lost = click_time(master) - flash_time(master), master.read_bytes(), sound_blocks(master)[2] + 376
+    master.write_bytes(content[:lost] + content[lost + 188 :])
+    with pytest.raises(InputError, match=r"its sound is damaged.*--allow-damaged"):
+        with_sound(tmp_path / "out.mp4", master, 50)
+    out = with_sound(tmp_path / "out.mp4", master, 50, allow_damaged=True)
+    assert click_time(out) - flash_time(out) == pytest.approx(lead, abs=A_TICK)
+    assert "its sound is damaged" in caplog.text

@@ -1,4 +1,4 @@
-"""A video that is cut short is refused or warned of, and a whole one is neither."""
+"""A video that is damaged or cut short is refused, and a whole one or a recording that merely stops is not."""
 
 import os
 
@@ -8,6 +8,7 @@ import pytest
 from media_files import assert_refused, encode, noise, read, rgb_frames
 
 from halovae.errors import InputError
+from halovae.io.media import read_clip
 
 MATROSKA_CLUSTER_ID = bytes.fromhex("1f43b675")
 
@@ -32,14 +33,14 @@ def packet_ranges(path):
         ("a.webm", "libvpx", None),
         ("a.avi", "mpeg4", None),
         ("a.flv", "libx264", None),
-        ("a.ts", "libx264", None),
-        ("a.h264", "libx264", None),
+        ("a.mxf", "mpeg2video", None),
+        ("a.wmv", "wmv2", None),
     ],
 )
 def test_truncated_video(tmp_path, name, codec, muxer):
-    path = encode(tmp_path / name, rgb_frames(noise(8, 64, 64, 3)), codec, muxer=muxer, pix_fmt="yuv420p")
+    path = encode(tmp_path / name, rgb_frames(noise(40, 64, 64, 3)), codec, muxer=muxer, pix_fmt="yuv420p")
     info, clip = read(path)
-    assert (len(clip), info.rate) == (8, 25)
+    assert (len(clip), info.rate) == (40, 25)
     os.truncate(path, path.stat().st_size * 7 // 10)
     assert_refused(path, "cut short")
 
@@ -51,55 +52,103 @@ def test_truncated_video(tmp_path, name, codec, muxer):
         ("a.mp4", "libx264", {"movflags": "faststart"}),
         ("a.mov", "libx264", {"movflags": "faststart"}),
         ("a.mkv", "libx264", None),
-        ("a.mkv", "libx264", {"live": "1"}),
         ("a.webm", "libvpx", None),
         ("a.avi", "mpeg4", None),
     ],
 )
-def test_a_cut_at_any_packet_is_never_silent(tmp_path, caplog, name, codec, muxer):
+def test_a_cut_at_any_packet_is_refused(tmp_path, name, codec, muxer):
     path = eight_frames(tmp_path / name, codec, muxer)
     content = path.read_bytes()
     for packet in packet_ranges(path)[1:]:
         for length in (packet.start, packet.start + len(packet) // 2, packet.stop - 1):
             path.write_bytes(content[:length])
-            caplog.clear()
-            try:
-                read(path)
-            except InputError as error:
-                assert "cut short" in str(error)
-            else:
-                assert "cut short" in caplog.text, length
+            assert_refused(path, "cut short")
 
 
-def test_a_cut_between_matroska_clusters_is_an_error(tmp_path):
+@pytest.mark.parametrize("into_cluster", [0, 10], ids=["between clusters", "inside a checksum"])
+def test_a_cut_that_leaves_whole_frames_is_refused_before_decoding(tmp_path, into_cluster):
     path = eight_frames(tmp_path / "a.mkv", "libx264")
-    os.truncate(path, path.read_bytes().rindex(MATROSKA_CLUSTER_ID))
-    assert_refused(path, "cut short")
+    os.truncate(path, path.read_bytes().rindex(MATROSKA_CLUSTER_ID) + into_cluster)
+    with pytest.raises(InputError, match=r"cut short.*--allow-damaged"):
+        read_clip(path)
 
 
-def test_a_cut_that_ffmpeg_does_not_log_is_a_warning(tmp_path, caplog):
-    path = eight_frames(tmp_path / "a.mkv", "libx264")
-    content = path.read_bytes()
-    second_cluster = content.index(MATROSKA_CLUSTER_ID, content.index(MATROSKA_CLUSTER_ID) + 1)
-    inside_checksum = second_cluster + 10
-    os.truncate(path, inside_checksum)
-    assert len(read(path)[1]) < 8
-    assert "may be cut short" in caplog.text and "of its 0.32 seconds" in caplog.text
+@pytest.mark.parametrize(
+    ("name", "codec", "muxer"),
+    [("a.mp4", "mpeg4", {"movflags": "faststart"}), ("a.mkv", "ffv1", None), ("a.avi", "mjpeg", None)],
+)
+def test_what_is_left_of_a_cut_file_can_be_taken(tmp_path, caplog, name, codec, muxer):
+    pixel_format = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+    path = encode(tmp_path / name, rgb_frames(noise(8, 64, 64, 3)), codec, muxer=muxer, pix_fmt=pixel_format)
+    whole, sixth = read(path)[1], packet_ranges(path)[5]
+    os.truncate(path, sixth.start + len(sixth) // 2)
+    info, clip = read(path, allow_damaged=True)
+    assert np.array_equal(clip, whole[:5]) and (info.rate, info.timestamps) == (25, None)
+    assert "cut short" in caplog.text
 
 
-def test_a_recording_that_was_not_closed_still_opens(tmp_path, caplog):
-    path = eight_frames(tmp_path / "a.mkv", "libx264", {"live": "1"})
-    os.truncate(path, path.stat().st_size - 100)
-    assert len(read(path)[1]) == 7
-    assert "not closed" in caplog.text
+def test_a_whole_file_whose_end_is_blank_is_reported(tmp_path, caplog):
+    """A download that reserves its room leaves it so."""
+    path = encode(tmp_path / "a.mkv", rgb_frames(noise(40, 16, 16, 3)), pix_fmt="bgr0")
+    size = path.stat().st_size
+    os.truncate(path, path.read_bytes().index(MATROSKA_CLUSTER_ID, size // 3))
+    os.truncate(path, size)
+    assert len(read(path)[1]) < 40 and "of its 1.60 seconds" in caplog.text
 
 
-def test_the_settings_of_ffmpegs_log_are_restored(tmp_path):
-    before = av.logging.get_level(), av.logging.get_skip_repeated()
-    path = eight_frames(tmp_path / "a.mkv", "libx264")
-    os.truncate(path, path.stat().st_size * 7 // 10)
-    assert_refused(path, "cut short")
-    assert (av.logging.get_level(), av.logging.get_skip_repeated()) == before
+def recording(path, codec, muxer=None):
+    """Writes 24 frames that need several blocks each, with a key frame at every sixth."""
+    frames = rgb_frames(noise(1, 96, 96, 3) // 2 + noise(24, 96, 96, 3) // 4)
+    return encode(path, frames, codec, muxer=muxer, pix_fmt="yuv420p", gop_size=6, max_b_frames=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "muxer"),
+    [
+        ("a.ts", "mpeg2video", None),
+        ("a.ts", "libx264", None),
+        ("a.ts", "libx264", {"omit_video_pes_length": "0"}),
+        ("a.ts", "libx265", {"omit_video_pes_length": "0"}),
+        ("a.m2ts", "libx264", None),
+        ("a.mpg", "mpeg2video", None),
+        ("a.m2v", "mpeg2video", None),
+        ("a.mkv", "libx264", {"live": "1"}),
+    ],
+)
+@pytest.mark.parametrize("share", [0.41, 0.6, 0.77, 0.98])
+def test_a_recording_that_stops_gives_its_whole_frames(tmp_path, name, codec, muxer, share):
+    path = recording(tmp_path / name, codec, muxer)
+    whole = read(path)[1]
+    os.truncate(path, int(path.stat().st_size * share))
+    with av.open(str(path)) as container:
+        begun = sum(packet.size > 0 for packet in container.demux(video=0))
+    info, clip = read(path)
+    assert begun - 1 <= len(clip) <= begun and np.array_equal(clip, whole[: len(clip)])
+    assert (info.rate, info.timestamps) == (25, None)
+
+
+@pytest.mark.parametrize("codec", ["mpeg2video", "libx264", "libx265"])
+def test_a_recording_may_start_between_key_frames(tmp_path, caplog, codec):
+    path = recording(tmp_path / "a.ts", codec)
+    whole = read(path)[1]
+    path.write_bytes(path.read_bytes()[packet_ranges(path)[2].start + 1000 :])
+    assert np.array_equal(read(path)[1], whole[6:]) and not caplog.records
+
+
+@pytest.mark.parametrize("codec", ["mpeg2video", "libx264", "libx265"])
+@pytest.mark.parametrize("frame", [1, 13, 21])
+def test_damage_in_mid_clip_needs_the_flag(tmp_path, caplog, codec, frame):
+    path = recording(tmp_path / "a.ts", codec)
+    whole, content, lost = read(path)[1], path.read_bytes(), packet_ranges(path)[frame].start + 188
+    path.write_bytes(content[:lost] + content[lost + 188 :])
+    assert_refused(path, "--allow-damaged")
+    info, clip = read(path, allow_damaged=True)
+    (warning,) = caplog.messages
+    assert "damaged near frame" in warning
+    times = np.arange(24) / 25 if info.timestamps is None else info.timestamps[:-1] / 1e6
+    unharmed = [index for index in range(24) if not frame <= index < frame + 6 - frame % 6]  # up to the next key frame
+    for index in unharmed:
+        assert np.array_equal(clip[np.abs(times - index / 25).argmin()], whole[index])
 
 
 @pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".avi"])

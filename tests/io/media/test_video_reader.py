@@ -3,6 +3,7 @@
 import wave
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 from media_files import (
@@ -76,8 +77,7 @@ def test_variable_rate_keeps_each_frame_once(tmp_path, suffix):
     path = encode(tmp_path / f"a{suffix}", frames, "libx264", times=[0, 10, 20, 150, 160, 500], options={"qp": "0"})
     info, clip = read(path)
     assert_allclose(clip[:, 0, 0, 0], np.arange(6) * 30 / 219, atol=1e-6)
-    # MP4 stores how long the last frame lasts, 40 ms here; Matroska's rate comes from the five intervals.
-    assert info.rate == (Fraction(6000, 540) if suffix == ".mp4" else Fraction(5000, 500))
+    assert info.timestamps.tolist() == [0, 10_000, 20_000, 150_000, 160_000, 500_000, 540_000]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_variable_rate_keeps_each_frame_once(tmp_path, suffix):
     [
         ("yuv420p10le", {"color_trc": 16}, None),  # its tags are kept
         ("yuva420p", {}, "alpha"),
-        ("yuv420p", {"sample_aspect_ratio": Fraction(4, 3)}, "aspect 4/3"),
+        ("yuv420p", {"sample_aspect_ratio": Fraction(4, 3)}, None),  # and its aspect
         ("yuv420p", {}, None),
     ],
 )
@@ -135,3 +135,40 @@ def test_not_media(tmp_path, name, content, cause):
     if content is not None:
         (tmp_path / name).write_bytes(content)
     assert_refused(tmp_path / name, cause)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [("a.avi", "libx264"), ("a.avi", "mpeg4"), ("a.h264", "libx264"), ("a.vob", "mpeg2video"), ("a.flv", "libx264")],
+)
+def test_reordered_frames_without_times_of_their_own_are_even(tmp_path, name, codec):
+    frames = [yuv_frame((99 + index, 128, 128), "yuv420p") for index in range(20)]
+    info, clip = read(encode(tmp_path / name, frames, codec, max_b_frames=2))
+    assert (len(clip), info.rate, info.timestamps) == (20, 25, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "pixel_format"), [("a.avif", "libsvtav1", "yuv420p"), ("a.apng", "apng", "gray")]
+)
+def test_an_animation_whose_frames_last_no_whole_milliseconds(tmp_path, name, codec, pixel_format):
+    frames = [yuv_frame((20 + 9 * index, 128, 128), pixel_format, 64, 64) for index in range(20)]
+    info, clip = read(encode(tmp_path / name, frames, codec, framerate=30, time_base=Fraction(1, 30)))
+    assert (len(clip), info.rate, info.timestamps) == (20, 30, None)
+
+
+def test_a_cameras_stream_of_multipart_jpegs(tmp_path, caplog):
+    jpeg = encode(tmp_path / "one.mjpg", [yuv_frame((99, 128, 128), "yuvj420p")], "mjpeg").read_bytes()
+    part = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%s\r\n" % (len(jpeg), jpeg)
+    (tmp_path / "a.mjpg").write_bytes(part * 3 + b"--frame\r\n")
+    assert len(read(tmp_path / "a.mjpg")[1]) == 3 and not caplog.records
+
+
+def test_two_frames_with_one_time_stay_two_frames(tmp_path):
+    path = tmp_path / "a.mkv"
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("ffv1", 25, width=16, height=16)
+        for time in (0, 1, 1, 2, 3):
+            (packet,) = stream.encode(yuv_frame((99, 128, 128), "yuv420p"))
+            packet.pts = packet.dts = time
+            container.mux(packet)
+    assert read(path)[0].timestamps.tolist() == [0, 40_000, 41_000, 80_000, 120_000, 160_000]

@@ -36,7 +36,7 @@ DESTINATIONS = ["out.mp4", "out.mkv", "out.webm", "out.png", "out"]
 def test_video_is_limited_range_bt709(tmp_path, suffix, height, width, pixel_format):
     path = tmp_path / f"a{suffix}"
     for colour in COLOURS[1:3]:
-        assert write_clip(path, [flat(colour, height, width)], None) == 1
+        write_clip(path, [flat(colour, height, width)], None)
         with av.open(str(path)) as container:
             (frame,) = container.decode(video=0)
         assert (frame.height, frame.width, frame.format.name) == (height, width, pixel_format)
@@ -62,10 +62,8 @@ def test_round_trip_has_no_bias(tmp_path, suffix, crf, bias, height, width):
 def test_rate_survives(tmp_path, suffix, rate):
     given = None if rate is None else Fraction(rate)
     expected = Fraction(24) if rate is None else Fraction(rate)
-    if suffix in (".mkv", ".webm"):  # FFmpeg reads Matroska's rate as a fraction whose terms are at most 30000
-        expected = {"60000/1001": Fraction(19001, 317), "120000/1001": Fraction(29011, 242)}.get(rate, expected)
     for count in (1, 11):
-        assert write_clip(tmp_path / f"a{suffix}", [flat(0.5)] * count, given) == count
+        write_clip(tmp_path / f"a{suffix}", [flat(0.5)] * count, given)
         info, clip = read(tmp_path / f"a{suffix}")
         assert (info.rate, len(clip)) == (expected, count)
 
@@ -73,13 +71,13 @@ def test_rate_survives(tmp_path, suffix, rate):
 @pytest.mark.parametrize("name", ["a.png", "a.webp", "a.tif", "a.TIFF", "a.bmp", "a"])
 def test_pictures_are_clamped_and_rounded(tmp_path, name):
     frame = np.array([[[-9, 300, 0.49], [0.51, 127.6, 254.4]]], np.float32) / 255
-    assert write_clip(tmp_path / name, [frame], None) == 1
+    write_clip(tmp_path / name, [frame], None)
     assert_pixels(read(tmp_path / name)[1], [[[[0, 255, 0], [1, 128, 254]]]])
 
 
 def test_folder_of_numbered_pngs(tmp_path):
     clip = noise(3, 5, 7, 3)
-    assert write_clip(tmp_path, clip / np.float32(255), None) == 3
+    write_clip(tmp_path, clip / np.float32(255), None)
     assert sorted(file.name for file in tmp_path.iterdir()) == ["000001.png", "000002.png", "000003.png"]
     assert_pixels(read(tmp_path)[1], clip)
 
@@ -95,7 +93,7 @@ def test_names_are_taken_literally(tmp_path, monkeypatch, name):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("a.gif", "unknown suffix .gif"),
+        ("a.flv", "unknown suffix .flv"),
         ("folder.mp4", "it is a folder"),
         ("full", "not an empty folder"),
         ("full/file", "not an empty folder"),
@@ -126,6 +124,9 @@ def test_destination_is_checked_before_the_first_frame(tmp_path, name, cause):
         ("a", [flat(0), flat(np.nan)], NonFiniteError, "frame 2"),
         ("a.mp4", [flat(0, 2, 20000)], OutputError, "refused 2x20000"),
         ("a.webp", [flat(0, 2, 20000)], OutputError, "name a .png"),
+        ("a.webp", [flat(0, 2, 20000)] * 2, OutputError, "cannot write"),
+        ("a.gif", [flat(0, 2, 70000)], OutputError, "name a .png"),
+        ("a.gif", [flat(0), flat(0), flat(np.nan)], NonFiniteError, "frame 3"),
     ],
 )
 def test_bad_frames_leave_nothing(tmp_path, name, frames, kind, cause):
@@ -135,7 +136,7 @@ def test_bad_frames_leave_nothing(tmp_path, name, frames, kind, cause):
 
 
 @pytest.mark.parametrize("name", DESTINATIONS)
-@pytest.mark.parametrize("kind", [OSError, ValueError, KeyboardInterrupt])
+@pytest.mark.parametrize("kind", [InputError, RuntimeError, KeyboardInterrupt])
 def test_an_error_of_the_source_passes_unchanged(tmp_path, name, kind):
     error, path = kind("from the source"), tmp_path / name
     old = {path: b"old"} if path.suffix else {}
@@ -152,12 +153,28 @@ def test_an_error_of_the_source_passes_unchanged(tmp_path, name, kind):
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == old
 
 
-@pytest.mark.parametrize("name", [*DESTINATIONS, "out.mov", "out.jpg", "out.tif", "out.webp", "out.bmp"])
+@pytest.mark.parametrize("name", [*DESTINATIONS, "out.mov", "out.jpg", "out.tif", "out.webp", "out.bmp", "out.gif"])
 @pytest.mark.parametrize("bits", [8, 10])
 def test_a_disk_that_takes_no_more(tmp_path, name, bits):
     with pytest.raises(OutputError, match=os.strerror(errno.EFBIG)), file_size_limit(1000):
         write_clip(tmp_path / name, noise(1, 64, 64, 3) / np.float32(255), None, ClipFormat(bits))
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["out.gif", "out.webp"])
+def test_a_disk_that_takes_no_more_of_an_animation(tmp_path, name):
+    with pytest.raises(OutputError, match=os.strerror(errno.EFBIG)), file_size_limit(1000):
+        write_clip(tmp_path / name, noise(3, 64, 64, 3) / np.float32(255), None)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["out.gif", "out.webp"])
+def test_each_frame_of_an_animation_has_its_own_colours(tmp_path, name):
+    ramp = np.linspace(0.5, 1, 64, dtype=np.float32)[None, :, None]
+    clip = np.stack([flat(COLOURS[index], 32, 64) * ramp for index in (2, 3, 2, 4)])
+    write_clip(tmp_path / name, clip, Fraction(10))
+    info, found = read(tmp_path / name)
+    assert info.rate == 10 and np.abs(found - clip).mean(axis=(1, 2, 3)).max() < 2 / 255
 
 
 @pytest.mark.parametrize("exists", [True, False])
@@ -182,11 +199,11 @@ def test_frames_are_not_retained(tmp_path, name):
     tracemalloc.start()
     try:
         write_clip(tmp_path / name, (flat(0.5, 128, 128) for _ in range(60)), None)
-        count = write_clip(tmp_path / "copy.mkv", read_clip(tmp_path / name)[1], None)
+        write_clip(tmp_path / "copy.mkv", read_clip(tmp_path / name)[1], None)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert count == 60 and peak < 20 * flat(0, 128, 128).nbytes
+    assert len(read(tmp_path / "copy.mkv")[1]) == 60 and peak < 20 * flat(0, 128, 128).nbytes
 
 
 def test_torch_is_not_imported():

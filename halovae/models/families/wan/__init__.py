@@ -41,6 +41,7 @@ class Wan(Autoencoder):
             pixel_mean=config.pixel_mean or (0.5,),
             pixel_std=config.pixel_std or (0.5,),
             stills_have_time_axis=config.is_image,
+            is_for_stills=config.is_qwen_image and not config.is_image,
             hosts=Hosts(diffusers_class=config.diffusers_class),
         )
         # In float16, a long chunk there costs Wan 2.1 1.4 dB on 5 latent frames and 0.3 on 21. Wan 2.2 loses more.

@@ -70,7 +70,10 @@ def adapt(checkpoint: Checkpoint) -> tuple[Settings[WanConfig], Checkpoint]:
     is_image = is_residual and has_no_time
     measured = _measure(checkpoint)
     measured |= {"is_residual": is_residual, "is_image": is_image}
-    measured["is_qwen_image"] = bool({**checkpoint.config, **checkpoint.overrides}.get("input_channels"))
+    stated = {**checkpoint.config, **checkpoint.overrides}  # the released config is older than `input_channels`
+    measured["is_qwen_image"] = (
+        has_no_time or bool(stated.get("input_channels")) or stated.get("_class_name") == "AutoencoderKLQwenImage"
+    )
     # An image model's file has the layers that change time, which never see a clip's first frame.
     checkpoint = checkpoint.without(r".*\.time_conv\.") if is_image else _with_time_axis(checkpoint)
     placeholders = mirrored(measured, {"in_channels": "out_channels", "encoder_widths": "decoder_widths"})

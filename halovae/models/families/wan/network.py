@@ -27,7 +27,7 @@ class WanConfig(Statistics, frozen=True):
     scale_factor_spatial: int
     scale_factor_temporal: int
     is_image: bool = False  # Qwen-Image 2.1
-    is_qwen_image: bool = False  # the first Qwen-Image, which only its config's keys tell from Wan 2.1
+    is_qwen_image: bool = False  # the first Qwen-Image, which only its config or 2D filters tell from Wan 2.1
 
     @property
     def style(self) -> Style:
