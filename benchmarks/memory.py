@@ -1,9 +1,10 @@
 """Measured memory on the CPU. Every measurement has a fresh process.
 
-planner  the process's growth, beside the planner's prediction
-eager    growth above the weights, beside eager PyTorch run in chunks
-length   encode and decode of a long file, beside a short one
-delay    the same for a decode of LTX-2.3, whose decoder looks ahead
+planner     the process's growth, beside the planner's prediction
+eager       growth above the weights, beside eager PyTorch run in chunks
+length      encode and decode of a long file of uneven rate, beside a short one
+delay       the same for a decode of LTX-2.3, whose decoder looks ahead
+timestamps  what those of a million frames take, in a latent file and while it is written
 """
 
 import argparse
@@ -13,11 +14,13 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 
@@ -26,7 +29,9 @@ from benchmarks.arms import Case, eager
 from halovae.bundle.traits import PartName
 from halovae.demo import TOY
 from halovae.demo.scenes import scenes
+from halovae.io.latents import FORMAT, Provenance, write_latents
 from halovae.io.media import write_clip
+from halovae.io.timing import Clock
 from halovae.tools.inspect import describe
 from halovae.tools.measuring import peak_memory
 
@@ -90,11 +95,26 @@ def against_eager(folder: Path) -> None:
 def length(folder: Path) -> None:
     bundle = halovae.export(TOY, folder / "toy", dtype="float32")
     clip = (scenes(1, 50, (64, 96), torch.Generator().manual_seed(0))[0].permute(1, 2, 3, 0).numpy() + 1) / 2
-    for frames in (101, 1001):
+    for frames in (101, 1001, 10_001):
         video, latents = folder / f"{frames}.mp4", folder / f"{frames}.safetensors"
-        write_clip(video, (clip[index % len(clip)] for index in range(frames)), Fraction(24))
+        times = np.cumsum([0, *(40_000 if index % 3 else 55_000 for index in range(frames))])
+        pictures = (clip[index % len(clip)] for index in range(frames))
+        write_clip(video, pictures, Fraction(24), timestamps=times)
         for command, source, out in (("encode", video, latents), ("decode", latents, folder / "out.mp4")):
             measure_command(f"{command} of {frames} frames", command, bundle, source, "-o", out)
+
+
+def timestamps(folder: Path) -> None:
+    frames, path = 1_000_000, folder / "times.safetensors"
+    tracemalloc.start()
+    clock = Clock()
+    for index in range(frames):
+        clock.add(Fraction(index + index // 7, 30), Fraction(1, 30))
+    timing = clock.finish([Fraction(30)])
+    provenance = Provenance(FORMAT, "vae", "toy", frames, 8, 8, (30, 1))
+    write_latents(path, [torch.zeros(1, 1, 1, 1, 1)], lambda: provenance, False, timestamps=lambda: timing.timestamps)
+    _, peak = tracemalloc.get_traced_memory()
+    print(f"{frames} frames: {path.stat().st_size} bytes in the file, and a peak of {peak} in memory")
 
 
 def delay(folder: Path) -> None:
@@ -125,7 +145,13 @@ def watch(child: "subprocess.Popen[bytes]") -> int:
 
 
 if __name__ == "__main__":
-    measurements = {"planner": planner, "eager": against_eager, "length": length, "delay": delay}
+    measurements = {
+        "planner": planner,
+        "eager": against_eager,
+        "length": length,
+        "delay": delay,
+        "timestamps": timestamps,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=measurements)
     parser.add_argument("--keep", type=Path, help="a folder in which to keep exports, and to find them next time")

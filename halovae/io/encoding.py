@@ -16,7 +16,7 @@ from halovae.errors import InputError
 from halovae.io.clip_format import ClipFormat
 from halovae.io.latents import FORMAT, Provenance, Space, comfy, write_latents
 from halovae.io.latents.formats import SUFFIXES_WITH_PROVENANCE
-from halovae.io.media import ClipInfo, read_clip
+from halovae.io.media import ClipInfo, in_profile, read_clip
 from halovae.io.pixels import takes_alpha, to_pixels
 from halovae.runtime.inputs import check_length
 from halovae.runtime.tensors import Posterior
@@ -41,6 +41,9 @@ def encode_file(vae: VAE, source: Path, out: Path, space: Space | None = None, a
         check_length(info.traits, "encoder", media.frames or 0)  # a file's header may not state it
     if media.format.has_sound:
         log.warning("latents hold no sound; to keep it, give `decode` --audio-from %s", source)
+    has_provenance, profile = out.suffix.lower() in SUFFIXES_WITH_PROVENANCE, media.format.icc_profile
+    if profile is not None and not has_provenance:
+        frames = (in_profile(frame, profile, None) for frame in frames)
     frames_read = 0
 
     def counted(advance: Callable[[int], object]) -> Iterator[Tensor]:
@@ -69,7 +72,7 @@ def encode_file(vae: VAE, source: Path, out: Path, space: Space | None = None, a
         with closing(latents):
             image = info.time_stride is None
             write_latents(out, latents, provenance, image, are_stills=are_stills, timestamps=lambda: media.timestamps)
-    if out.suffix.lower() not in SUFFIXES_WITH_PROVENANCE:
+    if not has_provenance:
         _report_what_is_dropped(media, out)
 
 
@@ -90,7 +93,6 @@ def _report_what_is_dropped(media: ClipInfo, out: Path) -> None:
     clip, plain = media.format, ClipFormat()
     facts = {
         "depth and colour tags": clip.bits > plain.bits or clip.colour is not None,
-        "ICC profile": clip.icc_profile is not None,
         "pixel aspect": clip.aspect != plain.aspect,
         "field order": clip.field_order is not None,
         "uneven times": media.timestamps is not None,

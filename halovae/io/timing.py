@@ -16,6 +16,7 @@ import numpy as np
 _SECOND, _MILLISECOND = 1_000_000, 1_000
 _NTSC = Fraction(1000, 1001)
 _MATROSKA_RATE_ERROR = 5e-7  # FFmpeg reads its rates as short fractions, such as 19001/317 for 60000/1001
+_LONGEST_STEP_BACK = Fraction(1, 4)  # in seconds; a shorter one is a frame out of order
 _INTERVALS_TO_SAMPLE = 1000
 
 
@@ -50,14 +51,16 @@ class Clock:
 
     def __init__(self) -> None:
         self._stamps = array("q")
-        self._origin = self._end = Fraction(0)
+        self._origin = self._latest = self._end = Fraction(0)
 
     def add(self, time: Fraction | None, duration: Fraction) -> None:
-        """Notes the next frame. One that has no time follows the frame before it."""
+        """Notes the next frame. One that has no time, or whose clock has started anew, follows the frame before it."""
         time = self._end if time is None else time
         if not self._stamps:
             self._origin = time
-        self._end = time + duration
+        elif time < self._latest - _LONGEST_STEP_BACK:
+            self._origin += time - self._end
+        self._latest, self._end = time, time + duration
         self._append(time)
 
     def finish(self, stated_rates: Iterable[Fraction], end: Fraction | None = None) -> Timing:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
+from PIL import ImageCms
 
 import halovae
 from halovae.errors import InputError
@@ -120,3 +121,9 @@ def pass_through_vae(folder):
     torch.save(state | {f"{name}.bias": torch.zeros(3) for name in weights}, folder / "vae.pth")
     bundle = halovae.export(folder / "vae.pth", folder / "bundle", dtype="float32", whole=True, rewrites=[])
     return halovae.load(bundle, backend="torch", device="cpu")
+
+
+def swapped_profile():
+    """Returns sRGB with red and blue exchanged, so that the right result is known without a colour engine."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    return profile.replace(b"rXYZ", b"tXYZ").replace(b"bXYZ", b"rXYZ").replace(b"tXYZ", b"bXYZ")

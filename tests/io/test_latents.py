@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from media_files import read_frames
+from media_files import played, read_frames
 from safetensors.torch import load_file, save_file
 from support import DATA, Trap, error, file_size_limit, noise, quick_vae
 
@@ -16,7 +16,7 @@ from halovae.io.decoding import decode_file
 from halovae.io.encoding import encode_file
 from halovae.io.latents import Provenance, read_latents, write_latents
 from halovae.io.latents.reader import open_latents
-from halovae.io.media import read_clip, write_clip
+from halovae.io.media import WriteOptions, read_clip, write_clip
 
 Z = noise(1, 4, 3, 2, 3)
 ORIGIN = Provenance(1, "vae", "seedvr2", 7, 15, 20, (25, 1))
@@ -170,3 +170,16 @@ def test_a_bundle_and_a_latent_file_of_format_1_still_decode(tmp_path, backend):
         decode_file(vae, latents, tmp_path / "out.mp4")
     info, _ = read_clip(tmp_path / "out.mp4")
     assert (info.frames, info.height, info.width, info.rate) == (11, 22, 14, 25)
+
+
+def test_a_latent_file_of_the_first_release_decodes_as_it_did(tmp_path):
+    """Release 0.1.0 encoded these latents from a ProRes clip in HLG, and decoded them to this video."""
+    shutil.unpack_archive(DATA / "format1/bundle.tar.xz", tmp_path / "bundle", filter="data")
+    with halovae.load(tmp_path / "bundle", backend="torch", device="cpu") as vae:
+        decode_file(vae, DATA / "format2/latents.safetensors", tmp_path / "out.mkv", options=WriteOptions("ffv1"))
+    (found, end, aspect), (expected, *ends) = played(tmp_path / "out.mkv"), played(DATA / "format2/decoded.mkv")
+    assert [end, aspect] == ends and len(found) == 6
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours.time, ours.format.name, ours.color_trc) == (theirs.time, "yuv422p10le", 18)
+        samples = [frame.to_ndarray(format="gray10le").astype(int) for frame in (ours, theirs)]
+        assert np.abs(samples[0] - samples[1]).max() <= 1  # another CPU may round a value the other way

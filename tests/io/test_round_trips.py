@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from masters import SAMPLE_RATE, click_time
-from media_files import field_order, filtered, pass_through_vae, played
+from media_files import field_order, filtered, pass_through_vae, played, swapped_profile
 from PIL import Image, ImageSequence
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -252,3 +252,14 @@ def test_timestamps_that_do_not_fit_are_refused(vae, tmp_path, damage):
 def test_a_latent_file_of_another_program_says_what_it_cannot_hold(vae, tmp_path, caplog):
     encode_file(vae, Clip(UNEVEN, aspect=Fraction(2), order="tff").write(tmp_path / "in.mp4"), tmp_path / "z.npy")
     assert "cannot record the clip's pixel aspect, field order, uneven times" in caplog.text
+
+
+@pytest.mark.parametrize(("latents", "colour"), [("z.latent", (200, 90, 30)), ("z.pt", (30, 90, 200))])
+def test_a_latent_file_carries_a_profile_or_has_it_applied(vae, tmp_path, latents, colour):
+    profile = swapped_profile()
+    Image.new("RGB", (8, 8), (200, 90, 30)).save(tmp_path / "in.png", icc_profile=profile)
+    encode_file(vae, tmp_path / "in.png", tmp_path / latents, "vae")
+    decode_file(vae, tmp_path / latents, tmp_path / "out.png", "vae")
+    with Image.open(tmp_path / "out.png") as image:
+        assert image.getpixel((4, 4)) == pytest.approx(colour, abs=1)
+        assert image.info.get("icc_profile") == (profile if latents == "z.latent" else None)

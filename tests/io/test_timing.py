@@ -31,6 +31,10 @@ def test_one_frame_that_is_a_millisecond_late_is_uneven():
     assert rate == NTSC and timestamps[77] == round(77 / NTSC * 10**6) + 1000
 
 
+def test_a_clock_that_starts_anew_goes_on():
+    assert timing_of([Fraction(index, 30) for index in (*range(50, 90), *range(20))], Fraction(30)) == (30, None)
+
+
 def test_a_million_timestamps_cost_under_16_mb(tmp_path):
     frames = 1_000_000
     timestamps = np.random.default_rng(0).integers(1, 10**6, frames + 1).cumsum()

@@ -1,6 +1,7 @@
 """Videos, pictures and folders of pictures as streams of float32 RGB or RGBA frames in [0, 1]."""
 
+from halovae.io.media.display import in_profile
 from halovae.io.media.frames import ClipInfo, WriteOptions
 from halovae.io.media.paths import read_clip, write_clip
 
-__all__ = ["ClipInfo", "WriteOptions", "read_clip", "write_clip"]
+__all__ = ["ClipInfo", "WriteOptions", "in_profile", "read_clip", "write_clip"]

@@ -293,8 +293,6 @@ def _reading(path: Path | str) -> Iterator[None]:
         ) from error
     except Image.DecompressionBombError as error:
         raise InputError(f"cannot read {path}: it has more pixels than Pillow accepts; scale it down") from error
-    except InputError:
-        raise
     except _PILLOW_ERRORS as error:
         if isinstance(error, OSError) and error.strerror:  # it comes from the system, such as a lack of permission
             raise InputError(f"cannot read {path}: {error.strerror}") from error

@@ -1,7 +1,7 @@
 """Reading video files through PyAV, in one pass: their packets, their frames and times, and any damage."""
 
 import logging
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -28,13 +28,12 @@ log = logging.getLogger("halovae")
 # FFmpeg's names for containers.
 _MP4, _MATROSKA, _AVI = "mov,mp4,m4a,3gp,3g2,mj2", "matroska,webm", "avi"
 _BROADCAST_FORMATS = {"mpegts", "mpeg"}  # their clock starts anew where two recordings are joined
-_FORMATS_WITH_DURATION = {_MATROSKA, "flv", "mxf"}
 _TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}  # FFmpeg opens a text file as a video of a terminal that prints it
 
 _UNKNOWN_FORMAT = "not a video or a picture in a known format"
 _PACKETS_TO_COMPARE = 200  # by then, any stream that moves has had a second packet
 _LONGEST_OVERLAP, _LONGEST_GAP = 0.1, 10  # in seconds; beyond them, FFmpeg's own program too sees a new clock
-_DURATION_SLACK = 0.25  # in seconds; a whole file's duration can include a codec's delay, or an untimed last frame
+_DURATION_SLACK = 0.25  # in seconds; a whole file's duration can include a codec's delay, besides a last frame
 _MATROSKA_SEGMENT = bytes.fromhex("18538067")
 _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders skip the alpha of these codecs
@@ -249,48 +248,56 @@ def _required_stream(path: Path, container: InputContainer) -> av.VideoStream:
 
 def packets(container: InputContainer, stream: Stream, damage: Damage) -> Iterator[av.Packet]:
     """Yields a stream's packets that are not empty, with times that go on where a broadcast's clock starts anew."""
-    name, watched = container.format.name, [stream]
-    checks_duration = name in _FORMATS_WITH_DURATION and stream.type == "video"
-    if name in _BROADCAST_FORMATS or checks_duration:
-        watched = [*container.streams.video, *container.streams.audio]
-        watched += container.streams.subtitles if checks_duration else ()
+    is_broadcast = container.format.name in _BROADCAST_FORMATS
+    stated_seconds = _stated_seconds(stream)
+    watched = [*container.streams] if is_broadcast or stated_seconds else [stream]
     for other in container.streams:
         other.discard = Discard.default if other in watched else Discard.all  # so that it is not read from the disk
-    ends: dict[int, Fraction] = {}  # in seconds, by stream
-    shifts: defaultdict[int, Fraction] = defaultdict(Fraction)
+    seams, seconds = _Seams(), 0.0
     reach = 0  # the byte up to which a packet like the latest one could follow it
     try:
         for packet in container.demux(*watched):
             if packet.size == 0:
                 continue
-            index, tick, reach = packet.stream_index, packet.time_base, (packet.pos or 0) + 2 * packet.size
-            if packet.dts is not None:
-                time = packet.dts * tick
-                if name in _BROADCAST_FORMATS and index in ends:
-                    shifts[index] = _shift(time, index, ends, shifts)
-                ends[index] = time + shifts[index] + (packet.duration or 0) * tick
-                packet.dts += round(shifts[index] / tick)
-            if packet.pts is not None:
-                packet.pts += round(shifts[index] / tick)
-            if index == stream.index:
+            reach = (packet.pos or 0) + 2 * packet.size
+            if is_broadcast and packet.stream.type in ("video", "audio"):
+                seams.close(packet)
+            seconds = max(seconds, float(((packet.pts or 0) + (packet.duration or 0)) * packet.time_base))
+            if packet.stream_index == stream.index:
                 yield packet
     except av.InvalidDataError:
         if reach < damage.path.stat().st_size:  # or else the recording has just stopped
             damage.report("it is damaged or cut short")
-    found, stated = float(max(ends.values(), default=0)), (container.duration or 0) / av.time_base
-    if checks_duration and found < stated - _DURATION_SLACK:
-        if name != _MATROSKA:
-            damage.report(f"it is cut short, at {found:.2f} of {stated:.2f} seconds")
-        elif stream.duration is None:  # or else FFmpeg has estimated it; its size was right, so the header may be wrong
-            log.warning("%s may be cut short: it ends after %.2f of its %.2f seconds", damage.path, found, stated)
+    if stated_seconds and seconds + _DURATION_SLACK + 1 / (stream.guessed_rate or 1) < stated_seconds:
+        log.warning("%s may be cut short: it ends after %.2f of its %.2f seconds", damage.path, seconds, stated_seconds)
 
 
-def _shift(time: Fraction, index: int, ends: dict[int, Fraction], shifts: dict[int, Fraction]) -> Fraction:
-    """Returns what to add to a packet's time. The first stream to jump sets it for all, so that they stay in sync."""
-    if ends[index] - _LONGEST_OVERLAP <= time + shifts[index] <= max(ends.values()) + _LONGEST_GAP:
-        return shifts[index]
-    seamless = ends[index] - time
-    return next((shift for shift in shifts.values() if shift != shifts[index] and abs(shift - seamless) < 2), seamless)
+class _Seams:
+    """Closes the jumps in a broadcast's times. The first stream to jump sets the shift for all, to keep their sync."""
+
+    def __init__(self) -> None:
+        self._latest: dict[int, Fraction] = {}  # in seconds, by stream
+        self._shifts: dict[int, Fraction] = {}
+
+    def close(self, packet: av.Packet) -> None:
+        if packet.dts is None:
+            return
+        index, tick, time = packet.stream_index, packet.time_base, packet.dts * packet.time_base
+        old = shift = self._shifts.get(index, Fraction(0))
+        latest = self._latest.setdefault(index, time)
+        if not latest - _LONGEST_OVERLAP <= time + old <= max(self._latest.values()) + _LONGEST_GAP:
+            own = latest + (packet.duration or 0) * tick - time
+            shift = next((each for each in self._shifts.values() if each != old and abs(each - own) < 2), own)
+        self._shifts[index], self._latest[index] = shift, time + shift
+        packet.dts += round(shift / tick)
+        packet.pts = None if packet.pts is None else packet.pts + round(shift / tick)
+
+
+def _stated_seconds(stream: Stream) -> float:
+    """Returns the length in a video's header, or 0. FFmpeg gives a Matroska stream a duration only by estimating."""
+    container = cast(InputContainer, stream.container)
+    is_stated = container.format.name in ("flv", "mxf") or (container.format.name == _MATROSKA and not stream.duration)
+    return (container.duration or 0) / av.time_base if is_stated and stream.type == "video" else 0
 
 
 def _stated_end(stream: av.VideoStream) -> Fraction | None:
@@ -307,9 +314,8 @@ def _check_stated_size(container: InputContainer, damage: Damage) -> None:
     size, stated = damage.path.stat().st_size, 0
     with damage.path.open("rb") as file:
         if container.format.name == _MP4:
-            stated = max(
-                (entry.pos + entry.size for each in container.streams for entry in each.index_entries), default=0
-            )
+            entries = (entry for stream in container.streams for entry in stream.index_entries)
+            stated = max((entry.pos + entry.size for entry in entries), default=0)
         elif container.format.name == _MATROSKA:
             stated = _matroska_size(file.read(4096))
         elif container.format.name == _AVI:

@@ -19,7 +19,7 @@ from av.video.reformatter import ColorRange
 
 from halovae._util.files import output_file, writing
 from halovae.errors import InputError, OutputError
-from halovae.io.clip_format import ClipFormat
+from halovae.io.clip_format import SQUARE, ClipFormat
 from halovae.io.media.colour import RGB_MATRIX, to_frame, to_planes
 from halovae.io.media.display import filtered, for_output, video_filter
 from halovae.io.media.encoders import CONTAINERS, Container, FrameShape, VideoPlan, plan_video
@@ -210,7 +210,8 @@ def _add_stream(output: OutputContainer, plan: VideoPlan, timing: Timing) -> av.
     encoder.time_base = 1 / timing.rate if timing.timestamps is None else _UNEVEN_TICK
     if timing.timestamps is not None:
         encoder.max_b_frames = 0  # MP4 keeps durations in decoding order, so reordering would misplace the clip's end
-    encoder.sample_aspect_ratio = Fraction(*plan.stated.aspect)
+    if plan.stated.aspect != SQUARE:
+        encoder.sample_aspect_ratio = Fraction(*plan.stated.aspect)
     if plan.stated.field_order is not None:
         encoder.field_order = _FIELD_ORDERS[plan.stated.field_order]
     _set_tags(encoder, plan)

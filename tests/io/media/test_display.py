@@ -7,21 +7,15 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
-from media_files import encode, field_order, filtered, flat, played, read, rgb_frames, yuv_frame
+from media_files import encode, field_order, filtered, flat, played, read, rgb_frames, swapped_profile, yuv_frame
 from numpy.testing import assert_allclose
-from PIL import Image, ImageCms
+from PIL import Image
 
 from halovae.io.clip_format import ClipFormat
 from halovae.io.media import WriteOptions, write_clip
 
 COLOUR = np.array([200, 90, 30]) / 255
 SWAPPED = COLOUR[[2, 1, 0]]  # how `swapped_profile` shows it
-
-
-def swapped_profile():
-    """Returns sRGB with red and blue exchanged, so that the right result is known without a colour engine."""
-    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    return profile.replace(b"rXYZ", b"tXYZ").replace(b"bXYZ", b"rXYZ").replace(b"tXYZ", b"bXYZ")
 
 
 def linear_grey_profile():

@@ -32,8 +32,6 @@ def packet_ranges(path):
         ("a.mkv", "libx264", None),
         ("a.webm", "libvpx", None),
         ("a.avi", "mpeg4", None),
-        ("a.flv", "libx264", None),
-        ("a.mxf", "mpeg2video", None),
         ("a.wmv", "wmv2", None),
     ],
 )
@@ -85,6 +83,21 @@ def test_what_is_left_of_a_cut_file_can_be_taken(tmp_path, caplog, name, codec, 
     info, clip = read(path, allow_damaged=True)
     assert np.array_equal(clip, whole[:5]) and (info.rate, info.timestamps) == (25, None)
     assert "cut short" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.flv", "libx264"), ("a.mxf", "mpeg2video")])
+def test_a_file_that_states_only_its_duration_is_reported(tmp_path, caplog, name, codec):
+    path = encode(tmp_path / name, rgb_frames(noise(40, 64, 64, 3)), codec, pix_fmt="yuv420p")
+    assert len(read(path)[1]) == 40 and not caplog.records
+    os.truncate(path, path.stat().st_size * 7 // 10)
+    assert len(read(path)[1]) < 40 and "may be cut short" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["a.flv", "a.mkv", "a.ts"])
+def test_slow_reordered_frames_are_no_cut_and_no_seam(tmp_path, caplog, name):
+    frames, times = rgb_frames(noise(1, 16, 16, 3).repeat(9, axis=0)), list(range(0, 9000, 1000))
+    info, _ = read(encode(tmp_path / name, frames, "libx264", times=times, pix_fmt="yuv420p", framerate=1))
+    assert (info.rate, info.timestamps) == (1, None) and not caplog.records
 
 
 def test_a_whole_file_whose_end_is_blank_is_reported(tmp_path, caplog):
