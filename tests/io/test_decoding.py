@@ -169,3 +169,9 @@ def test_a_decoder_that_doubles_the_lines_states_no_fields(tmp_path, caplog):
         encode_file(vae, tmp_path / "in.mp4", tmp_path / "z.safetensors")
         decode_file(vae, tmp_path / "z.safetensors", tmp_path / "out.mp4")
     assert not played(tmp_path / "out.mp4")[0][0].interlaced_frame and "deinterlace it first" in caplog.text
+
+
+def test_a_file_without_a_config_is_told_that_it_is_for_stills(tmp_path):
+    source = replace(read_checkpoint(families.checkpoint("qwen-image", tmp_path / "vae")), config={})
+    assert not from_checkpoint(source, None, {}).traits.is_for_stills
+    assert from_checkpoint(source, None, {"_class_name": "AutoencoderKLQwenImage"}).traits.is_for_stills

@@ -156,7 +156,7 @@ def _rehearse(path: Path, container: Container, plan: VideoPlan, timing: Timing,
         reason = error.strerror if isinstance(error, av.FFmpegError) else error
         raise InputError(
             f"cannot write {path}: {plan.encoder.name} cannot put {plan.pixel_format.name} at {timing.rate} "
-            f"frames a second in this kind of file ({reason}); choose another --codec, --pix-fmt or suffix"
+            f"frames a second in this kind of file ({reason}); choose another --codec, --pix-fmt, --fps or suffix"
         ) from error
     if sound is not None:
         try:

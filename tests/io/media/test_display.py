@@ -18,13 +18,14 @@ COLOUR = np.array([200, 90, 30]) / 255
 SWAPPED = COLOUR[[2, 1, 0]]  # how `swapped_profile` shows it
 
 
-def linear_grey_profile():
-    tags = {b"wtpt": b"XYZ " + struct.pack(">4i", 0, 63190, 65536, 54061), b"kTRC": b"curv" + bytes(8)}
+def profile_of(space, connection, tags):
+    """Returns an ICC profile of version 2, as its specification lays it out."""
+    tags = tags | {b"wtpt": b"XYZ " + struct.pack(">4i", 0, 63190, 65536, 54061)}
     table, data = struct.pack(">I", len(tags)), b""
     for name, content in tags.items():
         table += struct.pack(">4s2I", name, 132 + 12 * len(tags) + len(data), len(content))
         data += content
-    header = struct.pack(">I4xI4s4s4s12x4s", 128 + len(table + data), 0x02100000, b"mntr", b"GRAY", b"XYZ ", b"acsp")
+    header = struct.pack(">I4xI4s4s4s12x4s", 128 + len(table + data), 0x02100000, b"mntr", space, connection, b"acsp")
     return header.ljust(128, b"\0") + table + data
 
 
@@ -74,11 +75,23 @@ def test_the_pictures_of_a_folder_get_the_profile_of_the_first(tmp_path, tagged)
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
 def test_a_profile_of_grey_is_applied_on_reading(tmp_path, dtype):
     Image.fromarray(np.full((4, 4), np.iinfo(dtype).max // 5, dtype)).save(
-        tmp_path / "a.png", icc_profile=linear_grey_profile()
+        tmp_path / "a.png", icc_profile=profile_of(b"GRAY", b"XYZ ", {b"kTRC": b"curv" + bytes(8)})
     )
     info, clip = read(tmp_path / "a.png")
     assert info.format.icc_profile is None
     assert_allclose(clip, 1.055 * 0.2 ** (1 / 2.4) - 0.055, atol=1 / 255)
+
+
+def test_a_profile_of_cmyk_is_applied_on_reading(tmp_path):
+    """On this press, black ink gives black, and any mix of the others a grey whose lightness is 50."""
+    matrix, ramp = struct.pack(">9i", *(65536 * np.eye(3, dtype=int)).flat), bytes(range(256))
+    corners = bytes([128, 128, 128, 0, 128, 128]) * 8
+    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + matrix + ramp * 4 + corners + ramp * 3
+    press = profile_of(b"CMYK", b"Lab ", {b"A2B0": table})
+    Image.new("CMYK", (8, 8), (200, 10, 90, 0)).save(tmp_path / "a.tif", icc_profile=press)
+    info, clip = read(tmp_path / "a.tif")
+    assert info.format.icc_profile is None
+    assert_allclose(clip, 119 / 255, atol=2 / 255)
 
 
 def test_a_broken_profile_is_named(tmp_path, caplog):

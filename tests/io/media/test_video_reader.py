@@ -172,3 +172,26 @@ def test_two_frames_with_one_time_stay_two_frames(tmp_path):
             packet.pts = packet.dts = time
             container.mux(packet)
     assert read(path)[0].timestamps.tolist() == [0, 40_000, 41_000, 80_000, 120_000, 160_000]
+
+
+@pytest.mark.parametrize("name", ["film.m2v", "film.vob", "film.ts"])
+def test_film_whose_fields_are_repeated_by_flags(tmp_path, name):
+    """The header says 29.97 frames a second, and the frames last two fields and three in turn."""
+    frames = [yuv_frame((30 + 4 * index, 128, 128), "yuv420p", 32, 32) for index in range(40)]
+    rate, fields = Fraction(30000, 1001), np.cumsum([0] + [2, 3] * 20)
+    bare = encode(tmp_path / "bare.m2v", frames, "mpeg2video", framerate=rate, time_base=1 / rate)
+    start, *extensions = map(bytearray, bare.read_bytes().split(b"\0\0\1\xb5"))
+    for sequence in (each for each in extensions if each[0] >> 4 == 1):
+        sequence[1] &= 0b11110111  # progressive_sequence
+    for index, picture in enumerate(each for each in extensions if each[0] >> 4 == 8):
+        picture[3] |= (index % 4 < 2) << 7 | index % 2 << 1  # top_field_first, and repeat_first_field
+    bare.write_bytes(b"\0\0\1\xb5".join([start, *extensions]))
+    with av.open(str(bare)) as source, av.open(str(tmp_path / name), "w") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for packet, field in zip(source.demux(), fields[:-1], strict=False):
+            packet.stream = stream
+            packet.pts = packet.dts = round(int(field) / (2 * rate) / packet.time_base)
+            target.mux(packet)
+    info, _ = read(tmp_path / name)
+    assert_allclose(info.timestamps / 1e6, fields * 1001 / 60000, atol=1e-3)
+    assert info.format.field_order is None
