@@ -165,16 +165,17 @@ def _converted(frames: Iterator[av.AudioFrame], start: Fraction, target: av.Audi
     rate, samples = target.sample_rate, 0
     # Only the frames tell their form: a transport stream's header can be wrong, and a broadcast can change it.
     for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
-        first = next(alike)
-        graph = av.filter.Graph()
+        first, origin = next(alike), start + Fraction(samples, rate)
+        tick, graph = Fraction(1, first.sample_rate), av.filter.Graph()  # a container's tick is too coarse to shift by
         graph.link_nodes(
-            graph.add_abuffer(None, first.sample_rate, first.format, first.layout, time_base=first.time_base),
-            graph.add("asetpts", f"PTS-({float(start + Fraction(samples, rate))})/TB"),
+            graph.add_abuffer(None, first.sample_rate, first.format, first.layout, time_base=tick),
             graph.add("aresample", f"{rate}:async=1:first_pts=0:min_hard_comp=0.01"),
             graph.add("aformat", f"sample_fmts=dblp:channel_layouts={target.layout.name}"),
             graph.add("abuffersink"),
         ).configure()
         for frame in chain([first], alike, [None]):
+            if frame is not None and frame.pts is not None and frame.time_base is not None:
+                frame.pts, frame.time_base = round((frame.pts * frame.time_base - origin) / tick), tick
             for ready in filtered(graph, frame):
                 ready.pts, ready.time_base = samples, Fraction(1, rate)
                 samples += ready.samples
