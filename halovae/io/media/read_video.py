@@ -34,6 +34,7 @@ _UNKNOWN_FORMAT = "not a video or a picture in a known format"
 _PACKETS_TO_COMPARE = 200  # by then, any stream that moves has had a second packet
 _LONGEST_OVERLAP, _LONGEST_GAP = 0.1, 10  # in seconds; beyond them, FFmpeg's own program too sees a new clock
 _DURATION_SLACK = 0.25  # in seconds; a whole file's duration can include a codec's delay, besides a last frame
+_JPEG_SCAN, _JPEG_END = b"\xff\xda", b"\xff\xd9"
 _MATROSKA_SEGMENT = bytes.fromhex("18538067")
 _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders skip the alpha of these codecs
@@ -152,6 +153,8 @@ def decoded_frames(container: InputContainer, stream: av.VideoStream, damage: Da
                 is_cut = True
             elif container.format.name != "mpeg":  # there it marks only the file's last block, of any number of frames
                 damage.report(f"it is damaged near frame {count + 1}")
+        if following == 1 and container.format.name == "jpeg_pipe":  # FFmpeg would make up the rest of a cut JPEG
+            is_cut = is_cut or _JPEG_END not in bytes(packet or b"").rpartition(_JPEG_SCAN)[2]
         try:
             frames = [] if is_cut and following == 1 else decoder.decode(packet)
             is_damaged = any(frame.is_corrupt for frame in frames)

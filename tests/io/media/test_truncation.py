@@ -6,6 +6,7 @@ import av
 import numpy as np
 import pytest
 from media_files import assert_refused, encode, noise, read, rgb_frames
+from PIL import Image
 
 from halovae.errors import InputError
 from halovae.io.media import read_clip
@@ -138,6 +139,20 @@ def test_a_recording_that_stops_gives_its_whole_frames(tmp_path, name, codec, mu
     info, clip = read(path)
     assert begun - 1 <= len(clip) <= begun and np.array_equal(clip, whole[: len(clip)])
     assert (info.rate, info.timestamps) == (25, None)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP", "PPM"])
+@pytest.mark.parametrize("share", [0.3, 0.6, 0.95])
+def test_a_stream_of_pictures_that_stops_gives_its_whole_pictures(tmp_path, caplog, kind, share):
+    path = tmp_path / f"a.{kind}"
+    with path.open("wb") as file:
+        for pixels in noise(4, 64, 64, 3):
+            last_start = file.tell()
+            Image.fromarray(pixels).save(file, kind)
+    whole = read(path)[1]
+    assert len(whole) == 4 and not caplog.records
+    os.truncate(path, last_start + int((path.stat().st_size - last_start) * share))
+    assert np.array_equal(read(path)[1], whole[:3]) and "stops inside its last frame" in caplog.text
 
 
 @pytest.mark.parametrize("codec", ["mpeg2video", "libx264", "libx265"])
