@@ -154,9 +154,10 @@ def _rehearse(path: Path, container: Container, plan: VideoPlan, timing: Timing,
             output.start_encoding()
     except (ValueError, av.FFmpegError) as error:
         reason = error.strerror if isinstance(error, av.FFmpegError) else error
+        pace = f"{timing.rate} frames a second" if timing.timestamps is None else "the clip's uneven times"
         raise InputError(
-            f"cannot write {path}: {plan.encoder.name} cannot put {plan.pixel_format.name} at {timing.rate} "
-            f"frames a second in this kind of file ({reason}); choose another --codec, --pix-fmt, --fps or suffix"
+            f"cannot write {path}: {plan.encoder.name} cannot put {plan.pixel_format.name} at {pace} in this kind of "
+            f"file ({reason}); choose another --codec, --pix-fmt, --fps or suffix"
         ) from error
     if sound is not None:
         try:

@@ -206,6 +206,14 @@ def test_frames_are_not_retained(tmp_path, name):
     assert len(read(tmp_path / "copy.mkv")[1]) == 60 and peak < 20 * flat(0, 128, 128).nbytes
 
 
+def test_an_encoder_that_needs_a_constant_rate_says_so(tmp_path):
+    path, options = tmp_path / "a.mkv", WriteOptions(codec="mpeg2video")
+    with pytest.raises(InputError, match=r"mpeg2video cannot put yuv420p at the clip's uneven times.*--fps"):
+        write_clip(path, [flat(0)] * 2, Fraction(25), None, options, np.array([0, 40_000, 200_000]))
+    write_clip(path, [flat(0)] * 2, Fraction(25), None, options)
+    assert len(read(path)[1]) == 2
+
+
 def test_torch_is_not_imported():
     code = "import sys, halovae.io.media; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[3]).returncode == 0
