@@ -6,14 +6,14 @@ in 16-bit or float RGB, and 16-bit white to a luma of 236. swscale only unpacks 
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from av import VideoFormat, VideoFrame
 from av.video.plane import VideoPlane
-from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
+from av.video.reformatter import ColorRange, Colorspace, Interpolation
 
 from halovae._util.quantities import ceil_div
+from halovae.errors import InputError
 from halovae.io.clip_format import BT601, BT709, BT2020, UNSTATED, Sampling
 
 RGB_MATRIX = 0  # in the codes of ITU-T H.273
@@ -24,6 +24,7 @@ _WRITABLE = re.compile(
     r"yuv[aj]?(420|422|444)p(\d+le)?|nv12|p010le"
     r"|gbra?p(\d+le)?|(rgb|bgr)(24|0|a)|[0a](rgb|bgr)|(rgb48|rgba64)[lb]e"
 )
+_BYTE_ORDER = re.compile("[lb]e$")
 
 
 @dataclass(frozen=True)
@@ -42,17 +43,10 @@ class PixelFormat:
     def is_writable(self) -> bool:
         return _WRITABLE.fullmatch(self.name) is not None
 
-    def is_named(self, name: str) -> bool:
-        """Returns whether `name` is this format in either byte order, which is the encoder's business."""
-        return re.sub("[lb]e$", "", name) == re.sub("[lb]e$", "", self.name)
-
     def fits(self, height: int, width: int) -> bool:
         """Returns whether a frame of this size has a whole number of chroma samples."""
-        if self.sampling == "420":
-            return height % 2 == 0 and width % 2 == 0
-        if self.sampling == "422":
-            return width % 2 == 0
-        return True
+        rows, columns = {"420": (2, 2), "422": (1, 2)}.get(self.sampling, (1, 1))  # of pixels for each sample
+        return height % rows == 0 and width % columns == 0
 
 
 def describe(name: str) -> PixelFormat:
@@ -66,32 +60,22 @@ def describe(name: str) -> PixelFormat:
     return PixelFormat(name, bits, "422" if layout.chroma_width(4) < 4 else "444", has_alpha)
 
 
-class _LumaWeights(NamedTuple):
-    """The shares of red and blue in luma, which define a colour matrix. Green has the rest."""
-
-    red: float
-    blue: float
-
-    @property
-    def green(self) -> float:
-        return 1 - self.red - self.blue
-
-
-class _Levels(NamedTuple):
-    """How a plane stores a value: sample = zero + span * value."""
-
-    zero: int
-    span: int
+def chosen_formats(formats: list[PixelFormat], name: str | None, owner: str) -> list[PixelFormat]:
+    """Returns those of `owner`'s formats that --pix-fmt leaves. The byte order is the encoder's business."""
+    chosen = [each for each in formats if name is None or _BYTE_ORDER.sub("", each.name) == _BYTE_ORDER.sub("", name)]
+    if not chosen:
+        raise InputError(f"{owner} takes --pix-fmt {', '.join(each.name for each in formats)}, not {name}")
+    return chosen
 
 
 _UNTAGGED = (RGB_MATRIX, UNSTATED, 3)  # 3 is reserved
-_LUMA_WEIGHTS = {
-    BT709: _LumaWeights(0.2126, 0.0722),
-    4: _LumaWeights(0.30, 0.11),  # FCC
-    5: _LumaWeights(0.299, 0.114),  # BT.601, 625 lines
-    BT601: _LumaWeights(0.299, 0.114),
-    7: _LumaWeights(0.212, 0.087),  # SMPTE 240M
-    BT2020: _LumaWeights(0.2627, 0.0593),
+_LUMA_WEIGHTS = {  # the shares of red, green and blue in luma, which define a colour matrix
+    BT709: (0.2126, 0.7152, 0.0722),
+    4: (0.30, 0.59, 0.11),  # FCC
+    5: (0.299, 0.587, 0.114),  # BT.601, 625 lines
+    BT601: (0.299, 0.587, 0.114),
+    7: (0.212, 0.701, 0.087),  # SMPTE 240M
+    BT2020: (0.2627, 0.6780, 0.0593),
 }
 _ACCURATE = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 _PLANAR_FLOATS = re.compile(r"(gbra?p|gray)f(16|32)le")
@@ -103,7 +87,7 @@ def has_known_matrix(frame: VideoFrame) -> bool:
     return describe(frame.format.name).sampling == "rgb" or _matrix_code(frame) in _LUMA_WEIGHTS
 
 
-def to_rgb(frame: VideoFrame, reformatter: VideoReformatter) -> np.ndarray:
+def to_rgb(frame: VideoFrame) -> np.ndarray:
     """Returns float32 (H, W, 3), or (H, W, 4) if the frame has alpha. Only a frame of floats can leave [0, 1]."""
     stored = describe(frame.format.name)
     if _PLANAR_FLOATS.fullmatch(stored.name):
@@ -112,17 +96,21 @@ def to_rgb(frame: VideoFrame, reformatter: VideoReformatter) -> np.ndarray:
         return np.stack([r, g, b, *alpha], axis=-1).astype(np.float32)
     bits = min(max(stored.bits, 8), MAX_BITS)
     if stored.sampling == "rgb":
-        return _unpack_rgb(frame, bits, stored.has_alpha or frame.format.has_palette, reformatter)
+        return _unpack_rgb(frame, bits, stored.has_alpha or frame.format.has_palette)
 
-    planes = _float_planes(frame, bits, reformatter)
+    planar = _repack(frame, _with_depth("gray" if _is_grey(frame) else "yuv444p", bits))
+    planes = [  # Y in [0, 1], and U and V in [-0.5, 0.5]
+        (_samples(plane, bits).astype(np.float32) - zero) / span
+        for plane, (zero, span) in zip(planar.planes, _yuv_levels(bits, _is_full_range(frame)), strict=False)
+    ]
     if _is_grey(frame):
         channels = planes * 3
     else:
         y, u, v = planes
-        weights = _LUMA_WEIGHTS[_matrix_code(frame)]
-        r = y + 2 * (1 - weights.red) * v
-        b = y + 2 * (1 - weights.blue) * u
-        g = y - (weights.red * (r - y) + weights.blue * (b - y)) / weights.green
+        red, green, blue = _LUMA_WEIGHTS[_matrix_code(frame)]
+        r = y + 2 * (1 - red) * v
+        b = y + 2 * (1 - blue) * u
+        g = y - (red * (r - y) + blue * (b - y)) / green
         channels = [r, g, b]
     if stored.has_alpha:
         channels.append(_alpha(frame, bits))
@@ -131,23 +119,23 @@ def to_rgb(frame: VideoFrame, reformatter: VideoReformatter) -> np.ndarray:
 
 def to_planes(pixels: np.ndarray, pixel_format: PixelFormat, matrix: int, has_fields: bool) -> list[np.ndarray]:
     """Returns the samples of RGB or RGBA, whichever the format has. Subsampled chroma is sited left."""
-    whole_range = _Levels(zero=0, span=2**pixel_format.bits - 1)
+    largest = 2**pixel_format.bits - 1
     r, g, b, *alpha = np.moveaxis(pixels, -1, 0)
     if pixel_format.sampling == "rgb":
-        planes, levels = [g, b, r], [whole_range] * 3
+        planes, levels = [g, b, r], [(0, largest)] * 3
     else:
-        weights = _LUMA_WEIGHTS[matrix]
-        y = weights.red * r + weights.green * g + weights.blue * b
-        u = (b - y) / (2 * (1 - weights.blue))
-        v = (r - y) / (2 * (1 - weights.red))
+        red, green, blue = _LUMA_WEIGHTS[matrix]
+        y = red * r + green * g + blue * b
+        u = (b - y) / (2 * (1 - blue))
+        v = (r - y) / (2 * (1 - red))
         planes = [y, *(_subsample(chroma, pixel_format.sampling, has_fields) for chroma in (u, v))]
         levels = _yuv_levels(pixel_format.bits, pixel_format.is_full_range)
     if pixel_format.has_alpha:
         planes += alpha
-        levels.append(whole_range)
+        levels.append((0, largest))
     # In full range, the chroma of pure blue or red is half a step above the largest sample.
     return [
-        np.rint(values * span + zero).clip(0, whole_range.span).astype(f"<u{ceil_div(pixel_format.bits, 8)}")
+        np.rint(values * span + zero).clip(0, largest).astype(f"<u{ceil_div(pixel_format.bits, 8)}")
         for values, (zero, span) in zip(planes, levels, strict=True)
     ]
 
@@ -159,35 +147,34 @@ def to_frame(
     frame = VideoFrame(width, height, _planar_name(pixel_format))
     for plane, samples in zip(frame.planes, to_planes(pixels, pixel_format, matrix, has_fields), strict=True):
         _samples(plane, pixel_format.bits)[:] = samples
-    if frame.format.name == pixel_format.name:
-        return frame
-    return _repack(frame, pixel_format.name, VideoReformatter())
+    return _repack(frame, pixel_format.name)
 
 
 def _planar_name(pixel_format: PixelFormat) -> str:
     """Returns the format that holds the same samples, with a plane for each channel."""
     if pixel_format.name.startswith("yuv"):
         return pixel_format.name
-    if pixel_format.sampling == "rgb":
-        name = "gbrap" if pixel_format.has_alpha else "gbrp"
-    else:
-        name = f"yuv{pixel_format.sampling}p"
-    return name if pixel_format.bits == 8 else f"{name}{pixel_format.bits}le"
+    rgb = "gbrap" if pixel_format.has_alpha else "gbrp"
+    return _with_depth(rgb if pixel_format.sampling == "rgb" else f"yuv{pixel_format.sampling}p", pixel_format.bits)
 
 
-def _unpack_rgb(frame: VideoFrame, bits: int, with_alpha: bool, reformatter: VideoReformatter) -> np.ndarray:
+def _with_depth(name: str, bits: int) -> str:
+    return name if bits == 8 else f"{name}{bits}le"
+
+
+def _unpack_rgb(frame: VideoFrame, bits: int, with_alpha: bool) -> np.ndarray:
     if bits == 8:
         pixel_format, white = "rgba" if with_alpha else "rgb24", 255
     else:
         pixel_format, white = "rgba64le" if with_alpha else "rgb48le", 65535
-    return reformatter.reformat(frame, format=pixel_format, interpolation=_ACCURATE).to_ndarray() / np.float32(white)
+    return frame.to_ndarray(format=pixel_format, interpolation=_ACCURATE) / np.float32(white)
 
 
 def _alpha(frame: VideoFrame, bits: int) -> np.ndarray:
     """Returns the (H, W) alpha of a YUV or grey frame. It is in full range, whatever the other planes are in."""
     if _PLANAR_YUVA.fullmatch(frame.format.name):
         return _samples(frame.planes[3], bits) / np.float32(2**bits - 1)
-    return _unpack_rgb(frame, bits, with_alpha=True, reformatter=VideoReformatter())[..., 3]
+    return _unpack_rgb(frame, bits, with_alpha=True)[..., 3]
 
 
 def _is_grey(frame: VideoFrame) -> bool:
@@ -209,22 +196,9 @@ def _matrix_code(frame: VideoFrame) -> int:
     return frame.colorspace
 
 
-def _float_planes(frame: VideoFrame, bits: int, reformatter: VideoReformatter) -> list[np.ndarray]:
-    """Returns Y in [0, 1] and, unless the frame is grey, U and V in [-0.5, 0.5]. Each is float32 (H, W)."""
-    pixel_format = "gray" if _is_grey(frame) else "yuv444p"
-    if bits > 8:
-        pixel_format += f"{bits}le"
-    planar = _repack(frame, pixel_format, reformatter)
-    planes = []
-    for plane, levels in zip(planar.planes, _yuv_levels(bits, _is_full_range(frame)), strict=False):
-        planes.append((_samples(plane, bits).astype(np.float32) - levels.zero) / levels.span)
-    return planes
-
-
-def _repack(frame: VideoFrame, pixel_format: str, reformatter: VideoReformatter) -> VideoFrame:
+def _repack(frame: VideoFrame, pixel_format: str) -> VideoFrame:
     """Returns the frame in another layout. The same tags on both sides keep swscale from converting the values."""
-    return reformatter.reformat(
-        frame,
+    return frame.reformat(
         format=pixel_format,
         src_colorspace=Colorspace.ITU709,
         dst_colorspace=Colorspace.ITU709,
@@ -234,15 +208,13 @@ def _repack(frame: VideoFrame, pixel_format: str, reformatter: VideoReformatter)
     )
 
 
-def _yuv_levels(bits: int, full_range: bool) -> list[_Levels]:
-    """Returns the levels of Y, U and V."""
+def _yuv_levels(bits: int, full_range: bool) -> list[tuple[int, int]]:
+    """Returns the (zero, span) of Y, U and V, each of which is stored as zero + span * value."""
     scale = 2 ** (bits - 8)  # the standards give the levels for 8 bits
     if full_range:
-        luma = _Levels(zero=0, span=2**bits - 1)
-        chroma = _Levels(zero=128 * scale, span=2**bits - 1)
+        luma, chroma = (0, 2**bits - 1), (128 * scale, 2**bits - 1)
     else:
-        luma = _Levels(zero=16 * scale, span=219 * scale)
-        chroma = _Levels(zero=128 * scale, span=224 * scale)
+        luma, chroma = (16 * scale, 219 * scale), (128 * scale, 224 * scale)
     return [luma, chroma, chroma]
 
 

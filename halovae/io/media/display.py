@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 from av import VideoFrame
-from av.video.reformatter import VideoReformatter
 from PIL import Image, ImageCms
 
 from halovae.errors import InputError
@@ -178,10 +177,10 @@ def filtered(graph: av.filter.Graph, frame: VideoFrame | av.AudioFrame | None) -
 def deinterlaced(frames: Iterator[np.ndarray], order: FieldOrder) -> Iterator[np.ndarray]:
     """Yields one frame for each, which shows the moment of its first field."""
     first = next(frames)
-    pixel_format, reformatter = describe("gbrap16le" if has_alpha(first) else "gbrp16le"), VideoReformatter()
+    pixel_format = describe("gbrap16le" if has_alpha(first) else "gbrp16le")
     bwdif = video_filter(to_frame(first, pixel_format), "bwdif", f"mode=send_frame:parity={order}")
     for index, pixels in enumerate(chain([first], frames)):
         frame = to_frame(pixels, pixel_format)
         frame.pts = index
-        yield from (to_rgb(each, reformatter) for each in filtered(bwdif, frame))
-    yield from (to_rgb(each, reformatter) for each in filtered(bwdif, None))
+        yield from map(to_rgb, filtered(bwdif, frame))
+    yield from map(to_rgb, filtered(bwdif, None))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from halovae.errors import InputError
 from halovae.io.clip_format import SQUARE, ClipFormat, ColourTags, Sampling
-from halovae.io.media.colour import MAX_BITS, PixelFormat, describe
+from halovae.io.media.colour import MAX_BITS, PixelFormat, chosen_formats, describe
 from halovae.io.media.display import square_width
 from halovae.io.media.frames import WriteOptions
 
@@ -198,13 +198,7 @@ def _allowed_formats(encoder: Encoder, options: WriteOptions) -> list[PixelForma
     formats = [each for each in described if each.is_writable]
     if not formats:
         raise InputError(f"{encoder.name} states no pixel format that halovae writes; choose another --codec")
-    if options.pixel_format is None:
-        return formats
-    named = [each for each in formats if each.is_named(options.pixel_format)]
-    if not named:
-        choices = ", ".join(each.name for each in formats)
-        raise InputError(f"{encoder.name} takes --pix-fmt {choices}, not {options.pixel_format}")
-    return named
+    return chosen_formats(formats, options.pixel_format, encoder.name)
 
 
 def _check_crf(encoder: Encoder, crf: float | None) -> None:

@@ -17,7 +17,6 @@ from typing import NamedTuple, cast
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
 from msgspec.structs import replace
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
@@ -237,7 +236,7 @@ def _from_ffmpeg(name: Path | str, content: bytes, codec: str) -> _Picture:
     if not frames:
         raise unreadable(name, "it is damaged or cut short")
     stated, turn = format_of(frames[0], content if codec == "png" else None)
-    return _Picture(turn.apply(to_rgb(frames[0], VideoReformatter())), stated)
+    return _Picture(turn.apply(to_rgb(frames[0])), stated)
 
 
 def _from_heif(path: Path) -> _Picture:

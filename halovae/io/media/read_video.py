@@ -13,7 +13,6 @@ import av
 import numpy as np
 from av.container import Flags, InputContainer
 from av.stream import Discard, Disposition, Stream
-from av.video.reformatter import VideoReformatter
 from msgspec.structs import replace
 
 from halovae.errors import InputError
@@ -100,10 +99,10 @@ def _surveyed(
     assert tick is not None
     aspects: Counter[Fraction] = Counter()
     orders: Counter[FieldOrder | None] = Counter()
-    reformatter, top_first = VideoReformatter(), video_filter(first, *_SELECT_TOP_FIRST)
+    top_first = video_filter(first, *_SELECT_TOP_FIRST)
     overridden = coder.sample_aspect_ratio  # by the container's, if that states one
     for number, frame in enumerate(chain([first], rest), 1):
-        pixels = to_rgb(frame, reformatter)
+        pixels = to_rgb(frame)
         check_size(pixels, first.height, first.width, f"cannot read {damage.path}: frame {number}")
         stamp = frame.best_effort_timestamp
         clock.add(None if stamp is None else stamp * tick, frame.duration * tick or 1 / rates[0])

@@ -18,7 +18,7 @@ from PIL import ExifTags, Image, TiffImagePlugin
 from halovae._util.files import output_file, output_folder
 from halovae.errors import InputError, OutputError
 from halovae.io.clip_format import SQUARE, ClipFormat
-from halovae.io.media.colour import PixelFormat, describe, to_frame
+from halovae.io.media.colour import PixelFormat, chosen_formats, describe, to_frame
 from halovae.io.media.display import for_output
 from halovae.io.media.frames import WriteOptions, has_alpha, to_bytes
 from halovae.io.media.write_video import open_output, timed_packets
@@ -110,11 +110,8 @@ def _allowed_formats(path: Path, kind: PictureKind, options: WriteOptions) -> li
     for flag, value in (("--crf", options.crf), ("--audio-from", options.audio_from)):
         if value is not None:
             raise InputError(f"cannot write {path}: pictures take no {flag}; leave it out, or name a video")
-    formats = [each for each in map(describe, kind.pixel_formats) if each.is_named(options.pixel_format or each.name)]
-    if not formats:
-        choices = ", ".join(kind.pixel_formats)
-        raise InputError(f"cannot write {path}: {kind.name} takes --pix-fmt {choices}, not {options.pixel_format}")
-    return formats
+    formats = [describe(name) for name in kind.pixel_formats]
+    return chosen_formats(formats, options.pixel_format, f"cannot write {path}: {kind.name}")
 
 
 def _prepared(
