@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from functools import lru_cache
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -163,13 +163,13 @@ def video_filter(first: VideoFrame, name: str, arguments: str) -> av.filter.Grap
     return graph
 
 
-def filtered(graph: av.filter.Graph, frame: VideoFrame | av.AudioFrame | None) -> list[Any]:
+def filtered(graph: av.filter.Graph, frame: VideoFrame | None) -> list[VideoFrame]:
     """Returns the frames that a filter has ready after this one. None ends the clip."""
     graph.push(frame)
     frames = []
     while True:
         try:
-            frames.append(graph.pull())
+            frames.append(graph.vpull())
         except (av.BlockingIOError, av.EOFError):
             return frames
 

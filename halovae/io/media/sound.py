@@ -2,16 +2,16 @@
 
 import logging
 from collections.abc import Generator, Iterator
+from contextlib import ExitStack
 from fractions import Fraction
 from itertools import chain, groupby
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import av
 from av.container import InputContainer, OutputContainer
 
 from halovae.errors import InputError
-from halovae.io.media.display import filtered
 from halovae.io.media.encoders import Container
 from halovae.io.media.frames import unreadable
 from halovae.io.media.read_video import Damage, clip_stream, decoded_frames, open_media, packets
@@ -23,6 +23,7 @@ _NOTICEABLE_DIFFERENCE = Fraction(1, 4)  # in seconds, between the lengths of th
 _LAST_BLOCK = Fraction(1, 2)  # seconds of sound that the block in which a recording stops can hold
 _USUAL_SAMPLE_RATE = 48_000
 _BITS_A_SECOND_PER_CHANNEL = 128_000
+_FILL_GAPS = {"async": "1", "first_pts": "0", "min_hard_comp": "0.01"}  # for FFmpeg's resampler
 _LABELS = ("language", "title")
 
 # A track's packets to copy, or its frames to encode, each with the output's time in seconds at which it ends.
@@ -61,9 +62,19 @@ class Sound:
                 tracks.append(Track(output, target, self._pieces(stream.index, is_copied, target), is_copied))
         return tracks
 
-    def finish(self, tracks: "list[Track]", video_seconds: Fraction) -> None:
-        """Ends the sound where the video ends."""
-        sound_seconds = max(track.finish(video_seconds) for track in tracks)
+    def mux_with(self, output: OutputContainer, video: Iterator[av.Packet]) -> None:
+        """Writes the video's packets, and the sound beside them. It ends where the video ends."""
+        tracks, video_seconds = self.add_to(output), Fraction(0)
+        with ExitStack() as stack:
+            for track in tracks:
+                stack.callback(track.pieces.close)
+            for packet in video:
+                assert packet.pts is not None
+                video_seconds = max(video_seconds, (packet.pts + (packet.duration or 0)) * packet.time_base)
+                output.mux(packet)
+                for track in tracks:  # the muxer holds frames in memory until it has the sound that goes with them
+                    track.write_until(video_seconds)
+            sound_seconds = max(track.finish(video_seconds) for track in tracks)
         if abs(sound_seconds - video_seconds) > _NOTICEABLE_DIFFERENCE:
             log.warning(
                 "the sound of %s lasts %.2f s and the video %.2f s; check that it is this clip's, and check --fps",
@@ -81,45 +92,40 @@ class Sound:
     def _pieces(self, index: int, is_copied: bool, target: av.AudioStream) -> _Pieces:
         with open_media(self.path) as source:
             stream = cast(av.AudioStream, source.streams[index])
-            whole = self._whole_packets(source, stream, is_copied)
-            if is_copied:
-                yield from _copied((packet for packet, _ in whole), self._start)
-            else:
-                yield from _converted((frame for _, frames in whole for frame in frames), self._start, target)
+            whole = self._whole_blocks(source, stream, is_copied)
+            yield from _copied(whole, self._start) if is_copied else _converted(whole, self._start, target)
 
-    def _whole_packets(
-        self, source: InputContainer, stream: av.AudioStream, is_copied: bool
-    ) -> Iterator[tuple[av.Packet, list[av.AudioFrame]]]:
-        """Yields each packet, with its frames unless it is copied. A recording may start and stop inside a block."""
+    def _whole_blocks(self, source: InputContainer, stream: av.AudioStream, is_copied: bool) -> Iterator[Any]:
+        """Yields the packets to copy, or else their frames. A recording may start and stop inside a block."""
         time, damaged_at, has_started = Fraction(0), None, False
         for packet in packets(source, stream, self._damage):
             time = time if packet.pts is None else packet.pts * packet.time_base
             if damaged_at is not None and time > damaged_at + _LAST_BLOCK:
                 self._damage.report(f"its sound is damaged at {float(damaged_at - self._start):.2f} seconds")
             try:
-                frames = [] if is_copied else stream.decode(packet)
+                blocks = [packet] if is_copied else stream.decode(packet)
             except av.FFmpegError:
                 packet.is_corrupt = True
             if not packet.is_corrupt:
                 has_started = True
-                yield packet, frames
+                yield from blocks
             elif has_started and damaged_at is None:
                 damaged_at = time
         if not has_started:
             raise unreadable(self.path, "its sound is damaged or cut short")
         if not is_copied:
-            yield av.Packet(), stream.decode(None)
+            yield from stream.decode(None)
 
 
 class Track:
     """One track of an output. It is written a little at a time, beside the frames."""
 
     def __init__(self, output: OutputContainer, stream: av.AudioStream, pieces: _Pieces, is_copied: bool) -> None:
-        self._output, self._stream, self._pieces, self._is_copied = output, stream, pieces, is_copied
+        self._output, self._stream, self.pieces, self._is_copied = output, stream, pieces, is_copied
         self._end = Fraction(0)  # of what has been written
 
     def write_until(self, seconds: Fraction) -> None:
-        while self._end < seconds and (piece := next(self._pieces, None)) is not None:
+        while self._end < seconds and (piece := next(self.pieces, None)) is not None:
             content, self._end = piece
             if isinstance(content, av.Packet):
                 content.stream = self._stream
@@ -132,10 +138,7 @@ class Track:
         self.write_until(seconds)
         if not self._is_copied:
             self._output.mux(self._stream.encode())
-        return max((end for _, end in self._pieces), default=self._end)
-
-    def close(self) -> None:
-        self._pieces.close()
+        return max((end for _, end in self.pieces), default=self._end)
 
 
 def _start_time(path: Path, source: InputContainer) -> Fraction:
@@ -164,19 +167,14 @@ def _converted(frames: Iterator[av.AudioFrame], start: Fraction, target: av.Audi
     """Yields samples without a break from time 0: those before it are cut, and silence fills any gap."""
     rate, samples = target.sample_rate, 0
     # Only the frames tell their form: a transport stream's header can be wrong, and a broadcast can change it.
-    for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
-        first, origin = next(alike), start + Fraction(samples, rate)
-        tick, graph = Fraction(1, first.sample_rate), av.filter.Graph()  # a container's tick is too coarse to shift by
-        graph.link_nodes(
-            graph.add_abuffer(None, first.sample_rate, first.format, first.layout, time_base=tick),
-            graph.add("aresample", f"{rate}:async=1:first_pts=0:min_hard_comp=0.01"),
-            graph.add("aformat", f"sample_fmts=dblp:channel_layouts={target.layout.name}"),
-            graph.add("abuffersink"),
-        ).configure()
-        for frame in chain([first], alike, [None]):
+    for (own_rate, *_), alike in groupby(frames, lambda each: (each.sample_rate, each.format.name, each.layout.name)):
+        origin, tick = start + Fraction(samples, rate), Fraction(1, own_rate)  # a container's tick is too coarse
+        # No decoder gives planar doubles, so PyAV never takes its shortcut past the resampler.
+        resampler = av.AudioResampler("dblp", target.layout, rate, options=_FILL_GAPS)
+        for frame in chain(alike, [None]):
             if frame is not None and frame.pts is not None and frame.time_base is not None:
                 frame.pts, frame.time_base = round((frame.pts * frame.time_base - origin) / tick), tick
-            for ready in filtered(graph, frame):
+            for ready in resampler.resample(frame):
                 ready.pts, ready.time_base = samples, Fraction(1, rate)
                 samples += ready.samples
                 yield ready, Fraction(samples, rate)

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
@@ -55,7 +55,12 @@ def write_video(
         plan, frames = _prepare(str(path), container, frames, source, options)
         try:
             with open_output(partial, container.muxer) as output:
-                _encode(output, plan, frames, timing, sound)
+                packets = timed_packets(_add_stream(output, plan, timing), _timed_frames(plan, frames, timing))
+                if sound is None:
+                    for packet in packets:
+                        output.mux(packet)
+                else:
+                    sound.mux_with(output, packets)
         except av.FFmpegError as error:
             if isinstance(error, OSError):  # such as a full disk, which `output_file` reports
                 raise
@@ -181,23 +186,6 @@ def _prepare(
     if (source.mastering is not None or source.light_level is not None) and plan.encoder.hdr10_keys is None:
         log.warning("%s cannot carry the clip's HDR10 display and light levels; --codec hevc, av1 and h264 do", name)
     return plan, for_output(name, chain([first], frames), source, plan.stated, plan.pixel_format)
-
-
-def _encode(
-    output: OutputContainer, plan: VideoPlan, frames: Iterator[np.ndarray], timing: Timing, sound: Sound | None
-) -> None:
-    stream = _add_stream(output, plan, timing)
-    end = Fraction(0)
-    with ExitStack() as stack:
-        tracks = [stack.enter_context(closing(track)) for track in (sound.add_to(output) if sound else ())]
-        for packet in timed_packets(stream, _timed_frames(plan, frames, timing)):
-            assert packet.pts is not None
-            end = max(end, (packet.pts + (packet.duration or 0)) * packet.time_base)
-            output.mux(packet)
-            for track in tracks:  # the muxer holds frames in memory until it has the sound that goes with them
-                track.write_until(end)
-        if sound is not None:
-            sound.finish(tracks, end)
 
 
 def _add_stream(output: OutputContainer, plan: VideoPlan, timing: Timing) -> av.VideoStream:
