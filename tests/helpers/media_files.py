@@ -81,7 +81,10 @@ def encode(path, frames, codec="ffv1", *, times=None, turn=None, muxer=None, **s
         if turn:
             stream.set_display_rotation(*turn)
         for frame in [*frames, None]:
-            container.mux(stream.encode(frame))
+            for packet in stream.encode(frame):
+                if codec == "libx265" and len(frames) <= 2:  # it gives so short a clip random decoding times
+                    packet.dts = packet.pts
+                container.mux(packet)
     return path
 
 
