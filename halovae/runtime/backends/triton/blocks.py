@@ -98,7 +98,10 @@ def epilogue_block(shape: BlockShape, operator: Epilogue) -> EpilogueBlock:
     block_groups = next_power_of_two(groups)
     group_lanes = next_power_of_two(operator.channels // groups)
     one_repeat = one_epilogue_repeat(operator, most_repeats(operator))
-    pixels = rows_per_block(shape, block_groups * group_lanes, tensors=len(used_columns(one_repeat.mix).indices))
+    width, parts = block_groups * group_lanes, len(used_columns(one_repeat.mix).indices)
+    if parts > 8 and width > 16:  # twice the elements of so many parts would not fit in a thread's registers
+        shape = BlockShape(shape.threads)
+    pixels = rows_per_block(shape, width, tensors=parts)
     if operator.channels % 8 != 0 and group_lanes > 16:  # as in a narrow row, each element has an address of its own
         pixels = max(pixels // 2, 1)
     return EpilogueBlock(pixels, block_groups, group_lanes)
