@@ -3,9 +3,10 @@
 import logging
 from collections import Counter, deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from fractions import Fraction
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -80,7 +81,7 @@ def _frames(damage: Damage, demuxer: str | None, info: ClipInfo) -> Iterator[np.
         info.height, info.width = (first.width, first.height) if turn.transpose else (first.height, first.width)
         info.rate, info.frames = _stated_rates(stream)[0], stream.frames or None
 
-        frames = _surveyed(stream, first, stored, damage, info)
+        frames = _as_pixels(_surveyed(stream, first, stored, damage, info), first, path)
         is_turned = turn != Orientation()
         if is_turned and (order := _field_order(stream, first, video_filter(first, *_SELECT_TOP_FIRST))):
             frames = deinterlaced(frames, order)  # since its fields would become columns, or change places
@@ -93,29 +94,37 @@ def _frames(damage: Damage, demuxer: str | None, info: ClipInfo) -> Iterator[np.
 
 def _surveyed(
     stream: av.VideoStream, first: av.VideoFrame, rest: Iterator[av.VideoFrame], damage: Damage, info: ClipInfo
-) -> Iterator[np.ndarray]:
-    """Yields the frames as RGB or RGBA. Then it gives `info` their times, and the aspect and field order of most."""
+) -> Iterator[av.VideoFrame]:
+    """Yields the frames. Then it gives `info` their times, and the aspect and field order of most."""
     clock, rates, tick, coder = Clock(), _stated_rates(stream), stream.time_base, stream.codec_context
     assert tick is not None
     aspects: Counter[Fraction] = Counter()
     orders: Counter[FieldOrder | None] = Counter()
     top_first = video_filter(first, *_SELECT_TOP_FIRST)
     overridden = coder.sample_aspect_ratio  # by the container's, if that states one
-    for number, frame in enumerate(chain([first], rest), 1):
-        pixels = to_rgb(frame)
-        check_size(pixels, first.height, first.width, f"cannot read {damage.path}: frame {number}")
+    for frame in chain([first], rest):
         stamp = frame.best_effort_timestamp
         clock.add(None if stamp is None else stamp * tick, frame.duration * tick or 1 / rates[0])
         aspect = stream.sample_aspect_ratio if coder.sample_aspect_ratio == overridden else coder.sample_aspect_ratio
         aspects[aspect or Fraction(1)] += 1
         orders[_field_order(stream, frame, top_first)] += 1
-        yield pixels
+        yield frame
 
     info.rate, info.timestamps = clock.finish(rates, None if damage.is_found else _stated_end(stream))
     aspect, order = aspects.most_common()[0][0], orders.most_common()[0][0]
     if len(aspects) > 1:
         log.warning("%s changes its pixel aspect; the clip gets that of most frames, which is %s", damage.path, aspect)
     info.format = replace(info.format, aspect=aspect.as_integer_ratio(), field_order=order)
+
+
+def _as_pixels(frames: Iterator[av.VideoFrame], first: av.VideoFrame, path: Path) -> Iterator[np.ndarray]:
+    """Yields the frames as RGB or RGBA. Each is converted on another thread, while the next is decoded."""
+    with ThreadPoolExecutor(1) as thread:
+        conversions = (thread.submit(to_rgb, frame) for frame in frames)
+        for number, (conversion, _) in enumerate(pairwise(chain(conversions, [Future()])), 1):
+            pixels = conversion.result()
+            check_size(pixels, first.height, first.width, f"cannot read {path}: frame {number}")
+            yield pixels
 
 
 def _stated_rates(stream: av.VideoStream) -> list[Fraction]:
