@@ -19,10 +19,10 @@ SCORES_AT_ONCE = 2**26  # of each frame, that attention holds in memory
 FEWEST_THREADS = 128  # that a BlockShape may have
 USUAL_SHAPE = BlockShape()
 _OTHER_SHAPES = {
-    "epilogue": BlockShape(
-        threads=128, growth=2
-    ),  # on an H200, a fifth faster than the usual shape if it takes moments
-    "tile_outputs": BlockShape(threads=128),  # at its registers, a multiprocessor holds three of these, or one of 256
+    # On an H200, this is a fifth faster than the usual shape if the kernel takes moments.
+    "epilogue": BlockShape(threads=128, growth=2),
+    # At the registers that this kernel takes, a multiprocessor holds three blocks of 128 threads, or one of 256.
+    "tile_outputs": BlockShape(threads=128),
 }
 _TUNABLE_KERNELS: dict[type[Operator], tuple[str, ...]] = {
     operators.Prologue: ("prologue",),
