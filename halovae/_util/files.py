@@ -13,6 +13,7 @@ import stat
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
 from pathlib import Path
 
 from halovae.errors import OutputError, optional_dependencies
@@ -48,10 +49,22 @@ def writing(path: Path) -> Iterator[None]:
         raise OutputError(f"cannot write {path}: {system_reason(error)}") from error
 
 
-def temporary_name(path: Path) -> Path:
-    """Returns a new hidden name beside `path`. It keeps the suffix, from which writers infer the format."""
-    stem = path.stem[:80]  # leaves room for the rest within the limit on a name's length
-    return path.with_name(f".{stem}.{secrets.token_hex(4)}.partial{path.suffix}")
+def temporary_name(path: Path, suffix: str = "") -> Path:
+    """Returns a new hidden name beside `path`."""
+    stem = path.stem[:50]  # at 4 bytes a character, this leaves room for the rest within the limit on a name's length
+    return path.with_name(f".{stem}.{secrets.token_hex(4)}.partial{suffix}")
+
+
+def remove_partial_outputs(folder: Path) -> None:
+    """Removes what `output_file` and `output_folder` have left in a folder when their process was killed."""
+    if not folder.is_dir():
+        return
+    with writing(folder), os.scandir(folder) as entries:
+        for path in (Path(entry) for entry in entries if fnmatch(entry.name, f".*.{RANDOM_PART}.partial")):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
 
 def flush_to_disk(path: Path) -> None:
@@ -72,9 +85,10 @@ def _resolve_links(path: Path) -> Path:
 
 @contextmanager
 def output_file(path: Path) -> Iterator[Path]:
-    """Yields a temporary file with the same suffix. `path` gets its content if the block ends without an error.
+    """Yields a temporary file. `path` gets its content if the block ends without an error.
 
-    It is for a path that the user has named, which stays what it is: a link, a device, a private file.
+    It is for a path that the user has named, which stays what it is: a link, a device, a private file. The temporary
+    file lacks its suffix, so that no search for *.mp4 finds one that a killed process has left.
     """
     with writing(path):
         if path.is_dir():
@@ -83,11 +97,11 @@ def output_file(path: Path) -> Iterator[Path]:
             raise OutputError(f"cannot write {path}: it is read-only; change its permissions, or name another file")
         target = _resolve_links(path)
         if not path.exists() or (path.is_file() and os.access(target.parent, os.W_OK)):
-            with _replacing(target, path.suffix) as partial:
+            with _replacing(target) as partial:
                 yield partial
         else:  # a pipe, a device, or a file in a folder that takes no new ones; writers need a file to seek in
             with tempfile.TemporaryDirectory(prefix="halovae-") as folder:
-                partial = Path(folder, f"output{path.suffix}")
+                partial = Path(folder, "output")
                 yield partial
                 _copy_into(partial, path)
 
@@ -107,10 +121,10 @@ def check_is_no_input(out: Path | None, *inputs: Path | None) -> None:
 
 
 @contextmanager
-def _replacing(target: Path, suffix: str) -> Iterator[Path]:
+def _replacing(target: Path, suffix: str = "") -> Iterator[Path]:
     """Yields a temporary file beside `target`, which then takes its place and its permissions."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = temporary_name(target.with_suffix(suffix))
+    partial = temporary_name(target, suffix)
     try:
         partial.touch(mode=0o600 if target.exists() else 0o666)  # the file that it replaces may be private
         yield partial

@@ -88,4 +88,4 @@ def _write_picture(path: Path, traits: Traits, report: Report) -> None:
         strip.paste(panel.resize((width, height), Image.Resampling.BICUBIC), (left, _TITLE_HEIGHT))
         ImageDraw.Draw(strip).text((left, 4), title, "black", font_size=15)
     with output_file(path) as partial:
-        strip.save(partial)
+        strip.save(partial, "PNG")

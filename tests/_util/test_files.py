@@ -34,10 +34,15 @@ def test_a_link_is_written_through(tmp_path, old, target):
     assert link.is_symlink() and (tmp_path / target).read_bytes() == b"new"
 
 
-def test_a_link_gives_its_own_suffix_to_the_writer(tmp_path, old):
-    (tmp_path / "out.mp4").symlink_to(old)
+def test_no_search_by_suffix_finds_a_file_that_is_being_written(tmp_path):
     with output_file(tmp_path / "out.mp4") as partial:
-        assert partial.suffix == ".mp4"
+        assert partial.exists() and list(tmp_path.glob("*.mp4")) == []
+
+
+def test_a_name_of_the_greatest_length(tmp_path):
+    path = tmp_path / ("猫" * 83 + ".png")
+    write_output(path, b"new")
+    assert path.read_bytes() == b"new"
 
 
 def test_a_loop_of_links(tmp_path):
