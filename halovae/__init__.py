@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from halovae.integrations.diffusers.accelerate import accelerate, restore
     from halovae.integrations.diffusers.drop_in import as_diffusers
     from halovae.integrations.seedvr import as_seedvr
+    from halovae.io.decoding import decode_file
+    from halovae.io.encoding import encode_file
     from halovae.models.registry import register
     from halovae.runtime.vae import VAE, load
     from halovae.tools.family_check import check_family
@@ -30,6 +32,8 @@ __all__ = [
     "as_seedvr",
     "build",
     "check_family",
+    "decode_file",
+    "encode_file",
     "export",
     "load",
     "nn",
@@ -46,6 +50,8 @@ _MODULES = {
     "as_seedvr": "integrations.seedvr",
     "build": "engines.build",
     "check_family": "tools.family_check",
+    "decode_file": "io.decoding",
+    "encode_file": "io.encoding",
     "export": "exporters.export",
     "load": "runtime.vae",
     "register": "models.registry",

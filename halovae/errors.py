@@ -20,6 +20,8 @@ EXTRAS = {
     "av": "media",
     "PIL": "media",
     "pi_heif": "media",
+    "cv2": "datasets",
+    "ray": "ray",
     "diffusers": "diffusers",
     "fastapi": "serve",
     "starlette": "serve",

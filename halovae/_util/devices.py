@@ -1,5 +1,6 @@
 """torch's devices: which is current, what memory is free, how exactly they compute, and what they are called."""
 
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -52,6 +53,11 @@ def lacks_bfloat16(device: torch.device) -> bool:
 def has_native_allocator() -> bool:
     """Whether torch manages the GPUs' memory itself, as it does by default. ComfyUI chooses cudaMallocAsync."""
     return torch.cuda.get_allocator_backend() == "native"
+
+
+def usable_cores() -> int:
+    """Returns the cores that this process may run on, which a batch job may have limited."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def available_bytes(device: torch.device, stream: torch.cuda.Stream | None = None, graph_pool: Any = None) -> int:

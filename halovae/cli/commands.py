@@ -26,7 +26,12 @@ def run_command(args: Namespace) -> int:
     """Runs a command on rank 0. Any other ranks follow it, whether `load` starts them or torchrun has."""
     if args.command in _IN_ONE_PROCESS:
         return _IN_ONE_PROCESS[args.command](args)
-    command, options = _ON_RANKS[args.command], _flags(args, *_LOAD_OPTIONS)
+    options = _flags(args, *_LOAD_OPTIONS)
+    if args.command in ("encode-all", "decode-all"):
+        from halovae.cli.datasets import run_on_data_set
+
+        return run_on_data_set(args, options)
+    command = _ON_RANKS[args.command]
     if not in_job():
         _check_enough_gpus(args.gpus or 1, args.device)
         return command(args, {**options, "gpus": args.gpus, "device": args.device})
@@ -115,19 +120,17 @@ def encode(args: Namespace, options: dict[str, Any]) -> int:
     from halovae.io.encoding import encode_file
 
     with halovae.load(args.bundle, **options) as vae:
-        encode_file(vae, args.input, args.out, args.latent_space, args.allow_damaged)
+        encode_file(vae, args.input, args.out, **_flags(args, "latent_space", "logvar", "allow_damaged"))
     return 0
 
 
 def decode(args: Namespace, options: dict[str, Any]) -> int:
     from halovae.io.decoding import decode_file
-    from halovae.io.media import WriteOptions
 
-    writing = WriteOptions(args.codec, args.pix_fmt, args.crf, args.audio_from, args.allow_damaged)
+    reading = _flags(args, "latent_space", "latent_layout", "timestep")
+    writing = _flags(args, "fps", "codec", "pix_fmt", "crf", "audio_from", "allow_damaged")
     with halovae.load(args.bundle, **options) as vae:
-        decode_file(
-            vae, args.input, args.out, args.latent_space, args.fps, args.latent_layout, writing, timestep=args.timestep
-        )
+        decode_file(vae, args.input, args.out, **reading, **writing)
     return 0
 
 

@@ -20,6 +20,7 @@ _OVERVIEW = """examples:
   halovae build seedvr2 --backend tensorrt --max-size 1080x1920 --gpus 2
   halovae validate seedvr2 --gpus 2
   halovae decode seedvr2 clip.safetensors -o clip.mp4 --gpus 2
+  halovae encode-all wan clips -o cache --format musubi --resolution 480x832 --frames 81
   halovae serve seedvr2 --gpus 2
 
 exit codes: 0 done, 1 validation missed, 2 bad arguments, 3 bad input, bundle or checkpoint, 4 backend,
@@ -65,6 +66,7 @@ def _path_or_pipe(text: str) -> Path | None:
 SIZE = _argument_type(parse_size)
 BYTES = _argument_type(parse_bytes)
 COUNT = _positive(int)
+_SPACES = ("vae", "diffusion")
 
 
 def add_export_flags(parser: argparse.ArgumentParser) -> None:
@@ -83,7 +85,7 @@ def add_export_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_planning_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--gpus", metavar="N", type=COUNT, help="ranks (default: 1, or the torchrun job's)")
+    add("--gpus", metavar="N", type=COUNT, help="ranks or workers (default: 1, or the torchrun job's or Ray cluster's)")
     add("--tiles", metavar="N", type=COUNT, help="bands per rank (default: as few as fit)")
     add("--memory", metavar="20GiB", type=BYTES, help="the budget on each device")
     add("--strategy", metavar="S", default="exact", help="exact (default), or the approximate tile or patch")
@@ -109,16 +111,43 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--cuda-graphs", action=argparse.BooleanOptionalAction, help="replay chunks as graphs (triton and torch)")
 
 
+def _add_encode_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--latent-space", choices=_SPACES, help="default: vae, or ComfyUI's in a .latent")
+    add("--logvar", action="store_true", help="keep the log-variance beside the mean")
+    add("--allow-damaged", action="store_true", help="take what is left of a damaged or cut video")
+
+
 def _add_decode_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-o", "--out", metavar="OUT", type=_path_or_pipe, required=True, help="a file, a folder, or - to pipe y4m")
+    add("--latent-space", choices=_SPACES, help="default: as recorded, or ComfyUI's in a .latent")
     add("--latent-layout", metavar="CTHW", help="the order of the file's axes (default: told from its shape)")
     add("--fps", type=_positive(Fraction), help="a constant rate (default: the recorded times, or 24)")
     add("--codec", metavar="C", help="such as h264, hevc, prores, vp9, av1 or ffv1; for a folder, png or tiff")
     add("--pix-fmt", metavar="F", help="such as yuv420p, yuv422p10le or rgb48")
     add("--crf", metavar="N", type=float, help="the codec's rate factor: lower is better, and larger")
-    add("--audio-from", metavar="FILE", type=Path, help="take the sound from this file")
-    add("--allow-damaged", action="store_true", help="take what is left of that sound, if it is damaged")
+    add("--timestep", type=float, metavar="T", help="for a decoder that takes one; default: 0")
+
+
+def _add_data_set_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("inputs", metavar="INPUT", type=Path, nargs="+", help="a file, a folder, or a .txt with a path on each line")
+    add("-o", "--out", metavar="DIR", type=Path, required=True, help="the folder that mirrors the inputs")
+    add("--overwrite", action="store_true", help="replace files there that halovae did not make of these inputs")
+    add("--ray", metavar="ADDRESS", help="run the workers on a Ray cluster: auto, or HOST:PORT")
+
+
+def _add_training_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--format", choices=("halovae", "musubi", "kohya"), default="halovae", help="default: %(default)s")
+    add("--architecture", metavar="NAME", help="the trainer's name for the model, where several share a VAE")
+    add("--resolution", metavar="HxW", type=SIZE, help="scale and crop each item to the nearest bucket of this area")
+    add("--no-upscale", action="store_true", help="a smaller item gets a bucket of its own size")
+    add("--bucket-step", metavar="N", type=COUNT, help="of a bucket's sides (default: the format's)")
+    add("--min-side", metavar="N", type=COUNT, help="kohya's min_bucket_reso")
+    add("--max-side", metavar="N", type=COUNT, help="kohya's max_bucket_reso")
+    add("--frames", metavar="N", type=COUNT, help="take no more of a clip")
+    add("--fps", type=_positive(Fraction), help="drop frames of a faster clip, down to this rate")
 
 
 def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
@@ -173,16 +202,25 @@ def make_parser() -> argparse.ArgumentParser:
     decode = command("decode", "latents to a video, picture, animation or folder", "seedvr2 in.safetensors -o out.mp4")
     for sub in (encode, decode):
         sub.add_argument("input", metavar="INPUT", type=Path)
-        sub.add_argument(
-            "--latent-space",
-            choices=("vae", "diffusion"),
-            help="default: as recorded, or ComfyUI's in a .latent; encode writes vae",
-        )
     encode.add_argument("-o", "--out", metavar="OUT", type=Path, required=True, help="a latent file")
-    encode.add_argument("--allow-damaged", action="store_true", help="take what is left of a damaged or cut video")
-    _add_decode_flags(decode)
-    decode.add_argument("--timestep", type=float, metavar="T", help="for a decoder that takes one; default: 0")
-    for sub in (encode, decode):
+    add = decode.add_argument
+    add("-o", "--out", metavar="OUT", type=_path_or_pipe, required=True, help="a file, a folder, or - to pipe y4m")
+    add("--audio-from", metavar="FILE", type=Path, help="take the sound from this file")
+    add("--allow-damaged", action="store_true", help="take what is left of that sound, if it is damaged")
+
+    encode_all = command("encode-all", "a data set to latents, for training", "wan data -o latents --gpus 8")
+    decode_all = command("decode-all", "many latent files to pictures and videos", "wan latents -o decoded")
+    for sub in (encode_all, decode_all):
+        _add_data_set_flags(sub)
+    _add_training_flags(encode_all)
+    decode_all.add_argument(
+        "--to", metavar="SUFFIX", help="such as png or mp4 (default: png for stills, mp4 for clips)"
+    )
+    for sub in (encode, encode_all):
+        _add_encode_flags(sub)
+    for sub in (decode, decode_all):
+        _add_decode_flags(sub)
+    for sub in (encode, decode, encode_all, decode_all):
         _add_run_flags(sub)
 
     validate = command("validate", "compare a bundle with eager PyTorch", "seedvr2 --checkpoint ema_vae.pth --tiles 2")

@@ -1,7 +1,10 @@
-"""Decodes a latent file into a media file, chunk by chunk. Any other ranks must follow this one."""
+"""Decodes a latent file into a media file, chunk by chunk."""
 
 import logging
-from collections.abc import Generator, Iterable, Iterator
+import math
+import numbers
+import os
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from fractions import Fraction
 from itertools import chain
@@ -13,16 +16,17 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from halovae._util.arguments import as_path, converted, wrong_argument
 from halovae._util.background import write_behind
 from halovae._util.files import check_is_no_input
 from halovae._util.progress import progress
 from halovae.bundle.traits import LatentSpace
-from halovae.errors import InputError
+from halovae.errors import InputError, reporting_memory
 from halovae.io.latents import LatentFile, Provenance, Space, comfy, read_latents
 from halovae.io.media import WriteOptions, write_clip
-from halovae.io.pixels import to_frames
+from halovae.io.pixels import check_gets_whole_frames, to_frames
 from halovae.runtime.inputs import check_length
-from halovae.runtime.tensors import frame_format
+from halovae.runtime.tensors import frame_format, from_diffusion
 from halovae.runtime.vae import VAE, Info
 
 log = logging.getLogger("halovae")
@@ -31,42 +35,105 @@ _BFLOAT16_BITS = 8  # of precision
 _LATENTS_PER_READ = 4  # frames of a clip, which are enough for the longest chunk, or stills of a batch
 
 
+@reporting_memory()
 def decode_file(
     vae: VAE,
-    source: Path,
-    out: Path | None,
-    space: Space | None = None,
-    rate: Fraction | None = None,
-    layout: str | None = None,
-    options: WriteOptions | None = None,
-    **decode_options: Any,
+    source: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None,
+    *,
+    latent_space: Space | None = None,
+    latent_layout: str | None = None,
+    fps: float | Fraction | None = None,
+    codec: str | None = None,
+    pix_fmt: str | None = None,
+    crf: float | None = None,
+    audio_from: str | os.PathLike[str] | None = None,
+    allow_damaged: bool = False,
+    timestep: float | None = None,
 ) -> None:
-    """Decodes `source` into `out`, or to standard output if that is None.
+    """Decodes a latent file into a video, a picture or a folder of frames, as `halovae decode` does.
 
-    `space` is for a file that does not record its own. A `rate` overrides the recorded rate and timestamps.
-    `decode_options` go to `vae.decode`.
+    If `out` is None, y4m goes to standard output. Any other ranks must follow this one.
     """
-    check_is_no_input(out, source, None if options is None else options.audio_from)
-    file = read_latents(source, vae.info, layout)
-    recorded, clip, timestamps = file.stored.provenance, None, None
-    if recorded is not None:
-        _check_provenance(vae, source, recorded, space)
-        space, clip = recorded.space, recorded.clip
-        if rate is None and recorded.rate is not None:
-            rate, timestamps = Fraction(*recorded.rate), file.stored.timestamps
-    elif space is None:
-        space = _unrecorded_space(vae.info, source, file)
-    if clip is not None and clip.field_order is not None and frame_format(vae.info.traits, "decoder").upscale > 1:
-        log.warning("the clip is interlaced, and this decoder's larger frames mix its fields; deinterlace it first")
-        clip = replace(clip, field_order=None)
-    total = _frames_to_write(vae.info, source, file)
-    check_length(vae.info.traits, "decoder", file.shape[2])
+    check_gets_whole_frames(vae)
+    source, out = as_path("source", source), None if out is None else as_path("out", out)
+    space = None if latent_space is None else converted("latent_space", latent_space, Space)
+    options = WriteOptions(
+        codec=converted("codec", codec, str | None),
+        pixel_format=converted("pix_fmt", pix_fmt, str | None),
+        crf=converted("crf", crf, float | None),
+        audio_from=None if audio_from is None else as_path("audio_from", audio_from),
+        allow_damaged=converted("allow_damaged", allow_damaged, bool),
+    )
+    check_is_no_input(out, source, options.audio_from)
+    decoding = Decoding(vae, source, space, converted("latent_layout", latent_layout, str | None), _as_rate(fps))
+    with (
+        progress("decode", decoding.length, "frames") as advance,
+        closing(decoding.run(vae, decoding.latents(), timestep=timestep)) as results,
+    ):
+        write_behind(lambda arrays: decoding.write(out, arrays, options), decoding.frames(results, advance))
 
-    def write(arrays: Iterator[np.ndarray]) -> None:
-        write_clip(out, chain.from_iterable(arrays), rate, clip, options or WriteOptions(), timestamps)
 
-    with closing(_frames(vae, _decode(vae, file, space, decode_options), total, recorded)) as frames:
-        write_behind(write, frames)
+def _as_rate(fps: Any) -> Fraction | None:
+    if fps is None:
+        return None
+    if not isinstance(fps, numbers.Real) or isinstance(fps, bool) or not 0 < float(fps) < math.inf:
+        raise wrong_argument("fps", "a number above 0", fps)
+    return Fraction(str(fps))  # as text, 29.97 is exact
+
+
+class Decoding:
+    """The steps from one latent file to its media file. Each may run on a thread of its own."""
+
+    def __init__(self, vae: VAE, source: Path, space: Space | None, layout: str | None, rate: Fraction | None) -> None:
+        """`space` is for a file that does not record its own. A `rate` overrides the recorded rate and timestamps."""
+        self._traits = traits = vae.info.traits
+        self._file = file = read_latents(source, vae.info, layout)
+        recorded, clip, timestamps = file.stored.provenance, None, None
+        if recorded is not None:
+            _check_provenance(vae, source, recorded, space)
+            space, clip = recorded.space, recorded.clip
+            if rate is None and recorded.rate is not None:
+                rate, timestamps = Fraction(*recorded.rate), file.stored.timestamps
+        elif space is None:
+            space = _unrecorded_space(vae.info, source, file)
+        upscale = frame_format(traits, "decoder").upscale  # raises before any work, if no file can hold the result
+        if clip is not None and clip.field_order is not None and upscale > 1:
+            log.warning("the clip is interlaced, and this decoder's larger frames mix its fields; deinterlace it first")
+            clip = replace(clip, field_order=None)
+        self._space, self._clip, self._rate, self._timestamps = space, clip, rate, timestamps
+        self._size = (None, None) if recorded is None else (recorded.height, recorded.width)
+        self._are_stills = file.shape[2] == 1
+        self.length = frames_to_write(vae.info, source, file)
+        check_length(traits, "decoder", file.shape[2])
+
+    def latents(self) -> Iterator[Tensor]:
+        """Yields the decoder's input, a few frames or stills at a time."""
+        for chunk in self._file.read(_LATENTS_PER_READ if self._are_stills else 1, _LATENTS_PER_READ):
+            yield from_diffusion(self._traits, chunk) if self._space == "diffusion" else chunk
+
+    def run(self, vae: VAE, chunks: Iterator[Tensor], **options: Any) -> Generator[Tensor, None, None]:
+        """Yields (1, C, T, H, W) pixels. Each still of a batch becomes one frame. `options` go to `vae.decode`."""
+        if not self._are_stills:
+            yield from vae.decode_stream(chunks, **options)
+            return
+        for stills in chunks:  # a still needs no caches, which only a call that sees the whole clip can know
+            yield from vae.decode(stills, **options).split(1)
+
+    def frames(
+        self, results: Iterator[Tensor], advance: Callable[[int], object] = lambda count: None
+    ) -> Iterator[np.ndarray]:
+        """Yields (T, H, W, colours) arrays, without the frames, rows and columns that encoding added as padding."""
+        remaining, (height, width) = self.length, self._size
+        for pixels in results:
+            if remaining > 0:
+                frames = to_frames(self._traits, pixels[0, :, :remaining, :height, :width])
+                remaining -= len(frames)
+                advance(len(frames))
+                yield frames
+
+    def write(self, out: Path | None, arrays: Iterator[np.ndarray], options: WriteOptions) -> None:
+        write_clip(out, chain.from_iterable(arrays), self._rate, self._clip, options, self._timestamps)
 
 
 def _check_provenance(vae: VAE, source: Path, recorded: Provenance, space: Space | None) -> None:
@@ -106,7 +173,7 @@ def _unrecorded_space(info: Info, source: Path, file: LatentFile) -> Space:
     )
 
 
-def _frames_to_write(info: Info, source: Path, file: LatentFile) -> int:
+def frames_to_write(info: Info, source: Path, file: LatentFile) -> int:
     batch, _, latent_frames, _, _ = file.shape
     if batch > 1 and latent_frames > 1 and info.time_stride is not None:
         raise InputError(
@@ -120,33 +187,3 @@ def _frames_to_write(info: Info, source: Path, file: LatentFile) -> int:
     if recorded.frames > decoded_frames:
         raise InputError(f"{source} records {recorded.frames} frames, but its latents make only {decoded_frames}")
     return recorded.frames
-
-
-def _decode(vae: VAE, file: LatentFile, space: Space, options: dict[str, Any]) -> Iterator[Tensor]:
-    """Yields (1, C, T, H, W) pixels. Each still of a batch becomes one frame."""
-    _, _, latent_frames, _, _ = file.shape
-    are_stills = latent_frames == 1
-    latents: Iterable[Tensor] = file.read(_LATENTS_PER_READ if are_stills else 1, _LATENTS_PER_READ)
-    if space == "diffusion":
-        latents = map(vae.from_diffusion, latents)
-    if not are_stills:
-        yield from vae.decode_stream(latents, **options)
-        return
-    for stills in latents:  # a still needs no caches, which only a call that sees the whole clip can know
-        yield from vae.decode(stills, **options).split(1)
-
-
-def _frames(
-    vae: VAE, results: Iterator[Tensor], total: int, recorded: Provenance | None
-) -> Generator[np.ndarray, None, None]:
-    """Yields (T, H, W, colours) arrays, without the frames, rows and columns that encoding added as padding."""
-    frame_format(vae.info.traits, "decoder")  # raises before any work, if no media file can hold the result
-    height, width = (None, None) if recorded is None else (recorded.height, recorded.width)
-    remaining = total
-    with progress("decode", total, "frames") as advance:
-        for pixels in results:
-            if remaining > 0:
-                frames = to_frames(vae.info.traits, pixels[0, :, :remaining, :height, :width])
-                remaining -= len(frames)
-                advance(len(frames))
-                yield frames

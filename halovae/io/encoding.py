@@ -1,25 +1,28 @@
-"""Encodes a media file into a latent file, chunk by chunk. Any other ranks must follow this one."""
+"""Encodes a media file into a latent file, chunk by chunk."""
 
 import logging
+import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from halovae._util.arguments import as_path, converted
 from halovae._util.background import read_ahead
 from halovae._util.files import check_is_no_input
 from halovae._util.progress import progress
-from halovae.errors import InputError
+from halovae.errors import InputError, reporting_memory
 from halovae.io.clip_format import ClipFormat
 from halovae.io.latents import FORMAT, Provenance, Space, comfy, write_latents
 from halovae.io.latents.formats import SUFFIXES_WITH_PROVENANCE
 from halovae.io.media import ClipInfo, in_profile, read_clip
-from halovae.io.pixels import takes_alpha, to_pixels
+from halovae.io.pixels import check_gets_whole_frames, takes_alpha, time_axis, to_pixels
 from halovae.runtime.inputs import check_length
-from halovae.runtime.tensors import Posterior
+from halovae.runtime.tensors import Posterior, logvar_to_diffusion, to_diffusion
 from halovae.runtime.vae import VAE, Info
 
 log = logging.getLogger("halovae")
@@ -29,51 +32,123 @@ _LARGE_FRAMES_PER_READ = 4  # since they wait in the host's memory as float32
 _LARGE_FRAME_PIXELS = 2**21  # just above 1080p
 
 
-def encode_file(vae: VAE, source: Path, out: Path, space: Space | None = None, allow_damaged: bool = False) -> None:
-    """Writes the posterior's mean."""
+@reporting_memory()
+def encode_file(
+    vae: VAE,
+    source: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    latent_space: Space | None = None,
+    logvar: bool = False,
+    allow_damaged: bool = False,
+) -> None:
+    """Encodes a video, a picture or a folder of frames, and writes the posterior's mean, as `halovae encode` does.
+
+    With `logvar`, the file gets the log-variance too. Any other ranks must follow this one.
+    """
+    check_gets_whole_frames(vae)
+    source, out = as_path("source", source), as_path("out", out)
+    space = None if latent_space is None else converted("latent_space", latent_space, Space)
+    logvar, allow_damaged = converted("logvar", logvar, bool), converted("allow_damaged", allow_damaged, bool)
     check_is_no_input(out, source)
+    if logvar:
+        check_has_variance(vae.info)
     if out.suffix.lower() == comfy.SUFFIX:
         space = _space_for_comfy(vae.info, space)
-    info, space = vae.info, space or "vae"
-    media, frames = read_clip(source, takes_alpha(info.traits), allow_damaged)
-    are_stills = info.traits.is_for_stills and info.time_stride is not None and media.rate is None
-    if not are_stills:
-        check_length(info.traits, "encoder", media.frames or 0)  # a file's header may not state it
+
+    media, frames = read_clip(source, takes_alpha(vae.info.traits), allow_damaged)
     if media.format.has_sound:
         log.warning("latents hold no sound; to keep it, give `decode` --audio-from %s", source)
-    has_provenance, profile = out.suffix.lower() in SUFFIXES_WITH_PROVENANCE, media.format.icc_profile
-    if profile is not None and not has_provenance:
-        frames = (in_profile(frame, profile, None) for frame in frames)
-    frames_read = 0
+    has_provenance = out.suffix.lower() in SUFFIXES_WITH_PROVENANCE
+    encoding = Encoding(vae.info, media, frames if has_provenance else in_srgb(media, frames), space or "vae")
+    with progress("encode", media.frames, "frames") as advance:
+        pixels = _counted(read_ahead(encoding.pixels()), advance)
+        with closing(encoding.run(vae, pixels)) as moments:
+            encoding.write(out, moments, logvar)
+    if not has_provenance:
+        _report_what_is_dropped(media, out)
 
-    def counted(advance: Callable[[int], object]) -> Iterator[Tensor]:
-        nonlocal frames_read
-        for pixels in read_ahead(_pixels(info, media, frames, space)):
-            frames_read += pixels.shape[2]
-            advance(pixels.shape[2])
-            yield pixels
 
-    def provenance() -> Provenance:
-        """Returns what the file records, once all frames have been counted."""
+class Encoding:
+    """The three steps from one clip's frames to its latent file. Each may run on a thread of its own."""
+
+    def __init__(self, info: Info, media: ClipInfo, frames: Iterator[np.ndarray], space: Space) -> None:
+        self._info, self._media, self._frames, self._space = info, media, frames, space
+        self._are_stills = info.traits.is_for_stills and info.time_stride is not None and media.rate is None
+        self.frames_read = 0
+        if not self._are_stills:
+            check_length(info.traits, "encoder", media.frames or 0)  # a file's header may not state it
+
+    def pixels(self) -> Iterator[Tensor]:
+        """Yields the encoder's input, a few frames at a time."""
+        block = self._info.traits.pack if self._space == "diffusion" else 1
+        is_large = self._media.height * self._media.width > _LARGE_FRAME_PIXELS
+        while frames := list(islice(self._frames, _LARGE_FRAMES_PER_READ if is_large else _FRAMES_PER_READ)):
+            self.frames_read += len(frames)
+            yield to_pixels(self._info, frames, block)
+
+    def run(self, vae: VAE, chunks: Iterator[Tensor]) -> Generator[Tensor, None, None]:
+        """Yields the moments of the chunks, on the host."""
+        first = next(chunks)
+        chunks, axis = chain([first], chunks), time_axis(first)
+        if self._are_stills or first.shape[axis] == 1:  # a still needs no caches, which only a whole call can know
+            yield from (vae.encode(still).moments.cpu() for chunk in chunks for still in chunk.split(1, axis))
+            return
+        with closing(vae.encode_stream(chunks, device="cpu")) as posteriors:
+            yield from (posterior.moments for posterior in posteriors)
+
+    def write(self, out: Path, moments: Iterator[Tensor], logvar: bool) -> None:
+        write_latents(
+            out,
+            (self._stored(chunk, logvar) for chunk in moments),
+            self._provenance,
+            image=self._info.time_stride is None,
+            are_stills=self._are_stills,
+            has_logvar=logvar,
+            timestamps=lambda: self._media.timestamps,
+        )
+
+    def _stored(self, moments: Tensor, with_logvar: bool) -> Tensor:
+        """Returns the mean in the file's space, and perhaps the log-variance after it."""
+        traits, is_normalised = self._info.traits, self._space == "diffusion"
+        posterior = Posterior(moments.float(), traits.has_variance)
+        mean = to_diffusion(traits, posterior.mean) if is_normalised else posterior.mean
+        if not with_logvar:
+            return mean
+        logvar = logvar_to_diffusion(traits, posterior.logvar) if is_normalised else posterior.logvar
+        return torch.cat([mean, logvar], dim=1)
+
+    def _provenance(self) -> Provenance:
+        """Returns what the file records, once all frames have been read."""
+        media = self._media
         return Provenance(
             format=FORMAT,
-            space=space,
-            family=info.family,
-            frames=frames_read,
+            space=self._space,
+            family=self._info.family,
+            frames=self.frames_read,
             height=media.height,
             width=media.width,
             rate=None if media.rate is None else (media.rate.numerator, media.rate.denominator),
-            checkpoint=info.checkpoint,
+            checkpoint=self._info.checkpoint,
             clip=media.format,
         )
 
-    with progress("encode", media.frames, "frames") as advance:
-        latents = _latents(vae, counted(advance), space, are_stills)
-        with closing(latents):
-            image = info.time_stride is None
-            write_latents(out, latents, provenance, image, are_stills=are_stills, timestamps=lambda: media.timestamps)
-    if not has_provenance:
-        _report_what_is_dropped(media, out)
+
+def check_has_variance(info: Info) -> None:
+    if not info.traits.has_variance:
+        raise InputError(f"the encoder of {info.title} gives no variance; leave out --logvar")
+
+
+def in_srgb(media: ClipInfo, frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """Applies the clip's ICC profile, for a file that cannot record one."""
+    profile = media.format.icc_profile
+    return frames if profile is None else (in_profile(frame, profile, None) for frame in frames)
+
+
+def _counted(chunks: Iterator[Tensor], advance: Callable[[int], object]) -> Iterator[Tensor]:
+    for chunk in chunks:
+        advance(chunk.shape[time_axis(chunk)])
+        yield chunk
 
 
 def _space_for_comfy(info: Info, stated: Space | None) -> Space:
@@ -99,23 +174,3 @@ def _report_what_is_dropped(media: ClipInfo, out: Path) -> None:
     }
     if dropped := [name for name, is_there in facts.items() if is_there]:
         log.warning("%s cannot record the clip's %s; a .safetensors file does", out, ", ".join(dropped))
-
-
-def _pixels(info: Info, media: ClipInfo, frames: Iterator[np.ndarray], space: Space) -> Iterator[Tensor]:
-    """Yields the frames as pixels, a few at a time."""
-    block = info.traits.pack if space == "diffusion" else 1
-    is_large = media.height * media.width > _LARGE_FRAME_PIXELS
-    while some_frames := list(islice(frames, _LARGE_FRAMES_PER_READ if is_large else _FRAMES_PER_READ)):
-        yield to_pixels(info, some_frames, block)
-
-
-def _latents(vae: VAE, chunks: Iterator[Tensor], space: Space, are_stills: bool) -> Generator[Tensor, None, None]:
-    first = next(chunks)
-    chunks = chain([first], chunks)
-    posteriors: Iterator[Posterior]
-    if are_stills or first.shape[2] == 1:  # a still needs no caches, which only a call that sees it whole can know
-        posteriors = (vae.encode(still) for chunk in chunks for still in chunk.split(1, dim=2))
-    else:
-        posteriors = vae.encode_stream(chunks)
-    for posterior in posteriors:
-        yield vae.to_diffusion(posterior.mean.float()) if space == "diffusion" else posterior.mean

@@ -4,14 +4,17 @@ An even clip has only a rate. Any other also has timestamps: int64 microseconds 
 frame and then one for the clip's end.
 """
 
+import math
 import statistics
 from array import array
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
-from itertools import count, pairwise
-from typing import NamedTuple
+from itertools import accumulate, count, groupby, islice, pairwise, repeat
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+
+Frame = TypeVar("Frame")
 
 _SECOND, _MILLISECOND = 1_000_000, 1_000
 _NTSC = Fraction(1000, 1001)
@@ -44,6 +47,35 @@ class Timing(NamedTuple):
                 held, since = frame, start
         if held is not None:
             yield held, since, max(end, since + shortest)
+
+
+class Excerpt(NamedTuple):
+    """Which frames of a clip are read. A faster clip drops frames down to `rate`, and then the first `frames` count."""
+
+    frames: int | None = None
+    rate: Fraction | None = None
+
+    def share(self, rate: Fraction | None) -> float:
+        """Returns the share of its frames that a clip of this rate keeps."""
+        return 1.0 if self.rate is None or rate is None else min(float(self.rate) / float(rate), 1.0)
+
+    def select(self, frames: Iterator[Frame], rate: Fraction | None) -> Iterator[Frame]:
+        """Yields the first frame of each new interval. The sum is of floats, since musubi-tuner's choice is so too."""
+        intervals = map(int, accumulate(repeat(self.share(rate)), initial=0.0))
+        groups = groupby(zip(intervals, frames, strict=False), key=lambda pair: pair[0])
+        return islice((next(group)[1] for _, group in groups), self.frames)
+
+    def length(self, frames: int, rate: Fraction | None) -> int:
+        """Returns about how many of a clip's frames are read."""
+        kept = 1 + math.floor((frames - 1) * self.share(rate))
+        return min(kept, self.frames or kept)
+
+    def timing(self, measured: Timing, rate: Fraction) -> Timing:
+        """Returns the timing of the frames that were read. It is even if any were dropped."""
+        return Timing(self.rate) if self.rate is not None and self.rate < rate else measured
+
+
+WHOLE_CLIP = Excerpt()
 
 
 class Clock:

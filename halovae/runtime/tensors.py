@@ -147,7 +147,7 @@ def checked_floats(name: str, x: object) -> Tensor:
 
 def to_diffusion(traits: Traits, latents: Tensor) -> Tensor:
     """Returns the VAE's own latents as the normalised ones that its diffusion model works on."""
-    space = _stated_space(traits)
+    space = stated_space(traits)
     latents = _checked_latents(traits, latents, traits.latent_channels)
     if any(side % space.pack for side in latents.shape[-2:]):
         raise InputError(f"{traits.title} packs latents in blocks of {space.pack}, found {tuple(latents.shape[-2:])}")
@@ -157,9 +157,17 @@ def to_diffusion(traits: Traits, latents: Tensor) -> Tensor:
     return normalised.movedim(-3, 1).to(latents.dtype)
 
 
+def logvar_to_diffusion(traits: Traits, logvar: Tensor) -> Tensor:
+    """Returns the log-variance that samples have after `to_diffusion`."""
+    space = stated_space(traits)
+    _, std = _statistics(space, logvar)
+    packed = _packed(logvar.movedim(1, -3), space.pack)
+    return (packed + 2 * torch.log(space.scale / std)).movedim(-3, 1)
+
+
 def from_diffusion(traits: Traits, latents: Tensor) -> Tensor:
     """Undoes `to_diffusion`."""
-    space = _stated_space(traits)
+    space = stated_space(traits)
     latents = _checked_latents(traits, latents, traits.diffusion_channels)
     mean, std = _statistics(space, latents)
     normalised = latents.movedim(1, -3).to(mean.dtype)
@@ -178,7 +186,7 @@ def _unpacked(x: Tensor, side: int) -> Tensor:
     return blocks.flatten(-2).flatten(-3, -2)
 
 
-def _stated_space(traits: Traits) -> LatentSpace:
+def stated_space(traits: Traits) -> LatentSpace:
     if traits.space is None:
         raise InputError(
             f"the checkpoint of this {traits.title} did not state its latent scale; "

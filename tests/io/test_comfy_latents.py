@@ -42,7 +42,7 @@ def vae(name, bundle, family_bundle):
 
 def decoded(vae, path, space=None):
     out = path.with_name(f"frames of {path.name.replace('.', ' ')}")
-    decode_file(vae, path, out, space)
+    decode_file(vae, path, out, latent_space=space)
     return read_frames(out)
 
 
@@ -86,7 +86,7 @@ def test_a_file_of_the_first_release_is_in_the_vaes_own_space(vae, name, tmp_pat
 @pytest.mark.parametrize("name", ["wan2.1"])
 def test_a_space_that_comfyui_would_misread_is_refused(vae, name, tmp_path):
     with pytest.raises(InputError, match="in vae space"):
-        encode_file(vae, tmp_path / "in.png", tmp_path / "z.latent", "diffusion")
+        encode_file(vae, tmp_path / "in.png", tmp_path / "z.latent", latent_space="diffusion")
 
 
 def test_a_tiny_autoencoder_takes_comfyuis_latents_only_if_it_knows_their_scale(family_bundle, tmp_path):

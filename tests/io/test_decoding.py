@@ -53,7 +53,7 @@ def test_latents_of_a_sibling_get_a_warning(family_bundle, tmp_path, caplog, wri
 def test_each_still_of_a_batch_becomes_a_picture(family_bundle, tmp_path, name):
     z = families.sample(name, "decoder", 1, 2, 3, batch=3)
     torch.save(z, tmp_path / "z.pt")
-    decode_file(quick_vae(family_bundle(name)), tmp_path / "z.pt", tmp_path / "out", "vae")
+    decode_file(quick_vae(family_bundle(name)), tmp_path / "z.pt", tmp_path / "out", latent_space="vae")
     expected = in_unit_range(families.expected(name, "decoder", z).squeeze(2))
     assert (read_frames(tmp_path / "out") - expected).abs().max() < HALF_A_LEVEL
 
@@ -61,7 +61,7 @@ def test_each_still_of_a_batch_becomes_a_picture(family_bundle, tmp_path, name):
 def test_a_batch_of_clips_is_refused(bundle, tmp_path):
     torch.save(noise(2, 4, 3, 2, 2), tmp_path / "z.pt")
     with pytest.raises(InputError, match="a batch of 2 clips of 3 latent frames"):
-        decode_file(quick_vae(bundle), tmp_path / "z.pt", tmp_path / "out.mp4", "vae")
+        decode_file(quick_vae(bundle), tmp_path / "z.pt", tmp_path / "out.mp4", latent_space="vae")
 
 
 def test_packed_latents_are_told_by_their_channels(family_bundle, tmp_path):
@@ -110,7 +110,7 @@ def test_channels_that_are_no_picture_are_refused(tmp_path):
         with pytest.raises(InputError, match="encodes 5 channels"):
             encode_file(vae, tmp_path / "in.png", tmp_path / "z.safetensors")
         with pytest.raises(InputError, match="decodes to 5 channels"):
-            decode_file(vae, tmp_path / "z.pt", tmp_path / "out.png", "vae")
+            decode_file(vae, tmp_path / "z.pt", tmp_path / "out.png", latent_space="vae")
 
 
 def photos(folder, count):

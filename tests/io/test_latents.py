@@ -16,7 +16,7 @@ from halovae.io.decoding import decode_file
 from halovae.io.encoding import encode_file
 from halovae.io.latents import Provenance, read_latents, write_latents
 from halovae.io.latents.reader import open_latents
-from halovae.io.media import WriteOptions, read_clip, write_clip
+from halovae.io.media import read_clip, write_clip
 
 Z = noise(1, 4, 3, 2, 3)
 ORIGIN = Provenance(1, "vae", "seedvr2", 7, 15, 20, (25, 1))
@@ -143,14 +143,18 @@ def test_the_space_is_recorded_in_our_files_and_a_flag_for_others(family_bundle,
     vae = quick_vae(family_bundle(name))
     write_clip(tmp_path / "in", noise(frames, 19, 27, 3).sigmoid().numpy(), None)
     for space, file in (("vae", "a.safetensors"), ("diffusion", "b.safetensors"), ("diffusion", "c.npy")):
-        encode_file(vae, tmp_path / "in", tmp_path / file, space)
-        stated = {"space": "diffusion", "layout": "BCTHW" if name == "wan2.1" else None} if file == "c.npy" else {}
+        encode_file(vae, tmp_path / "in", tmp_path / file, latent_space=space)
+        stated = (
+            {"latent_space": "diffusion", "latent_layout": "BCTHW" if name == "wan2.1" else None}
+            if file == "c.npy"
+            else {}
+        )
         decode_file(vae, tmp_path / file, tmp_path / file[0], **stated)
     a, b, c = (read_frames(tmp_path / name) for name in "abc")
     assert a.shape == (frames, 19, 27, 3) and error(b, a) < 1e-3 and error(c[:frames, :19, :27], a) < 1e-3
     assert error(vae.to_diffusion(whole(tmp_path / "a.safetensors")), whole(tmp_path / "b.safetensors")) < 1e-6
     with pytest.raises(InputError, match="records that its latents are in diffusion space"):
-        decode_file(vae, tmp_path / "b.safetensors", tmp_path / "d", "vae")
+        decode_file(vae, tmp_path / "b.safetensors", tmp_path / "d", latent_space="vae")
 
 
 def test_latents_of_another_family_are_refused(family_bundle, tmp_path):
@@ -176,7 +180,7 @@ def test_a_latent_file_of_the_first_release_decodes_as_it_did(tmp_path):
     """Release 0.1.0 encoded these latents from a ProRes clip in HLG, and decoded them to this video."""
     shutil.unpack_archive(DATA / "format1/bundle.tar.xz", tmp_path / "bundle", filter="data")
     with halovae.load(tmp_path / "bundle", backend="torch", device="cpu") as vae:
-        decode_file(vae, DATA / "format2/latents.safetensors", tmp_path / "out.mkv", options=WriteOptions("ffv1"))
+        decode_file(vae, DATA / "format2/latents.safetensors", tmp_path / "out.mkv", codec="ffv1")
     (found, end, aspect), (expected, *ends) = played(tmp_path / "out.mkv"), played(DATA / "format2/decoded.mkv")
     assert [end, aspect] == ends and len(found) == 6
     for ours, theirs in zip(found, expected, strict=True):

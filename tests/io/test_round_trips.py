@@ -18,7 +18,6 @@ from safetensors.torch import load_file, save_file
 from halovae.errors import InputError
 from halovae.io.decoding import decode_file
 from halovae.io.encoding import encode_file
-from halovae.io.media import WriteOptions
 
 HEIGHT, WIDTH = 48, 96
 LEVEL_STEP = 8  # frame i is a flat grey of 20 + 8 i, by which it is known again
@@ -145,7 +144,7 @@ def test_a_random_clip_comes_out_as_it_went_in(vae, tmp_path, seed):
     suffix, clip, is_even = random_clip(rng)
     out_suffix, codec, holds_fields = rng.choice(OUTPUTS)
     source = clip.write(tmp_path / f"in{suffix}")
-    out = round_trip(vae, source, tmp_path / f"out{out_suffix}", options=WriteOptions(codec, audio_from=source))
+    out = round_trip(vae, source, tmp_path / f"out{out_suffix}", codec=codec, audio_from=source)
 
     frames, _, aspect = played(out)
     assert indices(frames) == list(range(len(clip.times) - 1))
@@ -177,7 +176,7 @@ def test_frames_that_are_held_stay_so_to_the_end(vae, tmp_path, name, codec, suf
 
 
 def test_fps_overrides_the_times(vae, tmp_path):
-    frames, _, _ = played(round_trip(vae, Clip(UNEVEN).write(tmp_path / "in.mkv"), tmp_path / "out.mp4", rate=NTSC))
+    frames, _, _ = played(round_trip(vae, Clip(UNEVEN).write(tmp_path / "in.mkv"), tmp_path / "out.mp4", fps=NTSC))
     assert [frame.pts * frame.time_base for frame in frames] == [index / NTSC for index in range(7)]
 
 
@@ -226,9 +225,9 @@ def test_recordings_that_were_joined_play_one_after_the_other(vae, tmp_path, nam
 
     (tmp_path / "joined.ts").write_bytes(part("a.ts", 100) + part("b.ts", second_start))
     lead = click_time(tmp_path / "b.ts") - played(tmp_path / "b.ts")[0][12].time
-    options = WriteOptions(audio_from=tmp_path / "joined.ts", allow_damaged=True)  # the seam looks like a lost packet
+    options = {"audio_from": tmp_path / "joined.ts", "allow_damaged": True}  # the seam looks like a lost packet
     encode_file(vae, tmp_path / "joined.ts", tmp_path / "z.safetensors", allow_damaged=True)
-    decode_file(vae, tmp_path / "z.safetensors", tmp_path / name, options=options)
+    decode_file(vae, tmp_path / "z.safetensors", tmp_path / name, **options)
     frames, end, _ = played(tmp_path / name)
     assert indices(frames) == [*range(25)] * 2 and end == pytest.approx(2, abs=0.05)
     assert click_time(tmp_path / name, after=1) - frames[37].time == pytest.approx(lead, abs=0.002)
@@ -258,8 +257,8 @@ def test_a_latent_file_of_another_program_says_what_it_cannot_hold(vae, tmp_path
 def test_a_latent_file_carries_a_profile_or_has_it_applied(vae, tmp_path, latents, colour):
     profile = swapped_profile()
     Image.new("RGB", (8, 8), (200, 90, 30)).save(tmp_path / "in.png", icc_profile=profile)
-    encode_file(vae, tmp_path / "in.png", tmp_path / latents, "vae")
-    decode_file(vae, tmp_path / latents, tmp_path / "out.png", "vae")
+    encode_file(vae, tmp_path / "in.png", tmp_path / latents, latent_space="vae")
+    decode_file(vae, tmp_path / latents, tmp_path / "out.png", latent_space="vae")
     with Image.open(tmp_path / "out.png") as image:
         assert image.getpixel((4, 4)) == pytest.approx(colour, abs=1)
         assert image.info.get("icc_profile") == (profile if latents == "z.latent" else None)

@@ -14,6 +14,7 @@ SUFFIXES = (*SUFFIXES_WITH_PROVENANCE, ".npy", ".npz", ".pt")
 # Keys in a safetensors file.
 METADATA_KEY = "halovae"
 LATENTS_KEY = "latents"
+LOGVAR_KEY = "logvar"
 TIMESTAMPS_KEY = "timestamps"
 
 Space = Literal["vae", "diffusion"]

@@ -2,6 +2,6 @@
 
 from halovae.io.media.display import in_profile
 from halovae.io.media.frames import ClipInfo, WriteOptions
-from halovae.io.media.paths import read_clip, write_clip
+from halovae.io.media.paths import glance, read_clip, write_clip
 
-__all__ = ["ClipInfo", "WriteOptions", "in_profile", "read_clip", "write_clip"]
+__all__ = ["ClipInfo", "WriteOptions", "glance", "in_profile", "read_clip", "write_clip"]

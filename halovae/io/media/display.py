@@ -123,8 +123,11 @@ def profile_mode(name: object, profile: bytes | None) -> str | None:
 def in_profile(pixels: np.ndarray, source: bytes | None, target: bytes | None) -> np.ndarray:
     """Returns RGB or RGBA that looks in the `target` profile as it did in `source`, which is of RGB or of grey."""
     transform, colours = icc_transform(source, target), pixels[..., :3]
-    rounded = to_bytes(np.nan_to_num(colours).clip(0, 1))
+    has_bytes = pixels.dtype == np.uint8
+    rounded = colours if has_bytes else to_bytes(np.nan_to_num(colours).clip(0, 1))
     converted = np.asarray(transform.apply(Image.fromarray(rounded).convert(transform.input_mode)))
+    if has_bytes:
+        return np.dstack([converted, pixels[..., 3:]])
     # Pillow converts only 8 bits. Adding the change to the unrounded values keeps a deep picture's gradients smooth.
     change = (converted.astype(np.float32) - rounded) / 255
     return np.dstack([(colours + change).clip(0, 1), pixels[..., 3:]])

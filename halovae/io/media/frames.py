@@ -24,6 +24,7 @@ class ClipInfo:
     frames: int | None  # the count that the file states, if any; it can be wrong
     format: ClipFormat = field(default_factory=ClipFormat)
     timestamps: np.ndarray | None = None  # None for an even clip
+    seconds: float = 0.0  # the whole file's, if it is a video that states them
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class WriteOptions:
     crf: float | None = None  # --crf
     audio_from: Path | None = None  # --audio-from
     allow_damaged: bool = False  # --allow-damaged, for that sound
+    replaces_frames: bool = False  # a folder may hold the frames that an earlier such call wrote
 
 
 def unreadable(path: Path | str, problem: str) -> InputError:
@@ -59,18 +61,26 @@ def has_alpha(frame: np.ndarray) -> bool:
 def with_alpha(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """Yields RGBA frames. Those that had no alpha are opaque."""
     for frame in frames:
-        yield frame if has_alpha(frame) else np.dstack([frame, np.ones_like(frame[..., 0])])
+        yield frame if has_alpha(frame) else np.dstack([frame, np.full_like(frame[..., 0], _white(frame))])
 
 
 def without_alpha(frames: Iterable[np.ndarray], warning: str) -> Iterator[np.ndarray]:
     """Yields RGB frames, and logs the warning at the first frame that is not opaque."""
     has_warned = False
     for frame in frames:
-        if not has_warned and has_alpha(frame) and frame[..., 3].min() < 1:
+        if not has_warned and has_alpha(frame) and frame[..., 3].min() < _white(frame):
             log.warning("%s", warning)
             has_warned = True
         yield np.ascontiguousarray(frame[..., :3])
 
 
+def _white(frame: np.ndarray) -> int:
+    return 255 if frame.dtype == np.uint8 else 1
+
+
 def to_bytes(frame: np.ndarray) -> np.ndarray:
-    return np.rint(frame * 255).astype(np.uint8)
+    return frame if frame.dtype == np.uint8 else np.rint(frame * 255).astype(np.uint8)
+
+
+def to_floats(frame: np.ndarray) -> np.ndarray:
+    return frame / np.float32(255) if frame.dtype == np.uint8 else frame

@@ -11,12 +11,12 @@ from halovae._util.files import system_reason
 from halovae.errors import InputError, NonFiniteError, OutputError
 from halovae.io.clip_format import ClipFormat, check_clip_format
 from halovae.io.media.encoders import CONTAINERS
-from halovae.io.media.frames import ClipInfo, WriteOptions, check_size, with_alpha, without_alpha
-from halovae.io.media.read_pictures import is_picture, read_folder, read_picture
+from halovae.io.media.frames import ClipInfo, WriteOptions, check_size, to_floats, with_alpha, without_alpha
+from halovae.io.media.read_pictures import is_picture, read_folder, read_picture, stated_size
 from halovae.io.media.read_video import read_video
 from halovae.io.media.write_pictures import PICTURE_KINDS, write_folder, write_picture
 from halovae.io.media.write_video import PIPE_NAME, write_pipe, write_video
-from halovae.io.timing import Timing
+from halovae.io.timing import WHOLE_CLIP, Excerpt, Timing
 
 log = logging.getLogger("halovae")
 
@@ -24,29 +24,50 @@ DEFAULT_RATE = Fraction(24)
 _NO_OPTIONS = WriteOptions()
 
 
-def read_clip(path: Path, alpha: bool = False, allow_damaged: bool = False) -> tuple[ClipInfo, Iterator[np.ndarray]]:
+def read_clip(
+    path: Path,
+    alpha: bool = False,
+    allow_damaged: bool = False,
+    excerpt: Excerpt = WHOLE_CLIP,
+    keep_bytes: bool = False,
+) -> tuple[ClipInfo, Iterator[np.ndarray]]:
     """Opens a video, a picture or a folder of numbered pictures.
 
     Frames are decoded on demand: upright float32 in [0, 1], as (H, W, 3) RGB or, with `alpha`, (H, W, 4) RGBA. Damage
-    that only decoding reveals raises `InputError` from the iterator.
+    that only decoding reveals raises `InputError` from the iterator. With `keep_bytes`, a picture of 8 bits comes as
+    uint8, which is faster.
     """
-    info, frames = _read_as_stored(path, allow_damaged)
+    info, frames = _read_as_stored(path, allow_damaged, excerpt)
+    if info.frames is not None:
+        info.frames = excerpt.length(info.frames, info.rate)
     frames = _in_unit_range(path, frames)
+    if not keep_bytes:
+        frames = map(to_floats, frames)
     if alpha:
         return info, with_alpha(frames)
     return info, without_alpha(frames, f"{path} has an alpha channel, which is ignored; the VAE takes RGB")
 
 
-def _read_as_stored(path: Path, allow_damaged: bool) -> tuple[ClipInfo, Iterator[np.ndarray]]:
+def glance(path: Path, allow_damaged: bool, excerpt: Excerpt) -> tuple[int, int, int]:
+    """Returns the frames, height and width that a file seems to have. It decodes one frame at the most."""
+    if (size := stated_size(path)) is not None:
+        return 1, *size
+    info, _ = _read_as_stored(path, allow_damaged, excerpt)
+    frames = info.frames or max(round(info.seconds * (info.rate or 0)), 1)
+    return excerpt.length(frames, info.rate), info.height, info.width
+
+
+def _read_as_stored(path: Path, allow_damaged: bool, excerpt: Excerpt) -> tuple[ClipInfo, Iterator[np.ndarray]]:
     try:
         if path.is_dir():
-            return read_folder(path)
+            return read_folder(path, excerpt)
         size = path.stat().st_size  # raises if there is no such file
         if not path.is_file():
             raise InputError(f"cannot read {path}: it is a pipe or a device; save the clip to a file first")
         if size == 0:
             raise InputError(f"cannot read {path}: the file is empty; copy or export it again")
-        return read_picture(path, allow_damaged) if is_picture(path) else read_video(path, allow_damaged)
+        read = read_picture if is_picture(path) else read_video
+        return read(path, allow_damaged, excerpt)
     except OSError as error:
         raise InputError(f"cannot read {path}: {system_reason(error)}") from error
 
@@ -56,7 +77,7 @@ def _in_unit_range(path: Path, frames: Iterator[np.ndarray]) -> Iterator[np.ndar
     pixels, clamped, lowest, highest = 0, 0, 0.0, 1.0
     for frame in frames:
         pixels += frame[..., 0].size
-        if not 0 <= frame.min() <= frame.max() <= 1:
+        if frame.dtype != np.uint8 and not 0 <= frame.min() <= frame.max() <= 1:
             clamped += int((frame != frame.clip(0, 1)).any(axis=-1).sum())  # NaN counts too
             frame = np.nan_to_num(frame, posinf=np.inf, neginf=-np.inf)
             lowest, highest = min(lowest, frame.min()), max(highest, frame.max())

@@ -26,14 +26,14 @@ from halovae.io.media.colour import describe, to_rgb
 from halovae.io.media.display import format_of, icc_transform, in_profile, profile_mode
 from halovae.io.media.frames import ClipInfo, check_size, to_bytes, unreadable, with_alpha
 from halovae.io.media.read_video import open_media, read_video
-from halovae.io.timing import Clock
+from halovae.io.timing import Clock, Excerpt
 
 log = logging.getLogger("halovae")
 
 _FFMPEG_DECODERS = {".exr": "exr", ".dpx": "dpx", ".ppm": "ppm", ".pgm": "ppm"}  # by suffix
 _RAW_SUFFIXES = {".ari", ".arw", ".cr2", ".cr3", ".crw", ".dng", ".nef", ".nrw", ".orf", ".pef", ".raf", ".rw2", ".srw"}
-_SUFFIXES = {".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jp2", ".jpeg", ".jpg", ".png"}
-_SUFFIXES |= {".tga", ".tif", ".tiff", ".webp", *_FFMPEG_DECODERS, *_RAW_SUFFIXES}
+PICTURE_SUFFIXES = {".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jp2", ".jpeg"}
+PICTURE_SUFFIXES |= {".jpg", ".png", ".tga", ".tif", ".tiff", ".webp", *_FFMPEG_DECODERS, *_RAW_SUFFIXES}
 
 # How files start. FFmpeg would open any of these, and might give one tile or a thumbnail.
 _PICTURE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|II[*+]\0|MM\0[*+]|....ftypavi[fs]", re.DOTALL)
@@ -44,13 +44,14 @@ _STREAMS = {b"\xff\xd8": ("mjpeg", "jpeg_pipe"), b"\x89P": ("png", "png_pipe"), 
 _STREAMS |= {b"P5": ("pgm", "pgm_pipe"), b"P6": ("ppm", "ppm_pipe")}  # FFmpeg's parser and demuxer
 
 _PILLOW_ERRORS = (OSError, EOFError, SyntaxError, ValueError, IndexError, TypeError, RuntimeError, struct.error)
+_QUARTER_TURNS = (5, 6, 7, 8)  # as values of EXIF's Orientation
 _DEFAULT_DELAY_MS = 100  # how long browsers show a frame of an animation that states no delay
 _FFMPEG_TIFF_COMPRESSIONS = {"raw", "packbits", "tiff_lzw", "tiff_deflate", "tiff_adobe_deflate"}  # in Pillow's words
 _TIFF_STRAIGHT_ALPHA = 2  # a value of ExtraSamples; the others are premultiplied alpha and channels that are not alpha
 
 
 class _Picture(NamedTuple):
-    pixels: np.ndarray  # upright float32 RGB or RGBA
+    pixels: np.ndarray  # upright RGB or RGBA: bytes, or float32 if it has more than 8 bits
     format: ClipFormat
     start: Fraction | None = None  # in seconds, if an animation states it
     seconds: Fraction | None = None  # for which an animation shows it
@@ -61,19 +62,29 @@ class _Picture(NamedTuple):
 def is_picture(path: Path) -> bool:
     """Returns whether the file has a picture's suffix or, under another name, the content of a common picture."""
     head = _head(path)
-    return path.suffix.lower() in _SUFFIXES or any(start.match(head) for start in (_PICTURE, _HEIF, _RAW))
+    return path.suffix.lower() in PICTURE_SUFFIXES or any(start.match(head) for start in (_PICTURE, _HEIF, _RAW))
 
 
-def read_picture(path: Path, allow_damaged: bool) -> tuple[ClipInfo, Iterator[np.ndarray]]:
+def read_picture(path: Path, allow_damaged: bool, excerpt: Excerpt) -> tuple[ClipInfo, Iterator[np.ndarray]]:
     """Opens a still picture, an animation, or a stream of pictures."""
     if (demuxer := _stream_demuxer(path)) is not None:
-        return read_video(path, allow_damaged, demuxer)
-    return _as_clip(path, ((f"frame {number}", picture) for number, picture in enumerate(_pictures(path), 1)))
+        return read_video(path, allow_damaged, excerpt, demuxer)
+    return _as_clip(path, ((f"frame {number}", picture) for number, picture in enumerate(_pictures(path), 1)), excerpt)
 
 
-def read_folder(path: Path) -> tuple[ClipInfo, Iterator[np.ndarray]]:
+def stated_size(path: Path) -> tuple[int, int] | None:
+    """Returns a still's upright height and width from its header alone, or None if it must be decoded to tell."""
+    with suppress(*_PILLOW_ERRORS, Image.DecompressionBombError), Image.open(path) as image:
+        if image.format == "MPO" or not getattr(image, "is_animated", False):
+            # Without that test, Pillow would decode a PNG to look for tags behind its pixels.
+            is_turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+            return (image.width, image.height) if is_turned else (image.height, image.width)
+    return None
+
+
+def read_folder(path: Path, excerpt: Excerpt) -> tuple[ClipInfo, Iterator[np.ndarray]]:
     files = _numbered_files(path)
-    return _as_clip(path, ((file.name, _only_picture(file)) for file in files), len(files))
+    return _as_clip(path, ((file.name, _only_picture(file)) for file in files), excerpt, len(files))
 
 
 def read_sent_picture(data: bytearray, alpha: bool, check_size: Callable[[int, int], None]) -> np.ndarray:
@@ -91,7 +102,7 @@ def read_sent_picture(data: bytearray, alpha: bool, check_size: Callable[[int, i
 
 
 def _as_clip(
-    path: Path, named_pictures: Iterator[tuple[str, _Picture]], count: int | None = None
+    path: Path, named_pictures: Iterator[tuple[str, _Picture]], excerpt: Excerpt, count: int | None = None
 ) -> tuple[ClipInfo, Iterator[np.ndarray]]:
     """Describes the clip by its first picture, whose profile the others get. Errors call a picture by its name."""
     first_name, first = next(named_pictures)
@@ -101,7 +112,7 @@ def _as_clip(
 
     def frames() -> Iterator[np.ndarray]:
         clock, has_warned, profile = Clock(), False, info.format.icc_profile
-        for name, picture in chain([(first_name, first)], named_pictures):
+        for name, picture in excerpt.select(chain([(first_name, first)], named_pictures), rate):
             if picture.lost_depth and not has_warned:
                 log.warning("%s is read at only 8 bits; to keep all, save each frame as a plain PNG or TIFF", path)
                 has_warned = True
@@ -111,7 +122,7 @@ def _as_clip(
             own_profile = picture.format.icc_profile
             yield picture.pixels if own_profile == profile else in_profile(picture.pixels, own_profile, profile)
         if rate is not None:
-            info.rate, info.timestamps = clock.finish([rate])
+            info.rate, info.timestamps = excerpt.timing(clock.finish([rate]), rate)
 
     return info, frames()
 
@@ -212,7 +223,7 @@ def _from_pillow(path: Path, image: Image.Image, stored: ClipFormat, frames_in_f
         if upright.mode == "CMYK" and profile and profile_mode(path, profile) == "CMYK":
             upright, profile = icc_transform(profile, None).apply(upright), None
         bits, mode = 8, "RGBA" if upright.has_transparency_data else "RGB"
-        pixels = np.asarray(upright.convert(mode)) / np.float32(255)
+        pixels = np.asarray(upright if upright.mode == mode else upright.convert(mode))
     start = seconds = None
     if frames_in_file > 1 and image.format != "TIFF":
         seconds = Fraction(image.info.get("duration") or _DEFAULT_DELAY_MS).limit_denominator(1000) / 1000
@@ -311,7 +322,7 @@ def _only_picture(path: Path) -> _Picture:
 def _numbered_files(folder: Path) -> list[Path]:
     """Returns the folder's pictures, in the order of their numbers. Their names must differ in nothing else."""
     files = [file for file in sorted(folder.iterdir()) if not file.name.startswith(".") and not file.is_dir()]
-    pictures = sorted((file for file in files if file.suffix.lower() in _SUFFIXES), key=_numbers)
+    pictures = sorted((file for file in files if file.suffix.lower() in PICTURE_SUFFIXES), key=_numbers)
     if not pictures:
         raise InputError(f"cannot read {folder}: it holds no pictures; name a folder of numbered pictures, or a file")
     gaps = []

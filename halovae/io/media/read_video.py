@@ -21,9 +21,12 @@ from halovae.io.clip_format import UNSTATED, FieldOrder
 from halovae.io.media.colour import has_known_matrix, to_rgb
 from halovae.io.media.display import Orientation, deinterlaced, filtered, format_of, profile_mode, video_filter
 from halovae.io.media.frames import ClipInfo, check_size, unreadable
-from halovae.io.timing import Clock
+from halovae.io.timing import Clock, Excerpt
 
 log = logging.getLogger("halovae")
+
+VIDEO_SUFFIXES = {".3gp", ".asf", ".avi", ".dv", ".flv", ".m2ts", ".m4v", ".mjpeg", ".mkv", ".mov", ".mp4", ".mpeg"}
+VIDEO_SUFFIXES |= {".mpg", ".mts", ".mxf", ".ogv", ".ts", ".vob", ".webm", ".wmv", ".y4m"}
 
 # FFmpeg's names for containers.
 _MP4, _MATROSKA, _AVI = "mov,mp4,m4a,3gp,3g2,mj2", "matroska,webm", "avi"
@@ -58,20 +61,23 @@ class Damage:
         self.is_found = True
 
 
-def read_video(path: Path, allow_damaged: bool, demuxer: str | None = None) -> tuple[ClipInfo, Iterator[np.ndarray]]:
+def read_video(
+    path: Path, allow_damaged: bool, excerpt: Excerpt, demuxer: str | None = None
+) -> tuple[ClipInfo, Iterator[np.ndarray]]:
     """Opens a video, and decodes its first frame. By default FFmpeg chooses the demuxer."""
     info = ClipInfo(0, 0, None, None)
-    frames = _frames(Damage(path, allow_damaged), demuxer, info)
+    frames = _frames(Damage(path, allow_damaged), excerpt, demuxer, info)
     return info, chain([next(frames)], frames)
 
 
-def _frames(damage: Damage, demuxer: str | None, info: ClipInfo) -> Iterator[np.ndarray]:
+def _frames(damage: Damage, excerpt: Excerpt, demuxer: str | None, info: ClipInfo) -> Iterator[np.ndarray]:
     """Yields the upright frames. It fills in `info` before the first, and completes it after the last."""
     path = damage.path
     with open_media(path, demuxer) as container:
         stream = _required_stream(path, container)
         _check_stated_size(container, damage)
-        stored = decoded_frames(container, stream, damage)
+        rate = _stated_rates(stream)[0]
+        stored = excerpt.select(decoded_frames(container, stream, damage), rate)
         first = next(stored, None)
         if first is None:
             raise unreadable(path, "its video stream has no frames, or is cut short")
@@ -79,9 +85,10 @@ def _frames(damage: Damage, demuxer: str | None, info: ClipInfo) -> Iterator[np.
         profile = stated.icc_profile if profile_mode(path, stated.icc_profile) == "RGB" else None
         info.format = replace(stated, has_sound=bool(container.streams.audio), icc_profile=profile)
         info.height, info.width = (first.width, first.height) if turn.transpose else (first.height, first.width)
-        info.rate, info.frames = _stated_rates(stream)[0], stream.frames or None
+        info.rate, info.frames = rate, stream.frames or None
+        info.seconds = (container.duration or 0) / av.time_base
 
-        frames = _as_pixels(_surveyed(stream, first, stored, damage, info), first, path)
+        frames = _as_pixels(_surveyed(stream, first, stored, damage, excerpt, info), first, path)
         is_turned = turn != Orientation()
         if is_turned and (order := _field_order(stream, first, video_filter(first, *_SELECT_TOP_FIRST))):
             frames = deinterlaced(frames, order)  # since its fields would become columns, or change places
@@ -93,7 +100,12 @@ def _frames(damage: Damage, demuxer: str | None, info: ClipInfo) -> Iterator[np.
 
 
 def _surveyed(
-    stream: av.VideoStream, first: av.VideoFrame, rest: Iterator[av.VideoFrame], damage: Damage, info: ClipInfo
+    stream: av.VideoStream,
+    first: av.VideoFrame,
+    rest: Iterator[av.VideoFrame],
+    damage: Damage,
+    excerpt: Excerpt,
+    info: ClipInfo,
 ) -> Iterator[av.VideoFrame]:
     """Yields the frames. Then it gives `info` their times, and the aspect and field order of most."""
     clock, rates, tick, coder = Clock(), _stated_rates(stream), stream.time_base, stream.codec_context
@@ -110,7 +122,9 @@ def _surveyed(
         orders[_field_order(stream, frame, top_first)] += 1
         yield frame
 
-    info.rate, info.timestamps = clock.finish(rates, None if damage.is_found else _stated_end(stream))
+    is_whole = not damage.is_found and aspects.total() != excerpt.frames
+    measured = clock.finish(rates, _stated_end(stream) if is_whole else None)
+    info.rate, info.timestamps = excerpt.timing(measured, rates[0])
     aspect, order = aspects.most_common()[0][0], orders.most_common()[0][0]
     if len(aspects) > 1:
         log.warning("%s changes its pixel aspect; the clip gets that of most frames, which is %s", damage.path, aspect)

@@ -59,7 +59,7 @@ _ANIMATIONS = {
     "webp": _Animation("libwebp", {"quality": "90"}, "bgra", Fraction(1, 1000), fewest_ticks=11),
     "gif": _Animation("gif", {"gifflags": "0"}, "pal8", Fraction(1, 100), fewest_ticks=2),  # whole frames
 }
-_FOLDER_SUFFIXES = {"png": ".png", "tiff": ".tif", "tif": ".tif"}  # by --codec
+FOLDER_SUFFIXES = {"png": ".png", "tiff": ".tif", "tif": ".tif"}  # by --codec
 _PNG_HEADER_BYTES = 33  # the signature and the first chunk
 
 
@@ -91,7 +91,7 @@ def write_folder(
     path: Path, frames: Iterator[np.ndarray], timing: Timing, source: ClipFormat, options: WriteOptions
 ) -> None:
     """Writes 000001.png and so on into a new or empty folder."""
-    suffix = _FOLDER_SUFFIXES.get("png" if options.codec is None else options.codec.lower())
+    suffix = FOLDER_SUFFIXES.get("png" if options.codec is None else options.codec.lower())
     if suffix is None:
         raise InputError(
             f"cannot write {path}: a name without a suffix is a folder, whose --codec is png or tiff, not "
@@ -100,7 +100,7 @@ def write_folder(
     formats = _allowed_formats(path, PICTURE_KINDS[suffix], options)
     if timing.timestamps is not None:
         log.warning("%s gets each frame once, and not their uneven times; to keep them, name a video", path)
-    with output_folder(path) as partial:
+    with output_folder(path, replaces_own_files=options.replaces_frames) as partial:
         for number, content in enumerate(_contents(path, PICTURE_KINDS[suffix], formats, frames, source), 1):
             (partial / f"{number:06d}{suffix}").write_bytes(content)
 

@@ -1,0 +1,1 @@
+"""`encode-all` and `decode-all`: whole data sets, on one device, on several, or on Ray."""

@@ -1,0 +1,137 @@
+"""A run over a data set: it finds what is left to do, hands that to the workers, and records what they finish."""
+
+import logging
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from itertools import groupby, islice
+from pathlib import Path
+from typing import TypeAlias
+
+from halovae._util.background import map_ahead
+from halovae._util.files import remove_partial_outputs, system_reason
+from halovae._util.progress import item_progress, progress
+from halovae.errors import HalovaeError, InputError
+from halovae.io.datasets.finding import Finder
+from halovae.io.datasets.jobs import Item, Job, Outcome, Outline, Task
+from halovae.io.datasets.ledger import Ledger, open_ledger
+from halovae.io.datasets.worker import Setup, naming, reading
+
+log = logging.getLogger("halovae")
+
+Workers: TypeAlias = Callable[[Setup, Iterator[list[Task]]], Generator[Outcome, None, None]]
+
+_SURVEY_THREADS = 8  # they mostly wait for the disk
+_BATCH_PIXELS, _BATCH_ITEMS = 2**22, 32
+_SUFFIXES_IN_A_MESSAGE = 6
+
+
+@dataclass
+class Summary:
+    converted: int = 0
+    skipped: int = 0  # since they were finished
+    failures: list[str] = field(default_factory=list)
+
+    def fail(self, message: str) -> None:
+        """A file's name may hold any character, so the message is made one line of text."""
+        self.failures.append("".join(each if each.isprintable() else ascii(each)[1:-1] for each in message))
+        log.warning("%s", self.failures[-1])
+
+
+def convert_all(setup: Setup, inputs: Sequence[Path], workers: Workers, overwrite: bool) -> Summary:
+    job, summary = setup.job, Summary()
+    finder = Finder(inputs, job.suffixes, summary.fail)
+    with open_ledger(setup.folder, f"{setup.bundle_id} {setup.load_options['strategy']} {job.settings}") as ledger:
+        found = ledger.add(finder)
+        _report_what_was_found(found, finder, job, summary)
+        _survey(job, ledger, found, overwrite, summary)
+        tasks, pixels = ledger.work()
+        if tasks > 0:
+            with (
+                _without_partial_files(setup.folder, ledger),
+                item_progress(job.part.removesuffix("r"), tasks, pixels) as advance,
+                closing(workers(setup, _batches(ledger.tasks()))) as outcomes,
+            ):
+                for outcome in outcomes:
+                    ledger.record(outcome)
+                    advance(outcome.task.outline.pixels)
+                    if outcome.error is None:
+                        summary.converted += 1
+                    else:
+                        summary.fail(outcome.error)
+        _report_outdated_files(setup.folder, ledger)
+    return summary
+
+
+def _report_what_was_found(found: int, finder: Finder, job: Job, summary: Summary) -> None:
+    counts = finder.passed_over.most_common(_SUFFIXES_IN_A_MESSAGE)
+    if counts:
+        kinds = ", ".join(f"{count} {suffix!r}" for suffix, count in counts)
+        log.info("passing over %d other files: %s", finder.passed_over.total(), kinds)
+    if found == 0 and not summary.failures:
+        raise InputError(f"the inputs hold no file that ends in {', '.join(sorted(job.suffixes))}")
+
+
+def _survey(job: Job, ledger: Ledger, found: int, overwrite: bool, summary: Summary) -> None:
+    """Reads the header of each item that is not finished, and puts it on the list of work."""
+
+    def unfinished(advance: Callable[[int], object]) -> Iterator[tuple[Item, str]]:
+        for item in ledger.items():
+            advance(1)
+            try:
+                stamp = ledger.stamp(item)
+            except OSError as error:
+                summary.fail(f"cannot read {item.source}: {system_reason(error)}")
+                continue
+            if ledger.is_finished(item, stamp):
+                summary.skipped += 1
+            else:
+                yield item, stamp
+
+    def outline(stamped: tuple[Item, str]) -> Outline:
+        item, _ = stamped
+        if not Path(item.source).is_file():
+            raise InputError(f"cannot read {item.source}: it is a folder, a pipe or a device")
+        with reading(item.source):
+            return job.outline(item)
+
+    with progress("survey", found, "files") as advance:
+        for (item, stamp), call in map_ahead(outline, unfinished(advance), _SURVEY_THREADS):
+            try:  # people retouch pictures, and nobody retouches latents
+                ledger.claim(Task(item, call.result()), stamp, overwrite, keep_edits=job.part == "decoder")
+            except HalovaeError as error:
+                summary.fail(naming(item.source, error))
+
+
+def _batches(tasks: Iterator[Task]) -> Iterator[list[Task]]:
+    """Yields each clip alone, and stills of one size together."""
+    for (frames, height, width), alike in groupby(tasks, key=lambda task: task.outline[1:]):
+        length = 1 if frames > 1 else min(max(_BATCH_PIXELS // (height * width), 1), _BATCH_ITEMS)
+        while batch := list(islice(alike, length)):
+            yield batch
+
+
+@contextmanager
+def _without_partial_files(folder: Path, ledger: Ledger) -> Iterator[None]:
+    """Removes what killed processes have left where the tasks write: an earlier run's, and then this one's workers'."""
+    places = set()
+    for output in (Path(task.outline.output) for task in ledger.tasks()):
+        places.add(output.parent if output.suffix else output)  # a folder of frames may hold its own
+        places.add(output.parent)
+    try:
+        for place in places:
+            remove_partial_outputs(folder / place)
+        yield
+    finally:
+        for place in places:
+            remove_partial_outputs(folder / place)
+
+
+def _report_outdated_files(folder: Path, ledger: Ledger) -> None:
+    outdated = ledger.outdated_files()
+    if (first := next(outdated, None)) is not None:
+        log.warning(
+            "%d files of earlier runs remain, such as %s. They are for other options or an older source, and a trainer "
+            "would read them too; delete those that you do not want",
+            *(1 + sum(1 for _ in outdated), folder / first),
+        )

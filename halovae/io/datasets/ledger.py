@@ -1,0 +1,176 @@
+"""The record of what an output folder holds, and a run's list of work. Both are on disk, so that memory stays flat.
+
+A name is claimed before its file is written. So a file that a killed run has left is known to be halovae's, and no
+other file is ever replaced.
+"""
+
+import hashlib
+import os
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from halovae._util.files import exclusive, writing
+from halovae.errors import InputError, OutputError
+from halovae.io.datasets.jobs import Item, Outcome, Outline, Task, stamp_of
+
+OWN_FOLDER = ".halovae"
+_FORMAT = 1
+_SECONDS_BETWEEN_COMMITS = 1  # a killed run does the work of that time again
+
+# Paths are stored as bytes, since a file's name need not be text. A row with no stamps is only a claim.
+_TABLES = """
+CREATE TABLE IF NOT EXISTS files (
+    output BLOB PRIMARY KEY, name BLOB, source BLOB, stamp TEXT, file_stamp TEXT, is_claimed INTEGER
+);
+CREATE INDEX IF NOT EXISTS files_by_name ON files (name);
+CREATE TEMP TABLE found (name BLOB PRIMARY KEY, source BLOB);
+CREATE TEMP TABLE queue (
+    name BLOB PRIMARY KEY, source BLOB, output BLOB, frames INTEGER, height INTEGER, width INTEGER, stamp TEXT
+);
+"""
+
+
+class _File(NamedTuple):
+    output: str
+    name: str
+    source: str
+    stamp: str | None  # of the settings and the source
+    file_stamp: str | None  # of the output
+    is_claimed: bool  # a run may have written it since these stamps
+
+
+@contextmanager
+def open_ledger(folder: Path, settings: str) -> Iterator["Ledger"]:
+    """Opens a folder's ledger for a run with these settings. Another run in that folder must end first."""
+    path = folder / OWN_FOLDER / "ledger.sqlite"
+    with writing(folder):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with exclusive(path.parent), closing(sqlite3.connect(path)) as database:
+            try:
+                yield Ledger(database, folder, settings)
+            finally:
+                database.commit()
+    except sqlite3.OperationalError as error:
+        raise OutputError(f"cannot write {path}: {error}") from error
+    except sqlite3.DatabaseError as error:
+        raise OutputError(f"{path} is damaged ({error}); delete it, and run again with --overwrite") from error
+
+
+class Ledger:
+    def __init__(self, database: sqlite3.Connection, folder: Path, settings: str) -> None:
+        self._database, self._folder = database, folder
+        self._settings = hashlib.sha256(settings.encode()).hexdigest()[:16]
+        self._last_commit = time.monotonic()
+        database.execute("PRAGMA locking_mode = EXCLUSIVE")  # or each read would ask a shared disk for a lock
+        (format,) = database.execute("PRAGMA user_version").fetchone()
+        if format > _FORMAT:
+            raise OutputError(f"{folder} was written by a later halovae; upgrade, or name another folder")
+        database.executescript(f"{_TABLES} PRAGMA user_version = {_FORMAT};")
+
+    def _query(self, statement: str, *values: object) -> Iterator[list[Any]]:
+        """Runs a statement at once. Bytes in its rows are paths."""
+        rows = self._database.execute(statement, values)
+        return ([os.fsdecode(value) if isinstance(value, bytes) else value for value in row] for row in rows)
+
+    def _files(self, column: str, path: str) -> list[_File]:
+        return [_File(*row) for row in self._query(f"SELECT * FROM files WHERE {column} = ?", os.fsencode(path))]
+
+    def _stamp_of_output(self, output: str) -> str | None:
+        with suppress(OSError):
+            return stamp_of(self._folder / output)
+        return None
+
+    # Before the work
+
+    def add(self, items: Iterable[Item]) -> int:
+        """Takes the run's items, and returns how many different ones there are."""
+        rows = ((os.fsencode(item.name), os.fsencode(item.source)) for item in items)
+        return self._database.executemany("INSERT OR IGNORE INTO found VALUES (?, ?)", rows).rowcount
+
+    def items(self) -> Iterator[Item]:
+        return (Item(*row) for row in self._query("SELECT * FROM found ORDER BY name"))
+
+    def stamp(self, item: Item) -> str:
+        """Returns what an item's output depends on. It is taken before the source is read."""
+        return f"{self._settings} {stamp_of(item.source)}"
+
+    def is_finished(self, item: Item, stamp: str) -> bool:
+        for file in self._files("name", item.name):
+            is_current = file.stamp == stamp and not _is_another(file.source, item.source)
+            if is_current and self._stamp_of_output(file.output) == file.file_stamp:
+                if file.source != item.source or file.is_claimed:  # it has moved, or a run has stopped before it
+                    update = "UPDATE files SET source = ?, is_claimed = 0 WHERE output = ?"
+                    self._query(update, os.fsencode(item.source), os.fsencode(file.output))
+                return True
+        return False
+
+    def claim(self, task: Task, stamp: str, overwrite: bool, keep_edits: bool) -> None:
+        """Puts a task on the list of work, or raises InputError if its output's name is taken."""
+        item, outline = task
+        path, on_disk = self._folder / outline.output, self._stamp_of_output(outline.output)
+        file = next(iter(self._files("output", outline.output)), None)
+        if file is not None and file.name != item.name and self._is_found(file.name):
+            raise InputError(f"{item.source} would share the output {path} with {file.source}; rename one of them")
+        if on_disk is not None and not overwrite:
+            remedy = "move it, name another folder, or give --overwrite"
+            if file is None:
+                raise InputError(f"{path} exists, and halovae has no record of it; {remedy}")
+            if _is_another(file.source, item.source):
+                raise InputError(f"{path} was made from {file.source}, not from {item.source}; {remedy}")
+            if keep_edits and not file.is_claimed and on_disk != file.file_stamp:
+                raise InputError(f"{path} has been changed since halovae wrote it; {remedy}")
+
+        name, source, output = map(os.fsencode, (*item, outline.output))
+        # The old stamps stay, so that a run with wrong options that is stopped in time undoes nothing.
+        stamps = (file.stamp, file.file_stamp) if file is not None and file.source == item.source else (None, None)
+        self._query("REPLACE INTO files VALUES (?, ?, ?, ?, ?, 1)", output, name, source, *stamps)
+        size = (outline.frames, outline.height, outline.width)
+        self._query("INSERT INTO queue VALUES (?, ?, ?, ?, ?, ?, ?)", name, source, output, *size, stamp)
+
+    def _is_found(self, name: str) -> bool:
+        return any(self._query("SELECT 1 FROM found WHERE name = ?", os.fsencode(name)))
+
+    def work(self) -> tuple[int, int]:
+        """Returns the tasks on the list, and their pixels."""
+        ((tasks, pixels),) = self._query("SELECT count(*), total(frames * height * width) FROM queue")
+        return tasks, int(pixels)
+
+    def tasks(self) -> Iterator[Task]:
+        """Returns the list of work, the largest first. The claims are then on disk."""
+        self._database.commit()
+        rows = self._query("SELECT * FROM queue ORDER BY frames * height * width DESC, height, width, name")
+        return (Task(Item(name, source), Outline(*outline)) for name, source, *outline, _ in rows)
+
+    # After it
+
+    def record(self, outcome: Outcome) -> None:
+        item, outline = outcome.task
+        name, claimed, output = map(os.fsencode, (item.name, outline.output, outcome.output))
+        if output != claimed and self._stamp_of_output(outline.output) is None:
+            self._query("DELETE FROM files WHERE output = ?", claimed)
+        if outcome.error is None:
+            insert = "REPLACE INTO files SELECT ?, name, source, stamp, ?, 0 FROM queue WHERE name = ?"
+            self._query(insert, output, outcome.file_stamp, name)
+        if time.monotonic() - self._last_commit > _SECONDS_BETWEEN_COMMITS:
+            self._database.commit()
+            self._last_commit = time.monotonic()
+
+    def outdated_files(self) -> Iterator[str]:
+        """Yields the outputs that earlier runs have made of this run's items, under other names."""
+        several = "SELECT name, source FROM found WHERE name IN (SELECT name FROM files GROUP BY 1 HAVING count(*) > 1)"
+        for item in (Item(*row) for row in self._query(several)):
+            with suppress(OSError):
+                outdated = [file.output for file in self._files("name", item.name) if file.stamp != self.stamp(item)]
+                yield from (output for output in outdated if self._stamp_of_output(output) is not None)
+
+
+def _is_another(recorded: str, source: str) -> bool:
+    """Returns whether a recorded source is still there, and is not this one. If it has gone, it may have moved here."""
+    with suppress(OSError):
+        return recorded != source and not Path(recorded).samefile(source)
+    return False

@@ -1,0 +1,147 @@
+"""The jobs that write the latent caches of musubi-tuner and of sd-scripts, as those trainers name and fill them."""
+
+import zipfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from halovae._util.files import output_file
+from halovae.errors import InputError
+from halovae.io.datasets.architectures import Architecture
+from halovae.io.datasets.buckets import Buckets, Size
+from halovae.io.datasets.encode_job import EncodeJob, EncodeOptions
+from halovae.io.datasets.jobs import Conversion, Item, Task, stamp_of
+from halovae.io.encoding import Encoding, in_srgb
+from halovae.io.latents.writer import Array, spooled, write_safetensors
+from halovae.io.timing import Excerpt
+from halovae.runtime.vae import VAE, Info
+
+# The trainers see no other files.
+_PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif"}
+_VIDEO_SUFFIXES = {".mp4", ".webm", ".avi", ".mkv", ".mov", ".flv", ".wmv", ".m4v", ".mpg", ".mpeg"}
+
+_MUSUBI_VERSION = "1.0.1"  # of its format
+_ORIGIN_KEY = "halovae_origin"  # in an .npz
+
+
+def _is_clip(item: Item) -> bool:
+    return PurePath(item.name).suffix.lower() in _VIDEO_SUFFIXES
+
+
+def _stem(item: Item) -> PurePath:
+    return PurePath(item.name).with_suffix("")
+
+
+class _TrainerJob(EncodeJob, ABC):
+    def __init__(self, info: Info, options: EncodeOptions, buckets: Buckets, architecture: Architecture) -> None:
+        super().__init__(info, options, buckets)
+        self.architecture = architecture
+        self.suffixes = _PICTURE_SUFFIXES | _VIDEO_SUFFIXES if architecture.takes_clips else _PICTURE_SUFFIXES
+
+    @property
+    def settings(self) -> str:
+        return f"{super().settings} {self.architecture.name}"
+
+    def excerpt(self, item: Item) -> Excerpt:
+        """A trainer takes the first frame of an animated picture."""
+        return super().excerpt(item) if _is_clip(item) else Excerpt(frames=1)
+
+    def open(self, vae: VAE, task: Task, folder: Path) -> Conversion:
+        item = task.item
+        media, frames = self.read(item)
+        size = (media.height, media.width)
+        frames = self._whole_latent_frames(self.in_bucket(item, media, in_srgb(media, frames)))
+        encoding = Encoding(self.info, media, frames, "vae")
+
+        def write(moments: Iterator[Tensor]) -> str:
+            latents = (self.architecture.latents(self.info.traits, chunk, item.name) for chunk in moments)
+            return self.write(folder, item, size, latents)
+
+        return Conversion(encoding.pixels(), encoding.run, write)
+
+    def _whole_latent_frames(self, frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+        """Drops the last frames if they do not fill a latent frame, where `encode` would pad them."""
+        yield next(frames)
+        for group in zip(*[frames] * (self.info.time_stride or 1), strict=False):
+            yield from group
+
+    @abstractmethod
+    def write(self, folder: Path, item: Item, size: Size, latents: Iterator[Tensor]) -> str:
+        """Writes (1, C, T, H, W) chunks of a source of this size, and returns the file's name."""
+
+
+class MusubiJob(_TrainerJob):
+    def output(self, item: Item, size: Size, frames: int) -> str:
+        span = ""
+        if _is_clip(item):
+            _check_has_no_namesake(Path(item.source))
+            span = f"_00000-{frames - (frames - 1) % (self.info.time_stride or 1):03d}"
+        height, width = self._stated_size(item, size)
+        return f"{_stem(item)}{span}_{width:04d}x{height:04d}_{self.architecture.name}.safetensors"
+
+    def _stated_size(self, item: Item, size: Size) -> Size:
+        """The trainer has scaled a clip by the time that it names it."""
+        return self.fit(item, size).bucket if _is_clip(item) else size
+
+    def write(self, folder: Path, item: Item, size: Size, latents: Iterator[Tensor]) -> str:
+        architecture, (height, width) = self.architecture, self._stated_size(item, size)
+        with spooled(latents, folder) as spool:
+            frames, sizes = self.info.traits.pixel_frames(spool.frames), (spool.frames, spool.height, spool.width)
+            shape = (spool.channels, *(sizes if architecture.has_time_axis else sizes[1:]))
+            key = f"latents_{'x'.join(map(str, sizes if architecture.key_has_frames else sizes[1:]))}_float32"
+            metadata = {"architecture": architecture.long_name, "width": str(width), "height": str(height)}
+            metadata |= {"format_version": _MUSUBI_VERSION} | ({"frame_count": str(frames)} if _is_clip(item) else {})
+            output = self.output(item, size, frames)
+            with output_file(folder / output) as partial, partial.open("wb") as file:
+                write_safetensors(file, {key: Array(shape, spool.planes(range(spool.channels)))}, metadata)
+        return output
+
+
+def _check_has_no_namesake(clip: Path) -> None:
+    """Two clips of one stem may get one name, which shows only once their frames have been counted."""
+    for other in (clip.with_suffix(suffix) for suffix in _VIDEO_SUFFIXES - {clip.suffix.lower()}):
+        if other.exists():
+            raise InputError(f"musubi-tuner cannot tell {clip} from {other.name}; rename one of them")
+
+
+class KohyaJob(_TrainerJob):
+    def output(self, item: Item, size: Size, frames: int) -> str:
+        return f"{_stem(item)}_{size[1]:04d}x{size[0]:04d}_{self.architecture.name}.npz"
+
+    def write(self, folder: Path, item: Item, size: Size, latents: Iterator[Tensor]) -> str:
+        (chunk,) = latents
+        still, output = chunk[0, :, 0].numpy(), self.output(item, size, frames=1)
+        arrays: dict[str, Any] = {
+            "latents": still,
+            "original_size": np.array(size[::-1]),
+            "crop_ltrb": np.array(_crop_of_sdxl(size, self.fit(item, size).bucket)),
+        }
+        if self.architecture.key_has_size:
+            ending, origin = f"_{still.shape[1]}x{still.shape[2]}", f"{self.info.checkpoint} {stamp_of(item.source)}"
+            arrays = {name + ending: array for name, array in arrays.items()}
+            arrays |= _other_resolutions(folder / output, ending, origin) | {_ORIGIN_KEY: np.array(origin)}
+        with output_file(folder / output) as partial, partial.open("wb") as file:
+            np.savez(file, **arrays)
+        return output
+
+
+def _crop_of_sdxl(size: Size, bucket: Size) -> tuple[float, ...]:
+    """Returns the left, top, right and bottom that SDXL is told: of the whole picture, fitted into the bucket."""
+    ratio, (rows, columns) = size[1] / size[0], bucket
+    width, height = (rows * ratio, rows) if columns / rows > ratio else (columns, columns / ratio)
+    left, top = (columns - width) // 2, (rows - height) // 2
+    return left, top, left + width, top + height
+
+
+def _other_resolutions(path: Path, ending: str, origin: str) -> dict[str, np.ndarray]:
+    """Returns what an .npz holds for other buckets, unless that was made of another picture or by other weights."""
+    try:
+        with np.load(path, allow_pickle=False) as old:
+            is_outdated = old.get(_ORIGIN_KEY, origin) != origin
+            return {} if is_outdated else {name: old[name] for name in old.files if not name.endswith(ending)}
+    except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):  # there is none, or nothing to keep
+        return {}
