@@ -16,7 +16,6 @@ from halovae.io.datasets.worker import Setup, Worker, lanes_for
 
 log = logging.getLogger("halovae")
 
-_RETRIES = 3  # of a batch whose worker dies; a file that kills every worker must end the run
 _MOST_CORES = 8  # that one GPU's worker reserves
 
 
@@ -88,7 +87,6 @@ def _dataset(setup: Setup, batches: Iterator[list[Task]], workers: int, cores: i
         batch_size=1,
         num_cpus=cores,
         num_gpus=int(device == "cuda"),
-        max_task_retries=_RETRIES,
     )
 
 
