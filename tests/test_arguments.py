@@ -56,6 +56,27 @@ WRONG = {
         "frames": ["5", 0.5],
         "report": [True],
     },
+    "encode_file": {
+        "vae": ["bundle"],
+        "source": [None, Z],
+        "out": [None],
+        "latent_space": ["latent", 1],
+        "logvar": ["no"],
+        "allow_damaged": ["no"],
+    },
+    "decode_file": {
+        "vae": [None],
+        "source": [Z],
+        "out": [3],
+        "latent_space": ["latent"],
+        "latent_layout": [3],
+        "fps": ["24", 0, True, float("nan")],
+        "codec": [264],
+        "pix_fmt": [420],
+        "crf": ["20"],
+        "audio_from": [True],
+        "allow_damaged": ["no"],
+    },
 }
 WORDS = {"parts": "part", "rewrites": "rewrite", "workspace": "memory"}  # where a message has another word for it
 
@@ -69,6 +90,8 @@ def test_the_functions(bundle, tmp_path, function, argument):
         "load": {"bundle": bundle, "device": "cpu"},
         "build": {"bundle": bundle, "backend": "tensorrt-rtx", "max_size": (32, 32)},
         "validate": {"bundle": bundle, "checkpoint": TINY},
+        "encode_file": {"vae": quick_vae(bundle), "source": "in.png", "out": tmp_path / "z.safetensors"},
+        "decode_file": {"vae": quick_vae(bundle), "source": "z.safetensors", "out": tmp_path / "out.mp4"},
     }[function]
     for value in WRONG[function][argument]:
         with pytest.raises(InputError, match=WORDS.get(argument, argument)):

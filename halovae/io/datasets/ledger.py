@@ -8,6 +8,7 @@ import hashlib
 import os
 import sqlite3
 import time
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -50,11 +51,12 @@ def open_ledger(folder: Path, settings: str) -> Iterator["Ledger"]:
     with writing(folder):
         path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with exclusive(path.parent), closing(sqlite3.connect(path)) as database:
-            try:
-                yield Ledger(database, folder, settings)
-            finally:
-                database.commit()
+        with (
+            exclusive(path.parent),
+            closing(sqlite3.connect(path)) as database,
+            closing(Ledger(database, folder, settings)) as ledger,
+        ):
+            yield ledger
     except sqlite3.OperationalError as error:
         raise OutputError(f"cannot write {path}: {error}") from error
     except sqlite3.DatabaseError as error:
@@ -66,15 +68,23 @@ class Ledger:
         self._database, self._folder = database, folder
         self._settings = hashlib.sha256(settings.encode()).hexdigest()[:16]
         self._last_commit = time.monotonic()
+        self._cursors: weakref.WeakSet[sqlite3.Cursor] = weakref.WeakSet()
         database.execute("PRAGMA locking_mode = EXCLUSIVE")  # or each read would ask a shared disk for a lock
         (format,) = database.execute("PRAGMA user_version").fetchone()
         if format > _FORMAT:
             raise OutputError(f"{folder} was written by a later halovae; upgrade, or name another folder")
         database.executescript(f"{_TABLES} PRAGMA user_version = {_FORMAT};")
 
+    def close(self) -> None:
+        """A query that an error has cut short would keep the file locked."""
+        for cursor in self._cursors:
+            cursor.close()
+        self._database.commit()
+
     def _query(self, statement: str, *values: object) -> Iterator[list[Any]]:
         """Runs a statement at once. Bytes in its rows are paths."""
         rows = self._database.execute(statement, values)
+        self._cursors.add(rows)
         return ([os.fsdecode(value) if isinstance(value, bytes) else value for value in row] for row in rows)
 
     def _files(self, column: str, path: str) -> list[_File]:
