@@ -54,6 +54,7 @@ class Architecture(NamedTuple):
     takes_clips: bool = False
     key_has_size: bool = True  # in an .npz of sd-scripts, which can then hold several resolutions
     key_has_frames: bool = True  # in musubi's key
+    least_step: int = 16  # the trainer refuses a step between buckets that is no multiple of this
 
     def latents(self, traits: Traits, moments: Tensor, name: str) -> Tensor:
         """Returns what the trainer stores. A sample is seeded by the item's name, so every run gives the same."""
@@ -80,9 +81,9 @@ ARCHITECTURES = {
         Architecture("f2k9b", _FLUX2, is_normalised=True, long_name="flux_2_klein_9b", key_has_frames=False),
     ),
     "kohya": (
-        Architecture("sd", _SD, is_normalised=False, is_sample=True, key_has_size=False),
-        Architecture("sdxl", _SDXL, is_normalised=False, is_sample=True, key_has_size=False),
-        Architecture("sd3", _SD3, is_normalised=False, is_sample=True),
+        Architecture("sd", _SD, is_normalised=False, is_sample=True, key_has_size=False, least_step=64),
+        Architecture("sdxl", _SDXL, is_normalised=False, is_sample=True, key_has_size=False, least_step=32),
+        Architecture("sd3", _SD3, is_normalised=False, is_sample=True, least_step=8),
         Architecture("flux", _FLUX, is_normalised=True, is_sample=True),
         Architecture("lumina", _FLUX, is_normalised=True, is_sample=True),
         Architecture("anima", _QWEN, is_normalised=True),

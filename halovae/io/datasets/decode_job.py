@@ -9,7 +9,7 @@ from torch import Tensor
 
 from halovae.bundle.traits import PartName
 from halovae.errors import InputError, check_choice
-from halovae.io.datasets.jobs import Conversion, Item, Outline, Task
+from halovae.io.datasets.jobs import Conversion, Item, Job, Outline, Task
 from halovae.io.decoding import Decoding, frames_to_write
 from halovae.io.latents import SUFFIXES, Space, read_latents
 from halovae.io.media import WriteOptions
@@ -35,7 +35,7 @@ class DecodeOptions:
     timestep: float | None = None
 
 
-class DecodeJob:
+class DecodeJob(Job):
     part: PartName = "decoder"
     suffixes: Collection[str] = SUFFIXES
 

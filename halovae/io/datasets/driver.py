@@ -59,7 +59,7 @@ def convert_all(setup: Setup, inputs: Sequence[Path], workers: Workers, overwrit
                         summary.converted += 1
                     else:
                         summary.fail(outcome.error)
-        _report_outdated_files(setup.folder, ledger)
+        job.review(setup.folder, ledger.items(), ledger.is_current)
     return summary
 
 
@@ -125,13 +125,3 @@ def _without_partial_files(folder: Path, ledger: Ledger) -> Iterator[None]:
     finally:
         for place in places:
             remove_partial_outputs(folder / place)
-
-
-def _report_outdated_files(folder: Path, ledger: Ledger) -> None:
-    outdated = ledger.outdated_files()
-    if (first := next(outdated, None)) is not None:
-        log.warning(
-            "%d files of earlier runs remain, such as %s. They are for other options or an older source, and a trainer "
-            "would read them too; delete those that you do not want",
-            *(1 + sum(1 for _ in outdated), folder / first),
-        )

@@ -12,7 +12,7 @@ from torch import Tensor
 from halovae.bundle.traits import PartName
 from halovae.errors import InputError
 from halovae.io.datasets.buckets import Buckets, Fit, Size
-from halovae.io.datasets.jobs import Conversion, Item, Outline, Task
+from halovae.io.datasets.jobs import Conversion, Item, Job, Outline, Task
 from halovae.io.encoding import Encoding
 from halovae.io.latents import Space
 from halovae.io.media import ClipInfo, glance, read_clip
@@ -43,7 +43,7 @@ class EncodeOptions:
     allow_damaged: bool = False
 
 
-class EncodeJob:
+class EncodeJob(Job):
     part: PartName = "encoder"
     suffixes: Collection[str] = PICTURE_SUFFIXES | VIDEO_SUFFIXES
 

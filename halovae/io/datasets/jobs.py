@@ -1,8 +1,9 @@
 """What a run's driver, its workers and its jobs pass to each other. A job says what is done to each file."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Iterator
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -49,24 +50,27 @@ class Conversion(NamedTuple):
     write: Callable[[Iterator[Tensor]], str]  # returns the output's path below the output folder
 
 
-class Job(Protocol):
-    @property
-    def part(self) -> PartName: ...
+class Job(ABC):
+    part: PartName
+    suffixes: Collection[str]  # of the files that it takes
 
     @property
-    def suffixes(self) -> Collection[str]:
-        """Of the files that it takes."""
-
-    @property
+    @abstractmethod
     def settings(self) -> str:
         """All options that the outputs depend on."""
 
+    @abstractmethod
     def outline(self, item: Item) -> Outline: ...
 
+    @abstractmethod
     def open(self, vae: VAE, task: Task, folder: Path) -> Conversion: ...
 
+    @abstractmethod
     def run_stills(self, vae: VAE, stills: Tensor, progress: ProgressHook) -> Tensor:
         """Does to a batch what each conversion's `run` would do to its one still."""
+
+    def review(self, folder: Path, items: Iterator[Item], is_current: Callable[[str], bool]) -> None:  # noqa: B027
+        """Warns, after a run, of files beside the outputs that would mislead their reader."""
 
 
 def stamp_of(path: str | Path) -> str:

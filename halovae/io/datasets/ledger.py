@@ -170,13 +170,11 @@ class Ledger:
             self._database.commit()
             self._last_commit = time.monotonic()
 
-    def outdated_files(self) -> Iterator[str]:
-        """Yields the outputs that earlier runs have made of this run's items, under other names."""
-        several = "SELECT name, source FROM found WHERE name IN (SELECT name FROM files GROUP BY 1 HAVING count(*) > 1)"
-        for item in (Item(*row) for row in self._query(several)):
-            with suppress(OSError):
-                outdated = [file.output for file in self._files("name", item.name) if file.stamp != self.stamp(item)]
-                yield from (output for output in outdated if self._stamp_of_output(output) is not None)
+    def is_current(self, output: str) -> bool:
+        """Returns whether halovae has made this file with these settings, of its source as that is now."""
+        with suppress(OSError):
+            return any(file.stamp == self.stamp(Item(file.name, file.source)) for file in self._files("output", output))
+        return False
 
 
 def _is_another(recorded: str, source: str) -> bool:

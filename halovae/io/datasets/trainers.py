@@ -1,8 +1,10 @@
 """The jobs that write the latent caches of musubi-tuner and of sd-scripts, as those trainers name and fill them."""
 
+import logging
+import re
 import zipfile
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -20,11 +22,14 @@ from halovae.io.latents.writer import Array, spooled, write_safetensors
 from halovae.io.timing import Excerpt
 from halovae.runtime.vae import VAE, Info
 
+log = logging.getLogger("halovae")
+
 # The trainers see no other files.
 _PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif"}
 _VIDEO_SUFFIXES = {".mp4", ".webm", ".avi", ".mkv", ".mov", ".flv", ".wmv", ".m4v", ".mpg", ".mpeg"}
 
 _MUSUBI_VERSION = "1.0.1"  # of its format
+_CLIP_CACHE = re.compile(r"_\d{5}-\d{3,}_\d+x\d+_[^_]+$")  # the end of its name
 _ORIGIN_KEY = "halovae_origin"  # in an .npz
 
 
@@ -36,10 +41,12 @@ def _stem(item: Item) -> PurePath:
     return PurePath(item.name).with_suffix("")
 
 
-class _TrainerJob(EncodeJob, ABC):
+class _TrainerJob(EncodeJob):
+    file_suffix: str
+
     def __init__(self, info: Info, options: EncodeOptions, buckets: Buckets, architecture: Architecture) -> None:
         super().__init__(info, options, buckets)
-        self.architecture = architecture
+        self.architecture, self.ending = architecture, f"_{architecture.name}{self.file_suffix}"
         self.suffixes = _PICTURE_SUFFIXES | _VIDEO_SUFFIXES if architecture.takes_clips else _PICTURE_SUFFIXES
 
     @property
@@ -73,15 +80,39 @@ class _TrainerJob(EncodeJob, ABC):
     def write(self, folder: Path, item: Item, size: Size, latents: Iterator[Tensor]) -> str:
         """Writes (1, C, T, H, W) chunks of a source of this size, and returns the file's name."""
 
+    def review(self, folder: Path, items: Iterator[Item], is_current: Callable[[str], bool]) -> None:
+        """A trainer takes every file that has the right ending, whatever it was made of."""
+        others, example = 0, None
+        for place in {folder / PurePath(item.name).parent for item in items}:
+            kinds = set()
+            for path in place.glob(f"*{self.ending}"):
+                kinds.add(_CLIP_CACHE.search(path.name) is not None)
+                if not is_current(str(path.relative_to(folder))):
+                    others, example = others + 1, path
+            if len(kinds) > 1 and self.architecture.takes_clips:
+                log.warning(
+                    "%s holds caches of both pictures and clips, and musubi-tuner needs a cache_directory for each; "
+                    "move those of one kind, or name the two kinds in two commands",
+                    place,
+                )
+        if others > 0:
+            log.warning(
+                "%d caches beside the outputs, such as %s, were made with other options, of an older source or by the "
+                "trainer. It would read them too, so delete those that you do not want",
+                *(others, example),
+            )
+
 
 class MusubiJob(_TrainerJob):
+    file_suffix = ".safetensors"
+
     def output(self, item: Item, size: Size, frames: int) -> str:
         span = ""
         if _is_clip(item):
             _check_has_no_namesake(Path(item.source))
             span = f"_00000-{frames - (frames - 1) % (self.info.time_stride or 1):03d}"
         height, width = self._stated_size(item, size)
-        return f"{_stem(item)}{span}_{width:04d}x{height:04d}_{self.architecture.name}.safetensors"
+        return f"{_stem(item)}{span}_{width:04d}x{height:04d}{self.ending}"
 
     def _stated_size(self, item: Item, size: Size) -> Size:
         """The trainer has scaled a clip by the time that it names it."""
@@ -109,8 +140,10 @@ def _check_has_no_namesake(clip: Path) -> None:
 
 
 class KohyaJob(_TrainerJob):
+    file_suffix = ".npz"
+
     def output(self, item: Item, size: Size, frames: int) -> str:
-        return f"{_stem(item)}_{size[1]:04d}x{size[0]:04d}_{self.architecture.name}.npz"
+        return f"{_stem(item)}_{size[1]:04d}x{size[0]:04d}{self.ending}"
 
     def write(self, folder: Path, item: Item, size: Size, latents: Iterator[Tensor]) -> str:
         (chunk,) = latents

@@ -130,9 +130,13 @@ def test_a_clip_whose_header_has_the_wrong_length(encode_all, tmp_path, monkeypa
 def test_files_of_other_options_stay_with_a_warning(encode_all, tmp_path, caplog):
     clip(tmp_path / "in/a.mkv", 9, (32, 32))
     encode_all("wan", "--format", "musubi")
-    assert "earlier runs" not in caplog.text
-    assert len(encode_all("wan", "--format", "musubi", "--frames", 5)) == 2
-    assert "earlier runs" in caplog.text and "a_00000-009_0032x0032_wan" in caplog.text
+    (tmp_path / "out/a_0032x0032_qi.safetensors").touch(), (tmp_path / "out/a_wan_te.safetensors").touch()
+    assert encode_all("wan", "--format", "musubi") and "WARNING" not in caplog.text
+    assert len(encode_all("wan", "--format", "musubi", "--frames", 5)) == 4
+    assert "1 caches beside the outputs" in caplog.text and "a_00000-009_0032x0032_wan" in caplog.text
+    (tmp_path / "out/b_0032x0032_wan.safetensors").touch()  # as the trainer's own
+    encode_all("wan", "--format", "musubi", "--frames", 5)
+    assert "2 caches beside the outputs" in caplog.text and "both pictures and clips" in caplog.text
 
 
 def test_sources_that_a_trainer_cannot_tell_apart(encode_all, tmp_path, capsys):
@@ -220,7 +224,7 @@ def test_the_log_has_the_trainers_settings(encode_all, tmp_path, caplog):
         ("sdxl", ["--format", "musubi"], "is none of them"),
         ("flux2", ["--format", "kohya"], "is none of them"),
         ("sdxl", ["--format", "kohya", "--architecture", "sd"], "kohya takes it as sdxl"),
-        ("sdxl", ["--format", "kohya", "--bucket-step", 20], "a multiple of 8"),
+        ("sdxl", ["--format", "kohya", "--bucket-step", 16], "a multiple of 32"),
         ("sdxl", ["--format", "kohya", "--resolution", "64x64", "--min-side", 128], "from --min-side 128"),
         ("sdxl", ["--format", "kohya"], "its bucket would have a side of less than 64"),
     ],
