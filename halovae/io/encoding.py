@@ -85,7 +85,9 @@ class Encoding:
         is_large = self._media.height * self._media.width > _LARGE_FRAME_PIXELS
         while frames := list(islice(self._frames, _LARGE_FRAMES_PER_READ if is_large else _FRAMES_PER_READ)):
             self.frames_read += len(frames)
-            yield to_pixels(self._info, frames, block)
+            pixels = to_pixels(self._info, frames, block)
+            del frames  # or they would be held while the chunk waits
+            yield pixels
 
     def run(self, vae: VAE, chunks: Iterator[Tensor]) -> Generator[Tensor, None, None]:
         """Yields the moments of the chunks, on the host."""

@@ -36,11 +36,12 @@ def to_pixels(info: Info, frames: list[np.ndarray], block: int = 1) -> Tensor:
     padding = ((0, padded_height - height), (0, padded_width - width), (0, 0))
     if (padded_height, padded_width) != (height, width):
         frames = [np.pad(frame, padding, "edge") for frame in frames]
-    colours = torch.from_numpy(np.stack(frames))[None]
-    if colours.dtype == torch.uint8:
-        return colours
-    pixels = colours.new_empty((1, channels, len(frames), padded_height, padded_width))
-    frame_format(info.traits, "encoder").write_pixels(colours, pixels)
+    if frames[0].dtype == np.uint8:
+        return torch.from_numpy(np.stack(frames))[None]
+    format = frame_format(info.traits, "encoder")
+    pixels = torch.empty((1, channels, len(frames), padded_height, padded_width), dtype=torch.float32)
+    for frame, target in zip(frames, pixels.split(1, dim=2), strict=True):  # one at a time, to take little memory
+        format.write_pixels(torch.tensor(frame)[None, None], target)
     return pixels
 
 

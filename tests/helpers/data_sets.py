@@ -31,9 +31,10 @@ def picture(path, size=(16, 24), seed=0, **options):
 
 
 def clip(path, frames, size=(16, 24), seed=0):
-    """Writes 25 frames a second: H.264 into an .mp4, and lossless RGB into any other."""
+    """Writes 25 frames a second: lossless RGB, unless the suffix is .mp4 or .mjpeg."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    codec, pixel_format = ("libx264", "yuv420p") if path.suffix == ".mp4" else ("ffv1", "bgr0")
+    lossy = {".mp4": ("libx264", "yuv420p"), ".mjpeg": ("mjpeg", "yuvj420p")}
+    codec, pixel_format = lossy.get(path.suffix, ("ffv1", "bgr0"))
     return encode(path, rgb_frames(pixels(frames, *size, seed=seed)), codec, pix_fmt=pixel_format)
 
 

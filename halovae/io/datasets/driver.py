@@ -41,7 +41,7 @@ class Summary:
 def convert_all(setup: Setup, inputs: Sequence[Path], workers: Workers, overwrite: bool) -> Summary:
     job, summary = setup.job, Summary()
     finder = Finder(inputs, job.suffixes, summary.fail)
-    with open_ledger(setup.folder, f"{setup.bundle_id} {setup.load_options['strategy']} {job.settings}") as ledger:
+    with open_ledger(setup.folder, setup.settings) as ledger:
         found = ledger.add(finder)
         _report_what_was_found(found, finder, job, summary)
         _survey(job, ledger, found, overwrite, summary)
@@ -49,7 +49,7 @@ def convert_all(setup: Setup, inputs: Sequence[Path], workers: Workers, overwrit
         if tasks > 0:
             with (
                 _without_partial_files(setup.folder, ledger),
-                item_progress(job.part.removesuffix("r"), tasks, pixels) as advance,
+                item_progress("encode" if job.part == "encoder" else "decode", tasks, pixels) as advance,
                 closing(workers(setup, _batches(ledger.tasks()))) as outcomes,
             ):
                 for outcome in outcomes:
@@ -95,10 +95,11 @@ def _survey(job: Job, ledger: Ledger, found: int, overwrite: bool, summary: Summ
         with reading(item.source):
             return job.outline(item)
 
+    keep_edits = job.part == "decoder"  # people retouch pictures, and nobody retouches latents
     with progress("survey", found, "files") as advance:
         for (item, stamp), call in map_ahead(outline, unfinished(advance), _SURVEY_THREADS):
-            try:  # people retouch pictures, and nobody retouches latents
-                ledger.claim(Task(item, call.result()), stamp, overwrite, keep_edits=job.part == "decoder")
+            try:
+                ledger.claim(Task(item, call.result()), stamp, overwrite, keep_edits)
             except HalovaeError as error:
                 summary.fail(naming(item.source, error))
 
@@ -116,8 +117,9 @@ def _without_partial_files(folder: Path, ledger: Ledger) -> Iterator[None]:
     """Removes what killed processes have left where the tasks write: an earlier run's, and then this one's workers'."""
     places = set()
     for output in (Path(task.outline.output) for task in ledger.tasks()):
-        places.add(output.parent if output.suffix else output)  # a folder of frames may hold its own
         places.add(output.parent)
+        if not output.suffix:  # it is a folder of frames
+            places.add(output)
     try:
         for place in places:
             remove_partial_outputs(folder / place)

@@ -23,7 +23,7 @@ def convert_on_ray(
     address: str, workers: int | None, device: str | None, setup: Setup, batches: Iterator[list[Task]]
 ) -> Generator[Outcome, None, None]:
     """Joins a running cluster. By default each of its GPUs gets a worker, or with the device "cpu" each node."""
-    if address == "local" or address.startswith("ray://"):
+    if address in ("", "local") or address.startswith("ray://"):  # Ray would start one, or join it from outside
         raise InputError("--ray takes auto or HOST:PORT, on a node of a running cluster. One machine needs no Ray")
     if device not in (None, "cpu", "cuda"):
         raise InputError(f"Ray chooses each worker's GPU, so --device can only be cpu or cuda, not {device}")

@@ -51,6 +51,13 @@ class Setup(NamedTuple):
     folder: Path
     load_options: dict[str, Any]  # but for the device
 
+    @property
+    def settings(self) -> str:
+        """All that the outputs depend on, besides their sources. Only an approximate result depends on the tiles."""
+        strategy = self.load_options["strategy"]
+        tiles = None if strategy == "exact" else self.load_options["tiles"]
+        return f"{self.bundle_id} {strategy} {tiles} {self.job.settings}"
+
 
 class _Opened(NamedTuple):
     task: Task
@@ -62,7 +69,7 @@ class _Opened(NamedTuple):
 class Worker:
     def __init__(self, setup: Setup, device: torch.device, cores: int) -> None:
         self._job, self._folder = setup.job, setup.folder
-        self._files = ThreadPoolExecutor(min(cores, _MOST_THREADS), "halovae-files")
+        self._files = ThreadPoolExecutor(min(cores + 1, _MOST_THREADS), "halovae-files")  # one may wait for the disk
         self._device = ThreadPoolExecutor(1, "halovae-device")  # torch keeps cuDNN's plans for each thread
         self._turn = threading.Lock()  # clips that took turns would each hold their caches
         self._is_stopping = False
@@ -97,10 +104,8 @@ class Worker:
             room -= chunk.nbytes
             if room <= 0:
                 return _Opened(task, conversion, fetched, is_still=False)
-        first = fetched[0]
-        return _Opened(
-            task, conversion, fetched, is_still=len(fetched) == len(first) == first.shape[time_axis(first)] == 1
-        )
+        items, frames = len(fetched[0]), fetched[0].shape[time_axis(fetched[0])]
+        return _Opened(task, conversion, fetched, is_still=len(fetched) == items == frames == 1)
 
     def _checked_inputs(self, task: Task, inputs: Iterator[Tensor]) -> Iterator[Tensor]:
         with reading(task.item.source):

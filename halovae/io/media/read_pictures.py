@@ -13,7 +13,7 @@ from fractions import Fraction
 from functools import partial
 from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import av
 import numpy as np
@@ -74,6 +74,11 @@ def read_picture(path: Path, allow_damaged: bool, excerpt: Excerpt) -> tuple[Cli
 
 def stated_size(path: Path) -> tuple[int, int] | None:
     """Returns a still's upright height and width from its header alone, or None if it must be decoded to tell."""
+    if path.suffix.lower() not in PICTURE_SUFFIXES:  # Pillow would take some videos for their first frame
+        return None
+    if _is_heic(_head(path)):
+        with _reading(path):
+            return _open_heif(path).size[::-1]
     with suppress(*_PILLOW_ERRORS, Image.DecompressionBombError), Image.open(path) as image:
         if image.format == "MPO" or not getattr(image, "is_animated", False):
             # Without that test, Pillow would decode a PNG to look for tags behind its pixels.
@@ -143,7 +148,7 @@ def _stored_pictures(path: Path) -> Iterator[_Picture]:
         head = _head(path)
         if suffix in _RAW_SUFFIXES or _RAW.match(head):
             raise _raw_file(path)
-        if _HEIF.match(head) and b"avif" not in head:  # AVIF is HEIF too, and says so in its list of brands
+        if _is_heic(head):
             yield _from_heif(path)
             return
         if suffix in _FFMPEG_DECODERS:
@@ -250,12 +255,20 @@ def _from_ffmpeg(name: Path | str, content: bytes, codec: str) -> _Picture:
     return _Picture(turn.apply(to_rgb(frames[0])), stated)
 
 
-def _from_heif(path: Path) -> _Picture:
+def _is_heic(head: bytes) -> bool:
+    return bool(_HEIF.match(head)) and b"avif" not in head  # AVIF is HEIF too, and says so in its list of brands
+
+
+def _open_heif(path: Path) -> Any:
     """Calls the plug-in itself, since through Pillow it would give 8 bits. It joins the tiles, and turns them."""
     with optional_dependencies():
         import pi_heif
 
-    file = pi_heif.open_heif(path, convert_hdr_to_8bit=False)
+    return pi_heif.open_heif(path, convert_hdr_to_8bit=False)
+
+
+def _from_heif(path: Path) -> _Picture:
+    file = _open_heif(path)
     if len(file) > 1:
         log.warning("%s holds %d pictures; reading the one that viewers show", path, len(file))
     width, height = file.size
@@ -331,7 +344,7 @@ def _numbered_files(folder: Path) -> list[Path]:
         if len(patterns) > 1 or _numbers(file) == _numbers(following):
             raise InputError(
                 f"cannot read {folder}: the order of {file.name} and {following.name} is ambiguous; "
-                "keep one sequence in the folder, with a different number in each name"
+                "keep one sequence in the folder, with a different number in each name. For a data set, use encode-all"
             )
         steps = [new - old for old, new in zip(_numbers(file), _numbers(following), strict=True) if new != old]
         if len(steps) == 1 and steps[0] > 1:  # where several numbers change, as between two shots, there is no telling

@@ -10,13 +10,15 @@ from data_sets import cli, clip, contents, data_set, names, picture, pixels
 from media_files import encode, pass_through_vae, read_frames, rgb_frames
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import error, file_size_limit, noise, quick_vae, slow, wait_until
+from support import DATA, error, file_size_limit, noise, quick_vae, slow, wait_until
 
 import halovae
 from halovae.errors import BackendError
 from halovae.io.datasets import worker
 from halovae.io.datasets.encode_job import EncodeJob
 from halovae.io.latents.reader import open_latents
+from halovae.io.media import glance
+from halovae.io.timing import Excerpt
 from halovae.runtime.vae import VAE
 
 
@@ -178,6 +180,23 @@ def test_bad_files_are_listed_and_the_rest_go_on(quick, tmp_path, capsys):
         for name in ("empty.png", r"line\nbreak\x1b.jpg", "cut.png", "cut.mkv", "link.png", "longlong"):
             assert any(name in line for line in listed)
         assert len(names(tmp_path / "out")) == len(good)
+
+
+def test_a_clip_that_fails_while_it_has_the_device(quick, tmp_path, monkeypatch, capsys):
+    data_set(tmp_path / "in", pictures=1, clips=2)
+    first, second = (clip(tmp_path / f"{width}.mjpeg", 60, (16, width)).read_bytes() for width in (24, 32))
+    (tmp_path / "in/joined.mjpeg").write_bytes(first + second)
+    monkeypatch.setattr(worker, "_BYTES_AHEAD", 1)
+    assert cli("encode-all", quick, tmp_path / "in", "-o", tmp_path / "out") == 3
+    assert "frame 61 is 16x32" in capsys.readouterr().err and len(names(tmp_path / "out")) == 3
+
+
+def test_a_glance_at_a_photo_gives_its_upright_size(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 8
+    turned = [picture(tmp_path / f"turned.{suffix}", exif=exif) for suffix in ("jpg", "png", "webp", "tif")]
+    for path in [*turned, *DATA.glob("photos/*.heic"), clip(tmp_path / "a.mkv", 7), clip(tmp_path / "a.mp4", 7)]:
+        assert glance(path, False, Excerpt()) == read_frames(path).shape[:3], path
 
 
 def test_an_item_that_spoils_its_batch_is_found(quick, tmp_path, capsys):
