@@ -3,12 +3,15 @@
 import logging
 import os
 import pickle
+import socket
 from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
+from halovae._util.signals import termination_as_interrupt
 from halovae.errors import BackendError, HalovaeError, InputError, RankLostError, brief, optional_dependencies
 from halovae.io.datasets.jobs import Outcome, Task
 from halovae.io.datasets.ledger import OWN_FOLDER
@@ -16,6 +19,7 @@ from halovae.io.datasets.worker import Setup, Worker, lanes_for
 
 log = logging.getLogger("halovae")
 
+_SECONDS_TO_CONNECT = 10
 _MOST_CORES = 8  # that one GPU's worker reserves
 
 
@@ -23,20 +27,9 @@ def convert_on_ray(
     address: str, workers: int | None, device: str | None, setup: Setup, batches: Iterator[list[Task]]
 ) -> Generator[Outcome, None, None]:
     """Joins a running cluster. By default each of its GPUs gets a worker, or with the device "cpu" each node."""
-    if address in ("", "local") or address.startswith("ray://"):  # Ray would start one, or join it from outside
-        raise InputError("--ray takes auto or HOST:PORT, on a node of a running cluster. One machine needs no Ray")
     if device not in (None, "cpu", "cuda"):
         raise InputError(f"Ray chooses each worker's GPU, so --device can only be cpu or cuda, not {device}")
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")  # Ray's default is on
-    with optional_dependencies():
-        import ray.data
-
-    try:
-        ray.init(address, logging_level=logging.INFO if log.isEnabledFor(logging.DEBUG) else logging.ERROR)
-    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        raise BackendError(f"cannot join the Ray cluster at {address}: {brief(error)}") from error
-    try:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    with _joined(address) as nodes:
         workers, cores = _workers_and_cores(nodes, workers, on_gpus=device != "cpu")
         log.info("%d workers run on Ray, with %d cores each", workers, cores)
         for row in _dataset(setup, batches, workers, cores, device or "cuda").iter_rows():
@@ -44,10 +37,35 @@ def convert_on_ray(
             if isinstance(answer, HalovaeError):
                 raise answer
             yield from answer
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[list[dict[str, float]]]:
+    """Yields the resources of each node. With any other kind of address, Ray would start a cluster of its own."""
+    host, _, port = address.rpartition(":")
+    if address != "auto" and not (host and port.isdecimal() and "/" not in host):
+        raise InputError("--ray takes auto or HOST:PORT, on a node of a running cluster. One machine needs no Ray")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")  # Ray's default is on
+    with optional_dependencies():
+        import ray.data
+
+    try:
+        if address != "auto":  # Ray would go on trying for many minutes
+            socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_CONNECT).close()
+        ray.init(address, logging_level=_level_of_rays_log())
+    except (OSError, OverflowError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise BackendError(f"cannot join the Ray cluster at {address}: {brief(error)}") from error
+    try:
+        with termination_as_interrupt():  # Ray has put its own handler in the command's place
+            yield [node["Resources"] for node in ray.nodes() if node["Alive"]]
     except (ray.exceptions.RayActorError, ray.exceptions.WorkerCrashedError) as error:
         raise RankLostError(f"Ray has given up on a worker ({brief(error)}); run the command again to go on") from error
     finally:
         ray.shutdown()
+
+
+def _level_of_rays_log() -> int:
+    return logging.INFO if log.isEnabledFor(logging.DEBUG) else logging.ERROR
 
 
 def _workers_and_cores(nodes: list[dict[str, float]], stated: int | None, on_gpus: bool) -> tuple[int, int]:
@@ -72,7 +90,7 @@ def _dataset(setup: Setup, batches: Iterator[list[Task]], workers: int, cores: i
 
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
-    logging.getLogger("ray.data").setLevel(logging.INFO if log.isEnabledFor(logging.DEBUG) else logging.ERROR)
+    logging.getLogger("ray.data").setLevel(_level_of_rays_log())
     rows, lanes = [{"tasks": pickle.dumps(batch)} for batch in batches], lanes_for(cores)
     pool = ray.data.ActorPoolStrategy(
         size=min(workers, len(rows)),

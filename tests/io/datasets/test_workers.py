@@ -1,6 +1,7 @@
 """Data sets on several devices, and on a Ray cluster."""
 
 import os
+import socket
 import subprocess
 
 import psutil
@@ -87,6 +88,16 @@ def test_rays_statistics_are_off_unless_the_user_sets_them(bundle, tmp_path, mon
     data_set(tmp_path / "in", pictures=1, clips=0)
     assert cli("encode-all", bundle, tmp_path / "in", "-o", tmp_path / "out", "--ray", "auto") == 4
     assert "cannot join the Ray cluster at auto: statistics 0" in capsys.readouterr().err
+
+
+def test_an_address_where_no_cluster_listens(bundle, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    data_set(tmp_path / "in", pictures=1, clips=0)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        assert cli("encode-all", bundle, tmp_path / "in", "-o", tmp_path / "out", "--ray", address) == 4
+    assert "Connection refused" in capsys.readouterr().err
 
 
 def test_the_workers_that_a_cluster_gets():
