@@ -19,7 +19,7 @@ from halovae.io.datasets.worker import Setup, naming, reading
 
 log = logging.getLogger("halovae")
 
-Workers: TypeAlias = Callable[[Setup, Iterator[list[Task]]], Generator[Outcome, None, None]]
+Workers: TypeAlias = Callable[[Setup, Iterator[list[Task]]], Generator[list[Outcome], None, None]]
 
 _SURVEY_THREADS = 8  # they mostly wait for the disk
 _BATCH_PIXELS, _BATCH_ITEMS = 2**22, 32
@@ -31,6 +31,12 @@ class Summary:
     converted: int = 0
     skipped: int = 0  # since they were finished
     failures: list[str] = field(default_factory=list)
+
+    def count(self, outcome: Outcome) -> None:
+        if outcome.error is None:
+            self.converted += 1
+        else:
+            self.fail(outcome.error)
 
     def fail(self, message: str) -> None:
         """A file's name may hold any character, so the message is made one line of text."""
@@ -50,15 +56,13 @@ def convert_all(setup: Setup, inputs: Sequence[Path], workers: Workers, overwrit
             with (
                 _without_partial_files(setup.folder, ledger),
                 item_progress("encode" if job.part == "encoder" else "decode", tasks, pixels) as advance,
-                closing(workers(setup, _batches(ledger.tasks()))) as outcomes,
+                closing(workers(setup, _batches(ledger.tasks()))) as finished_batches,
             ):
-                for outcome in outcomes:
-                    ledger.record(outcome)
-                    advance(outcome.task.outline.pixels)
-                    if outcome.error is None:
-                        summary.converted += 1
-                    else:
-                        summary.fail(outcome.error)
+                for outcomes in finished_batches:
+                    ledger.record(outcomes)
+                    for outcome in outcomes:
+                        summary.count(outcome)
+                        advance(outcome.task.outline.pixels)
         job.review(setup.folder, ledger.items(), ledger.is_current)
     return summary
 

@@ -43,6 +43,13 @@ class _File(NamedTuple):
     file_stamp: str | None  # of the output
     is_claimed: bool  # a run may have written it since these stamps
 
+    def is_of(self, item: Item, stamp: str) -> bool:
+        """Returns whether its source is this item. One that has gone has moved here, if its size and time agree."""
+        try:
+            return self.source == item.source or Path(self.source).samefile(item.source)
+        except OSError:
+            return self.stamp is None or self.stamp.split()[1:] == stamp.split()[1:]
+
 
 @contextmanager
 def open_ledger(folder: Path, settings: str) -> Iterator["Ledger"]:
@@ -111,7 +118,7 @@ class Ledger:
 
     def is_finished(self, item: Item, stamp: str) -> bool:
         for file in self._files("name", item.name):
-            is_current = file.stamp == stamp and not _is_another(file.source, item.source)
+            is_current = file.stamp == stamp and file.is_of(item, stamp)
             if is_current and self._stamp_of_output(file.output) == file.file_stamp:
                 if file.source != item.source or file.is_claimed:  # it has moved, or a run has stopped before it
                     update = "UPDATE files SET source = ?, is_claimed = 0 WHERE output = ?"
@@ -130,7 +137,7 @@ class Ledger:
             remedy = "move it, name another folder, or give --overwrite"
             if file is None:
                 raise InputError(f"{path} exists, and halovae has no record of it; {remedy}")
-            if _is_another(file.source, item.source):
+            if not file.is_of(item, stamp):
                 raise InputError(f"{path} was made from {file.source}, not from {item.source}; {remedy}")
             if keep_edits and not file.is_claimed and on_disk != file.file_stamp:
                 raise InputError(f"{path} has been changed since halovae wrote it; {remedy}")
@@ -158,7 +165,15 @@ class Ledger:
 
     # After it
 
-    def record(self, outcome: Outcome) -> None:
+    def record(self, outcomes: list[Outcome]) -> None:
+        for outcome in outcomes:
+            self._record(outcome)
+        if time.monotonic() - self._last_commit > _SECONDS_BETWEEN_COMMITS:
+            self._database.commit()
+            self._last_commit = time.monotonic()
+
+    def _record(self, outcome: Outcome) -> None:
+        """A claim that came to nothing is given up."""
         item, outline = outcome.task
         name, claimed, output = map(os.fsencode, (item.name, outline.output, outcome.output))
         if output != claimed and self._stamp_of_output(outline.output) is None:
@@ -166,19 +181,9 @@ class Ledger:
         if outcome.error is None:
             insert = "REPLACE INTO files SELECT ?, name, source, stamp, ?, 0 FROM queue WHERE name = ?"
             self._query(insert, output, outcome.file_stamp, name)
-        if time.monotonic() - self._last_commit > _SECONDS_BETWEEN_COMMITS:
-            self._database.commit()
-            self._last_commit = time.monotonic()
 
     def is_current(self, output: str) -> bool:
         """Returns whether halovae has made this file with these settings, of its source as that is now."""
         with suppress(OSError):
             return any(file.stamp == self.stamp(Item(file.name, file.source)) for file in self._files("output", output))
         return False
-
-
-def _is_another(recorded: str, source: str) -> bool:
-    """Returns whether a recorded source is still there, and is not this one. If it has gone, it may have moved here."""
-    with suppress(OSError):
-        return recorded != source and not Path(recorded).samefile(source)
-    return False

@@ -29,19 +29,23 @@ _Lane: TypeAlias = Callable[[list[Task]], list[Outcome]]  # takes one batch at a
 
 def convert_on_devices(
     devices: list[torch.device], setup: Setup, batches: Iterator[list[Task]]
-) -> Generator[Outcome, None, None]:
+) -> Generator[list[Outcome], None, None]:
     """Gives each batch to the next free lane. The first batches go round the devices, so each gets a long one."""
     cores = max(usable_cores() // len(devices), 1)
     count = lanes_for(cores)
-    with ExitStack() as last, ThreadPoolExecutor(count * len(devices), "halovae-lane") as threads, ExitStack() as first:
+    with (
+        ExitStack() as closing,
+        ThreadPoolExecutor(count * len(devices), "halovae-lane") as threads,
+        ExitStack() as stopping,  # it makes the lanes return, so that their threads can end
+    ):
         if len(devices) == 1:
             worker = Worker(setup, devices[0], cores)
-            first.callback(worker.stop)
-            last.callback(worker.close)
+            stopping.callback(worker.stop)
+            closing.callback(worker.close)
             free: deque[_Lane] = deque([worker.convert] * count)
         else:
             threads_each = max(torch.get_num_threads() // len(devices), 1)
-            by_device = [_start_process(setup, device, cores, threads_each, first) for device in devices]
+            by_device = [_start_process(setup, device, cores, threads_each, stopping) for device in devices]
             free = deque(lane for lanes in zip(*by_device, strict=True) for lane in lanes)
 
         busy: dict[Future[list[Outcome]], _Lane] = {}
@@ -53,7 +57,7 @@ def convert_on_devices(
                 return
             for call in wait(busy, return_when=FIRST_COMPLETED).done:
                 free.append(busy.pop(call))
-                yield from call.result()
+                yield call.result()
 
 
 def _start_process(setup: Setup, device: torch.device, cores: int, threads: int, ending: ExitStack) -> list[_Lane]:

@@ -25,7 +25,7 @@ _MOST_CORES = 8  # that one GPU's worker reserves
 
 def convert_on_ray(
     address: str, workers: int | None, device: str | None, setup: Setup, batches: Iterator[list[Task]]
-) -> Generator[Outcome, None, None]:
+) -> Generator[list[Outcome], None, None]:
     """Joins a running cluster. By default each of its GPUs gets a worker, or with the device "cpu" each node."""
     if device not in (None, "cpu", "cuda"):
         raise InputError(f"Ray chooses each worker's GPU, so --device can only be cpu or cuda, not {device}")
@@ -36,7 +36,7 @@ def convert_on_ray(
             answer = pickle.loads(row["answer"])  # from our own worker
             if isinstance(answer, HalovaeError):
                 raise answer
-            yield from answer
+            yield answer
 
 
 @contextmanager

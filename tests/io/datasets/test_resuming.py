@@ -65,7 +65,15 @@ def test_a_run_that_stops_before_it_writes_undoes_nothing(rewritten):
 
 def test_a_data_set_may_move(rewritten, tmp_path):
     (tmp_path / "in").rename(tmp_path / "moved")
-    assert rewritten(inputs="moved") == []
+    assert len(rewritten("--logvar", inputs="moved")) == 4
+    (tmp_path / "moved").rename(tmp_path / "in")
+    assert rewritten("--logvar") == []
+
+
+def test_the_latents_of_a_deleted_data_set_are_not_replaced_by_anothers(rewritten, tmp_path):
+    shutil.rmtree(tmp_path / "in")
+    picture(tmp_path / "next/set 1/1.png", seed=9)
+    assert rewritten(inputs="next", code=3) == []
 
 
 def test_another_data_set_with_the_same_names_and_times_is_refused(rewritten, tmp_path, capsys):

@@ -26,7 +26,7 @@ def whole(bundle, tmp_path):
 
 def test_the_longest_items_go_round_the_devices(monkeypatch):
     def start_process(setup, device, cores, threads, ending):
-        return [lambda batch: [(batch, device)]] * 3
+        return [lambda batch: (batch, device)] * 3
 
     monkeypatch.setattr(on_one_machine, "_start_process", start_process)
     taken = dict(on_one_machine.convert_on_devices(["a", "b", "c"], None, iter(range(20))))
