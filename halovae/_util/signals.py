@@ -31,6 +31,16 @@ def ignore_termination() -> None:
 
 
 @contextmanager
+def children_ignoring_ctrl_c() -> Iterator[None]:
+    """A process that is started within the block ignores Ctrl-C from its first moment, as this one does meanwhile."""
+    previous_handler = signal.signal(CTRL_C, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(CTRL_C, previous_handler)
+
+
+@contextmanager
 def termination_as_interrupt() -> Iterator[None]:
     """Within the block, SIGTERM and SIGHUP raise KeyboardInterrupt as Ctrl-C does, and no finaliser swallows it."""
     previous_handlers = {number: signal.signal(number, _unwind) for number in _terminating_signals()}

@@ -56,6 +56,8 @@ def _format_of(path: Path, head: bytes) -> TensorFormat:
     if head.startswith(b"GGUF"):
         raise UnreadableFile("is a GGUF file, which is not supported; use a safetensors file")
     if head[8:9] == b"{":  # eight bytes of length, and then a JSON object
+        if any("\ud800" <= character <= "\udfff" for character in str(path)):
+            raise UnreadableFile("has a path that is not UTF-8, which the safetensors library refuses; rename it")
         return "safetensors"
     if head.startswith(b"\x93NUMPY"):
         return "npy"

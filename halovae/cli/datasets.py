@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from halovae.bundle.folder import Bundle
 from halovae.cli.torchrun import in_job
@@ -31,7 +32,8 @@ def run_on_data_set(args: Namespace, load_options: dict[str, Any]) -> int:
     bundle = Bundle(args.bundle)
     bundle.part("encoder" if args.command == "encode-all" else "decoder")  # raises if the bundle lacks it
     setup = Setup(_job(args, Info.of(bundle.manifest)), bundle.path, bundle.id, args.out.absolute(), load_options)
-    summary = convert_all(setup, args.inputs, _workers(args), args.overwrite)
+    with logging_redirect_tqdm([log]):  # so that a line does not run into the progress bar
+        summary = convert_all(setup, args.inputs, _workers(args), args.overwrite)
 
     log.info(
         "%d written to %s, %d finished before, %d failed",

@@ -101,7 +101,7 @@ class Decoding:
         if clip is not None and clip.field_order is not None and upscale > 1:
             log.warning("the clip is interlaced, and this decoder's larger frames mix its fields; deinterlace it first")
             clip = replace(clip, field_order=None)
-        self._space, self._clip, self._rate, self._timestamps = space, clip, rate, timestamps
+        self._space, self.clip, self._rate, self._timestamps = space, clip, rate, timestamps
         self._size = (None, None) if recorded is None else (recorded.height, recorded.width)
         self._are_stills = file.shape[2] == 1
         self.length = frames_to_write(vae.info, source, file)
@@ -133,7 +133,7 @@ class Decoding:
                 yield frames
 
     def write(self, out: Path | None, arrays: Iterator[np.ndarray], options: WriteOptions) -> None:
-        write_clip(out, chain.from_iterable(arrays), self._rate, self._clip, options, self._timestamps)
+        write_clip(out, chain.from_iterable(arrays), self._rate, self.clip, options, self._timestamps)
 
 
 def _check_provenance(vae: VAE, source: Path, recorded: Provenance, space: Space | None) -> None:

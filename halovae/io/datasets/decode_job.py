@@ -1,10 +1,12 @@
 """The job of `decode-all`."""
 
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from pathlib import Path, PurePath
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from halovae.bundle.traits import PartName
@@ -68,18 +70,16 @@ class DecodeJob(Job):
             return base.with_name(base.name.replace(".", "_"))
         return base if base.suffix.lower() == f".{to}" else base.with_name(f"{base.name}.{to}")
 
-    def open(self, vae: VAE, task: Task, folder: Path) -> Conversion:
-        options, out = self._options, folder / task.outline.output
+    def open(self, vae: VAE, task: Task, out: Path) -> Conversion:
+        options = self._options
         decoding = Decoding(vae, Path(task.item.source), options.latent_space, options.latent_layout, options.fps)
+        if decoding.clip is not None:  # or each would advise --audio-from, which this command lacks
+            decoding.clip = replace(decoding.clip, has_sound=False)
 
-        def run(vae: VAE, latents: Iterator[Tensor]) -> Generator[Tensor, None, None]:
-            return decoding.run(vae, latents, device="cpu", timestep=options.timestep)
-
-        def write(results: Iterator[Tensor]) -> str:
+        def write(results: Iterator[Tensor]) -> None:
             decoding.write(out, decoding.frames(results), self._write_options(out))
-            return task.outline.output
 
-        return Conversion(decoding.latents(), run, write)
+        return Conversion(decoding.latents(), partial(decoding.run, device="cpu", timestep=options.timestep), write)
 
     def _write_options(self, out: Path) -> WriteOptions:
         """Where the outputs are both videos and pictures, the flags are for the videos."""

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -59,9 +60,12 @@ class EncodeJob(Job):
         return f"{options.format} {self.space} {options.logvar} {sizes} {options.frames} {options.fps}"
 
     def outline(self, item: Item) -> Outline:
-        frames, height, width = glance(Path(item.source), self.options.allow_damaged, self.excerpt(item))
+        frames, height, width = self.measure(item)
         bucket = self.fit(item, (height, width)).bucket
         return Outline(self.output(item, (height, width), frames), frames, *padded_size(self.info, bucket, block=1))
+
+    def measure(self, item: Item) -> tuple[int, int, int]:
+        return glance(Path(item.source), self.options.allow_damaged, self.excerpt(item))
 
     def output(self, item: Item, size: Size, frames: int) -> str:
         """Returns the output's name. It keeps the source's suffix, since a.png may lie beside a.jpg."""
@@ -97,15 +101,10 @@ class EncodeJob(Job):
 
         return fitted()
 
-    def open(self, vae: VAE, task: Task, folder: Path) -> Conversion:
+    def open(self, vae: VAE, task: Task, out: Path) -> Conversion:
         media, frames = self.read(task.item)
         encoding = Encoding(self.info, media, self.in_bucket(task.item, media, frames), self.space)
-
-        def write(moments: Iterator[Tensor]) -> str:
-            encoding.write(folder / task.outline.output, moments, self.options.logvar)
-            return task.outline.output
-
-        return Conversion(encoding.pixels(), encoding.run, write)
+        return Conversion(encoding.pixels(), encoding.run, partial(encoding.write, out, logvar=self.options.logvar))
 
     def run_stills(self, vae: VAE, stills: Tensor, progress: ProgressHook) -> Tensor:
         return vae.encode(stills, progress=progress).moments.cpu()

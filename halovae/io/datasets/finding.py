@@ -8,13 +8,12 @@ from pathlib import Path
 
 from halovae._util.files import system_reason
 from halovae.errors import InputError
-from halovae.io.datasets.jobs import Item
 
 _LIST_SUFFIXES = (".txt", ".lst", ".list")
 
 
 class Finder:
-    """Yields the items in no order, and perhaps twice. It holds none of them, since there may be millions."""
+    """Yields the items' absolute paths in no order, and perhaps twice. It holds none, since there may be millions."""
 
     def __init__(self, inputs: Sequence[Path], suffixes: Collection[str], report: Callable[[str], None]) -> None:
         """`report` takes the message for a folder or a listed path that cannot be used."""
@@ -31,22 +30,16 @@ class Finder:
         others = {*self._folders, *self._lists}
         self._files = [path for path in paths if path not in others]
 
-    def __iter__(self) -> Iterator[Item]:
-        root = self._common_folder()
-        for source in self._sources():
-            yield Item(os.path.relpath(source, root), source)
-
-    def _common_folder(self) -> str:
-        """Returns the folder that the output mirrors. A list's relative paths are mirrored as they are written."""
+    def common_folder(self) -> Path:
+        """Returns the deepest folder that holds all the inputs. A list's relative paths count from where they start."""
         folders = {*self._folders, *(path.parent for path in self._files if self._takes(path))}
         for path in self._lists:
             for line in filter(self._takes, _lines(path)):
                 for base in _bases_with(path, line):
-                    folders |= {base, _absolute(base / line).parent}
-                    folders = {Path(os.path.commonpath(folders))}
-        return os.path.commonpath(folders) if folders else ""
+                    folders = {Path(os.path.commonpath([*folders, base, _absolute(base / line).parent]))}
+        return Path(os.path.commonpath(folders or [Path.cwd()]))
 
-    def _sources(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[str]:
         yield from (str(path) for path in self._files if self._counts(path))
         for folder in self._folders:
             yield from self._walk(folder, above=())
@@ -112,13 +105,16 @@ def _absolute(path: Path) -> Path:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    """Yields a list's paths. Windows puts quotes round those that it copies."""
+    """Yields a list's paths, without its comments. Windows puts quotes round those that it copies."""
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
-    with path.open(encoding=encoding, errors="surrogateescape") as text:
-        for line in map(str.strip, text):
-            if line and not line.startswith("#"):
-                yield os.path.expanduser(line.strip('"'))  # noqa: PTH111, as Path's raises for an unknown ~name
+    try:
+        with path.open(encoding=encoding, errors="surrogateescape") as text:
+            for line in map(str.strip, text):
+                if line and (not line.startswith("#") or _bases_with(path, line)):
+                    yield os.path.expanduser(line.strip('"'))  # noqa: PTH111, as Path's raises for an unknown ~name
+    except UnicodeError as error:
+        raise InputError(f"cannot read {path}: it is only partly in {encoding}; save it as UTF-8") from error
 
 
 def _bases_with(list_file: Path, line: str) -> list[Path]:

@@ -1,5 +1,8 @@
 """What a run's driver, its workers and its jobs pass to each other. A job says what is done to each file."""
 
+import errno
+import hashlib
+import stat
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Iterator
 from pathlib import Path
@@ -11,14 +14,17 @@ from halovae.bundle.traits import PartName
 from halovae.runtime.request import ProgressHook
 from halovae.runtime.vae import VAE
 
+_SAMPLE_BYTES = 4096
+
 
 class Item(NamedTuple):
     name: str  # its path below the inputs' common folder
     source: str  # its absolute path
+    stamp: str  # of the source, from before it was read
 
 
 class Outline(NamedTuple):
-    """What an item's header promises. The size is in pixels, as the VAE will see it."""
+    """What is known of an item before the work. The size is in pixels, as the VAE will see it."""
 
     output: str  # its path below the output folder
     frames: int
@@ -37,8 +43,7 @@ class Task(NamedTuple):
 
 class Outcome(NamedTuple):
     task: Task
-    output: str = ""  # as in the outline, unless the name states a length that the header had wrong
-    file_stamp: str = ""
+    output_stamp: str = ""
     error: str | None = None
 
 
@@ -47,12 +52,13 @@ class Conversion(NamedTuple):
 
     inputs: Iterator[Tensor]  # for the VAE, in chunks
     run: Callable[[VAE, Iterator[Tensor]], Generator[Tensor, None, None]]  # yields the results, on the host
-    write: Callable[[Iterator[Tensor]], str]  # returns the output's path below the output folder
+    write: Callable[[Iterator[Tensor]], None]
 
 
 class Job(ABC):
     part: PartName
     suffixes: Collection[str]  # of the files that it takes
+    writes_beside_sources = False  # if the output folder holds them
 
     @property
     @abstractmethod
@@ -63,17 +69,34 @@ class Job(ABC):
     def outline(self, item: Item) -> Outline: ...
 
     @abstractmethod
-    def open(self, vae: VAE, task: Task, folder: Path) -> Conversion: ...
+    def open(self, vae: VAE, task: Task, out: Path) -> Conversion: ...
 
     @abstractmethod
     def run_stills(self, vae: VAE, stills: Tensor, progress: ProgressHook) -> Tensor:
         """Does to a batch what each conversion's `run` would do to its one still."""
 
-    def review(self, folder: Path, items: Iterator[Item], is_current: Callable[[str], bool]) -> None:  # noqa: B027
-        """Warns, after a run, of files beside the outputs that would mislead their reader."""
+    def review(self, folder: Path, names: Iterator[str], is_current: Callable[[str], bool]) -> None:  # noqa: B027
+        """Warns, after a run on the items of these names, of files that would mislead the outputs' reader."""
 
 
-def stamp_of(path: str | Path) -> str:
-    """Returns what changes when a file does. It survives a move, and a copy that keeps the times."""
-    status = Path(path).stat()
-    return f"{status.st_size} {status.st_mtime_ns}"
+def source_stamp(path: str) -> str:
+    """Returns what changes when a file does. It survives a move, and a copy that keeps the times.
+
+    An archive may give all its files one time, and pictures that are not compressed have one size. So three samples of
+    the content count too.
+    """
+    status, digest = Path(path).stat(), hashlib.sha256()
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(errno.EINVAL, "it is a folder, a pipe or a device")
+    with Path(path).open("rb", buffering=0) as file:
+        for start in (0, status.st_size // 2, max(status.st_size - _SAMPLE_BYTES, 0)):
+            file.seek(start)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return f"{status.st_size} {status.st_mtime_ns} {digest.hexdigest()[:16]}"
+
+
+def output_stamp(path: Path) -> str:
+    """Returns what changes when a file is written, or a frame in a folder."""
+    files = [file for file in path.iterdir() if not file.name.startswith(".")] if path.is_dir() else [path]
+    statuses = [file.stat() for file in files]
+    return f"{sum(each.st_size for each in statuses)} {max((each.st_mtime_ns for each in statuses), default=0)}"

@@ -1,7 +1,7 @@
 """The record of what an output folder holds, and a run's list of work. Both are on disk, so that memory stays flat.
 
-A name is claimed before its file is written. So a file that a killed run has left is known to be halovae's, and no
-other file is ever replaced.
+A name is claimed shortly before its file is written. So a file that a killed run wrote, and did not live to record, is
+still known to be halovae's.
 """
 
 import hashlib
@@ -11,27 +11,32 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from halovae._util.files import exclusive, writing
 from halovae.errors import InputError, OutputError
-from halovae.io.datasets.jobs import Item, Outcome, Outline, Task, stamp_of
+from halovae.io.datasets.jobs import Item, Outcome, Outline, Task, output_stamp, source_stamp
 
 OWN_FOLDER = ".halovae"
 _FORMAT = 1
 _SECONDS_BETWEEN_COMMITS = 1  # a killed run does the work of that time again
+_CLAIMS_AT_ONCE = 128
 
-# Paths are stored as bytes, since a file's name need not be text. A row with no stamps is only a claim.
+# Paths are stored as bytes, since a file's name need not be text.
 _TABLES = """
+CREATE TABLE IF NOT EXISTS roots (path BLOB PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS files (
-    output BLOB PRIMARY KEY, name BLOB, source BLOB, stamp TEXT, file_stamp TEXT, is_claimed INTEGER
+    output BLOB PRIMARY KEY, name BLOB, source BLOB, source_stamp TEXT, settings TEXT, output_stamp TEXT
 );
 CREATE INDEX IF NOT EXISTS files_by_name ON files (name);
+CREATE TABLE IF NOT EXISTS claims (output BLOB PRIMARY KEY, name BLOB, source BLOB, source_stamp TEXT, before TEXT);
+
 CREATE TEMP TABLE found (name BLOB PRIMARY KEY, source BLOB);
-CREATE TEMP TABLE queue (
-    name BLOB PRIMARY KEY, source BLOB, output BLOB, frames INTEGER, height INTEGER, width INTEGER, stamp TEXT
-);
+CREATE TEMP TABLE unfinished (name BLOB PRIMARY KEY, source BLOB, source_stamp TEXT);
+CREATE TEMP TABLE taken (output BLOB PRIMARY KEY, source BLOB);
+CREATE TEMP TABLE queue (name BLOB, output BLOB, frames INTEGER, height INTEGER, width INTEGER);
 """
 
 
@@ -39,16 +44,16 @@ class _File(NamedTuple):
     output: str
     name: str
     source: str
-    stamp: str | None  # of the settings and the source
-    file_stamp: str | None  # of the output
-    is_claimed: bool  # a run may have written it since these stamps
+    source_stamp: str
+    settings: str | None  # None if a run was killed before it could say
+    output_stamp: str
 
-    def is_of(self, item: Item, stamp: str) -> bool:
-        """Returns whether its source is this item. One that has gone has moved here, if its size and time agree."""
+    def is_of(self, item: Item) -> bool:
+        """Returns whether its source is this item. One that has gone has moved here, if its stamp agrees."""
         try:
             return self.source == item.source or Path(self.source).samefile(item.source)
         except OSError:
-            return self.stamp is None or self.stamp.split()[1:] == stamp.split()[1:]
+            return self.source_stamp == item.stamp
 
 
 @contextmanager
@@ -81,11 +86,19 @@ class Ledger:
         if format > _FORMAT:
             raise OutputError(f"{folder} was written by a later halovae; upgrade, or name another folder")
         database.executescript(f"{_TABLES} PRAGMA user_version = {_FORMAT};")
+        self._settle_claims()
 
     def close(self) -> None:
-        """A query that an error has cut short would keep the file locked."""
-        for cursor in self._cursors:
+        for cursor in list(self._cursors):  # a query that an error has cut short would keep the file locked
             cursor.close()
+        self._settle_claims()
+
+    def _settle_claims(self) -> None:
+        """Ends the claims of a run that has stopped. A file that has changed under its claim is that run's."""
+        for output, name, source, stamp, before in self._query("SELECT * FROM claims"):
+            if (now := self._stamp_of(output)) not in (None, before):
+                self._keep(_File(output, name, source, stamp, None, now))
+        self._query("DELETE FROM claims")
         self._database.commit()
 
     def _query(self, statement: str, *values: object) -> Iterator[list[Any]]:
@@ -97,93 +110,104 @@ class Ledger:
     def _files(self, column: str, path: str) -> list[_File]:
         return [_File(*row) for row in self._query(f"SELECT * FROM files WHERE {column} = ?", os.fsencode(path))]
 
-    def _stamp_of_output(self, output: str) -> str | None:
+    def _keep(self, file: _File) -> None:
+        self._query("REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?)", *map(os.fsencode, file[:3]), *file[3:])
+
+    def _take(self, output: str, item: Item) -> None:
+        """Notes that an output is this item's in this run."""
+        self._query("REPLACE INTO taken VALUES (?, ?)", os.fsencode(output), os.fsencode(item.source))
+
+    def _stamp_of(self, output: str) -> str | None:
         with suppress(OSError):
-            return stamp_of(self._folder / output)
+            return output_stamp(self._folder / output)
         return None
 
-    # Before the work
+    # Finding what is left to do
 
-    def add(self, items: Iterable[Item]) -> int:
-        """Takes the run's items, and returns how many different ones there are."""
-        rows = ((os.fsencode(item.name), os.fsencode(item.source)) for item in items)
-        return self._database.executemany("INSERT OR IGNORE INTO found VALUES (?, ?)", rows).rowcount
+    def roots(self) -> list[Path]:
+        """Returns the folders whose trees earlier runs have mirrored here."""
+        return [Path(path) for (path,) in self._query("SELECT * FROM roots")]
 
-    def items(self) -> Iterator[Item]:
-        return (Item(*row) for row in self._query("SELECT * FROM found ORDER BY name"))
+    def add(self, root: Path, sources: Iterable[str]) -> int:
+        """Takes the run's sources, which lie below `root`. Returns how many different ones there are."""
+        rows = ((os.fsencode(os.path.relpath(source, root)), os.fsencode(source)) for source in sources)
+        found = self._database.executemany("INSERT OR IGNORE INTO found VALUES (?, ?)", rows).rowcount
+        if found > 0:
+            self._query("REPLACE INTO roots VALUES (?)", os.fsencode(root))
+        return found
 
-    def stamp(self, item: Item) -> str:
-        """Returns what an item's output depends on. It is taken before the source is read."""
-        return f"{self._settings} {stamp_of(item.source)}"
+    def found(self) -> Iterator[tuple[str, str]]:
+        """Yields each source's name and path."""
+        return ((name, source) for name, source in self._query("SELECT * FROM found ORDER BY name"))
 
-    def is_finished(self, item: Item, stamp: str) -> bool:
+    def check_off(self, item: Item) -> bool:
+        """Returns whether an item is finished. If it is not, it will be among the `unfinished`."""
         for file in self._files("name", item.name):
-            is_current = file.stamp == stamp and file.is_of(item, stamp)
-            if is_current and self._stamp_of_output(file.output) == file.file_stamp:
-                if file.source != item.source or file.is_claimed:  # it has moved, or a run has stopped before it
-                    update = "UPDATE files SET source = ?, is_claimed = 0 WHERE output = ?"
-                    self._query(update, os.fsencode(item.source), os.fsencode(file.output))
+            is_current = (file.source_stamp, file.settings) == (item.stamp, self._settings) and file.is_of(item)
+            if is_current and self._stamp_of(file.output) == file.output_stamp:
+                if file.source != item.source:
+                    self._keep(file._replace(source=item.source))
+                self._take(file.output, item)
                 return True
+        self._query("INSERT INTO unfinished VALUES (?, ?, ?)", *map(os.fsencode, item[:2]), item.stamp)
         return False
 
-    def claim(self, task: Task, stamp: str, overwrite: bool, keep_edits: bool) -> None:
+    def unfinished(self) -> Iterator[Item]:
+        return (Item(*row) for row in self._query("SELECT * FROM unfinished ORDER BY name"))
+
+    def enqueue(self, task: Task, overwrite: bool, keep_edits: bool) -> None:
         """Puts a task on the list of work, or raises InputError if its output's name is taken."""
-        item, outline = task
-        path, on_disk = self._folder / outline.output, self._stamp_of_output(outline.output)
-        file = next(iter(self._files("output", outline.output)), None)
-        if file is not None and file.name != item.name and self._is_found(file.name):
-            raise InputError(f"{item.source} would share the output {path} with {file.source}; rename one of them")
+        item, (output, *size) = task
+        path, on_disk = self._folder / output, self._stamp_of(output)
+        for (other,) in self._query("SELECT source FROM taken WHERE output = ?", os.fsencode(output)):
+            raise InputError(f"{item.source} would share the output {path} with {other}; rename one of them")
         if on_disk is not None and not overwrite:
-            remedy = "move it, name another folder, or give --overwrite"
-            if file is None:
+            remedy, files = "move it, name another folder, or give --overwrite", self._files("output", output)
+            if not files:
                 raise InputError(f"{path} exists, and halovae has no record of it; {remedy}")
-            if not file.is_of(item, stamp):
-                raise InputError(f"{path} was made from {file.source}, not from {item.source}; {remedy}")
-            if keep_edits and not file.is_claimed and on_disk != file.file_stamp:
+            if not files[0].is_of(item):
+                raise InputError(f"{path} was made from {files[0].source}, not from {item.source}; {remedy}")
+            if keep_edits and on_disk != files[0].output_stamp:
                 raise InputError(f"{path} has been changed since halovae wrote it; {remedy}")
+        self._take(output, item)
+        self._query("INSERT INTO queue VALUES (?, ?, ?, ?, ?)", os.fsencode(item.name), os.fsencode(output), *size)
 
-        name, source, output = map(os.fsencode, (*item, outline.output))
-        # The old stamps stay, so that a run with wrong options that is stopped in time undoes nothing.
-        stamps = (file.stamp, file.file_stamp) if file is not None and file.source == item.source else (None, None)
-        self._query("REPLACE INTO files VALUES (?, ?, ?, ?, ?, 1)", output, name, source, *stamps)
-        size = (outline.frames, outline.height, outline.width)
-        self._query("INSERT INTO queue VALUES (?, ?, ?, ?, ?, ?, ?)", name, source, output, *size, stamp)
-
-    def _is_found(self, name: str) -> bool:
-        return any(self._query("SELECT 1 FROM found WHERE name = ?", os.fsencode(name)))
+    # Doing it
 
     def work(self) -> tuple[int, int]:
         """Returns the tasks on the list, and their pixels."""
         ((tasks, pixels),) = self._query("SELECT count(*), total(frames * height * width) FROM queue")
         return tasks, int(pixels)
 
-    def tasks(self) -> Iterator[Task]:
-        """Returns the list of work, the largest first. The claims are then on disk."""
-        self._database.commit()
-        rows = self._query("SELECT * FROM queue ORDER BY frames * height * width DESC, height, width, name")
-        return (Task(Item(name, source), Outline(*outline)) for name, source, *outline, _ in rows)
+    def outputs(self) -> Iterator[str]:
+        """Yields those of the tasks on the list."""
+        return (output for (output,) in self._query("SELECT output FROM queue"))
 
-    # After it
+    def claim_tasks(self) -> Iterator[Task]:
+        """Yields the tasks, the largest first, each once its claim is on disk."""
+        order = "frames * height * width DESC, height, width, name"
+        rows = self._query(f"SELECT * FROM unfinished JOIN queue USING (name) ORDER BY {order}")
+        while tasks := [Task(Item(*row[:3]), Outline(*row[3:])) for row in islice(rows, _CLAIMS_AT_ONCE)]:
+            for item, outline in tasks:
+                paths = map(os.fsencode, (outline.output, item.name, item.source))
+                before = self._stamp_of(outline.output)
+                self._query("INSERT INTO claims VALUES (?, ?, ?, ?, ?)", *paths, item.stamp, before)
+            self._database.commit()
+            yield from tasks
 
     def record(self, outcomes: list[Outcome]) -> None:
         for outcome in outcomes:
-            self._record(outcome)
+            item, outline = outcome.task
+            self._query("DELETE FROM claims WHERE output = ?", os.fsencode(outline.output))
+            if outcome.error is None:
+                self._keep(_File(outline.output, *item, self._settings, outcome.output_stamp))
         if time.monotonic() - self._last_commit > _SECONDS_BETWEEN_COMMITS:
             self._database.commit()
             self._last_commit = time.monotonic()
 
-    def _record(self, outcome: Outcome) -> None:
-        """A claim that came to nothing is given up."""
-        item, outline = outcome.task
-        name, claimed, output = map(os.fsencode, (item.name, outline.output, outcome.output))
-        if output != claimed and self._stamp_of_output(outline.output) is None:
-            self._query("DELETE FROM files WHERE output = ?", claimed)
-        if outcome.error is None:
-            insert = "REPLACE INTO files SELECT ?, name, source, stamp, ?, 0 FROM queue WHERE name = ?"
-            self._query(insert, output, outcome.file_stamp, name)
-
     def is_current(self, output: str) -> bool:
         """Returns whether halovae has made this file with these settings, of its source as that is now."""
         with suppress(OSError):
-            return any(file.stamp == self.stamp(Item(file.name, file.source)) for file in self._files("output", output))
+            for file in self._files("output", output):
+                return file.settings == self._settings and file.source_stamp == source_stamp(file.source)
         return False

@@ -17,7 +17,7 @@ from typing import TypeAlias
 import torch
 
 from halovae._util.devices import usable_cores
-from halovae._util.signals import ignore_termination
+from halovae._util.signals import children_ignoring_ctrl_c, ignore_termination
 from halovae.errors import HalovaeError, RankLostError
 from halovae.io.datasets.jobs import Outcome, Task
 from halovae.io.datasets.worker import Setup, Worker, lanes_for
@@ -65,7 +65,8 @@ def _start_process(setup: Setup, device: torch.device, cores: int, threads: int,
     context = multiprocessing.get_context("spawn")
     ours, theirs = zip(*(context.Pipe() for _ in range(lanes_for(cores))), strict=True)
     process = context.Process(target=_serve, args=(setup, device, cores, threads, log.level, theirs), daemon=True)
-    process.start()
+    with children_ignoring_ctrl_c():
+        process.start()
     ending.callback(process.join)
     ending.callback(process.kill)
     for connection in theirs:

@@ -16,9 +16,10 @@ from halovae.errors import InputError
 from halovae.io.datasets.architectures import Architecture
 from halovae.io.datasets.buckets import Buckets, Size
 from halovae.io.datasets.encode_job import EncodeJob, EncodeOptions
-from halovae.io.datasets.jobs import Conversion, Item, Task, stamp_of
+from halovae.io.datasets.jobs import Conversion, Item, Task
 from halovae.io.encoding import Encoding, in_srgb
 from halovae.io.latents.writer import Array, spooled, write_safetensors
+from halovae.io.media.read_video import count_frames
 from halovae.io.timing import Excerpt
 from halovae.runtime.vae import VAE, Info
 
@@ -57,18 +58,21 @@ class _TrainerJob(EncodeJob):
         """A trainer takes the first frame of an animated picture."""
         return super().excerpt(item) if _is_clip(item) else Excerpt(frames=1)
 
-    def open(self, vae: VAE, task: Task, folder: Path) -> Conversion:
+    def open(self, vae: VAE, task: Task, out: Path) -> Conversion:
         item = task.item
         media, frames = self.read(item)
         size = (media.height, media.width)
         frames = self._whole_latent_frames(self.in_bucket(item, media, in_srgb(media, frames)))
         encoding = Encoding(self.info, media, frames, "vae")
 
-        def write(moments: Iterator[Tensor]) -> str:
-            latents = (self.architecture.latents(self.info.traits, chunk, item.name) for chunk in moments)
-            return self.write(folder, item, size, latents)
+        def latents(moments: Iterator[Tensor]) -> Iterator[Tensor]:
+            yield from (self.architecture.latents(self.info.traits, chunk, item.name) for chunk in moments)
+            if self.output(item, size, encoding.frames_read) != task.outline.output:  # the trainer goes by the name
+                raise InputError(f"{item.source} has changed its size or its length since this run began")
 
-        return Conversion(encoding.pixels(), encoding.run, write)
+        return Conversion(
+            encoding.pixels(), encoding.run, lambda moments: self.write(out, item, size, latents(moments))
+        )
 
     def _whole_latent_frames(self, frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         """Drops the last frames if they do not fill a latent frame, where `encode` would pad them."""
@@ -77,13 +81,13 @@ class _TrainerJob(EncodeJob):
             yield from group
 
     @abstractmethod
-    def write(self, folder: Path, item: Item, size: Size, latents: Iterator[Tensor]) -> str:
-        """Writes (1, C, T, H, W) chunks of a source of this size, and returns the file's name."""
+    def write(self, out: Path, item: Item, size: Size, latents: Iterator[Tensor]) -> None:
+        """Writes (1, C, T, H, W) chunks of a source of this size."""
 
-    def review(self, folder: Path, items: Iterator[Item], is_current: Callable[[str], bool]) -> None:
+    def review(self, folder: Path, names: Iterator[str], is_current: Callable[[str], bool]) -> None:
         """A trainer takes every file that has the right ending, whatever it was made of."""
         others, example = 0, None
-        for place in {folder / PurePath(item.name).parent for item in items}:
+        for place in {folder / PurePath(name).parent for name in names}:
             kinds = set()
             for path in place.glob(f"*{self.ending}"):
                 kinds.add(_CLIP_CACHE.search(path.name) is not None)
@@ -106,11 +110,15 @@ class _TrainerJob(EncodeJob):
 class MusubiJob(_TrainerJob):
     file_suffix = ".safetensors"
 
-    def output(self, item: Item, size: Size, frames: int) -> str:
-        span = ""
+    def measure(self, item: Item) -> tuple[int, int, int]:
+        """A clip's name states its length, which only decoding tells for sure."""
+        frames, height, width = super().measure(item)
         if _is_clip(item):
-            _check_has_no_namesake(Path(item.source))
-            span = f"_00000-{frames - (frames - 1) % (self.info.time_stride or 1):03d}"
+            frames = count_frames(Path(item.source), self.options.allow_damaged, self.excerpt(item))
+        return frames - (frames - 1) % (self.info.time_stride or 1), height, width
+
+    def output(self, item: Item, size: Size, frames: int) -> str:
+        span = f"_00000-{frames:03d}" if _is_clip(item) else ""
         height, width = self._stated_size(item, size)
         return f"{_stem(item)}{span}_{width:04d}x{height:04d}{self.ending}"
 
@@ -118,48 +126,39 @@ class MusubiJob(_TrainerJob):
         """The trainer has scaled a clip by the time that it names it."""
         return self.fit(item, size).bucket if _is_clip(item) else size
 
-    def write(self, folder: Path, item: Item, size: Size, latents: Iterator[Tensor]) -> str:
+    def write(self, out: Path, item: Item, size: Size, latents: Iterator[Tensor]) -> None:
         architecture, (height, width) = self.architecture, self._stated_size(item, size)
-        with spooled(latents, folder) as spool:
+        with output_file(out) as partial, spooled(latents, partial.parent) as spool:
             frames, sizes = self.info.traits.pixel_frames(spool.frames), (spool.frames, spool.height, spool.width)
             shape = (spool.channels, *(sizes if architecture.has_time_axis else sizes[1:]))
             key = f"latents_{'x'.join(map(str, sizes if architecture.key_has_frames else sizes[1:]))}_float32"
             metadata = {"architecture": architecture.long_name, "width": str(width), "height": str(height)}
             metadata |= {"format_version": _MUSUBI_VERSION} | ({"frame_count": str(frames)} if _is_clip(item) else {})
-            output = self.output(item, size, frames)
-            with output_file(folder / output) as partial, partial.open("wb") as file:
+            with partial.open("wb") as file:
                 write_safetensors(file, {key: Array(shape, spool.planes(range(spool.channels)))}, metadata)
-        return output
-
-
-def _check_has_no_namesake(clip: Path) -> None:
-    """Two clips of one stem may get one name, which shows only once their frames have been counted."""
-    for other in (clip.with_suffix(suffix) for suffix in _VIDEO_SUFFIXES - {clip.suffix.lower()}):
-        if other.exists():
-            raise InputError(f"musubi-tuner cannot tell {clip} from {other.name}; rename one of them")
 
 
 class KohyaJob(_TrainerJob):
     file_suffix = ".npz"
+    writes_beside_sources = True
 
     def output(self, item: Item, size: Size, frames: int) -> str:
         return f"{_stem(item)}_{size[1]:04d}x{size[0]:04d}{self.ending}"
 
-    def write(self, folder: Path, item: Item, size: Size, latents: Iterator[Tensor]) -> str:
+    def write(self, out: Path, item: Item, size: Size, latents: Iterator[Tensor]) -> None:
         (chunk,) = latents
-        still, output = chunk[0, :, 0].numpy(), self.output(item, size, frames=1)
+        still = chunk[0, :, 0].numpy()
         arrays: dict[str, Any] = {
             "latents": still,
             "original_size": np.array(size[::-1]),
             "crop_ltrb": np.array(_crop_of_sdxl(size, self.fit(item, size).bucket)),
         }
         if self.architecture.key_has_size:
-            ending, origin = f"_{still.shape[1]}x{still.shape[2]}", f"{self.info.checkpoint} {stamp_of(item.source)}"
+            ending, origin = f"_{still.shape[1]}x{still.shape[2]}", f"{self.info.checkpoint} {item.stamp}"
             arrays = {name + ending: array for name, array in arrays.items()}
-            arrays |= _other_resolutions(folder / output, ending, origin) | {_ORIGIN_KEY: np.array(origin)}
-        with output_file(folder / output) as partial, partial.open("wb") as file:
+            arrays |= _other_resolutions(out, ending, origin) | {_ORIGIN_KEY: np.array(origin)}
+        with output_file(out) as partial, partial.open("wb") as file:
             np.savez(file, **arrays)
-        return output
 
 
 def _crop_of_sdxl(size: Size, bucket: Size) -> tuple[float, ...]:

@@ -25,12 +25,12 @@ from halovae.errors import (
     brief,
     reporting_memory,
 )
-from halovae.io.datasets.jobs import Conversion, Job, Outcome, Task, stamp_of
+from halovae.io.datasets.jobs import Conversion, Job, Outcome, Task, output_stamp
 from halovae.io.pixels import time_axis
 from halovae.runtime.ranks.processes import resolve_device
 from halovae.runtime.vae import VAE, load
 
-_BYTES_AHEAD = 2**28  # of one clip: the input that waits for the device, and again the results that wait to be written
+_BYTES_AHEAD = 2**28  # of one call: the input that waits for the device, and again the results that wait to be written
 _PIXEL_BYTES = 12  # RGB in float32
 _FEWEST_LANES, _MOST_LANES = 3, 8
 _MOST_THREADS = 16
@@ -80,7 +80,8 @@ class Worker:
         vae = self._vae.result()
         outcomes: list[Outcome] = []
         batches: dict[object, list[_Opened]] = defaultdict(list)
-        for task, opening in [(task, self._files.submit(self._open, vae, task)) for task in tasks]:
+        openings = [self._files.submit(self._open, vae, task, _BYTES_AHEAD // len(tasks)) for task in tasks]
+        for task, opening in zip(tasks, openings, strict=True):
             with _noting_failure(task, outcomes):
                 opened = opening.result()
                 if opened.is_still:
@@ -91,14 +92,13 @@ class Worker:
             outcomes += self._convert_stills(vae, batch)
         return outcomes
 
-    def _open(self, vae: VAE, task: Task) -> _Opened:
-        """Reads an item, or the start of a long one."""
+    def _open(self, vae: VAE, task: Task, room: int) -> _Opened:
+        """Reads an item, or as much of its start as fills `room` bytes."""
         self._check_is_wanted()
         with reading(task.item.source):
-            conversion = self._job.open(vae, task, self._folder)
+            conversion = self._job.open(vae, task, self._folder / task.outline.output)
         conversion = conversion._replace(inputs=self._checked_inputs(task, conversion.inputs))
         fetched: deque[Tensor] = deque()
-        room = _BYTES_AHEAD
         for chunk in conversion.inputs:
             fetched.append(chunk)
             room -= chunk.nbytes
@@ -152,9 +152,10 @@ class Worker:
                 yield from result.split(1, dim=2)
 
     def _write(self, opened: _Opened, results: Iterator[Tensor]) -> Outcome:
-        with writing(self._folder / opened.task.outline.output), reporting_memory():
-            output = opened.conversion.write(results)
-            return Outcome(opened.task, output, stamp_of(self._folder / output))
+        out = self._folder / opened.task.outline.output
+        with writing(out), reporting_memory():
+            opened.conversion.write(results)
+            return Outcome(opened.task, output_stamp(out))
 
     def _check_is_wanted(self, *progress: int) -> None:
         if self._is_stopping:

@@ -21,6 +21,7 @@ from halovae.io.timing import WHOLE_CLIP, Excerpt, Timing
 log = logging.getLogger("halovae")
 
 DEFAULT_RATE = Fraction(24)
+_FRAMES_OF_A_RECORDING = 1000  # a guess, for a video that states neither its frames nor its length
 _NO_OPTIONS = WriteOptions()
 
 
@@ -49,11 +50,11 @@ def read_clip(
 
 
 def glance(path: Path, allow_damaged: bool, excerpt: Excerpt) -> tuple[int, int, int]:
-    """Returns the frames, height and width that a file seems to have. It decodes one frame at the most."""
+    """Returns the frames that a file seems to have, and its height and width. It decodes one frame at the most."""
     if (size := stated_size(path)) is not None:
         return 1, *size
     info, _ = _read_as_stored(path, allow_damaged, excerpt)
-    frames = info.frames or max(round(info.seconds * (info.rate or 0)), 1)
+    frames = info.frames or round(info.seconds * (info.rate or 0)) or _FRAMES_OF_A_RECORDING
     return excerpt.length(frames, info.rate), info.height, info.width
 
 

@@ -40,6 +40,7 @@ _PICTURE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|II[*+]\0|MM\0[*+
 _HEIF = re.compile(rb"....ftyp(hei[cxms]|mif1)", re.DOTALL)
 _RAW = re.compile(rb"II\*\0....CR\x02|IIR[OS]|IIU\0|FUJIFILM|....ftypcrx ", re.DOTALL)
 _DEEP_PNG = re.compile(rb"\x89PNG.{20}\x10", re.DOTALL)  # its header states the depth at byte 24
+_PNG_TAGS, _PNG_TAIL_BYTES = re.compile(rb"eXIf|Raw profile type|XML:com"), 2**17
 _STREAMS = {b"\xff\xd8": ("mjpeg", "jpeg_pipe"), b"\x89P": ("png", "png_pipe"), b"BM": ("bmp", "bmp_pipe")}
 _STREAMS |= {b"P5": ("pgm", "pgm_pipe"), b"P6": ("ppm", "ppm_pipe")}  # FFmpeg's parser and demuxer
 
@@ -80,11 +81,24 @@ def stated_size(path: Path) -> tuple[int, int] | None:
         with _reading(path):
             return _open_heif(path).size[::-1]
     with suppress(*_PILLOW_ERRORS, Image.DecompressionBombError), Image.open(path) as image:
-        if image.format == "MPO" or not getattr(image, "is_animated", False):
-            # Without that test, Pillow would decode a PNG to look for tags behind its pixels.
-            is_turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-            return (image.width, image.height) if is_turned else (image.height, image.width)
+        is_jpeg = image.format in ("JPEG", "MPO")
+        if not is_jpeg and (getattr(image, "is_animated", False) or _may_end_with_tags(path, image)):
+            return None
+        # A PNG's own method would decode it, to look for such tags.
+        if Image.Image.getexif(image).get(ExifTags.Base.Orientation) not in _QUARTER_TURNS:
+            return image.height, image.width
+        if is_jpeg:  # the other formats' decoders differ in what they turn
+            return image.width, image.height
     return None
+
+
+def _may_end_with_tags(path: Path, image: Image.Image) -> bool:
+    """Returns whether a PNG may state its orientation behind its pixels, as ImageMagick's do."""
+    if image.format != "PNG":
+        return False
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _PNG_TAIL_BYTES, 0))
+        return _PNG_TAGS.search(file.read()) is not None
 
 
 def read_folder(path: Path, excerpt: Excerpt) -> tuple[ClipInfo, Iterator[np.ndarray]]:

@@ -70,6 +70,14 @@ def read_video(
     return info, chain([next(frames)], frames)
 
 
+def count_frames(path: Path, allow_damaged: bool, excerpt: Excerpt) -> int:
+    """Returns how many frames `read_video` would give. It decodes them, but does not convert them."""
+    with open_media(path) as container:
+        stream = _required_stream(path, container)
+        frames = decoded_frames(container, stream, Damage(path, allow_damaged))
+        return sum(1 for _ in excerpt.select(frames, _stated_rates(stream)[0]))
+
+
 def _frames(damage: Damage, excerpt: Excerpt, demuxer: str | None, info: ClipInfo) -> Iterator[np.ndarray]:
     """Yields the upright frames. It fills in `info` before the first, and completes it after the last."""
     path = damage.path

@@ -195,6 +195,12 @@ def test_a_glance_at_a_photo_gives_its_upright_size(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 8
     turned = [picture(tmp_path / f"turned.{suffix}", exif=exif) for suffix in ("jpg", "png", "webp", "tif")]
+    whole = turned[1].read_bytes()  # ImageMagick puts the tags behind the pixels
+    start, end = whole.index(b"eXIf") - 4, whole.index(b"IDAT") - 4
+    turned.append(tmp_path / "late.png")
+    turned[-1].write_bytes(whole[:start] + whole[end:-12] + whole[start:end] + whole[-12:])
+    assert read_frames(turned[-1]).shape == (1, 24, 16, 3)
+    assert glance(clip(tmp_path / "a.mjpeg", 7), False, Excerpt())[0] > 1  # it states no length
     for path in [*turned, *DATA.glob("photos/*.heic"), clip(tmp_path / "a.mkv", 7), clip(tmp_path / "a.mp4", 7)]:
         assert glance(path, False, Excerpt()) == read_frames(path).shape[:3], path
 

@@ -27,9 +27,8 @@ def tree(tmp_path, monkeypatch):
 
 def find(*inputs):
     failures = []
-    items = list(Finder([Path(path) for path in inputs], {".png"}, failures.append))
-    assert all(item.source.endswith(item.name) and Path(item.source).is_absolute() for item in items)
-    return sorted({item.name for item in items}), failures
+    finder = Finder([Path(path) for path in inputs], {".png"}, failures.append)
+    return sorted({str(Path(source).relative_to(finder.common_folder())) for source in finder}), failures
 
 
 @pytest.mark.parametrize(
@@ -87,6 +86,18 @@ def test_a_name_that_is_not_text():
     Path("data/b", name).touch()
     Path("data/b/list.txt").write_bytes(b"caf\xe9.png\n")
     assert find("data/b/list.txt") == ([name], []) and name in find("data/b")[0]
+
+
+def test_a_name_that_looks_like_a_comment():
+    Path("data/b/#2.png").touch()
+    Path("data/b/list.txt").write_text("#2.png\n#1.png\n")
+    assert find("data/b/list.txt") == (["#2.png"], [])
+
+
+def test_a_list_in_two_encodings():
+    Path("list.txt").write_bytes("data/a/1.png\n".encode("utf-16") + b"data/b/1.png\n")
+    with pytest.raises(InputError, match="only partly in utf-16"):
+        find("list.txt")
 
 
 def test_a_named_input_must_exist():

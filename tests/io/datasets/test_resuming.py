@@ -8,7 +8,7 @@ from contextlib import closing
 
 import psutil
 import pytest
-from data_sets import cli, contents, data_set, names, picture, start, versions
+from data_sets import cli, clip, contents, data_set, names, picture, start, versions
 from support import has_ended, slow, wait_until
 
 from halovae.io.datasets import on_one_machine
@@ -86,6 +86,7 @@ def test_files_that_were_written_but_not_recorded_are_known_as_ours(rewritten, m
     picture(tmp_path / "in/new.png")
     with monkeypatch.context() as patch:
         patch.setattr(Ledger, "record", lambda *args: None)
+        patch.setattr(Ledger, "close", lambda ledger: None)
         assert len(rewritten("--logvar")) == 5
     assert len(rewritten()) == 5
 
@@ -103,6 +104,48 @@ def test_decoding_replaces_neither_the_originals_nor_a_retouched_result(quick, t
     assert cli(*decode) == 3 and "has been changed" in capsys.readouterr().err
     assert contents(tmp_path / "back") == {"a.png": retouched}
     assert cli(*decode, "--overwrite") == 0 and contents(tmp_path / "back") == decoded
+
+
+def test_an_item_that_failed_or_was_not_reached_has_no_claim_on_its_name(quick, tmp_path):
+    clip(tmp_path / "a.mkv", 3)
+    assert cli("encode", quick, tmp_path / "a.mkv", "-o", tmp_path / "z/a.safetensors") == 0
+    decode = ["decode-all", quick, tmp_path / "z", "-o", tmp_path / "back"]
+    for flags in (["--codec", "nonsense"], ["--backend", "nonsense"]):
+        assert cli(*decode, *flags) == 3
+        (tmp_path / "back/a.mp4").write_text("mine")
+        assert cli(*decode) == 3 and contents(tmp_path / "back") == {"a.mp4": b"mine"}
+        (tmp_path / "back/a.mp4").unlink()
+
+
+def test_a_folder_of_frames_counts_by_its_frames(quick, tmp_path):
+    assert cli("encode", quick, clip(tmp_path / "a.mkv", 3), "-o", tmp_path / "z/a.safetensors") == 0
+    decode = ["decode-all", quick, tmp_path / "z", "-o", tmp_path / "back", "--to", "png"]
+    assert cli(*decode) == 0
+    (tmp_path / "back/a/.DS_Store").touch()
+    assert cli(*decode) == 0
+    picture(tmp_path / "back/a/000002.png")
+    assert cli(*decode) == 3
+
+
+def test_another_picture_of_the_same_size_and_time_is_done_again(rewritten, tmp_path):
+    for seed in range(2):
+        os.utime(picture(tmp_path / "in/a.bmp", (64, 64), seed), (0, 0))
+        assert rewritten() == ["a.bmp"]
+
+
+def test_a_part_of_the_data_set_keeps_its_place(rewritten, tmp_path, caplog):
+    picture(tmp_path / "in/set 1/new.png")
+    assert rewritten(inputs="in/set 1/new.png") == ["set 1/new.png"] and rewritten() == []
+    assert len(rewritten(inputs=".")) == 5 and "done again under new names" in caplog.text
+
+
+def test_a_later_source_never_takes_the_output_of_a_finished_one(quick, tmp_path):
+    decode = ["decode-all", quick, tmp_path / "z", "-o", tmp_path / "back", "--overwrite"]
+    for name, code in (("a.png.safetensors", 0), ("a.latent", 3)):
+        assert cli("encode", quick, picture(tmp_path / "a.png", seed=code), "-o", tmp_path / "z" / name) == 0
+        before = contents(tmp_path / "back")
+        assert cli(*decode) == code
+    assert contents(tmp_path / "back") == before
 
 
 def test_two_inputs_never_share_an_output(quick, tmp_path, capsys):

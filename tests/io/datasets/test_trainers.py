@@ -48,13 +48,13 @@ def module_of(model):
 
 @pytest.fixture
 def encode_all(bundle_cache, tmp_path):
-    def run(model, *flags, code=0):
+    def run(model, *flags, code=0, source="in"):
         def export(folder):
             module_of(model).save_pretrained(folder.parent / "vae")
             halovae.export(folder.parent / "vae", folder, dtype="float32", parts=["encoder"])
 
         bundle = bundle_cache.get(("for trainers", model), export)
-        assert cli("encode-all", bundle, tmp_path / "in", "-o", tmp_path / "out", *flags) == code
+        assert cli("encode-all", bundle, tmp_path / source, "-o", tmp_path / "out", *flags) == code
         return names(tmp_path / "out")
 
     return run
@@ -123,8 +123,24 @@ def test_a_clip_for_musubi_has_whole_latent_frames_and_its_buckets_size(encode_a
 def test_a_clip_whose_header_has_the_wrong_length(encode_all, tmp_path, monkeypatch, caplog):
     clip(tmp_path / "in/a.mkv", 6, (32, 32))
     monkeypatch.setattr("halovae.io.datasets.encode_job.glance", lambda *args: (40, 32, 32))
+    (tmp_path / "out").mkdir(), (tmp_path / "out/a_00000-005_0032x0032_wan.safetensors").write_text("the trainer's")
+    assert encode_all("wan", "--format", "musubi", code=3) and "has no record of it" in caplog.text
+    assert encode_all("wan", "--format", "musubi", "--overwrite")
+    caplog.clear()
     assert encode_all("wan", "--format", "musubi") == ["a_00000-005_0032x0032_wan.safetensors"]
-    assert encode_all("wan", "--format", "musubi") and "0 written" in caplog.text
+    assert "0 written" in caplog.text
+
+
+def test_a_source_that_changes_during_the_run_gets_no_false_name(encode_all, tmp_path, monkeypatch, caplog):
+    clip(tmp_path / "in/a.mkv", 6, (32, 32))
+    monkeypatch.setattr("halovae.io.datasets.trainers.count_frames", lambda *args: 9)
+    assert encode_all("wan", "--format", "musubi", code=3) == [] and "has changed its size" in caplog.text
+
+
+def test_kohyas_files_lie_beside_their_pictures(encode_all, tmp_path):
+    picture(tmp_path / "out/sub/a.png", (64, 64))
+    files = encode_all("sdxl", "--format", "kohya", source="out/sub/a.png")
+    assert files == ["sub/a.png", "sub/a_0064x0064_sdxl.npz"]
 
 
 def test_files_of_other_options_stay_with_a_warning(encode_all, tmp_path, caplog):
@@ -142,9 +158,12 @@ def test_files_of_other_options_stay_with_a_warning(encode_all, tmp_path, caplog
 def test_sources_that_a_trainer_cannot_tell_apart(encode_all, tmp_path, capsys):
     picture(tmp_path / "in/a.jpg", (32, 32)), picture(tmp_path / "in/a.png", (32, 32))
     clip(tmp_path / "in/b.mkv", 5, (32, 32)), clip(tmp_path / "in/b.mp4", 5, (32, 32))
-    assert encode_all("wan", "--format", "musubi", "-q", code=3) == ["a_0032x0032_wan.safetensors"]
+    assert encode_all("wan", "--format", "musubi", "-q", code=3) == [
+        "a_0032x0032_wan.safetensors",
+        "b_00000-005_0032x0032_wan.safetensors",
+    ]
     log = capsys.readouterr().err
-    assert "a.png would share the output" in log and "cannot tell" in log and "3 of the inputs" in log
+    assert "a.png would share the output" in log and "b.mp4 would share the output" in log
 
 
 @pytest.mark.parametrize(
