@@ -71,9 +71,9 @@ def convert_all(setup: Setup, inputs: Sequence[Path], workers: Workers, overwrit
 
 def _root(setup: Setup, common: Path, earlier_roots: list[Path]) -> Path:
     """Returns the folder whose tree is mirrored. Inputs that are a part of an earlier run's keep their places."""
-    known = [setup.folder, *earlier_roots] if setup.job.writes_beside_sources else earlier_roots
+    known = [*earlier_roots, setup.folder] if setup.job.writes_beside_sources else earlier_roots
     if holding := [root for root in known if common.is_relative_to(root)]:
-        return max(holding, key=lambda root: len(root.parts))
+        return holding[-1]
     if inner := [root for root in earlier_roots if root.is_relative_to(common)]:
         log.warning(
             "%s mirrored %s, and now mirrors %s, so those items are done again under new names. The old files stay",

@@ -125,8 +125,8 @@ class Ledger:
     # Finding what is left to do
 
     def roots(self) -> list[Path]:
-        """Returns the folders whose trees earlier runs have mirrored here."""
-        return [Path(path) for (path,) in self._query("SELECT * FROM roots")]
+        """Returns the folders whose trees earlier runs have mirrored here, the latest last."""
+        return [Path(path) for (path,) in self._query("SELECT * FROM roots ORDER BY rowid")]
 
     def add(self, root: Path, sources: Iterable[str]) -> int:
         """Takes the run's sources, which lie below `root`. Returns how many different ones there are."""

@@ -137,6 +137,8 @@ def test_a_part_of_the_data_set_keeps_its_place(rewritten, tmp_path, caplog):
     picture(tmp_path / "in/set 1/new.png")
     assert rewritten(inputs="in/set 1/new.png") == ["set 1/new.png"] and rewritten() == []
     assert len(rewritten(inputs=".")) == 5 and "done again under new names" in caplog.text
+    picture(tmp_path / "in/newer.png")
+    assert rewritten() == ["in/newer.png"]
 
 
 def test_a_later_source_never_takes_the_output_of_a_finished_one(quick, tmp_path):
