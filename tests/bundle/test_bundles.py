@@ -16,7 +16,7 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import FusedGraph, read_inlined
 from halovae.cli import main
 from halovae.errors import BundleError, OutputError
-from halovae.io.latents import write_latents
+from halovae.io.latents import Provenance, write_latents
 
 Z = noise(1, 4, 1, 2, 2)
 QUICK = {"dtype": "float32", "parts": ("decoder",), "whole": True}
@@ -138,11 +138,13 @@ def test_a_disk_that_refuses_more_leaves_the_old_output(own, tmp_path, what):
                 patch.setattr(sys, "stderr", io.StringIO())
                 flags = ["-o", str(tmp_path / what), "--latent-space=vae", "-q"]
                 assert main(["decode", str(own), str(tmp_path / "z.npy"), *flags]) == 8
-        else:
+        elif what == "bundle":
             with pytest.raises(OutputError, match="cannot write"):
-                halovae.export(TINY, own, **{**QUICK, "dtype": "float16"}) if what == "bundle" else write_latents(
-                    tmp_path / what, [noise(1, 4, 9, 8, 8)], None, False
-                )
+                halovae.export(TINY, own, **{**QUICK, "dtype": "float16"})
+        else:
+            origin = Provenance(1, "vae", "seedvr2", 33, 64, 64, None)
+            with pytest.raises(OutputError, match="cannot write"):
+                write_latents(tmp_path / what, [noise(1, 4, 9, 8, 8)], lambda: origin, False)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limit)
     assert contents(tmp_path) == before

@@ -173,6 +173,8 @@ def test_only_the_families_and_the_migration_hold_a_familys_name():
         texts = {node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)}
         if path.is_relative_to(PACKAGE / "cli"):
             texts.discard("seedvr2")  # the bundle in the examples of --help
+        if path == PACKAGE / "io/datasets/architectures.py":
+            texts.discard("wan")  # musubi-tuner's name for its model, which ends its files' names
         if texts & names and not path.is_relative_to(PACKAGE / "models/families"):
             found.add(path.relative_to(PACKAGE).as_posix())
     assert found == {"bundle/migrate.py"}
