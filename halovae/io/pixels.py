@@ -41,7 +41,7 @@ def to_pixels(info: Info, frames: list[np.ndarray], block: int = 1) -> Tensor:
     format = frame_format(info.traits, "encoder")
     pixels = torch.empty((1, channels, len(frames), padded_height, padded_width), dtype=torch.float32)
     for frame, target in zip(frames, pixels.split(1, dim=2), strict=True):  # one at a time, to take little memory
-        format.write_pixels(torch.tensor(frame)[None, None], target)
+        format.write_pixels(torch.from_numpy(frame)[None, None], target)
     return pixels
 
 

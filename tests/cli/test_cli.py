@@ -14,19 +14,14 @@ import torch
 from media_files import read_frames
 from PIL import Image
 from safetensors.torch import load_file
-from support import TINY, error, noise, slow
+from support import TINY, cli, error, noise, slow
 
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import evaluate
-from halovae.cli import main
 from halovae.demo import TOY
 from halovae.demo.scenes import scenes
 from halovae.io.media import read_clip, write_clip
 from halovae.tools import bench
-
-
-def cli(*words):
-    return main([str(word) for word in words])
 
 
 def psnr(result, reference):

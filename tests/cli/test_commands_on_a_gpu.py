@@ -3,19 +3,14 @@
 import pytest
 import torch
 from gpus import require_gpus
-from support import error, noise
+from support import cli, error, noise
 
 import halovae
 from halovae.bundle.folder import Bundle
 from halovae.bundle.metrics import TOLERANCES
-from halovae.cli import main
 from halovae.demo import TOY
 from halovae.demo.scenes import scenes
 from halovae.models import load_model
-
-
-def cli(*words):
-    return main([str(word) for word in words])
 
 
 def as_frames(pixels):

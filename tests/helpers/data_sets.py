@@ -7,13 +7,7 @@ import numpy as np
 from media_files import encode, rgb_frames
 from PIL import Image
 
-from halovae.cli import main
-
 SIZES = [(16, 24), (24, 16), (19, 21), (32, 32)]
-
-
-def cli(*words):
-    return main([str(word) for word in words])
 
 
 def start(*words, **options):

@@ -13,12 +13,17 @@ import torch
 
 import halovae
 from halovae.bundle.folder import Bundle
+from halovae.cli import main
 from halovae.runtime.planning.division import Division
 from halovae.runtime.planning.footprint import UNFUSED
 from halovae.runtime.planning.planner import plan_offline
 
 DATA = Path(__file__).parents[1] / "data"
 TINY = DATA / "seedvr2_tiny.safetensors"
+
+
+def cli(*words):
+    return main([str(word) for word in words])
 
 
 def error(result, reference):

@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from PIL import Image
 
 from halovae.errors import InputError, optional_dependencies
+from halovae.io.media.display import lanczos
 
 Size: TypeAlias = tuple[int, int]  # height and width
 
@@ -27,7 +27,7 @@ class Fit(NamedTuple):
     def apply(self, frame: np.ndarray) -> np.ndarray:
         if frame.shape[:2] != self.scaled:
             is_smaller = self.scaled[0] <= frame.shape[0] and self.scaled[1] <= frame.shape[1]
-            frame = _shrunk(frame, self.scaled) if is_smaller else _enlarged(frame, self.scaled)
+            frame = _shrunk(frame, self.scaled) if is_smaller else lanczos(frame, *self.scaled)
         height, width = self.bucket
         top, left = (self.scaled[0] - height) // 2, (self.scaled[1] - width) // 2
         return frame[top : top + height, left : left + width]
@@ -133,10 +133,3 @@ def _shrunk(frame: np.ndarray, size: Size) -> np.ndarray:
     import cv2
 
     return cv2.resize(frame, size[::-1], interpolation=cv2.INTER_AREA)
-
-
-def _enlarged(frame: np.ndarray, size: Size) -> np.ndarray:
-    """Goes channel by channel, since Pillow holds floats only as grey."""
-    channels = map(Image.fromarray, np.moveaxis(frame, -1, 0))
-    enlarged = np.dstack([np.asarray(channel.resize(size[::-1], Image.Resampling.LANCZOS)) for channel in channels])
-    return enlarged if frame.dtype == np.uint8 else enlarged.clip(0, 1)

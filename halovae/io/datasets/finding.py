@@ -80,9 +80,10 @@ class Finder:
 
     def _counts(self, path: str | Path) -> bool:
         """Returns whether the file is an item, and notes it if it is not."""
-        if not self._takes(path):
-            self.passed_over[_suffix(path)] += 1
-        return self._takes(path)
+        if self._takes(path):
+            return True
+        self.passed_over[_suffix(path)] += 1
+        return False
 
 
 def _suffix(path: str | Path) -> str:

@@ -101,7 +101,7 @@ def for_output(
         frames = deinterlaced(frames, source.field_order)
     if source.aspect != stated.aspect:
         log.info("scaling to square pixels, since the output cannot hold their aspect of %d:%d", *source.aspect)
-        frames = (_with_width(frame, square_width(frame.shape[1], source)) for frame in frames)
+        frames = (lanczos(frame, len(frame), square_width(frame.shape[1], source)) for frame in frames)
     if source.icc_profile != stated.icc_profile:
         log.info("converting to sRGB, since the output cannot hold an ICC profile")
         frames = (in_profile(frame, source.icc_profile, None) for frame in frames)
@@ -150,9 +150,11 @@ def square_width(width: int, source: ClipFormat) -> int:
     return max(2 * round(width * Fraction(*source.aspect) / 2), 2)
 
 
-def _with_width(frame: np.ndarray, width: int) -> np.ndarray:
-    size, channels = (width, len(frame)), map(Image.fromarray, np.moveaxis(frame, -1, 0))
-    return np.dstack([np.asarray(channel.resize(size, Image.Resampling.LANCZOS)) for channel in channels]).clip(0, 1)
+def lanczos(frame: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Scales bytes or floats. It goes channel by channel, since Pillow holds floats only as grey."""
+    channels = map(Image.fromarray, np.moveaxis(frame, -1, 0))
+    scaled = np.dstack([np.asarray(channel.resize((width, height), Image.Resampling.LANCZOS)) for channel in channels])
+    return scaled if frame.dtype == np.uint8 else scaled.clip(0, 1)
 
 
 # Fields. PyAV reads and sets a frame's field order only through filters.

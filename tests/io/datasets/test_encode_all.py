@@ -6,11 +6,11 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from data_sets import cli, clip, contents, data_set, names, picture, pixels
+from data_sets import clip, contents, data_set, names, picture, pixels
 from media_files import encode, pass_through_vae, read_frames, rgb_frames
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import DATA, error, file_size_limit, noise, quick_vae, slow, wait_until
+from support import DATA, cli, error, file_size_limit, noise, quick_vae, slow, wait_until
 
 import halovae
 from halovae.errors import BackendError

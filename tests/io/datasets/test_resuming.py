@@ -8,8 +8,8 @@ from contextlib import closing
 
 import psutil
 import pytest
-from data_sets import cli, clip, contents, data_set, names, picture, start, versions
-from support import has_ended, slow, wait_until
+from data_sets import clip, contents, data_set, names, picture, start, versions
+from support import cli, has_ended, slow, wait_until
 
 from halovae.io.datasets import on_one_machine
 from halovae.io.datasets.ledger import Ledger

@@ -6,12 +6,12 @@ import logging
 import numpy as np
 import pytest
 import torch
-from data_sets import cli, clip, contents, names, picture, pixels
+from data_sets import clip, contents, names, picture, pixels
 from families import call, narrow
 from media_files import swapped_profile
 from PIL import Image
 from safetensors import safe_open
-from support import DATA, error, slow
+from support import DATA, cli, error, slow
 from torch.nn.functional import pixel_unshuffle
 
 import halovae

@@ -6,9 +6,9 @@ import subprocess
 
 import psutil
 import pytest
-from data_sets import cli, contents, data_set, names, start
+from data_sets import contents, data_set, names, start
 from ray_cluster import ray_cluster
-from support import wait_until
+from support import cli, wait_until
 
 from halovae.errors import InputError
 from halovae.io.datasets import on_one_machine
