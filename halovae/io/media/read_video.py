@@ -21,6 +21,7 @@ from halovae.io.clip_format import UNSTATED, FieldOrder
 from halovae.io.media.colour import has_known_matrix, to_rgb
 from halovae.io.media.display import Orientation, deinterlaced, filtered, format_of, profile_mode, video_filter
 from halovae.io.media.frames import ClipInfo, check_size, unreadable
+from halovae.io.media.last_frame import LastFrame
 from halovae.io.timing import Clock, Excerpt
 
 log = logging.getLogger("halovae")
@@ -37,7 +38,6 @@ _UNKNOWN_FORMAT = "not a video or a picture in a known format"
 _PACKETS_TO_COMPARE = 200  # by then, any stream that moves has had a second packet
 _LONGEST_OVERLAP, _LONGEST_GAP = 0.1, 10  # in seconds; beyond them, FFmpeg's own program too sees a new clock
 _DURATION_SLACK = 0.25  # in seconds; a whole file's duration can include a codec's delay, besides a last frame
-_JPEG_SCAN, _JPEG_END = b"\xff\xda", b"\xff\xd9"
 _MATROSKA_SEGMENT = bytes.fromhex("18538067")
 _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders skip the alpha of these codecs
@@ -175,6 +175,7 @@ def decoded_frames(container: InputContainer, stream: av.VideoStream, damage: Da
     decoder = _decoder(stream)
     decoder.thread_count = 1  # with more, FFmpeg reports damage late, or not at all
     count, has_started, is_cut = 0, False, False
+    last_frame = LastFrame(damage.path, stream)
     for packet, following in _with_count_of_following(packets(container, stream, damage)):
         is_last = following <= 1  # None comes after it, and drains the decoder
         has_started = has_started or count > 0 or packet is None or packet.is_keyframe
@@ -183,8 +184,9 @@ def decoded_frames(container: InputContainer, stream: av.VideoStream, damage: Da
                 is_cut = True
             elif container.format.name != "mpeg":  # there it marks only the file's last block, of any number of frames
                 damage.report(f"it is damaged near frame {count + 1}")
-        if following == 1 and container.format.name == "jpeg_pipe":  # FFmpeg would make up the rest of a cut JPEG
-            is_cut = is_cut or _JPEG_END not in bytes(packet or b"").rpartition(_JPEG_SCAN)[2]
+        if packet is not None:
+            last_frame.add(packet)
+            is_cut = is_cut or (is_last and last_frame.is_cut())
         try:
             frames = [] if is_cut and following == 1 else decoder.decode(packet)
             is_damaged = any(frame.is_corrupt for frame in frames)

@@ -122,7 +122,10 @@ def recording(path, codec, muxer=None):
         ("a.ts", "mpeg2video", None),
         ("a.ts", "libx264", None),
         ("a.ts", "libx264", {"omit_video_pes_length": "0"}),
+        ("a.ts", "libx265", None),
         ("a.ts", "libx265", {"omit_video_pes_length": "0"}),
+        ("a.m2ts", "libx265", None),
+        ("a.hevc", "libx265", None),
         ("a.m2ts", "libx264", None),
         ("a.mpg", "mpeg2video", None),
         ("a.m2v", "mpeg2video", None),
@@ -139,6 +142,33 @@ def test_a_recording_that_stops_gives_its_whole_frames(tmp_path, name, codec, mu
     info, clip = read(path)
     assert begun - 1 <= len(clip) <= begun and np.array_equal(clip, whole[: len(clip)])
     assert (info.rate, info.timestamps) == (25, None)
+
+
+@pytest.mark.parametrize(
+    ("pixel_format", "settings"),
+    [("yuv420p", "open-gop=1:bframes=3:b-adapt=0"), ("yuv422p10le", "slices=2:hash=1"), ("yuv420p", "wpp=0:aud=1")],
+)
+def test_a_last_frame_of_hevc_is_left_out_only_if_it_is_cut(tmp_path, caplog, pixel_format, settings):
+    frames = rgb_frames(noise(1, 256, 192, 3) // 2 + noise(14, 256, 192, 3) // 4)
+    options = {"x265-params": f"log-level=none:keyint=8:crf=12:{settings}"}
+    path = encode(tmp_path / "a.hevc", frames, "libx265", pix_fmt=pixel_format, options=options)
+    whole, content = {frame.tobytes() for frame in read(path)[1]}, path.read_bytes()
+    for before, packet in enumerate(packet_ranges(path)[1:], 1):
+        for length, count in ((packet.stop, before + 1), (packet.stop - len(packet) // 4, before)):
+            caplog.clear()
+            path.write_bytes(content[:length])
+            clip = read(path)[1]
+            assert len(clip) == count and {frame.tobytes() for frame in clip} <= whole
+            assert ("stops inside its last frame" in caplog.text) == (count == before)
+
+
+@pytest.mark.parametrize("missing", [1, 70_000, 143_000])
+def test_a_tape_that_stops_gives_its_whole_frames(tmp_path, caplog, missing):
+    path = encode(tmp_path / "a.dv", rgb_frames(noise(3, 576, 720, 3)), "dvvideo", pix_fmt="yuv420p")
+    whole = read(path)[1]
+    assert len(whole) == 3 and not caplog.records
+    os.truncate(path, path.stat().st_size - missing)
+    assert np.array_equal(read(path)[1], whole[:2]) and "stops inside its last frame" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP", "PPM"])
