@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 
+import av
 import numpy as np
 
 from halovae.errors import InputError
@@ -84,3 +85,10 @@ def to_bytes(frame: np.ndarray) -> np.ndarray:
 
 def to_floats(frame: np.ndarray) -> np.ndarray:
     return frame / np.float32(255) if frame.dtype == np.uint8 else frame
+
+
+def padded_packet(content: bytes) -> av.Packet:
+    """Returns a packet for a decoder, which may read a little past its end. `av.Packet(content)` has no room there."""
+    packet = av.Packet(len(content))
+    packet.update(content)
+    return packet

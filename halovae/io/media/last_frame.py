@@ -8,6 +8,8 @@ from pathlib import Path
 import av
 from av.codec.context import Flags2
 
+from halovae.io.media.frames import padded_packet
+
 _JPEG_SCAN, _JPEG_END = b"\xff\xda", b"\xff\xd9"
 _UNSIZED_FORMATS = {"mpegts", "mpeg", "hevc"}  # a frame in these ends where the next begins, or where the file ends
 _MOST_PACKETS = 300  # x265 has a key frame in every 250
@@ -50,10 +52,8 @@ class LastFrame:
         for reference in references:
             with suppress(av.FFmpegError):
                 decoder.decode(reference)
-        padded = av.Packet(len(last))  # FFmpeg reads a little past a packet's end, and allocates for that
-        padded.update(last)
         frames = []
-        for packet in (padded, None):
+        for packet in (padded_packet(last), None):
             with suppress(av.FFmpegError):
                 frames += decoder.decode(packet)
         return [zlib.crc32(frame.to_ndarray(format="yuv444p16le").tobytes()) for frame in frames]

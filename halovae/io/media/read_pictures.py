@@ -24,7 +24,7 @@ from halovae.errors import InputError, brief, optional_dependencies
 from halovae.io.clip_format import ClipFormat, ColourTags
 from halovae.io.media.colour import describe, to_rgb
 from halovae.io.media.display import format_of, icc_transform, in_profile, profile_mode
-from halovae.io.media.frames import ClipInfo, check_size, to_bytes, unreadable, with_alpha
+from halovae.io.media.frames import ClipInfo, check_size, padded_packet, to_bytes, unreadable, with_alpha
 from halovae.io.media.read_video import open_media, read_video
 from halovae.io.timing import Clock, Excerpt
 
@@ -256,7 +256,7 @@ def _from_ffmpeg(name: Path | str, content: bytes, codec: str) -> _Picture:
     if codec != "tiff":  # there, "explode" would refuse any tag that FFmpeg does not know
         decoder.options = {"err_detect": "crccheck+explode"}
     try:
-        frames = decoder.decode(av.Packet(content)) if content else []
+        frames = decoder.decode(padded_packet(content)) if content else []
     except av.error.PatchWelcomeError as error:
         raise InputError(
             f"cannot read {name}: FFmpeg has no decoder for this kind of {codec.upper()}; convert it to PNG"
