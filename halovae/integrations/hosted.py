@@ -1,4 +1,4 @@
-"""A loaded VAE as the hosts call it: diffusers, SeedVR and ComfyUI."""
+"""A loaded VAE as hosts such as diffusers, SeedVR and ComfyUI call it."""
 
 import uuid
 import weakref
@@ -10,6 +10,7 @@ from torch import Tensor
 from halovae._util.arguments import check_type
 from halovae.bundle.traits import PartName
 from halovae.errors import InputError
+from halovae.runtime.pushing import PushStream
 from halovae.runtime.request import ProgressHook
 from halovae.runtime.vae import VAE
 
@@ -56,8 +57,7 @@ class HostedVAE:
 
         As in the hosts' own VAEs, frames that do not fill a latent frame are dropped, where `VAE.encode` pads them.
         """
-        if self.vae.gather == "rank0" and self.vae.rank != 0:
-            raise InputError('this rank gets no results; call `follow` here, or load the VAE with gather="all"')
+        self._check_gets_results()
         vae = self.vae_for(part, x.shape[-2:]) if x.ndim in (4, 5) else self.vae  # which refuses any other input
         if part == "decoder":
             return vae.decode(x, device=device, progress=progress, **numbers)
@@ -66,6 +66,15 @@ class HostedVAE:
         latent_frames = self.traits.frames.source_latent_frames(x.shape[2])
         x = x[:, :, : self.traits.frames.frames_read(latent_frames)]
         return vae.encode(x, progress=progress).moments[:, :, :latent_frames].to(device)
+
+    def open_stream(self, part: PartName, input_size: tuple[int, ...], device: torch.device) -> PushStream[Any]:
+        """Opens a stream for an input of these rows and columns. Its results are on `device`."""
+        self._check_gets_results()
+        return self.vae_for(part, input_size).open_stream(part, device=device)
+
+    def _check_gets_results(self) -> None:
+        if self.vae.gather == "rank0" and self.vae.rank != 0:
+            raise InputError('this rank gets no results; call `follow` here, or load the VAE with gather="all"')
 
 
 def check_whole_frames(gather: str) -> None:

@@ -1,7 +1,7 @@
 """Computes a request's chunks exactly, in bands that exchange halos."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ class Capacity(NamedTuple):
 
 
 class BandRunner:
-    """Computes this rank's share of the lines of each chunk. A GridRunner has the same methods."""
+    """Computes this rank's share of the lines of each chunk. A GridRunner is the other kind of runner."""
 
     def __init__(
         self,
@@ -71,6 +71,14 @@ class BandRunner:
             self._states.append(executor.open(plan))
         return Capacity(request.streams * plan.geometry.batch, plan.request.chunk_length)
 
+    def open_as_copy(self, source: Self) -> Capacity:
+        """Plans for a fork of a stream that `source` runs, and copies its caches."""
+        plan = self._executor.plan_fork(source._states[0].plan)
+        for state in source._states:
+            self._states.append(self._executor.open(plan))
+            self._states[-1].copy_from(state)
+        return Capacity(len(self._states), plan.request.chunk_length)
+
     def reserve(self, chunk: Chunk) -> ResultPieces:
         """Takes all the memory that such a chunk needs, before the other ranks begin it."""
         assert chunk.program is not None
@@ -88,10 +96,10 @@ class BandRunner:
         own = torch.empty(shapes[transport.rank], dtype=dtype, device=executor.device)
         return ResultPieces(own, shapes, receivers, self._join_shares, keeps_own=self._gather == "none")
 
-    def graph_count(self) -> int:
-        """Returns how many CUDA graphs with exchanges in them it would replay."""
+    def graph_checksum(self) -> int:
+        """Returns a checksum of the CUDA graphs with exchanges in them that it would replay."""
         graphs = self._executor.graphs
-        return 0 if graphs is None else sum(graphs.count(state) for state in self._states)
+        return 0 if graphs is None else graphs.checksum(self._states)
 
     def compute(self, chunk: Chunk, gathering: Gathering, errors: FirstError) -> None:
         """Fills this rank's piece of a chunk's result."""

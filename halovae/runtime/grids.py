@@ -70,7 +70,7 @@ class _ChunkLayout:
 class GridRunner:
     """Takes each of this rank's tiles through all of a chunk's frames. No state outlives a chunk.
 
-    It has the methods of a BandRunner.
+    It has the methods of a BandRunner, but for the one that copies such state.
     """
 
     def __init__(
@@ -116,7 +116,7 @@ class GridRunner:
         own = torch.empty(shapes[transport.rank], dtype=executor.dtypes[self._part], device=executor.device)
         return ResultPieces(own, shapes, receivers, assemble)
 
-    def graph_count(self) -> int:
+    def graph_checksum(self) -> int:
         return 0  # tiles exchange nothing
 
     def compute(self, chunk: Chunk, gathering: Gathering, errors: FirstError) -> None:

@@ -98,7 +98,7 @@ class StreamInput:
 
     def __init__(self, manifest: Manifest, part: PartName) -> None:
         self._manifest, self._part = manifest, part
-        self._first_shape: tuple[int, ...] | None = None
+        self.shape: tuple[int, ...] | None = None  # (B, H, W), as the first tensor has set it
         self._starts_with_bytes = False
         self._length = 0
         self.has_images = False  # the last tensor was (B, C, H, W) for an image model, so the results should be too
@@ -108,12 +108,12 @@ class StreamInput:
         """Returns the stream's next tensor as (B, C, T, H, W)."""
         frames = checked_input(self._manifest, self._part, tensor, allow_no_frames=True)
         shape, has_bytes = (len(frames), *frames.shape[3:]), frames.dtype == torch.uint8
-        if self._first_shape is None:
-            self._first_shape, self._starts_with_bytes = shape, has_bytes
+        if self.shape is None:
+            self.shape, self._starts_with_bytes = shape, has_bytes
         if has_bytes != self._starts_with_bytes:
             raise InputError("a stream's tensors must all be uint8 frames, or all be floating-point pixels")
-        if shape != self._first_shape:
-            raise InputError(f"a stream's (batch, height, width) must stay {self._first_shape}, found {shape}")
+        if shape != self.shape:
+            raise InputError(f"a stream's (batch, height, width) must stay {self.shape}, found {shape}")
         self._length += frames.shape[2]
         check_length(self._manifest.traits, self._part, self._length)
         self.has_images = tensor.ndim == 4 and self._manifest.traits.time_stride is None

@@ -7,11 +7,12 @@ loop's other callers: a stream, and a rank that follows.
 
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from msgspec import Struct
@@ -46,6 +47,14 @@ class Request(Struct, frozen=True, tag=True):
     shape: tuple[int, ...] | None = None  # (B, C, T, H, W) of whole clips; None for a stream
 
 
+class OpenStream(Protocol):
+    """What a VAE needs of a stream, to end it as it closes."""
+
+    record: StreamRecord
+
+    def release(self) -> None: ...
+
+
 @dataclass
 class Runtime:
     """A bundle that is open on one rank: all that its requests share."""
@@ -58,6 +67,7 @@ class Runtime:
     is_closed: bool = False
     seconds: float = 0.0
     frames_made: dict[PartName, int] = field(default_factory=lambda: dict.fromkeys(PARTS, 0))
+    streams: weakref.WeakSet[OpenStream] = field(default_factory=weakref.WeakSet)
 
     @property
     def current_gather(self) -> Gather:
@@ -90,6 +100,20 @@ class Runtime:
             started = time.perf_counter()
             yield held
             self.seconds += time.perf_counter() - started
+
+    def result_layout(
+        self, request: Request, items: int, frames: int, latent_size: tuple[int, int]
+    ) -> tuple[tuple[int, ...], torch.dtype]:
+        """Returns the shape and the type of what this rank gets: (B, C, T, H, W), or (B, T, H, W, C) for bytes."""
+        manifest, part, (rows, columns) = self.bundle.manifest, request.part, latent_size
+        if self.current_gather == "none":
+            geometry = self.division.frame_geometry(latent_size, self.link.transport.rank)
+            rows, columns = manifest.oriented(len(geometry.own_share), geometry.across)
+        scale = manifest.traits.output_scale(part)
+        shape = (items, manifest.traits.output_channels(part), frames, rows * scale, columns * scale)
+        if request.output == "uint8":
+            return frame_format(manifest.traits, part).shape_of(shape), torch.uint8
+        return shape, self.executor.dtypes[part]
 
     def check_open(self) -> None:
         if self.is_closed:
@@ -181,6 +205,17 @@ class ChunkLoop:
         """Plans for whole clips, or for a stream that starts with `clips`, and takes the memory for the caches."""
         self.capacity = self._runner.open(clips, most)
 
+    def take_over(self, source: "ChunkLoop", intent: Mapping[str, Any]) -> None:
+        """Copies the caches of another stream's loop, which has no chunk in flight. If that fails, it raises on all."""
+        has_caches = source.capacity is not None and isinstance(source._runner, BandRunner)
+        if has_caches:
+            assert isinstance(self._runner, BandRunner)
+            self.can_try_again = False
+            with self._executor.on_stream():
+                self.capacity = self.errors.attempt(self._runner.open_as_copy, source._runner)
+                self.agree(intent)
+        self.can_try_again = source.can_try_again
+
     def reserve(self, chunks: list[Chunk]) -> None:
         """Takes all the memory that these chunks need, while an error can still reach the other ranks in time."""
         if self.capacity is None:  # a stream's first chunk; whole clips have been planned as a whole
@@ -197,13 +232,13 @@ class ChunkLoop:
         error = self.errors.error
         if error is not None and not (isinstance(error, AllocationError) and self.can_try_again):
             self._link.fail(error, self._stream)
-        offer = (self.capacity, self._runner.graph_count(), self._executor.trace_hook is not None)
+        offer = (self.capacity, self._runner.graph_checksum(), self._executor.trace_hook is not None)
         answers = self._link.agree(intent, offer if error is None else None, self._stream)
         if None in answers:
             raise TryAgainWithLess
-        offered, graph_counts, are_traced = zip(*answers, strict=True)
+        offered, graph_checksums, are_traced = zip(*answers, strict=True)
         if self._executor.graphs is not None:
-            self._executor.graphs.keep_in_step(graph_counts, any(are_traced))
+            self._executor.graphs.keep_in_step(graph_checksums, any(are_traced))
         capacities = [Capacity(*capacity) for capacity in offered]
         self.longest = min(capacity.chunk_length for capacity in capacities)
         return capacities
@@ -394,17 +429,10 @@ class WholeClips:
         """Returns an empty tensor for all that this rank gets, or None if that is nothing."""
         if not self._runtime.gets_results:
             return None
-        manifest, rank = self._executor.manifest, self._executor.transport.rank
-        traits, part, clips = manifest.traits, self._request.part, self._clips
-        rows, columns = latent_size_of(traits, part, clips)
-        if self._runtime.current_gather == "none":
-            geometry = self._runtime.division.frame_geometry((rows, columns), rank)
-            rows, columns = manifest.oriented(len(geometry.own_share), geometry.across)
-        frames, scale = traits.output_frames(part, clips.shape[2]), traits.output_scale(part)
-        shape = (len(clips), traits.output_channels(part), frames, rows * scale, columns * scale)
-        if self._loop.frame_format is None:
-            return self._allocate(shape, self._executor.dtypes[part])
-        return self._allocate(self._loop.frame_format.shape_of(shape), torch.uint8).movedim(-1, 1)
+        traits, part, clips = self._executor.manifest.traits, self._request.part, self._clips
+        frames, latent_size = traits.output_frames(part, clips.shape[2]), latent_size_of(traits, part, clips)
+        result = self._allocate(*self._runtime.result_layout(self._request, len(clips), frames, latent_size))
+        return result.movedim(-1, 1) if result.dtype == torch.uint8 else result
 
     @torch.inference_mode(False)  # as chunks run
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

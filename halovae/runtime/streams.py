@@ -7,7 +7,8 @@ the stream.
 
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
 from typing import Any, TypeAlias
 
 import msgspec
@@ -27,11 +28,18 @@ log = logging.getLogger("halovae")
 _NO_INPUT = "none (the stream ended)"
 
 
+class StartStream(Struct, tag=True):
+    request: Request
+
+
+class ForkStream(Struct, tag=True):
+    stream: str
+
+
 class RunChunk(Struct, tag=True):
     """A stream's next chunk, as ranks that follow get it. Its values come later."""
 
-    request: Request
-    stream: str | None  # None for the first chunk, which gives the stream its name
+    stream: str
     shape: tuple[int, ...]
     step: int
     next_is_ready: bool
@@ -47,7 +55,8 @@ class Release(Struct, tag=True):
     keep_weights: bool
 
 
-FollowerCall: TypeAlias = Request | RunChunk | EndStream | Release  # what rank 0 tells the ranks that follow it
+# What rank 0 tells the ranks that follow it.
+FollowerCall: TypeAlias = Request | StartStream | ForkStream | RunChunk | EndStream | Release
 
 
 class Stream:
@@ -59,37 +68,121 @@ class Stream:
 
     def __init__(self, runtime: Runtime, request: Request, device: torch.device) -> None:
         """The outputs are to be on `device`."""
-        self._runtime, self._link, self._request, self._device = runtime, runtime.link, request, device
+        self._runtime, self._link, self.request, self._device = runtime, runtime.link, request, device
         manifest = runtime.bundle.manifest
         part = manifest.parts[request.part]
         self.record = self._link.log.new_stream()
         self._input = StreamInput(manifest, request.part)
         self._timeline = timeline_for(manifest.traits, request.part, part)
-        self._loop: ChunkLoop | None = None  # until the first chunk has opened the request
+        self._loop: ChunkLoop | None = None  # until the first chunk
         self._steps_delivered = 0
         self._first_chunks: list[Chunk] = []
         self._steps_to_keep = len(part.programs) + part.output_period.first_step
+        runtime.streams.add(self)
+
+    # For a caller whose input is an iterable
 
     def run(self, tensors: Iterable[Tensor]) -> Iterator[Tensor]:
         """Pushes the caller's tensors through the part, and yields the outputs."""
+        with self.ending_quietly():
+            yield from map(self._for_the_caller, self._run_chunks(self._chunks_of_all(tensors)))
+            self._agree_on_the_end()
+            yield from map(self._for_the_caller, self._last_outputs())
+
+    def _chunks_of_all(self, tensors: Iterable[Tensor]) -> Iterator[Chunk]:
+        """Yields each chunk as soon as its frames have arrived."""
+        for tensor in tensors_of(tensors):
+            self._link.transport.wait_for_earlier_rounds()  # the check waits for the device with no limit
+            yield from self._timeline.chunks_of(self._input.checked(tensor))
+        yield from self._timeline.finish()
+
+    @contextmanager
+    def ending_quietly(self) -> Iterator[None]:
+        """Leaves the block if another rank has closed the stream, and this one misses no frames by that."""
         try:
-            for chunk in self._chunks_of(tensors):
-                with self._runtime.turn():
-                    self._announce(chunk)
-                    outputs = self.run_announced(chunk)
-                while outputs:
-                    yield self._for_the_caller(outputs.pop(0))
+            yield
         except StreamClosedError:
             if self._runtime.gets_results or not self.record.was_closed:
+                self.record.was_closed = False  # something is wrong now, so no later call may end quietly
                 raise
-            return
+
+    # For a caller that pushes
+
+    def start(self) -> None:
+        """Opens the stream on all ranks. That gives it its name."""
+        with self._runtime.turn():
+            self._link.open_request(self._intent_with({"call": "start"}), StartStream(self.request), self.record)
+
+    def admit(self, tensor: Tensor) -> Tensor:
+        """Returns the frames of a push, once all ranks have checked theirs. If it raises, nothing has changed."""
+        with self._runtime.turn(), self.record.spared():
+            with_tensor = copy(self._input)
+            with self._link.failing_together(self.record):
+                frames = with_tensor.checked(tensor)
+            if not self._link.is_followed:
+                intent = self._intent_with({"call": "push", "input shape": list(frames.shape)})
+                self._link.open_request(intent, None, self.record)
+            self._input = with_tensor
+        return frames
+
+    def push(self, frames: Tensor) -> Tensor | None:
+        """Runs the chunks that admitted frames complete. Returns their outputs, if this rank gets any."""
+        return self._joined(list(self._run_chunks(self._timeline.chunks_of(frames))))
+
+    def finish(self) -> Tensor | None:
+        """Ends the clip, and returns the outputs that it still owes."""
+        if self.record.was_closed and not self._runtime.gets_results:
+            return None  # its last push may have stopped halfway
+        outputs = list(self._run_chunks(self._timeline.finish()))
         self._agree_on_the_end()
-        yield from map(self._for_the_caller, self._last_outputs())
+        return self._joined(outputs + self._last_outputs())
+
+    def fork(self) -> "Stream":
+        """Returns a stream with the same past, which is open on all ranks. If it raises, nothing has changed."""
+        with ExitStack() as on_error:
+            with self._runtime.turn():
+                with self.record.spared():
+                    intent = self._intent_with({"call": "fork"})
+                    self._link.open_request(intent, ForkStream(self.record.name), self.record)
+                fork = Stream(self._runtime, self.request, self._device)
+                on_error.callback(fork.close)
+                self._link.log.start(fork.record)
+                fork.take_over(self)
+            on_error.pop_all()
+        return fork
+
+    def take_over(self, source: "Stream") -> None:
+        """Copies the past of the stream that this one has just been started as a fork of."""
+        self._input, self._timeline = copy(source._input), source._timeline.fork()
+        self._steps_delivered, self._first_chunks = source._steps_delivered, list(source._first_chunks)
+        if source._loop is not None:
+            self._loop = ChunkLoop(self._runtime, self.request, self._device, self.record)
+            self._loop.take_over(source._loop, self._intent_with({"call": "fork"}))
+            self._timeline.longest = self._loop.longest
+
+    # Running chunks
+
+    def _run_chunks(self, chunks: Iterator[Chunk]) -> Iterator[Tensor]:
+        """Runs each chunk in a turn of its own, and yields the outputs as (B, C, T, H, W)."""
+        for chunk in self._accepted(chunks):
+            with self._runtime.turn():
+                self._announce(chunk)
+                outputs = self.run_announced(chunk)
+            while outputs:
+                yield outputs.pop(0)
+
+    def _accepted(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        """Passes the chunks on. An error in making them, even in the caller's iterator, raises on all ranks."""
+        with self._link.failing_together(self.record):
+            for chunk in chunks:
+                self._runtime.check_open()
+                self.keep(chunk, has_values=True)
+                yield chunk
 
     def run_announced(self, chunk: Chunk) -> list[Tensor]:
         """Pushes a chunk that all ranks know of into the loop, and returns the outputs that are complete."""
         if self._loop is None:
-            self._loop = ChunkLoop(self._runtime, self._request, self._device, self.record)
+            self._loop = ChunkLoop(self._runtime, self.request, self._device, self.record)
         with suppress(TryAgainWithLess):
             return self._push_once(self._loop, chunk)
         self._loop.use_less_memory()
@@ -126,21 +219,6 @@ class Stream:
         if self._loop is not None:
             self._loop.close()
 
-    # Input
-
-    def _chunks_of(self, tensors: Iterable[Tensor]) -> Iterator[Chunk]:
-        """Yields each chunk as soon as its frames have arrived. An error in the input raises on all ranks."""
-        with self._link.failing_together(self.record):
-            for tensor in tensors_of(tensors):
-                self._link.transport.wait_for_earlier_rounds()  # the check waits for the device with no limit
-                yield from map(self._accepted, self._timeline.chunks_of(self._input.checked(tensor)))
-            yield from map(self._accepted, self._timeline.finish())
-
-    def _accepted(self, chunk: Chunk) -> Chunk:
-        self._runtime.check_open()
-        self.keep(chunk, has_values=True)
-        return chunk
-
     # Outputs
 
     def _outputs_of(self, chunk: Chunk, result: Tensor) -> list[Tensor]:
@@ -157,22 +235,42 @@ class Stream:
         return [loop.arrived(loop.start_delivery(loop.as_output(frames))) for frames in self._timeline.last_outputs()]
 
     def _for_the_caller(self, frames: Tensor) -> Tensor:
+        output = as_returned(self._handed_out(frames), self._input.has_images)
+        return depending_on(self._input.needs_gradient, output)
+
+    def _joined(self, outputs: list[Tensor]) -> Tensor | None:
+        """Returns the outputs as one new tensor for the caller. It may have no frames."""
+        if not self._runtime.gets_results:
+            return None
+        items, rows, columns = self._input.shape or (0, 0, 0)
+        scale = self._runtime.bundle.manifest.traits.input_scale(self.request.part)
+        lengths = [frames.shape[2] for frames in outputs]
+        shape, dtype = self._runtime.result_layout(self.request, items, sum(lengths), (rows // scale, columns // scale))
+        joined = torch.empty(shape, dtype=dtype, device=self._device)
+        clip = joined.movedim(-1, 1) if dtype == torch.uint8 else joined
+        for place, frames in zip(clip.split(lengths, dim=2), outputs, strict=True):
+            place.copy_(self._handed_out(frames))
+        if self._input.has_images:  # of which there is one for each item, or none
+            joined = joined.movedim(1 if dtype == torch.uint8 else 2, 0).flatten(0, 1)
+        return depending_on(self._input.needs_gradient, joined)
+
+    def _handed_out(self, frames: Tensor) -> Tensor:
         with self._link.transport.lock:
-            self._runtime.frames_made[self._request.part] += len(frames) * frames.shape[2]
+            self._runtime.frames_made[self.request.part] += len(frames) * frames.shape[2]
         if frames.is_cuda:  # the caller will use it on another CUDA stream
             frames.record_stream(torch.cuda.current_stream(frames.device))
-        output = as_returned(frames.to(self._device), self._input.has_images)
-        return depending_on(self._input.needs_gradient, output)
+        return frames.to(self._device)
 
     # Telling the other ranks
 
     def _announce(self, chunk: Chunk) -> None:
-        """Opens the request with the first chunk. If the other ranks follow this one, it tells them of each."""
-        if self._loop is None or self._loop.is_followed:
-            name = self.record.name if self.record.has_started else None
+        """Starts the stream, if this chunk is the first news of it. Ranks that follow are told of each chunk."""
+        if not self.record.has_started:
+            self._link.open_request(self._intent_of(chunk), StartStream(self.request), self.record)
+        if self._link.is_followed:
             program = None if chunk.program is None else chunk.program.name
             shape = tuple(chunk.frames.shape)
-            call = RunChunk(self._request, name, shape, chunk.step, chunk.next_is_ready, program, chunk.flush)
+            call = RunChunk(self.record.name, shape, chunk.step, chunk.next_is_ready, program, chunk.flush)
             self._link.open_request(self._intent_of(chunk), call, self.record)
 
     def _agree_on_the_end(self) -> None:
@@ -194,7 +292,7 @@ class Stream:
 
     def _intent_with(self, description: dict[str, Any]) -> dict[str, Any]:
         name = self.record.name if self.record.has_started else "a new one"
-        return {**self._runtime.intent_of(self._request), "stream": name, **description}
+        return {**self._runtime.intent_of(self.request), "stream": name, **description}
 
 
 class Follower:
@@ -223,6 +321,11 @@ class Follower:
                         assert request.shape is not None
                         clips = self._stand_in(request, request.shape)
                         WholeClips(self._runtime, request, clips, self._executor.device, None, held).run()
+                    case StartStream(request):
+                        self._start_stream(request)
+                    case ForkStream(name):
+                        source = self._streams[name]
+                        self._start_stream(source.request).take_over(source)
                     case RunChunk() as chunk:
                         self._run_chunk(chunk)
                     case EndStream(name) if name in self._streams:
@@ -237,17 +340,18 @@ class Follower:
             for name in [name for name, stream in self._streams.items() if stream.record.why_ended is not None]:
                 self._streams.pop(name).close()
 
+    def _start_stream(self, request: Request) -> Stream:
+        stream = Stream(self._runtime, request, self._executor.device)
+        self._link.log.start(stream.record)
+        self._streams[stream.record.name] = stream
+        return stream
+
     def _run_chunk(self, call: RunChunk) -> None:
-        if call.stream is None:
-            stream = Stream(self._runtime, call.request, self._executor.device)
-            self._link.log.start(stream.record)
-            self._streams[stream.record.name] = stream
-        else:
-            stream = self._streams[call.stream]
-        part = self._runtime.bundle.part(call.request.part)
+        stream = self._streams[call.stream]
+        part = self._runtime.bundle.part(stream.request.part)
         program = next((program for program in part.all_programs if program.name == call.program), None)
         length = 1 if program is None else part.length(program)
-        frames = self._stand_in(call.request, call.shape)
+        frames = self._stand_in(stream.request, call.shape)
         chunk = Chunk(frames, call.step, call.next_is_ready, program, length, call.flush)
         stream.keep(chunk, has_values=False)
         stream.run_announced(chunk)

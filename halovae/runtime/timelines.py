@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple
+from copy import copy
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -34,6 +35,12 @@ class Timeline(ABC):
         self._input_frames = 0  # that have arrived
         self._steps = 0  # of the chunks so far
         self._last_frame = torch.empty(0)
+
+    def fork(self) -> Self:
+        """Returns a timeline with the same past. They share their frames, which neither changes in place."""
+        twin = copy(self)
+        twin._pending = copy(self._pending)
+        return twin
 
     def chunks_of(self, frames: Tensor) -> Iterator[Chunk]:
         """Yields the chunks that the clip's next frames complete. It takes the frames in only when it is iterated."""
@@ -162,6 +169,11 @@ class EncoderWindows(Timeline):
         assert traits.windows is not None
         self._windows = traits.windows
         self._held_back = _FrameQueue()  # the last latents of a window, which are dropped if no window follows
+
+    def fork(self) -> Self:
+        twin = super().fork()
+        twin._held_back = copy(self._held_back)
+        return twin
 
     @property
     def _repeats_the_last_frame(self) -> bool:

@@ -2,12 +2,11 @@
 
 import logging
 import os
-import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Self, TypeVar, cast, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, cast, get_args, overload
 
 import torch
 import torch.distributed as dist
@@ -30,6 +29,7 @@ from halovae.runtime.inputs import check_length, checked_input, checked_numbers
 from halovae.runtime.planning.division import Division, Geometry, check_size
 from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.planning.planner import larger_requests, plan_busiest_rank
+from halovae.runtime.pushing import PushStream
 from halovae.runtime.ranks.processes import OwnRanks, devices_of_ranks, resolve_device
 from halovae.runtime.ranks.protocol import FirstError, Gather, Link
 from halovae.runtime.ranks.transport import Transport
@@ -226,7 +226,6 @@ class VAE:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._executor, self._link = runtime, runtime.executor, runtime.link
         self._transport, self._manifest = runtime.link.transport, runtime.bundle.manifest
-        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self.info = Info.of(self._manifest)
         self.backend = self._executor.backend.name
         self.device = self._executor.device
@@ -287,6 +286,41 @@ class VAE:
         """Encodes one clip that arrives in tensors of any lengths. Closing the stream ends it on all ranks."""
         return self._run_stream("encoder", chunks, self._posterior, device)
 
+    @overload
+    def open_stream(
+        self,
+        part: Literal["decoder"],
+        *,
+        device: str | torch.device | None = None,
+        output: Output = "float",
+        timestep: float | None = None,
+    ) -> PushStream[Tensor]: ...
+
+    @overload
+    def open_stream(
+        self, part: Literal["encoder"], *, device: str | torch.device | None = None
+    ) -> PushStream[Posterior]: ...
+
+    @reporting_memory()
+    def open_stream(
+        self,
+        part: PartName,
+        *,
+        device: str | torch.device | None = None,
+        output: Output = "float",
+        timestep: float | None = None,
+    ) -> PushStream[Any]:
+        """Opens a stream for one clip that the caller pushes piece by piece. The options are those of `decode`."""
+        with self._link.failing_together():
+            part = converted("part", part, PartName)
+            if part == "encoder" and (output != "float" or timestep is not None):
+                raise InputError("`output` and `timestep` are for the decoder; leave them out")
+            numbers: dict[str, object] = {"timestep": timestep} if part == "decoder" else {}
+            stream = Stream(self._runtime, *self._checked_request(part, device, output, numbers))
+        pushed = PushStream(stream, self._posterior if part == "encoder" else lambda pixels: pixels)
+        stream.start()
+        return pushed
+
     def _run_whole(
         self,
         part: PartName,
@@ -324,7 +358,6 @@ class VAE:
         """Checks a call, and returns a generator that yields `wrap` of each output."""
         with self._link.failing_together():
             stream = Stream(self._runtime, *self._checked_request(part, device, output, numbers))
-        self._streams.add(stream)
 
         def outputs() -> Generator[Item | None, None, None]:
             with reporting_memory(), closing(stream):
@@ -473,7 +506,7 @@ class VAE:
 
     def close(self) -> None:
         """Gives back all memory, and ends open streams and the ranks that follow. A caller's group is left alone."""
-        streams = list(self._streams)
+        streams = list(self._runtime.streams)
         self._link.close_streams(*(stream.record for stream in streams))
         with self._transport.lock:
             self._runtime.is_closed = True

@@ -1,6 +1,7 @@
 """Runs a whole chunk, exchanges included, as one CUDA graph."""
 
 import traceback
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -59,15 +60,16 @@ class ChunkGraphs:
         if transport.own_ranks is not None:  # NCCL's abort does not return while a graph holds one of its exchanges
             transport.own_ranks.watcher.before_abort.append(self._graphs.clear)
 
-    def count(self, state: ClipState) -> int:
-        """Returns how many graphs serve a stream."""
-        bank = _bank_of(state)
-        return sum(kind.bank == bank for kind in list(self._graphs))
+    def checksum(self, states: Iterable[ClipState]) -> int:
+        """Returns a checksum of the kinds of chunk that a stream's items have graphs for."""
+        kinds = list(self._graphs)
+        by_item = [sorted(kind[1:] for kind in kinds if kind.bank == _bank_of(state)) for state in states]
+        return zlib.crc32(repr(by_item).encode())
 
-    def keep_in_step(self, counts: Iterable[int], is_any_rank_traced: bool) -> None:
-        """Takes every rank's `count`. NCCL wants all ranks to replay a chunk, or none, and a traced one cannot."""
+    def keep_in_step(self, checksums: Iterable[int], is_any_rank_traced: bool) -> None:
+        """Takes every rank's `checksum`. NCCL wants all ranks to replay a chunk, or none, and a traced one cannot."""
         self.are_paused = is_any_rank_traced
-        if len(set(counts)) > 1:
+        if len(set(checksums)) > 1:
             self.clear()  # so that all capture the same chunks again
 
     def clear(self) -> None:

@@ -24,7 +24,7 @@ from halovae.runtime.execution.tracing import TraceHook, run_traced, title_of
 from halovae.runtime.planning.division import Geometry
 from halovae.runtime.planning.instructions import Home, Instruction, communication_of
 from halovae.runtime.planning.plan import PlanRequest, RankPlan
-from halovae.runtime.planning.planner import ANY_LENGTH, Planner
+from halovae.runtime.planning.planner import ANY_LENGTH, Planner, larger_requests
 from halovae.runtime.ranks.protocol import FirstError
 from halovae.runtime.ranks.transport import Transport
 
@@ -111,8 +111,9 @@ class Executor:
         larger: Sequence[PlanRequest] = (),
         stays_open: bool = False,
         with_less: bool = False,
+        is_allowed: Callable[[RankPlan], bool] = lambda plan: True,
     ) -> RankPlan:
-        """Returns the fastest arrangement that fits beside the streams that are already open.
+        """Returns the fastest arrangement that fits beside the streams that are already open, and `is_allowed`.
 
         If the request `stays_open` while those take their turns, it also leaves them the room for that.
 
@@ -123,11 +124,11 @@ class Executor:
         if footprint is not request.footprint:
             request, *larger = (replace(each, footprint=footprint) for each in (request, *larger))
 
-        def leaves_room(plan: RankPlan) -> bool:
-            return not stays_open or self._open_streams.can_go_on_beside(plan, budget)
+        def will_do(plan: RankPlan) -> bool:
+            return is_allowed(plan) and (not stays_open or self._open_streams.can_go_on_beside(plan, budget))
 
         def fastest_within(nbytes: int) -> RankPlan:
-            return self.planner.choose(request, bands_per_rank, nbytes, self._host_budget(), larger, leaves_room)
+            return self.planner.choose(request, bands_per_rank, nbytes, self._host_budget(), larger, will_do)
 
         try:
             plan = fastest_within(budget)
@@ -146,6 +147,25 @@ class Executor:
             self.last_plan = plan
             log.debug("%s: %s, %s on %s", request.part, plan, format_bytes(plan.device_bytes), self.device)
         return plan
+
+    def plan_fork(self, source: RankPlan) -> RankPlan:
+        """Plans a stream that takes over an open one's caches. Where room is short, it keeps them on the host."""
+        request, arrangement = replace(source.request, chunk_length=1), source.arrangement
+        larger = larger_requests(self.manifest, request, source.request.chunk_length)
+
+        def has_the_same_caches(plan: RankPlan) -> bool:
+            return plan.arrangement.joined == arrangement.joined
+
+        try:
+            return self.plan(
+                request, arrangement.bands_per_rank, larger, stays_open=True, is_allowed=has_the_same_caches
+            )
+        except MemoryLimitError as error:
+            caches = format_bytes((source.bank_bytes + source.store_bytes) * request.streams)
+            raise MemoryLimitError(
+                f"there is no room for a fork, with its {caches} of caches, beside the open streams; "
+                "close one of them, or give the VAE more memory"
+            ) from error
 
     def resume(self, plan: RankPlan) -> None:
         """Makes room for an open stream's next chunk, if another request has had a turn since its last."""

@@ -93,6 +93,10 @@ class Slots:
             self.offsets[key] = offset
             offset += size
 
+    def past_offsets(self) -> Mapping[CacheKey, int]:
+        """Returns where the caches lie that the next chunk reads."""
+        return self.offsets
+
 
 class Alternating:
     """Two banks that stages read and write in place. A chunk reads one and writes the other, and the next swaps them.
@@ -119,6 +123,9 @@ class Alternating:
 
     def end_chunk(self) -> None:
         self._reading, self._writing = self._writing, self._reading
+
+    def past_offsets(self) -> Mapping[CacheKey, int]:
+        return {key: self._reading + offset for key, offset in self._offsets.items()}
 
 
 class Ring:
@@ -164,6 +171,9 @@ class Ring:
     def end_chunk(self) -> None:
         self._past_offsets, self._next_offsets = self._next_offsets, {}
 
+    def past_offsets(self) -> Mapping[CacheKey, int]:
+        return self._past_offsets
+
 
 class ClipState:
     """What a rank remembers of one clip, from one chunk to the next.
@@ -193,11 +203,27 @@ class ClipState:
         self.bank = self._empty_bank(self.bank.block)
         self.chunk_index = self.steps_done = 0
 
+    def copy_from(self, source: "ClipState") -> None:
+        """Takes over the past of a clip that has the same bands and stages. Its caches may be kept in another way."""
+        self.chunk_index, self.steps_done = source.chunk_index, source.steps_done
+        if isinstance(self.bank, Ring):
+            self.bank = Ring(self.bank.block, self.plan.cache_sizes)
+            self._place_caches(self.bank, step=self.steps_done - 1)
+        elif isinstance(self.bank, Alternating) and self.chunk_index % 2 == 1:
+            self.bank.end_chunk()
+        own_offsets, source_offsets = self.bank.past_offsets(), source.bank.past_offsets()
+        for key in own_offsets.keys() & source_offsets.keys():  # a ring has only those that have been written
+            size = min(self.plan.cache_sizes[key], source.plan.cache_sizes[key])
+            cache = source.bank.block.narrow(0, source_offsets[key], size)
+            self.bank.block.narrow(0, own_offsets[key], size).copy_(cache)
+        for name, store in self.stores.items():
+            store[: self.steps_done] = source.stores[name][: self.steps_done]
+
     def _empty_bank(self, block: Tensor) -> Ring | Alternating | Slots:
         if self.plan.arrangement.caches == "in-place":
             ring = Ring(block, self.plan.cache_sizes)
-            if self.plan.part.delay:
-                self._place_caches(ring)
+            if self.plan.part.delay:  # its first chunk reads the caches, though it uses none of their values
+                self._place_caches(ring, step=0)
             return ring
         if self.plan.arrangement.caches == "alternating":
             return Alternating(block, self.plan.cache_sizes)
@@ -216,9 +242,9 @@ class ClipState:
         steps = self.steps_done + self.plan.part.length(program)
         return {name: store[:steps] for name, store in self.stores.items()}
 
-    def _place_caches(self, ring: Ring) -> None:
-        """Gives the caches places, for a first chunk that reads them though it uses none of their values."""
-        for instruction in self.plan.schedules[0]:
+    def _place_caches(self, ring: Ring, step: int) -> None:
+        """Gives places in an empty ring to the caches that a step writes, as if it had just run."""
+        for instruction in self.plan.schedules[self.plan.index_of(self.plan.part.program(step))]:
             for buffer in instruction.outputs if isinstance(instruction, RunStage) else ():
                 if buffer.cache is not None:
                     ring.write(buffer, self._channels_last(buffer.spec))

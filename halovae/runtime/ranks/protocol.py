@@ -107,6 +107,7 @@ class Statement(Struct):
     error: str | None = None
     cause: Cause = "other"  # of the error
     stream: str | None = None  # that the call belongs to
+    spares_stream: bool = False  # if the ranks cannot go on with the call, the stream stays as it was
     closed: list[str] = []  # the streams that this rank has closed since its last statement
 
 
@@ -118,6 +119,16 @@ class StreamRecord:
     has_started: bool = False
     why_ended: str | None = None
     was_closed: bool = False  # by another rank, with nothing wrong
+    is_spared: bool = False
+
+    @contextmanager
+    def spared(self) -> Iterator[None]:
+        """Within the block, an agreement that fails does not end the stream. Nothing there may change its state."""
+        self.is_spared = True
+        try:
+            yield
+        finally:
+            self.is_spared = False
 
     def end(self, why: str, was_closed: bool = False) -> None:
         if self.why_ended is None:
@@ -168,7 +179,8 @@ class _AgreementLog:
         self._streams_made = 0
         if (problem := problem_in(statements)) is not None:
             for statement in statements:
-                self._end(statement.stream, str(problem), was_closed=False)
+                if not statement.spares_stream:
+                    self._end(statement.stream, str(problem), was_closed=False)
         return True
 
     def _end(self, name: str | None, why: str, was_closed: bool) -> None:
@@ -362,7 +374,8 @@ class Link:
     # Trading statements
 
     def _share_until_it_counts(self, statement: Statement, stream: StreamRecord | None) -> list[Statement]:
-        statement.stream = None if stream is None else stream.name
+        if stream is not None:
+            statement.stream, statement.spares_stream = stream.name, stream.is_spared
         while True:
             if stream is not None and stream.why_ended is not None:
                 kind = StreamClosedError if stream.was_closed else StreamEndedError

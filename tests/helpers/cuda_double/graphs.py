@@ -7,6 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from cuda_double.machine import Machine, unobserved
+from cuda_double.memory import byte_range
 
 _HANDLES = itertools.count(1)
 
@@ -24,12 +25,25 @@ class _Address:
         self._kept = storage if is_by_value or allocation.pool is not None else None
         self._storage, self._dtype = weakref.ref(storage), tensor.dtype
         self._layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self._block = None if is_by_value else (allocation.gpu, storage.nbytes())
+        self._span = tensor.data_ptr(), byte_range(tensor)[1] - byte_range(tensor)[0]
 
     def tensor(self):
         storage = self._storage()
         if storage is None:
-            Machine.active.fail("a graph replays on memory that has been freed")
+            return self._in_a_new_block()
         return torch.empty(0, dtype=self._dtype).set_(storage, *self._layout)
+
+    def _in_a_new_block(self):
+        """A GPU knows only addresses. So a graph can serve a block of the same size that has taken its own's place."""
+        (gpu, nbytes), (start, length) = self._block, self._span
+        for storage in [] if gpu is None else list(gpu.allocator.storages):
+            offset = start - storage.data_ptr()
+            if storage.nbytes() == nbytes and 0 <= offset <= nbytes - length:
+                return torch.empty(0, dtype=self._dtype).set_(
+                    storage, offset // self._dtype.itemsize, *self._layout[1:]
+                )
+        return Machine.active.fail("a graph replays on memory that has been freed")
 
 
 class _Capture:

@@ -40,6 +40,7 @@ class Allocator:
         self.allocated = self.idle = self.peak = 0
         self.unreported = 0  # what another program takes just after each reading of the free memory
         self.refusals = 0
+        self.storages = weakref.WeakSet()
 
     @property
     def reserved(self):
@@ -59,6 +60,7 @@ class Allocator:
             self.idle -= min(self.idle, nbytes)
         self.allocated += nbytes
         self.peak = max(self.peak, self.allocated)
+        self.storages.add(storage)
         storage.allocation = Allocation(stream)
         storage.allocation.pool = stream.capture.pool if is_captured else None
         weakref.finalize(storage, self._free, storage.allocation, nbytes).atexit = False
