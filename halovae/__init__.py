@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from halovae.integrations.diffusers.accelerate import accelerate, restore
     from halovae.integrations.diffusers.drop_in import as_diffusers
     from halovae.integrations.seedvr import as_seedvr
+    from halovae.integrations.wan_wrapper import as_wan_wrapper
     from halovae.io.decoding import decode_file
     from halovae.io.encoding import encode_file
     from halovae.models.registry import register
@@ -30,6 +31,7 @@ __all__ = [
     "accelerate",
     "as_diffusers",
     "as_seedvr",
+    "as_wan_wrapper",
     "build",
     "check_family",
     "decode_file",
@@ -48,6 +50,7 @@ _MODULES = {
     "accelerate": "integrations.diffusers.accelerate",
     "as_diffusers": "integrations.diffusers.drop_in",
     "as_seedvr": "integrations.seedvr",
+    "as_wan_wrapper": "integrations.wan_wrapper",
     "build": "engines.build",
     "check_family": "tools.family_check",
     "decode_file": "io.decoding",
