@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 from halovae._util.files import system_reason
 from halovae._util.quantities import exact_bytes
 from halovae.bundle.folder import ENGINES, Bundle, read_record
-from halovae.bundle.manifest import Axis, Manifest, Sizes, Stage
+from halovae.bundle.manifest import Axis, Manifest, Part, Sizes, Stage
 from halovae.bundle.migrate import migrate_build
 from halovae.bundle.traits import PartName
 from halovae.errors import BundleError
@@ -33,11 +33,30 @@ class Limits(Struct, frozen=True):
     slice: int  # of a band, in a stage that takes it in slices
     batch: int  # in tiles
     frames: int = 1  # latent frames in a store
+    stills: int = 1  # that the stages of the first program take at once
+    chunk_length: int = 1  # of the longest program that has engines, in steps
 
-    def sizes(self, manifest: Manifest, stage: Stage) -> Sizes:
-        """Returns the values of the manifest's symbols in the largest call of a stage."""
+    def most_items(self, are_stills: bool) -> int:
+        return max(self.batch, self.stills) if are_stills else self.batch
+
+    def stages(self, part: Part) -> dict[str, Stage]:
+        """Returns those that have engines."""
+        return part.stages_of(part.programs_up_to(self.chunk_length))
+
+    def sizes(self, manifest: Manifest, stage: Stage, are_stills: bool = False) -> Sizes:
+        """Returns the values of the manifest's symbols when a stage runs the largest clip, or the most stills."""
         lines = self.slice if stage.sliced else self.band
-        return manifest.sizes(lines, self.across, self.full, self.batch, self.frames)
+        return manifest.sizes(lines, self.across, self.full, self.most_items(are_stills), self.frames)
+
+    def largest_sizes(self, manifest: Manifest, part: Part, stage: Stage) -> Sizes:
+        """Returns their values in the largest call that a stage's engine takes."""
+        return self.sizes(manifest, stage, are_stills=stage in part.stages_of(part.programs[:1]).values())
+
+    def describe_at_once(self) -> str | None:
+        """Returns in words what the engines do at once, if that is more than one step of one item."""
+        words = [f"{self.stills} stills"] if self.stills > 1 else []
+        words += [f"{self.chunk_length} latent frames"] if self.chunk_length > 1 else []
+        return f"up to {' or '.join(words)} at a time" if words else None
 
 
 class Engine(Struct, frozen=True):
@@ -62,6 +81,8 @@ class Build(Struct, frozen=True):
     workspace: int | None = None
     optimization_level: int | None = None
     portable: bool = False
+    max_batch: int | None = None  # as it was asked for; the limits say what fitted
+    max_chunk: int | None = None  # likewise
 
     @property
     def target(self) -> str:
@@ -78,7 +99,10 @@ class Build(Struct, frozen=True):
     def fits(self, manifest: Manifest) -> bool:
         """Whether it has every engine that a clip needs. After a new export into the same folder, it may not."""
         for name, part in manifest.parts.items():
-            if not part.stages_of(part.programs).keys() <= self.engines.get(name, {}).keys():
+            if (
+                name not in self.limits
+                or not self.limits[name].stages(part).keys() <= self.engines.get(name, {}).keys()
+            ):
                 return False
         return self.axis == manifest.axis
 
@@ -91,6 +115,8 @@ class Build(Struct, frozen=True):
             "--strategy": None if build.strategy == "exact" else build.strategy,
             "--workspace": None if build.workspace is None else exact_bytes(build.workspace),
             "--optimization-level": build.optimization_level,
+            "--max-batch": build.max_batch,
+            "--max-chunk": build.max_chunk,
         }
         flags = [f"{flag} {value}" for flag, value in options.items() if value is not None]
         if build.portable:

@@ -255,6 +255,10 @@ class Part(Struct, frozen=True):
     def all_programs(self) -> tuple[Program, ...]:
         return self.programs + self.long_programs
 
+    def programs_up_to(self, length: int) -> tuple[Program, ...]:
+        """Returns those that a clip may run if its chunks have at most `length` steps. The longest is the last."""
+        return self.programs + tuple(program for program in self.long_programs if self.length(program) <= length)
+
     def length(self, program: Program) -> int:
         """Returns how many steps a program takes the clip on. A step of a causal model is one latent frame."""
         return max(program.input_frames // self.programs[-1].input_frames, 1)

@@ -180,6 +180,10 @@ class Traits(Struct, frozen=True):
         return WindowedFrames(self.time_stride or 1, self.encoder_lookahead, self.windows)
 
     @property
+    def is_image_model(self) -> bool:
+        return self.time_stride is None or self.is_for_stills
+
+    @property
     def pack(self) -> int:
         """The side of the blocks of latents that the diffusion model takes as one. It is 1 if none are packed."""
         return 1 if self.space is None else self.space.pack

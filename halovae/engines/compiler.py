@@ -23,7 +23,6 @@ log = logging.getLogger("halovae")
 
 # A run takes 95% of what is free, and the CUDA context and any display have had their share by then.
 _USABLE_SHARE = 0.9
-Profile = dict[str, tuple[tuple[int, ...], tuple[int, ...]]]  # each input's least and greatest shape
 
 # One stream lets an engine reuse the most scratch. Without TF32, float32 is float32.
 _OPTIONS = {"max_aux_streams": 0, "tf32": False}
@@ -31,6 +30,15 @@ _OPTIONS = {"max_aux_streams": 0, "tf32": False}
 _SHRINKING_SCRATCH = "RUNTIME_ACTIVATION_RESIZE_10_10"
 _SCRATCH_LINE = re.compile(r"Total Activation Memory: (\d+)")
 _LACK_OF_MEMORY = re.compile(r"OutOfMemory|out of memory|not find any implementation", re.I)
+
+
+class ShapeRange(NamedTuple):
+    least: tuple[int, ...]
+    tuned: tuple[int, ...]  # the one that the builder chooses kernels for
+    most: tuple[int, ...]
+
+
+Profile = dict[str, ShapeRange]  # by input
 
 
 def visible_gpu() -> Gpu | None:
@@ -60,10 +68,11 @@ def _regular_target(trt: Any, visible: Gpu | None, portable: bool) -> str | None
 
 
 def profile(manifest: Manifest, part: Part, stage: Stage, limits: Limits) -> Profile:
+    """An engine that takes several stills is tuned for one, so that a lone picture pays nothing for the batch."""
     fewest_lines = 1 if part.banded else part.min_side
     least = manifest.sizes(fewest_lines, across=part.min_side, full=part.min_side)
-    most = limits.sizes(manifest, stage)
-    return {port: (spec.resolve(least), spec.resolve(most)) for port, spec in stage.input_ports.items()}
+    sizes = (least, limits.sizes(manifest, stage), limits.largest_sizes(manifest, part, stage))
+    return {port: ShapeRange(*map(spec.resolve, sizes)) for port, spec in stage.input_ports.items()}
 
 
 class Compiled(NamedTuple):
@@ -110,6 +119,11 @@ class Compiler:
             return None
         mebibytes = int(_USABLE_SHARE * self.visible.memory) // 2**20
         return mebibytes * 2**20
+
+    @property
+    def scratch_shrinks(self) -> bool:
+        """Whether its engines ask for less scratch in a call that is smaller than their largest."""
+        return hasattr(self._trt.PreviewFeature, _SHRINKING_SCRATCH)
 
     def key(self, stage: Stage, shapes: Profile) -> str:
         """Returns a hash of all that goes into an engine."""
@@ -162,13 +176,13 @@ class Compiler:
 
         trt = self._trt
         ranges = polygraphy.Profile()
-        for name, (least, most) in shapes.items():
-            ranges.add(name, min=least, opt=most, max=most)
+        for name, (least, tuned, most) in shapes.items():
+            ranges.add(name, min=least, opt=tuned, max=most)
         # For both TensorRTs: Polygraphy's own function for TensorRT-RTX would leave TF32 on.
         config = polygraphy.create_config(
             builder, network, profiles=[ranges], load_timing_cache=self._timing_cache, **_OPTIONS
         )
-        if hasattr(trt.PreviewFeature, _SHRINKING_SCRATCH):
+        if self.scratch_shrinks:
             config.set_preview_feature(getattr(trt.PreviewFeature, _SHRINKING_SCRATCH), True)
         if self.workspace is not None:
             config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, self.workspace)

@@ -141,7 +141,7 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
         banded=banded,
         uncut=options.uncut,
         chunked=model.traits.is_causal(part),
-        batched_stills=banded and model.traits.max_latent_frames is None,
+        batched_stills=(banded or model.traits.is_image_model) and model.traits.max_latent_frames is None,
         long_chunks=_LONG_CHUNKS if has_long_chunks else (),
     )
     chunks = _trace(model, part, blank, trace_options)

@@ -174,6 +174,7 @@ def _describe_build(bundle: Bundle, record: Path, build: Build, geometry: Geomet
         "record": record.relative_to(bundle.path).as_posix(),
         "command": build.command(bundle).strip("`"),
         "disk_bytes": sum(path.stat().st_size for path in listed if path.is_file()),
+        "at_once": {name: limits.describe_at_once() for name, limits in build.limits.items()},
         "problem": problem,
         "covers_size": problem is None and all(covers(build, part, geometry) for part in manifest.parts),
     }
@@ -189,5 +190,6 @@ def _render_builds(builds: list[dict[str, Any]], size: tuple[int, int]) -> list[
     for build in builds:
         state = build["problem"] or ("covers it" if build["covers_size"] else "too small")
         lines.append(f"  {build['title']}: {format_bytes(build['disk_bytes'])} on disk, {state}")
+        lines += [f"    {part}: {words}" for part, words in build["at_once"].items() if words]
         lines.append(f"    {build['record']}")
     return lines

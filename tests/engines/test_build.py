@@ -49,7 +49,7 @@ def engine_files(path):
     (record,) = read_builds(bundle, RTX)
     files = []
     for name, part in bundle.manifest.parts.items():
-        assert record.engines[name].keys() == part.stages_of(part.programs).keys()
+        assert record.engines[name].keys() == record.limits[name].stages(part).keys()
         for engine in record.engines[name].values():
             files.append(path / engine.path)
             assert sha256(files[-1]) == engine.sha256
@@ -158,7 +158,8 @@ def test_profiles_follow_gpus_and_tiles(fake_tensorrt, copy, options, band):
     path = copy()
     build(path, (75, 48), **options)
     assert {(own.full, own.across, own.band) for own in limits(path).values()} == {(10, 6, band)}
-    assert any(((1, 3, 8, 8), (1, 3, 8 * band, 48)) in shapes.values() for _, shapes in fake_tensorrt.built)
+    tallest = (1, 3, 8 * band, 48)
+    assert any(((1, 3, 8, 8), tallest, tallest) in shapes.values() for _, shapes in fake_tensorrt.built)
 
 
 def test_a_huge_frame_gets_more_tiles(fake_tensorrt, copy):

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from families import ONE_OF_EACH_FAMILY
+from support import slow
 
 import halovae
 from halovae.bundle.engine_records import Limits, read_builds
@@ -39,6 +40,22 @@ def test_each_stage_with_an_operator_that_no_earlier_one_has(exported, family_bu
     assert built > len(ONE_OF_EACH_FAMILY)
 
 
+@pytest.mark.parametrize(("name", "whole"), [("flux1", False), slow("flux1", True), slow("qwen-image", False)])
+def test_engines_for_a_batch_of_8_build(family_bundle, tmp_path, monkeypatch, name, whole):
+    path = shutil.copytree(family_bundle(name, "float16", parts=("decoder",), whole=whole), tmp_path / "bundle")
+    compile, items = Compiler.compile, set()
+
+    def note(compiler, stage, shapes):
+        items.update(shape.most[0] for shape in shapes.values())
+        return compile(compiler, stage, shapes)
+
+    monkeypatch.setattr(Compiler, "compile", note)
+    halovae.build(path, backend="tensorrt-rtx", max_size=(64, 48))
+    (build,) = read_builds(Bundle(path), "tensorrt-rtx")
+    assert build.limits["decoder"].stills == 8 and 8 in items
+    assert {(path / engine.path).read_bytes()[:4] for engine in build.engines["decoder"].values()} == {b"vtrt"}
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "dtype"), [*((name, "float16") for name in FLOAT16), *((name, "bfloat16") for name in BFLOAT16)]
@@ -49,5 +66,5 @@ def test_every_stage_builds(family_bundle, tmp_path, name, dtype):
     (build,) = read_builds(bundle, "tensorrt-rtx")
     for part_name, engines in build.engines.items():
         part = bundle.part(part_name)
-        assert engines.keys() == part.stages_of(part.programs).keys()
+        assert engines.keys() == build.limits[part_name].stages(part).keys()
         assert all((bundle.path / engine.path).stat().st_size > 1000 for engine in engines.values())

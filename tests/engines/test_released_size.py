@@ -1,4 +1,4 @@
-"""SeedVR2's decoder at its released width and 1080p, by the figures of the real builder of TensorRT-RTX."""
+"""SeedVR2's and FLUX's decoders at their released widths, by the figures of the real builder of TensorRT-RTX."""
 
 import math
 import re
@@ -84,3 +84,21 @@ def test_the_kernels_of_a_steady_chunk_on_two_gpus(hollow):
     assert 100 < counts.convolutions < counts.kernels <= 240
     assert counts.scratch_bytes <= 3.5 * GIB
     assert counts.reformats == 0
+
+
+def test_long_chunks_take_fewer_kernels_for_each_frame(hollow):
+    bundle = hollow("seedvr2", parts=("decoder",))
+    counts = {length: total(steady_chunk(bundle, "decoder", (480, 832), gpus=1, length=length)) for length in (1, 2, 4)}
+    assert counts[2].kernels / 2 < 0.65 * counts[1].kernels and counts[4].kernels / 4 < 0.35 * counts[1].kernels
+    assert not any(each.reformats for each in counts.values())
+
+
+def test_eight_stills_take_the_kernels_of_one_and_its_scratch_is_predicted(hollow, tmp_path):
+    bundle, size = hollow("flux", parts=("decoder",)), (512, 512)
+    one, eight = (total(steady_chunk(bundle, "decoder", size, gpus=1, stills=stills)) for stills in (1, 8))
+    assert eight.kernels <= one.kernels and eight.reformats == 0
+
+    path = shutil.copytree(bundle.path, tmp_path / "bundle")
+    halovae.build(path, backend=RTX, max_size=size, portable=True)
+    assert read_builds(Bundle(path))[0].limits["decoder"].stills == 8
+    assert decoder(path, size)["memory"]["scratch"] == pytest.approx(one.scratch_bytes, rel=0.05)

@@ -72,6 +72,7 @@ class FakeTensorRT:
     failing: str | None = None  # the name of a method that is to fail
     built: list = field(default_factory=list)  # (stage, profile) of each engine
     loaded: int = 0  # engines that have been deserialized
+    calls: list = field(default_factory=list)  # the inputs' shapes of every run of an engine
     compiled: list = field(default_factory=list)  # as TensorRT-RTX would: each graph and shapes that no cache had
     specialization: set = field(default_factory=set)  # the strategies that contexts were made with
     errors: list = field(default_factory=list)
@@ -114,7 +115,7 @@ def serialize(builder, stage, shapes, scratch_factor=1):
         "ports": _PORTS[graph.name],
         "scratch_factor": scratch_factor if stage.weights else 0,
     }
-    plan["scratch"] = _scratch_for(plan, [most for _, most in shapes.values()])
+    plan["scratch"] = _scratch_for(plan, [most for _, _, most in shapes.values()])
     return Compiled(json.dumps(plan).encode(), [f"Total Activation Memory: {plan['scratch']} bytes"])
 
 
@@ -369,7 +370,7 @@ class IExecutionContext(StandIn):
     @_fails_with(False)
     def set_input_shape(self, name, shape):
         _require(name in self._plan["profile"], f"{name} is not an input")
-        least, most = self._plan["profile"][name]
+        least, _, most = self._plan["profile"][name]
         inside = len(shape) == len(most) and all(least[axis] <= size <= most[axis] for axis, size in enumerate(shape))
         _require(inside, f"{shape} is outside the profile")
         self._input_shapes[name] = tuple(shape)
@@ -432,6 +433,7 @@ class IExecutionContext(StandIn):
             self._fake.scratches.add(self._scratch)
             ctypes.memset(self._scratch.address, 0xFF, self._scratch.nbytes)  # NaN in every float type
         self._compile_kernels()
+        self._fake.calls.append(dict(self._input_shapes))
         inputs = {name: views[name].copy() for name in self._input_shapes}
         for name, output in _compute(self._plan["graph"], inputs).items():
             views[name][...] = output

@@ -17,8 +17,10 @@ class Footprint:
 
     needs_slices = True  # a sliced stage must be given a few lines at a time, or its scratch would be too large
     pooled_scratch = False  # the stages allocate no scratch of their own, so the executor must give it to them
-    takes_long_chunks = False  # they need every stage again, which is too dear if each stage has weights of its own
+    takes_long_chunks = False  # it can run the long programs. They cost their weights again, unless stages share them.
     takes_strided_halos = False  # a stage can read a halo's lines in the messages that brought them
+    # If asking this footprint about a stage loads that stage: one that predicts the same figures with nothing loaded.
+    prediction: "Footprint | None" = None
 
     def scratch_bytes(self, stage: Stage, sizes: Sizes) -> int:
         """Returns the most that is alive inside the stage at once."""
@@ -67,9 +69,10 @@ class RecordedScratch(Footprint):
     @classmethod
     def of(cls, build: Build, manifest: Manifest, part: PartName) -> Self:
         footprint = cls()
-        exported = manifest.parts[part]
-        for key, stage in exported.stages_of(exported.programs).items():
-            footprint.add(stage, build.limits[part].sizes(manifest, stage), build.engines[part][key].scratch)
+        exported, limits = manifest.parts[part], build.limits[part]
+        footprint.takes_long_chunks = limits.chunk_length > 1
+        for key, stage in limits.stages(exported).items():
+            footprint.add(stage, limits.largest_sizes(manifest, exported, stage), build.engines[part][key].scratch)
         return footprint
 
     def add(self, stage: Stage, sizes: Sizes, scratch_bytes: int | None) -> None:

@@ -56,9 +56,7 @@ class PlanRequest:
     def programs(self, manifest: Manifest) -> tuple[Program, ...]:
         """Returns those that a clip may need. The longest is the last."""
         part = self.exported(manifest)
-        if self.still:
-            return part.programs[:1]
-        return tuple(program for program in part.all_programs if part.length(program) <= self.chunk_length)
+        return part.programs[:1] if self.still else part.programs_up_to(self.chunk_length)
 
     def stages(self, manifest: Manifest) -> dict[str, Stage]:
         return manifest.parts[self.part].stages_of(self.programs(manifest))

@@ -87,9 +87,18 @@ class Planner:
             most_lines = self._most_lines(request)
             if most_lines.band >= plan.band_lines and most_lines.slice > 0:
                 candidate = self._plan(request, replace(plan.arrangement, slice_lines=most_lines.slice))
-                if budget is None or (candidate.fits(budget, host_budget=None) and is_allowed(candidate)):
+                if budget is None or (self._fits_on_the_device(candidate, budget) and is_allowed(candidate)):
                     return candidate
         return plan
+
+    def _fits_on_the_device(self, plan: RankPlan, budget: int) -> bool:
+        """Asks any prediction first, so that the engines of long programs are not loaded only to be ruled out."""
+        prediction = plan.request.footprint.prediction
+        if prediction is not None and plan.request.chunk_length > 1:
+            predicted = self._plan(replace(plan.request, footprint=prediction), plan.arrangement)
+            if not predicted.fits(budget, host_budget=None):
+                return False
+        return plan.fits(budget, host_budget=None)
 
     def _arrangements(self, request: PlanRequest, bands_per_rank: int | None) -> Iterator[Arrangement]:
         """Yields the fastest first: more bands cost little, caches on the host more, and activations there the most."""
@@ -210,6 +219,9 @@ def larger_requests(
     A batch saves launches, which matters only for small chunks. So the chunk of a batch has at most `most_pixels`.
     """
     part, traits, geometry = manifest.parts[request.part], manifest.traits, request.geometry
+    if request.limits is not None:
+        longest = min(longest, request.limits.chunk_length)
+        most_items = min(most_items, request.limits.most_items(request.still))
     lengths = [1]
     if request.footprint.takes_long_chunks and not request.still:
         lengths += [part.length(program) for program in part.long_programs if part.length(program) <= longest]
@@ -218,8 +230,6 @@ def larger_requests(
     frames = 1 if request.still else traits.time_stride or 1
     pixels = frames * geometry.full * geometry.across * traits.stride**2  # of one item in one step
     items = min(most_items, most_pixels // pixels)
-    if request.limits is not None:
-        items = min(items, request.limits.batch)
     if not all(program.takes_batches for program in request.programs(manifest)):
         items = 1
 

@@ -37,6 +37,9 @@ class TensorRT(Backend):
             else:
                 self._runtime = EngineRuntime(name, trt)
             self._builds = usable_builds(bundle, name, self._runtime, gpu)
+        self.footprint = Footprint()  # each build has its own; this one speaks for all of them
+        built_limits = [limits for build in self._builds for limits in build.limits.values()]
+        self.footprint.takes_long_chunks = any(limits.chunk_length > 1 for limits in built_limits)
         # The planner knows a footprint by its identity, so it can reuse a plan only if it gets the same one again.
         self._asked: dict[tuple[PartName, Limits | None], Footprint] = {}
         self._predicted: dict[tuple[PartName, Limits | None], Footprint] = {}
@@ -126,6 +129,8 @@ class _AskedScratch(Footprint):
         self._backend: TensorRT = weakref.proxy(backend)
         self._build = build
         self._limits = build.limits[part]
+        self.prediction = backend.predicted_footprint(part, self._limits)
+        self.takes_long_chunks = self.prediction.takes_long_chunks
         self._keys = {stage.graph: key for key, stage in backend.bundle.part(part).stages.items()}
 
     def scratch_bytes(self, stage: Stage, sizes: Sizes) -> int:

@@ -24,10 +24,10 @@ from halovae.runtime.planning.division import Geometry
 from halovae.runtime.planning.plan import PlanRequest
 
 
-@pytest.mark.parametrize("dtype", [slow("float32"), "float16"])
-def test_results_match_the_eager_model(fake_tensorrt, model, exported, tmp_path, dtype):
+@pytest.mark.parametrize(("dtype", "max_chunk"), [slow("float32", None), ("float16", 1), slow("float16", None)])
+def test_results_match_the_eager_model(fake_tensorrt, model, exported, tmp_path, dtype, max_chunk):
     path = shutil.copytree(exported(dtype=dtype), tmp_path / "bundle")
-    halovae.build(path, backend=RTX, max_size=(40, 32))
+    halovae.build(path, backend=RTX, max_size=(40, 32), max_chunk=max_chunk)
     with load(path) as vae:
         for tiles, latents, rows, columns in [(1, 3, 5, 4), (2, 3, 5, 3), (3, 1, 3, 4), (1, 2, 1, 1)]:
             set_tiles(vae, tiles)
