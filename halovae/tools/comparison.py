@@ -23,7 +23,7 @@ from halovae.models.checkpoints.readers import Source
 from halovae.runtime.vae import load
 from halovae.tools import measuring
 from halovae.tools.measuring import Workload, judge, peak_memory, run_part, seconds, title_of_workload
-from halovae.tools.validation.reference import Reference, load_reference, within_memory
+from halovae.tools.validation.reference import Exported, Reference, load_reference, within_memory
 
 log = logging.getLogger("halovae")
 
@@ -81,7 +81,7 @@ def compare(
     bundle, device = Bundle(path), measuring.device_of_contest(options)
     manifest = bundle.manifest
     workload = Workload(manifest, device, size, frames)
-    reference = load_reference(bundle, checkpoint, kind=None)
+    reference = load_reference(Exported.of(bundle), checkpoint, kind=None)
     eager = _Eager(reference, device)
     eagers_dtypes = dict.fromkeys(manifest.parts, "float32") if device.type == "cpu" else manifest.dtypes
 

@@ -13,7 +13,7 @@ import onnx
 import pytest
 import torch
 from families import call, expected, reference, sample
-from support import error
+from support import error, slow
 
 import halovae
 from halovae.bundle.manifest import evaluate
@@ -28,6 +28,11 @@ ALONE += "runpy.run_path(sys.argv[0], run_name='__main__')"
 
 def script(path, *args):
     return subprocess.run([sys.executable, "-c", ALONE, path, *map(str, args)], capture_output=True, text=True)
+
+
+def run_line(line, folder):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    subprocess.run(line, shell=True, cwd=folder, env={**os.environ, "PATH": path}, check=True, capture_output=True)
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +79,17 @@ def test_each_file_alone_matches_diffusers(standalone, tmp_path, name, part):
         copies.append(Path(shutil.copy(path, tmp_path / path.stem)))
     x = sample(name, part, 5, 3, 2, batch=2)
     assert error(torch.from_numpy(run.run(run.load(copies), x.numpy())), expected(name, part, x)) < 1e-4
+
+
+@pytest.mark.parametrize("part", ["encoder", "decoder"])
+@pytest.mark.parametrize("name", ["sdxl", slow("qwen-image"), slow("qwen-image2.1"), slow("taesd")])
+def test_an_image_models_graph_takes_a_batch(standalone, monkeypatch, name, part):
+    graphs, x = run.load(standalone(name).glob(f"{part}_*.onnx")), sample(name, part, 1, 3, 2, batch=8)
+    run_graph, items = graphs[0].run, []
+    monkeypatch.setattr(graphs[0], "run", lambda chunk, *rest: items.append(len(chunk)) or run_graph(chunk, *rest))
+    for at_once in (8, 5):
+        assert error(torch.from_numpy(run.run(graphs, x.numpy(), at_once=at_once)), expected(name, part, x)) < 1e-4
+    assert items == [8, 5, 3]
 
 
 def test_a_decoder_that_looks_ahead_and_takes_a_timestep(standalone):
@@ -174,9 +190,23 @@ def test_the_printed_polygraphy_line_builds_as_written(standalone, tmp_path):
     printed = script(folder / "commands.py", "64x96").stdout.splitlines()
     (line,) = [line for line in printed if line.startswith("POLYGRAPHY") and "encoder_steady" in line]
     assert "'input:[4,3,64,96]'" in line
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    subprocess.run(line, shell=True, cwd=folder, env={**os.environ, "PATH": path}, check=True, capture_output=True)
+    run_line(line, folder)
     assert (folder / "encoder_steady.engine").read_bytes()[:4] == b"vtrt"
+
+
+def test_the_lines_for_a_batch(standalone, tmp_path):
+    folder = shutil.copytree(standalone("sdxl", "float16", "decoder"), tmp_path / "onnx")
+    printed = script(folder / "commands.py", "64x96", "--batch", 8).stdout.splitlines()
+    assert printed[1].endswith("--minShapes=input:1x4x16x24 --optShapes=input:8x4x16x24 --maxShapes=input:8x4x16x24")
+    assert printed[-1].endswith("--trt-max-shapes 'input:[8,4,16,24]'")
+    run_line(printed[-1], folder)
+    assert (folder / "decoder_single.engine").read_bytes()[:4] == b"vtrt"
+
+    commands.commands(folder.glob("*.onnx"), 512, 512, batch=7)
+    with pytest.raises(ValueError, match=r"2\^31 elements or more; use a smaller size or batch"):
+        commands.commands(folder.glob("*.onnx"), 512, 512, batch=8)  # each has 128**4 scores
+    with pytest.raises(ValueError, match="one item at a time"):
+        commands.commands(standalone("wan2.1").glob("*.onnx"), 64, 96, batch=2)
 
 
 def test_the_lines_state_every_input_for_the_size(standalone):

@@ -51,7 +51,7 @@ def make_page(folder, part="decoder", users_text="plain", finite=True):
         passed=False,
         to_json=lambda: "{}",
     )
-    write_page(folder, SimpleNamespace(traits=traits, axis="height"), report)
+    write_page(folder, traits, "height", report)
     assert (folder / "report.json").read_text() == "{}"
     return Page(folder / "index.html")
 

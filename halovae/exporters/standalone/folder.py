@@ -10,6 +10,7 @@ import msgspec
 import onnx_ir as ir
 
 from halovae._util.files import output_folder
+from halovae._util.quantities import ceil_div
 from halovae.bundle.dtypes import describe_dtypes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import read_inlined
@@ -20,7 +21,8 @@ from halovae.exporters.standalone.commands import commands
 README = "README.md"
 MAX_FILE_BYTES = 2 * 10**9  # protobuf stops at 2 GiB
 _SCRIPTS = ("run.py", "commands.py")
-_EXAMPLE_SIZE = (512, 512)
+_EXAMPLE_PIXELS = 512  # a side of the frames in the page's commands
+_EXAMPLE_LATENTS = 64  # at most, or the attention of a model with a small stride would pass TensorRT's limit
 
 
 def write_standalone(folder: Path, write_whole_bundle: Callable[[Path], None]) -> None:
@@ -39,11 +41,13 @@ def _write_files(bundle: Bundle, folder: Path) -> None:
     for script in _SCRIPTS:
         (folder / script).write_bytes((package / script).read_bytes())
     template = jinja2.Template((package / f"{README}.jinja").read_text(), trim_blocks=True, keep_trailing_newline=True)
+    stride = manifest.traits.stride
+    side = stride * min(ceil_div(_EXAMPLE_PIXELS, stride), _EXAMPLE_LATENTS)
     page = template.render(
         manifest=manifest,
         dtypes=describe_dtypes(manifest.dtypes),
-        size=_EXAMPLE_SIZE,
-        commands=commands(graphs, *_EXAMPLE_SIZE),
+        size=(side, side),
+        commands=commands(graphs, side, side),
     )
     (folder / README).write_text(page, encoding="utf-8")
 
@@ -103,8 +107,10 @@ def _metadata(bundle: Bundle, part: PartName, program: Program) -> dict[str, str
         "output_frames": str(program.output_frames),
         "delay": str(bundle.part(part).delay),
         "input_multiple": str(manifest.traits.input_scale(part)),
+        "min_side": str(manifest.traits.stride * bundle.part(part).min_side),
         "traits": _json(manifest.traits),
         "checkpoint": manifest.checkpoint.sha256,
+        "origin": _json(manifest.checkpoint),
         "export": bundle.id,
     }
 

@@ -1,10 +1,9 @@
-"""`halovae.validate`: compares a bundle with its checkpoint in eager PyTorch."""
+"""`halovae.validate`: compares a bundle or a standalone folder with its checkpoint in eager PyTorch."""
 
 import os
 import tempfile
 from contextlib import suppress
-from datetime import UTC, datetime
-from itertools import islice
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +12,22 @@ from msgspec import Struct
 from torch import Tensor
 
 from halovae._util.arguments import Count, FrameSize, as_path, checked
-from halovae._util.devices import describe_host
-from halovae.bundle.folder import Bundle
+from halovae.bundle.folder import MANIFEST, Bundle
 from halovae.bundle.manifest import Manifest
 from halovae.bundle.metrics import measure
-from halovae.bundle.traits import PartName
-from halovae.errors import InputError, MemoryLimitError, NonFiniteError, optional_dependencies, reporting_memory
-from halovae.exporters.precision import blame_rounding
-from halovae.io.pixels import takes_alpha, to_pixels
+from halovae.bundle.traits import PARTS, PartName
+from halovae.errors import MemoryLimitError, NonFiniteError, optional_dependencies, reporting_memory
 from halovae.models.checkpoints.readers import Source
-from halovae.models.checkpoints.settings import describe_settings
-from halovae.models.samples import frames_for_all_scenes, sample_latents, sample_pixels
+from halovae.runtime.backends.base import require
 from halovae.runtime.inputs import checked_input, latent_size_of
 from halovae.runtime.planning.division import Division
-from halovae.runtime.timelines import pad_frames
-from halovae.runtime.vae import VAE, Info, load
+from halovae.runtime.vae import VAE, load
 from halovae.tools.measuring import run_part
-from halovae.tools.validation.diagnose import diagnose, source_difference
-from halovae.tools.validation.reference import Reference, ReferenceKind, load_reference, within_memory
+from halovae.tools.validation.diagnose import diagnose, outside_cause
+from halovae.tools.validation.inputs import compare_parts
+from halovae.tools.validation.reference import Exported, Reference, ReferenceKind, within_memory
 from halovae.tools.validation.report import Comparison, Diagnosis, Report
+from halovae.tools.validation.wanted import RunSetup, Wanted
 
 _CPU = torch.device("cpu")
 
@@ -54,59 +50,48 @@ def validate(
     report: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Report | None:
-    """Compares a bundle with its checkpoint, on the start of a media file or on generated pictures.
+    """Compares a bundle or a standalone folder with its checkpoint, on generated pictures or a media file's start.
 
     The `reference` is the "source" (a live module itself, or diffusers' class for a diffusers folder) or "halovae"
     (our own eager model). The default is the first that applies. `options` go to `halovae.load`. With a group, rank 0
     gets the report, and the others follow it and get None. `report` is a folder for a page of pictures and plots.
+
+    A standalone folder runs on ONNX Runtime, and of the `options` it takes only `device`.
     """
     asked = checked(_ValidateOptions, reference=reference, size=size, frames=frames)
     clip = None if input is None else as_path("input", input)
     page_folder = None if report is None else as_path("report", report)
-    opened = Bundle(bundle)
-    with load(bundle, **options) as vae:
+    wanted = Wanted(checkpoint, asked.reference, clip, asked.size, asked.frames, page_folder)
+    if not _is_standalone(as_path("bundle", bundle)):
+        return _validate_bundle(bundle, wanted, options)
+    require("onnxruntime", extra="onnxruntime")
+    with optional_dependencies():  # a bundle needs no onnxruntime
+        from halovae.tools.validation.standalone import validate_standalone
+    return validate_standalone(Path(bundle), wanted, options)
+
+
+def _is_standalone(folder: Path) -> bool:
+    with suppress(OSError):  # opening it as a bundle gives the reason
+        return not (folder / MANIFEST).exists() and any(any(folder.glob(f"{part}_*.onnx")) for part in PARTS)
+    return False
+
+
+def _validate_bundle(path: str | os.PathLike[str], wanted: Wanted, options: dict[str, Any]) -> Report | None:
+    bundle = Bundle(path)
+    with load(path, **options) as vae:
         if vae.rank != 0:
             vae.follow()
             return None
-        if page_folder is not None:
-            with optional_dependencies():  # only the page needs Pillow
-                from halovae.tools.validation import page
-            page.check_destination(page_folder)
-        eager = load_reference(opened, checkpoint, asked.reference)
-        with within_memory(_CPU):
-            pixels = _pixels_to_check(vae.info, clip, asked.size, asked.frames)
-        comparisons = _compare_parts(vae, opened.manifest, eager, pixels, are_samples=clip is None)
+        eager, pixels = wanted.prepare(Exported.of(bundle), vae.info)
+        compare = partial(_compare_part, vae, bundle.manifest, eager)
+        comparisons = compare_parts(vae.info, compare, eager, vae.device, pixels, are_samples=wanted.clip is None)
 
-    folder = page_folder or Path(tempfile.gettempdir(), f"halovae-{opened.id[:8]}")
+    folder = wanted.page_folder or Path(tempfile.gettempdir(), f"halovae-{bundle.id[:8]}")
     for comparison in comparisons:
         if not comparison.passed:
-            comparison.diagnosis = _explain_miss(opened, vae, eager, comparison, folder, options)
-    result = Report(_describe_setup(opened, vae, eager, clip, max(each.tiles for each in comparisons)), comparisons)
-    if page_folder is not None:
-        page.write_page(page_folder, opened.manifest, result)
-    return result
-
-
-def _compare_parts(
-    vae: VAE, manifest: Manifest, eager: Reference, pixels: Tensor, are_samples: bool
-) -> list[Comparison]:
-    """Compares the encoder on `pixels`, and the decoder on their latents."""
-    traits, comparisons, moments = manifest.traits, [], None
-    if "encoder" in manifest.parts:
-        comparisons.append(_compare_part(vae, manifest, eager, "encoder", pixels))
-        moments = comparisons[0].result
-    if "decoder" in manifest.parts:
-        if moments is None and "encoder" in eager.model.parts:
-            moments = eager.run("encoder", pixels, vae.device)
-        if are_samples:
-            latent_size = latent_size_of(traits, "encoder", pixels)
-            latents = sample_latents(traits, traits.latent_frames(pixels.shape[2]), latent_size, moments)
-        elif moments is None:
-            raise InputError(f"{eager.checkpoint_name} has no encoder to make latents of --input; leave it out")
-        else:
-            latents = moments[:, : traits.latent_channels]
-        comparisons.append(_compare_part(vae, manifest, eager, "decoder", latents))
-    return comparisons
+            comparison.diagnosis = _explain_miss(bundle, vae, eager, comparison, folder, options)
+    run = RunSetup(bundle.path, bundle.id, vae.backend, vae.device, vae.ranks, vae.strategy, bundle.manifest.axis)
+    return wanted.report(vae.info, eager, run, comparisons)
 
 
 def _compare_part(vae: VAE, manifest: Manifest, eager: Reference, part: PartName, x: Tensor) -> Comparison:
@@ -148,10 +133,7 @@ def _explain_miss(
     part, x = miss.part, miss.source
     one_rank: dict[str, Any] = {"group": None, "gpus": None, "device": vae.device, "tiles": miss.bands, "memory": None}
     try:
-        cause: Diagnosis | str | None = source_difference(eager, part, x, vae.device)
-        if cause is None and miss.metrics is not None:
-            with within_memory(vae.device):
-                cause = blame_rounding(eager.model.to(vae.device), part, x, miss.dtype, miss.metrics.needed_tolerance)
+        cause: Diagnosis | str | None = outside_cause(eager, miss, vae.device)
         if cause is not None:
             return cause
         with load(bundle.path, **(options | one_rank)) as alone, within_memory(vae.device):
@@ -162,55 +144,3 @@ def _explain_miss(
         return "no single stage leaves the tolerance: their errors add up, or lie in a few frames or lines"
     except MemoryLimitError as error:
         return f"the miss cannot be traced: {error}"
-
-
-def _describe_setup(bundle: Bundle, vae: VAE, eager: Reference, clip: Path | None, tiles: int) -> dict[str, Any]:
-    return {
-        "vae": vae.info.title,
-        "bundle": _as_text(bundle.path),
-        "bundle_id": bundle.id,
-        "checkpoint": _as_text(eager.checkpoint_name),
-        "checkpoint_sha256": vae.info.checkpoint,
-        "reference": eager.kind,
-        "reference_class": eager.class_name,
-        "unchecked": describe_settings(eager.assumed),
-        "input": "generated pictures" if clip is None else _as_text(clip.absolute()),
-        "date": datetime.now(UTC).isoformat(timespec="seconds"),
-        "dtype": bundle.manifest.dtype,
-        "backend": vae.backend,
-        "device": str(vae.device),
-        "ranks": vae.ranks,
-        "tiles": tiles,
-        "strategy": vae.strategy,
-        **describe_host(vae.device),
-    }
-
-
-def _as_text(path: str | Path) -> str:
-    """Returns a path without those of its bytes that are no text, and that JSON would refuse."""
-    return os.fsencode(path).decode(errors="replace")
-
-
-def _pixels_to_check(info: Info, path: Path | None, size: tuple[int, int] | None, frames: int | None) -> Tensor:
-    """Returns generated pictures or the start of a media file, as (1, C, T, H, W) padded to whole latent frames."""
-    traits = info.traits
-    # The defaults are enough to run every program, and to join two windows and two tiles.
-    enough = traits.frames.with_one_more_window(frames_for_all_scenes(traits))
-    latent_frames = enough if frames is None else traits.latent_frames(frames)
-    if path is None:
-        height = 128 if traits.tiling is None else traits.tiling.side + 32
-        return sample_pixels(traits, latent_frames, traits.latent_size(size or (height, 96)))
-    if frames is None:
-        frames = 1 if traits.time_stride is None else traits.pixel_frames(latent_frames)
-    pixels = _start_of_file(info, path, size, frames)
-    return pad_frames(pixels, traits.pixel_frames(traits.latent_frames(pixels.shape[2])))
-
-
-def _start_of_file(info: Info, path: Path, size: tuple[int, int] | None, frames: int) -> Tensor:
-    """Returns a media file's first frames as pixels, each cropped about its centre."""
-    from halovae.io.media import read_clip  # generated pictures need no media libraries
-
-    media, pictures = read_clip(path, alpha=takes_alpha(info.traits))
-    height, width = size or (media.height, media.width)
-    top, left = max(media.height - height, 0) // 2, max(media.width - width, 0) // 2
-    return to_pixels(info, [picture[top : top + height, left : left + width] for picture in islice(pictures, frames)])

@@ -17,6 +17,7 @@ from halovae.bundle.manifest import Stage
 from halovae.bundle.metrics import TOLERANCES, relative_error
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import NonFiniteError
+from halovae.exporters.precision import blame_rounding
 from halovae.models import Autoencoder
 from halovae.runtime.backends.names import ONNXRUNTIME, TENSORRT_MODULES, TENSORRT_RTX, TORCH, TRITON
 from halovae.runtime.backends.torch.backend import Torch
@@ -24,13 +25,22 @@ from halovae.runtime.execution.tracing import StageCall, Step
 from halovae.runtime.timelines import pad_frames
 from halovae.runtime.vae import VAE
 from halovae.tools.measuring import run_part
-from halovae.tools.validation.reference import Reference
-from halovae.tools.validation.report import Diagnosis
+from halovae.tools.validation.reference import Reference, within_memory
+from halovae.tools.validation.report import Comparison, Diagnosis
 
 _LayerInputs = dict[str, list[Tensor]]  # by layer, one for each of its calls
 
 
-def source_difference(eager: Reference, part: PartName, x: Tensor, device: torch.device) -> str | None:
+def outside_cause(eager: Reference, miss: Comparison, device: torch.device) -> str | None:
+    """Returns a cause of a miss that lies in no graph, if there is one: in the eager model, or else in the dtype."""
+    cause = _source_difference(eager, miss.part, miss.source, device)
+    if cause is not None or miss.metrics is None:
+        return cause
+    with within_memory(device):
+        return blame_rounding(eager.model.to(device), miss.part, miss.source, miss.dtype, miss.metrics.needed_tolerance)
+
+
+def _source_difference(eager: Reference, part: PartName, x: Tensor, device: torch.device) -> str | None:
     """Returns a message if halovae's eager model already differs from the source. No stage is to blame for that."""
     if eager.source is None:
         return None

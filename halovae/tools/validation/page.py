@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from halovae._util.files import output_file, writing
-from halovae.bundle.manifest import Manifest
+from halovae.bundle.manifest import Axis
 from halovae.bundle.traits import Traits
 from halovae.errors import OutputError
 from halovae.io.pixels import to_frames
@@ -31,18 +31,18 @@ def check_destination(folder: Path) -> None:
                 raise OutputError(f"{path} is not a report of halovae's; move it, or choose another folder")
 
 
-def write_page(folder: Path, manifest: Manifest, report: Report) -> None:
-    """Writes index.html and report.json into `folder`."""
+def write_page(folder: Path, traits: Traits, axis: Axis, report: Report) -> None:
+    """Writes index.html and report.json into `folder`. The report's errors by line run along `axis`."""
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["png_base64"] = _png_base64
     page = environment.get_template("page.html.jinja").render(
-        title=manifest.traits.title,
+        title=traits.title,
         report=report,
-        sections=[(comparison, _illustrate(manifest.traits, comparison)) for comparison in report.comparisons],
-        line_name="row" if manifest.axis == "height" else "column",
+        sections=[(comparison, _illustrate(traits, comparison)) for comparison in report.comparisons],
+        line_name="row" if axis == "height" else "column",
         area=_PLOT_AREA,
     )
     for name, text in (("index.html", page.lstrip()), ("report.json", report.to_json())):

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import psutil
 import torch
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from halovae._util.devices import available_bytes, full_precision
 from halovae.bundle.folder import Bundle
+from halovae.bundle.manifest import Origin
 from halovae.bundle.traits import PartName
 from halovae.errors import CheckpointError, InputError, brief, reporting_memory
 from halovae.models import Autoencoder
@@ -32,6 +33,20 @@ log = logging.getLogger("halovae")
 ReferenceKind: TypeAlias = Literal["source", "halovae"]
 
 _DIFFUSERS_STEM = "diffusion_pytorch_model"
+
+
+class Exported(NamedTuple):
+    """What a bundle or a standalone folder says that it was made of."""
+
+    quoted: str  # its path, for messages
+    family: str
+    origin: Origin
+    parts: tuple[PartName, ...]
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> Self:
+        manifest = bundle.manifest
+        return cls(bundle.quoted, manifest.family, manifest.checkpoint, tuple(manifest.parts))
 
 
 @dataclass(frozen=True)
@@ -61,24 +76,24 @@ class Reference:
                 self.model.cpu()  # the bundle needs the device next
 
 
-def load_reference(bundle: Bundle, source: Source | None, kind: ReferenceKind | None) -> Reference:
+def load_reference(exported: Exported, source: Source | None, kind: ReferenceKind | None) -> Reference:
     """Reads and checks the checkpoint. By default the reference is the source's own code, if any can be run."""
-    origin = bundle.manifest.checkpoint
+    origin = exported.origin
     if source is None:
         if origin.hub_id is None:
-            raise InputError(f"{bundle.quoted} was exported from a local checkpoint; name it with --checkpoint")
+            raise InputError(f"{exported.quoted} was exported from a local checkpoint; name it with --checkpoint")
         source = f"{origin.hub_id}@{origin.revision}"
     if isinstance(source, Autoencoder):
         checkpoint, model = Checkpoint(type(source).__name__, {}), source
     else:
         checkpoint = read_checkpoint(source)
-        model = from_checkpoint(checkpoint, bundle.manifest.family, origin.overrides)
-    _check_weights(bundle, model)
+        model = from_checkpoint(checkpoint, exported.family, origin.overrides)
+    _check_weights(exported, model)
 
     source_module = None
     if kind != "halovae" and _has_code_of_its_own(source, checkpoint):
         try:
-            source_module = _open_source(bundle, source, checkpoint, model)
+            source_module = _open_source(exported, source, checkpoint, model)
         except CheckpointError as error:
             if kind == "source":
                 raise
@@ -92,11 +107,11 @@ def load_reference(bundle: Bundle, source: Source | None, kind: ReferenceKind | 
     return Reference(checkpoint.name, model.float_copy(), source_module, assumed)
 
 
-def _check_weights(bundle: Bundle, model: Autoencoder) -> None:
-    fingerprint, recorded = model.fingerprint(), bundle.manifest.checkpoint.sha256
+def _check_weights(exported: Exported, model: Autoencoder) -> None:
+    fingerprint, recorded = model.fingerprint(), exported.origin.sha256
     if fingerprint != recorded:
         raise CheckpointError(
-            f"this is not the checkpoint that {bundle.quoted} was exported from: "
+            f"this is not the checkpoint that {exported.quoted} was exported from: "
             f"its weights hash to {fingerprint[:12]}, not {recorded[:12]}"
         )
 
@@ -107,13 +122,13 @@ def _has_code_of_its_own(source: Source, checkpoint: Checkpoint) -> bool:
     return "_class_name" in checkpoint.config and checkpoint.files[0].name.startswith(_DIFFUSERS_STEM)
 
 
-def _open_source(bundle: Bundle, source: Source, checkpoint: Checkpoint, model: Autoencoder) -> SourceModule:
-    """Raises CheckpointError if the source's code cannot run the bundle's parts."""
+def _open_source(exported: Exported, source: Source, checkpoint: Checkpoint, model: Autoencoder) -> SourceModule:
+    """Raises CheckpointError if the source's code cannot run the exported parts."""
     if not isinstance(source, nn.Module):
-        overrides = bundle.manifest.checkpoint.overrides
+        overrides = exported.origin.overrides
         source = _load_with_diffusers(str(checkpoint.config["_class_name"]), checkpoint.files[0], overrides)
     source_module = SourceModule(source, model.traits)
-    for part in bundle.manifest.parts:
+    for part in exported.parts:
         source_module.run_small(part)
     return source_module
 
