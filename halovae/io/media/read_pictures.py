@@ -62,8 +62,11 @@ class _Picture(NamedTuple):
 
 def is_picture(path: Path) -> bool:
     """Returns whether the file has a picture's suffix or, under another name, the content of a common picture."""
-    head = _head(path)
-    return path.suffix.lower() in PICTURE_SUFFIXES or any(start.match(head) for start in (_PICTURE, _HEIF, _RAW))
+    return starts_as_a_picture(_head(path)) or path.suffix.lower() in PICTURE_SUFFIXES
+
+
+def starts_as_a_picture(content: bytes | bytearray) -> bool:
+    return any(start.match(content) for start in (_PICTURE, _HEIF, _RAW))
 
 
 def read_picture(path: Path, allow_damaged: bool, excerpt: Excerpt) -> tuple[ClipInfo, Iterator[np.ndarray]]:

@@ -30,7 +30,7 @@ VIDEO_SUFFIXES = {".3gp", ".asf", ".avi", ".dv", ".flv", ".m2ts", ".m4v", ".mjpe
 VIDEO_SUFFIXES |= {".mpg", ".mts", ".mxf", ".ogv", ".ts", ".vob", ".webm", ".wmv", ".y4m"}
 
 # FFmpeg's names for containers.
-_MP4, _MATROSKA, _AVI = "mov,mp4,m4a,3gp,3g2,mj2", "matroska,webm", "avi"
+MP4, _MATROSKA, _AVI = "mov,mp4,m4a,3gp,3g2,mj2", "matroska,webm", "avi"
 _BROADCAST_FORMATS = {"mpegts", "mpeg"}  # their clock starts anew where two recordings are joined
 _TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}  # FFmpeg opens a text file as a video of a terminal that prints it
 
@@ -66,23 +66,23 @@ def read_video(
 ) -> tuple[ClipInfo, Iterator[np.ndarray]]:
     """Opens a video, and decodes its first frame. By default FFmpeg chooses the demuxer."""
     info = ClipInfo(0, 0, None, None)
-    frames = _frames(Damage(path, allow_damaged), excerpt, demuxer, info)
+    frames = upright_frames(Damage(path, allow_damaged), excerpt, demuxer, info)
     return info, chain([next(frames)], frames)
 
 
 def count_frames(path: Path, allow_damaged: bool, excerpt: Excerpt) -> int:
     """Returns how many frames `read_video` would give. It decodes them, but does not convert them."""
     with open_media(path) as container:
-        stream = _required_stream(path, container)
+        stream = required_stream(path, container)
         frames = decoded_frames(container, stream, Damage(path, allow_damaged))
         return sum(1 for _ in excerpt.select(frames, _stated_rates(stream)[0]))
 
 
-def _frames(damage: Damage, excerpt: Excerpt, demuxer: str | None, info: ClipInfo) -> Iterator[np.ndarray]:
-    """Yields the upright frames. It fills in `info` before the first, and completes it after the last."""
+def upright_frames(damage: Damage, excerpt: Excerpt, demuxer: str | None, info: ClipInfo) -> Iterator[np.ndarray]:
+    """Yields the frames as they are shown. It fills in `info` before the first, and completes it after the last."""
     path = damage.path
     with open_media(path, demuxer) as container:
-        stream = _required_stream(path, container)
+        stream = required_stream(path, container)
         _check_stated_size(container, damage)
         rate = _stated_rates(stream)[0]
         stored = excerpt.select(decoded_frames(container, stream, damage), rate)
@@ -262,14 +262,14 @@ def clip_stream(path: Path, container: InputContainer) -> av.VideoStream | None:
     artwork = Disposition.attached_pic | Disposition.timed_thumbnails
     streams = [stream for stream in container.streams.video if not stream.disposition & artwork]
     if len(streams) > 1:
-        with open_media(path) as start:  # Matroska states no number of frames
+        with open_media(path, container.format.name) as start:  # Matroska states no number of frames
             first_packets = islice(start.demux(*start.streams.video), _PACKETS_TO_COMPARE)
             counts = Counter(packet.stream_index for packet in first_packets if packet.size > 0)
         streams = [stream for stream in streams if counts[stream.index] > 1] or streams
     return streams[0] if streams else None
 
 
-def _required_stream(path: Path, container: InputContainer) -> av.VideoStream:
+def required_stream(path: Path, container: InputContainer) -> av.VideoStream:
     if container.format.name in _TEXT_FORMATS:
         raise InputError(f"cannot read {path}: it is {_UNKNOWN_FORMAT}; name a clip such as an MP4 or a PNG")
     stream = clip_stream(path, container)
@@ -337,7 +337,7 @@ def _stated_seconds(stream: Stream) -> float:
 
 def _stated_end(stream: av.VideoStream) -> Fraction | None:
     """Returns when the last frame ends, if the file says. That counts the empty frames which hold it on the screen."""
-    if stream.container.format.name not in (_MP4, _AVI, "ogg") or not stream.duration or stream.time_base is None:
+    if stream.container.format.name not in (MP4, _AVI, "ogg") or not stream.duration or stream.time_base is None:
         return None
     if stream.container.format.name == _AVI and stream.duration != stream.frames:  # FFmpeg has estimated it
         return None
@@ -348,7 +348,7 @@ def _check_stated_size(container: InputContainer, damage: Damage) -> None:
     """FFmpeg takes the early end of a file for the end of its clip, but these containers state their size."""
     size, stated = damage.path.stat().st_size, 0
     with damage.path.open("rb") as file:
-        if container.format.name == _MP4:
+        if container.format.name == MP4:
             entries = (entry for stream in container.streams for entry in stream.index_entries)
             stated = max((entry.pos + entry.size for entry in entries), default=0)
         elif container.format.name == _MATROSKA:
