@@ -1,22 +1,21 @@
-"""What the server adds to a decode, and how soon a long clip's first frames arrive.
+"""What the server adds to a decode, how soon a long clip's first frames arrive, and what batches of stills gain.
 
 A VAE in this process and one in the server take turns. A request is timed until the client has its last byte.
 """
 
 import argparse
-import re
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-import requests
 import torch
 from torch import Tensor
 
 import halovae
-from benchmarks.serving import BYTE_FRAMES, post, started_server
+from benchmarks.serving import BYTE_FRAMES, metric, post, started_server
 from halovae._util.quantities import parse_size
 from halovae.tools.measuring import seconds
 
@@ -37,8 +36,7 @@ def fetch(url: str, latents: Tensor, parameters: dict[str, Any]) -> None:
 
 
 def busy_seconds(url: str) -> float:
-    (value,) = re.findall(r"^halovae_busy_seconds_total (.*)", requests.get(f"{url}/metrics").text, re.MULTILINE)
-    return float(value)
+    return metric(url, "halovae_busy_seconds_total")
 
 
 def one_round(call: Callable[[], object], url: str, latents: Tensor, parameters: dict[str, Any]) -> tuple[float, ...]:
@@ -61,6 +59,20 @@ def first_and_last(url: str, latents: Tensor, parameters: dict[str, Any], frame_
     return first, time.perf_counter() - started
 
 
+def stills_at_once(url: str, still: Tensor, clients: int, rounds: int) -> tuple[float, float]:
+    """Returns the requests a second, and the calls into the VAE for each request."""
+
+    def send_in_turn(client: int) -> None:
+        for _ in range(rounds):
+            fetch(url, still, BYTE_FRAMES)
+
+    calls_before, started = metric(url, "halovae_vae_calls_total"), time.perf_counter()
+    with ThreadPoolExecutor(clients) as threads:
+        list(threads.map(send_in_turn, range(clients)))
+    rate = clients * rounds / (time.perf_counter() - started)
+    return rate, (metric(url, "halovae_vae_calls_total") - calls_before) / (clients * rounds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("bundle")
@@ -70,7 +82,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
 
-    with halovae.load(args.bundle) as vae, started_server(args.bundle, []) as server:
+    with halovae.load(args.bundle) as vae, started_server([args.bundle], []) as server:
         url, traits = server.url, vae.info.traits
         short, long = (
             torch.randn(traits.input_shape("decoder", traits.latent_frames(frames), traits.latent_size(args.size)))
@@ -87,6 +99,12 @@ def main() -> None:
         for name in ("uint8 frames", "MP4"):
             first, last = first_and_last(url, long, FORMS[name][0], 3 * args.size[0] * args.size[1])
             print(f"{name}: the first of {args.long_frames} after {first:.2f} s of {last:.1f} s, or {first / last:.1%}")
+
+        still = short[:, :, 0].contiguous()
+        for clients in (1, 8):
+            stills_at_once(url, still, clients, args.rounds)  # each size of batch is planned once
+            rate, calls = stills_at_once(url, still, clients, args.rounds)
+            print(f"stills from {clients} at once: {rate:.1f} a second, in {calls:.2f} calls into the VAE for each")
 
 
 if __name__ == "__main__":

@@ -25,18 +25,23 @@ class Server(NamedTuple):
 
 
 @contextmanager
-def started_server(bundle: str, flags: Sequence[str]) -> Iterator[Server]:
+def started_server(bundles: Sequence[str], flags: Sequence[str]) -> Iterator[Server]:
     """Yields it once it is ready. At the end it must drain, and exit with 0."""
-    words = [sys.executable, "-m", "halovae", "serve", bundle, "--port=0", *flags]
+    words = [sys.executable, "-m", "halovae", "serve", *bundles, "--port=0", *flags]
     with psutil.Popen(words, stderr=subprocess.PIPE, text=True) as process:
         url = url_once_ready(process)
-        threading.Thread(target=sys.stderr.writelines, args=(process.stderr,), daemon=True).start()
+        news = (line for line in process.stderr if not is_a_request_line(line))
+        threading.Thread(target=sys.stderr.writelines, args=(news,), daemon=True).start()
         try:
             yield Server(process, url)
         finally:
             process.terminate()
         if process.wait() != 0:
             sys.exit(f"the server ended with code {process.returncode}")
+
+
+def is_a_request_line(line: str) -> bool:
+    return line.startswith("time=")
 
 
 def url_once_ready(process: psutil.Popen) -> str:
@@ -49,6 +54,12 @@ def url_once_ready(process: psutil.Popen) -> str:
         printed += line
     (url,) = re.findall(r"listening on (\S+)", printed)
     return str(url)
+
+
+def metric(url: str, name: str) -> float:
+    """Returns a figure by its name and labels. One that has counted nothing yet is absent, and so 0."""
+    found = re.search(rf"^{re.escape(name)} (\S+)$", requests.get(f"{url}/metrics").text, re.MULTILINE)
+    return float(found[1]) if found else 0
 
 
 def query_for(x: Tensor, **parameters: Any) -> dict[str, Any]:

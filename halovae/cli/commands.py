@@ -1,10 +1,7 @@
 """Each command, as a call into the library. Each imports only what it needs, since the rest may not be installed."""
 
 import json
-import os
 from argparse import Namespace
-from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,14 +9,12 @@ import torch.distributed as dist
 
 import halovae
 from halovae._util.quantities import format_bytes
-from halovae._util.signals import ignore_termination
 from halovae.cli.exits import VALIDATION_MISSED, print_result
 from halovae.cli.torchrun import in_job, joined
 from halovae.errors import InputError
 from halovae.runtime.ranks.processes import resolve_device
 
 _LOAD_OPTIONS = ("backend", "tiles", "memory", "strategy", "timeout", "compile", "cuda_graphs")
-_TOKEN_VARIABLE = "HALOVAE_TOKEN"
 
 
 def run_command(args: Namespace) -> int:
@@ -55,9 +50,11 @@ def _check_enough_gpus(ranks: int, device: str | None) -> None:
 
 
 def _follow(args: Namespace, options: dict[str, Any]) -> int:
+    if args.command == "serve":
+        from halovae.cli import serving
+
+        return serving.follow(args, options)
     with halovae.load(args.bundle, **options) as vae:
-        if args.command == "serve":  # at a signal, rank 0 goes on until its requests have ended
-            ignore_termination()
         vae.follow()
     return 0
 
@@ -171,28 +168,9 @@ def _contest(args: Namespace, options: dict[str, Any]) -> int:
 
 
 def serve(args: Namespace, options: dict[str, Any]) -> int:
-    from halovae.integrations.server import running
-    from halovae.integrations.server.limits import ServerLimits
+    from halovae.cli import serving
 
-    token = _token(args.token_file)
-    limits = ServerLimits(**{field.name: getattr(args, field.name) for field in fields(ServerLimits)})
-    with halovae.load(args.bundle, **options) as vae:
-        running.serve(vae, args.host, args.port, limits, token, args.warmup, args.fps)
-    return 0
-
-
-def _token(file: Path | None) -> str | None:
-    """Reads the server's token. It is never a flag's value, which every user of the host could see."""
-    if file is not None:
-        source, text = str(file), file.read_text(encoding="utf-8-sig", errors="replace")
-    elif _TOKEN_VARIABLE in os.environ:
-        source, text = _TOKEN_VARIABLE, os.environ[_TOKEN_VARIABLE]
-    else:
-        return None
-    token = text.strip()
-    if not (token and token.isascii() and token.isprintable()):
-        raise InputError(f"{source} must hold a token: one line of printable ASCII")
-    return token
+    return serving.serve(args, options)
 
 
 _IN_ONE_PROCESS = {command.__name__: command for command in (export, build, prune, demo, doctor, inspect)}

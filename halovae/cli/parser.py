@@ -22,6 +22,7 @@ _OVERVIEW = """examples:
   halovae decode seedvr2 clip.safetensors -o clip.mp4 --gpus 2
   halovae encode-all wan clips -o cache --format musubi --resolution 480x832 --frames 81
   halovae serve seedvr2 --gpus 2
+  halovae serve flux=flux-vae wan=wan-vae --memory 20GiB
 
 exit codes: 0 done, 1 validation missed, 2 bad arguments, 3 bad input, bundle or checkpoint, 4 backend,
 5 memory, 6 another rank, 7 result not finite, 8 cannot write, 130 interrupted"""
@@ -61,6 +62,12 @@ def _port(text: str) -> int:
 def _path_or_pipe(text: str) -> Path | None:
     """Returns None for standard output. A file that is named - can be given as ./-."""
     return None if text == "-" else Path(text)
+
+
+def _size_for_a_bundle(text: str) -> tuple[str | None, tuple[int, int]]:
+    """Reads HxW or NAME=HxW."""
+    name, equals, size = text.rpartition("=")
+    return name if equals else None, parse_size(size)
 
 
 SIZE = _argument_type(parse_size)
@@ -154,17 +161,25 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
     def add(flag: str, metavar: str, kind: Callable[[str], Any], default: str, meaning: str) -> None:
         parser.add_argument(flag, metavar=metavar, type=kind, default=default, help=f"{meaning} (default: {default})")
 
+    parser.add_argument(
+        "bundles", metavar="[NAME=]BUNDLE", nargs="+", help="a folder or a Hugging Face id; several need a name each"
+    )
     add("--host", "HOST", str, "127.0.0.1", "the address to listen on")
     add("--port", "PORT", _port, "8000", "0 takes any that is free")
     parser.add_argument("--token-file", metavar="FILE", type=Path, help="holds a token that requests must have")
     parser.add_argument(
-        "--warmup", metavar="HxW", type=SIZE, action="append", default=[], help="run it before the first request"
+        "--warmup",
+        metavar="[NAME=]HxW",
+        type=_argument_type(_size_for_a_bundle),
+        action="append",
+        default=[],
+        help="run it before the first request, in one bundle or in all",
     )
     add("--fps", "FPS", _positive(Fraction), "24", "of an MP4")
     add("--max-size", "HxW", SIZE, "2160x3840", "the largest frame, either way up")
     add("--max-frames", "N", COUNT, "1024", "in one request")
     add("--max-body", "BYTES", BYTES, "512MiB", "of a request")
-    add("--max-answer", "BYTES", BYTES, "4GiB", "before any compression")
+    add("--max-answer", "BYTES", BYTES, "4GiB", "before any compression; also of a sent MP4's frames")
     add("--max-queue", "N", COUNT, "16", "requests at once")
     add("--client-timeout", "SECONDS", _positive(float), "60", "for which a client may get nowhere")
     add("--drain-timeout", "SECONDS", _positive(float), "600", "that requests have to end after SIGTERM")
@@ -184,7 +199,7 @@ def make_parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
         epilog = f"example:\n  halovae {name} {example}"
         sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog, formatter_class=style)
-        if name not in ("demo", "export", "doctor"):
+        if name not in ("demo", "export", "doctor", "serve"):
             sub.add_argument("bundle", metavar="BUNDLE", help="a folder, or a Hugging Face id: owner/name[/path][@rev]")
         sub.add_argument("-v", "--verbose", action="store_true", help="debug logging, and tracebacks")
         sub.add_argument("-q", "--quiet", action="store_true", help="no progress")

@@ -3,11 +3,12 @@
 import logging
 from dataclasses import dataclass
 from http import HTTPStatus
+from typing import NamedTuple
 
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from halovae._util.quantities import format_bytes
+from halovae._util.quantities import ceil_div, format_bytes
 from halovae.errors import HalovaeError, InputError, MemoryLimitError, NonFiniteError, RankLostError, is_out_of_memory
 
 log = logging.getLogger("halovae")
@@ -28,7 +29,7 @@ def unavailable(message: str) -> HTTPException:
     return HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, message, headers={"Retry-After": "1"})
 
 
-def error_response(error: Exception) -> JSONResponse:
+def error_response(error: Exception, request_id: str) -> JSONResponse:
     """Returns an error as JSON, which diffusers' client shows. A fault of the server's own is told only to its log."""
     if isinstance(error, HTTPException):
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
@@ -37,12 +38,24 @@ def error_response(error: Exception) -> JSONResponse:
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):
             return JSONResponse({"error": str(error)}, status)
-    log_failure(error)
+    log_failure(error, request_id)
     return JSONResponse({"error": "the server has failed; its log says why"}, HTTPStatus.INTERNAL_SERVER_ERROR)
 
 
-def log_failure(error: Exception) -> None:
-    log.error("a request has failed: %s", error, exc_info=None if isinstance(error, HalovaeError) else error)
+def log_failure(error: Exception, request_id: str) -> None:
+    traceback = None if isinstance(error, HalovaeError) else error
+    log.error("request %s has failed: %s", request_id, error, exc_info=traceback)
+
+
+class Extent(NamedTuple):
+    """The pixels that a request sends or asks for."""
+
+    frames: int  # in all of a batch's clips
+    height: int
+    width: int
+
+    def __str__(self) -> str:
+        return f"{self.frames}x{self.height}x{self.width}"
 
 
 @dataclass(frozen=True)
@@ -57,19 +70,24 @@ class ServerLimits:
     client_timeout: float  # seconds for which a client may get nowhere
     drain_timeout: float  # seconds that the requests have to end, once the server is to stop
 
-    def check_body(self, nbytes: int) -> None:
+    def check_body(self, nbytes: int, what: str = "the body") -> None:
         if nbytes > self.max_body:
-            raise too_large(f"the body has {format_bytes(nbytes)}, and the limit is {format_bytes(self.max_body)}")
+            raise too_large(f"{what} has {format_bytes(nbytes)}, and the limit is {format_bytes(self.max_body)}")
 
-    def check_answer(self, nbytes: int) -> None:
+    def check_answer(self, nbytes: int, what: str = "the answer") -> None:
         if nbytes > self.max_answer:
             raise too_large(
-                f"the answer would take {format_bytes(nbytes)}, and the limit is {format_bytes(self.max_answer)}"
+                f"{what} would take {format_bytes(nbytes)}, and the limit is {format_bytes(self.max_answer)}"
             )
 
-    def check_frames(self, count: int, height: int, width: int) -> None:
-        if max(height, width) > max(self.max_size) or min(height, width) > min(self.max_size):
+    def check_frames(self, count: int, height: int, width: int, multiple: int = 1) -> None:
+        """The largest sides count as rounded up to a `multiple`, so that the latents of padded frames can come back."""
+        shorter, longer = sorted(ceil_div(side, multiple) * multiple for side in self.max_size)
+        if max(height, width) > longer or min(height, width) > shorter:
             most_rows, most_columns = self.max_size
-            raise too_large(f"the frames are {height}x{width} pixels, and the limit is {most_rows}x{most_columns}")
+            raise too_large(
+                f"the frames are {height}x{width} pixels, and the limit is {most_rows}x{most_columns}; "
+                "scale them down, or give the server a larger --max-size"
+            )
         if count > self.max_frames:
             raise too_large(f"the request has {count} frames, and the limit is {self.max_frames}")

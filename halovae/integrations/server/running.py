@@ -6,7 +6,7 @@ import logging
 import math
 import socket
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 from fractions import Fraction
 from types import FrameType
@@ -17,10 +17,10 @@ import uvicorn
 from halovae._util.arguments import FrameSize
 from halovae._util.signals import CTRL_C
 from halovae.errors import InputError, RankLostError
+from halovae.integrations.server.bundles import Bundles
 from halovae.integrations.server.limits import ServerLimits
 from halovae.integrations.server.routes import make_app
 from halovae.integrations.server.service import Service
-from halovae.runtime.vae import VAE
 
 log = logging.getLogger("halovae")
 
@@ -30,11 +30,16 @@ _MOST_WITHOUT_A_REQUEST = 256  # well below the usual limit of 1024 descriptors
 
 
 def serve(
-    vae: VAE, host: str, port: int, limits: ServerLimits, token: str | None, warmup: list[FrameSize], fps: Fraction
+    bundles: Bundles,
+    host: str,
+    port: int,
+    limits: ServerLimits,
+    token: str | None,
+    warmup: Mapping[str, Sequence[FrameSize]],
+    fps: Fraction,
 ) -> None:
-    """Serves `vae`. With no sizes to warm up, it takes the smallest, which is enough to load every stage."""
-    sizes = warmup or [(vae.info.min_side, vae.info.min_side)]
-    with _listen(host, port) as listener, closing(Service(vae, limits, sizes)) as service:
+    """Serves the bundles, once each has run at the sizes that `warmup` has for its name."""
+    with _listen(host, port) as listener, closing(Service(bundles, limits, warmup)) as service:
         address, port = listener.getsockname()[:2]
         log.info("listening on http://%s:%d", f"[{address}]" if ":" in address else address, port)
         if token is None and not ipaddress.ip_address(address).is_loopback:
@@ -44,6 +49,7 @@ def serve(
             lifespan="off",
             ws="none",
             log_config=None,
+            access_log=False,  # it would hold a client's own text
             timeout_graceful_shutdown=math.ceil(limits.drain_timeout),
         )
         server = _Server(config, service)
@@ -92,7 +98,8 @@ class _Server(uvicorn.Server):
             if self.failure is None:
                 log.info("ready")
         try:
-            self._service.vae.check_ranks()
+            for vae in self._service.bundles.vaes.values():
+                vae.check_ranks()
         except RankLostError as error:
             self.failure = error
         return self.failure is not None or await super().on_tick(counter)

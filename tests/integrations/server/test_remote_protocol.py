@@ -16,8 +16,10 @@ from diffusers.utils.remote_utils import remote_decode, remote_encode
 from diffusers.video_processor import VideoProcessor
 from families import expected, reference
 from PIL import Image
-from servers import begin, metric, post, server_process
+from servers import begin, post, server_process
 from support import error, has_ended, noise, quick_vae, slow, wait_until
+
+from benchmarks.serving import metric
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*do_scaling")
 
@@ -44,7 +46,8 @@ def check_images(url, vae):
     assert error(pixels, expected("flux1", "decoder", z)) < 1e-4
 
     scaled = (z - shift) * scale
-    assert error(remote_decode(decode, scaled, **TENSOR), pixels) < 1e-5
+    for endpoint in (decode, url, f"{url}/"):
+        assert error(remote_decode(endpoint, scaled, **TENSOR), pixels) < 1e-5
     assert error(remote_decode(decode, (z - 1) * 2, scaling_factor=2, shift_factor=1, **TENSOR), pixels) < 1e-5
     packed = FluxPipeline._pack_latents(scaled, 2, 4, 8, 12)
     assert error(remote_decode(decode, packed, height=16, width=24, **TENSOR), pixels) < 1e-5
@@ -127,7 +130,7 @@ def test_an_image_vae_on_one_rank(family_bundle):
         assert server.url.startswith("http://127.0.0.1:")
         check_images(server.url, quick_vae(family_bundle("flux1")))
         server.send_signal(signal.SIGINT)
-        assert (server.stderr.read(), server.wait(60)) == ("", 0)
+        assert (server.wait(60), server.news()) == (0, "")
 
 
 def test_an_image_vae_on_two_ranks_until_one_is_lost(family_bundle):
@@ -136,7 +139,7 @@ def test_an_image_vae_on_two_ranks_until_one_is_lost(family_bundle):
         check_images(server.url, quick_vae(family_bundle("flux1")))
         (rank,) = server.children()
         rank.kill()
-        assert server.wait(60) == 6 and server.stderr.read().startswith("halovae: error: rank 1 was lost")
+        assert server.wait(60) == 6 and server.news().startswith("halovae: error: rank 1 was lost")
 
 
 @pytest.mark.parametrize("ranks", [1, slow(2)])
@@ -148,7 +151,8 @@ def test_a_video_vae_until_it_is_drained(family_bundle, ranks):
         check_video(server.url, vae)
         wait_until(lambda: metric(server.url, "halovae_queue_length") == 0)
         check_drains(server, vae)
-        assert (server.returncode, server.stderr.read()) == (0, "")
+        assert (server.returncode, server.news()) == (0, "")
+        assert any(" route=/decode size=9x16x24 batch=1 received=288 " in line for line in server.log())
 
 
 @pytest.mark.exhaustive

@@ -1,13 +1,11 @@
 """Limits, bad requests and bad clients. The server is real, and runs in this process so that its VAE can be held up."""
 
 import io
-import json
 import pickle
 import select
 import socket
-import threading
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from fractions import Fraction
 from urllib.parse import urlsplit
 
@@ -19,13 +17,13 @@ import torch
 from diffusers.utils.remote_utils import remote_decode, remote_encode
 from families import expected
 from PIL import Image
-from servers import begin, metric, post, server_thread
+from servers import begin, held_up, post, refusal, saved, server_thread, wait_for_requests
 from support import Trap, error, noise, quick_vae, wait_until
 
-from benchmarks.serving import tensor_in
+from benchmarks.serving import metric, tensor_in
 from halovae.cli import main
 from halovae.errors import BackendError, InputError, MemoryLimitError
-from halovae.integrations.server import running, service
+from halovae.integrations.server import running, spool
 from halovae.integrations.server.limits import error_response
 from halovae.io.media.write_video import mp4_fragments
 from halovae.runtime.ranks.protocol import Statement, cause_of, problem_in
@@ -46,36 +44,10 @@ def url(vae):
         yield address
 
 
-@contextmanager
-def held_up(vae, at_chunk=0):
-    """The VAE stops at this chunk until `go_on` is set. It yields that event, and the chunks that have begun."""
-    go_on, chunks = threading.Event(), set()
-
-    def hook(step):
-        chunks.add(step.chunk)
-        if step.chunk >= at_chunk:
-            assert go_on.wait(60)
-
-    with vae.trace(hook):
-        try:
-            yield go_on, chunks
-        finally:
-            go_on.set()
-
-
-def wait_for_requests(url, count):
-    wait_until(lambda: metric(url, "halovae_queue_length") == count)
-
-
-def refusal(connection):
-    with closing(connection):
-        answer = connection.getresponse()
-        return answer.status, json.load(answer)["error"]
-
-
-def test_it_is_ready_only_after_the_warmup(vae):
+def test_it_is_live_at_once_and_ready_only_after_the_warmup(vae):
     with held_up(vae) as (go_on, _), server_thread(vae, wait=False) as url:
         assert requests.get(f"{url}/health").status_code == 503 and metric(url, "halovae_ready") == 0
+        assert requests.get(f"{url}/live").json() == {"status": "live"}
         answer = post(f"{url}/decode", Z, **FRAMES)
         assert answer.status_code == 503 and "warming up" in answer.json()["error"] and answer.headers["Retry-After"]
         go_on.set()
@@ -187,9 +159,9 @@ def test_an_mp4_plays_before_its_end_has_come():
 
 def test_slow_clients_hold_nobody_up(model, vae, monkeypatch):
     """One stops within its body. Another reads nothing of an answer that is larger than the sockets' buffers."""
-    monkeypatch.setattr(service, "_BYTES_IN_MEMORY", 1)
-    z, on_disk, note = noise(1, 4, 8, 12, 12), [], service._OnDisk.__new__
-    monkeypatch.setattr(service._OnDisk, "__new__", lambda *args: on_disk.append(1) or note(*args))
+    monkeypatch.setattr(spool, "_BYTES_IN_MEMORY", 1)
+    z, on_disk, note = noise(1, 4, 8, 12, 12), [], spool._OnDisk.__new__
+    monkeypatch.setattr(spool._OnDisk, "__new__", lambda *args: on_disk.append(1) or note(*args))
     monkeypatch.setattr(socket, "create_server", with_small_buffers(socket.create_server))
     with server_thread(vae, max_size=(96, 96), max_answer=10**8) as url, ExitStack() as stack:
         stack.enter_context(closing(begin(f"{url}/decode", Z, send_body=False, **FRAMES)))
@@ -298,7 +270,7 @@ def test_latents_that_overflow_as_they_are_scaled_are_no_answer(url, parameters)
 )
 def test_an_error_has_one_status_whichever_rank_met_it(failure, status):
     on_rank_0 = problem_in([Statement("call"), Statement("fail", error="no", cause=cause_of(failure))])
-    assert error_response(on_rank_0).status_code == error_response(failure).status_code == status
+    assert error_response(on_rank_0, "id").status_code == error_response(failure, "id").status_code == status
 
 
 @pytest.mark.parametrize(
@@ -323,12 +295,6 @@ def test_an_error_has_one_status_whichever_rank_met_it(failure, status):
 def test_bad_input_gets_a_400_with_a_message(url, x, parameters, message):
     answer = post(f"{url}/decode", x, **{"output_type": "pt", **parameters})
     assert answer.status_code == 400 and message in answer.json()["error"], answer.text
-
-
-def saved(picture, kind, **options):
-    file = io.BytesIO()
-    picture.save(file, kind, **options)
-    return file.getvalue()
 
 
 def encoded(url, body):
@@ -365,7 +331,6 @@ def test_a_body_is_never_unpickled_opened_or_fetched(url, tmp_path):
         (b"", 400, "not a picture"),
         (whole[: len(whole) // 2], 400, "cut short"),
         (saved(picture, "PNG", save_all=True, append_images=[Image.new("RGB", (16, 16), 9)]), 400, "animation"),
-        (saved(Image.new("RGB", (15, 16)), "PNG"), 400, "multiples of 8"),
         (saved(Image.new("1", (8000, 8000)), "PNG"), 413, "8000x8000"),
     ):
         answer = requests.post(f"{url}/encode", body)
@@ -385,6 +350,7 @@ def test_a_failure_of_the_servers_own_is_logged_and_never_looks_like_an_answer(v
     with fail_at(0):
         answer = post(f"{url}/decode", Z, **FRAMES)
     assert answer.status_code == 500 and "secret" not in answer.text and "a secret" in caplog.text
+    assert f"request {answer.headers['X-Request-ID']} has failed" in caplog.text
     for parameters in (FRAMES, {"output_type": "mp4"}):
         with fail_at(3), pytest.raises(requests.exceptions.ChunkedEncodingError):
             post(f"{url}/decode", LONG_CLIP, **parameters)
@@ -396,11 +362,12 @@ def test_a_token_and_the_packed_latents_of_flux2(family_bundle):
     vae, z = quick_vae(family_bundle("flux2")), noise(1, 6, 4, 6)
     packed, wanted = vae.to_diffusion(z).contiguous(), expected("flux2", "decoder", z)
     with server_thread(vae, token="sesame") as url:
-        for path in ("info", "metrics"):
+        for path in ("info", "metrics", "openapi.json"):
             for header, status in (("", 401), ("Bearer sesam", 401), ("Bearer \xe9", 401), ("Basic !", 401)):
                 assert requests.get(f"{url}/{path}", headers={"Authorization": header}).status_code == status
             assert requests.get(f"{url}/{path}", headers={"Authorization": "Bearer sesame"}).ok
-        assert [requests.post(f"{url}/{path}").status_code for path in ("decode", "encode")] == [401, 401]
+        assert [requests.post(f"{url}/{path}").status_code for path in ("decode", "encode", "")] == [401] * 3
+        assert requests.get(f"{url}/live").ok
         with pytest.raises(RuntimeError, match="needs its token"):
             remote_decode(f"{url}/decode", packed)
 
