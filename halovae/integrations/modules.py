@@ -52,6 +52,7 @@ class DropIn(nn.Module):
         self.home = hosted.vae.device  # where the host keeps this module while it is not offloaded
         self.result_dtype: torch.dtype | None = None
         self.releases_after_each_call = False  # as it also does while it is offloaded
+        self.keeps_buffers = True  # without it, only the weights stay from one call to the next
         self.training = False
 
     @property
@@ -73,8 +74,16 @@ class DropIn(nn.Module):
         weights = self._weights_for_autograd()
         needs_gradient = torch.is_grad_enabled() and (x.requires_grad or weights[0].requires_grad)
         function = run_part_operator if needs_gradient or torch.compiler.is_compiling() else run_part
-        release = self.releases_after_each_call or self._is_offloaded()
-        return function(x, self.hosted.key, part, dtype, release, timesteps, weights)
+        return function(x, self.hosted.key, part, dtype, self._what_to_release(), timesteps, weights)
+
+    def release_after_a_call(self) -> None:
+        """Gives back the memory that `run` would, for a call that is made in another way."""
+        _release(self.vae, self._what_to_release())
+
+    def _what_to_release(self) -> str:
+        if self.releases_after_each_call or self._is_offloaded():
+            return "all"
+        return "nothing" if self.keeps_buffers else "buffers"
 
     def _weights_for_autograd(self) -> list[Tensor]:
         """Returns the placeholder, and the original's weights unless the host has frozen this module."""
@@ -109,9 +118,9 @@ class DropIn(nn.Module):
 
 @reporting_memory()
 def run_part(
-    x: Tensor, key: str, part: str, dtype: torch.dtype, release: bool, timesteps: Tensor | None, weights: list[Tensor]
+    x: Tensor, key: str, part: str, dtype: torch.dtype, release: str, timesteps: Tensor | None, weights: list[Tensor]
 ) -> Tensor:
-    """Runs a part of the VAE that has this key. With `release`, its memory is given back afterwards.
+    """Runs a part of the VAE that has this key. `release` is the memory that is given back afterwards.
 
     `timesteps` has one for each item of the batch, or one for all. `weights` are there only for autograd to see: the
     drop-in's own placeholder, and then any of the original's.
@@ -130,8 +139,13 @@ def run_part(
             raise InputError(f"a batch of {len(x)} takes one timestep, or one for each item; found {len(values)}")
         return result.to(dtype).contiguous()
     finally:
-        if release:
-            hosted.vae.release()
+        _release(hosted.vae, release)
+
+
+def _release(vae: VAE, what: str) -> None:
+    """`what` is "nothing", "buffers" or "all". An operator cannot take an enum."""
+    if what != "nothing":
+        vae.release(keep_weights=what == "buffers")
 
 
 @reporting_memory()

@@ -14,7 +14,7 @@ from halovae.errors import CheckpointError, brief
 from halovae.models.samples import frames_for_all_scenes, sample_latents, sample_pixels
 
 _METHODS = {"encoder": "encode", "decoder": "decode"}
-_TILING_SWITCHES = ("use_tiling", "use_framewise_encoding", "use_framewise_decoding")
+_TILING_SWITCHES = ("use_tiling", "use_framewise_encoding", "use_framewise_decoding", "use_parallel_decode")
 _SMALL_LATENT_SIZE = (3, 4)
 
 
@@ -83,6 +83,10 @@ class SourceModule:
             result = getattr(self.module, _METHODS[part])(x, *(each.to(x.device) for each in numbers))
             return then(_tensor_of(result, self._traits, part))
 
+        return self.working_like(x, work, weights)
+
+    def working_like(self, x: Tensor, work: Callable[[], Any], weights: Mapping[str, Tensor] | None = None) -> Any:
+        """Returns `work()`, during which the module has plain settings, and the device and the type of `x`."""
         tensors = {}
         for name, own in chain(self.module.named_parameters(), self.module.named_buffers()):
             tensor = (weights or {}).get(name, own.detach())

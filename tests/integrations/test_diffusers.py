@@ -87,7 +87,7 @@ def test_torch_compile_of_its_methods(drop_in, name):
         assert error(adapter.decode(z, return_dict=False)[0], expected(name, "decoder", z)) < 1e-4
         assert error(adapter.encode(x).latent_dist.parameters, expected(name, "encoder", x)) < 1e-4
     for part, given in (("decoder", z), ("encoder", x)):
-        arguments = (given, adapter.hosted.key, part, torch.float16, False, None, [])
+        arguments = (given, adapter.hosted.key, part, torch.float16, "nothing", None, [])
         torch.library.opcheck(torch.ops.halovae.run_part, arguments, test_utils="test_faketensor")
 
 
