@@ -133,6 +133,19 @@ def test_the_loop_carries_bfloat16(tmp_path):
     assert result.tolist() == x.bfloat16().tolist()
 
 
+def test_the_loop_asks_cuda_for_true_float32_and_takes_no_other_provider(standalone, monkeypatch):
+    open_session, asked = run.ort.InferenceSession, []
+
+    def on_the_cpu(path, providers, **options):
+        asked.extend(providers)
+        return open_session(path, providers=["CPUExecutionProvider"], **options)
+
+    monkeypatch.setattr(run.ort, "InferenceSession", on_the_cpu)
+    with pytest.raises(ValueError, match="cannot start its CUDAExecutionProvider"):
+        run.OnnxProgram(standalone("sdxl") / "decoder_single.onnx", "cuda:1")
+    assert asked == [("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0})]
+
+
 def test_what_the_loop_refuses(standalone):
     folder = standalone("wan2.1")
     encoder = run.load(folder.glob("encoder_*.onnx"))
