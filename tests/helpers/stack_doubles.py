@@ -102,7 +102,7 @@ class ServerArgs:
         self.mode = "resident"
 
 
-def install_sglang(monkeypatch, group=None):
+def install_sglang(monkeypatch, group=None, device="cpu"):
     """Returns the stand-in's classes. Its hooks apply at once, and its loader's `module` is what it loads."""
 
     class ComponentLoader:
@@ -141,7 +141,7 @@ def install_sglang(monkeypatch, group=None):
         "cache.conditioning": {"cached_vae_encode": lambda encode: encode},
         "distributed": {
             "get_decode_parallel_group_coordinator": lambda: _coordinator(group),
-            "get_local_torch_device": lambda: torch.device("cpu"),
+            "get_local_torch_device": lambda: torch.device(device),
             "get_sp_group": lambda: _coordinator(group),
             "model_parallel_is_initialized": lambda: group is not None,
         },

@@ -26,8 +26,6 @@ from stack_doubles import (
 from support import error, noise, slow
 
 from halovae.errors import CheckpointError, HalovaeError, InputError
-from halovae.integrations.acceleration.checked import OriginalIsFaster
-from halovae.integrations.stacks import replacement
 from halovae.integrations.stacks.entry_points import InterfaceError
 from halovae.runtime.vae import VAE
 
@@ -43,8 +41,8 @@ def opt_in(monkeypatch, group, **options):
     stack_doubles.entry_point(group)()
 
 
-def in_sglang(monkeypatch, folder, module, group=None, component="vae", arguments=None, **options):
-    sglang = stack_doubles.install_sglang(monkeypatch, group)
+def in_sglang(monkeypatch, folder, module, group=None, component="vae", arguments=None, device="cpu", **options):
+    sglang = stack_doubles.install_sglang(monkeypatch, group, device)
     opt_in(monkeypatch, SGLANG, **options)
     module.save_config(folder)
     vae, memory = sglang.ComponentLoader(module).load(str(folder), arguments or ServerArgs(), component, "diffusers")
@@ -180,13 +178,28 @@ def test_sglang_does_not_offload_a_drop_in_layer_by_layer(monkeypatch, tmp_path,
     assert arguments.mode == after
 
 
-def test_a_stock_that_is_faster_stays_with_a_warning(monkeypatch, tmp_path, caplog):
-    def refuse(options):
-        raise OriginalIsFaster("Triton is missing")
-
-    monkeypatch.setattr(replacement, "require_a_fast_backend", refuse)
+def test_a_stock_that_is_faster_stays_with_a_warning(cuda, monkeypatch, tmp_path, caplog):
+    for package in ("triton", "tensorrt_rtx"):
+        monkeypatch.setitem(sys.modules, package, None)
     own = stock(SGLangKL, "flux1")
-    assert in_sglang(monkeypatch, tmp_path, own) is own and "Triton is missing" in caplog.text
+    assert in_sglang(monkeypatch, tmp_path, own, device="cuda:0", backend=None) is own
+    assert "the original VAE stays" in caplog.text
+
+
+def test_an_offloaded_wan_on_a_gpu(gpu, monkeypatch, tmp_path):
+    own, (x, z), pieces = stock(SGLangWan, WAN), inputs(WAN), []
+    vae = in_sglang(monkeypatch, tmp_path, own, device="cuda:0", dtype="float32")
+    backend, pixels = vae.vae._executor.backend, expected(WAN, "decoder", z)
+    assert vae.device.type == "cpu" and vae.vae.device.type == "cuda" and backend.weight_bytes() == 0
+    vae.to("cuda")
+    results = [vae.decode(z.cuda(), on_frames=pieces.append), torch.cat(pieces, 2), vae.causal_decode(z.cuda())]
+    assert all(result.is_cuda and error(result.cpu(), pixels) < 1e-4 for result in results)
+    padded = vae.encode(x.cuda(), latent_frames=4).parameters
+    assert error(padded.cpu(), own.encode(x, latent_frames=4).parameters) < 1e-4
+    vae.reset_causal_decode_state()
+    assert backend.weight_bytes() > 0
+    vae.to("cpu")
+    assert backend.weight_bytes() == 0
 
 
 def test_sglang_cannot_update_the_weights_of_a_drop_in(monkeypatch, tmp_path):
