@@ -277,11 +277,12 @@ def test_omnis_profiler_and_other_holders_get_the_drop_in(monkeypatch):
     own = stock(diffusers.AutoencoderKL, "flux1")
     pipeline, (_, z) = Pipeline(own), inputs("flux1")
     pipeline.inner, pipeline.enable_diffusion_pipeline_profiler = Pipeline(own), True
+    pipeline.alias = own
     own.decode = own.decode  # where the profiler puts its wrapper
     vae = in_omni(monkeypatch, pipeline).vae
     before = vae.vae.counters.frames_decoded
     vae.decode(z)
-    assert pipeline.inner.vae is vae and pipeline.profiled == ["vae.decode"]
+    assert pipeline.inner.vae is pipeline.alias is vae and pipeline.profiled == ["vae.decode"]
     assert vae.vae.counters.frames_decoded == before + 1
     sys.modules["vllm_omni.diffusion.model_loader.diffusers_loader"].DiffusersPipelineLoader(pipeline).load_model("cpu")
     assert pipeline.vae is vae
@@ -336,6 +337,13 @@ def test_a_stack_without_the_hooks_target_is_stopped(monkeypatch):
         opt_in(monkeypatch, OMNI)
     sent = pickle.loads(pickle.dumps(raised.value))
     assert isinstance(sent, HalovaeError) and str(sent) == str(raised.value)
+
+
+def test_a_vae_that_cannot_be_replaced_stops_the_stack(monkeypatch):
+    pipeline = torch.nn.Module()
+    vars(pipeline)["vae"] = stock(diffusers.AutoencoderKL, "flux1")
+    with pytest.raises(InterfaceError, match="Module keeps its `vae` where it cannot be replaced"):
+        in_omni(monkeypatch, pipeline)
 
 
 class WithAnotherArgument(SGLangKL):

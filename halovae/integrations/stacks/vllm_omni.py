@@ -220,10 +220,11 @@ def _groups_of(stock: Any) -> dict[PartName, dist.ProcessGroup | None]:
 
 
 def _swap(pipeline: Any, stock: nn.Module, drop_in: StackVAE) -> None:
-    for owner in list(pipeline.modules()):
-        for name, child in list(owner.named_children()):
-            if child is stock:
-                setattr(owner, name, drop_in)
+    for path, module in list(pipeline.named_modules(remove_duplicate=False)):
+        if module is stock:
+            pipeline.set_submodule(path, drop_in)
+    if pipeline.vae is not drop_in:
+        raise InterfaceError(_PACKAGE, f"{type(pipeline).__name__} keeps its `vae` where it cannot be replaced")
     if getattr(pipeline, "enable_diffusion_pipeline_profiler", False):
         wrap_methods_by_paths(pipeline, [f"vae.{name}" for name in _PROFILED_CALLS if name in vars(stock)])
     if hasattr(pipeline, "_cached_streaming_decoder"):
