@@ -23,7 +23,7 @@ from halovae.cli.torchrun import joined
 from halovae.models import load_model
 from halovae.tools.measuring import run_part
 
-KINDS = ["whole"] * 5 + ["stream"] * 2 + ["abandoned", "not finite", "different"]
+KINDS = ["whole"] * 5 + ["stream", "pushed"] * 2 + ["abandoned", "not finite", "different"]
 MOST_GROWTH = 1.05  # from the second quarter of the run to the last
 
 
@@ -31,6 +31,14 @@ def stream_part(vae: halovae.VAE, part: PartName, chunks: Iterable[torch.Tensor]
     if part == "decoder":
         return vae.decode_stream(chunks)
     return (posterior.moments for posterior in vae.encode_stream(chunks))
+
+
+def push_part(vae: halovae.VAE, part: PartName, pieces: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Goes on in a fork after each push, and abandons its source."""
+    stream = vae.open_stream(part)
+    for piece in pieces:
+        result, stream = stream.push(piece), stream.fork()
+        yield result if part == "decoder" else result.moments
 
 
 def used_bytes(device: torch.device) -> int:
@@ -72,7 +80,8 @@ def main() -> int:
                 next(stream_part(vae, part, [x]))
             else:
                 pieces = x.split(choices.randint(1, 3), dim=2)
-                result = run_part(vae, part, x) if kind == "whole" else torch.cat([*stream_part(vae, part, pieces)], 2)
+                in_pieces = push_part if kind == "pushed" else stream_part
+                result = run_part(vae, part, x) if kind == "whole" else torch.cat([*in_pieces(vae, part, pieces)], 2)
                 worst = max(worst, relative_error(result.cpu(), expected))
             seen[kind] += 1
             memory.append(used_bytes(vae.device))
