@@ -199,16 +199,18 @@ def output_folder(path: Path, *, replaces_own_files: bool = False) -> Iterator[P
         try:
             yield partial
             names = sorted(file.name for file in partial.iterdir())
-            for name in names:
+            files = [file.relative_to(partial).as_posix() for file in partial.rglob("*") if file.is_file()]
+            for name in files:
                 flush_to_disk(partial / name)
+            old_names = visible_names(target) if replaces_own_files else set()
             old = old_files()  # again, since the block may have taken minutes
-            new = {name: sha256(partial / name) for name in names if replaces_own_files}
+            new = {name: sha256(partial / name) for name in files if replaces_own_files}
             if replaces_own_files:  # both, in case this is killed midway
                 record_own_files(partial if is_new else target, {*old.items(), *new.items()})
             if is_new:
                 partial.rename(target)
             else:  # the old files all go first, so that none ever lies beside a new one
-                out_of_the_way = [(target / name, partial / f".old.{name}") for name in old]
+                out_of_the_way = [(target / name, partial / f".old.{name}") for name in sorted(old_names)]
                 _move_all_or_none([*out_of_the_way, *((partial / name, target / name) for name in names)])
             if old:
                 record_own_files(target, new.items())
@@ -245,11 +247,15 @@ def record_own_files(folder: Path, hashes: Iterable[tuple[str, str]]) -> None:
 
 
 def check_replaceable(folder: Path, names: Collection[str]) -> dict[str, str]:
-    """Raises OutputError unless each of these files is as the folder's record has it. Returns their hashes."""
+    """Raises OutputError unless each of these files is as the folder's record has it. Returns their hashes.
+
+    A subfolder in which the record lists a file stands for all that it holds.
+    """
     record = folder / _RECORD
     with writing(folder):
         lines = record.read_text(encoding="utf-8", errors="replace").splitlines() if record.exists() else []
         listed = {line.partition("  ")[2] for line in lines}
+        names = list(_with_subfolders_opened(folder, names, listed))
         hashes = {name: sha256(folder / name) for name in names if name in listed and (folder / name).is_file()}
     foreign = [name for name in names if f"{hashes.get(name)}  {name}" not in lines]
     if foreign:
@@ -258,6 +264,15 @@ def check_replaceable(folder: Path, names: Collection[str]) -> dict[str, str]:
             "move them, or choose another folder"
         )
     return hashes
+
+
+def _with_subfolders_opened(folder: Path, names: Iterable[str], listed: Collection[str]) -> Iterator[str]:
+    for name in names:
+        path = folder / name
+        if path.is_dir() and not path.is_symlink() and any(own.startswith(f"{name}/") for own in listed):
+            yield from _with_subfolders_opened(folder, [f"{name}/{inner.name}" for inner in path.iterdir()], listed)
+        else:
+            yield name
 
 
 @contextmanager

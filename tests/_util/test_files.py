@@ -127,6 +127,7 @@ def test_a_full_disk_keeps_the_old_content(tmp_path, old):
 def write_folder(path, **texts):
     with output_folder(path, replaces_own_files=True) as partial:
         for name, text in texts.items():
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
             (partial / name).write_text(text)
 
 
@@ -145,6 +146,23 @@ def test_a_folder_loses_only_the_files_that_halovae_wrote(tmp_path):
     with pytest.raises(OutputError, match=r"changed since \(b\)"):
         write_folder(folder, b="3")
     assert texts_in(folder) == {".hidden": "mine", "b": "1", "c": "2"}
+
+
+def test_subfolders_are_replaced_only_if_all_in_them_is_halovaes(tmp_path):
+    folder = tmp_path / "out"
+    write_folder(folder, **{"a/1/x": "1", "b/x": "1"})
+    (folder / "b/x").unlink()
+    write_folder(folder, **{"a/y": "2", "b/x": "2"})
+    assert sorted(path.relative_to(folder).as_posix() for path in folder.glob("*/*")) == ["a/y", "b/x"]
+
+    (folder / "a/mine").mkdir()
+    with pytest.raises(OutputError, match=r"changed since \(a/mine\)"):
+        write_folder(folder, c="3")
+    (folder / "a/mine").rmdir()
+    (folder / "a").rename(tmp_path / "elsewhere")
+    (folder / "a").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(OutputError, match=r"changed since \(a\)"):
+        write_folder(folder, c="3")
 
 
 @pytest.mark.parametrize("moves", range(4))
