@@ -52,6 +52,10 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir() if path.name != ".halovae.sha256")
 
 
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
 def test_files_and_tensors_have_names(standalone):
     folder = standalone("wan2.1")
     programs = ["decoder_first", "decoder_steady", "encoder_first", "encoder_steady"]
@@ -166,13 +170,15 @@ def test_weights_past_the_limit_are_in_one_file_beside_the_graph(tmp_path, monke
     with monkeypatch.context() as patch:
         patch.setattr("halovae.exporters.standalone.folder.MAX_FILE_BYTES", 1000)
         halovae.export(reference("sdxl"), folder, standalone=True, dtype="float32", parts=["decoder"])
-    assert names(folder) == ["README.md", "commands.py", "decoder_single.onnx", "decoder_single.onnx.data", "run.py"]
+    graph = ["decoder_single.onnx", "decoder_single.onnx.data"]
+    assert names(folder) == ["README.md", "commands.py", "decoder", *graph, "run.py"]
     moved, x = folder.rename(tmp_path / "moved"), sample("sdxl", "decoder", 1, 3, 2)
-    result = run.run(run.load(moved.glob("*.onnx")), x.numpy())
-    assert error(torch.from_numpy(result), expected("sdxl", "decoder", x)) < 1e-4
+    for path in (moved / "decoder_single.onnx", moved / "decoder/1/model.onnx"):
+        onnx.load(path)  # which refuses weights behind a link
+        assert error(torch.from_numpy(run.run(run.load([path]), x.numpy())), expected("sdxl", "decoder", x)) < 1e-4
 
     halovae.export(reference("sdxl"), moved, standalone=True, dtype="float32", parts=["encoder"])
-    assert names(moved) == ["README.md", "commands.py", "encoder_single.onnx", "run.py"]
+    assert names(moved) == ["README.md", "commands.py", "encoder", "encoder_single.onnx", "run.py"]
 
 
 def test_only_an_export_is_ever_replaced(standalone, bundle, tmp_path):
@@ -189,13 +195,13 @@ def test_a_failure_leaves_the_old_export(standalone, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     folder = shutil.copytree(standalone("sdxl"), tmp_path / "onnx")
-    before = {path: path.read_bytes() for path in folder.iterdir()}
+    before = contents(folder)
     monkeypatch.setattr("halovae.exporters.standalone.folder.commands", fail)
     for out in (folder, tmp_path / "new"):
         with pytest.raises(KeyboardInterrupt):
             halovae.export(reference("flux1"), out, standalone=True, parts=["decoder"])
     assert names(tmp_path) == ["onnx"]
-    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert contents(folder) == before
 
 
 def test_the_printed_polygraphy_line_builds_as_written(standalone, tmp_path):
@@ -250,7 +256,10 @@ def test_sizes_that_no_line_can_build(standalone):
     assert tile == {"input": [7, 6, 16, 16]}
 
 
-@pytest.mark.parametrize("name", ["run.py", "README.md", "decoder_single.onnx", "decoder_mine.onnx"])
+@pytest.mark.parametrize(
+    "name",
+    ["run.py", "README.md", "decoder_single.onnx", "decoder_mine.onnx", "decoder/config.pbtxt", "decoder/1/.mine"],
+)
 def test_a_file_that_the_user_has_changed_or_added_is_never_replaced(standalone, tmp_path, name):
     folder = shutil.copytree(standalone("sdxl", parts="decoder"), tmp_path / "copy")
     (folder / name).write_text("mine")

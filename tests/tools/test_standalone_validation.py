@@ -47,6 +47,9 @@ def change_graph(path, change):
     model = onnx.load(path)
     change(model)
     onnx.save(model, path)
+    part, _, program = path.stem.partition("_")
+    if program != "steady" and (path.parent / part).exists():
+        onnx.save(model, path.parent / part / "1/model.onnx")
     (path.parent / RECORD).unlink(missing_ok=True)
 
 
@@ -105,7 +108,7 @@ def test_code_in_the_folder_is_never_run(folder, tmp_path, caplog):
     for script in ("run.py", "commands.py", "onnxruntime.py"):
         (folder / script).write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     assert validate(folder).passed and not (tmp_path / "ran").exists()
-    assert "run.py is truncated or altered; validation neither reads nor runs it" in caplog.text
+    assert "run.py is truncated or altered; validation does not run it" in caplog.text
 
 
 @pytest.mark.parametrize("part", ["encoder", "decoder"])
@@ -170,6 +173,8 @@ def damage(folder, kind):
         case "the other part, with no record":
             shutil.copy(folder / "encoder_single.onnx", graph)
             (folder / RECORD).unlink()
+        case "the server's copy":
+            (folder / "decoder/1/model.onnx").write_bytes(content[:-1])
         case "another export":
             change_graph(graph, set_metadata(export="0" * 64))
         case "no metadata":
@@ -192,6 +197,7 @@ def damage(folder, kind):
         ("missing", r"decoder_single\.onnx is missing"),
         ("truncated, with no record", r"decoder_single\.onnx is damaged"),
         ("the other part, with no record", r"decoder_single\.onnx holds the encoder's"),
+        ("the server's copy", r"model\.onnx is missing, or differs from .*decoder_single\.onnx"),
         ("another export", "of different exports"),
         ("no metadata", "is no graph of halovae's"),
         ("damaged traits", "the metadata in .* is damaged"),
@@ -203,6 +209,11 @@ def test_a_damaged_folder_is_refused(folder, kind, reason):
     damage(folder, kind)
     with pytest.raises(BundleError, match=reason):
         validate(folder)
+
+
+def test_the_servers_models_may_be_moved_away(folder, tmp_path):
+    (folder / "decoder").rename(tmp_path / "sdxl-decoder")
+    assert validate(folder).passed
 
 
 def test_weights_in_a_file_of_their_own_are_checked(tmp_path, monkeypatch):

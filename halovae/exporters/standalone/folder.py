@@ -1,4 +1,4 @@
-"""Writes a standalone export's folder: the graphs, the two scripts, and a page that says how to use them."""
+"""Writes a standalone export's folder: the graphs, two scripts, any models for a server, and a page on them all."""
 
 import shutil
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from halovae.bundle.graphs import read_inlined
 from halovae.bundle.manifest import Program
 from halovae.bundle.traits import PartName
 from halovae.exporters.standalone.commands import commands
+from halovae.exporters.standalone.triton_server import MAX_BATCH, can_be_served, write_served_model
 
 README = "README.md"
 MAX_FILE_BYTES = 2 * 10**9  # protobuf stops at 2 GiB
@@ -37,7 +38,10 @@ def _write_files(bundle: Bundle, folder: Path) -> None:
     manifest, package = bundle.manifest, files("halovae.exporters.standalone")
     graphs = []
     for name, part in manifest.parts.items():
-        graphs += [_write_graph(bundle, name, program, folder) for program in part.programs]
+        its_graphs = [_write_graph(bundle, name, program, folder) for program in part.programs]
+        if can_be_served(manifest.traits):
+            write_served_model(its_graphs[0], name, part.dtype, manifest.traits)
+        graphs += its_graphs
     for script in _SCRIPTS:
         (folder / script).write_bytes((package / script).read_bytes())
     template = jinja2.Template((package / f"{README}.jinja").read_text(), trim_blocks=True, keep_trailing_newline=True)
@@ -46,6 +50,7 @@ def _write_files(bundle: Bundle, folder: Path) -> None:
     page = template.render(
         manifest=manifest,
         dtypes=describe_dtypes(manifest.dtypes),
+        served_batch=MAX_BATCH if can_be_served(manifest.traits) else None,
         size=(side, side),
         commands=commands(graphs, side, side),
     )

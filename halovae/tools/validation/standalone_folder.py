@@ -1,5 +1,6 @@
 """Reads what a standalone folder's graphs say of themselves, and checks that the folder is whole and of one export."""
 
+import filecmp
 import logging
 import shlex
 from pathlib import Path
@@ -14,6 +15,7 @@ from halovae.bundle.dtypes import EXPORT_DTYPES
 from halovae.bundle.manifest import Origin
 from halovae.bundle.traits import PARTS, PartName, Traits
 from halovae.errors import BundleError, brief
+from halovae.exporters.standalone.triton_server import served_copies
 from halovae.runtime.vae import Info
 from halovae.tools.validation.reference import Exported
 
@@ -47,9 +49,10 @@ class StandaloneFolder:
         try:
             self._check_against_record()
             by_file = {file: self._read(file) for part in PARTS for file in sorted(self.path.glob(f"{part}_*.onnx"))}
+            self._check_is_one_export(by_file)
+            self._check_served_copies(by_file)
         except OSError as error:
             raise BundleError(f"cannot read {error.filename or path}: {system_reason(error)}") from error
-        self._check_is_one_export(by_file)
 
         first = next(iter(by_file.values()))
         self.id = first.export
@@ -88,12 +91,12 @@ class StandaloneFolder:
             if name in present and f"{sha256(present[name])}  {name}" in lines:
                 continue
             problem = "truncated or altered" if name in present else "missing"
-            if name.endswith(_GRAPH_SUFFIXES):
+            if name.endswith(_GRAPH_SUFFIXES) and "/" not in name:
                 raise BundleError(
                     f"{self.path / name} is {problem}; {self.export_again}. "
                     f"To check graphs that you have changed yourself, delete {record}"
                 )
-            log.warning("%s is %s; validation neither reads nor runs it", self.path / name, problem)
+            log.warning("%s is %s; validation does not run it", self.path / name, problem)
 
     def _read(self, file: Path) -> _Metadata:
         try:
@@ -116,3 +119,12 @@ class StandaloneFolder:
             for program in each.programs.split(","):
                 if self.path / f"{each.part}_{program}.onnx" not in by_file:
                     raise BundleError(f"{self.path}/{each.part}_{program}.onnx is missing; {self.export_again}")
+
+    def _check_served_copies(self, by_file: dict[Path, _Metadata]) -> None:
+        """Triton Inference Server must get the very graphs that are checked. Its models may have been moved away."""
+        for file, each in by_file.items():
+            if each.program != each.programs.partition(",")[0] or not (self.path / each.part).is_dir():
+                continue
+            for source, copy in served_copies(file, each.part).items():
+                if not (copy.is_file() and filecmp.cmp(source, copy, shallow=False)):
+                    raise BundleError(f"{copy} is missing, or differs from {source}; copy that file over it")
