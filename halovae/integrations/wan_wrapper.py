@@ -4,8 +4,10 @@ Their latents are normalised. Decoders take (B, T, C, H, W) and give pixels with
 (B, C, T, H, W).
 """
 
+from collections.abc import Callable
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from halovae._util.arguments import check_type, converted
@@ -25,8 +27,9 @@ class Clip:
     """A clip that a host gives to a part block by block. Its stream opens with the first block."""
 
     def __init__(self, hosted: HostedVAE, part: PartName) -> None:
-        self._hosted, self._part = hosted, part
+        self.hosted, self._part = hosted, part
         self._stream: PushStream[Any] | None = None
+        self.first_length = 0  # the frames of its first block
 
     @property
     def has_started(self) -> bool:
@@ -34,16 +37,16 @@ class Clip:
 
     def push(self, block: Tensor) -> Tensor:
         """Returns the pixels, or the latents' mean, of a block of (B, C, T, H, W), on the block's device."""
-        if self._part == "encoder":
-            block = self._in_whole_latent_frames(block)
-        stream = self._stream or self._hosted.open_stream(self._part, block.shape[-2:], block.device)
-        result = stream.push(block)
-        self._stream = stream  # only now, since a block that is refused starts no clip
+        frames = self._in_whole_latent_frames(block) if self._part == "encoder" else block
+        stream = self._stream or self.hosted.open_stream(self._part, block.shape[-2:], block.device)
+        result = stream.push(frames)
+        if self._stream is None:  # only now, since a block that is refused starts no clip
+            self._stream, self.first_length = stream, block.shape[2]
         return result.mean if self._part == "encoder" else result
 
     def _in_whole_latent_frames(self, pixels: Tensor) -> Tensor:
         """Fits a block as the hosts do. Wan's encoder drops the frames that are left over, and TAEHV's pads them."""
-        frames, count = self._hosted.traits.frames, pixels.shape[2]
+        frames, count = self.hosted.traits.frames, pixels.shape[2]
         if self.has_started:
             length = (count + frames.lookahead) // frames.stride * frames.stride
         else:
@@ -57,13 +60,8 @@ class Clip:
             self._stream.close()
             self._stream = None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = type(self)(self._hosted, self._part)
-        twin._stream = None if self._stream is None else self._stream.fork()
-        return twin
 
-
-class Clips:
+class ModelStandIn:
     """The wrapper's `model`, through which Self-Forcing and StreamDiffusionV2 end their clips."""
 
     def __init__(self, encoded: Clip, decoded: Clip) -> None:
@@ -98,17 +96,31 @@ class WanWrapper(DropIn):
     def __init__(self, hosted: HostedVAE, encoder: HostedVAE, normalises_encoded: bool) -> None:
         super().__init__(hosted)
         self.encoder = DropIn(encoder)
-        self.model = Clips(Clip(encoder, "encoder"), Clip(hosted, "decoder"))
+        self.model = ModelStandIn(Clip(encoder, "encoder"), Clip(hosted, "decoder"))
         self._normalises_encoded = normalises_encoded
-        self._is_in_scope = False
+        self._host_is_scope = False  # where a call without `use_cache` continues a clip. Only it calls `clear_cache`.
+
+    @torch.compiler.disable
+    def _push(self, clip: Clip, block: Tensor) -> Tensor:
+        try:
+            return clip.push(block)
+        finally:
+            if self._is_offloaded():
+                clip.hosted.vae.release()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A new type changes no result, since each call states its own."""
+        super()._apply(fn, recurse)
+        self.result_dtype = self.encoder.result_dtype = None
+        return self
 
     # Decoding
 
-    def decode_to_pixel(self, latent: Tensor, use_cache: bool = False) -> Tensor:
+    def decode_to_pixel(self, latent: Tensor, use_cache: bool | None = None) -> Tensor:
         """Returns float32 pixels in [-1, 1]. With `use_cache`, the latents are the next block of a clip."""
         latents = from_diffusion(self.hosted.traits, _checked_clip("latents", latent).transpose(1, 2).float())
-        if use_cache:
-            pixels = self.model.decoded.push(latents)
+        if self._host_is_scope if use_cache is None else use_cache:
+            pixels = self._push(self.model.decoded, latents)
         else:
             pixels = self.run("decoder", latents)
             self.model.clear_cache()  # as the hosts' own wrappers do
@@ -119,28 +131,26 @@ class WanWrapper(DropIn):
 
     def decode(self, latent: Tensor) -> Tensor:
         """Decodes a whole clip to (B, C, T, H, W), in the latents' type."""
-        return self.decode_to_pixel(latent).transpose(1, 2).to(latent.dtype)
+        return self.decode_to_pixel(latent, use_cache=False).transpose(1, 2).to(latent.dtype)
 
     # Encoding
 
     def encode_to_latent(
         self, pixel: Tensor, use_cache: bool | None = None, encoder_cache: Clip | None = None
     ) -> Tensor:
-        """Returns latents of (B, T, C, H, W). With `use_cache`, the pixels are the next block of a clip.
-
-        Without that argument, scope means the next block and Self-Forcing a whole clip. Only scope calls `clear_cache`.
-        """
+        """Returns latents of (B, T, C, H, W). With `use_cache`, the pixels are the next block of a clip."""
         pixel = _checked_clip("pixels", pixel)
-        if use_cache is None and not self._is_in_scope:
+        if use_cache is None and not self._host_is_scope:
             return self._encode_for_self_forcing(pixel)
-        mean = self._mean_of_clip(pixel) if use_cache is False else self._mean_of_block(pixel, encoder_cache)
+        is_a_block = use_cache is None or use_cache
+        mean = self._mean_of_block(pixel, encoder_cache) if is_a_block else self._mean_of_clip(pixel)
         return self._as_latents(mean, self._normalises_encoded).transpose(1, 2).to(pixel.dtype)
 
     def stream_encode(self, video: Tensor, is_scale: bool = False) -> Tensor:
         """Encodes the next block of a clip to (B, C, T, H, W). Only with `is_scale` are the latents normalised."""
         if not is_scale:
             _check_has_raw_latents(self.encoder.hosted.traits)
-        mean = self.model.encoded.push(_checked_clip("pixels", video))
+        mean = self._push(self.model.encoded, _checked_clip("pixels", video))
         return self._as_latents(mean, is_scale).to(video.dtype)
 
     def create_encoder_cache(self) -> Clip | None:
@@ -150,7 +160,7 @@ class WanWrapper(DropIn):
     def clear_cache(self) -> None:
         """Ends the clips that are open. scope calls this before each video."""
         self.model.clear_cache()
-        self._is_in_scope = True
+        self._host_is_scope = True
 
     def _encode_for_self_forcing(self, pixels: Tensor) -> Tensor:
         if pixels.shape[2] % _TIME_STRIDE == 0:
@@ -162,17 +172,18 @@ class WanWrapper(DropIn):
         return self._as_latents(mean, self._normalises_encoded).transpose(1, 2)
 
     def _mean_of_clip(self, pixels: Tensor) -> Tensor:
-        return self.encoder.run("encoder", pixels)[:, : self.hosted.traits.latent_channels]
+        return self.encoder.run("encoder", pixels.float())[:, : self.hosted.traits.latent_channels]
 
     def _mean_of_block(self, pixels: Tensor, clip: Clip | None) -> Tensor:
         if clip is not None:
             check_type("encoder_cache", clip, Clip, "what `create_encoder_cache` returns")
-            return clip.push(pixels)
+            return self._push(clip, pixels)
         # Until its first decode, scope's Wan starts again with each first block. VACE encodes two of those.
-        is_a_first_block = pixels.shape[2] % _TIME_STRIDE == 1 and not self.model.decoded.has_started
-        if is_a_first_block and not _is_tiny(self.encoder.hosted.traits):
-            self.model.encoded.end()
-        return self.model.encoded.push(pixels)
+        clip, length = self.model.encoded, pixels.shape[2]
+        is_a_first_block = length % _TIME_STRIDE == 1 or length == clip.first_length
+        if is_a_first_block and not self.model.decoded.has_started and not _is_tiny(clip.hosted.traits):
+            clip.end()
+        return self._push(clip, pixels)
 
     def _as_latents(self, mean: Tensor, normalised: bool) -> Tensor:
         return to_diffusion(self.encoder.hosted.traits, mean.float()) if normalised else mean.float()

@@ -1,6 +1,7 @@
 """Computes a request's chunks exactly, in bands that exchange halos."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import torch
@@ -12,6 +13,7 @@ from halovae.runtime.execution.executor import Executor
 from halovae.runtime.execution.memory import ClipState, FlatBuffer
 from halovae.runtime.inputs import latent_size_of
 from halovae.runtime.planning.division import Division
+from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.planning.planner import ANY_LENGTH, larger_requests
 from halovae.runtime.ranks.protocol import FirstError, Gather, Gathering, ResultPieces
 from halovae.runtime.tensors import FrameFormat
@@ -73,11 +75,19 @@ class BandRunner:
 
     def open_as_copy(self, source: Self) -> Capacity:
         """Plans for a fork of a stream that `source` runs, and copies its caches."""
-        plan = self._executor.plan_fork(source._states[0].plan)
+        plan = self._executor.plan_fork(source._states[0].plan, self.with_less)
         for state in source._states:
             self._states.append(self._executor.open(plan))
             self._states[-1].copy_from(state)
         return Capacity(len(self._states), plan.request.chunk_length)
+
+    def give_up_long_chunks(self) -> None:
+        """Frees the room that an open stream keeps for chunks of several steps. Its caches stay where they are."""
+        plan = self._states[0].plan
+        if plan.request.chunk_length > 1:
+            shorter = RankPlan(plan.manifest, replace(plan.request, chunk_length=1), plan.arrangement)
+            for state in self._states:
+                state.plan = shorter
 
     def reserve(self, chunk: Chunk) -> ResultPieces:
         """Takes all the memory that such a chunk needs, before the other ranks begin it."""

@@ -70,7 +70,7 @@ class _ChunkLayout:
 class GridRunner:
     """Takes each of this rank's tiles through all of a chunk's frames. No state outlives a chunk.
 
-    It has the methods of a BandRunner, but for the one that copies such state.
+    It has the methods of a BandRunner, but for those that only a fork's caches need.
     """
 
     def __init__(

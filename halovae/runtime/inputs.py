@@ -100,7 +100,7 @@ class StreamInput:
         self._manifest, self._part = manifest, part
         self.shape: tuple[int, ...] | None = None  # (B, H, W), as the first tensor has set it
         self._starts_with_bytes = False
-        self._length = 0
+        self.length = 0  # in frames
         self.has_images = False  # the last tensor was (B, C, H, W) for an image model, so the results should be too
         self.needs_gradient: Tensor | None = None  # the latest tensor that does
 
@@ -114,8 +114,8 @@ class StreamInput:
             raise InputError("a stream's tensors must all be uint8 frames, or all be floating-point pixels")
         if shape != self.shape:
             raise InputError(f"a stream's (batch, height, width) must stay {self.shape}, found {shape}")
-        self._length += frames.shape[2]
-        check_length(self._manifest.traits, self._part, self._length)
+        self.length += frames.shape[2]
+        check_length(self._manifest.traits, self._part, self.length)
         self.has_images = tensor.ndim == 4 and self._manifest.traits.time_stride is None
         if tensor.requires_grad:
             self.needs_gradient = tensor

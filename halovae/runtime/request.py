@@ -21,12 +21,12 @@ from torch import Tensor
 from halovae._util.signals import HeldInterrupt
 from halovae.bundle.folder import Bundle
 from halovae.bundle.traits import PARTS, PartName
-from halovae.errors import AllocationError, InputError, RankError, is_out_of_memory
+from halovae.errors import AllocationError, InputError, MemoryLimitError, RankError, is_out_of_memory
 from halovae.runtime.bands import BandRunner, Capacity
 from halovae.runtime.execution.executor import Executor
 from halovae.runtime.execution.memory import FlatBuffer
 from halovae.runtime.grids import GridRunner
-from halovae.runtime.inputs import converted_input, copy_input, latent_size_of
+from halovae.runtime.inputs import converted_input, copy_input
 from halovae.runtime.planning.division import Division
 from halovae.runtime.ranks.protocol import FirstError, Gather, Gathering, Link, StreamRecord, problem_in_chunk
 from halovae.runtime.ranks.transport import HostCopy
@@ -101,19 +101,34 @@ class Runtime:
             yield held
             self.seconds += time.perf_counter() - started
 
-    def result_layout(
-        self, request: Request, items: int, frames: int, latent_size: tuple[int, int]
-    ) -> tuple[tuple[int, ...], torch.dtype]:
-        """Returns the shape and the type of what this rank gets: (B, C, T, H, W), or (B, T, H, W, C) for bytes."""
-        manifest, part, (rows, columns) = self.bundle.manifest, request.part, latent_size
+    def new_result(
+        self, request: Request, input_shape: tuple[int, ...], frames: int, device: torch.device
+    ) -> Tensor | None:
+        """Returns an empty (B, C, T, H, W) for this rank's result of an input of (B, H, W), or None if it gets none."""
+        if not self.gets_results:
+            return None
+        manifest, traits, part = self.bundle.manifest, self.bundle.manifest.traits, request.part
+        items, rows, columns = input_shape
+        rows, columns = rows // traits.input_scale(part), columns // traits.input_scale(part)
         if self.current_gather == "none":
-            geometry = self.division.frame_geometry(latent_size, self.link.transport.rank)
+            geometry = self.division.frame_geometry((rows, columns), self.link.transport.rank)
             rows, columns = manifest.oriented(len(geometry.own_share), geometry.across)
-        scale = manifest.traits.output_scale(part)
-        shape = (items, manifest.traits.output_channels(part), frames, rows * scale, columns * scale)
-        if request.output == "uint8":
-            return frame_format(manifest.traits, part).shape_of(shape), torch.uint8
-        return shape, self.executor.dtypes[part]
+        scale = traits.output_scale(part)
+        shape = (items, traits.output_channels(part), frames, rows * scale, columns * scale)
+        if request.output == "float":
+            return self._allocate(shape, self.executor.dtypes[part], device)
+        return self._allocate(frame_format(traits, part).shape_of(shape), torch.uint8, device).movedim(-1, 1)
+
+    @torch.inference_mode(False)  # as chunks run
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Allocates a result. It comes before the plan, so it may need the memory that earlier requests have left."""
+        try:
+            return torch.empty(shape, dtype=dtype, device=device)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        self.executor.release(keep_weights=False)
+        return torch.empty(shape, dtype=dtype, device=device)
 
     def check_open(self) -> None:
         if self.is_closed:
@@ -207,14 +222,27 @@ class ChunkLoop:
 
     def take_over(self, source: "ChunkLoop", intent: Mapping[str, Any]) -> None:
         """Copies the caches of another stream's loop, which has no chunk in flight. If that fails, it raises on all."""
-        has_caches = source.capacity is not None and isinstance(source._runner, BandRunner)
-        if has_caches:
-            assert isinstance(self._runner, BandRunner)
-            self.can_try_again = False
-            with self._executor.on_stream():
-                self.capacity = self.errors.attempt(self._runner.open_as_copy, source._runner)
-                self.agree(intent)
+        if source.capacity is not None and isinstance(source._runner, BandRunner):
+            assert self._stream is not None
+            self.can_try_again = False  # not from the clip's start, as a chunk would
+            try:
+                with self._stream.spared():
+                    self._copy_caches(source._runner, intent)
+            except MemoryLimitError:  # on all ranks, so all shorten their chunks
+                source._runner.give_up_long_chunks()
+                source.capacity, source.longest = source.capacity._replace(chunk_length=1), 1
+                if isinstance(self.errors.error, AllocationError):
+                    self.use_less_memory()
+                else:
+                    self.close()
+                self._copy_caches(source._runner, intent)
         self.can_try_again = source.can_try_again
+
+    def _copy_caches(self, source: BandRunner, intent: Mapping[str, Any]) -> None:
+        assert isinstance(self._runner, BandRunner)
+        with self._executor.on_stream():
+            self.capacity = self.errors.attempt(self._runner.open_as_copy, source)
+            self.agree(intent)
 
     def reserve(self, chunks: list[Chunk]) -> None:
         """Takes all the memory that these chunks need, while an error can still reach the other ranks in time."""
@@ -330,8 +358,10 @@ class WholeClips:
 
     def run(self) -> Tensor | None:
         """Returns the (B, C, T, H, W) of the result, or None on a rank that gets none."""
+        items, _, length, rows, columns = self._clips.shape
+        frames = self._executor.manifest.traits.output_frames(self._request.part, length)
         with self._runtime.link.failing_together():
-            self._result = self._new_result()
+            self._result = self._runtime.new_result(self._request, (items, rows, columns), frames, self._device)
         done = 0
         with closing(self._loop):
             while done < len(self._clips):
@@ -424,23 +454,3 @@ class WholeClips:
             self._held.error = interrupt
         if self._held.error is not None:
             raise RankError("the call was interrupted")
-
-    def _new_result(self) -> Tensor | None:
-        """Returns an empty tensor for all that this rank gets, or None if that is nothing."""
-        if not self._runtime.gets_results:
-            return None
-        traits, part, clips = self._executor.manifest.traits, self._request.part, self._clips
-        frames, latent_size = traits.output_frames(part, clips.shape[2]), latent_size_of(traits, part, clips)
-        result = self._allocate(*self._runtime.result_layout(self._request, len(clips), frames, latent_size))
-        return result.movedim(-1, 1) if result.dtype == torch.uint8 else result
-
-    @torch.inference_mode(False)  # as chunks run
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Allocates the result. It comes before the plan, so it may need the memory that earlier requests have left."""
-        try:
-            return torch.empty(shape, dtype=dtype, device=self._device)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-        self._executor.release(keep_weights=False)
-        return torch.empty(shape, dtype=dtype, device=self._device)

@@ -7,9 +7,9 @@ the stream.
 
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from copy import copy
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 import torch
@@ -59,6 +59,11 @@ class Release(Struct, tag=True):
 FollowerCall: TypeAlias = Request | StartStream | ForkStream | RunChunk | EndStream | Release
 
 
+class Push(NamedTuple):
+    frames: Tensor  # (B, C, T, H, W)
+    result: Tensor | None  # still empty; None on a rank that gets none
+
+
 class Stream:
     """One clip on its way through a part. It holds no lock between two chunks, so streams can interleave.
 
@@ -80,14 +85,23 @@ class Stream:
         self._steps_to_keep = len(part.programs) + part.output_period.first_step
         runtime.streams.add(self)
 
+    @property
+    def has_ended_quietly(self) -> bool:
+        """Whether another rank has closed it, and this one misses no frames by that."""
+        return self.record.was_closed and not self._runtime.gets_results
+
     # For a caller whose input is an iterable
 
     def run(self, tensors: Iterable[Tensor]) -> Iterator[Tensor]:
         """Pushes the caller's tensors through the part, and yields the outputs."""
-        with self.ending_quietly():
+        try:
             yield from map(self._for_the_caller, self._run_chunks(self._chunks_of_all(tensors)))
-            self._agree_on_the_end()
-            yield from map(self._for_the_caller, self._last_outputs())
+        except StreamClosedError:
+            if not self.has_ended_quietly:
+                raise
+            return
+        self._agree_on_the_end()
+        yield from map(self._for_the_caller, self._last_outputs())
 
     def _chunks_of_all(self, tensors: Iterable[Tensor]) -> Iterator[Chunk]:
         """Yields each chunk as soon as its frames have arrived."""
@@ -96,16 +110,6 @@ class Stream:
             yield from self._timeline.chunks_of(self._input.checked(tensor))
         yield from self._timeline.finish()
 
-    @contextmanager
-    def ending_quietly(self) -> Iterator[None]:
-        """Leaves the block if another rank has closed the stream, and this one misses no frames by that."""
-        try:
-            yield
-        except StreamClosedError:
-            if self._runtime.gets_results or not self.record.was_closed:
-                self.record.was_closed = False  # something is wrong now, so no later call may end quietly
-                raise
-
     # For a caller that pushes
 
     def start(self) -> None:
@@ -113,29 +117,37 @@ class Stream:
         with self._runtime.turn():
             self._link.open_request(self._intent_with({"call": "start"}), StartStream(self.request), self.record)
 
-    def admit(self, tensor: Tensor) -> Tensor:
-        """Returns the frames of a push, once all ranks have checked theirs. If it raises, nothing has changed."""
+    def admit(self, tensor: Tensor) -> Push:
+        """Checks a push, and takes the memory for its result, on all ranks. If it raises, nothing has changed."""
         with self._runtime.turn(), self.record.spared():
-            with_tensor = copy(self._input)
+            with_tensor, frames_made_of = copy(self._input), self._timeline.frames_made_of
             with self._link.failing_together(self.record):
                 frames = with_tensor.checked(tensor)
+                length = frames_made_of(with_tensor.length) - frames_made_of(self._input.length)
+                result = self._new_result(with_tensor, length)
             if not self._link.is_followed:
                 intent = self._intent_with({"call": "push", "input shape": list(frames.shape)})
                 self._link.open_request(intent, None, self.record)
             self._input = with_tensor
-        return frames
+        return Push(frames, result)
 
-    def push(self, frames: Tensor) -> Tensor | None:
-        """Runs the chunks that admitted frames complete. Returns their outputs, if this rank gets any."""
-        return self._joined(list(self._run_chunks(self._timeline.chunks_of(frames))))
+    def push(self, push: Push) -> Tensor | None:
+        """Runs the chunks that an admitted push completes. Returns their outputs, if this rank gets any."""
+        return self._filled(push.result, self._run_chunks(self._timeline.chunks_of(push.frames)))
 
     def finish(self) -> Tensor | None:
         """Ends the clip, and returns the outputs that it still owes."""
-        if self.record.was_closed and not self._runtime.gets_results:
-            return None  # its last push may have stopped halfway
-        outputs = list(self._run_chunks(self._timeline.finish()))
-        self._agree_on_the_end()
-        return self._joined(outputs + self._last_outputs())
+        traits, length = self._runtime.bundle.manifest.traits, self._input.length
+        owed = traits.output_frames(self.request.part, length) - self._timeline.frames_made_of(length) if length else 0
+        with self._link.failing_together(self.record):
+            result = self._new_result(self._input, owed)
+
+        def outputs() -> Iterator[Tensor]:
+            yield from self._run_chunks(self._timeline.finish())
+            self._agree_on_the_end()
+            yield from self._last_outputs()
+
+        return self._filled(result, outputs())
 
     def fork(self) -> "Stream":
         """Returns a stream with the same past, which is open on all ranks. If it raises, nothing has changed."""
@@ -157,8 +169,10 @@ class Stream:
         self._steps_delivered, self._first_chunks = source._steps_delivered, list(source._first_chunks)
         if source._loop is not None:
             self._loop = ChunkLoop(self._runtime, self.request, self._device, self.record)
-            self._loop.take_over(source._loop, self._intent_with({"call": "fork"}))
-            self._timeline.longest = self._loop.longest
+            try:
+                self._loop.take_over(source._loop, self._intent_with({"call": "fork"}))
+            finally:  # the source may have given up its long chunks
+                self._timeline.longest, source._timeline.longest = self._loop.longest, source._loop.longest
 
     # Running chunks
 
@@ -235,31 +249,34 @@ class Stream:
         return [loop.arrived(loop.start_delivery(loop.as_output(frames))) for frames in self._timeline.last_outputs()]
 
     def _for_the_caller(self, frames: Tensor) -> Tensor:
-        output = as_returned(self._handed_out(frames), self._input.has_images)
+        self._hand_out(frames)
+        output = as_returned(frames.to(self._device), self._input.has_images)
         return depending_on(self._input.needs_gradient, output)
 
-    def _joined(self, outputs: list[Tensor]) -> Tensor | None:
-        """Returns the outputs as one new tensor for the caller. It may have no frames."""
-        if not self._runtime.gets_results:
-            return None
-        items, rows, columns = self._input.shape or (0, 0, 0)
-        scale = self._runtime.bundle.manifest.traits.input_scale(self.request.part)
-        lengths = [frames.shape[2] for frames in outputs]
-        shape, dtype = self._runtime.result_layout(self.request, items, sum(lengths), (rows // scale, columns // scale))
-        joined = torch.empty(shape, dtype=dtype, device=self._device)
-        clip = joined.movedim(-1, 1) if dtype == torch.uint8 else joined
-        for place, frames in zip(clip.split(lengths, dim=2), outputs, strict=True):
-            place.copy_(self._handed_out(frames))
-        if self._input.has_images:  # of which there is one for each item, or none
-            joined = joined.movedim(1 if dtype == torch.uint8 else 2, 0).flatten(0, 1)
-        return depending_on(self._input.needs_gradient, joined)
+    def _new_result(self, inputs: StreamInput, frames: int) -> Tensor | None:
+        return self._runtime.new_result(self.request, inputs.shape or (0, 0, 0), frames, self._device)
 
-    def _handed_out(self, frames: Tensor) -> Tensor:
+    def _filled(self, result: Tensor | None, outputs: Iterable[Tensor]) -> Tensor | None:
+        """Copies each output into the result as it comes. Returns that with the axes that the caller expects."""
+        start = 0
+        for frames in outputs:
+            assert result is not None
+            self._hand_out(frames)
+            result.narrow(2, start, frames.shape[2]).copy_(frames)
+            start += frames.shape[2]
+        if result is None:
+            return None
+        if start != result.shape[2]:
+            raise RuntimeError(f"the chunks did not make the {result.shape[2]} frames of a push's result")
+        if self._input.has_images and start == 0:
+            result = result.new_empty(0, result.shape[1], 1, *result.shape[3:])  # a batch of no images
+        return depending_on(self._input.needs_gradient, as_returned(result, self._input.has_images))
+
+    def _hand_out(self, frames: Tensor) -> None:
         with self._link.transport.lock:
             self._runtime.frames_made[self.request.part] += len(frames) * frames.shape[2]
         if frames.is_cuda:  # the caller will use it on another CUDA stream
             frames.record_stream(torch.cuda.current_stream(frames.device))
-        return frames.to(self._device)
 
     # Telling the other ranks
 

@@ -59,6 +59,10 @@ class Timeline(ABC):
             yield from self._last_chunks()
 
     @abstractmethod
+    def frames_made_of(self, input_frames: int) -> int:
+        """Returns the frames of output that a clip has given once this many have arrived, and before its end."""
+
+    @abstractmethod
     def outputs(self, chunk: Chunk, result: Tensor, by_step: bool) -> list[Tensor]:
         """Returns the clip's frames that a chunk's result completes, if asked `by_step` in a tensor for each step."""
 
@@ -137,6 +141,16 @@ class CausalTimeline(Timeline):
         self._steps += self._part.length(program)
         return step, program
 
+    def frames_made_of(self, input_frames: int) -> int:
+        made = 0
+        for program in self._part.programs[:-1]:
+            if input_frames < program.input_frames:
+                return made
+            input_frames -= program.input_frames
+            made += program.output_frames
+        made += input_frames // self._steady.input_frames * self._steady.output_frames
+        return max(made - self._part.delay, 0)
+
     def outputs(self, chunk: Chunk, result: Tensor, by_step: bool) -> list[Tensor]:
         pieces = result.chunk(chunk.length, _TIME) if by_step and chunk.length > 1 else (result,)
         if not self._part.delay:
@@ -193,6 +207,9 @@ class EncoderWindows(Timeline):
         while self._steps < windows:
             yield self._window(self._rest(self._windows.frames))
 
+    def frames_made_of(self, input_frames: int) -> int:
+        return max(input_frames // self._windows.frames * self._windows.latents - self._windows.drop, 0)
+
     def outputs(self, chunk: Chunk, result: Tensor, by_step: bool) -> list[Tensor]:
         if result.shape[_TIME] == 1:  # a still
             return [result]
@@ -222,6 +239,9 @@ class DecoderWindows(Timeline):
         already_decoded = self._overlap if self._steps > 0 else 0
         if len(self._pending) > already_decoded:
             yield self._window(self._rest(self._windows.span))
+
+    def frames_made_of(self, input_frames: int) -> int:
+        return max(input_frames - self._overlap, 0) // self._windows.latents * self._windows.frames
 
     def outputs(self, chunk: Chunk, result: Tensor, by_step: bool) -> list[Tensor]:
         # The decoder makes `time_stride` frames of every latent, but the first latent of a body or a tail stands for

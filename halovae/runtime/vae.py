@@ -317,7 +317,7 @@ class VAE:
                 raise InputError("`output` and `timestep` are for the decoder; leave them out")
             numbers: dict[str, object] = {"timestep": timestep} if part == "decoder" else {}
             stream = Stream(self._runtime, *self._checked_request(part, device, output, numbers))
-        pushed = PushStream(stream, self._posterior if part == "encoder" else lambda pixels: pixels)
+        pushed = PushStream(stream, self._transport, self._posterior if part == "encoder" else lambda pixels: pixels)
         stream.start()
         return pushed
 

@@ -95,6 +95,19 @@ def test_scope_streams_by_default_and_encodes_stills_in_between(wrapper):
         assert error(torch.cat([start, wrapper.decode_to_pixel(LATENT[:, 3:], use_cache=True)], 1), decoded()) < 1e-4
 
 
+def test_scopes_defaults_and_its_first_blocks_of_12_frames(wrapper):
+    wrapper.clear_cache()
+    wrapper.encode_to_latent(-X[:, :, :12])
+    assert error(wrapper.encode_to_latent(X[:, :, :12]), encoded(X[:, :, :9])) < 1e-4
+    assert error(in_blocks(wrapper.decode_to_pixel, LATENT.split(3, dim=1)), decoded()) < 1e-4
+
+
+def test_offload_releases_the_weights_after_each_block(wrapper, wan):
+    start = wrapper.to("meta").stream_decode_to_pixel(LATENT[:, :3])
+    assert wan._executor.backend.weight_bytes() == 0
+    assert error(torch.cat([start, wrapper.stream_decode_to_pixel(LATENT[:, 3:])], dim=1), decoded()) < 1e-4
+
+
 def test_scopes_stream_diffusion_pipeline(wan):
     wrapper = halovae.as_wan_wrapper(wan, normalises_encoded=False)
     assert error(wrapper.encode_to_latent(X, use_cache=True).transpose(1, 2), mean_of(X)) < 1e-4
@@ -109,6 +122,7 @@ def test_a_host_in_bfloat16(wrapper):
     as_given = [wrapper.stream_encode(x), wrapper.encode_to_latent(x, use_cache=False), wrapper.decode(latent)]
     assert {result.dtype for result in in_float32} == {torch.float32}
     assert {result.dtype for result in as_given} == {torch.bfloat16}
+    assert error(in_float32[0], encoded(x.float())) < 1e-4 and error(in_float32[1], in_float32[2]) < 1e-5
 
 
 def test_a_copy_goes_on_by_itself(wrapper):

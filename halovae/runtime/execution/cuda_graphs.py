@@ -1,8 +1,8 @@
 """Runs a whole chunk, exchanges included, as one CUDA graph."""
 
 import traceback
+import weakref
 import zlib
-from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -20,7 +20,7 @@ from halovae.runtime.ranks.transport import Transport
 
 RunSchedule: TypeAlias = Callable[[RunArguments, FirstError], None]
 
-_BANKS_KEPT = 8
+_CLOSED_BANKS_KEPT = 8
 
 
 class _Bank(NamedTuple):
@@ -55,7 +55,7 @@ class ChunkGraphs:
         self._backend, self._transport = backend, transport
         self.are_paused = False
         self.pool: Any = None  # chunks run in turn, so all graphs share their scratch
-        self._banks: deque[_Bank] = deque(maxlen=_BANKS_KEPT)  # the one that was used last is the last
+        self._banks: dict[_Bank, weakref.ref[ClipState]] = {}  # with their users; the one used last is the last
         self._graphs: dict[_Kind, _Graph] = {}
         if transport.own_ranks is not None:  # NCCL's abort does not return while a graph holds one of its exchanges
             transport.own_ranks.watcher.before_abort.append(self._graphs.clear)
@@ -86,7 +86,7 @@ class ChunkGraphs:
     ) -> None:
         """Replays the chunk's graph. If it has none yet, it runs the chunk and captures one."""
         kind = _Kind(_bank_of(state), program.name, state.chunk_index % 2 == 1, tuple(arguments.numbers.given.items()))
-        self._make_room_for(kind)
+        self._make_room_for(kind, state)
         if graph := self._graphs.get(kind):
             self._replay(graph, arguments, errors)
             return
@@ -100,11 +100,17 @@ class ChunkGraphs:
         elif errors.error is not None:
             traceback.clear_frames(errors.error.__traceback__)  # they may hold an unfinished graph
 
-    def _make_room_for(self, new: _Kind) -> None:
-        """Drops the graphs of the oldest bank, and those for other numbers. The plan has room for one set."""
-        if new.bank in self._banks:
-            self._banks.remove(new.bank)
-        self._banks.append(new.bank)
+    def _make_room_for(self, new: _Kind, state: ClipState) -> None:
+        """Drops the graphs for other numbers, and most of those whose clips have ended.
+
+        The next clip of a plan is likely to get the last one's bank, so that one keeps its graphs.
+        """
+        self._banks.pop(new.bank, None)
+        self._banks[new.bank] = weakref.ref(state)
+        closed = [bank for bank, user in self._banks.items() if not getattr(user(), "is_open", False)]
+        last_of_each_plan = {bank.plan: bank for bank in closed[-_CLOSED_BANKS_KEPT:]}
+        for bank in set(closed) - set(last_of_each_plan.values()):
+            del self._banks[bank]
         for kind in list(self._graphs):  # a copy, since the watcher of the ranks may clear them
             if kind.bank not in self._banks or (kind.bank == new.bank and kind.given_numbers != new.given_numbers):
                 self._graphs.pop(kind, None)

@@ -111,11 +111,12 @@ class Executor:
         larger: Sequence[PlanRequest] = (),
         stays_open: bool = False,
         with_less: bool = False,
-        is_allowed: Callable[[RankPlan], bool] = lambda plan: True,
+        will_do: Callable[[RankPlan], bool] = lambda plan: True,
     ) -> RankPlan:
-        """Returns the fastest arrangement that fits beside the streams that are already open, and `is_allowed`.
+        """Returns the fastest arrangement that fits beside the streams that are already open.
 
         If the request `stays_open` while those take their turns, it also leaves them the room for that.
+        `will_do` may rule out further plans.
 
         `with_less` is for a request that has run out of memory. Besides its weights, it gets half of what it would.
         """
@@ -124,11 +125,11 @@ class Executor:
         if footprint is not request.footprint:
             request, *larger = (replace(each, footprint=footprint) for each in (request, *larger))
 
-        def will_do(plan: RankPlan) -> bool:
-            return is_allowed(plan) and (not stays_open or self._open_streams.can_go_on_beside(plan, budget))
+        def is_allowed(plan: RankPlan) -> bool:
+            return will_do(plan) and (not stays_open or self._open_streams.can_go_on_beside(plan, budget))
 
         def fastest_within(nbytes: int) -> RankPlan:
-            return self.planner.choose(request, bands_per_rank, nbytes, self._host_budget(), larger, will_do)
+            return self.planner.choose(request, bands_per_rank, nbytes, self._host_budget(), larger, is_allowed)
 
         try:
             plan = fastest_within(budget)
@@ -148,7 +149,7 @@ class Executor:
             log.debug("%s: %s, %s on %s", request.part, plan, format_bytes(plan.device_bytes), self.device)
         return plan
 
-    def plan_fork(self, source: RankPlan) -> RankPlan:
+    def plan_fork(self, source: RankPlan, with_less: bool) -> RankPlan:
         """Plans a stream that takes over an open one's caches. Where room is short, it keeps them on the host."""
         request, arrangement = replace(source.request, chunk_length=1), source.arrangement
         larger = larger_requests(self.manifest, request, source.request.chunk_length)
@@ -157,14 +158,11 @@ class Executor:
             return plan.arrangement.joined == arrangement.joined
 
         try:
-            return self.plan(
-                request, arrangement.bands_per_rank, larger, stays_open=True, is_allowed=has_the_same_caches
-            )
+            bands = arrangement.bands_per_rank
+            return self.plan(request, bands, larger, stays_open=True, with_less=with_less, will_do=has_the_same_caches)
         except MemoryLimitError as error:
-            caches = format_bytes((source.bank_bytes + source.store_bytes) * request.streams)
             raise MemoryLimitError(
-                f"there is no room for a fork, with its {caches} of caches, beside the open streams; "
-                "close one of them, or give the VAE more memory"
+                "there is no room for a fork beside the streams that are open; close one, or give the VAE more memory"
             ) from error
 
     def resume(self, plan: RankPlan) -> None:

@@ -2,7 +2,10 @@
 
 import os
 import signal
+from contextlib import nullcontext
+from unittest import mock
 
+import psutil
 import pytest
 import torch
 from families import expected, sample
@@ -11,8 +14,10 @@ from support import buffers_of_nan, error, noise, quick_vae, slow_except
 from tiny_autoencoders import TAEHV
 
 import halovae
-from halovae.errors import HalovaeError, InputError, MemoryLimitError, RankError
+from halovae.bundle.metrics import TOLERANCES
+from halovae.errors import HalovaeError, InputError, MemoryLimitError, RankError, RankLostError
 from halovae.models import load_model
+from halovae.runtime.request import Runtime
 
 Z = noise(1, 4, 6, 6, 2)
 VIDEO_MODELS = ["seedvr2", "wan2.1", "wan2.2", "h3", "ltx0.9.5", "ltx2.0", "ltx2.3", "hunyuan1.5", "taew2_1", "taew2_2"]
@@ -77,6 +82,33 @@ def test_ranks_of_its_own(few_layers, small):
         assert all(error(result, few_layers.decode(clip)) < 1e-4 for clip, result in forks_and_a_refusal(vae))
 
 
+def test_every_call_after_a_rank_is_lost_says_so(small):
+    others = set(psutil.Process().children())
+    with halovae.load(small, device="cpu", backend="torch", gpus=2) as vae, vae.open_stream("decoder") as stream:
+        stream.push(Z)
+        (rank_1,) = set(psutil.Process().children()) - others
+        rank_1.kill()
+        for call in (lambda: stream.push(Z), lambda: stream.push(Z), stream.fork, stream.finish):
+            with pytest.raises(RankLostError):
+                call()
+
+
+def fork_with_little_room_on_rank_1(group, bundle, z):
+    vae = quick_vae(bundle, group, backend="torch")
+    if vae.rank == 1:
+        vae._executor.budget = vae.estimate("decoder", (48, 16))
+    with vae.open_stream("decoder") as stream:
+        start, length = stream.push(z[:, :, :6]), vae.last_plan.chunk_length
+        return length, [joined(start, each.push(z[:, :, 6:])) for each in (stream.fork(), stream)]
+
+
+def test_all_ranks_give_up_long_chunks_if_one_needs_the_room(family_bundle, ranks):
+    z = sample("wan2.1", "decoder", 11, 6, 2)
+    for length, results in ranks.run(2, fork_with_little_room_on_rank_1, family_bundle("wan2.1", "float16"), z):
+        assert length == 4
+        assert all(error(result, expected("wan2.1", "decoder", z)) < TOLERANCES["float16"] for result in results)
+
+
 def test_each_gather(few_layers, small, ranks):
     first, second = ranks.run(2, pushed, small, "decoder", Z, 0, gather="rank0")
     assert all(error(result, few_layers.decode(clip)) < 1e-4 for clip, result in first)
@@ -137,9 +169,16 @@ def no_room_on_one_rank(vae, stream):
         vae._executor.budget = None
 
 
+def no_room_for_the_result_on_one_rank(vae, stream):
+    running_out = mock.patch.object(Runtime, "_allocate", side_effect=torch.OutOfMemoryError)
+    with running_out if vae.rank == 1 else nullcontext():
+        stream.push(Z)
+
+
 @pytest.mark.parametrize(
     ("trouble", "kind", "message"),
     [
+        (no_room_for_the_result_on_one_rank, MemoryLimitError, "out of memory"),
         (bad_input_on_one_rank, InputError, "must stay"),
         (different_lengths, RankError, "differs from rank 0 in its input shape"),
         (different_calls, RankError, "differs from rank 0 in its call"),
@@ -178,7 +217,7 @@ def leave_on_rank_0(group, bundle, how, gather):
     stream, outcomes = vae.open_stream("decoder"), []
     stream.push(Z[:, :, :1])
     if vae.rank != 0:
-        outcomes = [outcome_of(stream.push, Z), outcome_of(stream.finish)]
+        outcomes = [outcome_of(stream.push, Z), outcome_of(lambda: stream.fork().finish())]
     elif how == "close":
         stream.close()
     elif how == "drop":

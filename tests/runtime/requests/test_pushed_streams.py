@@ -1,6 +1,8 @@
 """Streams that the caller pushes and forks, on one rank."""
 
+import copy
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -184,7 +186,7 @@ def test_a_fork_that_runs_out_of_memory_leaves_its_source_alone(vae, few_layers,
 
     def take_for_one_item(pool, nbytes):
         takes.append(nbytes)
-        if sum(map(bool, takes)) > 1:
+        if nbytes and sum(map(bool, takes)) > 1:
             raise AllocationError("no more")
         return take(pool, nbytes)
 
@@ -194,6 +196,75 @@ def test_a_fork_that_runs_out_of_memory_leaves_its_source_alone(vae, few_layers,
         stream.fork()
     assert vae._executor.open_bank_bytes("device") == held
     assert error(joined(start, stream.push(torch.cat([Z, Z])[:, :, 3:]))[1:], few_layers.decode(Z)) < 1e-4
+
+
+def test_a_fork_that_runs_out_of_memory_once_tries_again_with_less(vae, few_layers, monkeypatch):
+    stream, take = vae.open_stream("decoder"), Pool.take
+    start = stream.push(Z[:, :, :3])
+
+    def fail_once(pool, nbytes):
+        monkeypatch.setattr(Pool, "take", take)
+        raise AllocationError("no more")
+
+    monkeypatch.setattr(Pool, "take", fail_once)
+    assert error(joined(start, stream.fork().push(Z[:, :, 3:])), few_layers.decode(Z)) < 1e-4
+    assert Pool.take is take
+
+
+def test_a_source_gives_up_its_long_chunks_for_a_fork(family_bundle):
+    vae, z = quick_vae(family_bundle("wan2.1", "float16"), backend="torch"), sample("wan2.1", "decoder", 11, 6, 2)
+    vae._executor.budget = vae.estimate("decoder", (48, 16))
+    with vae.open_stream("decoder") as stream:
+        start = stream.push(z[:, :, :6])
+        assert vae.last_plan.chunk_length == 4
+        results = [joined(start, each.push(z[:, :, 6:])) for each in (stream.fork(), stream)]
+    assert all(error(result, expected("wan2.1", "decoder", z)) < TOLERANCES["float16"] for result in results)
+
+
+def test_a_push_holds_its_result_once(vae):
+    z = noise(1, 4, 200, 6, 2)
+    with vae.open_stream("decoder") as stream, LiveBytes() as live:
+        result = stream.push(z)
+    assert live.peak < 1.2 * result.nbytes
+
+
+def test_forks_that_are_closed_do_not_keep_their_graphs(cuda, few_layers_bundle):
+    with halovae.load(few_layers_bundle(), backend="torch", cuda_graphs=True) as vae:
+        stream, graphs = vae.open_stream("decoder"), vae._executor.graphs
+        stream.push(Z)
+        forks = [stream.fork() for _ in range(9)]
+        for fork in forks:
+            fork.push(Z[:, :, :2])
+        replays = cuda.replays
+        for fork in forks:
+            fork.push(Z[:, :, :1])
+            fork.close()
+        assert cuda.replays == replays + 9
+        stream.push(Z)
+        assert len({kind.bank for kind in graphs._graphs}) == 2  # its own, and one for the next clip
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_is_a_fork(vae, few_layers, duplicate):
+    stream = vae.open_stream("decoder")
+    start = stream.push(Z[:, :, :3])
+    duplicate(stream).push(-Z)
+    assert error(joined(start, stream.push(Z[:, :, 3:])), few_layers.decode(Z)) < 1e-4
+
+
+def test_a_hook_can_close_a_stream_that_another_thread_waits_to_push(vae):
+    stream, is_pushing = vae.open_stream("decoder"), threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        pushes = []
+
+        def close_it(done, total):
+            if not pushes:
+                pushes.append(thread.submit(lambda: is_pushing.set() or stream.push(Z)))
+                is_pushing.wait()
+                stream.close()
+
+        vae.decode(Z, progress=close_it)
+        assert "it has been closed" in str(pushes[0].exception(timeout=60))
 
 
 def test_a_fork_near_the_start_can_still_try_again_with_less(family_bundle, monkeypatch):
@@ -258,7 +329,7 @@ def test_a_push_that_fails_ends_the_stream(vae, few_layers_bundle):
     with vae.trace(overflow_the_result(few_layers_bundle())), pytest.raises(NonFiniteError):
         stream.push(Z)
     assert vae._executor.open_bank_bytes("device") == 0
-    with pytest.raises(InputError, match="has ended, because it has failed"):
+    with pytest.raises(InputError, match=r"has ended, because a call has failed \(the result holds NaN"):
         stream.push(Z)
 
 
