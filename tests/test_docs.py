@@ -28,8 +28,8 @@ def examples(page):
 
 
 def test_the_examples_run(tmp_path, monkeypatch):
-    with_examples = ["README.md", "adding-a-family.md", "deployment.md", "hosts.md", "live.md", "python.md"]
-    assert [page.name for page in PAGES if examples(page)] == with_examples
+    with_examples = ["README", "adding-a-family", "deployment", "hosts", "live", "python", "server"]
+    assert [page.stem for page in PAGES if examples(page)] == with_examples
     monkeypatch.chdir(tmp_path)
     Path("tour.py").write_text("\n".join(examples(ROOT / "docs/python.md") + examples(ROOT / "docs/live.md")))
     subprocess.run([sys.executable, "tour.py"], check=True)

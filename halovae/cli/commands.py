@@ -73,6 +73,7 @@ def export(args: Namespace) -> int:
 
 def build(args: Namespace) -> int:
     flags = _flags(args, "max_size", "tiles", "memory", "strategy", "workspace", "optimization_level", "portable")
+    flags |= _flags(args, "max_batch", "max_chunk")
     halovae.build(args.bundle, backend=args.backend, gpus=args.gpus or 1, **flags)
     return 0
 

@@ -106,6 +106,8 @@ def add_build_flags(parser: argparse.ArgumentParser) -> None:
     add("--workspace", metavar="4GiB", type=BYTES, help="the most scratch that one layer may take (default: no limit)")
     add("--optimization-level", metavar="N", type=int, choices=OPTIMIZATION_LEVELS, help="0 to 5 (default: 3)")
     add("--portable", action="store_true", help="for any GPU from Ampere on, not just for the visible one")
+    add("--max-batch", metavar="N", type=COUNT, help="the most stills in a call (default: 8 for an image model, or 1)")
+    add("--max-chunk", metavar="N", type=COUNT, help="the most latent frames in a chunk (default: 4 for a video model)")
 
 
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
@@ -238,7 +240,11 @@ def make_parser() -> argparse.ArgumentParser:
     for sub in (encode, decode, encode_all, decode_all):
         _add_run_flags(sub)
 
-    validate = command("validate", "compare a bundle with eager PyTorch", "seedvr2 --checkpoint ema_vae.pth --tiles 2")
+    validate = command(
+        "validate",
+        "compare a bundle or a standalone folder with eager PyTorch",
+        "seedvr2 --checkpoint ema_vae.pth --tiles 2",
+    )
     validate.add_argument("--checkpoint", metavar="SOURCE", help="default: the hub id that the bundle records")
     validate.add_argument(
         "--reference", choices=("source", "halovae"), help="default: source (diffusers' class) for a diffusers folder"

@@ -1,5 +1,6 @@
 """`/encode` of photographs of any size, and of MP4s, good and bad."""
 
+import re
 import struct
 import tempfile
 import threading
@@ -79,6 +80,24 @@ def test_the_round_trip_of_the_manual_gives_what_the_model_does(family_bundle, n
         latents = remote_encode(f"{url}/encode?do_scaling=True", Image.fromarray(CLIP[0]))
         found = remote_decode(url, latents, output_type="pt", return_type="pt")
     assert error(found, wanted.view(found.shape)) < 1e-4
+
+
+@pytest.mark.exhaustive
+def test_the_first_example_of_the_manual_gives_the_photograph_back(tmp_path, monkeypatch):
+    (example,) = re.findall(r"```python\n(.*?)```", (DATA.parents[1] / "docs/server.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    portrait = load_file(DATA / "taef2_io.safetensors")["picture"][0].movedim(0, -1)
+    Image.fromarray(portrait.numpy()[:117, :93]).save("photo.jpg")
+    bundle = halovae.export("stabilityai/sd-vae-ft-mse", "bundle", dtype="float32")
+
+    def decibels(code):
+        names = {}
+        exec(code.replace("http://127.0.0.1:8000", url), names)
+        difference = np.asarray(names["picture"], float) - np.asarray(names["photo"], float)
+        return 10 * np.log10(255**2 / (difference**2).mean())
+
+    with halovae.load(bundle, device="cpu") as vae, server_thread(vae, max_size=(128, 128)) as url:
+        assert decibels(example) > 20 > 15 > decibels(example.replace("?do_scaling=True", ""))
 
 
 def mp4(tmp_path, frames=CLIP, name="clip.mp4", **settings):

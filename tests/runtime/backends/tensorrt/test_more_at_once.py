@@ -17,6 +17,7 @@ from halovae.bundle.engine_records import read_builds
 from halovae.bundle.folder import Bundle, digest
 from halovae.bundle.manifest import evaluate
 from halovae.bundle.metrics import TOLERANCES
+from halovae.cli import main
 from halovae.engines.prune import prune
 from halovae.errors import BackendError, InputError
 from halovae.exporters.rewrites.table import REWRITES
@@ -295,6 +296,12 @@ def test_inspect_says_what_the_engines_take(video):
     facts = describe(video, FRAME)
     assert "decoder: up to 2 stills or 2 latent frames at a time" in render(facts)
     assert facts["builds"][0]["command"].endswith("--max-batch 2 --max-chunk 2")
+
+
+def test_the_command_takes_both_limits(video):
+    assert main(["build", str(video), "--backend", RTX, "--max-size=12x8", "--max-batch=2", "--max-chunk=2"]) == 0
+    (record,) = read_builds(Bundle(video), RTX)
+    assert (record.limits["decoder"].stills, record.limits["decoder"].chunk_length) == (2, 2)
 
 
 def test_a_long_engine_is_checked_at_load_and_kept_by_prune(video):
