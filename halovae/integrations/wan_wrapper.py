@@ -105,8 +105,7 @@ class WanWrapper(DropIn):
         try:
             return clip.push(block)
         finally:
-            if self._is_offloaded():
-                clip.hosted.vae.release()
+            (self if clip is self.model.decoded else self.encoder).release_after_a_call()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A new type changes no result, since each call states its own."""
