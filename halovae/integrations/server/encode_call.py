@@ -22,7 +22,7 @@ from halovae.integrations.server.calls import (
 )
 from halovae.integrations.server.limits import Extent, ServerLimits
 from halovae.integrations.server.work import CheckWanted, StreamedEncode, WholeCall, Work
-from halovae.io.media.read_pictures import read_sent_picture
+from halovae.io.media.read_pictures import is_png_or_jpeg, read_sent_picture
 from halovae.io.media.sent_video import SAMPLE, ReaderLimits, as_floats, is_mp4, read_sent_video
 from halovae.io.pixels import padded_size, takes_alpha, time_axis, to_pixels
 from halovae.runtime.inputs import check_length
@@ -80,6 +80,11 @@ class EncodeCall:
             return WholeCall("encoder", self._padded(clips))
         if is_mp4(body):
             return self._read_video(body, check_wanted)
+        if not is_png_or_jpeg(body):
+            raise InputError(
+                "cannot read the body: it is not a picture or a video that the server takes; "
+                "send a PNG, a JPEG, an MP4 or a MOV, or for a tensor give its shape and dtype"
+            )
         picture = read_sent_picture(body, takes_alpha(self._vae.info.traits), partial(self._check_clips, 1, 1))
         self._check_clips(1, 1, *picture.shape[:2])  # it may have been turned upright
         return WholeCall("encoder", to_pixels(self._vae.info, [picture], self._block))

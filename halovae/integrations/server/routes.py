@@ -60,12 +60,14 @@ def make_app(service: Service, token: str | None, fps: Fraction) -> ASGIApp:
     async def openapi() -> dict[str, Any]:
         return description
 
+    @app.head("/live", include_in_schema=False)  # some probes ask so, such as `wget --spider`
     @app.get("/live", summary="Liveness: the server answers, even while it warms up or works")
     async def live() -> schema.Status:
         return schema.Status(status="live")
 
     unready = schema.errors(HTTPStatus.SERVICE_UNAVAILABLE)
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health", summary="Readiness: the warm-up is over", responses=unready)
     async def health() -> schema.Status:
         service.check_ready()

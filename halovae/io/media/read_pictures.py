@@ -109,18 +109,30 @@ def read_folder(path: Path, excerpt: Excerpt) -> tuple[ClipInfo, Iterator[np.nda
     return _as_clip(path, ((file.name, _only_picture(file)) for file in files), excerpt, len(files))
 
 
+def is_png_or_jpeg(content: bytes | bytearray) -> bool:
+    return content.startswith((b"\x89PNG", b"\xff\xd8\xff"))
+
+
 def read_sent_picture(data: bytearray, alpha: bool, check_size: Callable[[int, int], None]) -> np.ndarray:
-    """Returns a PNG or a JPEG as upright bytes, RGBA if `alpha`. `check_size(height, width)` comes before decoding."""
-    with _reading("the body"), Image.open(io.BytesIO(data), formats=["PNG", "JPEG"]) as image:
+    """Returns a PNG or a JPEG as upright bytes of sRGB, with alpha if `alpha`.
+
+    `check_size(height, width)` comes before decoding.
+    """
+    name = "the body"
+    with _reading(name), Image.open(io.BytesIO(data), formats=["PNG", "JPEG"]) as image:
         check_size(image.height, image.width)
         if image.format == "PNG" and getattr(image, "n_frames", 1) > 1:
             raise InputError("the body is an animation; send one picture, or its frames as a tensor")
         if _DEEP_PNG.match(data):
-            (rgba,) = map(to_bytes, with_alpha([_from_ffmpeg("the body", bytes(data), "png").pixels]))
+            picture = _from_ffmpeg(name, bytes(data), "png")
         else:
             _scale_grey_key(image, data)
-            rgba = np.array(ImageOps.exif_transpose(image).convert("RGBA"))
-        return rgba[..., : 4 if alpha else 3]
+            picture = _from_pillow(name, image, ClipFormat(), frames_in_file=1)
+    picture = _in_rgb(name, picture)
+    pixels, profile = to_bytes(picture.pixels), picture.format.icc_profile
+    if profile is not None:
+        pixels = in_profile(pixels, profile, None)
+    return next(with_alpha([pixels])) if alpha else pixels[..., :3]
 
 
 def _as_clip(
@@ -152,11 +164,16 @@ def _as_clip(
 def _pictures(path: Path) -> Iterator[_Picture]:
     """Yields every picture of the file, in sRGB or with a profile of RGB."""
     for picture in _stored_pictures(path):
-        profile = picture.format.icc_profile
-        mode = profile_mode(path, profile)
-        if mode == "L" and (picture.pixels[..., 1:3] == picture.pixels[..., :1]).all():
-            picture = picture._replace(pixels=in_profile(picture.pixels, profile, None))
-        yield picture if mode == "RGB" else picture._replace(format=replace(picture.format, icc_profile=None))
+        yield _in_rgb(path, picture)
+
+
+def _in_rgb(name: Path | str, picture: _Picture) -> _Picture:
+    """Applies a profile of grey, keeps one of RGB, and drops any that does not fit the pixels."""
+    profile = picture.format.icc_profile
+    mode = profile_mode(name, profile)
+    if mode == "L" and (picture.pixels[..., 1:3] == picture.pixels[..., :1]).all():
+        picture = picture._replace(pixels=in_profile(picture.pixels, profile, None))
+    return picture if mode == "RGB" else picture._replace(format=replace(picture.format, icc_profile=None))
 
 
 def _stored_pictures(path: Path) -> Iterator[_Picture]:
@@ -236,13 +253,13 @@ def _scale_grey_key(image: Image.Image, head: bytes | bytearray) -> None:
         image.info["transparency"] *= 255 // (2 ** head[24] - 1)
 
 
-def _from_pillow(path: Path, image: Image.Image, stored: ClipFormat, frames_in_file: int) -> _Picture:
+def _from_pillow(name: Path | str, image: Image.Image, stored: ClipFormat, frames_in_file: int) -> _Picture:
     upright, profile = ImageOps.exif_transpose(image), image.info.get("icc_profile")
     if upright.mode.startswith(("I", "F")):  # deep grey, which Pillow's own conversion would clamp at 255
         bits, white = (32, 1) if upright.mode == "F" else (16, 65535)
         pixels = np.dstack([np.asarray(upright, np.float32) / white] * 3)
     else:
-        if upright.mode == "CMYK" and profile and profile_mode(path, profile) == "CMYK":
+        if upright.mode == "CMYK" and profile and profile_mode(name, profile) == "CMYK":
             upright, profile = icc_transform(profile, None).apply(upright), None
         bits, mode = 8, "RGBA" if upright.has_transparency_data else "RGB"
         pixels = np.asarray(upright if upright.mode == mode else upright.convert(mode))

@@ -27,6 +27,7 @@ from msgspec import Struct
 from halovae._util.quantities import format_bytes
 from halovae._util.signals import ignore_termination
 from halovae.errors import InputError, MemoryLimitError
+from halovae.io.media.display import in_profile
 from halovae.io.media.frames import ClipInfo, unreadable, with_alpha
 from halovae.io.media.read_pictures import starts_as_a_picture
 from halovae.io.media.read_video import MP4, Damage, open_media, required_stream, upright_frames
@@ -35,6 +36,7 @@ from halovae.io.timing import WHOLE_CLIP
 SAMPLE = np.dtype(np.uint16)  # of the frames that are kept
 _WHITE = np.iinfo(SAMPLE).max
 _FILE = Path("the body")  # in the reader's own folder; messages call it by this name
+_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")  # an old MOV has no ftyp
 _BASE_BYTES = 256 * 2**20  # for Python, the libraries and the file's index
 _BYTES_PER_PIXEL = 256  # for a codec's 16 reference frames, and a few frames of floats
 _SECONDS_BETWEEN_LOOKS = 0.02
@@ -67,11 +69,14 @@ _Message: TypeAlias = _Stated | _Frame | _Refusal
 
 def is_mp4(content: bytes | bytearray) -> bool:
     """Returns whether it starts as an MP4 or a MOV does. HEIC and AVIF start in the same way, and are not."""
-    return content[4:8] == b"ftyp" and not starts_as_a_picture(content)
+    return content[4:8] in _FIRST_BOXES and not starts_as_a_picture(content)
 
 
 def read_sent_video(content: bytearray, alpha: bool, limits: ReaderLimits) -> np.ndarray:
-    """Returns upright (T, H, W, colours) of `SAMPLE`, RGBA if `alpha`. They lie in a nameless file, not in memory."""
+    """Returns upright (T, H, W, colours) of `SAMPLE`, RGBA if `alpha`. They lie in a nameless file, not in memory.
+
+    Any ICC profile has been applied.
+    """
     with tempfile.TemporaryFile(prefix="halovae-") as frames, _reader(content, alpha) as process:
         assert process.stdout is not None
         with _Watchdog(process, _BASE_BYTES + _BYTES_PER_PIXEL * limits.most_pixels, limits.seconds) as watchdog:
@@ -191,7 +196,9 @@ def _send_frames(alpha: bool) -> None:
     info = ClipInfo(0, 0, None, None)
     frames = upright_frames(_RefusedDamage(_FILE, is_allowed=False), WHOLE_CLIP, MP4, info)
     for frame in with_alpha(frames) if alpha else (frame[..., :3] for frame in frames):
-        levels = np.rint(np.nan_to_num(frame).clip(0, 1) * _WHITE).astype(SAMPLE)
+        profile = info.format.icc_profile  # it is known from the first frame on
+        colours = frame if profile is None else in_profile(frame, profile, None)
+        levels = np.rint(np.nan_to_num(colours).clip(0, 1) * _WHITE).astype(SAMPLE)
         _send(_Frame(levels.shape), levels.tobytes())
 
 

@@ -5,6 +5,7 @@ import struct
 import tempfile
 import threading
 from contextlib import closing
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -14,8 +15,8 @@ import requests
 import torch
 from diffusers.utils.remote_utils import remote_decode, remote_encode
 from families import expected
-from media_files import encode, rgb_frames
-from PIL import Image
+from media_files import encode, rgb_frames, swapped_profile
+from PIL import ExifTags, Image
 from safetensors.torch import load_file
 from servers import begin, post, saved, server_thread, wait_for_requests
 from support import DATA, error, noise, quick_vae, slow
@@ -65,6 +66,13 @@ def test_a_photograph_of_any_size_in_each_form_that_the_client_sends(family_bund
         assert post(url, noise(1, 4, 3, 5)).status_code == post(f"{url}/encode", noise(1, 3, 9, 14)).status_code == 413
 
 
+def test_a_profile_that_the_client_sends_along_is_applied(few_layers, url):
+    photograph = Image.fromarray(CLIP[0])
+    photograph.info["icc_profile"] = swapped_profile()
+    wanted = few_layers.run("encoder", as_padded_pixels(CLIP[:1, ..., ::-1], 1, 1))[:, :4, 0]
+    assert error(remote_encode(f"{url}/encode", photograph), wanted) < 1e-4
+
+
 def test_padding_cannot_make_a_small_body_large(vae):
     with server_thread(vae, max_body=2000) as url:
         answer = post(f"{url}/encode", noise(100, 3, 1, 1))
@@ -82,9 +90,28 @@ def test_the_round_trip_of_the_manual_gives_what_the_model_does(family_bundle, n
     assert error(found, wanted.view(found.shape)) < 1e-4
 
 
+def first_example(url):
+    (example,) = re.findall(r"```python\n(.*?)```", (DATA.parents[1] / "docs/server.md").read_text(), re.DOTALL)
+    return example.replace("http://127.0.0.1:8000", url)
+
+
+def test_the_first_example_of_the_manual_takes_a_photograph_that_is_stored_on_its_side(
+    family_bundle, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    exif, names = Image.Exif(), {}
+    exif[ExifTags.Base.Orientation] = 6  # to be turned clockwise
+    Image.fromarray(CLIP[0]).save("photo.jpg", exif=exif)
+    with Image.open("photo.jpg") as stored:
+        upright = np.rot90(np.asarray(stored), -1)
+    with server_thread(quick_vae(family_bundle("sdxl"), backend="torch")) as url:
+        exec(first_example(url), names)
+    wanted = expected("sdxl", "encoder", as_padded_pixels(upright[None], 3, 3)[:, :, 0])[:, :4]
+    assert names["picture"].size == (9, 13) and error(names["latents"], 0.13025 * wanted) < 1e-4
+
+
 @pytest.mark.exhaustive
 def test_the_first_example_of_the_manual_gives_the_photograph_back(tmp_path, monkeypatch):
-    (example,) = re.findall(r"```python\n(.*?)```", (DATA.parents[1] / "docs/server.md").read_text(), re.DOTALL)
     monkeypatch.chdir(tmp_path)
     portrait = load_file(DATA / "taef2_io.safetensors")["picture"][0].movedim(0, -1)
     Image.fromarray(portrait.numpy()[:117, :93]).save("photo.jpg")
@@ -92,11 +119,12 @@ def test_the_first_example_of_the_manual_gives_the_photograph_back(tmp_path, mon
 
     def decibels(code):
         names = {}
-        exec(code.replace("http://127.0.0.1:8000", url), names)
+        exec(code, names)
         difference = np.asarray(names["picture"], float) - np.asarray(names["photo"], float)
         return 10 * np.log10(255**2 / (difference**2).mean())
 
     with halovae.load(bundle, device="cpu") as vae, server_thread(vae, max_size=(128, 128)) as url:
+        example = first_example(url)
         assert decibels(example) > 20 > 15 > decibels(example.replace("?do_scaling=True", ""))
 
 
@@ -119,6 +147,20 @@ def test_an_mp4_gives_the_latents_of_its_frames(few_layers, url, tmp_path, frame
     wanted = few_layers.run("encoder", as_padded_pixels(upright, 1, 1))[:, :4]
     assert error(tensor_in(answer), 2 * wanted) < 1e-4
     assert answer.headers["X-Source-Size"] == "x".join(map(str, upright.shape[:3]))
+
+
+def test_an_old_mov_of_pictures_with_a_profile(few_layers, url, tmp_path):
+    """QuickTime's files had no box that names their type."""
+    with av.open(tmp_path / "clip.mov", "w") as container:
+        stream = container.add_stream("png", 25, width=13, height=9, pix_fmt="rgb24")
+        for index, frame in enumerate(CLIP[:5]):
+            packet = av.Packet(saved(Image.fromarray(frame), "PNG", icc_profile=swapped_profile()))
+            packet.stream, packet.time_base, packet.is_keyframe = stream, Fraction(1, 25), True
+            packet.pts, packet.dts, packet.duration = index, index, 1
+            container.mux(packet)
+    answer = requests.post(f"{url}/encode", (tmp_path / "clip.mov").read_bytes().replace(b"ftyp", b"free", 1))
+    wanted = few_layers.run("encoder", as_padded_pixels(CLIP[:5, ..., ::-1], 1, 1))[:, :4]
+    assert error(tensor_in(answer), wanted) < 1e-4
 
 
 @pytest.mark.exhaustive
@@ -225,7 +267,7 @@ def test_a_body_that_is_no_whole_mp4_is_refused(url, tmp_path):
     playlist = f"ffconcat version 1.0\nfile '{tmp_path}/clip.mp4'\n".encode()
     for body, message in (
         (whole[:-300], "it is cut short, at"),
-        (playlist, "not a picture in a known format"),
+        (playlist, "send a PNG, a JPEG, an MP4 or a MOV, or for a tensor give its shape"),
         (b"\0\0\0\x08ftyp\n" + playlist, "it is cut short, or not a video"),
         (f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{url}/info\n#EXT-X-ENDLIST\n".encode(), "not a picture"),
         (mp4(tmp_path, name="clip.mkv"), "not a picture"),

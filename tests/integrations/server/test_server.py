@@ -48,11 +48,12 @@ def test_it_is_live_at_once_and_ready_only_after_the_warmup(vae):
     with held_up(vae) as (go_on, _), server_thread(vae, wait=False) as url:
         assert requests.get(f"{url}/health").status_code == 503 and metric(url, "halovae_ready") == 0
         assert requests.get(f"{url}/live").json() == {"status": "live"}
+        assert [requests.head(f"{url}/{probe}").status_code for probe in ("live", "health")] == [200, 503]
         answer = post(f"{url}/decode", Z, **FRAMES)
         assert answer.status_code == 503 and "warming up" in answer.json()["error"] and answer.headers["Retry-After"]
         go_on.set()
         wait_until(lambda: requests.get(f"{url}/health").ok)
-        assert metric(url, "halovae_ready") == 1
+        assert metric(url, "halovae_ready") == 1 and requests.head(f"{url}/health").ok
 
 
 def test_info_and_metrics(url):

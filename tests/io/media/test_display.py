@@ -13,6 +13,7 @@ from PIL import Image
 
 from halovae.io.clip_format import ClipFormat
 from halovae.io.media import WriteOptions, write_clip
+from halovae.io.media.read_pictures import read_sent_picture
 
 COLOUR = np.array([200, 90, 30]) / 255
 SWAPPED = COLOUR[[2, 1, 0]]  # how `swapped_profile` shows it
@@ -32,6 +33,20 @@ def profile_of(space, connection, tags):
 def picture(path, profile=None, colour=COLOUR):
     Image.new("RGB", (16, 16), tuple(np.rint(colour * 255).astype(int))).save(path, icc_profile=profile, quality=100)
     return path
+
+
+def as_sent(path, alpha=False):
+    """Returns the picture as the server reads it, in [0, 1]."""
+    return read_sent_picture(bytearray(path.read_bytes()), alpha, lambda height, width: None) / 255
+
+
+@pytest.mark.parametrize(("name", "pixel_format"), [("a.jpg", None), ("a.png", "rgba"), ("a.png", "rgba64")])
+def test_the_profile_of_a_sent_picture_is_applied(tmp_path, name, pixel_format):
+    frame = np.dstack([flat(COLOUR), np.full((16, 16), 0.2, np.float32)])
+    source = ClipFormat(icc_profile=swapped_profile())
+    write_clip(tmp_path / name, [frame], None, source, WriteOptions(pixel_format=pixel_format))
+    assert_allclose(as_sent(tmp_path / name)[8, 8], SWAPPED, atol=3 / 255)
+    assert as_sent(tmp_path / name, alpha=True)[8, 8, 3] == (1 if name == "a.jpg" else 0.2)
 
 
 @pytest.mark.parametrize("source", ["a.png", "a.jpg", "a.tif", "a.webp", "a.avif"])
@@ -80,6 +95,7 @@ def test_a_profile_of_grey_is_applied_on_reading(tmp_path, dtype):
     info, clip = read(tmp_path / "a.png")
     assert info.format.icc_profile is None
     assert_allclose(clip, 1.055 * 0.2 ** (1 / 2.4) - 0.055, atol=1 / 255)
+    assert_allclose(as_sent(tmp_path / "a.png"), clip[0], atol=0.51 / 255)
 
 
 def test_a_profile_of_cmyk_is_applied_on_reading(tmp_path):
@@ -92,12 +108,14 @@ def test_a_profile_of_cmyk_is_applied_on_reading(tmp_path):
     info, clip = read(tmp_path / "a.tif")
     assert info.format.icc_profile is None
     assert_allclose(clip, 119 / 255, atol=2 / 255)
+    Image.new("CMYK", (8, 8), (200, 10, 90, 0)).save(tmp_path / "a.jpg", icc_profile=press, quality=100)
+    assert_allclose(as_sent(tmp_path / "a.jpg"), 119 / 255, atol=2 / 255)
 
 
 def test_a_broken_profile_is_named(tmp_path, caplog):
     info, clip = read(picture(tmp_path / "a.png", swapped_profile()[:200]))
     assert info.format.icc_profile is None and "ICC profile that cannot be used" in caplog.text
-    assert_allclose(clip[0, 0, 0], COLOUR, atol=1e-6)
+    assert_allclose([clip[0, 0, 0], as_sent(tmp_path / "a.png")[0, 0]], [COLOUR] * 2, atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
