@@ -14,6 +14,7 @@ from halovae.io.media.display import square_width
 from halovae.io.media.frames import WriteOptions
 
 _FINEST_FIRST = ("444", "rgb", "422", "420")
+_NARROW_FOR_X265 = 48  # pixels; at this width or less, its "cutree" writes past the end of a buffer
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ def plan_video(
     pixel_format = _choose_format(encoder, formats, shape, source)
     if not encoder.holds_fields or shape.height % (4 if pixel_format.sampling == "420" else 2):  # whole rows in each
         stated = replace(stated, field_order=None)
-    encoder_options = _encoder_options(encoder, pixel_format, stated, options.crf)
+    encoder_options = _encoder_options(encoder, pixel_format, shape.width, stated, options.crf)
     return VideoPlan(encoder, pixel_format, source.whole_colour, encoder_options, shape, stated)
 
 
@@ -233,7 +234,7 @@ def _choose_format(encoder: Encoder, formats: list[PixelFormat], shape: FrameSha
 
 
 def _encoder_options(
-    encoder: Encoder, pixel_format: PixelFormat, source: ClipFormat, crf: float | None
+    encoder: Encoder, pixel_format: PixelFormat, width: int, source: ClipFormat, crf: float | None
 ) -> dict[str, str]:
     options = dict(encoder.options)
     if crf is not None:
@@ -243,6 +244,8 @@ def _encoder_options(
     if pixel_format.sampling != "rgb":
         options["chroma_sample_location"] = "left"
     settings = [*encoder.private_settings, *_hdr10_settings(encoder, source)]
+    if encoder is ENCODERS["hevc"] and width <= _NARROW_FOR_X265:
+        settings.append("cutree=0")
     if source.field_order is not None:
         options["flags"] = "+ildct"
         settings.append(f"{source.field_order}=1")  # in x264's words; the others read it from each frame

@@ -1,6 +1,8 @@
 """Codecs, depths, colour tags and alpha, from a source to an output."""
 
 import os
+import subprocess
+import sys
 from fractions import Fraction
 
 import av
@@ -121,6 +123,24 @@ def test_a_very_short_clip_in_hevc(tmp_path, count):
         write_clip(tmp_path / name, [flat(0.5, 64, 64)] * count, None, options=WriteOptions("hevc"))
         info, clip = read(tmp_path / name)
         assert (len(clip), info.rate) == (count, 24)
+
+
+NARROW_HEVC = """
+from pathlib import Path
+import numpy as np
+from halovae.io.media import WriteOptions, write_clip
+
+for width in (16, 48, 49):
+    clip = np.random.default_rng(0).random((6, 32, width, 3), np.float32)
+    write_clip(Path(f"{width}.mp4"), clip, None, options=WriteOptions("hevc"))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs glibc's checks of the heap")
+def test_a_narrow_clip_in_hevc_leaves_the_heap_whole(tmp_path):
+    checks = {"LD_PRELOAD": "libc_malloc_debug.so.0", "MALLOC_CHECK_": "3"}  # a write past a block aborts the process
+    subprocess.run([sys.executable, "-c", NARROW_HEVC], cwd=tmp_path, env=os.environ | checks, check=True)
+    assert read(tmp_path / "16.mp4")[1].shape == (6, 32, 16, 3)
 
 
 def test_a_lower_crf_gives_a_larger_file(tmp_path):
