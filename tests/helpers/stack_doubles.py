@@ -103,7 +103,7 @@ class ServerArgs:
 
 
 def install_sglang(monkeypatch, group=None, device="cpu"):
-    """Returns the stand-in's classes. Its hooks apply at once, and its loader's `module` is what it loads."""
+    """Returns the stand-in's members. Its hooks apply at once, and its loader's `module` is what it loads."""
 
     class ComponentLoader:
         def __init__(self, module):
@@ -119,11 +119,16 @@ def install_sglang(monkeypatch, group=None, device="cpu"):
         def _collect_modules(self, modules):
             return list(modules.items())
 
-    classes = {kind.__name__: kind for kind in (ComponentLoader, WeightsUpdater)}
+    def build_pipeline(pipeline):
+        return pipeline
+
+    sglang = types.SimpleNamespace(ComponentLoader=ComponentLoader, WeightsUpdater=WeightsUpdater)
+    sglang.build_pipeline, sglang.decodes_alone = build_pipeline, False
 
     def plugin_hook(target, kind):
         *_, owner, method = target.split(".")
-        original = getattr(classes[owner], method)
+        owner = getattr(sglang, owner, sglang)  # a function has no class
+        original = getattr(owner, method)
 
         def register(hook):
             def around(*args, **kwargs):
@@ -133,7 +138,7 @@ def install_sglang(monkeypatch, group=None, device="cpu"):
                 result = original(*args, **kwargs)
                 return hook(result, *args, **kwargs) or result
 
-            setattr(classes[owner], method, {"around": around, "after": after}[kind])
+            setattr(owner, method, {"around": around, "after": after}[kind])
 
         return register
 
@@ -145,9 +150,11 @@ def install_sglang(monkeypatch, group=None, device="cpu"):
             "get_sp_group": lambda: _coordinator(group),
             "model_parallel_is_initialized": lambda: group is not None,
         },
+        "layers.parallel_conv": {"spatial_parallel_decode_disabled": lambda: sglang.decodes_alone},
         "loader.component_loaders.component_loader": {"ComponentLoader": ComponentLoader},
         "managers.memory_managers.component_residency": {"LAYERWISE_OFFLOAD": "layerwise-offload"},
         "models.vaes.common": {"DiagonalGaussianDistribution": DiagonalGaussianDistribution},
+        "pipelines_core": {"build_pipeline": build_pipeline},
         "platforms.plugins": {
             "HookType": types.SimpleNamespace(AROUND="around", AFTER="after"),
             "plugin_hook": plugin_hook,
@@ -156,7 +163,7 @@ def install_sglang(monkeypatch, group=None, device="cpu"):
     }
     modules = {f"sglang.multimodal_gen.runtime.{name}": each for name, each in members.items()}
     _install(monkeypatch, "halovae.integrations.stacks.sglang", modules)
-    return types.SimpleNamespace(**classes)
+    return sglang
 
 
 # vLLM-Omni
@@ -204,6 +211,25 @@ class RealTimePipeline(Pipeline):
         return self._cached_streaming_decoder or types.SimpleNamespace(declared_state_bytes=declared_state_bytes)
 
 
+class StagedPipeline(Pipeline):
+    """A later stage of pipeline parallelism. It decodes only if the VAE is divided, and then the first's latents."""
+
+    def __init__(self, vae, latents_of_first_stage):
+        super().__init__(vae)
+        self.latents_of_first_stage = latents_of_first_stage
+        self._wrapped_vae_decode()
+
+    def _wrapped_vae_decode(self):
+        vae, decode = self.vae, self.vae.decode
+        is_divided = getattr(vae, "is_distributed_enabled", lambda: False)
+        vae.decode = lambda z: decode(self.latents_of_first_stage) if is_divided() else (None,)
+
+
+@dataclass
+class WanStreamingDecoder:
+    vae: torch.nn.Module
+
+
 @dataclass
 class StreamingDecodeState:
     session_id: str
@@ -234,7 +260,10 @@ def install_vllm_omni(monkeypatch, group=None):
         "diffusion.distributed.utils": {"get_local_device": lambda: torch.device("cpu")},
         "diffusion.model_loader.diffusers_loader": {"DiffusersPipelineLoader": DiffusersPipelineLoader},
         "diffusion.profiler.diffusion_pipeline_profiler": {"wrap_methods_by_paths": wrap_methods_by_paths},
-        "experimental.ar_diffusion.streaming_decode": {"StreamingDecodeState": StreamingDecodeState},
+        "experimental.ar_diffusion.streaming_decode": {
+            "StreamingDecodeState": StreamingDecodeState,
+            "WanStreamingDecoder": WanStreamingDecoder,
+        },
     }
     modules = {f"vllm_omni.{name}": each for name, each in members.items()}
     _install(monkeypatch, "halovae.integrations.stacks.vllm_omni", modules)

@@ -21,6 +21,8 @@ from stack_doubles import (
     SGLangKL,
     SGLangQwenImage,
     SGLangWan,
+    StagedPipeline,
+    WanStreamingDecoder,
     stock,
 )
 from support import error, noise, slow
@@ -44,9 +46,14 @@ def opt_in(monkeypatch, group, **options):
 def in_sglang(monkeypatch, folder, module, group=None, component="vae", arguments=None, device="cpu", **options):
     sglang = stack_doubles.install_sglang(monkeypatch, group, device)
     opt_in(monkeypatch, SGLANG, **options)
+    return loaded_by(sglang, folder, module, component, arguments)
+
+
+def loaded_by(sglang, folder, module, component="vae", arguments=None):
     module.save_config(folder)
     vae, memory = sglang.ComponentLoader(module).load(str(folder), arguments or ServerArgs(), component, "diffusers")
     assert memory == 0.5
+    sglang.build_pipeline(types.SimpleNamespace(modules={component: vae}))
     return vae
 
 
@@ -210,13 +217,32 @@ def test_sglang_cannot_update_the_weights_of_a_drop_in(monkeypatch, tmp_path):
         updater._collect_modules({"vae": vae})
 
 
+def test_a_pipeline_that_has_not_used_sglangs_loader_is_stopped(monkeypatch, tmp_path, caplog):
+    sglang = stack_doubles.install_sglang(monkeypatch)
+    opt_in(monkeypatch, SGLANG)
+    wrapped = types.SimpleNamespace(modules={"vae": Pipeline(loaded_by(sglang, tmp_path, stock(SGLangKL, "flux1")))})
+    assert sglang.build_pipeline(wrapped) is wrapped and "nothing to run" not in caplog.text
+    own = stock(SGLangKL, "flux1")
+    for members in [{"modules": {"video_vae": own}}, {"modules": {}, "diffusers_pipe": Pipeline(own)}]:
+        with pytest.raises(CheckpointError, match=r"SGLangKL without the component loader.*unset HALOVAE_ACCELERATE"):
+            sglang.build_pipeline(types.SimpleNamespace(**members))
+    sglang.build_pipeline(types.SimpleNamespace(modules={"transformer": own}))
+    assert "nothing to run in this worker" in caplog.text
+
+
 def sglang_on_a_rank(group, cache, folder):
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setenv("XDG_CACHE_HOME", cache)
         own, (x, z), pieces = stock(SGLangWan, WAN), inputs(WAN), []
         own.use_parallel_decode = True
-        vae = in_sglang(monkeypatch, folder / str(group.rank()), own, group)
-        is_main = group.rank() == 0
+        sglang = stack_doubles.install_sglang(monkeypatch, group)
+        opt_in(monkeypatch, SGLANG)
+        vae, is_main = loaded_by(sglang, folder / str(group.rank()), own), group.rank() == 0
+        if is_main:  # as when its MP4 encoder has failed
+            sglang.decodes_alone = True
+            with pytest.raises(InputError, match=r"decode alone.*divided over 2 ranks"):
+                vae.decode(z)
+            sglang.decodes_alone = False
         moments = vae.encode(x).parameters if is_main else None  # as in a stage that runs on one rank
         results = [vae.decode(z, on_frames=pieces.append if is_main else None), vae.decode(torch.cat([z, z]))[1:]]
         results.append(torch.cat([vae.causal_decode(block) for block in z.split(2, dim=2)], 2))
@@ -271,6 +297,40 @@ def test_omnis_chunks_and_sessions(monkeypatch):
     assert decoder.declared_state_bytes(height=2, width=3, dtype=torch.bfloat16) == 24  # the caches are float32
     with pytest.raises(InputError, match="has no output_format"):
         decoder.decode_chunk(z, one, output_format="planar_uint8")
+
+
+@pytest.mark.parametrize("is_made_at_the_start", [True, False])
+def test_omnis_other_real_time_pipelines(monkeypatch, is_made_at_the_start):
+    own, (_, z) = stock(OmniWan, WAN), inputs(WAN)
+    pipeline, layers = Pipeline(own), own.decoder
+    pipeline._streaming_decoder = WanStreamingDecoder(own) if is_made_at_the_start else None
+    vae, decoder = in_omni(monkeypatch, pipeline).vae, pipeline._streaming_decoder
+    state, before = decoder.new_decode_state("one"), vae.vae.counters.frames_decoded
+    frames = torch.cat([decoder.decode_chunk(block, state) for block in z.split(2, dim=2)], 2)
+    assert error(frames, expected(WAN, "decoder", z)) < 1e-4 and vae.vae.counters.frames_decoded == before + 9
+
+    def sizes(decoder):
+        return [[resnet.conv1.in_channels for resnet in block.resnets] for block in decoder.up_blocks]
+
+    assert sizes(vae.decoder) == sizes(layers) and not list(vae.decoder.parameters())
+    for call in (vae.decoder.conv_in, own.decode):
+        with pytest.raises(InputError, match="no layers to call"):
+            call(z)
+
+
+def omni_in_a_later_stage(group, cache, patch_parallel_size):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("XDG_CACHE_HOME", cache)
+        own, (_, z) = stock(OmniWan, WAN), inputs(WAN)
+        own.distributed_executor = types.SimpleNamespace(group=group, parallel_size=patch_parallel_size)
+        stale = z + group.rank()
+        return in_omni(monkeypatch, StagedPipeline(own, z), group).vae.decode(stale)[0]
+
+
+def test_omnis_pipeline_parallelism_settles_who_decodes_what(ranks):
+    cache, pixels = os.environ["XDG_CACHE_HOME"], expected(WAN, "decoder", inputs(WAN)[1])
+    assert ranks.run(2, omni_in_a_later_stage, cache, 1) == [None, None]
+    assert all(error(found, pixels) < 1e-4 for found in ranks.run(2, omni_in_a_later_stage, cache, 2))
 
 
 def test_omnis_profiler_and_other_holders_get_the_drop_in(monkeypatch):

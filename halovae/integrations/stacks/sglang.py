@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -18,12 +19,14 @@ from sglang.multimodal_gen.runtime.distributed import (
     get_sp_group,
     model_parallel_is_initialized,
 )
+from sglang.multimodal_gen.runtime.layers.parallel_conv import spatial_parallel_decode_disabled
 from sglang.multimodal_gen.runtime.loader.component_loaders.component_loader import ComponentLoader
 from sglang.multimodal_gen.runtime.managers.memory_managers.component_residency import LAYERWISE_OFFLOAD
 from sglang.multimodal_gen.runtime.models.vaes.common import DiagonalGaussianDistribution as WanPosterior
+from sglang.multimodal_gen.runtime.pipelines_core import build_pipeline
 from sglang.multimodal_gen.runtime.platforms.plugins import HookType, plugin_hook
 from sglang.multimodal_gen.runtime.post_training.weights_updater import WeightsUpdater
-from torch import Tensor
+from torch import Tensor, nn
 
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import CheckpointError, InputError
@@ -36,6 +39,8 @@ from halovae.runtime.pushing import PushStream
 
 _PACKAGE = "sglang"
 _VAES_OF_PICTURES = ("vae", "video_vae")  # among SGLang's types of component
+
+_handed_out: WeakSet[nn.Module] = WeakSet()  # the drop-ins, and any stock that has stayed with a warning
 
 
 class ImageVAE(StackVAE):
@@ -147,6 +152,11 @@ class WanVAE(StackVAE):
 
     @torch.compiler.disable
     def _decode_streamed(self, z: Tensor, on_frames: FramesHook | None) -> Tensor:
+        if self.vae.ranks > 1 and spatial_parallel_decode_disabled():  # the other ranks will not come
+            raise InputError(
+                f"SGLang wants this rank to decode alone, but halovae's decoder is divided over {self.vae.ranks} "
+                "ranks; start it with `--vae-config.use-parallel-decode false`"
+            )
         traits = self.hosted.traits
         size = traits.pixel_size("decoder", z.shape[-2:])
         pixels = z.new_empty(len(z), traits.output_channels("decoder"), traits.pixel_frames(z.shape[2]), *size)
@@ -196,13 +206,13 @@ _STACK = Stack(_PACKAGE, "Wan, Qwen-Image and AutoencoderKL", _drop_in_for, logg
 def install() -> None:
     """Registers the hooks. It looks their targets up itself, since SGLang only logs one that is missing."""
     check_options()
-    _hook(ComponentLoader, "load", HookType.AROUND, _load)
-    _hook(WeightsUpdater, "_collect_modules", HookType.AFTER, _refuse_new_weights)
+    _hook(ComponentLoader.load, HookType.AROUND, _load)
+    _hook(build_pipeline, HookType.AFTER, _check_pipeline)
+    _hook(WeightsUpdater._collect_modules, HookType.AFTER, _refuse_new_weights)
 
 
-def _hook(owner: type, method: str, kind: Any, hook: Callable[..., Any]) -> None:
-    getattr(owner, method)
-    plugin_hook(f"{owner.__module__}.{owner.__name__}.{method}", kind)(hook)
+def _hook(target: Callable[..., Any], kind: Any, hook: Callable[..., Any]) -> None:
+    plugin_hook(f"{target.__module__}.{target.__qualname__}", kind)(hook)
 
 
 def _load(load: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -227,7 +237,27 @@ def _load(load: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> A
             f"covers only SGLang's own classes, so {WAY_OUT}"
         )
     config = read_json(config_file) if config_file.is_file() else {}
-    return (replaced(_STACK, stock, config, device, groups), *rest)
+    vae = replaced(_STACK, stock, config, device, groups)
+    _handed_out.add(vae)
+    return (vae, *rest)
+
+
+def _check_pipeline(pipeline: Any, *args: Any, **kwargs: Any) -> None:
+    """Stops a pipeline whose VAE has not come through `_load`, since it would run without halovae."""
+    name = type(pipeline).__name__
+    with expecting_interface(_PACKAGE, f"finding the VAE of {name}"):
+        found = [pipeline.modules.get(component) for component in _VAES_OF_PICTURES]
+    found.append(getattr(getattr(pipeline, "diffusers_pipe", None), "vae", None))
+    vaes = [vae for vae in found if isinstance(vae, nn.Module)]
+    for vae in vaes:
+        if not any(module in _handed_out for module in vae.modules()):  # a pipeline may wrap its VAE
+            raise CheckpointError(
+                f"SGLang's {name} has built its {type(vae).__name__} without the component loader, so halovae's "
+                f"plug-in cannot replace it; it covers {_STACK.covered} in SGLang's own pipelines "
+                f"(`--backend sglang`); {WAY_OUT}"
+            )
+    if not vaes:
+        _STACK.log.warning("halovae has nothing to run in this worker: %s has no `vae`", name)
 
 
 def _groups_of(stock: Any) -> dict[PartName, dist.ProcessGroup]:

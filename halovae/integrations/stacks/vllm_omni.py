@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
+from types import MethodType
 from typing import Any, ClassVar
 
 import torch
@@ -16,12 +17,13 @@ from vllm_omni.diffusion.distributed.parallel_state import get_sp_group
 from vllm_omni.diffusion.distributed.utils import get_local_device
 from vllm_omni.diffusion.model_loader.diffusers_loader import DiffusersPipelineLoader
 from vllm_omni.diffusion.profiler.diffusion_pipeline_profiler import wrap_methods_by_paths
-from vllm_omni.experimental.ar_diffusion.streaming_decode import StreamingDecodeState
+from vllm_omni.experimental.ar_diffusion.streaming_decode import StreamingDecodeState, WanStreamingDecoder
 
 from halovae._util.overrides import attribute_set
 from halovae.bundle.traits import PartName, Traits
 from halovae.errors import InputError
 from halovae.integrations.hosted import HostedVAE
+from halovae.integrations.modules import AbsentLayer
 from halovae.integrations.stacks.drop_in import FramesHook, StackVAE, pieces_of
 from halovae.integrations.stacks.entry_points import InterfaceError, expecting_interface
 from halovae.integrations.stacks.replacement import Stack, check_options, replaced
@@ -44,8 +46,11 @@ class DiffusersLikeVAE(StackVAE):
 
     def __init__(self, hosted: Mapping[PartName, HostedVAE], stock: Any, keeps_buffers: bool) -> None:
         super().__init__(hosted, stock, keeps_buffers)
-        # With it, a pipeline expects results on rank 0 alone, and decodes a session's blocks each by itself.
-        self.use_tiling = False
+        self.use_tiling = False  # with it, a pipeline decodes a session's blocks each by itself
+
+    def is_distributed_enabled(self) -> bool:
+        """Tells the stack whether all ranks must call `decode`, with the same latents."""
+        return self.vae.ranks > 1
 
     def encode(self, x: Tensor, return_dict: bool = True) -> Any:
         posterior = DiagonalGaussianDistribution(self.run("encoder", x))
@@ -58,6 +63,15 @@ class DiffusersLikeVAE(StackVAE):
 
 def _decoded_in_chunks(vae: Any, z: Tensor) -> Tensor:
     return pieces_of(lambda hook: vae.decode_with_chunks(z, on_chunk=hook))
+
+
+def _outline_of(layer: nn.Module) -> nn.Module:
+    """Returns layers with the same names and sizes, which have no weights and cannot be called."""
+    if isinstance(layer, nn.ModuleList):
+        return nn.ModuleList(_outline_of(each) for each in layer)
+    public = {name: value for name, value in vars(layer).items() if not name.startswith("_")}
+    settings = {name: value for name, value in public.items() if isinstance(value, int | str | None)}
+    return AbsentLayer(**settings, **{name: _outline_of(child) for name, child in layer.named_children()})
 
 
 class WanVAE(DiffusersLikeVAE):
@@ -73,6 +87,7 @@ class WanVAE(DiffusersLikeVAE):
         super().__init__(hosted, stock, keeps_buffers)
         # The real-time pipelines call these layers themselves, with caches that they keep and copy.
         self.encoder, self.quant_conv = stock.encoder, stock.quant_conv
+        self.decoder = _outline_of(stock.decoder)  # ABot World works out a session's memory from its sizes
         # The stack gives a VAE's chunks to every rank, unless it has asked for patch parallelism.
         self._gets_chunks = _patch_group(stock) is None or self.vae.rank == 0
 
@@ -111,7 +126,7 @@ class Session(StreamingDecodeState):
 
 
 class SessionDecoder:
-    """Has vLLM-Omni's `SupportsStreamingDecode`. `own` is the decoder that the pipeline has made."""
+    """Has vLLM-Omni's `SupportsStreamingDecode`. `own` is the stack's decoder that it takes the place of."""
 
     def __init__(self, vae: StackVAE, own: Any) -> None:
         self._vae, self._own = vae, own
@@ -188,10 +203,20 @@ def _accelerate(pipeline: nn.Module) -> None:
         return
     with expecting_interface(_PACKAGE, "finding the VAE's ranks"):
         device, groups = get_local_device(), _groups_of(stock)
-    drop_in = replaced(_STACK, stock, _config_of(stock), device, groups)
+    with _with_plain_decode(stock):
+        drop_in = replaced(_STACK, stock, _config_of(stock), device, groups)
     if isinstance(drop_in, StackVAE):
         with expecting_interface(_PACKAGE, f"putting the VAE into {type(pipeline).__name__}"):
             _swap(pipeline, stock, drop_in)
+
+
+@contextmanager
+def _with_plain_decode(stock: Any) -> Iterator[None]:
+    """Lifts a pipeline's wrapper of `decode`. Under pipeline parallelism, that decodes on the first stage alone."""
+    with ExitStack() as undo:
+        if "decode" in vars(stock):
+            undo.enter_context(attribute_set(stock, "decode", MethodType(type(stock).decode, stock)))
+        yield
 
 
 def _config_of(stock: nn.Module) -> Mapping[str, Any]:
@@ -227,6 +252,15 @@ def _swap(pipeline: Any, stock: nn.Module, drop_in: StackVAE) -> None:
         raise InterfaceError(_PACKAGE, f"{type(pipeline).__name__} keeps its `vae` where it cannot be replaced")
     if getattr(pipeline, "enable_diffusion_pipeline_profiler", False):
         wrap_methods_by_paths(pipeline, [f"vae.{name}" for name in _PROFILED_CALLS if name in vars(stock)])
-    if hasattr(pipeline, "_cached_streaming_decoder"):
+    if hasattr(pipeline, "_wrapped_vae_decode"):  # for pipeline parallelism, where some stages have stale latents
+        pipeline._wrapped_vae_decode()
+    _swap_session_decoder(pipeline, drop_in)
+    stock.decoder = AbsentLayer()  # whatever still holds the stock must not decode with it unnoticed
+
+
+def _swap_session_decoder(pipeline: Any, drop_in: StackVAE) -> None:
+    if hasattr(pipeline, "_cached_streaming_decoder"):  # LingBot World
         pipeline._cached_streaming_decoder = None  # one that is there would keep the stock alive
         pipeline._cached_streaming_decoder = SessionDecoder(drop_in, pipeline._streaming_decoder())
+    elif "_streaming_decoder" in vars(pipeline):  # ABot World and CausVid
+        pipeline._streaming_decoder = SessionDecoder(drop_in, WanStreamingDecoder(drop_in))
