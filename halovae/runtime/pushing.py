@@ -1,5 +1,6 @@
 """The stream that `VAE.open_stream` returns."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, Self, TypeVar, cast
@@ -104,5 +105,6 @@ class PushStream(Generic[Result]):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.fork()
 
-    def __del__(self) -> None:
-        self._stream.close()
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():  # by then Python may have emptied the modules, this one too
+            self._stream.close()

@@ -2,6 +2,8 @@
 
 import copy
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -343,6 +345,19 @@ def test_a_stream_that_has_ended_takes_no_calls(vae, end):
         with pytest.raises(InputError, match="this stream has ended"):
             call()
     stream.close()
+
+
+LEAVES_A_STREAM_OPEN = """
+import sys, torch, halovae
+stream = halovae.load(sys.argv[1], backend="torch", device="cpu").open_stream("decoder")
+stream.push(torch.zeros(1, 4, 3, 6, 2))
+sys.kept = dict(sys.modules)  # Python empties the modules that a host still holds, one by one
+"""
+
+
+def test_a_stream_may_be_open_at_exit(few_layers_bundle):
+    ended = subprocess.run([sys.executable, "-c", LEAVES_A_STREAM_OPEN, few_layers_bundle()], capture_output=True)
+    assert (ended.returncode, ended.stderr) == (0, b"")
 
 
 @pytest.mark.parametrize(
