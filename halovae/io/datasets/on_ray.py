@@ -4,6 +4,8 @@ import logging
 import os
 import pickle
 import socket
+import threading
+import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +22,7 @@ from halovae.io.datasets.worker import Setup, Worker, lanes_for
 log = logging.getLogger("halovae")
 
 _SECONDS_TO_CONNECT = 10
+_SECONDS_FOR_THREADS = 5
 _MOST_CORES = 8  # that one GPU's worker reserves
 
 
@@ -29,7 +32,7 @@ def convert_on_ray(
     """Joins a running cluster. By default each of its GPUs gets a worker, or with the device "cpu" each node."""
     if device not in (None, "cpu", "cuda"):
         raise InputError(f"Ray chooses each worker's GPU, so --device can only be cpu or cuda, not {device}")
-    with _joined(address) as nodes:
+    with _joined(address) as nodes, _outliving_new_threads():
         workers, cores = _workers_and_cores(nodes, workers, on_gpus=device != "cpu")
         log.info("%d workers run on Ray, with %d cores each", workers, cores)
         for row in _dataset(setup, batches, workers, cores, device or "cuda").iter_rows():
@@ -62,6 +65,19 @@ def _joined(address: str) -> Iterator[list[dict[str, float]]]:
         raise RankLostError(f"Ray has given up on a worker ({brief(error)}); run the command again to go on") from error
     finally:
         ray.shutdown()
+
+
+@contextmanager
+def _outliving_new_threads() -> Iterator[None]:
+    """Ray Data's threads go on briefly after an early end. One that finds Ray shut down ends the process at once."""
+    older = set(threading.enumerate())
+    try:
+        yield
+    except BaseException:
+        deadline = time.monotonic() + _SECONDS_FOR_THREADS
+        while set(threading.enumerate()) - older and time.monotonic() < deadline:
+            time.sleep(0.05)
+        raise
 
 
 def _level_of_rays_log() -> int:
