@@ -28,6 +28,7 @@ class _Bank(NamedTuple):
 
     plan: RankPlan
     address: int
+    host_storage: weakref.ref[torch.UntypedStorage] | None  # it is unpinned when it ends, so no other can stand in
 
 
 class _Kind(NamedTuple):
@@ -158,7 +159,9 @@ def _with_tensors_of_its_own(arguments: RunArguments) -> RunArguments:
 
 
 def _bank_of(state: ClipState) -> _Bank:
-    return _Bank(state.plan, state.bank.block.data_ptr())
+    block = state.bank.block
+    is_on_the_host = state.plan.arrangement.caches == "host" and len(block) > 0
+    return _Bank(state.plan, block.data_ptr(), weakref.ref(block.untyped_storage()) if is_on_the_host else None)
 
 
 def _copy_out(own: RunArguments, arguments: RunArguments) -> None:

@@ -182,6 +182,24 @@ def test_caches_move_between_all_their_places(cuda, few_layers, few_layers_bundl
     assert all(places)
 
 
+def test_a_graph_ends_with_the_pinning_of_its_bank(cuda, few_layers, few_layers_bundle, monkeypatch):
+    empty, memory = torch.empty, bytearray(2**22)
+
+    def at_one_address(*size, **options):
+        is_a_bank = options == {"dtype": torch.uint8, "device": torch.device("cpu")} and size != (0,)
+        return torch.frombuffer(memory, dtype=torch.uint8, count=size[0]) if is_a_bank else empty(*size, **options)
+
+    monkeypatch.setattr(torch, "empty", at_one_address)
+    with halovae.load(few_layers_bundle(), backend="torch", cuda_graphs=True) as vae:
+        executor, choose = vae._executor, vae._executor.planner.choose
+        executor.planner.choose = lambda *given: choose(*given[:-1], lambda plan: plan.arrangement.caches == "host")
+        for _ in range(2):
+            with vae.open_stream("decoder") as stream:
+                assert error(stream.push(Z), few_layers.decode(Z)) < 1e-4
+            executor.pools["host"].trim()
+        assert cuda.replays and any(memory)
+
+
 def test_a_fork_that_runs_out_of_memory_leaves_its_source_alone(vae, few_layers, monkeypatch):
     stream, take = vae.open_stream("decoder"), Pool.take
     start, takes = stream.push(torch.cat([Z, Z])[:, :, :3]), []
