@@ -166,16 +166,21 @@ def test_forks_keep_the_budget_and_then_put_their_caches_on_the_host(model, expo
     assert vae._executor.open_bank_bytes("device") == vae._executor.open_bank_bytes("host") == 0
 
 
+def keep_caches_in(vae, place):
+    """Makes later requests take the first plan that has its caches there."""
+    planner = vae._executor.planner
+    choose = type(planner).choose
+    planner.choose = lambda *given: choose(planner, *given[:-1], lambda plan: plan.arrangement.caches == place)
+
+
 @pytest.mark.parametrize("steps", [1, 2, 3])
 @pytest.mark.parametrize("cuda_graphs", [False, True])
 def test_caches_move_between_all_their_places(cuda, few_layers, few_layers_bundle, cuda_graphs, steps):
     with buffers_of_nan(), halovae.load(few_layers_bundle(), backend="torch", tiles=2, cuda_graphs=cuda_graphs) as vae:
         executor, stream, places = vae._executor, vae.open_stream("decoder"), []
-        start, choose = stream.push(Z[:, :, :steps]), executor.planner.choose
+        start = stream.push(Z[:, :, :steps])
         for place in ["host", "copied", "alternating", "host", "alternating"] if cuda_graphs else ["host", "in-place"]:
-            executor.planner.choose = lambda *given, place=place: choose(
-                *given[:-1], lambda plan: plan.arrangement.caches == place
-            )
+            keep_caches_in(vae, place)
             stream = stream.fork()
             places.append(executor.last_plan.arrangement.caches == place)
             assert error(joined(start, stream.fork().push(Z[:, :, steps:])), few_layers.decode(Z)) < 1e-4
@@ -191,12 +196,11 @@ def test_a_graph_ends_with_the_pinning_of_its_bank(cuda, few_layers, few_layers_
 
     monkeypatch.setattr(torch, "empty", at_one_address)
     with halovae.load(few_layers_bundle(), backend="torch", cuda_graphs=True) as vae:
-        executor, choose = vae._executor, vae._executor.planner.choose
-        executor.planner.choose = lambda *given: choose(*given[:-1], lambda plan: plan.arrangement.caches == "host")
+        keep_caches_in(vae, "host")
         for _ in range(2):
             with vae.open_stream("decoder") as stream:
                 assert error(stream.push(Z), few_layers.decode(Z)) < 1e-4
-            executor.pools["host"].trim()
+            vae._executor.pools["host"].trim()
         assert cuda.replays and any(memory)
 
 
