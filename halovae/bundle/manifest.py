@@ -146,16 +146,26 @@ class Run(Struct, frozen=True, tag="run"):
     period: Period | None = None  # outside it, nothing needs the outputs, so the call may be left out
 
 
-class Halo(Struct, frozen=True):
-    """The lines of `source` that lie next to a band. `target` gets the one before it, if `before`, then the one after.
+def is_thin_halo(before: int, after: int) -> bool:
+    """Whether a halo has one line after its band, and at most one before it, as that of a 3x3 filter has."""
+    return before <= 1 and after == 1
 
-    At the frame's edge there is no such line, and `edge` says what stands in for it.
+
+class Halo(Struct, frozen=True):
+    """The lines of `source` that lie next to a band. `target` gets those `before` it, and then those `after` it.
+
+    Beyond the frame's edge there are no such lines, and `edge` says what stands in for them.
     """
 
     source: str
     target: str
-    before: bool
+    before: Annotated[int, Meta(ge=0)]
     edge: Padding
+    after: Annotated[int, Meta(ge=0)] = 1
+
+    @property
+    def is_thin(self) -> bool:
+        return is_thin_halo(self.before, self.after)
 
 
 class Exchange(Struct, frozen=True, tag="exchange"):
@@ -163,17 +173,23 @@ class Exchange(Struct, frozen=True, tag="exchange"):
 
     halos: tuple[Halo, ...] = ()
     moments: dict[str, str] = {}  # (2, frames, groups) mean and variance: the band's, then the frame's
+    sums: dict[str, str] = {}  # a tensor that has no lines: the band's, then the sum of all bands'
     gathers: dict[str, str] = {}  # the band's lines, then all of the frame's
     appends: dict[str, str] = {}  # a target of `gathers`, then the store that it is added to
 
     @property
+    def needs_all_bands(self) -> bool:
+        """Whether a band gets something of the whole frame, and not only of its neighbours."""
+        return bool(self.moments or self.sums or self.gathers)
+
+    @property
     def inputs(self) -> tuple[str, ...]:
-        return (*(halo.source for halo in self.halos), *self.moments, *self.gathers)
+        return (*(halo.source for halo in self.halos), *self.moments, *self.sums, *self.gathers)
 
     @property
     def outputs(self) -> tuple[str, ...]:
         halos = [halo.target for halo in self.halos]
-        return (*halos, *self.moments.values(), *self.gathers.values(), *self.appends.values())
+        return (*halos, *self.moments.values(), *self.sums.values(), *self.gathers.values(), *self.appends.values())
 
 
 class Program(Struct, frozen=True):
@@ -187,7 +203,7 @@ class Program(Struct, frozen=True):
     steps: tuple[Run | Exchange, ...]
     caches_in: dict[str, str]  # the tensor of each cache; all programs call a cache by the same name
     caches_out: dict[str, str]
-    mask: str | None  # per halo line: 1 inside the frame, 0 outside
+    mask: str | None  # for each line of a thin halo: 1 inside the frame, 0 outside
     probes: dict[str, str]  # for some tensors, the layer of the eager model that takes them as input
     numbers: dict[NumberName, str] = {}  # the tensor of each, which is (1, 1)
     stores: dict[str, str] = {}  # by name, as caches are. Each is (t, pixels, channels), and all bands share it.
@@ -216,7 +232,7 @@ class Part(Struct, frozen=True):
     programs: Annotated[tuple[Program, ...], Meta(min_length=1)]
     stages: dict[str, Stage]
     banded: bool  # whether its programs have the exchanges that let a frame be divided into bands
-    min_side: int  # in latent lines: reflecting a frame's edge takes two
+    min_side: int  # in latent lines: a frame must be longer than the margin that is reflected at its edge
     clamp: tuple[float, float] | None  # applied after the check for NaN, which a clamp may hide
     plain_multiplications: Size  # of the last program's convolutions, with no rewrites
     # Each does the work of several chunks of the last program, from the same caches. The shortest comes first.

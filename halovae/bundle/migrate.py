@@ -30,6 +30,8 @@ def migrate_manifest(content: dict[str, Any]) -> None:
         _from_format_1(content)
     _add_hosts(content)
     _add_is_for_stills(content)
+    if content.get("format") in (1, 2):
+        _count_halo_lines(content)
 
 
 def migrate_build(content: dict[str, Any], manifest: Manifest) -> None:
@@ -44,6 +46,16 @@ def _from_format_1(content: dict[str, Any]) -> None:
     match content:
         case {"traits": {"windows": {"tile": side, "overlap": overlap}}}:
             content["traits"]["tiling"] = {"side": side, "overlap": overlap}
+
+
+def _count_halo_lines(content: object) -> None:
+    """Formats 1 and 2 say only whether a halo has a line before its band, which is now a number of lines."""
+    match content:
+        case {"before": bool(has_line), "edge": _} if isinstance(content, dict):
+            content["before"] = int(has_line)
+        case dict() | list():
+            for inner in content.values() if isinstance(content, dict) else content:
+                _count_halo_lines(inner)
 
 
 def _add_hosts(content: dict[str, Any]) -> None:

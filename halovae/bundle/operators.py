@@ -15,7 +15,9 @@ DOMAIN = "halovae"
 PIXEL_NORMS = ("pixel", "rms")  # those of a Prologue's norms that need nothing of other pixels
 
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
-Activation: TypeAlias = Literal["none", "silu", "relu", "leaky-relu", "gelu", "gelu-tanh", "tanh", "sigmoid"]
+Activation: TypeAlias = Literal[
+    "none", "silu", "relu", "leaky-relu", "prelu", "gelu", "gelu-tanh", "tanh", "sigmoid", "mish"
+]
 
 
 class Operator(Struct, frozen=True, forbid_unknown_fields=True):
@@ -30,10 +32,10 @@ class Operator(Struct, frozen=True, forbid_unknown_fields=True):
 class Prologue(Operator, frozen=True):
     """All that lies between a layer's raw input and its convolutions, in the order of the fields.
 
-    x, [moments], [gamma], [beta], [halo], [mask], [past]  ->  [operand0, operand1, ...], [history]
+    x, [moments], [gamma], [beta], [slopes], [halo], [mask], [past]  ->  [operand0, operand1, ...], [history]
 
     `mix` and `history` have a column for each frame of `past`, and then for each frame of `x`. A group norm has `gamma`
-    and `beta`, a pixel norm has `gamma`, and an RMS norm may have either.
+    and `beta`, a pixel norm has `gamma`, and an RMS norm may have either. A PReLU has `slopes`, for each channel.
     """
 
     norm: Literal["none", "group", "pixel", "rms"] = "none"  # the last two are over each pixel's channels

@@ -3,12 +3,14 @@
 import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
+from torch import nn
 
 from halovae._util.files import exclusive, visible_names, writing
 from halovae._util.progress import progress
@@ -20,7 +22,7 @@ from halovae.bundle.operators import Prologue
 from halovae.bundle.traits import PartName
 from halovae.errors import OutputError
 from halovae.exporters.delay_line import needs_delay_line, trace_delay_line
-from halovae.exporters.ir.dims import BATCH, COLUMNS, ROWS, spelled
+from halovae.exporters.ir.dims import BATCH, COLUMNS, ROWS, quotient, spelled
 from halovae.exporters.ir.graph import Graph, Node
 from halovae.exporters.ir.weights import InlineStore, WeightStore
 from halovae.exporters.precision import Precision
@@ -155,12 +157,11 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
         stages |= its_stages
 
     plain_nodes = _nodes_without_rewrites(model, part, blank, trace_options)
-    reflects = any(isinstance(node.operator, Prologue) and node.operator.edge == "reflect" for node in plain_nodes)
     return Part(
         programs=tuple(programs[name] for name in chunks.in_order),
         stages=stages,
         banded=trace_options.banded,
-        min_side=2 if reflects else 1,
+        min_side=max(map(_min_side, plain_nodes)),
         clamp=first_chunk.clamp,
         plain_multiplications=spelled(multiplications(plain_nodes, "Conv")),
         long_programs=tuple(programs[name] for name in chunks.long),
@@ -169,6 +170,15 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
         second_alone_below=model.second_alone_below if part == "decoder" else 0,
         input_scales={layer: scales.input for layer, scales in precision.scales.items() if scales.input != 1},
     )
+
+
+def _min_side(node: Node) -> int:
+    """Returns the fewest latent lines of a frame that a node can take. A reflection needs more than its margin."""
+    if not isinstance(node.operator, Prologue) or node.operator.edge != "reflect":
+        return 1
+    _, _, rows, columns = node.named_inputs["x"].shape
+    scale = min(quotient(rows, ROWS), quotient(columns, COLUMNS))
+    return int(max(node.operator.margins) // scale) + 1
 
 
 def _trace(model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions) -> TracedChunks:
@@ -201,8 +211,8 @@ def _check_against_traits(model: Autoencoder, part: PartName, chunks: TracedChun
 
 def _nodes_without_rewrites(model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions) -> list[Node]:
     """Returns the operators that the last program would have with no rewrites. No weight is read or written."""
-    with torch.device("meta"):
-        weightless = type(model)(model.config)
+    on_meta = {id(weight): nn.Parameter(weight.to("meta"), requires_grad=False) for weight in model.parameters()}
+    weightless = deepcopy(model, memo=on_meta)
     counting_graph = replace(blank, store=InlineStore())
     plain_options = replace(options, lowerings=lowerings_with(rewrites=()), long_chunks=())
     chunks = _trace(weightless, part, counting_graph, plain_options)

@@ -305,8 +305,11 @@ def _exclusive_caches(chunk: TracedChunk) -> dict[str, Value]:
 
 def _exchange(stage: TracedStage, names: Mapping[Value, str]) -> Exchange:
     return Exchange(
-        halos=tuple(Halo(names[halo.source], names[halo.target], halo.before, halo.edge) for halo in stage.halos),
+        halos=tuple(
+            Halo(names[halo.source], names[halo.target], halo.before, halo.edge, halo.after) for halo in stage.halos
+        ),
         moments={names[item.source]: names[item.target] for item in stage.moments},
+        sums={names[item.source]: names[item.target] for item in stage.sums},
         gathers={names[item.source]: names[item.target] for item in stage.gathers},
         appends={names[item.source]: names[item.target] for item in stage.appends},
     )

@@ -13,7 +13,7 @@ def silu(graph: Graph, x: Value) -> Value:
     return graph.binary("Mul", x, graph.unary("Sigmoid", x))
 
 
-def activated(graph: Graph, x: Value, activation: Activation, slope: float) -> Value:
+def activated(graph: Graph, x: Value, activation: Activation, slope: float | Value) -> Value:
     match activation:
         case "none":
             return x
@@ -21,6 +21,14 @@ def activated(graph: Graph, x: Value, activation: Activation, slope: float) -> V
             return silu(graph, x)
         case "leaky-relu":
             return graph.unary("LeakyRelu", x, alpha=slope)
+        case "prelu":
+            below_zero = graph.binary("Mul", graph.binary("Min", x, 0.0), slope)
+            return graph.binary("Add", graph.unary("Relu", x), below_zero)
+        case "mish":  # tanh(softplus(x)) is (1 - s * s) / (1 + s * s), where s is the sigmoid of -x
+            rising, falling = graph.unary("Sigmoid", x), graph.unary("Sigmoid", graph.binary("Mul", x, -1.0))
+            numerator = graph.binary("Mul", rising, graph.binary("Add", falling, 1.0))
+            denominator = graph.binary("Add", graph.binary("Mul", falling, falling), 1.0)
+            return graph.binary("Mul", x, graph.binary("Div", numerator, denominator))
         case "gelu-tanh":
             return graph.unary("Gelu", x, approximate="tanh")
         case "relu" | "gelu" | "tanh" | "sigmoid":

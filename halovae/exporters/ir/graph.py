@@ -192,10 +192,13 @@ class Graph:
         return self.emit(op, [self.cast(a, dtype), self.cast(b, dtype)], _broadcast(a.shape, b.shape))
 
     def mean(self, x: Value, axes: Sequence[int]) -> Value:
-        """Averages over `axes`, which stay in the shape with length 1."""
+        return self.reduce("ReduceMean", x, axes)
+
+    def reduce(self, op: str, x: Value, axes: Sequence[int]) -> Value:
+        """Reduces `axes`, which stay in the shape with length 1."""
         axes = [axis % len(x.shape) for axis in axes]
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        return self.emit("ReduceMean", [x, self.ints(axes)], shape)
+        return self.emit(op, [x, self.ints(axes)], shape)
 
     def reshape(self, x: Value, shape: Sequence[Dim]) -> Value:
         shape = tuple(dim(size) for size in shape)
@@ -325,16 +328,19 @@ class Graph:
         stride: int = 1,
         pads: Pads = NO_PADS,
         groups: int = 1,
+        dilation: int = 1,
     ) -> Value:
         """Applies a 2D convolution, in the type of `x`."""
         frames, _, rows, columns = x.shape
         channels, _, filter_rows, filter_columns = weight.shape
-        rows = _positions(pads.top + rows + pads.bottom, filter_rows, stride)
-        columns = _positions(pads.left + columns + pads.right, filter_columns, stride)
+        rows = _positions(pads.top + rows + pads.bottom, dilation * (filter_rows - 1) + 1, stride)
+        columns = _positions(pads.left + columns + pads.right, dilation * (filter_columns - 1) + 1, stride)
         inputs = [x, self.constant(weight, x.dtype)]
         if bias is not None:
             inputs.append(self.constant(bias, x.dtype))
         window = {"kernel_shape": (filter_rows, filter_columns), "strides": (stride, stride), "pads": tuple(pads)}
+        if dilation != 1:
+            window["dilations"] = (dilation, dilation)
         return self.emit("Conv", inputs, [frames, channels, rows, columns], x.dtype, **window, group=groups)
 
 

@@ -50,22 +50,21 @@ def _bordered(graph: Graph, operator: Prologue, inputs: Mapping[str, Value]) -> 
     if operator.halo_axis != 0:
         lines_before, _ = margins.pop(operator.halo_axis)
         halo = steps.apply(inputs["halo"])
-        frames = _with_halo(graph, frames, halo, inputs.get("mask"), operator.halo_axis, has_before=lines_before > 0)
+        frames = _with_halo(graph, frames, halo, inputs.get("mask"), operator.halo_axis, lines_before)
     if any(margin != (0, 0) for margin in margins.values()):
         frames = graph.pad(frames, margins, _ONNX_PADDING[operator.edge])
     return frames
 
 
-def _with_halo(graph: Graph, band: Value, halo: Value, mask: Value | None, axis: int, has_before: bool) -> Value:
-    """Joins a band with its halo, which holds the line before it, if `has_before`, and then the line after it."""
+def _with_halo(graph: Graph, band: Value, halo: Value, mask: Value | None, axis: int, before: int) -> Value:
+    """Joins a band with its halo, which holds `before` lines that come before the band, and then those after it."""
     if mask is not None:
-        if not has_before:  # the mask always has an entry for both lines
+        if before == 0:  # the mask always has an entry for both lines
             mask = graph.slice(mask, AxisRange(axis, start=1, stop=2))
         halo = graph.binary("Mul", halo, graph.cast(mask, halo.dtype))
-    if not has_before:
-        return graph.concat([band, halo], axis)
-    line_before, line_after = graph.split(halo, axis, count=2)
-    return graph.concat([line_before, band, line_after], axis)
+    ends = (AxisRange(axis, 0, before), AxisRange(axis, before, halo.shape[axis]))
+    leading, trailing = ([graph.slice(halo, end)] if end.length else [] for end in ends)
+    return graph.concat([*leading, band, *trailing], axis)
 
 
 class _PixelSteps:
@@ -108,7 +107,7 @@ class _PixelSteps:
             for op, name in (("Mul", "gamma"), ("Add", "beta")):
                 if name in self.inputs:
                     pixels = graph.binary(op, pixels, graph.reshape(self.inputs[name], (raw.shape[1], 1, 1)))
-        pixels = activated(graph, pixels, operator.activation, operator.slope)
+        pixels = activated(graph, pixels, operator.activation, self.inputs.get("slopes", operator.slope))
         if operator.clamp:
             pixels = graph.clamp(pixels, *operator.clamp)
         pixels = graph.cast(pixels, graph.dtype)

@@ -9,6 +9,7 @@ Prologue computes such frames as the convolutions' operands, and the Epilogue mi
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias
 
 import torch
@@ -35,6 +36,8 @@ class Filter:
     stride: TimeSpace = _NO_STRIDE
     zero_history: bool = False  # before a clip come zeros, not copies of its first frame
     shuffle: bool = False  # the outputs are the four phases of an upsampled result, and share the bias
+    groups: int = 1  # these two are for a filter of one tap
+    dilation: int = 1
 
     @property
     def outputs(self) -> int:
@@ -127,14 +130,15 @@ def emit_products(
     """Emits the Prologue, the products, and the Epilogue with this `mix`."""
     graph, filter = site.graph, site.filter
     operands, state = emit_prologue(site, [product.reads for product in products], float16_operands)
+    conv = partial(graph.conv, stride=filter.stride.space, pads=filter.pads, dilation=filter.dilation)
     is_pointwise = products[0].weight.shape[2:] == (1, 1)
     if is_pointwise and mix is None:
         # This is a matrix product, which adds its bias at no cost, and so needs no Epilogue.
         (product,) = products
-        y = graph.conv(operands[0], product.weight, filter.bias, stride=filter.stride.space, pads=filter.pads)
+        y = conv(operands[0], product.weight, filter.bias, groups=filter.groups)
         return site.tracer.as_frames(y), state
     results = [
-        graph.conv(operand, product.weight, stride=filter.stride.space, pads=filter.pads, groups=product.groups)
+        conv(operand, product.weight, groups=product.groups * filter.groups)
         for operand, product in zip(operands, products, strict=True)
     ]
     return emit_epilogue(site, results, mix), state
@@ -185,9 +189,11 @@ def lower_conv(tracer: Tracer, layer: Conv, x: Traced, past: Traced | None = Non
 
 def conv_site(layer: Conv, x: Traced) -> Site:
     """Returns the layer's filter on the frames of `x` alone, with no padding in time and no history."""
-    padded, pads = x.tracer.padded(x, layer.margins, layer.space_mode)
+    top, left, bottom, right = layer.margins
+    padded, pads = x.tracer.padded(x, (top, bottom), layer.space_mode, column_margins=(left, right))
     zero_history = layer.time_mode == "zeros"
-    return Site(Filter(layer.weight.double(), bias_of(layer), pads, layer.stride, zero_history), padded)
+    filter = Filter(layer.weight.double(), bias_of(layer), pads, layer.stride, zero_history)
+    return Site(replace(filter, groups=layer.groups, dilation=layer.dilation), padded)
 
 
 def bias_of(layer: Conv) -> Tensor:

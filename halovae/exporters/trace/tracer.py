@@ -19,7 +19,7 @@ from msgspec import structs
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from halovae.bundle.manifest import NumberName, Period
+from halovae.bundle.manifest import NumberName, Period, is_thin_halo
 from halovae.bundle.operators import Prologue
 from halovae.bundle.traits import Padding
 from halovae.errors import FAMILY_GUIDE
@@ -155,7 +155,8 @@ class Exchanged:
 
 @dataclass(frozen=True)
 class ExchangedHalo(Exchanged):
-    before: bool  # whether the halo has a line before the band, as well as the one after it
+    before: int  # the halo's lines before the band
+    after: int
     edge: Padding  # what stands in for a line outside the frame
 
 
@@ -167,13 +168,14 @@ class TracedStage:
     sliced: bool = False  # its lines are independent, so a band may go through it in slices
     halos: list[ExchangedHalo] = field(default_factory=list)
     moments: list[Exchanged] = field(default_factory=list)
+    sums: list[Exchanged] = field(default_factory=list)
     gathers: list[Exchanged] = field(default_factory=list)
     appends: list[Exchanged] = field(default_factory=list)  # each source is the target of one of `gathers`
     period: Period | None = None  # in a delay line, the chunks that need the stage
 
     @property
     def exchanged(self) -> list[Exchanged]:
-        return [*self.halos, *self.moments, *self.gathers]
+        return [*self.halos, *self.moments, *self.sums, *self.gathers]
 
     def reads(self, value: Value) -> bool:
         return any(value in node.inputs for node in self.nodes)
@@ -320,6 +322,15 @@ class Tracer:
         self.stages[-1].moments.append(Exchanged(moments, merged))
         return merged
 
+    def summed(self, x: Value) -> Value:
+        """Returns the sum of `x` over all bands, and ends the stage so that it can be used."""
+        if not self.options.banded:
+            return x
+        total = Value(x.dtype, x.shape)
+        self.stages[-1].sums.append(Exchanged(x, total))
+        self.end_stage()
+        return total
+
     def gathered(self, x: Value) -> Value:
         """Returns all lines of the frames of `x`, given the band's. They can be used once this stage has ended."""
         if not self.options.banded:
@@ -348,27 +359,35 @@ class Tracer:
         self.stages[-1].appends.append(Exchanged(gathered, store))
         return store
 
-    def padded(self, x: Traced, margins: tuple[int, int], edge: Padding) -> tuple[Traced, Pads]:
-        """Prepares `x` for a convolution that reads `margins` lines before and after it, along both axes.
+    def padded(
+        self, x: Traced, margins: tuple[int, int], edge: Padding, column_margins: tuple[int, int] | None = None
+    ) -> tuple[Traced, Pads]:
+        """Prepares `x` for a convolution that reads `margins` lines before and after it, by default along both axes.
 
         Returns `x` with its halo and its padding pending, and the zeros that the convolution can add by itself.
         """
-        if margins == (0, 0):
+        by_axis = {ROW_AXIS: margins, COLUMN_AXIS: column_margins or margins}
+        if set(by_axis.values()) == {(0, 0)}:
             return x, NO_PADS
-        before, after = margins
-        halo_axis = self.options.band_axis if self.options.banded else 0  # to a Prologue, 0 means no halo
+        has_halo = self.options.banded and by_axis[self.options.band_axis] != (0, 0)
+        halo_axis = self.options.band_axis if has_halo else 0  # to a Prologue, 0 means no halo
 
         # cuDNN pads only with zeros, and only with as many on both sides. The Prologue adds all other lines.
-        conv_margin = before if edge == "zeros" and before == after else 0
-        conv_rows = 0 if halo_axis == ROW_AXIS else conv_margin
-        conv_columns = 0 if halo_axis == COLUMN_AXIS else conv_margin
+        conv_rows, conv_columns = (
+            before if edge == "zeros" and before == after and axis != halo_axis else 0
+            for axis, (before, after) in by_axis.items()
+        )
         conv_pads = Pads(top=conv_rows, left=conv_columns, bottom=conv_rows, right=conv_columns)
-        prologue_margins = (before - conv_rows, before - conv_columns, after - conv_rows, after - conv_columns)
+        (top, bottom), (left, right) = by_axis.values()
+        prologue_margins = (top - conv_rows, left - conv_columns, bottom - conv_rows, right - conv_columns)
 
         inputs = {}
-        if self.options.banded:
+        if has_halo:
+            before, after = by_axis[halo_axis]
+            if edge == "zeros" and not is_thin_halo(before, after):  # the mask cannot tell which of its lines are zeros
+                x = self.as_frames(self.apply_pending(x))
             inputs["halo"] = Value(x.value.dtype, resized(x.value.shape, halo_axis, before + after))
-            self.stages[-1].halos.append(ExchangedHalo(x.value, inputs["halo"], before=before > 0, edge=edge))
+            self.stages[-1].halos.append(ExchangedHalo(x.value, inputs["halo"], before, after, edge))
             self.end_stage()
             if x.has_pending and edge == "zeros":  # the zeros outside the frame come after the pending steps
                 inputs["mask"] = self.mask

@@ -29,6 +29,15 @@ class TimeSpace(NamedTuple):
     space: int
 
 
+class Margins(NamedTuple):
+    """The lines of padding around a frame, in ONNX's order."""
+
+    top: int
+    left: int
+    bottom: int
+    right: int
+
+
 class Causal(nn.Module):
     """A layer whose `forward(x, past)` returns `(y, state)`."""
 
@@ -59,6 +68,9 @@ class Conv(Causal):
     `filter_size` and `stride` are (time, space), and `space` and `time` say what the padding holds. With stride 2 in
     space, only the bottom and the right are padded, unless it is to `pad_all_sides` as torch's `padding=1` does.
 
+    A filter of one frame may have `groups` and a `dilation`. One that is given its `margins` may be of any size, which
+    can be (time, rows, columns).
+
     The state is the input frames that the next chunk's first output reads. With `causal=False` the clip is padded at
     both ends, there is no state, and the clip must come in one chunk. The exporter makes a delay line of such layers.
     """
@@ -67,7 +79,7 @@ class Conv(Causal):
         self,
         inputs: int,
         outputs: int,
-        filter_size: tuple[int, int] = (3, 3),
+        filter_size: tuple[int, int] | tuple[int, int, int] = (3, 3),
         stride: tuple[int, int] = (1, 1),
         *,
         space: Padding = "zeros",
@@ -75,27 +87,31 @@ class Conv(Causal):
         causal: bool = True,
         bias: bool = True,
         pad_all_sides: bool = False,
+        groups: int = 1,
+        dilation: int = 1,
+        margins: Margins | None = None,
     ) -> None:
         super().__init__()
-        self.filter_size = TimeSpace(*filter_size)
-        taps, side = self.filter_size
-        if side not in (1, 3) or taps not in ((1, 2, 3) if causal else (1, 3)):
-            raise ValueError(f"a filter's size is 1 or 3 along each axis, or 2 in causal time, got {filter_size}")
+        taps, rows, columns = filter_size[0], filter_size[1], filter_size[-1]
+        if taps not in ((1, 2, 3) if causal else (1, 3)):
+            raise ValueError(f"a filter has 1 or 3 frames, or 2 if it is causal, got {filter_size}")
+        if taps > 1 and (groups, dilation) != (1, 1):
+            raise ValueError(f"only a filter of one frame may have groups or a dilation, got {filter_size}")
+        if margins is None:
+            if rows != columns or rows % 2 == 0:
+                raise ValueError(f"a filter without `margins` is a square with an odd side, got {filter_size}")
+            reach = dilation * (rows // 2)
+            before = reach if stride[1] == 1 or pad_all_sides else 0
+            margins = Margins(before, before, reach, reach)
+        self.filter_size = TimeSpace(taps, max(rows, columns))
         self.stride = TimeSpace(*stride)
         self.space_mode = space
         self.time_mode = time
         self.causal = causal
-        self.pad_all_sides = pad_all_sides
-        self.weight = nn.Parameter(torch.empty(outputs, inputs, taps, side, side))
+        self.groups, self.dilation, self.margins = groups, dilation, margins
+        self.weight = nn.Parameter(torch.empty(outputs, inputs // groups, taps, rows, columns))
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
         nn.init.kaiming_uniform_(self.weight, nonlinearity="linear")
-
-    @property
-    def margins(self) -> tuple[int, int]:
-        """The lines of padding before and after, which are the same along height and along width."""
-        reach = self.filter_size.space // 2
-        before = reach if self.stride.space == 1 or self.pad_all_sides else 0
-        return before, reach
 
     @property
     def looks_ahead(self) -> bool:
@@ -124,15 +140,16 @@ class Conv(Causal):
             x = self._padded_in_time(x)
         state = x[:, :, -self.history_frames :].clone() if self.history_frames else None
 
-        before, after = self.margins
-        if self.space_mode == "zeros" and before == after:  # the only padding that conv3d can add by itself
-            padding = (0, before, before)
+        top, left, bottom, right = self.margins
+        if self.space_mode == "zeros" and (top, left) == (bottom, right):  # all that conv3d can add by itself
+            padding = (0, top, left)
         else:
             mode = "constant" if self.space_mode == "zeros" else self.space_mode
-            x = functional.pad(x, (before, after, before, after, 0, 0), mode)
+            x = functional.pad(x, (left, right, top, bottom, 0, 0), mode)
             padding = (0, 0, 0)
         stride = (self.stride.time, self.stride.space, self.stride.space)
-        return functional.conv3d(x, self.weight, self.bias, stride, padding), state
+        dilation = (1, self.dilation, self.dilation)
+        return functional.conv3d(x, self.weight, self.bias, stride, padding, dilation, self.groups), state
 
     def _padded_in_time(self, x: Tensor) -> Tensor:
         before, after = self.time_padding(x.shape[2])

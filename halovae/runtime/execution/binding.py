@@ -26,6 +26,7 @@ from halovae.runtime.planning.instructions import (
     RunStage,
     SetNumber,
     Spread,
+    Sum,
     Wait,
     WriteResult,
 )
@@ -103,6 +104,8 @@ class Binder:
                 return self._spread(instruction)
             case Merge():
                 return self._merge(instruction)
+            case Sum():
+                return self._sum(instruction)
             case Communicate():
                 return self._communicate(instruction)
             case AsyncCopy():
@@ -209,6 +212,17 @@ class Binder:
         sources = [self.tensor(buffer) for buffer in merge.sources]
         function = self.backend.merger(self.tensor(merge.target), sources, merge.lengths)
         return lambda _: function()
+
+    def _sum(self, instruction: Sum) -> Action:
+        total = self.tensor(instruction.target)
+        first, second, *others = map(self.tensor, instruction.sources)
+
+        def action(_: RunArguments) -> None:
+            torch.add(first, second, out=total)
+            for term in others:
+                total.add_(term)
+
+        return action
 
     def _communicate(self, communicate: Communicate) -> Action:
         outgoing = Messages(self._raw_bytes(communicate.outgoing.buffer), communicate.outgoing.bytes_by_rank)

@@ -130,6 +130,14 @@ class Merge:
 
 
 @dataclass(eq=False)
+class Sum:
+    """Adds up buffers of one shape, in their order."""
+
+    target: Buffer
+    sources: Sequence[Buffer]
+
+
+@dataclass(eq=False)
 class Spread:
     """Copies a buffer into several others of its shape."""
 
@@ -166,7 +174,19 @@ class Wait:
 
 
 Instruction: TypeAlias = (
-    RunStage | Load | WriteResult | Copy | Fill | SetNumber | Append | Spread | Merge | Communicate | AsyncCopy | Wait
+    RunStage
+    | Load
+    | WriteResult
+    | Copy
+    | Fill
+    | SetNumber
+    | Append
+    | Spread
+    | Merge
+    | Sum
+    | Communicate
+    | AsyncCopy
+    | Wait
 )
 
 
@@ -195,7 +215,7 @@ def buffers(instruction: Instruction) -> Sequence[Buffer]:
             return (buffer,)
         case Append():
             return instruction.target, instruction.source
-        case Merge():
+        case Merge() | Sum():
             return (instruction.target, *instruction.sources)
         case Spread():
             return (*instruction.targets, instruction.source)

@@ -40,7 +40,8 @@ def conv(x: Tensor, filters: Tensor, bias: Tensor | None = None, **attributes: A
     if padding != (bottom, right):  # conv2d pads only symmetrically
         x = functional.pad(x, (left, right, top, bottom))
         padding = (0, 0)
-    return functional.conv2d(x, filters, bias, attributes["strides"], padding, groups=attributes["group"])
+    dilation = attributes.get("dilations", 1)
+    return functional.conv2d(x, filters, bias, attributes["strides"], padding, dilation, attributes["group"])
 
 
 def depth_to_space(x: Tensor, blocksize: int) -> Tensor:
@@ -83,6 +84,18 @@ def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
     return x.mean(list(axes), keepdim=True)
 
 
+def total(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return x.sum(list(axes), keepdim=True)
+
+
+def greatest(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return x.amax(list(axes), keepdim=True)
+
+
+def place_of_greatest(x: Tensor, dim: int, keepdims: int) -> Tensor:
+    return x.argmax(dim, bool(keepdims))
+
+
 def resize(x: Tensor, region: None, scales: Sequence[float], **modes: str) -> Tensor:
     """Repeats the nearest pixel, which is the only mode that bundles use."""
     return functional.interpolate(x, scale_factor=tuple(scales[2:]))
@@ -117,12 +130,15 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Cos": torch.cos,
     "Sin": torch.sin,
     "Sqrt": torch.sqrt,
+    "Exp": torch.exp,
+    "Log": torch.log,
     "Sigmoid": torch.sigmoid,
     "Tanh": torch.tanh,
     "Relu": torch.relu,
     "LeakyRelu": functional.leaky_relu,
     "Gelu": functional.gelu,
     "Reciprocal": torch.reciprocal,
+    "ArgMax": place_of_greatest,
     "Cast": cast,
     "Concat": concat,
     "Conv": conv,
@@ -131,7 +147,9 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Gather": gather,
     "Identity": identity,
     "Pad": pad,
+    "ReduceMax": greatest,
     "ReduceMean": mean,
+    "ReduceSum": total,
     "Reshape": reshape,
     "Resize": resize,  # only format 1 has it
     "Shape": shape_of,

@@ -41,7 +41,9 @@ def _check_in(dtype: str, graphs: StageGraphs, device: torch.device) -> dict[str
     if dtype not in _TOLERANCES:
         raise KernelCheckError(f"the kernels compute in float32, so they cannot run a bundle in {dtype}")
     steps = _busiest_steps(graphs, dtype).items()
-    measurements = {name: partial(kernel_error, step, _SMALL_SIZES, device, graphs.tuning) for name, step in steps}
+    least = max(part.min_side for part in graphs.bundle.manifest.parts.values())
+    sizes = _SMALL_SIZES | {side: max(_SMALL_SIZES[side], least) for side in ("h", "w", "full")}
+    measurements = {name: partial(kernel_error, step, sizes, device, graphs.tuning) for name, step in steps}
     measurements["result"] = partial(_result_error, dtype, device)
 
     errors = {}

@@ -49,7 +49,7 @@ def tile_count(rows: int, columns: int) -> int:
 
 
 def widths_of(node: ir.Node) -> Widths | None:
-    """Returns those of one group of a 3x3 convolution that has no bias and no stride, and None for any other node."""
+    """Returns those of one group of a 3x3 convolution that has no bias, stride or dilation, and otherwise None."""
     if node.op_type != "Conv" or len(node.inputs) != 2:
         return None
     weights = node.inputs[1]
@@ -58,7 +58,8 @@ def widths_of(node: ir.Node) -> Widths | None:
     attributes = attributes_of(node)
     top, left, bottom, right = attributes["pads"]
     is_plain = filter_size == [3, 3] and tuple(attributes["strides"]) == (1, 1) and (top, left) == (bottom, right)
-    return Widths(inputs, all_outputs // attributes["group"]) if is_plain else None
+    is_dilated = "dilations" in attributes
+    return Widths(inputs, all_outputs // attributes["group"]) if is_plain and not is_dilated else None
 
 
 def tiled_weights(filters: Tensor) -> tuple[Tensor, Tensor]:

@@ -146,14 +146,17 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def activated(x: tl.tensor, ACTIVATION: tl.constexpr, SLOPE: tl.constexpr) -> tl.tensor:
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr, slope: tl.tensor) -> tl.tensor:
     """Applies one of a Prologue's activations, and leaves NaN as it is."""
     if ACTIVATION == "silu":
         x = silu(x)
     if ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
-    if ACTIVATION == "leaky-relu":
-        x = tl.where(x < 0, x * SLOPE, x)
+    if ACTIVATION == "leaky-relu" or ACTIVATION == "prelu":
+        x = tl.where(x < 0, x * slope, x)
+    if ACTIVATION == "mish":  # as in the operator's body
+        falling = _sigmoid(-x)
+        x = silu(x) * (1.0 + falling) / (1.0 + falling * falling)
     if ACTIVATION == "gelu":
         x = 0.5 * x * (1.0 + tl.erf(x * 0.5**0.5))
     if ACTIVATION == "gelu-tanh":

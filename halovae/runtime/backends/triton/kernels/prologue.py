@@ -54,6 +54,7 @@ def prologue_kernel(
     moments: tl.tensor,
     gamma: tl.tensor,
     beta: tl.tensor,
+    slopes: tl.tensor,
     halo: tl.tensor,
     mask: tl.tensor,
     past: tl.tensor,
@@ -104,7 +105,7 @@ def prologue_kernel(
     channel = tl.arange(0, BLOCK_CHANNELS)[None, :]
     written = (pixel < padded_pixels)[:, None] & (channel < WIDTH)
 
-    # Each pixel comes from the band or from one of the halo's lines, or is zero. `after` is 1 in the line that follows
+    # Each pixel comes from the band or from one of the halo's lines, or is zero. `after` is 1 in the lines that follow
     # the band.
     row, column = pixel // padded_columns - MARGINS[0], pixel % padded_columns - MARGINS[1]
     source_row, row_is_read = _padding(row, rows, EDGE)
@@ -115,10 +116,10 @@ def prologue_kernel(
     else:
         if HALO_AXIS == 2:
             in_halo, after, is_read = (row < 0) | (row >= rows), (row >= rows).to(tl.int32), column_is_read
-            halo_pixel = halo + after * MARGINS[0] * halo_line_step + source_column * halo_pixel_step
+            halo_pixel = halo + (row + MARGINS[0] - after * rows) * halo_line_step + source_column * halo_pixel_step
         else:
             in_halo, after, is_read = (column < 0) | (column >= columns), (column >= columns).to(tl.int32), row_is_read
-            halo_pixel = halo + after * MARGINS[1] * halo_line_step + source_row * halo_pixel_step
+            halo_pixel = halo + (column + MARGINS[1] - after * columns) * halo_line_step + source_row * halo_pixel_step
         if mask is not None:
             is_read &= tl.load(mask + after, in_halo, 1.0) != 0
     is_read = (is_read & (pixel < padded_pixels))[:, None]
@@ -128,6 +129,7 @@ def prologue_kernel(
         gain = tl.load(gamma + channel, channel < CHANNELS, 0.0)
     if beta is not None:
         shift = tl.load(beta + channel, channel < CHANNELS, 0.0)
+    slope = SLOPE if slopes is None else tl.load(slopes + channel, channel < CHANNELS, 0.0)
     if len(PARTS) > 0:
         place = place_in_products(source_pixel, rows, columns, CHANNELS, SHUFFLE)
         is_own_pixel = ((row == source_row) & (column == source_column))[:, None]  # and not a copy in the margin
@@ -197,7 +199,7 @@ def prologue_kernel(
                     value *= gain
                 if beta is not None:
                     value += shift
-            value = activated(value, ACTIVATION, SLOPE)
+            value = activated(value, ACTIVATION, slope)
             if len(CLAMP) > 0:
                 value = clamp(value, CLAMP[0], CLAMP[1])
             if ONES > 0:
@@ -349,6 +351,7 @@ def prologue(operator: Prologue, launch: Launch, epilogue: Epilogue | None = Non
         moments=inputs.get("moments"),
         gamma=inputs.get("gamma"),
         beta=inputs.get("beta"),
+        slopes=inputs.get("slopes"),
         halo=halo,
         mask=inputs.get("mask"),
         past=dense(inputs["past"]) if "past" in inputs else None,

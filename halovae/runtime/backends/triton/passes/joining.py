@@ -52,7 +52,7 @@ def find_join(program: Program, index: int, first: StageGraph, second: StageGrap
     """Returns the join across the exchange that is step `index` of the program, if the stages around it allow one."""
     first_run, exchange, second_run = program.steps[index - 1 : index + 2]
     assert isinstance(first_run, Run) and isinstance(exchange, Exchange) and isinstance(second_run, Run)
-    if len(exchange.halos) != 1 or exchange.moments or exchange.gathers:
+    if len(exchange.halos) != 1 or not exchange.halos[0].is_thin or exchange.needs_all_bands:
         return None
     if first_run.period != second_run.period:  # one would run without the other
         return None
