@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from halovae import nn
     from halovae.engines.build import build
     from halovae.exporters.export import export
+    from halovae.integrations.compiled import compile
     from halovae.integrations.diffusers.accelerate import accelerate, restore
     from halovae.integrations.diffusers.drop_in import as_diffusers
     from halovae.integrations.seedvr import as_seedvr
@@ -34,6 +35,7 @@ __all__ = [
     "as_wan_wrapper",
     "build",
     "check_family",
+    "compile",
     "decode_file",
     "encode_file",
     "export",
@@ -53,6 +55,7 @@ _MODULES = {
     "as_wan_wrapper": "integrations.wan_wrapper",
     "build": "engines.build",
     "check_family": "tools.family_check",
+    "compile": "integrations.compiled",
     "decode_file": "io.decoding",
     "encode_file": "io.encoding",
     "export": "exporters.export",

@@ -25,11 +25,11 @@ from halovae.exporters.ir.weights import WeightStore
 from halovae.exporters.live_check import check_live_module
 from halovae.exporters.precision import choose_precisions
 from halovae.exporters.rewrites.table import REWRITES
+from halovae.exporters.sources import model_of, module_of
 from halovae.exporters.standalone.folder import README, write_standalone
 from halovae.models.checkpoints.readers import Source, read_checkpoint
 from halovae.models.checkpoints.settings import describe_assumed
 from halovae.models.nn.autoencoder import Autoencoder
-from halovae.models.registry import from_checkpoint
 
 log = logging.getLogger("halovae")
 
@@ -80,6 +80,9 @@ def export(
     `rewrites` is the names to apply (by default, all), or a mapping such as {"winograd-4": False} that switches some
     off. `config` overrides the checkpoint's own, for what shapes cannot tell. With `standalone`, it writes plain ONNX
     files for another runtime, and not a bundle.
+
+    A 2D autoencoder that has no family is converted as it is, from a live module or a diffusers folder.
+    `family="converted"` does that for any.
     """
     out = as_path("out", out)
     check_type("config", config, Mapping | None, "a dictionary")
@@ -108,14 +111,14 @@ def export(
     else:
         overrides = {} if config is None else dict(config)
         checkpoint = read_checkpoint(source)
-        model = from_checkpoint(checkpoint, family, overrides)
+        model = model_of(source, checkpoint, family, overrides)
         origin = Origin(model.fingerprint(), checkpoint.hub_id, checkpoint.revision, overrides)
         stated_config = {key: value for key, value in checkpoint.config.items() if key != "_name_or_path"}
     for part in chosen_parts:
         model.require(part)
     is_vouched_for = source is model
     if isinstance(source, nn.Module) and source is not model:
-        compared = check_live_module(source, model, chosen_parts, origin.overrides)
+        compared = check_live_module(module_of(source, checkpoint, overrides), model, chosen_parts, origin.overrides)
         is_vouched_for = len(compared) == len(chosen_parts) and not origin.overrides
     if model.doubts and not is_vouched_for:
         raise CheckpointError(". Also, ".join(model.doubts))

@@ -35,6 +35,10 @@ _NAME = re.compile(r"\w[\w.-]*")  # it becomes part of a folder's name
 _registered: dict[str, type[Autoencoder]] = {}
 
 
+class UnknownFamilyError(CheckpointError):
+    """No family recognises a checkpoint."""
+
+
 def register(family: Family) -> Family:
     """Makes a subclass of `halovae.nn.Autoencoder` known to all that reads checkpoints. It can decorate the class."""
     if not isinstance(family, type) or not issubclass(family, Autoencoder):
@@ -133,7 +137,7 @@ def recognise(checkpoint: Checkpoint, expected_family: str | None = None) -> tup
 
     vae = locate_vae(checkpoint, lambda candidate: bool(families_of(candidate)))
     if vae is None:
-        raise CheckpointError(
+        raise UnknownFamilyError(
             f"{describe_unknown(checkpoint)}; the families are {supported}. To add one, see {FAMILY_GUIDE}"
         )
     names = families_of(vae)

@@ -124,7 +124,9 @@ def _tensor_of(result: Any, traits: Traits, part: PartName) -> Tensor:
     if part == "decoder":
         return result if isinstance(result, Tensor) else result.sample
     if not traits.has_variance:
-        return result if isinstance(result, Tensor) else result.latents
+        if isinstance(result, Tensor):
+            return result
+        return result.latent if hasattr(result, "latent") else result.latents
     posterior = getattr(result, "latent_dist", result)
     if not isinstance(getattr(posterior, "parameters", None), Tensor):
         raise TypeError(f"it returns a {type(result).__name__}, and no distribution")

@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any, TypeAlias
+
+import torch
 
 from halovae.bundle.operators import Rearrange
 from halovae.exporters.ir import dims
@@ -97,6 +100,8 @@ def lower_concat(tracer: Tracer, parts: Sequence[Traced], dim: int = 0) -> Trace
     for part in parts:
         tracer.check_local(part.shape[dim], "joins tensors along their")
     values = [tracer.apply_pending(part) for part in parts if 0 not in part.shape]
+    dtype = reduce(torch.promote_types, (value.dtype for value in values))
+    values = [tracer.graph.cast(value, dtype) for value in values]
     return tracer.as_kind_of(parts[0], tracer.graph.concat(values, _stored_axis(parts[0], dim)))
 
 

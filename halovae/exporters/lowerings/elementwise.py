@@ -4,17 +4,21 @@ Activations, clamps and norms become pending steps. Sums and statistics of frame
 input, to save a pass over memory. Keyword arguments keep torch's names, since models may pass them by name.
 """
 
+from fractions import Fraction
+
 import torch
 from msgspec import structs
 from torch import Tensor
 
 from halovae.bundle.operators import Activation, Epilogue
 from halovae.exporters.ir.arithmetic import identity
+from halovae.exporters.ir.dims import dim
 from halovae.exporters.ir.fused import emit_fused, extend_fused
 from halovae.exporters.ir.graph import Graph, Value
 from halovae.exporters.lowerings.tokens import fused_gate, fused_scaled_sum
 from halovae.exporters.trace.tracer import Traced, Tracer
 from halovae.models.nn.layers import GroupNorm, PixelNorm, PixelRMSNorm
+from halovae.models.nn.pointwise import Codebook, PReLU
 
 
 def lower_activation(activation: Activation, tracer: Tracer, x: Traced) -> Traced:
@@ -23,6 +27,11 @@ def lower_activation(activation: Activation, tracer: Tracer, x: Traced) -> Trace
 
 def lower_leaky_relu(tracer: Tracer, x: Traced, negative_slope: float = 0.01) -> Traced:
     return x.then(activation="leaky-relu", slope=float(negative_slope))
+
+
+def lower_prelu(tracer: Tracer, layer: PReLU, x: Traced) -> Traced:
+    slopes = tracer.graph.constant(layer.slopes.view(-1, 1, 1), tracer.graph.wide)
+    return x.then({"slopes": slopes}, activation="prelu")
 
 
 def lower_gelu(tracer: Tracer, x: Traced, approximate: str = "none") -> Traced:
@@ -35,6 +44,44 @@ def lower_clamp(tracer: Tracer, x: Traced, min: float | None = None, max: float 
     return x.then(clamp=(float(min), float(max)))
 
 
+def lower_at_least(tracer: Tracer, x: Traced, low: float) -> Traced:
+    return lower_binary("Max", tracer, x, low)
+
+
+def lower_channel_mean(tracer: Tracer, x: Traced, run: int) -> Traced:
+    return _reduced_channels("ReduceMean", tracer, x, run)
+
+
+def lower_channel_max(tracer: Tracer, x: Traced, run: int) -> Traced:
+    return lower_cast(tracer, _reduced_channels("ReduceMax", tracer, x, run), x.dtype)
+
+
+def _reduced_channels(op: str, tracer: Tracer, x: Traced, run: int) -> Traced:
+    graph = tracer.graph
+    wide = graph.cast(tracer.apply_pending(x), graph.wide)
+    count, channels, rows, columns = wide.shape
+    if run == channels:
+        return tracer.as_frames(graph.reduce(op, wide, axes=[1]))
+    runs = graph.reduce(op, graph.reshape(wide, (count, channels // run, run, rows, columns)), axes=[2])
+    return tracer.as_frames(graph.reshape(runs, (count, channels // run, rows, columns)))
+
+
+def lower_codebook(tracer: Tracer, layer: Codebook, x: Traced) -> Traced:
+    """The nearest code c has the greatest 2 x.c - c.c. The stage is sliced, which bounds the table of those."""
+    graph, codes = tracer.graph, layer.codes.double()
+    band = tracer.apply_pending(x)
+    count, channels, rows, columns = band.shape
+    with tracer.sliced_stage():
+        pixels = graph.reshape(graph.channels_to_last(graph.cast(band, graph.wide)), (count * rows * columns, channels))
+        products = graph.matmul(pixels, graph.constant(2 * codes.T, graph.wide))
+        scores = graph.binary("Sub", products, codes.square().sum(dim=1))
+        nearest = graph.emit("ArgMax", [scores], scores.shape[:1], torch.int64, axis=1, keepdims=0)
+        width = layer.entries.shape[1]
+        entries = graph.emit("Gather", [graph.constant(layer.entries), nearest], (*nearest.shape, width), axis=0)
+        y = graph.channels_from_last(graph.reshape(entries, (count, rows, columns, width)))
+    return tracer.as_frames(y)
+
+
 def lower_cast(tracer: Tracer, x: Traced, dtype: torch.dtype) -> Traced:
     return tracer.as_kind_of(x, tracer.graph.cast(tracer.apply_pending(x), dtype))
 
@@ -45,6 +92,12 @@ def lower_widen(tracer: Tracer, x: Traced) -> Traced:
 
 def lower_zeros_like(tracer: Tracer, x: Traced) -> Traced:
     return tracer.as_kind_of(x, tracer.graph.zeros(x.value.shape, x.dtype))
+
+
+def lower_zeros(tracer: Tracer, like: Traced, scales: tuple[Fraction, Fraction]) -> Traced:
+    count, _, rows, columns = like.value.shape
+    shape = (count, 1, dim(rows * scales[0]), dim(columns * scales[1]))
+    return tracer.as_frames(tracer.graph.zeros(shape, tracer.graph.dtype))
 
 
 def lower_unary(op: str, tracer: Tracer, x: Traced) -> Traced:
@@ -112,7 +165,7 @@ def _per_channel(constant: Tensor) -> Tensor:
 
 def lower_group_norm(tracer: Tracer, layer: GroupNorm, x: Traced) -> Traced:
     graph = tracer.graph
-    raw, band_moments = _with_moments(graph, tracer.apply_pending(x), layer.num_groups)
+    raw, band_moments = with_moments(graph, tracer.apply_pending(x), layer.num_groups)
     inputs = {
         "moments": tracer.merged(band_moments),
         "gamma": graph.constant(layer.weight.view(layer.num_groups, -1), graph.wide),
@@ -159,7 +212,7 @@ def add_frames(graph: Graph, a: Value, b: Value) -> Value:
     return emit_fused(graph, _copying_epilogue(graph, b), product0=b, residual=a)["y"]
 
 
-def _with_moments(graph: Graph, x: Value, groups: int) -> tuple[Value, Value]:
+def with_moments(graph: Graph, x: Value, groups: int) -> tuple[Value, Value]:
     """Returns `x` or a copy of it, and the mean and variance of its groups within this band."""
     node = graph.producer(x)
     if node is not None and isinstance(node.operator, Epilogue) and node.operator.groups == 0:

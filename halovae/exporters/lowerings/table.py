@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from halovae.exporters.lowerings import attention, axes, elementwise, filters, tokens
-from halovae.models.nn import layers, ops, rotary
+from halovae.exporters.lowerings import attention, axes, elementwise, filters, tokens, totals
+from halovae.models.nn import layers, ops, pointwise, rotary, whole_frames
 
 
 def _function_and_method(name: str, lowering: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
@@ -26,6 +26,17 @@ PLAIN_LOWERINGS: dict[Any, Callable[..., Any]] = {
     layers.FrameAttention.forward: attention.lower_frame_attention,
     layers.CausalAttention.forward: attention.lower_causal_attention,
     layers.double_size: partial(axes.lower_pattern, pattern="b c t h w -> b c t (h dy) (w dx)", dy=2, dx=2),
+    pointwise.PReLU.forward: elementwise.lower_prelu,
+    pointwise.Codebook.forward: elementwise.lower_codebook,
+    pointwise.zeros: elementwise.lower_zeros,
+    pointwise.at_least: elementwise.lower_at_least,
+    pointwise.channel_mean: elementwise.lower_channel_mean,
+    pointwise.channel_max: elementwise.lower_channel_max,
+    whole_frames.frame_mean: totals.lower_frame_mean,
+    whole_frames.frame_sum: totals.lower_frame_sum,
+    whole_frames.outer_sum: totals.lower_outer_sum,
+    whole_frames.times_matrix: totals.lower_times_matrix,
+    whole_frames.one_head: totals.lower_one_head,
     ops.rearrange: axes.lower_pattern,
     ops.repeat: axes.lower_pattern,
     ops.average: axes.lower_pattern,
@@ -39,6 +50,7 @@ PLAIN_LOWERINGS: dict[Any, Callable[..., Any]] = {
     functional.rms_norm: partial(tokens.lower_norm, "rms"),
     functional.scaled_dot_product_attention: tokens.lower_attention,
     functional.silu: partial(elementwise.lower_activation, "silu"),
+    functional.mish: partial(elementwise.lower_activation, "mish"),
     functional.relu: partial(elementwise.lower_activation, "relu"),
     functional.leaky_relu: elementwise.lower_leaky_relu,
     functional.gelu: elementwise.lower_gelu,
@@ -47,6 +59,11 @@ PLAIN_LOWERINGS: dict[Any, Callable[..., Any]] = {
     **_function_and_method("sigmoid", partial(elementwise.lower_activation, "sigmoid")),
     **_function_and_method("cos", partial(elementwise.lower_unary, "Cos")),
     **_function_and_method("sin", partial(elementwise.lower_unary, "Sin")),
+    **_function_and_method("exp", partial(elementwise.lower_unary, "Exp")),
+    **_function_and_method("log", partial(elementwise.lower_unary, "Log")),
+    **_function_and_method("sqrt", partial(elementwise.lower_unary, "Sqrt")),
+    **_function_and_method("reciprocal", partial(elementwise.lower_unary, "Reciprocal")),
+    **_function_and_method("maximum", partial(elementwise.lower_binary, "Max")),
     **_function_and_method("neg", elementwise.lower_negation),
     **_function_and_method("add", partial(elementwise.lower_binary, "Add")),
     **_function_and_method("sub", partial(elementwise.lower_binary, "Sub")),

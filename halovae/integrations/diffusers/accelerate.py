@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterable
+from copy import deepcopy
+from itertools import product
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +12,9 @@ from torch import nn
 
 from halovae._util.arguments import wrong_argument
 from halovae.errors import CheckpointError, InputError, reporting_memory
+from halovae.exporters.frontend.model import Converted
 from halovae.exporters.live_check import check_live_module
+from halovae.exporters.sources import has_codebook, model_of, without_codebook
 from halovae.integrations.acceleration.checked import OriginalIsFaster, checked_vae, require_a_fast_backend
 from halovae.integrations.acceleration.loading import AccelerationOptions, SelfBuildingVAE
 from halovae.integrations.diffusers.drop_in import DiffusersVAE, drop_in_for
@@ -18,16 +22,21 @@ from halovae.integrations.diffusers.original import (
     Original,
     can_be_moved,
     carry_offload_over,
+    config_of,
     execution_device,
+    first_weight,
     is_loaded_layer_by_layer,
     offloaded_groups,
     without_offload,
 )
-from halovae.models.registry import load_model
+from halovae.models.checkpoints.readers import read_checkpoint
+from halovae.models.source_module import SourceModule
 
 log = logging.getLogger("halovae")
 
 Pipeline = TypeVar("Pipeline")
+
+_MEMBERS = ("vae", "movq", "vqvae")  # what pipelines call their autoencoder
 
 
 @reporting_memory()
@@ -41,7 +50,8 @@ def accelerate(
 ) -> Pipeline:
     """Exports `pipe.vae` unless it is in the cache, checks the result against it, swaps it in, and returns `pipe`.
 
-    Given a VAE in place of a pipeline, it returns the drop-in for that.
+    Given a VAE in place of a pipeline, it returns the drop-in for that. A 2D autoencoder that has no family is
+    converted as it is.
 
     The types are as for `halovae.export`, but float32 by default on a CPU. With a TensorRT backend, engines are built
     for `max_size`, and later for any larger frame. The other options are those of `halovae.load`.
@@ -98,10 +108,9 @@ def _unwrapped(vae: object) -> object:
     return getattr(vae, "_orig_mod", vae)  # inside torch.compile's wrapper
 
 
-def _vae_of(pipe: object) -> ModelMixin:
-    vae = _unwrapped(getattr(pipe, "vae", None))
-    for candidate in (vae, _unwrapped(pipe)):
-        if isinstance(candidate, ModelMixin) and hasattr(candidate, "decode"):
+def _vae_of(pipe: object) -> Any:
+    for candidate in map(_unwrapped, [*(getattr(pipe, name, None) for name in _MEMBERS), pipe]):
+        if isinstance(candidate, nn.Module) and hasattr(candidate, "decode"):
             return candidate
     raise wrong_argument("pipe", "a diffusers pipeline that has a `vae`, or such a VAE", pipe)
 
@@ -111,23 +120,32 @@ def _swapped(pipe: Any, old: Any, new: Any) -> Any:
     is_bare = _unwrapped(pipe) is old
     if not is_bare:
         # A combined pipeline, such as VisualCloze, does its work in inner ones that share its VAE.
-        inner = [member for member in vars(pipe).values() if _unwrapped(getattr(member, "vae", None)) is old]
-        for owner in [pipe, *inner]:
-            owner.vae = new
+        for owner, name in product([pipe, *vars(pipe).values()], _MEMBERS):
+            if _unwrapped(getattr(owner, name, None)) is old:
+                setattr(owner, name, new)
     carry_offload_over(pipe, old, new)
     return new if is_bare else pipe
 
 
 def _checked_drop_in(original: ModelMixin, options: AccelerationOptions) -> DiffusersVAE:
+    # Pipelines decode with a codebook or without it, so the drop-in applies that by itself.
+    overrides = {"force_not_quantize": True} if has_codebook(original) else {}
+    called = without_codebook(original) if overrides else original
+    # A family's drop-in has the calls of diffusers' class, and a converted one has those of any.
+    family = None if isinstance(original, ModelMixin) else Converted.family
     with without_offload(original):
-        model = load_model(original)
-        samples = check_live_module(original, model, model.parts, overrides={})
+        model = model_of(original, read_checkpoint(original), family, overrides)
+        samples = check_live_module(called, model, model.parts, overrides)
         for part in model.parts:
             if part not in samples:
                 raise CheckpointError(f"the {part} of this {type(original).__name__} cannot be checked, so it stays")
         hosted = checked_vae(model, options, samples)
-    hosted.original = Original(original, model.traits)
-    return drop_in_for(hosted, type(original), original.config)
+        codebook = deepcopy(original.quantize) if overrides else None
+    hosted.original = Original(original, SourceModule(called, model.traits))
+    drop_in = drop_in_for(hosted, type(original), config_of(original))
+    if codebook is not None:
+        drop_in.quantize = codebook
+    return drop_in
 
 
 def _copy_device_and_type(original: ModelMixin, drop_in: DiffusersVAE) -> None:
@@ -135,6 +153,7 @@ def _copy_device_and_type(original: ModelMixin, drop_in: DiffusersVAE) -> None:
     device = execution_device(original)
     if device.type != "cpu":
         drop_in.home = device
-    drop_in.appear_as(device if is_loaded_layer_by_layer(original) else original.device, original.dtype)
+    shown = original if isinstance(original, ModelMixin) else first_weight(original)
+    drop_in.appear_as(device if is_loaded_layer_by_layer(original) else shown.device, shown.dtype)
     drop_in.releases_after_each_call = bool(offloaded_groups(original))
     drop_in.placeholder.requires_grad_(any(weight.requires_grad for weight in original.parameters()))

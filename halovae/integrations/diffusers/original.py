@@ -3,7 +3,7 @@
 It may be offloaded, by the hooks of diffusers or of Hugging Face's accelerate.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,14 +12,14 @@ from diffusers.models.modeling_utils import ModelMixin
 from torch import Tensor, nn
 
 from halovae._util.overrides import attribute_set
-from halovae.bundle.traits import PartName, Traits
+from halovae.bundle.traits import PartName
 from halovae.errors import InputError
 from halovae.models.source_module import SourceModule
 
 
 class Original:
-    def __init__(self, module: ModelMixin, traits: Traits) -> None:
-        self.module, self._source = module, SourceModule(module, traits)
+    def __init__(self, module: ModelMixin, source: SourceModule) -> None:
+        self.module, self._source = module, source
         self._named = {name: weight for name, weight in module.named_parameters() if not weight.is_meta}
         self.weights: list[Tensor] = list(self._named.values())
         # torch counts the changes that are made to a tensor in place, as an optimiser's are.
@@ -62,7 +62,17 @@ def execution_device(vae: ModelMixin) -> torch.device:
         device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
         if device is not None:
             return torch.device(device)
-    return vae.device  # which knows of group offload
+    return vae.device if isinstance(vae, ModelMixin) else first_weight(vae).device  # that knows of group offload
+
+
+def first_weight(vae: nn.Module) -> Tensor:
+    """Returns what shows the device and the type of a module that is not diffusers'."""
+    return next(vae.parameters(), torch.empty(0))
+
+
+def config_of(vae: nn.Module) -> Mapping[str, Any]:
+    config = getattr(vae, "config", None)
+    return config if isinstance(config, Mapping) else {}
 
 
 def offloaded_groups(vae: nn.Module) -> set[Any]:

@@ -3,36 +3,31 @@
 Where it can be, that is the source's own code. halovae's model shares with the bundle whatever the export assumed.
 """
 
-import importlib.util
-import inspect
 import logging
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import psutil
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from halovae._util.devices import available_bytes, full_precision
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import Origin
 from halovae.bundle.traits import PartName
-from halovae.errors import CheckpointError, InputError, brief, reporting_memory
+from halovae.errors import CheckpointError, InputError, reporting_memory
+from halovae.exporters.sources import has_code_of_its_own, model_of, module_of
 from halovae.models import Autoencoder
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.readers import Source, read_checkpoint
-from halovae.models.registry import from_checkpoint
 from halovae.models.source_module import SourceModule
 
 log = logging.getLogger("halovae")
 
 ReferenceKind: TypeAlias = Literal["source", "halovae"]
-
-_DIFFUSERS_STEM = "diffusion_pytorch_model"
 
 
 class Exported(NamedTuple):
@@ -87,11 +82,11 @@ def load_reference(exported: Exported, source: Source | None, kind: ReferenceKin
         checkpoint, model = Checkpoint(type(source).__name__, {}), source
     else:
         checkpoint = read_checkpoint(source)
-        model = from_checkpoint(checkpoint, exported.family, origin.overrides)
+        model = model_of(source, checkpoint, exported.family, origin.overrides)
     _check_weights(exported, model)
 
     source_module = None
-    if kind != "halovae" and _has_code_of_its_own(source, checkpoint):
+    if kind != "halovae" and has_code_of_its_own(source, checkpoint):
         try:
             source_module = _open_source(exported, source, checkpoint, model)
         except CheckpointError as error:
@@ -116,41 +111,12 @@ def _check_weights(exported: Exported, model: Autoencoder) -> None:
         )
 
 
-def _has_code_of_its_own(source: Source, checkpoint: Checkpoint) -> bool:
-    if isinstance(source, nn.Module):
-        return not isinstance(source, Autoencoder)
-    return "_class_name" in checkpoint.config and checkpoint.files[0].name.startswith(_DIFFUSERS_STEM)
-
-
 def _open_source(exported: Exported, source: Source, checkpoint: Checkpoint, model: Autoencoder) -> SourceModule:
     """Raises CheckpointError if the source's code cannot run the exported parts."""
-    if not isinstance(source, nn.Module):
-        overrides = exported.origin.overrides
-        source = _load_with_diffusers(str(checkpoint.config["_class_name"]), checkpoint.files[0], overrides)
-    source_module = SourceModule(source, model.traits)
+    source_module = SourceModule(module_of(source, checkpoint, exported.origin.overrides), model.traits)
     for part in exported.parts:
         source_module.run_small(part)
     return source_module
-
-
-def _load_with_diffusers(class_name: str, weights: Path, overrides: Mapping[str, Any]) -> nn.Module:
-    """Uses only a class of the installed diffusers, and never code from the folder."""
-    if importlib.util.find_spec("diffusers") is None:
-        raise CheckpointError("diffusers is not installed; halovae's [diffusers] extra brings it")
-    import diffusers
-
-    kind = getattr(diffusers, class_name, None) if class_name.startswith("Autoencoder") else None
-    if kind is None:
-        raise CheckpointError(f"diffusers {diffusers.__version__} has no autoencoder {class_name!r}")
-    settings = {key: value for key, value in overrides.items() if key in inspect.signature(kind).parameters}
-    *variants, suffix = weights.suffixes  # as in diffusion_pytorch_model.fp16-00001-of-00002.safetensors
-    variant = variants[0].removeprefix(".").partition("-")[0] if variants else None
-    try:
-        return kind.from_pretrained(
-            weights.parent, variant=variant, use_safetensors=suffix == ".safetensors", local_files_only=True, **settings
-        )
-    except Exception as error:  # diffusers raises many types
-        raise CheckpointError(f"diffusers cannot load {weights.parent}: {brief(error)}") from error
 
 
 @contextmanager

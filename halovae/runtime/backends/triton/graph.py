@@ -209,7 +209,7 @@ def _step(node: ir.Node, call: FusedCall | None) -> GraphStep:
         if isinstance(call.operator, Rearrange):  # it may make frames or tokens, and either can have four axes
             return GraphStep(node, call, "fills", channels_last=call.operator.makes_frames)
         return GraphStep(node, call, "fills", channels_last=isinstance(call.operator, _OPERATORS_ON_FRAMES))
-    if node.outputs[0].dtype == ir.DataType.INT64:
+    if node.outputs[0].dtype == ir.DataType.INT64 and node.op_type != "ArgMax":
         return GraphStep(node, None, "sizes")
     if node.op_type in _COPIES or _is_pointwise_conv(node):
         return GraphStep(node, None, "fills", channels_last=True)
