@@ -15,6 +15,7 @@ EXTRAS = {
     "sympy": "export",
     "filelock": "export",
     "einops": "export",
+    "gguf": "export",
     "huggingface_hub": "hub",
     "polygraphy": "build",
     "av": "media",

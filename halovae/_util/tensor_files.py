@@ -24,7 +24,7 @@ from torch import Tensor
 from halovae._util.files import system_reason
 from halovae.errors import HalovaeError, brief
 
-TensorFormat: TypeAlias = Literal["safetensors", "npy", "npz", "torch"]
+TensorFormat: TypeAlias = Literal["safetensors", "npy", "npz", "gguf", "torch"]
 
 
 class UnreadableFile(Exception):
@@ -54,7 +54,7 @@ def _format_of(path: Path, head: bytes) -> TensorFormat:
     if head.startswith(b"version https://git-lfs"):
         raise UnreadableFile("is a Git LFS pointer, not the file itself; run `git lfs pull`")
     if head.startswith(b"GGUF"):
-        raise UnreadableFile("is a GGUF file, which is not supported; use a safetensors file")
+        return "gguf"
     if head[8:9] == b"{":  # eight bytes of length, and then a JSON object
         if any("\ud800" <= character <= "\udfff" for character in str(path)):
             raise UnreadableFile("has a path that is not UTF-8, which the safetensors library refuses; rename it")

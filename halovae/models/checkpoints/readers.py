@@ -21,12 +21,13 @@ from halovae._util.tensor_files import StandIn, read_pickle, reading_tensors
 from halovae.bundle.traits import PARTS
 from halovae.errors import CheckpointError, brief
 from halovae.models.checkpoints.checkpoint import Checkpoint
+from halovae.models.checkpoints.gguf_files import read_gguf
 
 log = logging.getLogger("halovae")
 
 Source: TypeAlias = str | os.PathLike[str] | nn.Module
 
-_WEIGHTS_SUFFIX = re.compile(r"\.(safetensors|sft|pth|pt|ckpt|bin)$", re.IGNORECASE)
+_WEIGHTS_SUFFIX = re.compile(r"\.(safetensors|sft|pth|pt|ckpt|bin|gguf)$", re.IGNORECASE)
 _SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)")
 _PART_IN_NAME = re.compile(r"(?<![a-z])(encoder|decoder)(?=[^/]*$)")  # as in taesd_encoder.pth
 _DIFFUSERS_STEM = "diffusion_pytorch_model"
@@ -136,6 +137,7 @@ def _choose_weights(names: list[str], fetch: _Fetch, where: str) -> list[str]:
         lambda name: "vae" in name.lower(),
         lambda name: Path(name).name.startswith(_DIFFUSERS_STEM),
         lambda name: name.lower().endswith(".safetensors"),
+        lambda name: not name.lower().endswith(".gguf"),
         lambda name: not re.search(r"\.(fp16|bf16)[.-]", name),
     )
     for is_preferred in preferences:
@@ -225,6 +227,8 @@ def _read_weight_file(path: Path) -> Checkpoint:
     with reading_tensors(path, CheckpointError, "a checkpoint") as form:
         if form == "safetensors":
             return _read_safetensors(path)
+        if form == "gguf":
+            return read_gguf(path)
         if form == "torch":
             return _read_torch(path)
     raise CheckpointError(f"{path} is not a checkpoint: it holds NumPy's arrays; give a safetensors or .pt file")
