@@ -1,5 +1,6 @@
 """The state dicts of diffusers' VAEs, under the names that each model's original code gives them."""
 
+import itertools
 import re
 
 import torch
@@ -123,9 +124,12 @@ def original_ltx(module):
     for level in range(len(module.encoder.down_blocks)):
         names[f"encoder.down_blocks.{level}.downsamplers.0"] = f"encoder.down.{2 * level + 1}"
         names[f"encoder.down_blocks.{level}"] = f"encoder.down.{2 * level}"
-    for level in range(len(module.decoder.up_blocks)):
-        names[f"decoder.up_blocks.{level}.upsamplers.0"] = f"decoder.up.{2 * level + 1}"
-        names[f"decoder.up_blocks.{level}"] = f"decoder.up.{2 * level + 2}"
+    numbers = itertools.count(1)
+    for level, block in enumerate(module.decoder.up_blocks):
+        if block.conv_in is not None:  # a pruned decoder's
+            names[f"decoder.up_blocks.{level}.conv_in"] = f"decoder.up.{next(numbers)}"
+        names[f"decoder.up_blocks.{level}.upsamplers.0"] = f"decoder.up.{next(numbers)}"
+        names[f"decoder.up_blocks.{level}"] = f"decoder.up.{next(numbers)}"
     names |= {
         "encoder.mid_block": f"encoder.down.{2 * len(module.encoder.down_blocks)}",
         "decoder.mid_block": "decoder.up.0",

@@ -1,19 +1,22 @@
 """What is LTX's own: its lag, its timestep and its original files. test_families.py has the rest."""
 
 import json
+import shutil
 
 import diffusers
 import numpy as np
 import pytest
 import torch
-from families import assert_same_output, call, expected, load_tensors, narrow, reference, sample
+from diffusers.models.autoencoders.autoencoder_kl_ltx2 import LTX2VideoResnetBlock3d, LTX2VideoUpsampler3d
+from families import assert_same_output, call, expected, load_tensors, narrow, randomised, reference, sample
 from original_names import original_ltx
 from safetensors.torch import save_file
 from servers import post, server_thread
-from support import error, quick_vae, run_on_rank, slow
+from support import buffers_of_nan, error, quick_vae, run_on_rank, slow
 
 import halovae
 from benchmarks.serving import tensor_in
+from halovae.bundle.engine_records import read_builds
 from halovae.bundle.folder import Bundle
 from halovae.cli import main
 from halovae.errors import CheckpointError, InputError
@@ -120,3 +123,99 @@ def test_the_earliest_versions_are_refused_by_name():
         module = diffusers.AutoencoderKLLTXVideo(block_out_channels=(8, 16, 16, 16), latent_channels=4)
     with pytest.raises(CheckpointError, match=r"0\.9\.0 or 0\.9\.1"):
         load_model(module.to_empty(device="cpu"))
+
+
+@pytest.fixture(scope="module")
+def pruned():
+    """The narrow 2.3 with PrunaVAED's two narrowing resnets. diffusers has the layers, but no config for them."""
+    module = narrow("ltx2.3")
+    for level, stride, narrower in ((1, (2, 2, 2), 24), (2, (2, 1, 1), 8)):
+        block = module.decoder.up_blocks[level]
+        old = block.upsamplers[0].conv.conv
+        block.conv_in = LTX2VideoResnetBlock3d(old.in_channels, narrower)
+        block.upsamplers[0] = LTX2VideoUpsampler3d(narrower, stride=stride)
+        block.upsamplers[0].conv.conv = torch.nn.Conv3d(narrower, old.out_channels, 3, padding=(0, 1, 1))
+    return randomised(module)
+
+
+@pytest.fixture(scope="module")
+def pruned_bundle(pruned, bundle_cache):
+    def get(dtype="float32"):
+        return bundle_cache.get(
+            ("pruned ltx", dtype), lambda folder: halovae.export(pruned, folder, dtype=dtype, parts=["decoder"])
+        )
+
+    return get
+
+
+@pytest.mark.parametrize("names", ["diffusers", "authors", "comfyui"])
+def test_a_pruned_decoder_loads(tmp_path, pruned, names):
+    tensors = pruned.state_dict() if names == "diffusers" else original_ltx(pruned)
+    if names == "comfyui":
+        tensors = {key.replace(".norm3.", ".norm3.norm."): tensor for key, tensor in tensors.items()}
+    assert_same_output(pruned, load_tensors(tmp_path, tensors))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("count", "tiles", "latents"), [(1, 1, 1), (1, 1, 10), (1, 3, 3), (2, 1, 3)])
+def test_a_pruned_decoder_in_bands(pruned, pruned_bundle, ranks, count, tiles, latents):
+    z = sample("ltx2.3", "decoder", latents, 3, 2)
+    for result in ranks.run(count, run_on_rank, pruned_bundle(), "decoder", z, tiles=tiles):
+        assert error(result, pruned.decode(z).sample) < 1e-4
+
+
+@pytest.mark.exhaustive
+@pytest.mark.ptx
+def test_a_pruned_decoder_through_the_compiled_kernels(pruned, pruned_bundle, triton_device):
+    z = sample("ltx2.3", "decoder", 2, 3, 1)
+    with buffers_of_nan(), halovae.load(pruned_bundle(), backend="triton", device=triton_device, tiles=3) as vae:
+        assert error(vae.decode(z), pruned.decode(z).sample) < 1e-4
+
+
+@pytest.mark.exhaustive
+def test_a_pruned_decoder_in_float16_validates_and_builds(pruned, pruned_bundle, tmp_path):
+    path = shutil.copytree(pruned_bundle("float16"), tmp_path / "bundle")
+    report = halovae.validate(path, checkpoint=pruned, size=(96, 64), frames=9, backend="torch")
+    assert report.passed, report
+    halovae.build(path, backend="tensorrt-rtx", max_size=(96, 64))
+    (build,) = read_builds(Bundle(path), "tensorrt-rtx")
+    assert build.engines["decoder"].keys() == build.limits["decoder"].stages(Bundle(path).part("decoder")).keys()
+
+
+def save_with_a_diffusion_decoder(path, encoder_config):
+    tensors = {key: tensor for key, tensor in original_ltx(reference("ltx2.3")).items() if "decoder" not in key}
+    tensors |= {f"decoder.{name}.weight": torch.ones(8, 8) for name in ("conv_in", "conv_in_x_t", "conv_out")}
+    config = {"_class_name": "CausalDiffusionVAE", "encoder": encoder_config, "decoder": {"head_dim": 64}}
+    save_file(tensors, path, {"config": json.dumps({"vae": config})})
+    return path
+
+
+@pytest.mark.parametrize("stated", [{}, {"latent_log_var": "uniform", "patch_size": 4, "blocks": [RESNETS]}])
+def test_the_encoder_beside_a_diffusion_decoder(tmp_path, caplog, stated):
+    """Unless its config says otherwise, the authors' code gives this encoder a log-variance of -30."""
+    path = save_with_a_diffusion_decoder(tmp_path / "vae.safetensors", stated)
+    x = sample("ltx2.3", "encoder", 2, 3, 2)
+    mean, log_variance = load_model(path).encode(x).chunk(2, dim=1)
+    wanted_mean, learnt = expected("ltx2.3", "encoder", x).chunk(2, dim=1)
+    assert error(mean, wanted_mean) < 1e-5 and not caplog.text
+    assert error(log_variance, learnt if stated else torch.full_like(learnt, -30)) < 1e-5
+
+
+def test_a_diffusion_decoder_is_refused_by_name(tmp_path):
+    path = save_with_a_diffusion_decoder(tmp_path / "vae.safetensors", {})
+    with pytest.raises(CheckpointError, match=r"diffusion decoder of LTX-2\.5.*--parts encoder"):
+        halovae.export(path, tmp_path / "bundle")
+    with pytest.raises(CheckpointError, match=r"diffusion decoder of LTX-2\.5"):
+        load_tensors(tmp_path, {"decoder.conv_in_x_t.weight": torch.ones(8, 8)})
+
+
+@pytest.mark.exhaustive
+def test_the_encoder_beside_a_diffusion_decoder_exports(tmp_path, ranks, triton_device):
+    path = save_with_a_diffusion_decoder(tmp_path / "vae.safetensors", {})
+    bundle = halovae.export(path, tmp_path / "bundle", dtype="float32", parts=["encoder"])
+    x = sample("ltx2.3", "encoder", 2, 3, 2)
+    results = ranks.run(2, run_on_rank, bundle, "encoder", x)
+    with halovae.load(bundle, backend="triton", device=triton_device, tiles=3) as vae:
+        results.append(vae.encode(x).moments)
+    for mean, log_variance in (result.chunk(2, dim=1) for result in results):
+        assert error(mean, expected("ltx2.3", "encoder", x)[:, :8]) < 1e-4 and (log_variance == -30).all()

@@ -12,7 +12,9 @@ from halovae.models.families.ltx.network import LTXConfig
 
 
 def adapt(checkpoint: Checkpoint) -> tuple[Settings[LTXConfig], Checkpoint]:
-    if checkpoint.has(_EARLY_LAYERS):
+    has_diffusion_decoder = checkpoint.has(_DIFFUSION_DECODER)
+    checkpoint = without_diffusion_decoder(checkpoint)
+    if _is_early_version(checkpoint):
         raise CheckpointError(
             f"{checkpoint.name} looks like LTX-Video 0.9.0 or 0.9.1, whose layers differ; 0.9.5 and later are supported"
         )
@@ -20,6 +22,7 @@ def adapt(checkpoint: Checkpoint) -> tuple[Settings[LTXConfig], Checkpoint]:
     stated = _KEYS.stated(checkpoint)
     patch_size = stated.get("patch_size") or 4
     measured = _measure(checkpoint, patch_size if isinstance(patch_size, int) else 1)
+    measured["has_diffusion_decoder"] = has_diffusion_decoder
     placeholders = mirrored(measured, _COUNTERPARTS)
     # Weights show neither the skips nor the padding. The releases differ in their number of upsamplers.
     is_before_2_3 = (measured | placeholders)["decoder_factors"] == (8, 8, 8)
@@ -28,10 +31,26 @@ def adapt(checkpoint: Checkpoint) -> tuple[Settings[LTXConfig], Checkpoint]:
         "upsample_residual": is_before_2_3,
         "decoder_spatial_padding_mode": "reflect" if is_before_2_3 else "zeros",
     }
+    if has_diffusion_decoder:
+        defaults["latent_log_var"] = "constant"
     if "decoder_causal" in stated:  # diffusers' class for 0.9.x has no setting for the padding, and takes zeros
         defaults["decoder_spatial_padding_mode"] = "zeros"
-    settings = configure(checkpoint, LTXConfig, _KEYS, measured=measured, defaults=defaults, unused=placeholders)
+    unused = [*placeholders] if has_diffusion_decoder else [*placeholders, "latent_log_var"]
+    settings = configure(checkpoint, LTXConfig, _KEYS, measured=measured, defaults=defaults, unused=unused)
     return settings, checkpoint
+
+
+def without_diffusion_decoder(checkpoint: Checkpoint) -> Checkpoint:
+    """Leaves the encoder of LTX-2.5's default file, whose decoder is a transformer that denoises pixels."""
+    return checkpoint.without(r"decoder\.") if checkpoint.has(_DIFFUSION_DECODER) else checkpoint
+
+
+def _is_early_version(checkpoint: Checkpoint) -> bool:
+    """Returns whether it is 0.9.0 or 0.9.1. They add noise, or change width in a decoder of three upsamplers."""
+    if checkpoint.has(r".*\.per_channel_scale\d|encoder\..*\.conv_shortcut\."):
+        return True
+    upsamplers = [key for key in checkpoint.tensors if re.fullmatch(_UPSAMPLER_WEIGHT, key)]
+    return checkpoint.has(r"decoder\..*\.conv_shortcut\.") and len(upsamplers) == 3
 
 
 def _measure(checkpoint: Checkpoint, patch_size: int) -> dict[str, Any]:
@@ -62,6 +81,8 @@ def _measure(checkpoint: Checkpoint, patch_size: int) -> dict[str, Any]:
             ),
             "timestep_conditioning": checkpoint.has(r"decoder\.time_embedder\."),
         }
+        if checkpoint.has(r"decoder\..*\.conv_shortcut\."):
+            measured["upsampler_widths"] = tuple(checkpoint.size(key, axis=1) for key in convs)
     return measured
 
 
@@ -77,7 +98,7 @@ _KEYS = ConfigKeys(
         "encoder_causal": (True,),
         "decoder_inject_noise": (False,),
         "norm_layer": ("pixel_norm",),
-        "latent_log_var": ("uniform",),
+        "latent_log_var": ("uniform", "constant"),
     },
     harmless=(
         *("block_out_channels", "decoder_block_out_channels", "layers_per_block", "decoder_layers_per_block"),
@@ -86,8 +107,8 @@ _KEYS = ConfigKeys(
         *("spatial_compression_ratio", "temporal_compression_ratio"),
     ),
 )
-# Only 0.9.0 and 0.9.1 have resnets that change the width, or that add noise.
-_EARLY_LAYERS = r".*\.(conv_shortcut\.|per_channel_scale\d)"
+_DIFFUSION_DECODER = r"decoder\.conv_in_x_t\."
+_UPSAMPLER_WEIGHT = r"decoder\.up_blocks\.\d+\.(upsamplers\.0\.)?conv\.conv\.weight"
 _STATISTICS = {
     "latents_mean": "per_channel_statistics.mean-of-means",
     "latents_std": "per_channel_statistics.std-of-means",
@@ -103,7 +124,13 @@ def _with_own_settings(checkpoint: Checkpoint) -> Checkpoint:
     }
     checkpoint = replace(checkpoint, constants={**checkpoint.constants, **constants}).without("per_channel_statistics")
     original = checkpoint.config.get("vae", checkpoint.config)
-    if not isinstance(original, Mapping) or "decoder_blocks" not in original:
+    if not isinstance(original, Mapping):
+        return checkpoint
+    if isinstance(encoder := original.get("encoder"), Mapping):  # beside a diffusion decoder, each part has a config
+        config = {key: encoder[key] for key in _SHARED_KEYS if key in encoder}
+        config["encoder_spatial_padding_mode"] = encoder.get("spatial_padding_mode", "zeros")
+        return replace(checkpoint, config=config)
+    if "decoder_blocks" not in original:
         return checkpoint
     config = {key: original[key] for key in _SHARED_KEYS if key in original}
     try:
@@ -121,16 +148,20 @@ def _with_own_names(checkpoint: Checkpoint) -> Checkpoint:
     """Renames keys by level. The original numbers all blocks in one list, and diffusers calls one its `mid_block`."""
 
     def original_level(match: re.Match[str]) -> str:
-        part, number = match[1], int(match[2])
-        if number % 2 == 0:
-            return f"{part}.levels.{number // 2}."
+        part, blocks, number = match[1], match[2], int(match[3])
+        runs = [n for n in checkpoint.numbers(f"{part}.{blocks}") if checkpoint.has(rf"{part}\.{blocks}\.{n}\.res_")]
+        runs_before = sum(run < number for run in runs)
+        if number in runs:
+            return f"{part}.levels.{runs_before}."
         if part == "encoder":
-            return f"encoder.levels.{number // 2}.downsamplers.0."
-        return f"decoder.levels.{number // 2 + 1}.upsamplers.0."
+            return f"encoder.levels.{runs_before - 1}.downsamplers.0."
+        is_resnet = checkpoint.has(rf"decoder\.{blocks}\.{number}\.conv1\.")
+        return f"decoder.levels.{runs_before}.upsamplers.{'conv_in' if is_resnet else 0}."
 
     if checkpoint.has(r".*\.res_blocks\."):
         rules: list[tuple[str, Any]] = [
-            (r"^(\w+coder)\.(?:down|up)_blocks\.(\d+)\.", original_level),
+            (r"^(\w+coder)\.((?:down|up)_blocks)\.(\d+)\.", original_level),
+            (r"\.norm3\.norm\.", ".norm3."),
             (r"\.res_blocks\.", ".resnets."),
             (r"^decoder\.last_", "decoder."),
         ]
@@ -140,5 +171,6 @@ def _with_own_names(checkpoint: Checkpoint) -> Checkpoint:
             (r"^encoder\.down_blocks\.", "encoder.levels."),
             (r"^decoder\.mid_block\.", "decoder.levels.0."),
             (r"^decoder\.up_blocks\.(\d+)\.", lambda match: f"decoder.levels.{int(match[1]) + 1}."),
+            (r"^(decoder\.levels\.\d+)\.conv_in\.", r"\1.upsamplers.conv_in."),
         ]
     return checkpoint.renamed([*rules, INNER_CONV_NAME, (r"\.timestep_embedder\.", ".")])

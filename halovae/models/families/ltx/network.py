@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from halovae.models.nn.ops import average, drop_frames, rearrange, repeat, widen
 _MakeConv: TypeAlias = Callable[[int, int], Conv]  # takes the input and the output channels
 
 _EPS = 1e-8
+_LAYER_NORM_EPS = 1e-6
 _SINUSOIDS = 256  # in the embedding of a timestep
 _LONGEST_PERIOD = 10000
 # What a resampler does to time and space, by the channels that it trades for one.
@@ -45,6 +46,10 @@ class LTXConfig(Statistics, frozen=True):
     decoder_causal: bool = False
     patch_size: Positive = 4
     scaling_factor: AboveZero = 1.0
+    # Of a pruned decoder: the width that each upsampler reads. A resnet leads to it, where it is not the level's.
+    upsampler_widths: tuple[int, ...] | None = None
+    latent_log_var: Literal["uniform", "constant"] = "uniform"  # as the authors name it; "constant" is no variance
+    has_diffusion_decoder: bool = False  # the checkpoint has, so the model is its encoder alone
 
 
 class Modulation(NamedTuple):
@@ -97,6 +102,39 @@ class Resnet(Causal):
         return x + y, state
 
 
+class LayerNorm(nn.Module):
+    """Gives each pixel's channels a mean of zero and a variance of one, and then a gain and a shift."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.rms = PixelRMSNorm(_LAYER_NORM_EPS)
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        centred = x - average(x, "b (c run) t h w -> b c t h w", c=1)
+        return self.rms(centred, self.weight[None], self.bias[None])
+
+
+class NarrowingResnet(Causal):
+    """Changes the width in a pruned decoder. Its skip has a norm and a projection."""
+
+    def __init__(self, conv: _MakeConv, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.norm = PixelRMSNorm(_EPS)
+        self.conv1 = conv(inputs, outputs)
+        self.conv2 = conv(outputs, outputs)
+        self.norm3 = LayerNorm(inputs)
+        self.conv_shortcut = Conv(inputs, outputs, filter_size=(1, 1))
+
+    def forward(self, x: Tensor, past: State = None) -> tuple[Tensor, State]:
+        state = {}
+        y, state["conv1"] = self.conv1(functional.silu(self.norm(x)), state_of(past, "conv1"))
+        skip, _ = self.conv_shortcut(self.norm3(x))
+        y, state["conv2"] = self.conv2(functional.silu(self.norm(y)), state_of(past, "conv2"))
+        return skip + y, state
+
+
 class Down(Causal):
     """Convolves, moves blocks into channels, and adds the input's blocks, averaged over runs of channels."""
 
@@ -139,9 +177,9 @@ class Up(Causal):
 class DecoderLevel(Causal):
     """Some resnets, after an upsampler unless the level is the first."""
 
-    def __init__(self, conv: _MakeConv, upsampler: Up | None, width: int, depth: int, is_modulated: bool) -> None:
+    def __init__(self, conv: _MakeConv, upsamplers: Chain, width: int, depth: int, is_modulated: bool) -> None:
         super().__init__()
-        self.upsamplers = Chain() if upsampler is None else Chain(upsampler)
+        self.upsamplers = upsamplers
         self.resnets = nn.ModuleList(Resnet(conv, width, is_modulated) for _ in range(depth))
         self.time_embedder = TimeEmbedder(4 * width) if is_modulated else None
 
@@ -165,9 +203,14 @@ class Decoder(Causal):
         super().__init__()
         conv = partial(Conv, space=config.decoder_spatial_padding_mode, causal=config.decoder_causal)
         widths, is_modulated = config.decoder_widths, config.timestep_conditioning
-        upsamplers: list[Up | None] = [None]
+        upsamplers = [Chain()]
         for level, (factor, has_skip) in enumerate(zip(config.decoder_factors, _skips(config), strict=True)):
-            upsamplers.append(Up(conv, widths[level], widths[level + 1], factor, has_skip))
+            inputs = (config.upsampler_widths or widths)[level]
+            upsampler = Up(conv, inputs, widths[level + 1], factor, has_skip)
+            layers: dict[str, nn.Module] = {"0": upsampler}
+            if inputs != widths[level]:
+                layers = {"conv_in": NarrowingResnet(conv, widths[level], inputs), **layers}
+            upsamplers.append(Chain(**layers))
 
         self.patch = config.patch_size
         self.conv_in = conv(config.latent_channels, widths[0])
