@@ -133,7 +133,8 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
     banded = not options.uncut and not is_tiled
     # A planar graph mixes frames by reshapes that cost nothing, and a batch between the frames would make them copies.
     planar = options.layout_of(part) == "planar" and not is_tiled
-    holds_one_clip = needs_delay_line(model, part) or model.traits.max_latent_frames is not None  # or has stores
+    has_stores = model.traits.most_latent_frames(part) is not None
+    holds_one_clip = needs_delay_line(model, part) or has_stores
     takes_batches = is_tiled or (banded and not planar and not holds_one_clip)
     has_long_chunks = banded and not planar and WINOGRAD_4 in options.rewrites
     blank = Graph(store, getattr(torch, precision.dtype), batch=BATCH if takes_batches else 1, planar=planar)
@@ -143,7 +144,7 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
         banded=banded,
         uncut=options.uncut,
         chunked=model.traits.is_causal(part),
-        batched_stills=(banded or model.traits.is_image_model) and model.traits.max_latent_frames is None,
+        batched_stills=(banded or model.traits.is_image_model) and not has_stores,
         long_chunks=_LONG_CHUNKS if has_long_chunks else (),
     )
     chunks = _trace(model, part, blank, trace_options)
@@ -191,7 +192,7 @@ def _check_against_traits(model: Autoencoder, part: PartName, chunks: TracedChun
     traits = model.traits
     scale = traits.output_scale(part)
     for index, chunk in enumerate(chunks.in_order.values()):
-        if chunk.tracer.stores and traits.max_latent_frames is None:
+        if chunk.tracer.stores and traits.most_latent_frames(part) is None:
             raise UnsupportedLayerError(part, "it keeps every frame, so its traits must state `max_latent_frames`")
         if traits.windows is not None:
             frames = chunk.result.frame_count  # which are cut and blended later

@@ -251,8 +251,8 @@ def write_program(name: str, chunk: TracedChunk, store: WeightStore) -> tuple[Pr
     wanted = {chunk.output, *caches_out.values()}
     steps_backwards: list[Run | Exchange] = []
     for traced in reversed(tracer.stages):
-        if traced.exchanged:
-            wanted.update(item.source for item in traced.exchanged)
+        if traced.exchanged or traced.appends:
+            wanted.update(item.source for item in (*traced.exchanged, *traced.appends))
             steps_backwards.append(_exchange(traced, names))
         outputs = [value for node in traced.nodes for value in node.outputs if value in wanted]
         nodes = needed_nodes(traced.nodes, outputs)

@@ -41,7 +41,7 @@ def checked_input(manifest: Manifest, part: PartName, x: object, allow_no_frames
 
 def check_length(traits: Traits, part: PartName, input_frames: int) -> None:
     """Raises InputError if a clip that has this many frames is longer than the model's growing state allows."""
-    most = traits.max_latent_frames
+    most = traits.most_latent_frames(part)
     if most is not None and traits.covered_latent_frames(part, input_frames) > most:
         raise InputError(
             f"a clip of {traits.title} may have {traits.pixel_frames(most)} frames, or {most} latent ones, and "

@@ -24,8 +24,10 @@ _WRAPPER_NAMES = (
 _PART_NAME = re.compile(r"(?<![^.])(encoder|decoder)\.")
 # The tiny autoencoders only number their layers, and their decoders start with one that has no weights.
 _LAYERS_OF_ONE_PART = {
-    "encoder": re.compile(r"(?<![^.])(down|down_blocks|downsamples)\.0\.|^0\.weight$"),
-    "decoder": re.compile(r"(?<![^.])((up|up_blocks|upsamples)\.0\.|register_tokens$)|^1\.weight$"),
+    "encoder": re.compile(r"(?<![^.])((down|down_blocks|downsamples)\.0\.|layers\.1\.stack\.)|^0\.weight$"),
+    "decoder": re.compile(
+        r"(?<![^.])((up|up_blocks|upsamples)\.0\.|blocks\.0\.1\.stack\.|register_tokens$)|^1\.weight$"
+    ),
 }
 _BESIDE_THE_PARTS = re.compile(r"(quant_conv|post_quant_conv|conv2|bn)\.")  # conv2 is Wan's post_quant_conv
 # A pipeline may encode its conditions with an autoencoder, which is not the VAE of its latents.
@@ -153,7 +155,6 @@ def _same_weights(first: Checkpoint, second: Checkpoint) -> bool:
 # Well-known VAEs that have no family, each with a part of a key that only its files have.
 _MARKS = {
     "the VAE of CogVideoX": r"norm1\.conv_y\.",
-    "the VAE of Mochi": r"blocks\.\d+\.blocks\.\d+\.stack\.|decoder\.block_out\.resnets\.",
     "the VAE of Cosmos 1": r"unpatcher3d\.wavelets|decoder\.conv_in\.conv_s\.",
     "a DC-AE, as Sana has": r"\.op_list\.\d+\.|\.to_qkv_multiscale\.",
     "the diffusion decoder of LTX-2.5": r"decoder\.conv_in_x_t\.",

@@ -139,6 +139,7 @@ def _choose_weights(names: list[str], fetch: _Fetch, where: str) -> list[str]:
         lambda name: name.lower().endswith(".safetensors"),
         lambda name: not name.lower().endswith(".gguf"),
         lambda name: not re.search(r"\.(fp16|bf16)[.-]", name),
+        lambda name: Path(name).stem in PARTS,  # beside the other models of a pipeline
     )
     for is_preferred in preferences:
         if _is_one_set(weights):

@@ -15,6 +15,7 @@ from halovae.runtime.planning.instructions import (
     Append,
     AsyncCopy,
     Buffer,
+    CacheKey,
     Communicate,
     Copy,
     Fill,
@@ -54,7 +55,7 @@ class RunArguments:
     not_finite: Tensor
     bank: Any  # of the kind that the schedule's arrangement needs
     numbers: Numbers = field(default_factory=Numbers)
-    stores: Mapping[str, Tensor] = field(default_factory=dict)  # each up to the chunk's last frame
+    stores: Mapping[CacheKey, Tensor] = field(default_factory=dict)  # each up to the chunk's last frame
     messages: dict[Communicate, InFlight] = field(default_factory=dict)  # started, and not yet waited for
     transfers: dict[AsyncCopy, torch.cuda.Event] = field(default_factory=dict)  # likewise
     has_used_copy_stream: bool = False
@@ -199,9 +200,10 @@ class Binder:
         return action
 
     def _append(self, append: Append) -> Action:
-        frames, name = self.tensor(append.source).permute(0, 2, 3, 1), append.target.store
-        assert name is not None
-        return lambda arguments: arguments.stores[name][-len(frames) :].view(frames.shape).copy_(frames)
+        source, key = self.tensor(append.source), append.target.store
+        assert key is not None
+        frames = source.permute(0, 2, 3, 1) if source.ndim == 4 else source  # a store has its channels last
+        return lambda arguments: arguments.stores[key][-len(frames) :].view(frames.shape).copy_(frames)
 
     def _spread(self, spread: Spread) -> Action:
         targets = [self._raw_bytes(buffer) for buffer in spread.targets]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from halovae._util.quantities import format_bytes
-from halovae.bundle.manifest import Program, TensorSpec
+from halovae.bundle.manifest import Program, TensorSpec, evaluate
 from halovae.errors import AllocationError, MemoryLimitError
 from halovae.runtime.planning.instructions import ALIGNMENT, Buffer, CacheKey, Home, RunStage, aligned
 from halovae.runtime.planning.plan import PlanRequest, RankPlan
@@ -216,8 +216,8 @@ class ClipState:
             size = min(self.plan.cache_sizes[key], source.plan.cache_sizes[key])
             cache = source.bank.block.narrow(0, source_offsets[key], size)
             self.bank.block.narrow(0, own_offsets[key], size).copy_(cache)
-        for name, store in self.stores.items():
-            store[: self.steps_done] = source.stores[name][: self.steps_done]
+        for key, frames in source._stores_after(self.steps_done).items():
+            self.stores[key][: len(frames)] = frames
 
     def _empty_bank(self, block: Tensor) -> Ring | Alternating | Slots:
         if self.plan.arrangement.caches == "in-place":
@@ -229,18 +229,21 @@ class ClipState:
             return Alternating(block, self.plan.cache_sizes)
         return Slots(block, self.plan.cache_sizes)
 
-    def _lay_out_stores(self) -> dict[str, Tensor]:
-        plan, stores, offset = self.plan, {}, 0
-        for name, spec in plan.store_specs.items():
-            buffer = Buffer(spec, spec.resolve(plan.geometry.sizes(plan.manifest, plan.band_lines)))
-            stores[name] = view(self._store_block, offset, buffer, channels_last=False)
+    def _lay_out_stores(self) -> dict[CacheKey, Tensor]:
+        stores, offset = {}, 0
+        for key, buffer in self.plan.stores.items():
+            stores[key] = view(self._store_block, offset, buffer, channels_last=False)
             offset += aligned(buffer.nbytes)
         return stores
 
-    def stores_so_far(self, program: Program) -> dict[str, Tensor]:
+    def stores_so_far(self, program: Program) -> dict[CacheKey, Tensor]:
         """Returns the stores up to the end of the next chunk, which runs `program`."""
-        steps = self.steps_done + self.plan.part.length(program)
-        return {name: store[:steps] for name, store in self.stores.items()}
+        return self._stores_after(self.steps_done + self.plan.part.length(program))
+
+    def _stores_after(self, steps: int) -> dict[CacheKey, Tensor]:
+        """Returns the frames that each store holds after so many steps. A step may add several."""
+        frames = {key: evaluate(buffer.spec.shape[0], {"t": steps}) for key, buffer in self.plan.stores.items()}
+        return {key: store[: max(frames[key], 0)] for key, store in self.stores.items()}
 
     def _place_caches(self, ring: Ring, step: int) -> None:
         """Gives places in an empty ring to the caches that a step writes, as if it had just run."""

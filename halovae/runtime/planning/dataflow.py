@@ -49,6 +49,19 @@ class Dataflow:
         return Buffer(self.program.tensors[name], self.shape(name, len(band)), "bank", key)
 
     @cached_property
+    def stores(self) -> dict[tuple[str, range], Buffer]:
+        """The buffer of each store's tensor in each band. Bands share the first one's, unless it grows with a band."""
+        stores = {}
+        for store, name in self.program.stores.items():
+            for band in self.bands:
+                owner = band if self.grows_with_band(name) else self.bands[0]
+                key = CacheKey(store, owner.start)
+                stores[name, band] = Buffer(
+                    self.program.tensors[name], self.shape(name, len(owner)), "store", store=key
+                )
+        return stores
+
+    @cached_property
     def bytes_by_band(self) -> list[dict[str, int]]:
         """For each band, the bytes of each tensor."""
         by_lines = {}

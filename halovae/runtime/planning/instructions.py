@@ -21,7 +21,7 @@ Home: TypeAlias = Literal["device", "host", "bank", "store"]
 
 class CacheKey(NamedTuple):
     name: str
-    first_line: int  # of the band that the cache belongs to
+    first_line: int  # of the band that the cache or the store belongs to
 
 
 def aligned(nbytes: int) -> int:
@@ -37,7 +37,7 @@ class Buffer:
     home: Home = "device"
     cache: CacheKey | None = None  # for a buffer in the bank
     region: "Region | None" = None  # for a buffer that is part of another
-    store: str | None = None  # its name, for a buffer that is one. `shape` is that of a full store.
+    store: CacheKey | None = None  # for a buffer that is one. `shape` is that of a full store.
 
     @property
     def nbytes(self) -> int:
@@ -114,7 +114,7 @@ class SetNumber:
 
 @dataclass(eq=False)
 class Append:
-    """Adds a chunk's whole frames to the end of a store."""
+    """Adds a chunk's frames to the end of a store: whole ones, or a band's tokens."""
 
     target: Buffer
     source: Buffer

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from halovae.bundle.engine_records import Limits
-from halovae.bundle.manifest import Manifest, Part, Program, Stage, TensorSpec
+from halovae.bundle.manifest import Manifest, Part, Program, Stage
 from halovae.bundle.traits import PartName
 from halovae.runtime.planning.dataflow import Dataflow, least_activation_bytes
 from halovae.runtime.planning.division import Arrangement, Geometry
 from halovae.runtime.planning.footprint import UNFUSED, Footprint
-from halovae.runtime.planning.instructions import CacheKey, Instruction, Lifetimes, Placement, aligned
+from halovae.runtime.planning.instructions import Buffer, CacheKey, Instruction, Lifetimes, Placement, aligned
 from halovae.runtime.planning.schedule import unroll
 
 # How many of a chunk's results the request code holds at once, outside the arena. These must change as that code does.
@@ -166,16 +166,14 @@ class RankPlan:
         return max(sum(sizes.get(name, 0) for name in run.outputs) for run in program.runs)
 
     @cached_property
-    def store_specs(self) -> dict[str, TensorSpec]:
-        """The stores, by name. A rank that has no lines has none."""
-        program = self.programs[-1]
-        return {name: program.tensors[tensor] for name, tensor in program.stores.items() if self._bands}
+    def stores(self) -> dict[CacheKey, Buffer]:
+        """Each store once. A rank that has no lines has none."""
+        return {buffer.store: buffer for buffer in self._unrolled[-1].stores.values() if buffer.store is not None}
 
     @cached_property
     def store_bytes(self) -> int:
         """One stream's stores, when they are full."""
-        sizes = self.geometry.sizes(self.manifest, self.band_lines)
-        return sum(aligned(spec.nbytes(sizes)) for spec in self.store_specs.values())
+        return sum(aligned(buffer.nbytes) for buffer in self.stores.values())
 
     @property
     def device_cache_bytes(self) -> int:

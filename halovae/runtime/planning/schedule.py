@@ -1,7 +1,7 @@
 """Turns a program into the instructions of one rank, over all of its bands."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from halovae.bundle.manifest import Exchange, Run
 from halovae.runtime.planning.dataflow import Dataflow
@@ -29,7 +29,7 @@ def unroll(flow: Dataflow) -> list[Instruction]:
         return _Unroller(flow).unroll()
     instructions = []
     for index, step in enumerate(flow.program.steps):
-        if isinstance(step, Exchange):
+        if isinstance(step, Exchange) and step.inputs:
             instructions += empty_exchange(flow.exchange_title(index), flow.geometry.ranks)
     return instructions
 
@@ -77,12 +77,16 @@ class _Unroller:
     def __init__(self, flow: Dataflow) -> None:
         self.flow, self.program, self.arrangement, self.bands = flow, flow.program, flow.arrangement, flow.bands
         self.geometry, self.band_dim = flow.geometry, flow.manifest.band_dim
-        self.buffers: dict[tuple[str, range], Buffer] = {}  # where each band's copy of each tensor is now
+        self.buffers: dict[tuple[str, range], Buffer] = dict(flow.stores)  # where each band's tensors are now
+        self.own_appends: dict[str, str] = {}  # the store of its band that each tensor is added to
 
         self.writer_at_step: dict[int, ExchangeWriter] = {}
         self.writers_that_read: dict[str, list[ExchangeWriter]] = {}
         for index, step in enumerate(self.program.steps):
-            if isinstance(step, Exchange):
+            if not isinstance(step, Exchange):
+                continue
+            self.own_appends |= {name: store for name, store in step.appends.items() if flow.grows_with_band(store)}
+            if step.inputs:  # one that only adds to the bands' own stores sends nothing
                 self.writer_at_step[index] = ExchangeWriter(flow, step, flow.exchange_title(index))
                 for name in set(step.inputs):
                     self.writers_that_read.setdefault(name, []).append(self.writer_at_step[index])
@@ -93,9 +97,9 @@ class _Unroller:
         for index, step in enumerate(self.program.steps):
             if isinstance(step, Run):
                 tasks += self.run_on_all_bands(step, next_exchange=self.writer_at_step.get(index + 1))
-            else:
+            elif index in self.writer_at_step:
                 instructions = tasks[-1].exchange if tasks else loads  # with no task, it exchanges the chunk's input
-                instructions += self.finish_exchange(self.writer_at_step[index]) + self.append_to_stores(step)
+                instructions += self.finish_exchange(self.writer_at_step[index]) + self.append_gathered(step)
         return _overlap_copies(loads, tasks)
 
     def load(self, band: range) -> list[Instruction]:
@@ -131,14 +135,11 @@ class _Unroller:
         self.buffers |= writer.outputs
         return instructions + writer.finish()
 
-    def append_to_stores(self, exchange: Exchange) -> list[Instruction]:
-        names = {tensor: name for name, tensor in self.program.stores.items()}
-        instructions: list[Instruction] = []
-        for gathered, tensor in exchange.appends.items():
-            store = replace(self.flow.new_buffer(tensor, 0), home="store", store=names[tensor])  # it has no lines
-            self.buffers |= {(tensor, band): store for band in self.bands}
-            instructions.append(Append(store, self.buffers[gathered, self.bands[0]]))
-        return instructions
+    def append_gathered(self, exchange: Exchange) -> list[Instruction]:
+        """Adds to the stores that all bands share."""
+        band = self.bands[0]
+        shared = {name: store for name, store in exchange.appends.items() if name not in self.own_appends}
+        return [Append(self.buffers[store, band], self.buffers[name, band]) for name, store in shared.items()]
 
     def run_on_band(self, run: Run, band: range) -> _BandTask:
         task = _BandTask()
@@ -175,9 +176,11 @@ class _Unroller:
         ]
 
     def publish(self, name: str, band: range, buffer: Buffer) -> list[Instruction]:
-        """Makes a new tensor known to later stages, to the exchanges that read it, and to the chunk's result."""
+        """Makes a new tensor known to later stages, to the exchanges and stores that read it, and to the result."""
         self.buffers[name, band] = buffer
-        instructions = []
+        instructions: list[Instruction] = []
+        if name in self.own_appends:
+            instructions.append(Append(self.buffers[self.own_appends[name], band], buffer))
         for writer in self.writers_that_read.get(name, ()):
             instructions += writer.offer(name, band, buffer)
         if name == self.program.output:

@@ -136,7 +136,6 @@ def test_other_vaes_are_refused_with_the_list_and_the_guide(kind):
     ("kind", "name"),
     [
         ("AutoencoderKLCogVideoX", "CogVideoX"),
-        ("AutoencoderKLMochi", "Mochi"),
         ("AutoencoderKLCosmos", "Cosmos 1"),
         ("AutoencoderDC", "DC-AE"),
         ("AutoencoderKLHunyuanVideo", "HunyuanVideo 1.0"),
