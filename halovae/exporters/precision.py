@@ -66,22 +66,23 @@ class _SampleRun:
     def __init__(self, model: Autoencoder, part: PartName, x: Tensor) -> None:
         self.model, self.part, self._x = model, part, x.to(next(model.parameters()).device)
         with Rounding("float32"), StreamSurvey() as survey:
-            self.expected = self._run(model)
+            self.expected = self._run(model, self._x)
         survey.fix(self.expected)
         self.scales = survey.scales(model)
 
     def rounded_to(self, dtype: str) -> tuple[float, float]:
         """Returns the tolerance that the worst item then needs, and the largest value that was rounded."""
         model = scaled(self.model, self.scales) if dtype == "float16" else self.model
+        x = self._x.to(getattr(torch, dtype)).float()  # a bundle takes it so, whatever its first layer is
         with Rounding(dtype) as rounding:
-            result = self._run(model)
+            result = self._run(model, x)
         items = zip(result.split(1), self.expected.split(1), strict=True)
         errors = [measure(model.traits, self.part, *item, dim=-2, borders=[]).needed_tolerance for item in items]
         return max(errors), rounding.largest
 
-    def _run(self, model: Autoencoder) -> Tensor:
-        with torch.no_grad(), full_precision(), torch.autocast(self._x.device.type, enabled=False):
-            return model.run(self.part, self._x.clone(), **model.traits.sample_numbers(self.part))
+    def _run(self, model: Autoencoder, x: Tensor) -> Tensor:
+        with torch.no_grad(), full_precision(), torch.autocast(x.device.type, enabled=False):
+            return model.run(self.part, x.clone(), **model.traits.sample_numbers(self.part))
 
 
 def _sample_size(traits: Traits) -> tuple[int, int]:

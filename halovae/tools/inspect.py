@@ -91,7 +91,7 @@ def _describe_plan(plan: RankPlan) -> dict[str, Any]:
     program = plan.programs[-1]
     sizes = plan.geometry.sizes(plan.manifest, plan.geometry.full)
     stages = [plan.stages[run.stage] for run in program.runs]
-    exchanges = sum(isinstance(step, Exchange) for step in program.steps)
+    exchanges = sum(isinstance(step, Exchange) and bool(step.inputs) for step in program.steps)
     communications = [step for step in plan.schedules[-1] if isinstance(step, Communicate)]
     return {
         "programs": [each.name for each in plan.programs],

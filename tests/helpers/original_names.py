@@ -157,3 +157,53 @@ def original_qwen_image_2_1(module):
         is_in_3d = tensor.ndim == 4 and key.endswith("weight") and not re.search(r"resample|middle\.1", key)
         tensors[key] = tensor[:, :, None] if is_in_3d else tensor
     return tensors
+
+
+MOCHI_NAMES = {
+    "norm1.norm_layer": "stack.0",
+    "conv1.conv": "stack.2",
+    "norm2.norm_layer": "stack.3",
+    "conv2.conv": "stack.5",
+    "norm_out.norm_layer": "output_norm",
+    ".norm_layer": "",
+    "to_q": "qkv",
+    "to_out.0": "out",
+    "proj_out": "output_proj",
+}
+
+
+def original_mochi(module):
+    """The encoder is one list, of its first and last resnets and of its levels. Attention lies in its resnet."""
+    depths, levels = module.config.layers_per_block, len(module.config.temporal_expansions)
+    names = {"encoder.proj_in.": "encoder.layers.0.", "decoder.conv_in.": "decoder.blocks.0.0."}
+    # For each run of resnets: the list that holds it in the original, and the number there of its first.
+    runs = {
+        "encoder.block_in": ("encoder.layers", 1),
+        "encoder.block_out": ("encoder.layers", 1 + depths[0] + levels),
+        "decoder.block_in": ("decoder.blocks.0", 1),
+        "decoder.block_out": (f"decoder.blocks.{levels + 1}", 0),
+    }
+    for level in range(levels):
+        down, up = f"encoder.layers.{1 + depths[0] + level}.layers", f"decoder.blocks.{level + 1}"
+        runs |= {f"encoder.down_blocks.{level}": (down, 1), f"decoder.up_blocks.{level}": (f"{up}.blocks", 0)}
+        names[f"encoder.down_blocks.{level}.conv_in.conv."] = f"{down}.0."
+        names[f"decoder.up_blocks.{level}.proj."] = f"{up}.proj."
+    for run, (holder, first) in runs.items():
+        for index in range(max(depths)):
+            for kind, inner in {"resnets": "", "norms": "attn_block.norm.", "attentions": "attn_block.attn."}.items():
+                names[f"{run}.{kind}.{index}."] = f"{holder}.{first + index}.{inner}"
+    state, tensors = module.state_dict(), {}
+    for key, tensor in state.items():
+        if ".to_q." in key:
+            tensor = torch.cat([state[key.replace("to_q", name)] for name in ("to_q", "to_k", "to_v")])
+        if ".to_k." not in key and ".to_v." not in key:
+            tensors[replaced(key, names | MOCHI_NAMES)] = tensor
+    return tensors
+
+
+def as_mochis_authors_run_it(module):
+    """Has each upsampler drop the frames before the one that a clip's first latent frame stands for."""
+    module.drop_last_temporal_frames = False
+    for block in module.decoder.up_blocks:
+        block.register_forward_hook(lambda block, _, out: (out[0][:, :, block.temporal_expansion - 1 :], out[1]))
+    return module

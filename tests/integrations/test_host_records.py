@@ -11,7 +11,7 @@ import diffusers
 import msgspec
 import pytest
 import torch
-from families import CONFIGS, checkpoint
+from families import checkpoint
 from safetensors.torch import load_file
 from support import DATA, TINY, error, noise, quick_vae
 
@@ -124,9 +124,16 @@ def test_the_guides_host(outside_bundle):
     assert error(vae.expand(mean.transpose(1, 2)), MODEL.decode(mean).transpose(1, 2)) < 1e-4
 
 
+# The models that could be exported before manifests had the record.
+EARLY_MODELS = [
+    *("wan2.1", "qwen-image", "wan2.2", "qwen-image2.1", "sdxl", "flux1", "flux2", "h3"),
+    *("ltx2.0", "ltx2.3", "ltx0.9.5", "hunyuan1.5", "taesd", "taew2_2"),
+]
+
+
 @pytest.mark.parametrize(
     ("name", "overrides"),
-    [*((name, {}) for name in [*CONFIGS, "taew2_2"]), ("seedvr2", {"groups": 4}), ("taesd", {"vae_scale": 1})],
+    [*((name, {}) for name in EARLY_MODELS), ("seedvr2", {"groups": 4}), ("taesd", {"vae_scale": 1})],
     ids=str,
 )
 def test_a_manifest_without_the_record_gets_its_familys(name, overrides, tmp_path):

@@ -8,7 +8,7 @@ from torch import nn
 
 from halovae.bundle.operators import Linear, Rearrange
 from halovae.exporters.ir.arithmetic import mean_square
-from halovae.exporters.ir.dims import FRAMES_SO_FAR, as_size, dim, quotient, resized
+from halovae.exporters.ir.dims import FRAMES_SO_FAR, as_size, quotient, resized
 from halovae.exporters.ir.fused import emit_fused
 from halovae.exporters.ir.graph import AxisRange, Graph, Value
 from halovae.exporters.lowerings.elementwise import add_frames
@@ -88,15 +88,17 @@ def _stored(tracer: Tracer, name: str, x: Value, rate: int) -> Value:
 
 
 def _attend(graph: Graph, queries: Value, keys: Value, values: Value) -> Value:
-    """The stores end with the queries' own frames. The products read the stores through strides, where they can."""
+    """Attends to stores that end with the queries' own frames. The products read them through strides where they can.
+
+    What grows with the clip is never cast or joined: the triton backend has a kernel for those, of one fixed width.
+    The scores are small, so they need no wider type.
+    """
     frames, frames_so_far = queries.shape[0], keys.shape[0]
     scores = graph.matmul(graph.transpose(queries, (1, 0, 2)), graph.transpose(keys, (1, 2, 0)))
-    scores = graph.cast(scores, graph.wide)
     if frames > 1:
-        # It is made too long and then cut, since an engine is also built for stores that are shorter than the chunk.
-        later = graph.constant(torch.full((frames, frames), _HIDDEN).triu(1), graph.wide)
-        mask = graph.concat([graph.zeros((frames, frames_so_far), graph.wide), later], axis=1)
-        mask = graph.slice(mask, AxisRange(axis=1, start=frames, stop=dim(frames_so_far + frames)))
-        scores = graph.binary("Add", scores, mask)
-    weights = graph.cast(graph.unary("Softmax", scores, axis=-1), graph.dtype)
-    return graph.transpose(graph.matmul(weights, graph.transpose(values, (1, 0, 2))), (1, 0, 2))
+        # The mask is made too long and then cut, since an engine is also built for stores that are shorter than this.
+        among_own = graph.constant(torch.full((frames, frames), _HIDDEN).triu(1))
+        mask = graph.pad(among_own, {1: (frames_so_far, 0)}, "constant")
+        scores = graph.binary("Add", scores, graph.slice(mask, AxisRange(axis=1, start=frames, stop=mask.shape[1])))
+    mixed = graph.matmul(graph.unary("Softmax", scores, axis=-1), graph.transpose(values, (1, 0, 2)))
+    return graph.unary("Identity", graph.transpose(mixed, (1, 0, 2)))  # a copy that a backend's footprint can count

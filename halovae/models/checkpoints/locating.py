@@ -24,7 +24,7 @@ _WRAPPER_NAMES = (
 _PART_NAME = re.compile(r"(?<![^.])(encoder|decoder)\.")
 # The tiny autoencoders only number their layers, and their decoders start with one that has no weights.
 _LAYERS_OF_ONE_PART = {
-    "encoder": re.compile(r"(?<![^.])((down|down_blocks|downsamples)\.0\.|layers\.1\.stack\.)|^0\.weight$"),
+    "encoder": re.compile(r"(?<![^.])((down|down_blocks|downsamples)\.0\.|layers\.\d+\.layers\.0\.)|^0\.weight$"),
     "decoder": re.compile(
         r"(?<![^.])((up|up_blocks|upsamples)\.0\.|blocks\.0\.1\.stack\.|register_tokens$)|^1\.weight$"
     ),

@@ -1,13 +1,13 @@
-"""Attention to all earlier frames: its keys grow with the clip, are planned for, and have a limit."""
+"""Attention to earlier frames: its keys grow with the clip, are planned for, and have a limit."""
 
 import pytest
 import torch
 from layer_bundles import layer_vae, load
-from support import buffers_of_nan, error, noise, stream_part
+from support import buffers_of_nan, error, noise, run_on_rank, stream_part
 
 from halovae.errors import CheckpointError, InputError
 from halovae.exporters.rewrites.table import REWRITES
-from halovae.nn import CausalAttention, Chain, Conv, PixelNorm
+from halovae.nn import CausalAttention, Chain, Conv, GroupNorm, PixelNorm, ShuffleUp, TimeAttention
 
 LIMIT = 12
 
@@ -16,11 +16,22 @@ def layers():
     return Chain(conv_in=Conv(4, 8), attention=CausalAttention(8, PixelNorm(8)), conv_out=Conv(8, 4))
 
 
-@pytest.fixture(scope="module", params=[("planar", ()), ("channels-last", REWRITES)], ids=["plain", "rewritten"])
+def layers_along_time():
+    return Chain(conv_in=Conv(4, 8), attention=TimeAttention(8, GroupNorm(2, 8), 4, rate=1), conv_out=Conv(8, 4))
+
+
+DECODERS = {
+    "plain": (layers, "planar", ()),
+    "rewritten": (layers, "channels-last", REWRITES),
+    "along time": (layers_along_time, "channels-last", REWRITES),
+}
+
+
+@pytest.fixture(scope="module", params=DECODERS)
 def decoder(request, tmp_path_factory):
-    layout, rewrites = request.param
+    make, layout, rewrites = DECODERS[request.param]
     options = {"time_stride": 1, "rewrites": rewrites, "layout": layout, "max_latent_frames": LIMIT}
-    return layer_vae(tmp_path_factory.mktemp("keys"), layers, (4, 4), **options)
+    return layer_vae(tmp_path_factory.mktemp("keys"), make, (4, 4), **options)
 
 
 def clip(latents, batch=1, seed=0):
@@ -75,6 +86,48 @@ def test_a_clip_past_the_limit_is_refused_before_any_work(decoder):
         assert error(torch.cat(received, dim=2), model.decode(x[:, :, :LIMIT])) < 1e-12
 
 
-def test_a_model_must_state_its_limit(tmp_path):
+@pytest.mark.parametrize("layout", ["planar", "channels-last"])
+@pytest.mark.parametrize("make", [layers, layers_along_time])
+def test_a_model_must_state_its_limit(tmp_path, make, layout):
     with pytest.raises(CheckpointError, match="must state `max_latent_frames`"):
-        layer_vae(tmp_path, layers, (4, 4), time_stride=1)
+        layer_vae(tmp_path, make, (4, 4), time_stride=1, layout=layout)
+
+
+def faster_decoder(folder, rate=3, axis="height"):
+    """Its attention gets three frames for each latent frame, and its norm needs no exchange."""
+
+    def make():
+        return Chain(ShuffleUp(4, rate=3), TimeAttention(4, PixelNorm(4), head_width=2, rate=rate))
+
+    options = {"rewrites": REWRITES, "layout": "channels-last", "axis": axis, "max_latent_frames": LIMIT}
+    return layer_vae(folder, make, (4, 4), stride=2, time_stride=3, **options)
+
+
+@pytest.fixture(scope="module", params=["height", "width"])
+def faster(request, tmp_path_factory):
+    return faster_decoder(tmp_path_factory.mktemp("keys"), axis=request.param)
+
+
+def test_a_bands_own_keys_in_unequal_bands_long_chunks_and_forks(faster):
+    model, bundle = faster
+    x, other = noise(1, 4, 8, 5, 4).double(), noise(1, 4, 2, 5, 4, seed=1).double()
+    with buffers_of_nan(), load(bundle, tiles=3) as vae:
+        assert error(vae.decode(x), model.decode(x)) < 1e-12
+        with vae.open_stream("decoder") as stream:
+            stream.push(x[:, :, :3])
+            with stream.fork() as fork:
+                forked = fork.push(other)
+            assert error(stream.push(x[:, :, 3:]), model.decode(x)[:, :, 7:]) < 1e-12
+    assert error(forked, model.decode(torch.cat([x[:, :, :3], other], dim=2))[:, :, 7:]) < 1e-12
+
+
+def test_a_rank_with_no_lines_has_no_keys(faster, ranks):
+    model, bundle = faster
+    x = noise(1, 4, 3, 1, 1).double()
+    for result in ranks.run(2, run_on_rank, bundle, "decoder", x, backend="torch"):
+        assert error(result, model.decode(x)) < 1e-12
+
+
+def test_a_wrong_rate_is_refused(tmp_path):
+    with pytest.raises(CheckpointError, match="`rate`, it must get 2 frames in this chunk, found 3"):
+        faster_decoder(tmp_path, rate=2)

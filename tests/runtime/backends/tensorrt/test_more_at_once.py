@@ -21,7 +21,7 @@ from halovae.cli import main
 from halovae.engines.prune import prune
 from halovae.errors import BackendError, InputError
 from halovae.exporters.rewrites.table import REWRITES
-from halovae.nn import CausalAttention, Chain, Conv, PixelNorm
+from halovae.nn import CausalAttention, Chain, Conv, PixelNorm, TimeAttention
 from halovae.tools.inspect import describe, render
 
 STILL = (8, 6)  # in pixels, for the narrow FLUX
@@ -228,7 +228,11 @@ def attends_to_the_past():
     return Chain(Conv(4, 8), CausalAttention(8, PixelNorm(8)), Conv(8, 4))
 
 
-@pytest.mark.parametrize("layers", [looks_ahead, attends_to_the_past])
+def attends_along_time():
+    return Chain(Conv(4, 8), TimeAttention(8, PixelNorm(8), head_width=4, rate=1), Conv(8, 4))
+
+
+@pytest.mark.parametrize("layers", [looks_ahead, attends_to_the_past, attends_along_time])
 def test_long_chunks_of_a_delay_line_and_of_a_store(fake_tensorrt, tmp_path, layers):
     options = {"time_stride": 1, "rewrites": REWRITES, "dtype": "float16", "max_latent_frames": 9}
     model, path = layer_vae(tmp_path / "bundle", layers, (4, 4), **options)

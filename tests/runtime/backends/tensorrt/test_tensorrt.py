@@ -18,7 +18,7 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.metrics import TOLERANCES
 from halovae.errors import BackendError, InputError
 from halovae.exporters.rewrites.table import REWRITES
-from halovae.nn import CausalAttention, Chain, Conv, PixelNorm
+from halovae.nn import CausalAttention, Chain, Conv, PixelNorm, TimeAttention
 from halovae.runtime.backends import choice
 from halovae.runtime.planning.division import Geometry
 from halovae.runtime.planning.plan import PlanRequest
@@ -55,7 +55,11 @@ def attends_to_the_past():
     return Chain(Conv(4, 8), CausalAttention(8, PixelNorm(8)), Conv(8, 4))
 
 
-@pytest.mark.parametrize("layers", [looks_ahead, attends_to_the_past])
+def attends_along_time():
+    return Chain(Conv(4, 8), TimeAttention(8, PixelNorm(8), head_width=4, rate=1), Conv(8, 4))
+
+
+@pytest.mark.parametrize("layers", [looks_ahead, attends_to_the_past, attends_along_time])
 def test_a_delay_line_and_a_store(fake_tensorrt, tmp_path, layers):
     options = {"time_stride": 1, "rewrites": REWRITES, "dtype": "float16", "max_latent_frames": 5}
     model, path = layer_vae(tmp_path / "bundle", layers, (4, 4), **options)
