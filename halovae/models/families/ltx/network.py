@@ -215,8 +215,8 @@ class Decoder(Causal):
         self.patch = config.patch_size
         self.conv_in = conv(config.latent_channels, widths[0])
         self.levels = nn.ModuleList()
-        for upsampler, width, depth in zip(upsamplers, widths, config.decoder_depths, strict=True):
-            self.levels.append(DecoderLevel(conv, upsampler, width, depth, is_modulated))
+        for resampling, width, depth in zip(upsamplers, widths, config.decoder_depths, strict=True):
+            self.levels.append(DecoderLevel(conv, resampling, width, depth, is_modulated))
         self.norm_out = PixelRMSNorm(_EPS)
         self.conv_out = conv(widths[-1], config.out_channels * self.patch**2)
         if is_modulated:
