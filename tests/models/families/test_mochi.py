@@ -1,5 +1,6 @@
 """What is Mochi's own: its files, its two decoders and its encoder's keys. test_families.py has the rest."""
 
+import copy
 import shutil
 
 import numpy as np
@@ -19,6 +20,8 @@ from halovae.errors import CheckpointError, InputError, MemoryLimitError
 from halovae.io.media import read_clip
 from halovae.io.pixels import to_pixels
 from halovae.models import load_model
+from halovae.models.samples import sample_pixels
+from halovae.models.source_module import SourceModule
 from halovae.runtime.planning.instructions import Communicate
 
 PARTS = ["encoder", "decoder"]
@@ -149,6 +152,15 @@ def test_only_the_decoder_has_a_whole_form(tmp_path):
     bundle = halovae.export(reference("mochi"), tmp_path / "decoder", dtype="float32", whole=True, parts=["decoder"])
     z = sample("mochi", "decoder", 2, 3, 2)
     assert error(quick_vae(bundle, backend="torch").decode(z), expected("mochi", "decoder", z)) < 1e-4
+
+
+def test_diffusers_encoder_is_an_exact_reference_on_flat_pictures():
+    """Its group norms get their channels last, in which torch loses precision in float32."""
+    module = reference("mochi")
+    traits = load_model(module).traits
+    x = sample_pixels(traits, 5, (6, 4))
+    result = SourceModule(module, traits).run("encoder", x)
+    assert error(result, call(copy.deepcopy(module).double(), "encoder", x.double())) < 5e-6
 
 
 def test_the_drop_in_refuses_to_keep_the_first_frames(family_bundle):
