@@ -24,6 +24,7 @@ with optional_dependencies():
     )
     from halovae.models.nn.ops import average, drop_frames, rearrange, repeat, widen
     from halovae.models.nn.rotary import Rotary
+    from halovae.models.nn.time_attention import TimeAttention
 
 __all__ = [
     "Autoencoder",
@@ -48,6 +49,7 @@ __all__ = [
     "State",
     "Statistics",
     "Style",
+    "TimeAttention",
     "Traits",
     "average",
     "configure",

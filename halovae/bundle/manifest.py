@@ -175,7 +175,7 @@ class Exchange(Struct, frozen=True, tag="exchange"):
     moments: dict[str, str] = {}  # (2, frames, groups) mean and variance: the band's, then the frame's
     sums: dict[str, str] = {}  # a tensor that has no lines: the band's, then the sum of all bands'
     gathers: dict[str, str] = {}  # the band's lines, then all of the frame's
-    appends: dict[str, str] = {}  # a target of `gathers`, then the store that it is added to
+    appends: dict[str, str] = {}  # a target of `gathers` or a band's own tensor, then the store that it is added to
 
     @property
     def needs_all_bands(self) -> bool:
@@ -206,7 +206,8 @@ class Program(Struct, frozen=True):
     mask: str | None  # for each line of a thin halo: 1 inside the frame, 0 outside
     probes: dict[str, str]  # for some tensors, the layer of the eager model that takes them as input
     numbers: dict[NumberName, str] = {}  # the tensor of each, which is (1, 1)
-    stores: dict[str, str] = {}  # by name, as caches are. Each is (t, pixels, channels), and all bands share it.
+    # By name, as caches are. Each is (frames so far, tokens, width). Bands share one unless its size depends on theirs.
+    stores: dict[str, str] = {}
 
     @property
     def input_frames(self) -> int:

@@ -29,7 +29,7 @@ def _check_programs(manifest: Manifest, name: PartName, part: Part) -> None:
         _check_input_and_output(manifest, name, program)
     _check_frames(manifest.traits, name, part)
     _check_long_programs(part)
-    _check_stores(manifest.traits, part)
+    _check_stores(manifest.traits, name, part)
 
 
 def _check_steps(part: Part, program: Program) -> None:
@@ -106,12 +106,12 @@ def _check_long_programs(part: Part) -> None:
         shorter = length
 
 
-def _check_stores(traits: Traits, part: Part) -> None:
+def _check_stores(traits: Traits, name: PartName, part: Part) -> None:
     """Checks that all programs add to the same stores, and that the model limits their length."""
     specs = [
-        {name: program.tensors[tensor] for name, tensor in program.stores.items()} for program in part.all_programs
+        {store: program.tensors[tensor] for store, tensor in program.stores.items()} for program in part.all_programs
     ]
-    if any(each != specs[0] for each in specs) or (part.grows and traits.max_latent_frames is None):
+    if any(each != specs[0] for each in specs) or (part.grows and traits.most_latent_frames(name) is None):
         raise ValueError("the programs' stores differ from each other, or have no limit")
 
 

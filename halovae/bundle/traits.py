@@ -161,6 +161,7 @@ class Traits(Struct, frozen=True):
     has_variance: bool = True  # the encoder gives a log-variance after the mean
     encoder_lookahead: Annotated[int, Meta(ge=0)] = 0  # a latent frame is also made of this many frames after its own
     max_latent_frames: Positive | None = None  # of a clip, for a model whose state grows with every latent frame
+    growing_parts: tuple[PartName, ...] = PARTS  # those that have such state, and so that limit
     takes_timestep: bool = False  # the decoder is conditioned on the timestep of its latents
     stills_have_time_axis: bool = False  # the source's code takes an image as a clip of one frame
     is_for_stills: bool = False  # it has a time stride, but was made for images, so pictures are not a clip to it
@@ -239,6 +240,10 @@ class Traits(Struct, frozen=True):
     def covered_latent_frames(self, part: PartName, input_frames: int) -> int:
         """Returns the latent frames that a part takes, or makes, in a clip with this many frames of input."""
         return self.latent_frames(input_frames) if part == "encoder" else input_frames
+
+    def most_latent_frames(self, part: PartName) -> int | None:
+        """Returns the length of the longest clip that a part takes, if it has any limit."""
+        return self.max_latent_frames if part in self.growing_parts else None
 
     def frames_to_keep(self, latent_frames: int | None) -> int:
         """Returns the latent frames that growing state needs room for, in a clip of this length or of any.

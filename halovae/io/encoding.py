@@ -15,6 +15,7 @@ from halovae._util.arguments import as_path, converted
 from halovae._util.background import read_ahead
 from halovae._util.files import check_is_no_input
 from halovae._util.progress import progress
+from halovae.bundle.traits import Traits
 from halovae.errors import InputError, reporting_memory
 from halovae.io.clip_format import ClipFormat
 from halovae.io.latents import FORMAT, Provenance, Space, comfy, write_latents
@@ -30,6 +31,7 @@ log = logging.getLogger("halovae")
 _FRAMES_PER_READ = 16  # enough for the longest chunk
 _LARGE_FRAMES_PER_READ = 4  # since they wait in the host's memory as float32
 _LARGE_FRAME_PIXELS = 2**21  # just above 1080p
+_MOST_FRAMES_HELD = 512  # of a clip that is encoded in one call
 
 
 @reporting_memory()
@@ -96,6 +98,11 @@ class Encoding:
         if self._are_stills or first.shape[axis] == 1:  # a still needs no caches, which only a whole call can know
             yield from (vae.encode(still).moments.cpu() for chunk in chunks for still in chunk.split(1, axis))
             return
+        traits, limit = self._info.traits, self._info.traits.most_latent_frames("encoder")
+        if limit is not None and traits.pixel_frames(limit) <= _MOST_FRAMES_HELD:
+            # A stream would reserve the encoder's growing state for the longest clip, and a whole call does for this.
+            yield vae.encode(_joined(traits, chunks, axis)).moments.cpu()
+            return
         with closing(vae.encode_stream(chunks, device="cpu")) as posteriors:
             yield from (posterior.moments for posterior in posteriors)
 
@@ -145,6 +152,15 @@ def in_srgb(media: ClipInfo, frames: Iterator[np.ndarray]) -> Iterator[np.ndarra
     """Applies the clip's ICC profile, for a file that cannot record one."""
     profile = media.format.icc_profile
     return frames if profile is None else (in_profile(frame, profile, None) for frame in frames)
+
+
+def _joined(traits: Traits, chunks: Iterator[Tensor], axis: int) -> Tensor:
+    """Returns a whole clip. It stops reading one that is longer than the encoder takes."""
+    held = []
+    for chunk in chunks:
+        held.append(chunk)
+        check_length(traits, "encoder", sum(each.shape[axis] for each in held))
+    return torch.cat(held, axis)
 
 
 def _counted(chunks: Iterator[Tensor], advance: Callable[[int], object]) -> Iterator[Tensor]:

@@ -62,7 +62,7 @@ class SourceModule:
 
     def _call(self, part: PartName, x: Tensor) -> Tensor:
         numbers = [x.new_full((len(x),), number) for number in self._traits.sample_numbers(part).values()]
-        with torch.no_grad():
+        with torch.no_grad(), _exact_group_norms(self.module):
             return self.call(part, x, numbers)
 
     def call(
@@ -106,6 +106,16 @@ class SourceModule:
                 if hasattr(owner, name):
                     restore.enter_context(attribute_set(owner, name, value))
             yield
+
+
+@contextmanager
+def _exact_group_norms(module: nn.Module) -> Iterator[None]:
+    """Gives each group norm a planar input. With channels last, torch's on a CPU loses precision on flat frames."""
+    with ExitStack() as hooks:
+        for layer in module.modules():
+            if isinstance(layer, nn.GroupNorm):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, x: (x[0].contiguous(), *x[1:])))
+        yield
 
 
 class _Caller(nn.Module):

@@ -9,7 +9,15 @@ from types import ModuleType
 
 import torch
 from families import reference
-from original_names import original_h3, original_hunyuan, original_ldm, original_ltx, original_taesd, original_wan
+from original_names import (
+    original_h3,
+    original_hunyuan,
+    original_ldm,
+    original_ltx,
+    original_mochi,
+    original_taesd,
+    original_wan,
+)
 from safetensors.torch import load_file
 from support import TINY
 from torch.nn import functional
@@ -99,6 +107,8 @@ class StockVAE(VAE):
             return original_h3(self.module)
         if self.name == "ltx2.3":
             return original_ltx(self.module)
+        if self.name == "mochi":
+            return original_mochi(self.module)
         if self.name == "hunyuan1.5":
             return original_hunyuan(self.module) | {"decoder.mid.block_1.temb_proj.bias": torch.ones(16)}
         if self.name == "taesd":

@@ -138,9 +138,17 @@ CONFIGS = {
         "AutoencoderKLHunyuanVideo15",
         {"latent_channels": 4, "block_out_channels": (8, 8, 8, 16, 16), "layers_per_block": 1},
     ),
+    "mochi": (
+        "AutoencoderKLMochi",
+        {
+            "encoder_block_out_channels": (32, 64, 32, 32),
+            "decoder_block_out_channels": (32, 32, 32, 64),
+            "layers_per_block": (1,) * 5,
+        },
+    ),
 }
 # Each is the model of its family that has the most kinds of layer. SeedVR2's is `support.TINY`.
-ONE_OF_EACH_FAMILY = ("flux2", "wan2.2", "h3", "ltx0.9.5", "hunyuan1.5", "taesd", "taew2_2")
+ONE_OF_EACH_FAMILY = ("flux2", "wan2.2", "h3", "ltx0.9.5", "hunyuan1.5", "mochi", "taesd", "taew2_2")
 
 
 def randomised(module):

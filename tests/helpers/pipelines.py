@@ -246,6 +246,19 @@ def sana_video(kind=diffusers.SanaVideoPipeline, **more):
     return kind, flow_parts(transformer.eval()), call | more
 
 
+def mochi():
+    transformer = diffusers.MochiTransformer3DModel(
+        num_attention_heads=2,
+        attention_head_dim=8,
+        num_layers=2,
+        pooled_projection_dim=16,
+        text_embed_dim=16,
+        time_embed_dim=4,
+    )
+    call = {"prompt_embeds": noise(1, 4, 16), "prompt_attention_mask": torch.ones(1, 4), "guidance_scale": 1}
+    return diffusers.MochiPipeline, flow_parts(transformer), call | {"num_frames": 7}
+
+
 PIPELINES = {
     "wan text to video": ("wan2.1", lambda: wan(diffusers.WanPipeline, 4)),
     "wan image to video": ("wan2.1", lambda: wan(diffusers.WanImageToVideoPipeline, 12, image=PICTURE)),
@@ -263,6 +276,7 @@ PIPELINES = {
     "ltx image to video": ("ltx0.9.5", ltx_image_to_video),
     "ltx-2 image to video": ("ltx2.3", ltx_2_image_to_video),
     "hunyuan video 1.5": ("hunyuan1.5", hunyuan_video),
+    "mochi": ("mochi", mochi),
     "sd image to image, tiny": ("taesd", sd_image_to_image),
 }
 

@@ -12,7 +12,8 @@ import comfy_double
 import pytest
 import torch
 from comfy_double import RESERVED_BYTES, Interrupted, StockVAE
-from families import CONFIGS, UNSTATED
+from families import CONFIGS, UNSTATED, narrow
+from original_names import as_mochis_authors_run_it
 from support import error, noise, slow_except
 
 from halovae.errors import BundleError, CheckpointError, InputError, MemoryLimitError
@@ -265,3 +266,10 @@ def test_the_node_keeps_comfyuis_vae_if_only_the_torch_backend_is_ready(cuda, mo
     stock = StockVAE("sdxl")
     stock.device = torch.device("cuda", 0)
     assert run_node(ACCELERATE, vae=stock) is stock and "the original VAE stays" in caplog.text
+
+
+@pytest.mark.exhaustive
+def test_mochi_decodes_as_comfyui_does_and_not_as_diffusers(accelerate):
+    stock, pixels = StockVAE("mochi", as_mochis_authors_run_it(narrow("mochi"))), pictures(13)
+    vae, latents = accelerate(stock), stock.encode(pixels)
+    assert error(vae.encode(pixels), latents) < 1e-4 and error(vae.decode(latents), stock.decode(latents)) < 1e-4

@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from halovae.exporters.lowerings import attention, axes, elementwise, filters, tokens, totals
+from halovae.exporters.lowerings.time_attention import lower_time_attention
 from halovae.models.nn import layers, ops, pointwise, rotary, whole_frames
+from halovae.models.nn.time_attention import TimeAttention
 
 
 def _function_and_method(name: str, lowering: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
@@ -25,6 +27,7 @@ PLAIN_LOWERINGS: dict[Any, Callable[..., Any]] = {
     layers.PixelRMSNorm.forward: elementwise.lower_pixel_rms_norm,
     layers.FrameAttention.forward: attention.lower_frame_attention,
     layers.CausalAttention.forward: attention.lower_causal_attention,
+    TimeAttention.forward: lower_time_attention,
     layers.double_size: partial(axes.lower_pattern, pattern="b c t h w -> b c t (h dy) (w dx)", dy=2, dx=2),
     pointwise.PReLU.forward: elementwise.lower_prelu,
     pointwise.Codebook.forward: elementwise.lower_codebook,

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from halovae.bundle.dtypes import dtype_name
 from halovae.bundle.folder import Bundle
-from halovae.bundle.traits import PartName, Traits
+from halovae.bundle.traits import PARTS, PartName, Traits
 from halovae.errors import InputError, reporting_memory
 from halovae.integrations.acceleration.checked import (
     OriginalIsFaster,
@@ -166,6 +166,8 @@ def accelerated(vae: Any, dtype: str | None, load_options: dict[str, Any]) -> An
         kind, _ = recognise(Checkpoint("this VAE", on_the_cpu))
         checkpoint = Checkpoint("this VAE", on_the_cpu, kind.comfy_config(original.first_stage_model))
         model = from_checkpoint(checkpoint, kind.family, overrides=None)
+        for part in PARTS:
+            model.require(part)
         hosted = checked_vae(model, options, _samples(model), partial(_compare, original))
     except OriginalIsFaster as reason:
         log.warning("%s", reason)

@@ -128,6 +128,21 @@ class HunyuanVAE(DiffusersVAE):
         return self.run("decoder", z)
 
 
+class MochiVAE(DiffusersVAE):
+    """Has the switch of AutoencoderKLMochi, which a bundle cannot turn off."""
+
+    @property
+    def drop_last_temporal_frames(self) -> bool:
+        return True
+
+    @drop_last_temporal_frames.setter
+    def drop_last_temporal_frames(self, is_on: bool) -> None:
+        if not is_on:
+            raise InputError(
+                "halovae makes one frame of a clip's first latent frame; for all six, use the original VAE"
+            )
+
+
 class TinyVAE(DiffusersVAE):
     """Has the members and the order of arguments of AutoencoderTiny."""
 
@@ -198,6 +213,7 @@ _DROP_INS: dict[str | None, type[DiffusersVAE]] = {
     "AutoencoderKLHunyuanVideo15": HunyuanVAE,
     "AutoencoderKLLTXVideo": LTXVAE,
     "AutoencoderKLLTX2Video": LTXVAE,
+    "AutoencoderKLMochi": MochiVAE,
     "AutoencoderTiny": TinyVAE,
 }
 

@@ -65,6 +65,8 @@ def open_latents(path: Path) -> StoredLatents:
     """Finds the latents in a file of any format, and leaves their axes in the order in which they were saved."""
     openers = {"safetensors": _open_safetensors, "npy": _open_npy, "npz": _open_npz, "torch": _open_pt}
     with reading_tensors(path, InputError, f"a latent file, such as {', '.join(SUFFIXES)}") as form:
+        if form not in openers:
+            raise InputError(f"{path} is a GGUF file, which holds a model's weights; give a latent file")
         return openers[form](path)
 
 
