@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from halovae.bundle.manifest import Manifest, Part, Program, Run, evaluate
+from halovae.bundle.manifest import Exchange, Manifest, Part, Program, Run, evaluate
 from halovae.bundle.migrate import migrate_manifest
 from halovae.bundle.traits import PartName, Traits
 
@@ -26,6 +26,7 @@ def parse_manifest(content: dict[str, Any]) -> Manifest:
 def _check_programs(manifest: Manifest, name: PartName, part: Part) -> None:
     for program in part.all_programs:
         _check_steps(part, program)
+        _check_halos(manifest, program)
         _check_input_and_output(manifest, name, program)
     _check_frames(manifest.traits, name, part)
     _check_long_programs(part)
@@ -50,6 +51,13 @@ def _check_steps(part: Part, program: Program) -> None:
     for name in known:
         if name not in program.tensors:
             raise ValueError(f"the {program.name} program states no shape for {name!r}")
+
+
+def _check_halos(manifest: Manifest, program: Program) -> None:
+    for halo in (halo for step in program.steps if isinstance(step, Exchange) for halo in step.halos):
+        shape = program.tensors[halo.target].shape
+        if len(shape) != 4 or shape[manifest.band_dim] != halo.before + halo.after:
+            raise ValueError(f"the halo {halo.target!r} of the {program.name} program does not fit its tensor")
 
 
 def _check_run(part: Part, program: Program, run: Run) -> None:
