@@ -233,7 +233,7 @@ class Part(Struct, frozen=True):
     programs: Annotated[tuple[Program, ...], Meta(min_length=1)]
     stages: dict[str, Stage]
     banded: bool  # whether its programs have the exchanges that let a frame be divided into bands
-    min_side: int  # in latent lines: a frame must be longer than the margin that is reflected at its edge
+    min_side: int  # in latent lines: a frame must have the lines that its padding reflects or wraps
     clamp: tuple[float, float] | None  # applied after the check for NaN, which a clamp may hide
     plain_multiplications: Size  # of the last program's convolutions, with no rewrites
     # Each does the work of several chunks of the last program, from the same caches. The shortest comes first.

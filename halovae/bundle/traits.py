@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from halovae._util.quantities import ceil_div, next_power_of_two
 
 PartName: TypeAlias = Literal["encoder", "decoder"]
-Padding: TypeAlias = Literal["zeros", "reflect", "replicate"]
+Padding: TypeAlias = Literal["zeros", "reflect", "replicate", "circular"]
 Positive: TypeAlias = Annotated[int, Meta(gt=0)]
 
 PARTS: tuple[PartName, ...] = ("encoder", "decoder")

@@ -14,6 +14,7 @@ from torch import nn
 
 from halovae._util.files import exclusive, visible_names, writing
 from halovae._util.progress import progress
+from halovae._util.quantities import ceil_div
 from halovae._util.version import __version__
 from halovae.bundle.folder import ENGINES, MANIFEST, STAGES, write_record
 from halovae.bundle.leftovers import has_only_own_stages, has_own_manifest, partial_manifests
@@ -174,12 +175,13 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
 
 
 def _min_side(node: Node) -> int:
-    """Returns the fewest latent lines of a frame that a node can take. A reflection needs more than its margin."""
-    if not isinstance(node.operator, Prologue) or node.operator.edge != "reflect":
+    """Returns the fewest latent lines of a frame that a node can take. Its margins may be copies of the frame's."""
+    if not isinstance(node.operator, Prologue) or node.operator.edge not in ("reflect", "circular"):
         return 1
     _, _, rows, columns = node.named_inputs["x"].shape
     scale = min(quotient(rows, ROWS), quotient(columns, COLUMNS))
-    return int(max(node.operator.margins) // scale) + 1
+    lines = max(node.operator.margins) + (1 if node.operator.edge == "reflect" else 0)  # that leaves out the edge
+    return ceil_div(lines, scale)
 
 
 def _trace(model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions) -> TracedChunks:

@@ -44,7 +44,9 @@ def groups_of(pick, channels):
 
 def conv(pick, c):
     side, dilation = pick([1, 3, 3, 5, 7, 9]), pick([1, 1, 2, 3])
-    mode = pick(["zeros", "zeros", "replicate", "reflect"] if dilation * side < 8 else ["zeros", "replicate"])
+    mode = pick(
+        ["zeros", "zeros", "replicate", "reflect", "circular"] if dilation * side < 8 else ["zeros", "replicate"]
+    )
     options = {"groups": groups_of(pick, c), "bias": pick([True, False]), "padding_mode": mode}
     return nn.Conv2d(c, c, side, padding=dilation * (side // 2), dilation=dilation, **options)
 
@@ -54,7 +56,7 @@ def oblong_conv(pick, c):
 
 
 def padded_conv(pick, c):
-    padding = pick([nn.ZeroPad2d, nn.ReplicationPad2d, nn.ReflectionPad2d])
+    padding = pick([nn.ZeroPad2d, nn.ReplicationPad2d, nn.ReflectionPad2d, nn.CircularPad2d])
     return nn.Sequential(padding(pick([1, (2, 0, 0, 2), (0, 2, 1, 1)])), nn.Conv2d(c, c, 3))
 
 
@@ -70,6 +72,9 @@ def arithmetic(pick, c):
         pick(
             [
                 lambda x, w: x * torch.sigmoid(x),
+                lambda x, w: (
+                    F.logsigmoid(F.channel_shuffle(x, 2)) + torch.lerp(x, x.square().log1p(), 0.3) * w.type_as(x)[0]
+                ),
                 lambda x, w: (1 - x) * w.view(1, -1, 1, 1) / 2 + w[:, None, None].exp(),
                 lambda x, w: x.abs().add(0.5).sqrt() - x.clamp(min=-0.3) ** 3 / (1 + x * x),
                 lambda x, w: torch.maximum(x, x.flip(1)) + x.clamp(max=0.2).float().sin(),
@@ -109,6 +114,7 @@ def norm(pick, c):
             nn.InstanceNorm2d(c, eps=1e-3, affine=pick([True, False]), track_running_stats=pick([True, False])),
             Layer(on_last_axis, pick([nn.LayerNorm(c, 1e-2), nn.RMSNorm(c, 1e-2), nn.Linear(c, c)])),
             Layer(written_layer_norm, torch.randn(c), torch.randn(c)),
+            Layer(lambda x: (x.movedim(1, -1) / (1 + x.var(1)[..., None])).movedim(-1, 1)),
             Layer(lambda x: x * torch.rsqrt((x * x).sum(1, keepdim=True) + 1e-2)),
             Layer(lambda x: F.normalize(x + 3, dim=1)),
             Layer(lambda x: (x - x.mean((2, 3), keepdim=True)) / (x.var((2, 3), keepdim=True) + 1e-2).sqrt()),
@@ -249,7 +255,6 @@ def unsupported(pick, c):
     return pick(
         [
             nn.Conv2d(c, c, 3),
-            conv3(c, c, padding_mode="circular"),
             nn.ConvTranspose2d(c, c, 3),
             nn.Sequential(nn.AvgPool2d(2), nn.Upsample(scale_factor=2, mode="bilinear", align_corners=True)),
             nn.AdaptiveAvgPool2d(6),

@@ -11,7 +11,7 @@ from torch import nn
 from halovae.bundle.folder import Bundle
 from halovae.models.nn.layers import Chain, Conv, GroupNorm, Margins
 
-EDGES = ["zeros", "replicate", "reflect"]
+EDGES = ["zeros", "replicate", "reflect", "circular"]
 
 
 def wide_layers(edge):

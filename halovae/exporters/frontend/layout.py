@@ -25,7 +25,7 @@ def view(shape: Sequence[Size], x: View, *options: Any) -> View:
 
 
 def movedim(x: View, source: Sequence[int] | int, destination: Sequence[int] | int) -> View:
-    sizes_in_order = torch.empty(range(1, x.ndim + 1), device="meta")
+    sizes_in_order = torch.empty(tuple(range(1, x.ndim + 1)), device="meta")
     return x.permuted([size - 1 for size in sizes_in_order.movedim(source, destination).shape])  # type: ignore[arg-type]
 
 

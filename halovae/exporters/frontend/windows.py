@@ -24,7 +24,12 @@ from halovae.models.nn.layers import Conv, Margins, double_size
 from halovae.models.nn.pointwise import frozen
 
 _NO_MARGINS = Margins(0, 0, 0, 0)
-_EDGES: dict[str, Padding] = {"constant": "zeros", "reflect": "reflect", "replicate": "replicate"}
+_EDGES: dict[str, Padding] = {
+    "constant": "zeros",
+    "reflect": "reflect",
+    "replicate": "replicate",
+    "circular": "circular",
+}
 _MOST_PHASES = 16  # of a resampler along one axis
 _PROBED_BLOCKS = 9  # so that the one in the middle is beyond the reach of the edges
 
@@ -51,8 +56,8 @@ def pad(x: View | Padded, pad: Sequence[int], mode: str = "constant", value: flo
         return x
     (left, right), (top, bottom) = pairs.pop(-1, (0, 0)), pairs.pop(-2, (0, 0))
     margins = Margins(top, left, bottom, right)
-    if mode not in _EDGES or value or min(margins) < 0 or any(map(any, pairs.values())):
-        raise NotImplementedError("it may only add lines around a frame: of zeros, of its edge, or of its reflection")
+    if value or min(margins) < 0 or any(map(any, pairs.values())):
+        raise NotImplementedError("it may only add lines around a frame: of zeros, or copies of its own")
     return _with_margins(x, margins, _EDGES[mode])
 
 
@@ -70,7 +75,7 @@ def _with_margins(x: View | Padded, margins: Margins, edge: Padding = "zeros") -
         return Padded(x, margins, edge)
     if margins == _NO_MARGINS:
         return x
-    if edge != x.edge or edge == "reflect":
+    if edge != x.edge or edge in ("reflect", "circular"):
         raise NotImplementedError(f"it pads with {x.edge} and then with {edge}")
     return Padded(x.view, Margins(*map(sum, zip(x.margins, margins, strict=True))), edge)
 

@@ -51,7 +51,12 @@ def _bordered(graph: Graph, operator: Prologue, inputs: Mapping[str, Value]) -> 
         lines_before, _ = margins.pop(operator.halo_axis)
         halo = steps.apply(inputs["halo"])
         frames = _with_halo(graph, frames, halo, inputs.get("mask"), operator.halo_axis, lines_before)
-    if any(margin != (0, 0) for margin in margins.values()):
+    if operator.edge == "circular":  # not every backend has ONNX's mode for it
+        for axis, (before, after) in margins.items():
+            length = frames.shape[axis]
+            ends = [AxisRange(axis, length - before, length), AxisRange(axis, 0, length), AxisRange(axis, 0, after)]
+            frames = graph.concat([graph.slice(frames, end) for end in ends if end.length != 0], axis)
+    elif any(margin != (0, 0) for margin in margins.values()):
         frames = graph.pad(frames, margins, _ONNX_PADDING[operator.edge])
     return frames
 

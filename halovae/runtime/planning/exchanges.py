@@ -71,7 +71,7 @@ def _halo_sources(halo: Halo, lines: range, full: int) -> list[int | None]:
         nearest = min(max(line, 0), last)
         if nearest == line or halo.edge == "replicate":
             return nearest
-        return 2 * nearest - line if halo.edge == "reflect" else None
+        return {"reflect": 2 * nearest - line, "circular": line % full}.get(halo.edge)
 
     around = (*range(lines.start - halo.before, lines.start), *range(lines.stop, lines.stop + halo.after))
     return [source(line) for line in around]
@@ -130,7 +130,7 @@ class ExchangeWriter:
         self._outgoing, self._incoming = outgoing.regions, incoming.regions
         self._messages = Communicate(title, outgoing.packet, incoming.packet)
         for halo in exchange.halos:
-            if flow.strided_halos and halo.is_thin:
+            if flow.strided_halos and halo.is_thin and halo.edge != "circular":
                 self._leave_lines_where_they_arrive(halo)
             self._route(halo)
 

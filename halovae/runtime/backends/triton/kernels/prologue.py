@@ -294,6 +294,8 @@ def _padding(line: tl.tensor, length: tl.tensor, EDGE: tl.constexpr) -> tl.tuple
     nearest = tl.minimum(tl.maximum(line, 0), length - 1)
     if EDGE == "reflect":
         nearest = 2 * nearest - line
+    if EDGE == "circular":
+        nearest = (line + length) % length
     return nearest, (nearest == line) | (EDGE != "zeros")
 
 
