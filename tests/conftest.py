@@ -123,6 +123,24 @@ def family_bundle(bundle_cache):
 
 
 @pytest.fixture(scope="session")
+def converted(bundle_cache):
+    """A bundle of one of `without_family.MAKERS`, from its folder if it is diffusers'."""
+    import without_family
+
+    def get(name, dtype="float32"):
+        def export(folder):
+            source = without_family.module(name)
+            if hasattr(source, "save_pretrained"):
+                source.save_pretrained(folder.parent / "vae")
+                source = folder.parent / "vae"
+            halovae.export(source, folder, dtype=dtype)
+
+        return bundle_cache.get(("without family", name, dtype), export)
+
+    return get
+
+
+@pytest.fixture(scope="session")
 def hollow(bundle_cache):
     """A Bundle of a released architecture with zeros for weights."""
 

@@ -69,6 +69,12 @@ def test_the_examples_of_accelerate_run(shared_cache):
     assert vae.counters.frames_decoded > 1 and error(after, before) < TOLERANCES[dtype_name(vae.dtype)]
 
 
+def test_the_guide_starts_with_a_compiled_module(shared_cache):
+    names = {}
+    exec(examples(ROOT / "docs/adding-a-family.md")[0], names)
+    assert names["fast"].vae.last_plan.tiles == 3
+
+
 @pytest.mark.exhaustive
 def test_the_guides_family_is_a_package_of_its_own(tmp_path, monkeypatch):
     """Only the package's entry point tells halovae of the family. Its bundle then runs here, without the package."""
@@ -76,7 +82,7 @@ def test_the_guides_family_is_a_package_of_its_own(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples/sketchvae", "source")
     offline = ["--no-deps", "--no-build-isolation", "--no-index"]
     subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target=site", "./source"], check=True)
-    (example,) = examples(ROOT / "docs/adding-a-family.md")
+    _, example = examples(ROOT / "docs/adding-a-family.md")
     subprocess.run([sys.executable, "-c", example], env={**os.environ, "PYTHONPATH": "site"}, check=True)
     with halovae.load("sketch") as vae:
         assert vae.info.family == "sketch" and vae.decode(noise(1, 2, 2, 3, 4)).shape == (1, 3, 3, 6, 8)

@@ -60,8 +60,11 @@ def compile(
     sample = (_in_blocks(x, multiple).unsqueeze(2), expected.unsqueeze(2))
     try:
         hosted = checked_vae(model, options, {"decoder": sample})
-    except OriginalIsFaster as reason:
-        raise BackendError(str(reason)) from None
+    except OriginalIsFaster:
+        raise BackendError(
+            "on this GPU only halovae's torch backend is ready, and that is slower than the module itself; `halovae "
+            'doctor` says what the others lack. To use it anyway, set `backend` to "torch"'
+        ) from None
     compiled = CompiledModule(hosted, multiple)
     if example.device.type != "cpu":
         compiled.home = example.device

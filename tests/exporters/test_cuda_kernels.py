@@ -110,9 +110,15 @@ def test_the_other_families(bundle_of, model, dtype):
     assert without_kernel(bundle_of(model, dtype)) == set()
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["sana", "vq", "own"])
+def test_converted_autoencoders(converted, name):
+    assert without_kernel(converted(name, "float16")) == set()
+
+
 def test_every_activation(tmp_path):
     def layers():
-        activations = (nn.ReLU(), nn.LeakyReLU(), nn.GELU(), nn.GELU("tanh"), nn.Tanh(), nn.Sigmoid())
+        activations = (nn.ReLU(), nn.LeakyReLU(), nn.GELU(), nn.GELU("tanh"), nn.Tanh(), nn.Sigmoid(), nn.Mish())
         return Chain(*activations, Conv(8, 8), *activations)
 
     layer_vae(tmp_path, layers, channels=(8, 8), time_stride=1, dtype="bfloat16")

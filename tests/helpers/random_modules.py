@@ -312,8 +312,11 @@ def random_module(seed):
     layers.insert(0, pick([pointwise, conv3])(3, c))
     name = None
     if generator.random() < 0.2:
-        name = str(place := generator.randint(1, len(layers)))
-        layers.insert(place, unsupported(pick, c))
+        place, layer = generator.randint(1, len(layers)), unsupported(pick, c)
+        if layer(torch.ones(2, c, 12, 12)).shape[2:] != (12, 12):  # the layers after it might not take its result
+            place = len(layers)
+        name = str(place)
+        layers.insert(place, layer)
     module = nn.Sequential(*layers).eval().requires_grad_(False)
     for key, tensor in module.state_dict().items():
         if tensor.ndim == 1:  # so that no norm is left at its ones and zeros

@@ -10,16 +10,27 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from halovae._util.overrides import attribute_set
 from halovae._util.quantities import ceil_div
 from halovae.errors import brief, is_out_of_memory
-from halovae.exporters.frontend.sizes import SYMBOLS, Size, common_factor, from_torch, missing_factor, plain
+from halovae.exporters.frontend.sizes import (
+    COLUMNS,
+    ROWS,
+    SYMBOLS,
+    Size,
+    common_factor,
+    from_torch,
+    missing_factor,
+    plain,
+)
 from halovae.exporters.trace.chunks import UnsupportedLayerError
 
 _LARGEST_STRIDE = 4096
@@ -79,13 +90,10 @@ class Capture:
         value = node.meta.get("val")
         return tuple(map(self.size, value.shape)) if isinstance(value, Tensor) else None
 
-    def all_sizes(self) -> set[Size]:
-        return {
-            size
-            for node in self.program.graph.nodes
-            if node.op == "call_function"
-            for size in self.shape_of(node) or ()
-        }
+    def all_sizes(self) -> list[Size]:
+        """Returns those of all tensors that the module makes, in their order."""
+        calls = [node for node in self.program.graph.nodes if node.op == "call_function"]
+        return list(dict.fromkeys(size for node in calls for size in self.shape_of(node) or ()))
 
     def layer_of(self, node: fx.Node) -> str:
         """Returns the name of the innermost layer that has made a node. That of the module itself is empty."""
@@ -123,11 +131,16 @@ def capture_with_least_stride(call: Call, first_stride: int) -> Capture:
 def _capture_without_rounding(call: Call, stride: int) -> Capture:
     rows = max(ceil_div(call.side, stride), 2)
     found = capture(call, stride, Point(2, rows, rows + 1))
-    factors = [missing_factor(size) for node in found.program.graph.nodes for size in found.shape_of(node) or ()]
-    factor = next((factor for factor in factors if factor > 1), 1)
+    roundings = [*found.all_sizes(), *(guard.condition for guard in found.guards if _tests_one_side(guard))]
+    factor = next((factor for factor in map(missing_factor, roundings) if factor > 1), 1)
     if factor == 1 or stride * factor > _LARGEST_STRIDE:  # the conversion then refuses the layer
         return found
     return _capture_without_rounding(call, stride * factor)
+
+
+def _tests_one_side(guard: Guard) -> bool:
+    """Tells a module's own `height % 16 == 0` from torch's tests of whole shapes."""
+    return isinstance(guard.condition, sympy.Equality) and guard.condition.free_symbols in ({ROWS}, {COLUMNS})
 
 
 def capture(call: Call, stride: int, point: Point) -> Capture:
@@ -200,14 +213,14 @@ class _AssignedData(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._assigned: dict[int, Tensor] = {}
+        self._assigned = WeakIdKeyDictionary()
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if function == _DATA.__set__:
-            self._assigned[id(args[0])] = args[1]
+            self._assigned[args[0]] = args[1]
             return None
         if self._assigned:
-            args, kwargs = tree_map(lambda each: self._assigned.get(id(each), each), (args, kwargs))
+            args, kwargs = tree_map_only(Tensor, lambda each: self._assigned.get(each, each), (args, kwargs))
         if function == _DATA.__get__:
             return args[0].detach()
         return function(*args, **kwargs or {})

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import torch
@@ -23,11 +24,11 @@ _PENDING = (
 
 def fused(result: Step) -> list[Step]:
     """Returns the steps that make `result`, after it has changed them in place."""
-    steps = result.builder.needed_for(result)
-    readers = reader_counts(steps)
-    for step in steps:
-        for fuse in _FUSIONS:
-            if fuse(step, readers):
+    for fusions in _ROUNDS:
+        steps = result.builder.needed_for(result)
+        readers = reader_counts(steps)
+        for step, fuse in product(steps, fusions):
+            while fuse(step, readers):
                 readers = reader_counts(result.builder.needed_for(result))
     return _with_shared_results_settled(result.builder.needed_for(result))
 
@@ -138,7 +139,8 @@ def _is_plain(layer: Conv, side: int) -> bool:
     return is_centred and is_dense and layer.weight.shape[-2:] == (side, side)
 
 
-_FUSIONS = (_fold_affine, _fold_affine, _fuse_silu, _fuse_rms_norm, _fuse_upsampler, _fuse_attention)
+# The second round takes in convolutions, once the first has folded all that it can into them.
+_ROUNDS = ((_fold_affine, _fuse_silu, _fuse_rms_norm), (_fuse_upsampler, _fuse_attention))
 
 
 def _with_shared_results_settled(steps: list[Step]) -> list[Step]:

@@ -35,13 +35,16 @@ def convert(capture: Capture, is_unshuffled: bool) -> list[Step]:
     builder = Builder()
     values: dict[fx.Node, Any] = _weights(capture)
     values[capture.input] = _input(capture, builder, is_unshuffled)
-    *_, last = graph.output_node().args[0]  # buffers that the module has changed come before its result
+    *changed_buffers, last = graph.output_node().args[0]
     for node in _needed_for(last, known=values):
         builder.layer = capture.layer_of(node)
         try:
             values[node] = _converted(capture, builder, node, *fx.map_arg((node.args, node.kwargs), values.get))
         except NotImplementedError as error:
             raise capture.refusal(builder.layer, error) from error
+    if changed_buffers:
+        reason = "it keeps state from one call to the next; if it is in training mode, call `eval()`"
+        raise capture.refusal(capture.layer_of(changed_buffers[0]), reason)
     try:
         return fused(_result(values[last]))
     except NotImplementedError as error:
@@ -82,7 +85,7 @@ def _input(capture: Capture, builder: Builder, is_unshuffled: bool) -> View:
     _, channels, *lines = shape
     stride = capture.stride
     if shape != (BATCH, channels, stride * ROWS, stride * COLUMNS):
-        layer = capture.guards[-1].layer if capture.guards else ""
+        layer = next((guard.layer for guard in capture.guards if isinstance(guard.condition, sympy.Equality)), "")
         raise capture.refusal(layer, "it needs an input of one size, or a batch of one size")
     side = stride if is_unshuffled else 1
     frames = FrameShape(channels * side**2, *(quotient(each, side) for each in lines))

@@ -58,7 +58,7 @@ def _batch_norm(x: View, weight: Any, bias: Any, mean: Any, variance: Any, momen
 
 def _resampler(mode: str) -> Callable[..., View]:
     def convert(shape: Sequence[Size], x: View, output_size: Any, *options: Any) -> View:
-        return windows.resampled(mode, x, shape, align_corners=options[0] is True)
+        return windows.resampled(mode, x, shape, align_corners=any(option is True for option in options))
 
     return convert
 

@@ -102,9 +102,12 @@ def test_weights_that_a_layer_computes_in_every_call():
     assert error(compiled(module)(x), module(x)) < 1e-4
 
 
-def test_a_module_that_pads_to_a_multiple_takes_only_multiples():
+@pytest.mark.parametrize("only_if_needed", [False, True])
+def test_a_module_that_pads_to_a_multiple_takes_only_multiples(only_if_needed):
     def padding_itself(x, layer):
         rows, columns = x.shape[2:]
+        if only_if_needed and rows % 8 == 0 and columns % 8 == 0:
+            return layer(x)
         return layer(functional.pad(x, (0, -columns % 8, 0, -rows % 8), "replicate"))[:, :, :rows, :columns]
 
     module, x = seeded(Layer(padding_itself, nn.Conv2d(3, 3, 3, padding=1))), noise(1, 3, 16, 24)
@@ -118,6 +121,20 @@ def test_a_branch_that_takes_two_large_sides_is_found():
     module = seeded(nn.Conv2d(3, 3, 1), Layer(lambda x: x / 2 if x.shape[2] > 3000 and x.shape[3] > 3000 else x))
     with pytest.raises(CheckpointError, match=r"cannot export 1 \(Layer\): it computes something else"):
         compiled(module)
+
+
+def test_state_between_calls_is_refused():
+    class Smoothing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("level", torch.zeros(3, 1, 1))
+
+        def forward(self, x):
+            self.level += 1e-6
+            return x + self.level
+
+    with pytest.raises(CheckpointError, match=r"cannot export 1 \(Smoothing\): it keeps state"):
+        compiled(seeded(nn.Conv2d(3, 3, 1), Smoothing()))
 
 
 @pytest.mark.parametrize("layer", [nn.BatchNorm2d(3), nn.Dropout()])

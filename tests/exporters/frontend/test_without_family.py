@@ -21,23 +21,6 @@ from halovae.bundle.traits import PARTS
 from halovae.errors import CheckpointError, InputError
 
 
-@pytest.fixture(scope="session")
-def converted(bundle_cache):
-    """The bundle of one of MAKERS, from its folder if it is diffusers'."""
-
-    def get(name, dtype="float32"):
-        def export(folder):
-            source = without_family.module(name)
-            if isinstance(source, diffusers.ModelMixin):
-                source.save_pretrained(folder.parent / "vae")
-                source = folder.parent / "vae"
-            halovae.export(source, folder, dtype=dtype)
-
-        return bundle_cache.get(("without family", name, dtype), export)
-
-    return get
-
-
 def cases(name, bundle, size=(7, 5)):
     """Yields each part with an input and the module's own result."""
     traits = Bundle(bundle).manifest.traits
