@@ -5,6 +5,8 @@ from itertools import pairwise
 from typing import Any
 
 from halovae.models.families.autoencoder_kl import AutoencoderKL, KLConfig
+from halovae.models.families.cogvideox import CogVideoX, CogVideoXConfig
+from halovae.models.families.hunyuan_video import HunyuanVideo, HunyuanVideoConfig
 from halovae.models.families.hunyuan_video15 import HunyuanVideo15, HunyuanVideo15Config
 from halovae.models.families.ltx import LTX, LTXConfig
 from halovae.models.families.minimax_h3 import H3Config, MiniMaxH3
@@ -95,6 +97,8 @@ MODELS: dict[str, Callable[[], Autoencoder]] = {
     "h3": lambda: MiniMaxH3(_H3),
     "ltx2.3": lambda: LTX(_LTX_2_3),
     "hunyuan1.5": lambda: HunyuanVideo15(HunyuanVideo15Config()),
+    "hunyuan1.0": lambda: HunyuanVideo(HunyuanVideoConfig()),
+    "cogvideox": lambda: CogVideoX(CogVideoXConfig()),
     "taesd": lambda: TAESD(_TAESD),
     "taew2.1": lambda: TAEHV(TAEHVConfig(latent_channels=16, patch_size=1, time_stride=4)),
 }
@@ -155,6 +159,8 @@ DIFFUSERS_MODULES: dict[str, tuple[str, dict[str, Any]]] = {
     "taesd": ("AutoencoderTiny", {}),
     "ltx2.3": ("AutoencoderKLLTX2Video", _ltx_arguments(_LTX_2_3)),
     "hunyuan1.5": ("AutoencoderKLHunyuanVideo15", {}),
+    "hunyuan1.0": ("AutoencoderKLHunyuanVideo", {}),
+    "cogvideox": ("AutoencoderKLCogVideoX", {}),
 }
 
 

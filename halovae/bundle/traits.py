@@ -57,6 +57,22 @@ class Windows(Struct, frozen=True):
         return 2 * self.latents - self.drop
 
 
+class Segments(Struct, frozen=True):
+    """How a model divides time, if its norms span all frames of a chunk, so that the chunks define its result.
+
+    Segments that overlap share no state, and are blended. Others lie end to end, and pass their caches on.
+    """
+
+    step: Positive  # latent frames from the start of one to the start of the next
+    overlap: Annotated[int, Meta(ge=0)] = 0  # latent frames that two neighbours share
+
+    def __post_init__(self) -> None:
+        if self.overlap == 1 or self.overlap > self.step or (self.overlap == 0 and self.step % 2 == 1):
+            raise ValueError(
+                "segments must overlap by 2 to `step` latent frames, or lie end to end with an even `step`"
+            )
+
+
 class CausalFrames(Struct, frozen=True):
     """Counts the frames of a model that sees whole clips.
 
@@ -77,6 +93,10 @@ class CausalFrames(Struct, frozen=True):
     def source_latent_frames(self, frames: int) -> int:
         """Returns the latent frames that the source's code makes of a clip. It drops frames where halovae pads."""
         return 1 + (frames - 1) // self.stride
+
+    def encoded_frames(self, frames: int) -> int:
+        """Returns the latent frames that halovae makes of a clip."""
+        return self.latent_frames(frames)
 
     def frames_read(self, latents: int) -> int:
         """Returns how many of a clip's frames its first `latents` latent frames may be made of."""
@@ -131,6 +151,103 @@ class WindowedFrames(CausalFrames, frozen=True):
         return latents + self.windows.latents
 
 
+class SegmentedFrames(CausalFrames, frozen=True):
+    """Counts the frames of a model that is defined on segments. Padding would change its norms, so it adds none."""
+
+    segments: Segments
+
+    def encoded_frames(self, frames: int) -> int:
+        return self.source_latent_frames(frames)
+
+    def frames_read(self, latents: int) -> int:
+        return latents * self.stride  # its norms also see the frames that fill no latent frame
+
+    def step_frames(self, part: PartName) -> int:
+        """Returns the input frames from the start of one segment to the start of the next."""
+        return self.segments.step * (self.stride if part == "encoder" else 1)
+
+    def full_frames(self, part: PartName) -> int:
+        """Returns the input frames of a segment in the middle of a clip."""
+        raise NotImplementedError
+
+    def opening_lengths(self, part: PartName) -> range:
+        """Returns all numbers of input frames that a segment may have if it starts with no caches."""
+        raise NotImplementedError
+
+    def is_usual(self, part: PartName, frames: int) -> bool:
+        """Returns whether a segment of this many input frames leaves none of them over, as pipelines' clips do."""
+        return part == "decoder" or (frames - 1) % self.stride == 0 or frames == self.full_frames(part)
+
+    def padded_frames(self, frames: int) -> int:
+        """Returns the length to pad a clip to, so that its latents decode to all its frames, each in its place."""
+        raise NotImplementedError
+
+    def spans(self, part: PartName, frames: int) -> list[range]:
+        """Returns the input frames of each segment of a clip."""
+        raise NotImplementedError
+
+    def with_one_more_window(self, latents: int) -> int:
+        return latents + self.segments.step
+
+
+class OverlappingFrames(SegmentedFrames, frozen=True):
+    """Each segment is a clip of its own, and the last is cut short. One fades into the next over what they share."""
+
+    def full_frames(self, part: PartName) -> int:
+        latents = self.segments.step + self.segments.overlap
+        return self.pixel_frames(latents) if part == "encoder" else latents
+
+    def opening_lengths(self, part: PartName) -> range:
+        return range(1, self.full_frames(part) + 1)
+
+    def padded_frames(self, frames: int) -> int:
+        return self.pixel_frames(self.latent_frames(frames))
+
+    def spans(self, part: PartName, frames: int) -> list[range]:
+        full, step = self.full_frames(part), self.step_frames(part)
+        last_start = max(frames - (full - step), 0)  # one that starts later would lie within the one before it
+        return [range(start, min(start + full, frames)) for start in range(0, last_start + 1, step)]
+
+    def step_outputs(self, part: PartName) -> int:
+        """Returns the frames of output from the start of one segment to the start of the next."""
+        return self.segments.step * (1 if part == "encoder" else self.stride)
+
+    def window_frames(self, part: PartName) -> int | None:
+        return self.full_frames(part)
+
+
+class EndToEndFrames(SegmentedFrames, frozen=True):
+    """The first segment also takes the frames that are left over. Its frame 0 stands alone only if its length is odd.
+
+    So an even number of latent frames decodes to `stride` frames for each.
+    """
+
+    def latent_frames(self, frames: int) -> int:
+        fewer = ceil_div(frames, self.stride)
+        return fewer if self.pixel_frames(fewer) >= frames else fewer + 1
+
+    def pixel_frames(self, latents: int) -> int:
+        return latents * self.stride if latents % 2 == 0 else super().pixel_frames(latents)
+
+    def full_frames(self, part: PartName) -> int:
+        return self.step_frames(part)
+
+    def opening_lengths(self, part: PartName) -> range:
+        return range(1, 2 * self.step_frames(part))
+
+    def padded_frames(self, frames: int) -> int:
+        step = self.step_frames("encoder")
+        return 1 + ceil_div(frames - 1, step) * step
+
+    def spans(self, part: PartName, frames: int) -> list[range]:
+        step = self.step_frames(part)
+        first = min(step + frames % step, frames)
+        return [range(first), *(range(start, start + step) for start in range(first, frames, step))]
+
+    def window_frames(self, part: PartName) -> int | None:
+        return self.step_frames(part) + 1
+
+
 class Hosts(Struct, frozen=True, kw_only=True):
     """How the programs that host a VAE treat it. A host reads these, and never a family's name."""
 
@@ -139,6 +256,7 @@ class Hosts(Struct, frozen=True, kw_only=True):
     comfy_scale_is_known: bool = True  # False if ComfyUI's latents are another VAE's, at a scale that was not stated
     comfy_folds_time: bool = False  # its latents may also be (B, C * T, H, W)
     comfy_lacks_causal_mask: bool = False  # so only its stills are the model's
+    comfy_divides_time_otherwise: bool = False  # its norms span other frames, so only its stills are the model's
     comfy_stills_differ: bool = False  # it decodes a lone latent frame in another way than the model does
     comfy_timestep: float = 0.05  # what it gives a decoder that takes one
     comfy_noise: float = 0.025  # the share of noise that it mixes into the latents of such a decoder
@@ -166,16 +284,29 @@ class Traits(Struct, frozen=True):
     stills_have_time_axis: bool = False  # the source's code takes an image as a clip of one frame
     is_for_stills: bool = False  # it has a time stride, but was made for images, so pictures are not a clip to it
     hosts: Hosts = Hosts()
+    segments: Segments | None = None  # None if it makes no difference how a clip is divided into chunks
 
     def __post_init__(self) -> None:
         # The runtime keeps no caches for a tile from one chunk to the next, and always keeps them for a band.
         is_video = self.time_stride is not None
         if (self.windows is not None) != (is_video and self.tiling is not None):
             raise ValueError("a video model must state both `tiling` and `windows` or neither; an image has no windows")
+        if self.segments is not None and (not is_video or self.windows or self.max_latent_frames):
+            raise ValueError("`segments` are for a video model that has neither `windows` nor `max_latent_frames`")
+
+    @property
+    def segmented(self) -> SegmentedFrames | None:
+        """The arithmetic of a clip's frames, if the model is defined on segments."""
+        if self.segments is None:
+            return None
+        kind = OverlappingFrames if self.segments.overlap else EndToEndFrames
+        return kind(self.time_stride or 1, self.encoder_lookahead, self.segments)
 
     @property
     def frames(self) -> CausalFrames:
-        """The arithmetic of a clip's frames, in the causal or the windowed form."""
+        """The arithmetic of a clip's frames, in the causal, the windowed or the segmented form."""
+        if self.segmented is not None:
+            return self.segmented
         if self.windows is None:
             return CausalFrames(self.time_stride or 1, self.encoder_lookahead)
         return WindowedFrames(self.time_stride or 1, self.encoder_lookahead, self.windows)
@@ -235,11 +366,11 @@ class Traits(Struct, frozen=True):
         return self.frames.pixel_frames(latents)
 
     def output_frames(self, part: PartName, input_frames: int) -> int:
-        return self.latent_frames(input_frames) if part == "encoder" else self.pixel_frames(input_frames)
+        return self.frames.encoded_frames(input_frames) if part == "encoder" else self.pixel_frames(input_frames)
 
     def covered_latent_frames(self, part: PartName, input_frames: int) -> int:
         """Returns the latent frames that a part takes, or makes, in a clip with this many frames of input."""
-        return self.latent_frames(input_frames) if part == "encoder" else input_frames
+        return self.frames.encoded_frames(input_frames) if part == "encoder" else input_frames
 
     def most_latent_frames(self, part: PartName) -> int | None:
         """Returns the length of the longest clip that a part takes, if it has any limit."""
@@ -262,6 +393,9 @@ class Traits(Struct, frozen=True):
 
     def sample_length(self, wanted: int) -> int:
         """Returns the latent frames of a clip for a check: those `wanted`, as far as the model allows."""
+        if self.segments is not None:  # at least two of them, the first of which starts with a frame on its own
+            step = self.segments.step
+            return 1 + max(ceil_div(wanted - 1, step), 2) * step
         return min(wanted, self.max_latent_frames or wanted) if self.windows is None else self.windows.span
 
     def is_causal(self, part: PartName) -> bool:

@@ -14,7 +14,8 @@ from halovae.errors import CheckpointError, brief
 from halovae.models.samples import frames_for_all_scenes, sample_latents, sample_pixels
 
 _METHODS = {"encoder": "encode", "decoder": "decode"}
-_TILING_SWITCHES = ("use_tiling", "use_framewise_encoding", "use_framewise_decoding", "use_parallel_decode")
+_TILING_SWITCHES = ("use_tiling", "use_parallel_decode")
+_SWITCHES_IN_TIME = ("use_framewise_encoding", "use_framewise_decoding")
 _SMALL_LATENT_SIZE = (3, 4)
 
 
@@ -96,11 +97,13 @@ class SourceModule:
 
     @contextmanager
     def _plain_settings(self) -> Iterator[None]:
-        """Switches off training, CPU offload, and tiling unless the model is defined on tiles."""
+        """Switches off training, CPU offload, and any tiling that the model is not defined on."""
         changes: list[tuple[nn.Module, str, Any]] = [(layer, "training", False) for layer in self.module.modules()]
         changes.append((self.module, "_hf_hook", None))
         if self._traits.tiling is None:
             changes += [(self.module, name, False) for name in _TILING_SWITCHES]
+        if self._traits.tiling is None and self._traits.segments is None:
+            changes += [(self.module, name, False) for name in _SWITCHES_IN_TIME]
         with ExitStack() as restore:
             for owner, name, value in changes:
                 if hasattr(owner, name):

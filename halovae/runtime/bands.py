@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from halovae.bundle.manifest import Program
 from halovae.bundle.traits import PartName
 from halovae.runtime.execution.binding import Numbers
 from halovae.runtime.execution.executor import Executor
@@ -17,7 +18,7 @@ from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.planning.planner import ANY_LENGTH, larger_requests
 from halovae.runtime.ranks.protocol import FirstError, Gather, Gathering, ResultPieces
 from halovae.runtime.tensors import FrameFormat
-from halovae.runtime.timelines import Chunk
+from halovae.runtime.timelines import Chunk, segment_programs
 
 # The pixels, in all frames and items, of the largest chunk that is worth making of a batch.
 _BATCH_PIXELS = 8 * 1024 * 1024
@@ -58,13 +59,15 @@ class BandRunner:
         longest = min(most.chunk_length, executor.longest_chunk)
         if self._is_stream:
             geometry = self._division.frame_geometry(size, executor.transport.rank)
-            request = executor.plan_request(self._part, geometry, still=False, streams=len(clips))
+            only = self._programs_of_a_stream(first_frames=clips.shape[2])
+            request = executor.plan_request(self._part, geometry, still=False, streams=len(clips), only=only)
             larger = larger_requests(manifest, request, longest)
         else:
             frames, part = clips.shape[2], manifest.parts[self._part]
             latent_frames = manifest.traits.covered_latent_frames(self._part, frames)
             geometry = self._division.frame_geometry(size, executor.transport.rank, latent_frames)
-            request = executor.plan_request(self._part, geometry, still=frames == 1)
+            only = segment_programs(manifest.traits, self._part, part, frames)
+            request = executor.plan_request(self._part, geometry, still=frames == 1, only=only)
             most_pixels = _BATCH_PIXELS_ON_A_CPU if executor.device.type == "cpu" else _BATCH_PIXELS
             larger = larger_requests(manifest, request, part.longest_chunk(frames, longest), most.items, most_pixels)
         bands = self._division.bands_per_rank
@@ -72,6 +75,15 @@ class BandRunner:
         for _ in range(request.streams):
             self._states.append(executor.open(plan))
         return Capacity(request.streams * plan.geometry.batch, plan.request.chunk_length)
+
+    def _programs_of_a_stream(self, first_frames: int) -> list[Program]:
+        """Returns those that are known to be needed once a segment has come, if the model is defined on segments."""
+        manifest = self._executor.manifest
+        if manifest.traits.segments is None:
+            return []
+        part = manifest.parts[self._part]
+        opening, steady = part.opening(first_frames), part.programs[-1]
+        return [opening, steady] if steady.caches_in else [opening]
 
     def open_as_copy(self, source: Self) -> Capacity:
         """Plans for a fork of a stream that `source` runs, and copies its caches."""
@@ -92,6 +104,10 @@ class BandRunner:
     def reserve(self, chunk: Chunk) -> ResultPieces:
         """Takes all the memory that such a chunk needs, before the other ranks begin it."""
         assert chunk.program is not None
+        planned = self._states[0].plan.request.only
+        if planned and chunk.program.name not in planned:  # a stream's last segment, which is short and has no caches
+            self.close()
+            self.open(chunk.frames, Capacity(items=len(chunk.frames)))
         executor, state = self._executor, self._states[0]  # all have the same plan
         executor.resume(state.plan)
         executor.prepare(state, chunk.program)

@@ -31,7 +31,7 @@ from halovae.runtime.planning.division import Division
 from halovae.runtime.ranks.protocol import FirstError, Gather, Gathering, Link, StreamRecord, problem_in_chunk
 from halovae.runtime.ranks.transport import HostCopy
 from halovae.runtime.tensors import Output, frame_format
-from halovae.runtime.timelines import Chunk, Timeline, timeline_for
+from halovae.runtime.timelines import UNKNOWN_LENGTH, Chunk, ClipLength, Timeline, timeline_for
 
 ProgressHook: TypeAlias = Callable[[int, int], object]  # takes the steps that are done, and the steps in all
 # Takes a chunk and its unchecked result. Returns the tensors that are to be handed out once the chunk has passed.
@@ -45,6 +45,7 @@ class Request(Struct, frozen=True, tag=True):
     output: Output
     numbers: dict[str, float]  # that the part's programs take from the caller
     shape: tuple[int, ...] | None = None  # (B, C, T, H, W) of whole clips; None for a stream
+    length: ClipLength = UNKNOWN_LENGTH  # of a stream
 
 
 class OpenStream(Protocol):
@@ -91,6 +92,8 @@ class Runtime:
     def intent_of(self, request: Request) -> dict[str, Any]:
         operation = "encode" if request.part == "encoder" else "decode"
         intent = self.intent(f"{operation}_stream" if request.shape is None else operation)
+        if request.length != UNKNOWN_LENGTH:
+            intent |= {"length": request.length.frames, "pad": request.length.is_padded}
         return {**intent, "output": request.output, **request.numbers, "shape": request.shape}
 
     @contextmanager
@@ -169,7 +172,9 @@ class ChunkLoop:
         if runtime.division.uses_grid:
             self._runner = GridRunner(*work)
         else:
-            self._runner = BandRunner(*work, is_stream=stream is not None, frame_format=self.frame_format)
+            is_blended = traits.segments is not None and traits.segments.overlap > 0  # which takes floats
+            frames_of_bytes = None if is_blended else self.frame_format
+            self._runner = BandRunner(*work, is_stream=stream is not None, frame_format=frames_of_bytes)
         self._input = FlatBuffer(self._dtype, executor.device)  # that rank 0 sends to its followers
         self._gatherings: dict[Hashable, Gathering] = {}  # by the kind of chunk
         self._in_flight: list[_InFlight] = []
@@ -290,7 +295,7 @@ class ChunkLoop:
         return [] if result is None else [self.start_delivery(frames) for frames in on_result(chunk, result)]
 
     def as_output(self, frames: Tensor) -> Tensor:
-        """Converts a grid's frames to bytes, if those are wanted. Bands need no blending, and arrive as bytes."""
+        """Converts blended frames to bytes, if those are wanted. All others arrive as bytes."""
         if self.frame_format is None or frames.dtype == torch.uint8:
             return frames
         return self.frame_format.as_frames(frames)
@@ -419,7 +424,7 @@ class WholeClips:
         capacity, name = self._loop.capacity, self._request.part
         assert capacity is not None
         part = self._executor.part_for(name, is_still=self._clips.shape[2] == 1)
-        timeline = timeline_for(self._executor.manifest.traits, name, part)
+        timeline = timeline_for(self._executor.manifest.traits, name, part, ClipLength(self._clips.shape[2]))
         timeline.longest = capacity.chunk_length
         return _Group(timeline, [*timeline.chunks_of(self._clips[start : start + capacity.items]), *timeline.finish()])
 

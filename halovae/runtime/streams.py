@@ -16,7 +16,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from halovae.errors import NonFiniteError, RankError
+from halovae.errors import InputError, NonFiniteError, RankError
 from halovae.runtime.inputs import StreamInput, tensors_of
 from halovae.runtime.ranks.protocol import StreamClosedError, StreamEndedError
 from halovae.runtime.request import ChunkLoop, Request, Runtime, TryAgainWithLess, WholeClips
@@ -78,7 +78,7 @@ class Stream:
         part = manifest.parts[request.part]
         self.record = self._link.log.new_stream()
         self._input = StreamInput(manifest, request.part)
-        self._timeline = timeline_for(manifest.traits, request.part, part)
+        self._timeline = timeline_for(manifest.traits, request.part, part, request.length)
         self._loop: ChunkLoop | None = None  # until the first chunk
         self._steps_delivered = 0
         self._first_chunks: list[Chunk] = []
@@ -89,6 +89,17 @@ class Stream:
     def has_ended_quietly(self) -> bool:
         """Whether another rank has closed it, and this one misses no frames by that."""
         return self.record.was_closed and not self._runtime.gets_results
+
+    def _checked(self, inputs: StreamInput, tensor: Tensor) -> Tensor:
+        frames, stated = inputs.checked(tensor), self.request.length.frames
+        if stated is not None and inputs.length > stated:
+            raise InputError(f"this stream has a `length` of {stated} frames, and was given {inputs.length}")
+        return frames
+
+    def _check_is_whole(self) -> None:
+        stated = self.request.length.frames
+        if stated is not None and self._input.length < stated:
+            raise InputError(f"this stream has a `length` of {stated} frames, and ended after {self._input.length}")
 
     # For a caller whose input is an iterable
 
@@ -107,7 +118,8 @@ class Stream:
         """Yields each chunk as soon as its frames have arrived."""
         for tensor in tensors_of(tensors):
             self._link.transport.wait_for_earlier_rounds()  # the check waits for the device with no limit
-            yield from self._timeline.chunks_of(self._input.checked(tensor))
+            yield from self._timeline.chunks_of(self._checked(self._input, tensor))
+        self._check_is_whole()
         yield from self._timeline.finish()
 
     # For a caller that pushes
@@ -122,7 +134,7 @@ class Stream:
         with self._runtime.turn(), self.record.spared():
             with_tensor, frames_made_of = copy(self._input), self._timeline.frames_made_of
             with self._link.failing_together(self.record):
-                frames = with_tensor.checked(tensor)
+                frames = self._checked(with_tensor, tensor)
                 length = frames_made_of(with_tensor.length) - frames_made_of(self._input.length)
                 result = self._new_result(with_tensor, length)
             if not self._link.is_followed:
@@ -140,6 +152,7 @@ class Stream:
         traits, length = self._runtime.bundle.manifest.traits, self._input.length
         owed = traits.output_frames(self.request.part, length) - self._timeline.frames_made_of(length) if length else 0
         with self._link.failing_together(self.record):
+            self._check_is_whole()
             result = self._new_result(self._input, owed)
 
         def outputs() -> Iterator[Tensor]:
@@ -366,7 +379,8 @@ class Follower:
     def _run_chunk(self, call: RunChunk) -> None:
         stream = self._streams[call.stream]
         part = self._runtime.bundle.part(stream.request.part)
-        program = next((program for program in part.all_programs if program.name == call.program), None)
+        programs = (*part.all_programs, *part.rare_openings)
+        program = next((program for program in programs if program.name == call.program), None)
         length = 1 if program is None else part.length(program)
         frames = self._stand_in(stream.request, call.shape)
         chunk = Chunk(frames, call.step, call.next_is_ready, program, length, call.flush)

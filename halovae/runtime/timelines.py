@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from halovae.bundle.manifest import Part, Program
-from halovae.bundle.traits import PartName, Traits
+from halovae.bundle.traits import EndToEndFrames, OverlappingFrames, PartName, SegmentedFrames, Traits
+from halovae.errors import InputError
 
 _TIME = 2  # the axis of frames
 
@@ -18,7 +19,7 @@ class Chunk(NamedTuple):
     """The frames that go through a part together."""
 
     frames: Tensor  # (B, C, T, H, W)
-    step: int  # the clip's steps before it. A step is a latent frame, or a window.
+    step: int  # the clip's steps before it. A step is a latent frame, a window or a segment.
     next_is_ready: bool  # the next chunk can follow without waiting for the caller
     program: Program | None = None  # None for a window, which may take several
     length: int = 1  # in steps
@@ -94,10 +95,35 @@ class Timeline(ABC):
         return Chunk(frames, self._steps - 1, next_is_ready)
 
 
-def timeline_for(traits: Traits, name: PartName, part: Part) -> Timeline:
+class ClipLength(NamedTuple):
+    """What is known in advance of a clip's length. It matters to a model that is defined on segments."""
+
+    frames: int | None = None  # of input
+    is_padded: bool = False  # copies of its last frame are to make it a length that decodes to all its frames
+
+
+UNKNOWN_LENGTH = ClipLength()
+
+
+def timeline_for(traits: Traits, name: PartName, part: Part, length: ClipLength) -> Timeline:
+    if isinstance(traits.frames, OverlappingFrames):
+        return OverlappingSegments(traits, traits.frames, name, part, length)
+    if isinstance(traits.frames, EndToEndFrames):
+        return EndToEndSegments(traits, traits.frames, name, part, length)
     if traits.windows is None:
         return CausalTimeline(traits, name, part)
     return EncoderWindows(traits) if name == "encoder" else DecoderWindows(traits)
+
+
+def segment_programs(traits: Traits, name: PartName, part: Part, input_frames: int) -> list[Program]:
+    """Returns the programs that a clip's segments take, each once, and none for a model that has no segments."""
+    frames = traits.segmented
+    if frames is None:
+        return []
+    spans = frames.spans(name, input_frames)
+    if frames.segments.overlap:
+        return [part.opening(length) for length in sorted(set(map(len, spans)))]
+    return [part.opening(len(spans[0])), part.programs[-1]][: len(spans)]
 
 
 class CausalTimeline(Timeline):
@@ -260,6 +286,97 @@ class DecoderWindows(Timeline):
     def _without_padding(self, frames: Tensor, windows_before: int) -> list[Tensor]:
         left = self._traits.pixel_frames(self._input_frames) - windows_before * self._windows.frames
         return [frames[:, :, :left]] if left > 0 else []
+
+
+class _SegmentTimeline(Timeline):
+    """Gives the segments that a model is defined on, each with the program for just its length."""
+
+    def __init__(self, traits: Traits, frames: SegmentedFrames, name: PartName, part: Part, length: ClipLength) -> None:
+        super().__init__(traits)
+        self._frames, self._name, self._part, self._length = frames, name, part, length
+        self._step = frames.step_frames(name)
+
+    @property
+    def _repeats_the_last_frame(self) -> bool:
+        return self._length.is_padded
+
+    def _last_chunks(self) -> Iterator[Chunk]:
+        if self._length.is_padded:
+            missing = self._frames.padded_frames(self._input_frames) - self._input_frames
+            self._pending.append(self._last_frame.expand(-1, -1, missing, -1, -1))
+            yield from self._complete_chunks()
+        if len(self._pending) > 0:
+            yield self._segment(self._pending.take(len(self._pending)), next_is_ready=False)
+
+    def _segment(self, frames: Tensor, next_is_ready: bool) -> Chunk:
+        has_caches = self._steps > 0 and not self._frames.segments.overlap
+        program = self._part.programs[-1] if has_caches else self._part.opening(frames.shape[_TIME])
+        return self._window(frames, next_is_ready)._replace(program=program)
+
+
+class OverlappingSegments(_SegmentTimeline):
+    """Each segment but the first loses its first frame of output, and then fades in from the end of the one before.
+
+    A full segment is never the last: what it shares with the next is a segment too, if the clip ends there.
+    """
+
+    def __init__(
+        self, traits: Traits, frames: OverlappingFrames, name: PartName, part: Part, length: ClipLength
+    ) -> None:
+        super().__init__(traits, frames, name, part, length)
+        self._full, self._step_outputs = frames.full_frames(name), frames.step_outputs(name)
+        self._tail = torch.empty(0)  # of the latest segment
+
+    def _complete_chunks(self) -> Iterator[Chunk]:
+        while len(self._pending) >= self._full:
+            frames = self._pending.take(self._full, keep=self._full - self._step)
+            yield self._segment(frames, next_is_ready=len(self._pending) >= self._full)
+
+    def frames_made_of(self, input_frames: int) -> int:
+        full_segments = max(input_frames - self._full + self._step, 0) // self._step
+        return 1 + full_segments * self._step_outputs if full_segments else 0
+
+    def outputs(self, chunk: Chunk, result: Tensor, by_step: bool) -> list[Tensor]:
+        end = 1 + self._step_outputs
+        body = result[:, :, :end]
+        if chunk.step > 0:
+            body = fade(self._tail, body[:, :, 1:], _TIME, self._tail.shape[_TIME])
+        self._tail = result[:, :, end:].clone()  # the next chunk may overwrite the result
+        return [body]
+
+
+class EndToEndSegments(_SegmentTimeline):
+    """The first segment takes the frames that are left over, so the clip's length must be known before it runs."""
+
+    def __init__(self, traits: Traits, frames: EndToEndFrames, name: PartName, part: Part, length: ClipLength) -> None:
+        super().__init__(traits, frames, name, part, length)
+        if length.is_padded:
+            self._first = self._step + 1
+        elif length.frames is not None:
+            self._first = len(frames.spans(name, length.frames)[0])
+        else:
+            other_way = ", or pad=True" if name == "encoder" else ""
+            raise InputError(
+                f"how {traits.title} divides a clip depends on the clip's length, and changes the result; "
+                f"give the stream the `length` of its input in frames{other_way}"
+            )
+
+    @property
+    def _next_length(self) -> int:
+        return self._step if self._steps > 0 else self._first
+
+    def _complete_chunks(self) -> Iterator[Chunk]:
+        while len(self._pending) >= self._next_length:
+            frames = self._pending.take(self._next_length)
+            yield self._segment(frames, next_is_ready=len(self._pending) >= self._step)
+
+    def frames_made_of(self, input_frames: int) -> int:
+        if input_frames < self._first:
+            return 0
+        return self._traits.output_frames(self._name, input_frames - (input_frames - self._first) % self._step)
+
+    def outputs(self, chunk: Chunk, result: Tensor, by_step: bool) -> list[Tensor]:
+        return [result]
 
 
 class _FrameQueue:

@@ -44,6 +44,7 @@ from halovae.runtime.tensors import (
     from_diffusion,
     to_diffusion,
 )
+from halovae.runtime.timelines import ClipLength, segment_programs
 
 log = logging.getLogger("halovae")
 
@@ -261,7 +262,8 @@ class VAE:
     def encode(self, pixels: Tensor, *, progress: ProgressHook | None = None) -> Posterior:
         """Encodes (B, C, T, H, W) or (B, C, H, W), or uint8 frames as `decode` gives them.
 
-        A short tail of frames is padded by repeating the last one.
+        A short tail of frames is padded by repeating the last one. A model whose norms span time takes the clip as it
+        is instead, as its source does, and such a tail gets no latent frame.
         """
         moments = self._run_whole("encoder", pixels, progress)
         return cast(Posterior, None if moments is None else self._posterior(moments))
@@ -273,18 +275,29 @@ class VAE:
         device: str | torch.device | None = None,
         output: Output = "float",
         timestep: float | None = None,
+        length: int | None = None,
     ) -> Generator[Tensor, None, None]:
         """Decodes one clip that arrives in tensors of any lengths. Closing the stream ends it on all ranks.
 
         A decoder that looks ahead gives each frame once all that it depends on has arrived, and the rest at the end.
+        `length` is the frames of all the tensors together. A model needs it if it divides a clip by that.
         """
-        return self._run_stream("decoder", chunks, lambda pixels: pixels, device, output, timestep=timestep)
+        return self._run_stream("decoder", chunks, lambda pixels: pixels, device, output, length, timestep=timestep)
 
     def encode_stream(
-        self, chunks: Iterable[Tensor], *, device: str | torch.device | None = None
+        self,
+        chunks: Iterable[Tensor],
+        *,
+        device: str | torch.device | None = None,
+        length: int | None = None,
+        pad: bool = False,
     ) -> Generator[Posterior, None, None]:
-        """Encodes one clip that arrives in tensors of any lengths. Closing the stream ends it on all ranks."""
-        return self._run_stream("encoder", chunks, self._posterior, device)
+        """Encodes one clip that arrives in tensors of any lengths. Closing the stream ends it on all ranks.
+
+        With `pad`, a model whose norms span time also pads the clip, so that the latents decode to all its frames. It
+        then needs no `length`.
+        """
+        return self._run_stream("encoder", chunks, self._posterior, device, "float", length, pad)
 
     @overload
     def open_stream(
@@ -294,11 +307,12 @@ class VAE:
         device: str | torch.device | None = None,
         output: Output = "float",
         timestep: float | None = None,
+        length: int | None = None,
     ) -> PushStream[Tensor]: ...
 
     @overload
     def open_stream(
-        self, part: Literal["encoder"], *, device: str | torch.device | None = None
+        self, part: Literal["encoder"], *, device: str | torch.device | None = None, length: int | None = None
     ) -> PushStream[Posterior]: ...
 
     @reporting_memory()
@@ -309,14 +323,15 @@ class VAE:
         device: str | torch.device | None = None,
         output: Output = "float",
         timestep: float | None = None,
+        length: int | None = None,
     ) -> PushStream[Any]:
-        """Opens a stream for one clip that the caller pushes piece by piece. The options are those of `decode`."""
+        """Opens a stream for one clip that the caller pushes piece by piece, with the options of `decode_stream`."""
         with self._link.failing_together():
             part = converted("part", part, PartName)
             if part == "encoder" and (output != "float" or timestep is not None):
                 raise InputError("`output` and `timestep` are for the decoder; leave them out")
             numbers: dict[str, object] = {"timestep": timestep} if part == "decoder" else {}
-            stream = Stream(self._runtime, *self._checked_request(part, device, output, numbers))
+            stream = self._new_stream(part, device, output, numbers, length)
         pushed = PushStream(stream, self._transport, self._posterior if part == "encoder" else lambda pixels: pixels)
         stream.start()
         return pushed
@@ -352,12 +367,14 @@ class VAE:
         tensors: Iterable[Tensor],
         wrap: Callable[[Tensor], Item],
         device: str | torch.device | None,
-        output: Output = "float",
+        output: Output,
+        length: int | None,
+        pad: bool = False,
         **numbers: object,
     ) -> Generator[Item, None, None]:
         """Checks a call, and returns a generator that yields `wrap` of each output."""
         with self._link.failing_together():
-            stream = Stream(self._runtime, *self._checked_request(part, device, output, numbers))
+            stream = self._new_stream(part, device, output, numbers, length, pad)
 
         def outputs() -> Generator[Item | None, None, None]:
             with reporting_memory(), closing(stream):
@@ -368,6 +385,19 @@ class VAE:
         generator = outputs()
         next(generator)
         return cast(Generator[Item, None, None], generator)
+
+    def _new_stream(
+        self,
+        part: PartName,
+        device: str | torch.device | None,
+        output: Output,
+        numbers: dict[str, object],
+        length: int | None,
+        pad: bool = False,
+    ) -> Stream:
+        request, target = self._checked_request(part, device, output, numbers)
+        known = ClipLength(converted("length", length, Count | None), converted("pad", pad, bool))
+        return Stream(self._runtime, structs.replace(request, length=known), target)
 
     def _checked_request(
         self, part: PartName, device: str | torch.device | None, output: Output, numbers: dict[str, object]
@@ -413,10 +443,12 @@ class VAE:
                 self._run_whole(part, zeros)
 
     def _steps_through_every_program(self, name: PartName) -> int:
-        part = self._runtime.bundle.part(name)
+        part, traits = self._runtime.bundle.part(name), self.info.traits
+        if traits.segments is not None:  # each length of a clip has its own, so it takes those of one usual length
+            return traits.sample_length(1)
         programs = part.all_programs if self._executor.backend.footprint.takes_long_chunks else part.programs
         steps = sum(map(part.length, programs))
-        return min(steps, self.info.traits.max_latent_frames or steps)
+        return min(steps, traits.max_latent_frames or steps)
 
     @reporting_memory()
     def to_diffusion(self, latents: Tensor) -> Tensor:
@@ -442,15 +474,17 @@ class VAE:
         exported = self._runtime.bundle.part(part)  # raises if the bundle lacks it
         executor, division = self._executor, self._runtime.division
         traits, longest, latent_frames = self.info.traits, executor.longest_chunk, None
+        only = []
         if frames is not None:
             latent_frames = traits.latent_frames(frames)
             input_frames = frames if part == "encoder" else latent_frames
             check_length(traits, part, input_frames)
             longest = exported.longest_chunk(input_frames, longest)
+            only = segment_programs(traits, part, exported, input_frames)
 
         def make_plan(geometry: Geometry) -> RankPlan:
             geometry = replace(geometry, frames=traits.frames_to_keep(latent_frames))
-            request = executor.plan_request(part, geometry, still=frames == 1)
+            request = executor.plan_request(part, geometry, still=frames == 1, only=only)
             larger = larger_requests(self._manifest, request, longest)
             return executor.planner.choose(request, division.bands_per_rank, executor.budget, larger=larger)
 

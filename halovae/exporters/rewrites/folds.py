@@ -56,8 +56,10 @@ from halovae.exporters.lowerings.filters import (
     lower_filter,
     sliding_product,
 )
+from halovae.exporters.lowerings.segments import as_store
 from halovae.exporters.trace.tracer import Traced, Tracer
 from halovae.models.nn.layers import CausalAttention, FrameAttention, NearestUp, PixelAttention, ShuffleUp, State
+from halovae.models.nn.segment_layers import RepeatUp, SegmentAttention
 
 _TAPS = 3
 _ONES = 16  # one constant channel is needed; sixteen keep the width a multiple of what kernels like
@@ -169,6 +171,24 @@ def lower_nearest_up(tracer: Tracer, layer: NearestUp, x: Traced, past: None = N
     return lower_directly(Site(Filter(folded, bias_of(layer.conv), pads, shuffle=True), padded))
 
 
+def lower_repeat_up(tracer: Tracer, layer: RepeatUp, x: Traced, past: Traced | None = None) -> OutputAndState:
+    """Folds as for a ShuffleUp whose phases are all the same. So the second frame needs no filter of its own."""
+    padded, pads = tracer.padded(x, margins=(1, 1), edge=layer.conv.space_mode)
+    taps = [_fold_upsample(tap) for tap in layer.conv.weight.double().unbind(2)]
+    filter = Filter(torch.stack(taps, dim=2), bias_of(layer.conv), pads, shuffle=True)
+    if not layer.doubles_time:
+        return lower_filter(Site(filter, padded, past, time_padding=(_TAPS - 1, 0), history_frames=_TAPS - 1))
+
+    # With b before it, the input frame c gives the two output frames whose taps read b b c, and b c c.
+    site, products = Site(filter, padded, past, history_frames=1), []
+    if past is None:
+        products.append(sliding_product(filter.weight.sum(dim=2, keepdim=True), site.source_rows[:1]))
+    if len(site.source_rows) > 1:
+        on_b, on_c = torch.cat([taps[0] + taps[1], taps[0]]), torch.cat([taps[2], taps[1] + taps[2]])
+        products.append(sliding_product(torch.stack([on_b, on_c], dim=2), site.source_rows))
+    return emit_products(site, products)
+
+
 def _fold_upsample(weight: Tensor, expand: Tensor | None = None) -> Tensor:
     """Turns a filter (outputs, channels, 3, 3) on the upsampled frame into (4 * outputs, inputs, 2, 2) on the input.
 
@@ -204,6 +224,14 @@ def _folded_projections(layer: PixelAttention) -> tuple[Projection, Projection]:
 
 def lower_frame_attention(tracer: Tracer, layer: FrameAttention, x: Traced) -> Traced:
     """Attends with the input as its keys and values. Bands gather one raw tensor, in the same round as its moments."""
+    return _attend_to_the_input(tracer, layer, x, across_frames=False)
+
+
+def lower_segment_attention(tracer: Tracer, layer: SegmentAttention, x: Traced) -> Traced:
+    return _attend_to_the_input(tracer, layer, x, across_frames=True)
+
+
+def _attend_to_the_input(tracer: Tracer, layer: PixelAttention, x: Traced, across_frames: bool) -> Traced:
     to_query, to_out = _folded_projections(layer)
     raw_band = tracer.apply_pending(x)
     norm_pending = layer.group_norm(tracer.as_frames(raw_band))
@@ -212,7 +240,8 @@ def lower_frame_attention(tracer: Tracer, layer: FrameAttention, x: Traced) -> T
         band = tracer.apply_pending(norm_pending)
         # The same norm applies to the gathered lines. Without bands, those are the lines at hand.
         frames = tracer.apply_pending(replace(norm_pending, value=raw_frames)) if tracer.options.banded else band
-        mixed = attend(tracer.graph, band, keys=frames, values=None, to_query=to_query, to_out=to_out)
+        keys = as_store(tracer.graph, frames) if across_frames else frames
+        mixed = attend(tracer.graph, band, keys=keys, values=None, to_query=to_query, to_out=to_out)
     return tracer.as_frames(add_frames(tracer.graph, raw_band, mixed))
 
 

@@ -10,6 +10,7 @@ from halovae.exporters.lowerings.table import PLAIN_LOWERINGS
 from halovae.exporters.rewrites import folds, taps
 from halovae.exporters.trace.tracer import Lowerings
 from halovae.models.nn.layers import CausalAttention, FrameAttention, NearestUp, ShuffleUp
+from halovae.models.nn.segment_layers import RepeatUp, SegmentAttention
 
 WINOGRAD_4 = "winograd-4"  # the long programs exist for its sake
 
@@ -22,11 +23,12 @@ _FILTER_REWRITES: dict[str, tuple[Callable[[Site], bool], Callable[[Site], Outpu
 }
 # Each of these replaces the lowerings of some layers, for all of their calls.
 _LAYER_REWRITES: dict[str, dict[Any, Callable[..., Any]]] = {
-    "nearest-fold": {NearestUp.forward: folds.lower_nearest_up},
+    "nearest-fold": {NearestUp.forward: folds.lower_nearest_up, RepeatUp.forward: folds.lower_repeat_up},
     "shuffle-fold": {ShuffleUp.forward: folds.lower_shuffle_up},
     "attention-fold": {
         FrameAttention.forward: folds.lower_frame_attention,
         CausalAttention.forward: folds.lower_causal_attention,
+        SegmentAttention.forward: folds.lower_segment_attention,
     },
 }
 REWRITES: tuple[str, ...] = (*_FILTER_REWRITES, *_LAYER_REWRITES, SPATIAL_WINOGRAD)

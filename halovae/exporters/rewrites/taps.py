@@ -16,6 +16,7 @@ from halovae.exporters.lowerings.filters import (
     emit_prologue,
     sliding_product,
 )
+from halovae.exporters.lowerings.segments import Normalised
 
 # Winograd's finite points for each m. Those for m = 4 amplify rounding 2.5 times on unrelated frames, where the
 # customary 0, 1, -1, 2, -2 amplify it 3.3 times.
@@ -37,7 +38,7 @@ def suits_winograd(block_frames: int, site: Site) -> bool:
 
 
 def _follows_norm(site: Site) -> bool:
-    return site.x.pending.norm != "none"
+    return site.x.pending.norm != "none" or isinstance(site.x, Normalised)
 
 
 def _takes_raw_input(site: Site) -> bool:

@@ -41,6 +41,7 @@ class TracedChunks(NamedTuple):
     in_order: dict[str, TracedChunk]  # as a clip starts; the last serves all later chunks too
     long: dict[str, TracedChunk]  # each does the work of several of that last one
     still: TracedChunk | None = None  # of a delay line
+    openings: dict[str, TracedChunk] = {}  # of a model that is defined on segments: the other lengths, with no past
 
 
 def trace_chunks(model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions) -> TracedChunks:
@@ -57,7 +58,7 @@ def trace_chunks(model: Autoencoder, part: PartName, blank: Graph, options: Trac
     chunks = {_CHUNK_NAMES[0]: chunk}
     for index, name in enumerate(_CHUNK_NAMES[1:], start=1):
         chunk, state = trace(blank, index, state)
-        changed = _caches_that_change_shape(chunk)
+        changed = caches_that_change_shape(chunk)
         if not changed:
             long = {f"steady-{length}": trace(blank, index, state, length)[0] for length in options.long_chunks}
             return TracedChunks(chunks | {"steady": chunk}, long)
@@ -68,7 +69,7 @@ def trace_chunks(model: Autoencoder, part: PartName, blank: Graph, options: Trac
     )
 
 
-def _caches_that_change_shape(chunk: TracedChunk) -> list[str]:
+def caches_that_change_shape(chunk: TracedChunk) -> list[str]:
     before = {path: value.shape for path, value in chunk.caches_in.items()}
     after = {path: value.shape for path, value in chunk.caches_out.items()}
     return [path for path in before | after if before.get(path) != after.get(path)]

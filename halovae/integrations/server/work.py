@@ -65,7 +65,10 @@ class StreamedDecode:
 
     def compute(self, vae: VAE, check_wanted: CheckWanted) -> Pieces:
         for clip in self.latents.split(1):
-            with closing(vae.decode_stream([clip], device="cpu", output=self.output, timestep=self.timestep)) as stream:
+            stream = vae.decode_stream(
+                [clip], device="cpu", output=self.output, timestep=self.timestep, length=clip.shape[2]
+            )
+            with closing(stream):
                 yield from stream
 
 
@@ -83,7 +86,10 @@ class StreamedEncode:
                 yield to_pixels(vae.info, list(map(as_floats, frames)), self.block)
 
         means = []
-        with closing(read_ahead(chunks())) as pixels, closing(vae.encode_stream(pixels, device="cpu")) as posteriors:
+        with (
+            closing(read_ahead(chunks())) as pixels,
+            closing(vae.encode_stream(pixels, device="cpu", pad=True)) as posteriors,
+        ):
             for posterior in posteriors:
                 check_wanted()
                 means.append(posterior.mean)

@@ -59,7 +59,7 @@ class StackVAE(DropIn):
         failure: Exception | None = None
         vae = self.hosted.vae_for("decoder", z.shape[-2:])
         try:
-            with closing(vae.decode_stream([z], device=z.device)) as pieces:
+            with closing(vae.decode_stream([z], device=z.device, length=z.shape[2])) as pieces:
                 for frames in pieces:
                     try:
                         if failure is None:

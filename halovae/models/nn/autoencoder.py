@@ -12,7 +12,7 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor, nn
 
-from halovae.bundle.traits import PARTS, LatentSpace, PartName, Traits
+from halovae.bundle.traits import PARTS, LatentSpace, OverlappingFrames, PartName, SegmentedFrames, Traits
 from halovae.errors import CheckpointError
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.settings import Settings
@@ -144,17 +144,38 @@ class Autoencoder(nn.Module):
 
     def runs_in_chunks(self, part: PartName) -> bool:
         """Returns whether `run_chunk` gives a part's result for a whole clip, one chunk after another."""
-        return self.traits.time_stride is not None and self.traits.windows is None and not self.looks_ahead(part)
+        sees_whole_clips = self.traits.windows is None and self.traits.segments is None
+        return self.traits.time_stride is not None and sees_whole_clips and not self.looks_ahead(part)
 
     def encode(self, pixels: Tensor) -> Tensor:
         """Encodes a clip in one call."""
+        if self.traits.segmented is not None:
+            return self._run_in_segments("encoder", pixels, self.traits.segmented)
         moments, _ = self.encode_chunk(pixels)
         return moments
 
     def decode(self, latents: Tensor) -> Tensor:
         """Decodes a clip in one call."""
+        if self.traits.segmented is not None:
+            return self._run_in_segments("decoder", latents, self.traits.segmented)
         pixels, _ = self.run_chunk("decoder", latents)
         return pixels
+
+    def _run_in_segments(self, part: PartName, x: Tensor, frames: SegmentedFrames) -> Tensor:
+        """Runs the chunks that define the result. Those that overlap start afresh, and fade into each other."""
+        past, results = None, []
+        for span in frames.spans(part, x.shape[2]):
+            result, state = self.run_chunk(part, x[:, :, span.start : span.stop], past)
+            if not isinstance(frames, OverlappingFrames):
+                past = state
+            elif results:
+                shared = self.traits.output_frames(part, frames.full_frames(part)) - frames.step_outputs(part) - 1
+                results[-1], tail = results[-1][:, :, :-shared], results[-1][:, :, -shared:]
+                weights = (torch.arange(shared) / shared).to(result).view(-1, 1, 1)
+                faded = torch.lerp(tail, result[:, :, 1 : 1 + shared], weights)
+                result = torch.cat([faded, result[:, :, 1 + shared :]], dim=2)
+            results.append(result)
+        return torch.cat(results, dim=2)
 
     def run(self, part: PartName, x: Tensor, **numbers: float) -> Tensor:
         """Runs a part on a clip in one call. `numbers` go to `run_chunk`."""

@@ -16,6 +16,7 @@ class Style:
 
     conv: Callable[[int, int], Conv]  # takes the input and the output channels
     norm: Callable[[int], nn.Module]  # takes the channels
+    attention: Callable[[int, nn.Module], nn.Module] = FrameAttention  # takes the channels and the norm
 
 
 class Resnet(Causal):
@@ -43,7 +44,7 @@ def resnets(style: Style, inputs: int, outputs: int, count: int, attention: bool
     for index in range(count):
         layers[str(index)] = Resnet(style, inputs if index == 0 else outputs, outputs)
         if attention:
-            layers[f"attention_{index}"] = FrameAttention(outputs, style.norm(outputs))
+            layers[f"attention_{index}"] = style.attention(outputs, style.norm(outputs))
     return Chain(**layers)
 
 
@@ -55,7 +56,7 @@ class Mid(Causal):
         self.resnets = nn.ModuleList(Resnet(style, channels, channels) for _ in range(2))
         self.attentions = nn.Sequential()
         if attention:
-            self.attentions.append(FrameAttention(channels, style.norm(channels)))
+            self.attentions.append(style.attention(channels, style.norm(channels)))
 
     def forward(self, x: Tensor, past: State = None) -> tuple[Tensor, State]:
         state = {}

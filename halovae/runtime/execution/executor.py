@@ -15,7 +15,7 @@ from halovae._util.devices import available_bytes
 from halovae._util.quantities import format_bytes
 from halovae.bundle.manifest import Manifest, Part, Program
 from halovae.bundle.traits import PartName
-from halovae.errors import MemoryLimitError
+from halovae.errors import InputError, MemoryLimitError
 from halovae.runtime.backends.base import Backend
 from halovae.runtime.execution.binding import Action, Binder, Numbers, RunArguments
 from halovae.runtime.execution.cuda_graphs import ChunkGraphs, can_be_a_graph
@@ -88,10 +88,22 @@ class Executor:
         part = self.manifest.parts[name]
         return part.for_stills() if is_still and not self.backend.needs_engines else part
 
-    def plan_request(self, part: PartName, geometry: Geometry, still: bool, streams: int = 1) -> PlanRequest:
-        """Adds what the planner must know of the backend. It loads nothing, so its footprint may be a prediction."""
+    def plan_request(
+        self, part: PartName, geometry: Geometry, still: bool, streams: int = 1, only: Sequence[Program] = ()
+    ) -> PlanRequest:
+        """Adds what the planner must know of the backend. It loads nothing, so its footprint may be a prediction.
+
+        `only` has the programs of the clip's segments, if the model is defined on any.
+        """
         limits, exported = self.backend.limits(part, geometry), self.manifest.parts[part]
         still = still and not self.part_for(part, is_still=True).delay  # through a delay line, it takes many chunks
+        is_rare = any(program in exported.rare_openings for program in only)
+        if is_rare and self.backend.needs_engines:
+            raise InputError(
+                f"engines of {self.manifest.traits.title} encode only clips of 1 + {self.manifest.traits.time_stride}n "
+                "frames, since any frames beyond those would change its norms; cut or pad the clip, or use another "
+                "backend"
+            )
         return PlanRequest(
             part,
             geometry,
@@ -101,7 +113,8 @@ class Executor:
             fixed_addresses=self.graphs is not None and not exported.grows,  # a graph cannot change its shapes
             footprint=self.backend.predicted_footprint(part, limits),
             # A hook looks at each stage's outputs, so then no stage may leave work to the next.
-            joined=self.backend.joined_programs(part, still) if self.trace_hook is None else None,
+            joined=self.backend.joined_programs(part, still) if self.trace_hook is None and not is_rare else None,
+            only=tuple(program.name for program in only),
         )
 
     def plan(
