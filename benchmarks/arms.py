@@ -135,6 +135,8 @@ def plain_onnx(case: Case, runtime: str) -> Run:
         raise Unavailable("a plain export does not divide a frame into the model's tiles")
     if case.models()[0].looks_ahead(case.part) or case.models()[0].traits.max_latent_frames is not None:
         raise Unavailable("a plain export has no delay line, and no state that grows")
+    if case.models()[0].traits.segments is not None:
+        raise Unavailable("a plain export does not divide a clip into the model's segments")
 
     @functools.cache
     def session(path: Path) -> Callable[[list[Any]], list[Any]]:

@@ -213,7 +213,7 @@ def _is_tiny(traits: Traits) -> bool:
 
 
 def _check_fits_the_hosts(traits: Traits) -> None:
-    if traits.time_stride != _TIME_STRIDE or traits.windows is not None:
+    if traits.time_stride != _TIME_STRIDE or traits.windows is not None or traits.segments is not None:
         raise InputError(
             f"these hosts need a causal video VAE with {_TIME_STRIDE} frames for each latent frame, such as Wan's or "
             f"TAEHV; found {traits.title}"

@@ -12,7 +12,7 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import read_inlined
 from halovae.engines.compiler import Compiler, profile
 
-FLOAT16 = ["wan2.1", "wan2.2", "h3", "taesd", "taew2_2", "hunyuan1.5"]
+FLOAT16 = ["wan2.1", "wan2.2", "h3", "taesd", "taew2_2", "hunyuan1.5", "hunyuan1.0", "cogvideox"]
 BFLOAT16 = ["flux2", "qwen-image2.1", "ltx0.9.5"]  # that LTX has all the layers of the others, and a timestep
 
 

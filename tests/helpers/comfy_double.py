@@ -111,6 +111,10 @@ class StockVAE(VAE):
             return original_mochi(self.module)
         if self.name == "hunyuan1.5":
             return original_hunyuan(self.module) | {"decoder.mid.block_1.temb_proj.bias": torch.ones(16)}
+        if self.name == "hunyuan1.0":
+            return original_ldm(self.module)
+        if self.name == "cogvideox":
+            return self.module.state_dict()
         if self.name == "taesd":
             parts = {part: original_taesd(self.module, part) for part in ("encoder", "decoder")}
             return {f"taesd_{part}.{key}": tensor for part in parts for key, tensor in parts[part].items()}

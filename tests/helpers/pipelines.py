@@ -167,6 +167,46 @@ def hunyuan_video():
     return diffusers.HunyuanVideo15Pipeline, parts, call | {"num_frames": 9}
 
 
+def hunyuan_video_1_0():
+    transformer = diffusers.HunyuanVideoTransformer3DModel(
+        in_channels=4,
+        out_channels=4,
+        num_attention_heads=1,
+        attention_head_dim=12,
+        num_layers=1,
+        num_single_layers=1,
+        num_refiner_layers=1,
+        text_embed_dim=8,
+        pooled_projection_dim=8,
+        rope_axes_dim=(4, 4, 4),
+    )
+    call = {
+        "prompt_embeds": noise(1, 4, 8),
+        "pooled_prompt_embeds": noise(1, 8),
+        "prompt_attention_mask": torch.ones(1, 4),
+        "num_frames": 21,  # two segments
+    }
+    return diffusers.HunyuanVideoPipeline, flow_parts(transformer, NO_TEXT_2), call
+
+
+def cogvideox(kind, channels, **more):
+    transformer = diffusers.CogVideoXTransformer3DModel(
+        num_attention_heads=1,
+        attention_head_dim=16,
+        in_channels=channels,
+        out_channels=4,
+        time_embed_dim=8,
+        text_embed_dim=8,
+        num_layers=1,
+        sample_height=4,
+        sample_width=6,
+        sample_frames=17,
+        max_text_seq_length=4,
+    )
+    parts = {**NO_TEXT, "transformer": transformer.eval(), "scheduler": diffusers.CogVideoXDDIMScheduler()}
+    return kind, parts, {"prompt_embeds": noise(1, 4, 8), "guidance_scale": 1, **more}
+
+
 def sdxl():
     unet = diffusers.UNet2DConditionModel(
         sample_size=8,
@@ -277,6 +317,15 @@ PIPELINES = {
     "ltx-2 image to video": ("ltx2.3", ltx_2_image_to_video),
     "hunyuan video 1.5": ("hunyuan1.5", hunyuan_video),
     "mochi": ("mochi", mochi),
+    "hunyuan video 1.0": ("hunyuan1.0", hunyuan_video_1_0),
+    "cogvideox image to video": (
+        "cogvideox",
+        lambda: cogvideox(diffusers.CogVideoXImageToVideoPipeline, 8, image=PICTURE, num_frames=17),
+    ),
+    "cogvideox video to video": (  # of a length that leaves frames over
+        "cogvideox",
+        lambda: cogvideox(diffusers.CogVideoXVideoToVideoPipeline, 4, video=[PICTURE.rotate(i) for i in range(19)]),
+    ),
     "sd image to image, tiny": ("taesd", sd_image_to_image),
 }
 

@@ -102,9 +102,11 @@ def run_part(vae, part, x):
 
 
 def stream_part(vae, part, x, lengths):
+    segments, pieces = vae.info.traits.segments, x.split(lengths, dim=2)
+    length = x.shape[2] if segments is not None and not segments.overlap else None  # only if the model needs it
     if part == "decoder":
-        return torch.cat(list(vae.decode_stream(x.split(lengths, dim=2))), dim=2)
-    return torch.cat([posterior.moments for posterior in vae.encode_stream(x.split(lengths, dim=2))], dim=2)
+        return torch.cat(list(vae.decode_stream(pieces, length=length)), dim=2)
+    return torch.cat([posterior.moments for posterior in vae.encode_stream(pieces, length=length)], dim=2)
 
 
 def set_tiles(vae, tiles):

@@ -25,7 +25,7 @@ from scripts import install_comfyui
 pytestmark = pytest.mark.usefixtures("shared_cache")
 
 ACCELERATE, LOAD = (comfyui.NODE_CLASS_MAPPINGS[name] for name in ("HalovaeAccelerateVAE", "HalovaeLoadBundle"))
-NAMES = ["sdxl", "flux2", "wan2.1", "wan2.2", "seedvr2", "h3", "ltx2.3", "taesd"]
+NAMES = ["sdxl", "flux2", "wan2.1", "wan2.2", "seedvr2", "h3", "ltx2.3", "taesd", "hunyuan1.0", "cogvideox"]
 
 
 def run_node(node, **inputs):
@@ -141,6 +141,15 @@ def test_hunyuan_video_keeps_its_causal_mask_and_says_so(accelerate, caplog):
     stock.encode = lambda frames: with_the_mask(frames) * (1 if len(frames) == 1 else 1.06)
     assert error(accelerate(stock).encode(pixels), with_the_mask(pixels)) < 1e-4
     assert "clips differ from ComfyUI's" in caplog.text
+
+
+@pytest.mark.exhaustive
+def test_segments_stay_those_of_diffusers_and_it_says_so(accelerate, caplog):
+    stock, pixels = StockVAE("cogvideox"), pictures(9)
+    in_segments = stock.encode
+    stock.encode = lambda frames: in_segments(frames) * (1 if len(frames) == 1 else 1.06)
+    assert error(accelerate(stock).encode(pixels), in_segments(pixels)) < 1e-4
+    assert "divides it as diffusers does; so clips differ from ComfyUI's" in caplog.text
 
 
 def test_it_has_room_made_shows_progress_and_gives_all_back(load, host):

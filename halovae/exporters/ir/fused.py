@@ -12,7 +12,7 @@ import torch
 
 from halovae.bundle import operators
 from halovae.bundle.operators import Operator
-from halovae.exporters.ir import epilogue, prologue
+from halovae.exporters.ir import epilogue, modulate, prologue
 from halovae.exporters.ir.arithmetic import mean_square, silu, sqrt_with_eps
 from halovae.exporters.ir.dims import Dim, Shape, from_size, volume
 from halovae.exporters.ir.graph import AxisRange, Body, Graph, Node, Value, needed_nodes
@@ -234,6 +234,7 @@ def _rms_normalised(graph: Graph, x: Value, eps: float) -> Value:
 _DEFINITIONS: dict[type[Operator], Callable[[Graph, Any, Named], Named]] = {
     operators.Prologue: prologue.define,
     operators.Epilogue: epilogue.define,
+    operators.Modulate: modulate.define,
     operators.Delay: _define_delay,
     operators.Rearrange: define_rearrange,
     operators.FrameAttention: _define_frame_attention,

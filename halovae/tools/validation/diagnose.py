@@ -73,7 +73,9 @@ def _one_tile_of_one_window(traits: Traits, part: PartName, x: Tensor) -> Tensor
         side = traits.tiling.side // traits.stride * traits.input_scale(part)
         x = x[..., :side, :side]
     window = traits.frames.window_frames(part)
-    if window is not None and part == "decoder" and x.shape[2] < window:  # its layers see the padding too
+    if (
+        traits.windows is not None and window is not None and part == "decoder" and x.shape[2] < window
+    ):  # its layers see the padding too
         return pad_frames(x, window)
     return x[:, :, :window]
 
@@ -87,6 +89,9 @@ class _StageChecker:
         self._part = bundle.part(part)
         if x.shape[2] == 1 and vae.backend not in TENSORRT_MODULES:
             self._part = self._part.for_stills()
+        self._is_a_segment = model.traits.segments is not None
+        if self._is_a_segment:
+            self._part = self._part.with_only([self._part.opening(x.shape[2]).name])
         self._tolerance = TOLERANCES[self._part.dtype]
         self._step_count = len(self._part.programs_for(x.shape[2]))
         self._latest_start = 0
@@ -152,6 +157,8 @@ class _StageChecker:
         first_line = lines.start * output.shape[band_dim] // len(lines)
         clip = eager[0].transpose(0, 1).narrow(band_dim, first_line, output.shape[band_dim])  # (T, C, H, W)
         first = self._part.first_frame(steps, len(output), self._step_count, len(clip))
+        if self._is_a_segment:  # the probe of a tensor that is in pieces is its last
+            first = len(clip) - len(output)
         places = first + torch.arange(len(output))
         in_clip = (places >= 0) & (places < len(clip))
         return output[in_clip], clip[places[in_clip]]

@@ -28,6 +28,7 @@ _TUNABLE_KERNELS: dict[type[Operator], tuple[str, ...]] = {
     operators.Prologue: ("prologue",),
     operators.Epilogue: ("epilogue",),
     TiledFilter: ("prologue", "tile_inputs", "tile_outputs"),
+    operators.Modulate: ("modulate",),
     operators.Delay: ("delay",),
     operators.AddNorm: ("add_norm",),
     operators.Rotary: ("rotary",),

@@ -10,7 +10,7 @@ from halovae.bundle.dtypes import item_bytes
 from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import FusedCall, spec_of
 from halovae.bundle.manifest import Sizes, Stage, TensorSpec
-from halovae.bundle.operators import Epilogue, FrameAttention, Prologue
+from halovae.bundle.operators import Epilogue, FrameAttention, Modulate, Prologue
 from halovae.runtime.backends.triton import blocks
 from halovae.runtime.backends.triton.graph import EpilogueAndPrologue, EpilogueEdges, GraphStep, StageGraph, TiledFilter
 from halovae.runtime.backends.triton.stage_graphs import StageGraphs
@@ -18,7 +18,7 @@ from halovae.runtime.backends.triton.winograd import TILE_POINTS, TILED_GROWTH, 
 from halovae.runtime.backends.tuning import UNTUNED, Tuning
 from halovae.runtime.planning.footprint import SharedWeights
 
-_OF_ANY_SIZE = (Prologue, Epilogue, TiledFilter, EpilogueEdges, EpilogueAndPrologue)
+_OF_ANY_SIZE = (Prologue, Epilogue, Modulate, TiledFilter, EpilogueEdges, EpilogueAndPrologue)
 _MOMENT_BYTES = 2 * item_bytes("float32")  # a mean and a sum of squares
 
 

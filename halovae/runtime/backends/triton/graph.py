@@ -18,7 +18,13 @@ from halovae.bundle.operators import Epilogue, Operator, Prologue, Rearrange
 
 _VIEWS = ("Expand", "Reshape", "Slice", "Transpose")
 _COPIES = ("Cast", "Concat", "Identity")
-_OPERATORS_ON_FRAMES = (operators.Prologue, operators.Epilogue, operators.Delay, operators.FrameAttention)
+_OPERATORS_ON_FRAMES = (
+    operators.Prologue,
+    operators.Epilogue,
+    operators.Modulate,
+    operators.Delay,
+    operators.FrameAttention,
+)
 
 StepKind: TypeAlias = Literal[
     "fills",  # it writes into outputs that it is given

@@ -30,6 +30,7 @@ from halovae.runtime.backends.triton.kernels.copy import copy, dense, rearrange
 from halovae.runtime.backends.triton.kernels.delay import delay
 from halovae.runtime.backends.triton.kernels.epilogue import epilogue, epilogue_edges
 from halovae.runtime.backends.triton.kernels.gate import gate
+from halovae.runtime.backends.triton.kernels.modulate import modulate
 from halovae.runtime.backends.triton.kernels.prologue import epilogue_and_prologue, prologue
 from halovae.runtime.backends.triton.kernels.rotary import rotary
 from halovae.runtime.backends.triton.kernels.tiled_filter import tiled_filter
@@ -95,6 +96,7 @@ _Values: TypeAlias = dict[ir.Value, Any]  # a tensor, a list of sizes or a numbe
 KERNELS: dict[type[operators.Operator], Launcher] = {
     operators.Prologue: prologue,
     operators.Epilogue: epilogue,
+    operators.Modulate: modulate,
     operators.Delay: delay,
     operators.Rearrange: rearrange,
     operators.AddNorm: add_norm,

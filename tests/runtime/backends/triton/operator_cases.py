@@ -45,6 +45,13 @@ def selection(*frames, among):
     return tuple(zeros if frame is None else identity(among)[frame] for frame in frames)
 
 
+def modulate(channels, groups, frames, side):
+    shapes = {"x": (2 * frames, channels, side * h, side * w), "moments": (2, 2 * frames, groups)}
+    shapes |= dict.fromkeys(("gamma", "beta"), (groups, channels // groups))
+    shapes |= dict.fromkeys(("gain", "shift"), (2, channels, h, w))
+    return Case(op.Modulate(1e-3, frames, side), shapes, batch=1)
+
+
 def prologue(channels, frames=1, past=0, groups=0, masked=False, modulation=(), **fields):
     fields = {"operands": ((frames, 1),), "mix": identity(frames), **fields}
     operator = op.Prologue(frames=frames, **fields)
@@ -172,6 +179,8 @@ CASES = {
     "rotary: half-split, norm": rotary(64, (1, h * w, 1, 24), norm=True, eps=0.3),
     "rotary: a table per item and head": rotary(12, (n, h * w, 3, 6)),
     "rotary: interleaved": rotary(20, (1, h * w, 1, 7), interleaved=True),
+    "modulate": modulate(16, groups=4, frames=2, side=2),
+    "modulate: a width that is no power of two": modulate(12, groups=3, frames=1, side=1),
     "gate": Case(op.Gate(), {"x": (n, h * w, 1100), "gate": (n, h * w, 1100)}),
     "linear": Case(op.Linear(), {"x": TOKENS, "weight": (24, 10), "bias": (10,)}),
     "frame attention": Case(op.FrameAttention(), {"queries": (n, 2, h, w), "keys": (n, 2, FULL, w)}),

@@ -56,7 +56,7 @@ def test_a_window_of_a_delay_line_is_a_loop(step):
 
 
 TUNED = ["prologue: group norm, F(4,3)", "epilogue: F(4,3), residual, moments", "delay: both ends of the clip"]
-TUNED += ["add_norm: sum, layer norm", "rotary: half-split, norm", "gate"]
+TUNED += ["add_norm: sum, layer norm", "rotary: half-split, norm", "gate", "modulate"]
 
 
 @pytest.mark.ptx
@@ -128,6 +128,7 @@ def test_the_last_kernel_checks_before_it_clamps(triton_device, value):
         "add_norm: sum, layer norm",
         "rotary: a table per item and head",
         "gate",
+        "modulate",
     ],
 )
 def test_offsets_are_64_bit(tmp_path, monkeypatch, name):
@@ -135,6 +136,8 @@ def test_offsets_are_64_bit(tmp_path, monkeypatch, name):
     step, sizes = CASES[name].step("float16", tmp_path), {"h": 16384, "w": 16384 - 8, "full": 1, "n": 2}
     if name == "gate":
         sizes |= {"h": 1024, "w": 1024}
+    if name == "modulate":
+        sizes |= {"h": 4096, "w": 4096}
 
     tensors = []  # all that a kernel may touch
     stored = []  # the addresses that it wrote
