@@ -28,7 +28,7 @@ from halovae.runtime.planning.instructions import Communicate, Wait
 from halovae.runtime.planning.plan import RankPlan
 from halovae.runtime.planning.planner import ANY_LENGTH, larger_requests
 from halovae.runtime.ranks.transport import Transport
-from halovae.runtime.timelines import CausalTimeline
+from halovae.runtime.timelines import ClipLength, segment_programs, timeline_for
 
 H100_MEMORY = 76 * 2**30  # what a process can allocate on a card of 80 GB
 
@@ -92,9 +92,12 @@ class DryRun:
         latent_frames = None if frames is None else traits.latent_frames(frames)
         geometries = [division.frame_geometry(traits.latent_size(size), rank, latent_frames) for rank in range(ranks)]
         geometry = max(geometries, key=lambda each: (len(each.own_share), 0 < each.rank < ranks - 1))
-        request = self._executor.plan_request(part, replace(geometry, batch=batch), still=frames == 1)
+        only = []
         if frames is not None:
-            longest = self.manifest.parts[part].longest_chunk(self._input_frames(part, frames), longest)
+            exported, input_frames = self.manifest.parts[part], self._input_frames(part, frames)
+            longest = exported.longest_chunk(input_frames, longest)
+            only = segment_programs(traits, part, exported, input_frames)
+        request = self._executor.plan_request(part, replace(geometry, batch=batch), still=frames == 1, only=only)
         return self._executor.plan(request, None, larger_requests(self.manifest, request, longest))
 
     def _input_frames(self, part: PartName, frames: int) -> int:
@@ -103,9 +106,9 @@ class DryRun:
     def clip(self, plan: RankPlan, frames: int) -> list[Chunk]:
         """Runs a clip that has this many pixel frames, and returns its chunks."""
         part = plan.request.part
-        timeline = CausalTimeline(self.manifest.traits, part, plan.part)
-        timeline.longest = plan.request.chunk_length
         clip = torch.empty(1, 1, self._input_frames(part, frames), 1, 1)
+        timeline = timeline_for(self.manifest.traits, part, plan.part, ClipLength(clip.shape[2]))
+        timeline.longest = plan.request.chunk_length
         with closing(self._executor.open(plan)) as state:
             return [
                 self._run(state, chunk.program, chunk.flush)
@@ -125,6 +128,8 @@ class DryRun:
         return [chunk.launches for chunk in self.chunks(self.plan(part, size, batch, ranks)).values()]
 
     def _run(self, state: ClipState, program: Program, flush: int = 0) -> Chunk:
+        if not program.caches_in:  # a part may have several programs that start a clip
+            state.restart()
         geometry, dtype = state.plan.geometry, self._executor.dtypes[state.plan.request.part]
         _, *frame_shape = program.tensors[program.input].resolve(geometry.sizes(self.manifest, geometry.full))
         channels, _, rows, columns = state.result_shape(program, len(geometry.own_share))

@@ -56,6 +56,8 @@ RELEASED = {
 _OTHERS = {
     "ltx2.3": Case(MODELS["ltx2.3"], 65, (704, 1280)),
     "hunyuan1.5": Case(MODELS["hunyuan1.5"], 17, (720, 1280)),
+    "hunyuan1.0": Case(MODELS["hunyuan1.0"], 33, (720, 1280)),
+    "cogvideox": Case(MODELS["cogvideox"], 49, (480, 720)),
     "h3": Case(MODELS["h3"], 22, (720, 1280)),
     "taew2.1": Case(MODELS["taew2.1"], 81, (720, 1280)),
     "taesd": Case(MODELS["taesd"], 1, (1024, 1024)),

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from halovae.bundle.operators import Modulate, Prologue
 from halovae.exporters.ir.dims import quotient
+from halovae.exporters.ir.fused import emit_fused
 from halovae.exporters.ir.graph import Graph, Value
 from halovae.exporters.lowerings.attention import attend, projection_of, query_projection
-from halovae.exporters.lowerings.axes import lower_pattern
 from halovae.exporters.lowerings.elementwise import add_frames, with_moments
 from halovae.exporters.trace.tracer import Traced, Tracer
 from halovae.models.nn.segment_layers import SegmentAttention, SegmentNorm
@@ -54,16 +55,14 @@ def _pooled(graph: Graph, moments: Value) -> Value:
 
 
 def lower_modulation(tracer: Tracer, x: Traced, gain: Traced, shift: Traced) -> Traced:
-    graph = tracer.graph
-    _, _, frames, rows, columns = (quotient(*sizes) for sizes in zip(x.shape, gain.shape, strict=True))
-    normalised = tracer.apply_pending(x)  # first, so that the maps are still small when the stage ends
-
-    def enlarged(small: Traced) -> Value:
-        pattern = "b c t h w -> b c (t dt) (h dy) (w dx)"
-        return lower_pattern(tracer, small, pattern, dt=frames, dy=rows, dx=columns).value
-
-    y = graph.binary("Add", graph.binary("Mul", normalised, enlarged(gain)), enlarged(shift))
-    return Normalised(tracer, y, x.shape)
+    if x.pending != Prologue(norm="group", eps=x.pending.eps):
+        raise NotImplementedError("it modulates something other than the result of a group norm")
+    maps = {"gain": tracer.apply_pending(gain), "shift": tracer.apply_pending(shift)}
+    if any(item.target is x.pending_inputs["moments"] for item in tracer.stages[-1].moments):
+        tracer.end_stage()
+    _, _, frames, side, _ = (quotient(*sizes) for sizes in zip(x.shape, gain.shape, strict=True))
+    outputs = emit_fused(tracer.graph, Modulate(x.pending.eps, frames, side), x=x.value, **x.pending_inputs, **maps)
+    return Normalised(tracer, outputs["y"], x.shape)
 
 
 def as_store(graph: Graph, frames: Value) -> Value:

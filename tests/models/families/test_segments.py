@@ -83,9 +83,9 @@ def test_a_rank_that_follows(family_bundle, ranks, name, part):
 
 
 def run_compiled(group, bundle, part, clips, tiles):
-    with compiled_on_the_cpu(), buffers_of_nan():
-        with halovae.load(bundle, backend="triton", device="cpu", group=group, tiles=tiles) as vae:
-            return [run_part(vae, part, x) for x in clips]
+    options = {"backend": "triton", "device": "cpu", "group": group, "tiles": tiles}
+    with compiled_on_the_cpu(), buffers_of_nan(), halovae.load(bundle, **options) as vae:
+        return [run_part(vae, part, x) for x in clips]
 
 
 @pytest.mark.exhaustive
@@ -144,7 +144,7 @@ def test_pushes_give_each_segment_once_it_is_whole_and_can_be_forked(family_bund
 def test_a_stream_that_needs_its_length_refuses_to_guess_it_or_to_miss_it(family_bundle):
     vae, z = quick_vae(family_bundle("cogvideox")), clip("decoder", 5)
     for start in (lambda: vae.open_stream("decoder"), lambda: vae.decode_stream([z]), lambda: vae.encode_stream([])):
-        with pytest.raises(InputError, match="depends on the clip's length.*`length`"):
+        with pytest.raises(InputError, match=r"depends on the clip's length.*`length`"):
             start()
     with pytest.raises(InputError, match="`length` of 7 frames, and ended after 5"):
         list(vae.decode_stream([z], length=7))
@@ -214,7 +214,7 @@ def test_a_module_that_divides_time_in_another_way_is_refused(tmp_path, name, se
 
 
 def work_of(bundle, part):
-    """Returns the multiplications in the convolutions of a steady segment of 64x64 latents, and those with no rewrites."""
+    """Returns the multiplications in a steady segment's convolutions, and those with no rewrites."""
     exported, sizes = Bundle(bundle).part(part), {"h": 64, "w": 64, "full": 64, "n": 1}
     stages = [exported.stages[run.stage] for run in exported.programs[-1].runs]
     return sum(evaluate(stage.conv_multiplications, sizes) for stage in stages), evaluate(

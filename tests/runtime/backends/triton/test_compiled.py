@@ -52,6 +52,7 @@ def report(target):
 def test_every_kernel_compiles_with_no_spill(target, report):
     _, name, models, _ = target
     kernels = KERNELS | {"delay_kernel"} if "ltx2.3" in models else KERNELS
+    kernels = kernels | {"modulate_kernel"} if "cogvideox" in models else kernels
     assert {(each["kernel"], each["target"]) for each in report["kernels"]} == {(kernel, name) for kernel in kernels}
     assert [each for each in report["kernels"] if each["spilled_bytes"]] == []
 

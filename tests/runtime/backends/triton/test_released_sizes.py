@@ -111,7 +111,9 @@ def test_torch_moves_no_activation(hollow, name, part):
     """Besides products it loads the chunk, fills halos and numbers, and computes the tables of a rotary embedding.
 
     It also scales the pixels and the latents of a tiny autoencoder, and adds channels of zeros to an encoder's pixels.
+    Where a norm spans a segment, it pools the moments of the frames.
     """
+    has_segments = hollow(name).manifest.traits.segments is not None
     ends = (3, hollow(name).manifest.traits.latent_channels)
     for load, *others in DryRun(hollow(name)).launches(part, (256, 256), batch=2 if name == "h3" else 1):
         assert load.name == "copy_"
@@ -123,6 +125,10 @@ def test_torch_moves_no_activation(hollow, name, part):
                 assert x.shape[1] < 8 or x.shape[1] % 8 == 0
             elif launch.name == "constant_pad_nd":
                 assert part == "encoder" and launch.result.shape[1] in (16, 40)
+            elif has_segments and launch.name in ("mean", "sub", "mul", "add"):
+                assert launch.result.dtype == torch.float32 and launch.result.numel() <= 2 * 17 * 32
+            elif has_segments and launch.name == "copy_":  # a replicated halo line
+                assert launch.result.shape[2] == 1
             elif launch.name == "copy_":  # a replicated halo line, or a chunk's keys on their way into the store
                 assert name == "hunyuan1.5" and (launch.result.shape[2] == 1 or launch.result.shape[1:3] == (16, 16))
             elif launch.name == "fill_":
