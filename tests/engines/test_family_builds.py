@@ -12,7 +12,7 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import read_inlined
 from halovae.engines.compiler import Compiler, profile
 
-FLOAT16 = ["wan2.1", "wan2.2", "h3", "taesd", "taew2_2", "hunyuan1.5", "hunyuan1.0", "cogvideox"]
+FLOAT16 = ["wan2.1", "wan2.2", "h3", "taesd", "taew2_2", "hunyuan1.5"]
 BFLOAT16 = ["flux2", "qwen-image2.1", "ltx0.9.5"]  # that LTX has all the layers of the others, and a timestep
 
 
@@ -54,6 +54,17 @@ def test_engines_for_a_batch_of_8_build(family_bundle, tmp_path, monkeypatch, na
     (build,) = read_builds(Bundle(path), "tensorrt-rtx")
     assert build.limits["decoder"].stills == 8 and 8 in items
     assert {(path / engine.path).read_bytes()[:4] for engine in build.engines["decoder"].values()} == {b"vtrt"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["hunyuan1.0", "cogvideox"])
+def test_the_stages_of_a_full_segment_build(family_bundle, name):
+    """The programs for other lengths have the same layers, and all of them would take minutes."""
+    bundle = Bundle(family_bundle(name, "float16"))
+    compiler, limits = Compiler(bundle, "tensorrt-rtx"), Limits(full=36, across=40, band=18, slice=9, batch=1)
+    for part in bundle.manifest.parts.values():
+        for stage in part.stages_of(part.programs[-1:]).values():
+            assert len(compiler.compile(stage, profile(bundle.manifest, part, stage, limits)).engine) > 1000
 
 
 @pytest.mark.exhaustive

@@ -84,7 +84,8 @@ def pictures(count, height=35, width=50):
     return noise(count, height, width, 3).sigmoid()
 
 
-QUICK_CASES = [*((name, "load") for name in NAMES if name != "wan2.2"), ("sdxl", "accelerate"), ("h3", "accelerate")]
+QUICK_CASES = [(name, "load") for name in NAMES if name not in ("wan2.2", "hunyuan1.0")]
+QUICK_CASES += [("sdxl", "accelerate"), ("h3", "accelerate")]
 
 
 @pytest.mark.parametrize(("name", "node"), slow_except(product(NAMES, ["load", "accelerate"]), *QUICK_CASES))

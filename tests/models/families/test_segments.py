@@ -10,9 +10,11 @@ from families import UNSTATED, assert_same_output, expected, load_tensors, narro
 from kernel_runners import compiled_on_the_cpu
 from layer_bundles import layer_vae
 from original_names import original_ldm
+from servers import post, server_thread
 from support import buffers_of_nan, cli, error, noise, quick_vae, run_on_rank, run_part, slow, slow_except, stream_part
 
 import halovae
+from benchmarks.serving import tensor_in
 from halovae.bundle.folder import Bundle
 from halovae.bundle.manifest import evaluate
 from halovae.bundle.metrics import TOLERANCES
@@ -40,7 +42,7 @@ def every_length(part):
     return range(1, 30 if part == "encoder" else 10)
 
 
-@pytest.mark.parametrize(("name", "part"), BOTH)
+@pytest.mark.parametrize(("name", "part"), slow_except(BOTH, *product(NAMES, ["decoder"])))
 def test_the_eager_model_and_the_count_of_frames_at_every_length(name, part):
     model = load_model(reference(name))
     for frames in every_length(part):
@@ -50,9 +52,8 @@ def test_the_eager_model_and_the_count_of_frames_at_every_length(name, part):
         assert model.traits.output_frames(part, frames) == wanted.shape[2]
 
 
-@pytest.mark.parametrize(
-    ("name", "part", "tiles"), slow_except(product(NAMES, PARTS, [1, 3]), *product(NAMES, ["decoder"], [3]))
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "part", "tiles"), list(product(NAMES, PARTS, [1, 3])))
 def test_onnxruntime_at_every_length(family_bundle, name, part, tiles):
     vae = quick_vae(family_bundle(name), backend="onnxruntime", tiles=tiles)
     for frames in every_length(part):
@@ -60,7 +61,7 @@ def test_onnxruntime_at_every_length(family_bundle, name, part, tiles):
         assert error(run_part(vae, part, x), expected(name, part, x)) < 1e-4
 
 
-@pytest.mark.parametrize(("name", "part"), slow_except(BOTH, ("hunyuan1.0", "encoder"), ("cogvideox", "decoder")))
+@pytest.mark.parametrize(("name", "part"), slow_except(BOTH, ("cogvideox", "decoder")))
 def test_a_batch_on_two_ranks_whole_and_as_a_stream(family_bundle, ranks, name, part):
     x = clip(part, THREE_SEGMENTS[part], batch=2)
     wanted = expected(name, part, x)
@@ -90,10 +91,10 @@ def run_compiled(group, bundle, part, clips, tiles):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "part"), BOTH)
-@pytest.mark.parametrize(("count", "tiles"), [(1, 1), (1, 3), (2, 1)])
+@pytest.mark.parametrize(("count", "tiles"), [(1, 3), (2, 1)])
 def test_the_compiled_kernels(family_bundle, ranks, name, part, count, tiles):
     two_segments = 17 if part == "encoder" else 5
-    lengths = [1, 2, two_segments] if (count, tiles) == (1, 1) else [two_segments]
+    lengths = [two_segments] if count == 1 else [1, 2, two_segments]
     clips = [clip(part, frames, columns=1) for frames in lengths]
     for results in ranks.run(count, run_compiled, family_bundle(name), part, clips, tiles):
         for x, result in zip(clips, results, strict=True):
@@ -112,10 +113,38 @@ def test_other_exports(family_bundle, name, part, options, tiles):
         assert error(run_part(vae, part, x), expected(name, part, x)) < 1e-4
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", NAMES)
-def test_frames_of_bytes_are_made_after_the_fade(family_bundle, name):
-    vae, z = quick_vae(family_bundle(name)), clip("decoder", 6)
-    wanted = (expected(name, "decoder", z) * 127.5 + 127.5).clamp(0, 255).movedim(1, -1)
+def test_cuda_graphs_replay_each_length_of_a_segment(family_bundle, gpu, name):
+    with buffers_of_nan(), halovae.load(family_bundle(name), backend="torch", cuda_graphs=True) as vae:
+        for frames in (9, 4, 9):
+            z = noise(1, 4, frames, 3, 2, seed=vae.counters.frames_decoded)
+            wanted = expected(name, "decoder", z)
+            assert error(vae.decode(z), wanted) < 1e-4 and error(stream_part(vae, "decoder", z, 2), wanted) < 1e-4
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", NAMES)
+def test_a_small_budget(family_bundle, name):
+    z, roomy = clip("decoder", 7, rows=12, columns=8), quick_vae(family_bundle(name), backend="torch")
+    budget = roomy.estimate("decoder", (96, 64), frames=25) // 2
+    vae = quick_vae(family_bundle(name), backend="torch", memory=budget)
+    assert error(vae.decode(z), expected(name, "decoder", z)) < 1e-4
+    assert vae.last_plan.tiles > 1 and vae.last_plan.device_bytes <= budget
+
+
+@pytest.mark.exhaustive
+def test_the_server_tells_a_stream_its_length(family_bundle):
+    z = clip("decoder", 4)
+    with server_thread(quick_vae(family_bundle("cogvideox"), backend="torch")) as url:
+        frames = tensor_in(post(url, z, output_type="pt", partial_postprocess=True, do_scaling=False))
+    wanted = (expected("cogvideox", "decoder", z) * 127.5 + 127.5).clamp(0, 255).movedim(1, -1)
+    assert (frames.view_as(wanted) - wanted).abs().max() < 0.51
+
+
+def test_frames_of_bytes_are_made_after_the_fade(family_bundle):
+    vae, z = quick_vae(family_bundle("hunyuan1.0"), backend="torch"), clip("decoder", 6)
+    wanted = (expected("hunyuan1.0", "decoder", z) * 127.5 + 127.5).clamp(0, 255).movedim(1, -1)
     assert (vae.decode(z, output="uint8") - wanted).abs().max() < 0.51
 
 

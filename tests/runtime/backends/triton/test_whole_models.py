@@ -19,7 +19,8 @@ from halovae.models.nn.layers import Chain, Conv, FrameAttention, GroupNorm, Nea
 
 NAMES = ["seedvr2", "wan2.1", "qwen-image", "wan2.2", "sdxl", "flux1", "flux2", "h3"]
 DISTINCT = ["seedvr2", "wan2.1", "wan2.2", "flux2", "h3"]  # the others have the layers of one of these
-STREAMED = [*(name for name in families.CONFIGS if name not in NAMES), *TAEHV, "taef2"]
+SEGMENTED = ["hunyuan1.0", "cogvideox"]  # test_segments.py runs these through the compiled kernels
+STREAMED = [*(name for name in families.CONFIGS if name not in NAMES + SEGMENTED), *TAEHV, "taef2"]
 QUICK_STREAMS = [("ltx0.9.5", 2, 1), ("hunyuan1.5", 1, 1), ("taew2_2", 1, 1), ("taesd", 1, 3)]
 PARTS = ["encoder", "decoder"]
 ONE_BAND = list(product(NAMES, PARTS, [1]))
