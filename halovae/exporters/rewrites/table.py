@@ -22,7 +22,7 @@ _FILTER_REWRITES: dict[str, tuple[Callable[[Site], bool], Callable[[Site], Outpu
     "winograd-2": (partial(taps.suits_winograd, 2), partial(taps.lower_winograd, 2)),
 }
 # Each of these replaces the lowerings of some layers, for all of their calls.
-_LAYER_REWRITES: dict[str, dict[Any, Callable[..., Any]]] = {
+_LAYER_REWRITES: dict[str, dict[object, Callable[..., object]]] = {
     "nearest-fold": {NearestUp.forward: folds.lower_nearest_up, RepeatUp.forward: folds.lower_repeat_up},
     "shuffle-fold": {ShuffleUp.forward: folds.lower_shuffle_up},
     "attention-fold": {

@@ -163,7 +163,8 @@ class Autoencoder(nn.Module):
 
     def _run_in_segments(self, part: PartName, x: Tensor, frames: SegmentedFrames) -> Tensor:
         """Runs the chunks that define the result. Those that overlap start afresh, and fade into each other."""
-        past, results = None, []
+        past: State = None
+        results: list[Tensor] = []
         for span in frames.spans(part, x.shape[2]):
             result, state = self.run_chunk(part, x[:, :, span.start : span.stop], past)
             if not isinstance(frames, OverlappingFrames):

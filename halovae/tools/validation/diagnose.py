@@ -103,6 +103,7 @@ class _StageChecker:
     def check(self, step: Step) -> None:
         # An encoder with windows pads the clip into a second one, whose steps count from 0 again.
         self._is_past_the_window |= step.latents.start < self._latest_start
+        self._is_past_the_window |= self._is_a_segment and step.latents.start > 0  # a full one is never the last
         call, self._latest_start = step.call, step.latents.start
         if call is None or self.diagnosis is not None or self._is_past_the_window:
             return

@@ -1,5 +1,6 @@
 """HunyuanVideo 1.0 and CogVideoX, whose norms span time, against diffusers with its default windows and chunks."""
 
+import re
 import shutil
 from itertools import product
 
@@ -24,6 +25,7 @@ from halovae.io.media import read_clip, write_clip
 from halovae.models import load_model
 from halovae.models.nn.layers import Chain
 from halovae.models.nn.segment_layers import SegmentNorm
+from halovae.tools.validation.diagnose import diagnose
 
 NAMES = ["hunyuan1.0", "cogvideox"]
 PARTS = ["encoder", "decoder"]
@@ -214,6 +216,27 @@ def test_validate(family_bundle, name, dtype):
     options = {"size": (32, 24), "device": "cpu", "backend": "torch", "tiles": 2}
     report = halovae.validate(family_bundle(name, dtype), checkpoint=reference(name), **options)
     assert report.passed, report
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "part"), BOTH)
+def test_a_diagnosis_names_the_stage_that_is_wrong_and_no_other(family_bundle, tmp_path, name, part):
+    bundle, model = Bundle(family_bundle(name)), load_model(reference(name)).float_copy()
+    vae, x = quick_vae(bundle.path, backend="torch", tiles=2), clip(part, THREE_SEGMENTS[part])
+    assert diagnose(vae, bundle, model, part, x, tmp_path) is None
+    layer = next(key for key, _ in model.named_modules() if re.fullmatch(rf"{part}.*_blocks.2.resnets.0.conv1", key))
+    model.get_submodule(layer).weight.mul_(1.5)
+    assert layer in diagnose(vae, bundle, model, part, x, tmp_path).stage
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", NAMES)
+def test_scales_keep_large_activations_within_float16(tmp_path, name):
+    model, z = load_model(reference(name)).float_copy(), clip("decoder", 5)
+    next(layer for key, layer in model.decoder.named_modules() if key.endswith("conv_in")).weight.mul_(2e5)
+    assert not model.float_copy().half().decode(z.half()).isfinite().all()
+    with halovae.load(halovae.export(model, tmp_path, parts=["decoder"]), backend="torch", device="cpu") as vae:
+        assert vae.dtype == torch.float16 and error(vae.decode(z), model.decode(z)) < TOLERANCES["float16"]
 
 
 def test_the_names_in_comfyuis_files_and_one_part_alone(tmp_path):
