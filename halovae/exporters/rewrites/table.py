@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
 
 from halovae.bundle.manifest import SPATIAL_WINOGRAD
 from halovae.exporters.lowerings.filters import OutputAndState, Site, lower_directly
