@@ -243,6 +243,10 @@ class Part(Struct, frozen=True):
     still: Program | None = None  # of such a part: it takes a clip of one latent frame with no delay line
     # With fewer input frames, a clip takes its second step in a chunk by itself. See `Autoencoder.second_alone_below`.
     second_alone_below: Annotated[int, Meta(ge=0)] = 0
+    # A part that is defined on segments has the programs "first", for one frame, and "steady". These take the other
+    # lengths of a segment that starts with no caches. The rare ones leave frames over, and get no engines.
+    openings: tuple[Program, ...] = ()
+    rare_openings: tuple[Program, ...] = ()
     input_scales: dict[str, int] = {}  # for layers of the eager model, what the graphs have divided their input by
 
     @property
@@ -257,6 +261,16 @@ class Part(Struct, frozen=True):
             return self
         return structs.replace(self, programs=(self.still,), long_programs=(), delay=0, still=None)
 
+    def opening(self, input_frames: int) -> Program:
+        """Returns the program for a segment of this many frames that starts with no caches."""
+        programs = (*self.programs, *self.openings, *self.rare_openings)
+        return next(program for program in programs if program.input_frames == input_frames and not program.caches_in)
+
+    def with_only(self, names: Iterable[str]) -> "Part":
+        """Returns the part as a clip runs it whose segments take just these programs."""
+        by_name = {program.name: program for program in (*self.all_programs, *self.rare_openings)}
+        return structs.replace(self, programs=tuple(by_name[name] for name in names), openings=(), rare_openings=())
+
     @property
     def output_period(self) -> Period:
         """The steps whose output has any of the clip's frames. The flush ends with the last of them."""
@@ -270,11 +284,12 @@ class Part(Struct, frozen=True):
 
     @property
     def all_programs(self) -> tuple[Program, ...]:
-        return self.programs + self.long_programs
+        return self.openings + self.programs + self.long_programs
 
     def programs_up_to(self, length: int) -> tuple[Program, ...]:
         """Returns those that a clip may run if its chunks have at most `length` steps. The longest is the last."""
-        return self.programs + tuple(program for program in self.long_programs if self.length(program) <= length)
+        long_programs = tuple(program for program in self.long_programs if self.length(program) <= length)
+        return self.programs[:-1] + self.openings + self.programs[-1:] + long_programs
 
     def length(self, program: Program) -> int:
         """Returns how many steps a program takes the clip on. A step of a causal model is one latent frame."""

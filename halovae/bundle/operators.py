@@ -69,6 +69,17 @@ class Epilogue(Operator, frozen=True):
     groups: int = 0  # if not 0, `moments` is the mean and the variance of `y`, as (2, frames * n, groups)
 
 
+class Modulate(Operator, frozen=True):
+    """A group norm, times `gain`, plus `shift`. Each pixel of those two serves a block of `x`. There is no batch.
+
+    x, moments, gamma, beta, gain, shift  ->  y
+    """
+
+    eps: float
+    frames: int  # of a block
+    side: int
+
+
 class Delay(Operator, frozen=True):
     """A stretch of a delay line. `y` is the frames of `past` and then those of `x`, and `history` is its last ones.
 

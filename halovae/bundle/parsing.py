@@ -24,7 +24,7 @@ def parse_manifest(content: dict[str, Any]) -> Manifest:
 
 
 def _check_programs(manifest: Manifest, name: PartName, part: Part) -> None:
-    for program in part.all_programs:
+    for program in (*part.all_programs, *part.rare_openings):
         _check_steps(part, program)
         _check_halos(manifest, program)
         _check_input_and_output(manifest, name, program)
@@ -91,6 +91,9 @@ def _check_caches(part: Part) -> None:
     order = [*part.programs, last]
     for program in part.long_programs:
         order += [program, last]
+    for program in (*part.openings, *part.rare_openings):
+        if program.caches_in or _caches(program, program.caches_out) != _caches(last, last.caches_in):
+            raise ValueError(f"the {program.name} program does not start a clip for the {last.name} program")
     left = _caches(last, last.caches_out) if part.delay else {}  # a delay line starts with whatever its memory holds
     for program in order:
         if _caches(program, program.caches_in) != left:
@@ -126,6 +129,12 @@ def _check_stores(traits: Traits, name: PartName, part: Part) -> None:
 def _check_frames(traits: Traits, name: PartName, part: Part) -> None:
     if traits.windows is not None:
         return  # a window's result is cut and blended, so its programs' frames do not add up to the clip's
+    if traits.segmented is not None:
+        programs = (*part.all_programs, *part.rare_openings)
+        found = sorted(program.frames for program in programs if not program.caches_in)
+        if found != [(each, traits.output_frames(name, each)) for each in traits.segmented.opening_lengths(name)]:
+            raise ValueError(f"the {name} must have one program for each length of a segment")
+        return
     frames_in = sum(program.input_frames for program in part.programs)
     frames_out = sum(program.output_frames for program in part.programs)
     if part.delay:

@@ -29,6 +29,7 @@ from halovae.exporters.ir.weights import InlineStore, WeightStore
 from halovae.exporters.precision import Precision
 from halovae.exporters.rewrites.table import WINOGRAD_4, lowerings_with
 from halovae.exporters.scaling import scaled
+from halovae.exporters.segments import trace_segments
 from halovae.exporters.trace.chunks import TracedChunks, UnsupportedLayerError, trace_chunks
 from halovae.exporters.trace.tracer import COLUMN_AXIS, ROW_AXIS, TraceOptions
 from halovae.exporters.write import multiplications, write_program
@@ -136,8 +137,9 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
     planar = options.layout_of(part) == "planar" and not is_tiled
     has_stores = model.traits.most_latent_frames(part) is not None
     holds_one_clip = needs_delay_line(model, part) or has_stores
-    takes_batches = is_tiled or (banded and not planar and not holds_one_clip)
-    has_long_chunks = banded and not planar and WINOGRAD_4 in options.rewrites
+    is_segmented = model.traits.segments is not None  # its chunks are given, and large enough without a batch
+    takes_batches = is_tiled or (banded and not planar and not holds_one_clip and not is_segmented)
+    has_long_chunks = banded and not planar and not is_segmented and WINOGRAD_4 in options.rewrites
     blank = Graph(store, getattr(torch, precision.dtype), batch=BATCH if takes_batches else 1, planar=planar)
     trace_options = TraceOptions(
         lowerings_with(options.rewrites),
@@ -154,11 +156,13 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
     programs: dict[str, Program] = {}
     stages: dict[str, Stage] = {}
     of_stills = {} if chunks.still is None else {"still": chunks.still}
-    for name, chunk in (chunks.in_order | chunks.long | of_stills).items():
+    for name, chunk in (chunks.in_order | chunks.long | chunks.openings | of_stills).items():
         programs[name], its_stages = write_program(name, chunk, store)
         stages |= its_stages
 
     plain_nodes = _nodes_without_rewrites(model, part, blank, trace_options)
+    frames, openings = model.traits.segmented, [programs[name] for name in chunks.openings]
+    rare = [each for each in openings if frames is not None and not frames.is_usual(part, each.input_frames)]
     return Part(
         programs=tuple(programs[name] for name in chunks.in_order),
         stages=stages,
@@ -170,6 +174,8 @@ def export_part(model: Autoencoder, part: PartName, store: WeightStore, options:
         delay=first_chunk.delay,
         still=programs.get("still"),
         second_alone_below=model.second_alone_below if part == "decoder" else 0,
+        openings=tuple(each for each in openings if each not in rare),
+        rare_openings=tuple(rare),
         input_scales={layer: scales.input for layer, scales in precision.scales.items() if scales.input != 1},
     )
 
@@ -185,6 +191,8 @@ def _min_side(node: Node) -> int:
 
 
 def _trace(model: Autoencoder, part: PartName, blank: Graph, options: TraceOptions) -> TracedChunks:
+    if model.traits.segments is not None:
+        return trace_segments(model, part, blank, options)
     trace = trace_delay_line if needs_delay_line(model, part) else trace_chunks
     return trace(model, part, blank, options)
 
@@ -193,11 +201,13 @@ def _check_against_traits(model: Autoencoder, part: PartName, chunks: TracedChun
     """Refuses a part that does not make what its traits say. The runtime sizes its buffers by them."""
     traits = model.traits
     scale = traits.output_scale(part)
-    for index, chunk in enumerate(chunks.in_order.values()):
+    for index, chunk in enumerate((chunks.in_order | chunks.openings).values()):
         if chunk.tracer.stores and traits.most_latent_frames(part) is None:
             raise UnsupportedLayerError(part, "it keeps every frame, so its traits must state `max_latent_frames`")
         if traits.windows is not None:
             frames = chunk.result.frame_count  # which are cut and blended later
+        elif traits.segments is not None:
+            frames = traits.output_frames(part, chunk.input_frames)
         elif part == "encoder" or (index == 0 and chunk.delay == 0):
             frames = 1
         else:
@@ -218,6 +228,9 @@ def _nodes_without_rewrites(model: Autoencoder, part: PartName, blank: Graph, op
     weightless = deepcopy(model, memo=on_meta)
     counting_graph = replace(blank, store=InlineStore())
     plain_options = replace(options, lowerings=lowerings_with(rewrites=()), long_chunks=())
-    chunks = _trace(weightless, part, counting_graph, plain_options)
+    if model.traits.segments is None:
+        chunks = _trace(weightless, part, counting_graph, plain_options)
+    else:
+        chunks = trace_segments(weightless, part, counting_graph, plain_options, with_openings=False)
     last_chunk = list(chunks.in_order.values())[-1]
     return [node for stage in last_chunk.tracer.stages for node in stage.nodes]

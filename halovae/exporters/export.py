@@ -116,6 +116,11 @@ def export(
         stated_config = {key: value for key, value in checkpoint.config.items() if key != "_name_or_path"}
     for part in chosen_parts:
         model.require(part)
+    if standalone and model.traits.segments is not None:
+        raise InputError(
+            f"{model.traits.title} needs a graph for each length of a segment, which standalone files do not have; "
+            "export a bundle"
+        )
     is_vouched_for = source is model
     if isinstance(source, nn.Module) and source is not model:
         compared = check_live_module(module_of(source, checkpoint, overrides), model, chosen_parts, origin.overrides)

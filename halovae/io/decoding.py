@@ -115,7 +115,7 @@ class Decoding:
     def run(self, vae: VAE, chunks: Iterator[Tensor], **options: Any) -> Generator[Tensor, None, None]:
         """Yields (1, C, T, H, W) pixels. Each still of a batch becomes one frame. `options` go to `vae.decode`."""
         if not self._are_stills:
-            yield from vae.decode_stream(chunks, **options)
+            yield from vae.decode_stream(chunks, length=self._file.shape[2], **options)
             return
         for stills in chunks:  # a still needs no caches, which only a call that sees the whole clip can know
             yield from vae.decode(stills, **options).split(1)

@@ -103,7 +103,7 @@ class Encoding:
             # A stream would reserve the encoder's growing state for the longest clip, and a whole call does for this.
             yield vae.encode(_joined(traits, chunks, axis)).moments.cpu()
             return
-        with closing(vae.encode_stream(chunks, device="cpu")) as posteriors:
+        with closing(vae.encode_stream(chunks, device="cpu", pad=True)) as posteriors:
             yield from (posterior.moments for posterior in posteriors)
 
     def write(self, out: Path, moments: Iterator[Tensor], logvar: bool) -> None:

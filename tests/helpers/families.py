@@ -38,6 +38,7 @@ _LTX = {
     "spatial_compression_ratio": 32,
     "temporal_compression_ratio": 8,
 }
+_SEGMENTED = {"latent_channels": 4, "block_out_channels": (16, 16, 8, 8), "layers_per_block": 1, "norm_num_groups": 4}
 CONFIGS = {
     "wan2.1": (
         "AutoencoderKLWan",
@@ -138,6 +139,8 @@ CONFIGS = {
         "AutoencoderKLHunyuanVideo15",
         {"latent_channels": 4, "block_out_channels": (8, 8, 8, 16, 16), "layers_per_block": 1},
     ),
+    "hunyuan1.0": ("AutoencoderKLHunyuanVideo", _SEGMENTED),
+    "cogvideox": ("AutoencoderKLCogVideoX", _SEGMENTED),
     "mochi": (
         "AutoencoderKLMochi",
         {
@@ -149,6 +152,7 @@ CONFIGS = {
 }
 # Each is the model of its family that has the most kinds of layer. SeedVR2's is `support.TINY`.
 ONE_OF_EACH_FAMILY = ("flux2", "wan2.2", "h3", "ltx0.9.5", "hunyuan1.5", "mochi", "taesd", "taew2_2")
+ONE_OF_EACH_FAMILY += ("hunyuan1.0", "cogvideox")
 
 
 def randomised(module):
@@ -239,6 +243,8 @@ UNSTATED = {
     "sdxl": {"norm_num_groups": 4},
     "flux1": {"norm_num_groups": 4},
     "flux2": {"norm_num_groups": 4},
+    "hunyuan1.0": {"norm_num_groups": 4},
+    "cogvideox": {"norm_num_groups": 4},
     "h3": {"norm_num_groups": 2, "decoder_attention_head_dim": 16},
 }
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from halovae.exporters.lowerings import attention, axes, elementwise, filters, tokens, totals
+from halovae.exporters.lowerings import attention, axes, elementwise, filters, segments, tokens, totals
 from halovae.exporters.lowerings.time_attention import lower_time_attention
-from halovae.models.nn import layers, ops, pointwise, rotary, whole_frames
+from halovae.models.nn import layers, ops, pointwise, rotary, segment_layers, whole_frames
 from halovae.models.nn.time_attention import TimeAttention
 
 
@@ -28,6 +28,9 @@ PLAIN_LOWERINGS: dict[Any, Callable[..., Any]] = {
     layers.FrameAttention.forward: attention.lower_frame_attention,
     layers.CausalAttention.forward: attention.lower_causal_attention,
     TimeAttention.forward: lower_time_attention,
+    segment_layers.SegmentNorm.forward: segments.lower_segment_norm,
+    segment_layers.SegmentAttention.forward: segments.lower_segment_attention,
+    segment_layers.modulate: segments.lower_modulation,
     layers.double_size: partial(axes.lower_pattern, pattern="b c t h w -> b c t (h dy) (w dx)", dy=2, dx=2),
     pointwise.PReLU.forward: elementwise.lower_prelu,
     pointwise.Codebook.forward: elementwise.lower_codebook,

@@ -196,6 +196,12 @@ def _compare(original: Any, hosted: HostedVAE) -> None:
             "so clips differ from ComfyUI's, and only a still is checked against it"
         )
         pixels = pixels[:1]
+    if hosted.traits.hosts.comfy_divides_time_otherwise:
+        log.warning(
+            "this VAE's result depends on how a clip is divided in time, and halovae divides it as diffusers does; "
+            "so clips differ from ComfyUI's, and only a still is checked against it"
+        )
+        pixels = pixels[:1]
     dtype, latents = dtype_name(original.vae_dtype), original.encode(pixels)
     check_result(hosted, "encoder", ours.encode(pixels), latents, dtype)
     check_result(hosted, "decoder", _decoded(ours, latents), _decoded(original, latents), dtype)

@@ -154,12 +154,10 @@ def _same_weights(first: Checkpoint, second: Checkpoint) -> bool:
 
 # Well-known VAEs that have no family, each with a part of a key that only its files have.
 _MARKS = {
-    "the VAE of CogVideoX": r"norm1\.conv_y\.",
     "the VAE of Cosmos 1": r"unpatcher3d\.wavelets|decoder\.conv_in\.conv_s\.",
     "a DC-AE, as Sana has": r"\.op_list\.\d+\.|\.to_qkv_multiscale\.",
     "the diffusion decoder of LTX-2.5": r"decoder\.conv_in_x_t\.",
     "the VAE of Stable Video Diffusion": r"\.time_mixer\.mix_factor|decoder\.mid\.block_1\.mix_factor",
-    "the VAE of HunyuanVideo 1.0": r"^(vae\.)?decoder\.mid(_block\.resnets\.0|\.block_1)\.conv1\.conv\.weight",
 }
 _AUTOENCODER_CLASS = re.compile(r"Autoencoder|VAE|VQ")
 

@@ -48,9 +48,12 @@ class PlanRequest:
     footprint: Footprint = UNFUSED
     chunk_length: int = 1  # of the longest program, in steps
     joined: JoinedPrograms | None = None  # if the backend has any
+    only: tuple[str, ...] = ()  # the programs that the clip's segments take, if the model has any and they are known
 
     def exported(self, manifest: Manifest) -> Part:
         part = manifest.parts[self.part]
+        if self.only:
+            return part.with_only(self.only)
         return part.for_stills() if self.still else part
 
     def programs(self, manifest: Manifest) -> tuple[Program, ...]:
@@ -227,7 +230,9 @@ class RankPlan:
         sizes = self.geometry.sizes(self.manifest, self.geometry.full)
         inputs = [program.tensors[program.input].nbytes(sizes) for program in self.programs]
         outputs = [program.tensors[program.output].nbytes(sizes) for program in self.programs]
-        total = inputs[-1] + (RESULTS_HELD if self.geometry.ranks == 1 else RESULTS_HELD_WITH_PEERS) * outputs[-1]
+        total = max(inputs) + (RESULTS_HELD if self.geometry.ranks == 1 else RESULTS_HELD_WITH_PEERS) * max(outputs)
+        if len(self.programs) > 1 and self.manifest.traits.segments is not None:
+            total += sum(outputs)  # each length of a segment has a result of its own, and the end of one may wait
         if self.request.fixed_addresses:
             total += GRAPHS_PER_PROGRAM * (sum(inputs) + sum(outputs))
         return total * self.request.streams + self.geometry.grid_bytes

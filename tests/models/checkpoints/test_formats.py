@@ -124,7 +124,7 @@ def test_a_fine_tune_with_other_channel_counts():
     assert error(load_model(module).decode(z), module.decode(z).sample) < 1e-5
 
 
-@pytest.mark.parametrize("kind", ["AutoencoderKLHunyuanVideo", "AsymmetricAutoencoderKL"])
+@pytest.mark.parametrize("kind", ["AutoencoderKLAllegro", "AsymmetricAutoencoderKL"])
 def test_other_vaes_are_refused_with_the_list_and_the_guide(kind):
     with torch.device("meta"):
         module = getattr(diffusers, kind)()
@@ -135,10 +135,8 @@ def test_other_vaes_are_refused_with_the_list_and_the_guide(kind):
 @pytest.mark.parametrize(
     ("kind", "name"),
     [
-        ("AutoencoderKLCogVideoX", "CogVideoX"),
         ("AutoencoderKLCosmos", "Cosmos 1"),
         ("AutoencoderDC", "DC-AE"),
-        ("AutoencoderKLHunyuanVideo", "HunyuanVideo 1.0"),
     ],
 )
 def test_a_well_known_vae_is_refused_by_name(tmp_path, kind, name):

@@ -177,7 +177,7 @@ def prologue_kernel(
             if NORM == "group":
                 means = moments + frame * GROUPS
                 variances = means + (LEADING + repeats * FRAMES) * batch * GROUPS
-                statistics += (_load_moments(means, variances, EPS, GROUPS, CHANNELS, BLOCK_CHANNELS),)
+                statistics += (load_moments(means, variances, EPS, GROUPS, CHANNELS, BLOCK_CHANNELS),)
 
         frames = earlier
         for index in tl.static_range(FRAMES):
@@ -188,8 +188,8 @@ def prologue_kernel(
             value = loaded[index].to(tl.float32)
             if NORM == "group":
                 mean, scale = statistics[index]
-                factor = gain * _by_channel(scale, BLOCK_CHANNELS)
-                value = (value - _by_channel(mean, BLOCK_CHANNELS)) * factor + shift
+                factor = gain * by_channel(scale, BLOCK_CHANNELS)
+                value = (value - by_channel(mean, BLOCK_CHANNELS)) * factor + shift
             if NORM == "pixel":
                 mean_square = tl.maximum(tl.sum(value * value, 1) * (1 / CHANNELS), EPS * EPS)
                 value = value * tl.rsqrt(mean_square)[:, None] * gain
@@ -249,7 +249,7 @@ def _load_pixels(
 
 
 @triton.jit
-def _load_moments(
+def load_moments(
     means: tl.tensor,
     variances: tl.tensor,
     EPS: tl.constexpr,
@@ -269,7 +269,7 @@ def _load_moments(
 
 
 @triton.jit
-def _by_channel(of_groups: tl.tensor, BLOCK_CHANNELS: tl.constexpr) -> tl.tensor:
+def by_channel(of_groups: tl.tensor, BLOCK_CHANNELS: tl.constexpr) -> tl.tensor:
     GROUPS: tl.constexpr = of_groups.shape[0]
     repeated = tl.broadcast_to(of_groups[None, :, None], (1, GROUPS, BLOCK_CHANNELS // GROUPS))
     return tl.reshape(repeated, (1, BLOCK_CHANNELS))
