@@ -26,7 +26,7 @@ from halovae.runtime.backends.names import TENSORRT_MODULES
 from halovae.tools.measuring import seconds
 
 DEFAULT_FRAMES = 17
-DEFAULT_FRAMES_BY_MODEL = {"flux": 1, "qwen-image": 1, "qwen-image2.1": 1, "taesd": 1, "h3": 22}
+DEFAULT_FRAMES_BY_MODEL = {"flux": 1, "qwen-image": 1, "qwen-image2.1": 1, "taesd": 1, "dc-ae": 1, "h3": 22}
 
 
 @dataclass

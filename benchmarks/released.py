@@ -148,6 +148,23 @@ def _fields(config: object, *names: str) -> dict[str, Any]:
     return {name: getattr(config, name) for name in names}
 
 
+def _sana_arguments() -> dict[str, Any]:
+    """Returns those of Sana's DC-AE, f32c32."""
+    levels = {
+        "block_types": ("ResBlock",) * 3 + ("EfficientViTBlock",) * 3,
+        "block_out_channels": (128, 256, 512, 512, 1024, 1024),
+        "qkv_multiscales": ((), (), (), (5,), (5,), (5,)),
+    }
+    return {
+        **{f"{part}_{key}": value for part in ("encoder", "decoder") for key, value in levels.items()},
+        "encoder_layers_per_block": (2, 2, 2, 3, 3, 3),
+        "decoder_layers_per_block": (3,) * 6,
+        "upsample_block_type": "interpolate",
+        "downsample_block_type": "Conv",
+        "scaling_factor": 0.41407,
+    }
+
+
 # The name of each model's class in diffusers, and the arguments that differ from that class's defaults.
 DIFFUSERS_MODULES: dict[str, tuple[str, dict[str, Any]]] = {
     "wan2.1": ("AutoencoderKLWan", {}),
@@ -161,7 +178,9 @@ DIFFUSERS_MODULES: dict[str, tuple[str, dict[str, Any]]] = {
     "hunyuan1.5": ("AutoencoderKLHunyuanVideo15", {}),
     "hunyuan1.0": ("AutoencoderKLHunyuanVideo", {}),
     "cogvideox": ("AutoencoderKLCogVideoX", {}),
+    "dc-ae": ("AutoencoderDC", _sana_arguments()),
 }
+WITHOUT_FAMILY = ("dc-ae",)  # these are converted as they are
 
 
 def released_module(name: str, **changes: Any) -> Any:

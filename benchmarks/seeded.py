@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from benchmarks.released import DIFFUSERS_MODULES, MODELS, released_module
+from benchmarks.released import DIFFUSERS_MODULES, MODELS, WITHOUT_FAMILY, released_module
 from halovae.bundle.traits import PartName, Traits
+from halovae.exporters.frontend.model import from_autoencoder
 from halovae.models import Autoencoder, load_model
 
 SEEDED_MODELS = ("seedvr2", *DIFFUSERS_MODULES)
@@ -26,6 +27,11 @@ def seeded(name: str) -> SeededModel:
             model = MODELS[name]()
         return SeededModel(model.to_empty(device="cpu").seed(), diffusers_module=None)
     module = released_module(name)
+    if name in WITHOUT_FAMILY:
+        holder = Autoencoder()  # for its way to seed weights
+        holder.decoder = module
+        holder.seed()
+        return SeededModel(from_autoencoder(module, module.config, overrides={}), module)
     return SeededModel(load_model(module).seed(), module)
 
 
@@ -48,7 +54,7 @@ def call_diffusers(module: Any, part: PartName, x: Tensor, traits: Traits) -> Te
         y = module.decode(x).sample
     else:
         encoded = module.encode(x)
-        y = encoded.latents if "latents" in encoded else encoded.latent_dist.parameters
+        y = encoded.latent_dist.parameters if traits.has_variance else encoded[0]
     return y[:, :, None] if image else y
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halovae._util.devices import full_precision
 from halovae.bundle.metrics import TOLERANCES, measure
-from halovae.bundle.traits import PartName, Traits
+from halovae.bundle.traits import PartName
 from halovae.exporters.scaling import Scales, StreamSurvey, scaled
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.rounding import Rounding
@@ -85,14 +85,14 @@ class _SampleRun:
             return model.run(self.part, x.clone(), **model.traits.sample_numbers(self.part))
 
 
-def _sample_size(traits: Traits) -> tuple[int, int]:
-    side = max(_SAMPLE_SIDE // traits.stride, 2)
+def _sample_size(model: Autoencoder) -> tuple[int, int]:
+    side = max(_SAMPLE_SIDE // max(model.traits.stride, model.block_side), 2)
     return side, side
 
 
 def _runs_on_samples(model: Autoencoder, with_decoder: bool) -> dict[PartName, _SampleRun]:
     traits = model.traits
-    frames, size = frames_for_all_scenes(traits), _sample_size(traits)
+    frames, size = frames_for_all_scenes(traits), _sample_size(model)
     runs: dict[PartName, _SampleRun] = {}
     moments = None
     if "encoder" in model.parts:
@@ -114,7 +114,7 @@ def _needed_dtype(run: _SampleRun) -> str:
         error, _ = run.rounded_to(dtype)
     allowed = _SHARE_OF_TOLERANCE * TOLERANCES[dtype]
     if run.part == "encoder" and error <= allowed:
-        stills = flat_stills(traits, _FLAT_STILLS, _sample_size(traits))
+        stills = flat_stills(traits, _FLAT_STILLS, _sample_size(run.model))
         error, _ = _SampleRun(run.model, "encoder", stills).rounded_to(dtype)
     if error <= allowed:
         return dtype

@@ -56,8 +56,8 @@ def compile(
 
     x = example.detach()[:1].to("cpu", torch.float32)
     expected = _result_of(module, x)
-    model, multiple = from_module(module, x)
-    sample = (_in_blocks(x, multiple).unsqueeze(2), expected.unsqueeze(2))
+    model = from_module(module, x)
+    sample = (_in_blocks(x, model.block_side).unsqueeze(2), expected.unsqueeze(2))
     try:
         hosted = checked_vae(model, options, {"decoder": sample})
     except OriginalIsFaster:
@@ -65,7 +65,7 @@ def compile(
             "on this GPU only halovae's torch backend is ready, and that is slower than the module itself; `halovae "
             'doctor` says what the others lack. To use it anyway, set `backend` to "torch"'
         ) from None
-    compiled = CompiledModule(hosted, multiple)
+    compiled = CompiledModule(hosted, model.block_side)
     if example.device.type != "cpu":
         compiled.home = example.device
     return compiled

@@ -61,11 +61,8 @@ class Converted(Autoencoder):
         return deepcopy(self)
 
 
-def from_module(module: nn.Module, example: Tensor) -> tuple[Converted, int]:
-    """Returns a model whose decoder is the module, and the number that the input's sides must be multiples of.
-
-    Its latents are the module's input, with each block of that side moved into the channels.
-    """
+def from_module(module: nn.Module, example: Tensor) -> Converted:
+    """Returns a model whose decoder is the module. Its latents are the module's input, with blocks as channels."""
     _, channels, rows, columns = example.shape
 
     def forward(x: Tensor) -> Tensor:
@@ -86,7 +83,9 @@ def from_module(module: nn.Module, example: Tensor) -> tuple[Converted, int]:
         space=_space_of(example),
         pixel_channels=(result.channels, result.channels),
     )
-    return Converted(ConvertedConfig(steps={"decoder": steps.digest()}), traits, {"decoder": steps}), found.stride
+    model = Converted(ConvertedConfig(steps={"decoder": steps.digest()}), traits, {"decoder": steps})
+    model.block_side = found.stride
+    return model
 
 
 def _space_of(example: Tensor) -> LatentSpace:

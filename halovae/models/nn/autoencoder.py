@@ -57,6 +57,8 @@ class Autoencoder(nn.Module):
     # of fewer latent frames than this decodes its second in a chunk by itself.
     second_alone_below = 0
 
+    block_side = 1  # if its latents are a picture's pixels, each holds a block of this side
+
     config: Any  # a frozen msgspec.Struct, the constructor's one argument
     traits: Traits
     encoder: nn.Module

@@ -15,6 +15,8 @@ from torch.nn import functional
 import halovae
 from halovae.bundle.operators import Epilogue, Prologue
 from halovae.errors import CheckpointError, InputError
+from halovae.exporters.frontend.model import from_module
+from halovae.exporters.precision import choose_precisions
 from halovae.runtime.backends.triton.graph import read_stage_graph
 
 pytestmark = pytest.mark.usefixtures("shared_cache")
@@ -86,6 +88,14 @@ def test_a_module_in_half_stays_as_it_is():
         torch.equal(tensor, before[key]) and tensor.dtype == x.dtype for key, tensor in module.state_dict().items()
     )
     assert result.dtype == x.dtype and error(result, module.float()(x.float())) < 1e-3
+
+
+def test_the_types_are_measured_on_a_small_input_whatever_the_stride():
+    module, sides = seeded(nn.Conv2d(3, 4, 16, stride=16)), []
+    model = from_module(module, noise(1, 3, 32, 32))
+    model.decoder.register_forward_pre_hook(lambda _, inputs: sides.append(16 * inputs[0].shape[-1]))
+    choose_precisions(model, {"decoder": None})
+    assert set(sides) == {64}
 
 
 def test_weights_that_a_layer_computes_in_every_call():
