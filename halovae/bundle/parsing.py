@@ -137,9 +137,6 @@ def _check_frames(traits: Traits, name: PartName, part: Part) -> None:
         return
     frames_in = sum(program.input_frames for program in part.programs)
     frames_out = sum(program.output_frames for program in part.programs)
-    if part.delay:
-        expected = frames_in * (traits.time_stride or 1)
-    else:
-        expected = traits.output_frames(name, frames_in - (traits.encoder_lookahead if name == "encoder" else 0))
+    expected = frames_in * (traits.time_stride or 1) if part.delay else traits.output_frames(name, frames_in)
     if frames_out != expected:
         raise ValueError(f"the {name}'s programs must make {expected} frames of {frames_in}, found {frames_out}")

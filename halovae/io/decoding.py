@@ -20,13 +20,14 @@ from halovae._util.arguments import as_path, converted, wrong_argument
 from halovae._util.background import write_behind
 from halovae._util.files import check_is_no_input
 from halovae._util.progress import progress
-from halovae.bundle.traits import LatentSpace
 from halovae.errors import InputError, reporting_memory
-from halovae.io.latents import LatentFile, Provenance, Space, comfy, read_latents
+from halovae.io.clip_format import ClipFormat
+from halovae.io.latents import LatentFile, Space, read_latents
+from halovae.io.latents.spaces import conversion_of_file
 from halovae.io.media import WriteOptions, write_clip
 from halovae.io.pixels import check_gets_whole_frames, to_frames
 from halovae.runtime.inputs import check_length
-from halovae.runtime.tensors import frame_format, from_diffusion
+from halovae.runtime.tensors import frame_format
 from halovae.runtime.vae import VAE, Info
 
 log = logging.getLogger("halovae")
@@ -89,19 +90,18 @@ class Decoding:
         """`space` is for a file that does not record its own. A `rate` overrides the recorded rate and timestamps."""
         self._traits = traits = vae.info.traits
         self._file = file = read_latents(source, vae.info, layout)
+        self._conversion = conversion_of_file(vae.info, source, file, space)
         recorded, clip, timestamps = file.stored.provenance, None, None
         if recorded is not None:
-            _check_provenance(vae, source, recorded, space)
-            space, clip = recorded.space, recorded.clip
+            clip = recorded.clip
+            _warn_of_lost_depth(vae, clip)
             if rate is None and recorded.rate is not None:
                 rate, timestamps = Fraction(*recorded.rate), file.stored.timestamps
-        elif space is None:
-            space = _unrecorded_space(vae.info, source, file)
         upscale = frame_format(traits, "decoder").upscale  # raises before any work, if no file can hold the result
         if clip is not None and clip.field_order is not None and upscale > 1:
             log.warning("the clip is interlaced, and this decoder's larger frames mix its fields; deinterlace it first")
             clip = replace(clip, field_order=None)
-        self._space, self.clip, self._rate, self._timestamps = space, clip, rate, timestamps
+        self.clip, self._rate, self._timestamps = clip, rate, timestamps
         self._size = (None, None) if recorded is None else (recorded.height, recorded.width)
         self._are_stills = file.shape[2] == 1
         self.length = frames_to_write(vae.info, source, file)
@@ -110,7 +110,7 @@ class Decoding:
     def latents(self) -> Iterator[Tensor]:
         """Yields the decoder's input, a few frames or stills at a time."""
         for chunk in self._file.read(_LATENTS_PER_READ if self._are_stills else 1, _LATENTS_PER_READ):
-            yield from_diffusion(self._traits, chunk) if self._space == "diffusion" else chunk
+            yield self._conversion.to_vae(chunk)
 
     def run(self, vae: VAE, chunks: Iterator[Tensor], **options: Any) -> Generator[Tensor, None, None]:
         """Yields (1, C, T, H, W) pixels. Each still of a batch becomes one frame. `options` go to `vae.decode`."""
@@ -136,41 +136,13 @@ class Decoding:
         write_clip(out, chain.from_iterable(arrays), self._rate, self.clip, options, self._timestamps)
 
 
-def _check_provenance(vae: VAE, source: Path, recorded: Provenance, space: Space | None) -> None:
-    info = vae.info
-    if space is not None and space != recorded.space:
-        raise InputError(f"{source} records that its latents are in {recorded.space} space; leave out --latent-space")
-    if recorded.family != info.family:
-        raise InputError(f"{source} was encoded by a VAE of the {recorded.family} family, and this is {info.title}")
-    if recorded.checkpoint not in (None, info.checkpoint):
-        log.warning(
-            "%s was encoded by another checkpoint (%.12s) than this bundle's (%.12s). The result is right only if "
-            "the two share a latent space, as a VAE does with its fine-tuned decoder or its half-precision copy",
-            source,
-            recorded.checkpoint,
-            info.checkpoint,
-        )
-    if recorded.clip is not None and recorded.clip.bits > _BFLOAT16_BITS and vae.dtype == torch.bfloat16:
+def _warn_of_lost_depth(vae: VAE, clip: ClipFormat | None) -> None:
+    if clip is not None and clip.bits > _BFLOAT16_BITS and vae.dtype == torch.bfloat16:
         log.warning(
             "the clip had %d bits, and this bundle's bfloat16 keeps only %d; export it with another --dtype",
-            recorded.clip.bits,
+            clip.bits,
             _BFLOAT16_BITS,
         )
-
-
-def _unrecorded_space(info: Info, source: Path, file: LatentFile) -> Space:
-    """Returns the space of a file that another program wrote."""
-    if info.traits.diffusion_channels != info.latent_channels:  # the number of channels tells
-        return "diffusion" if file.shape[1] == info.traits.diffusion_channels else "vae"
-    if file.stored.is_comfy:
-        comfy.require_known_scale(info, "; or, if the file is as the network takes it, give --latent-space vae")
-        return comfy.space_of(info)
-    if info.traits.space == LatentSpace():  # the two are the same
-        return "vae"
-    raise InputError(
-        f"{source} does not say which space its latents are in; give --latent-space diffusion if a diffusion model or "
-        "a pipeline made them, or --latent-space vae if they come straight from an encoder"
-    )
 
 
 def frames_to_write(info: Info, source: Path, file: LatentFile) -> int:

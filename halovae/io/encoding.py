@@ -20,10 +20,11 @@ from halovae.errors import InputError, reporting_memory
 from halovae.io.clip_format import ClipFormat
 from halovae.io.latents import FORMAT, Provenance, Space, comfy, write_latents
 from halovae.io.latents.formats import SUFFIXES_WITH_PROVENANCE
+from halovae.io.latents.spaces import conversion_for, own_conversion
 from halovae.io.media import ClipInfo, in_profile, read_clip
 from halovae.io.pixels import check_gets_whole_frames, takes_alpha, time_axis, to_pixels
 from halovae.runtime.inputs import check_length
-from halovae.runtime.tensors import Posterior, logvar_to_diffusion, to_diffusion
+from halovae.runtime.tensors import Posterior, logvar_to_diffusion
 from halovae.runtime.vae import VAE, Info
 
 log = logging.getLogger("halovae")
@@ -55,14 +56,15 @@ def encode_file(
     check_is_no_input(out, source)
     if logvar:
         check_has_variance(vae.info)
-    if out.suffix.lower() == comfy.SUFFIX:
+    is_for_comfy = out.suffix.lower() == comfy.SUFFIX
+    if is_for_comfy:
         space = _space_for_comfy(vae.info, space)
 
     media, frames = read_clip(source, takes_alpha(vae.info.traits), allow_damaged)
     if media.format.has_sound:
         log.warning("latents hold no sound; to keep it, give `decode` --audio-from %s", source)
     has_provenance = out.suffix.lower() in SUFFIXES_WITH_PROVENANCE
-    encoding = Encoding(vae.info, media, frames if has_provenance else in_srgb(media, frames), space or "vae")
+    encoding = Encoding(vae.info, media, frames if has_provenance else in_srgb(media, frames), space, is_for_comfy)
     with progress("encode", media.frames, "frames") as advance:
         pixels = _counted(read_ahead(encoding.pixels()), advance)
         with closing(encoding.run(vae, pixels)) as moments:
@@ -74,8 +76,15 @@ def encode_file(
 class Encoding:
     """The three steps from one clip's frames to its latent file. Each may run on a thread of its own."""
 
-    def __init__(self, info: Info, media: ClipInfo, frames: Iterator[np.ndarray], space: Space) -> None:
-        self._info, self._media, self._frames, self._space = info, media, frames, space
+    def __init__(
+        self, info: Info, media: ClipInfo, frames: Iterator[np.ndarray], space: Space | None, is_packed: bool = False
+    ) -> None:
+        """With no `space`, the latents stay as the encoder gives them. `is_packed` is as for `conversion_for`."""
+        self._info, self._media, self._frames = info, media, frames
+        self._space: Space = space or "vae"
+        self._conversion = (
+            own_conversion(info.traits, "vae") if space is None else conversion_for(info, space, is_packed)
+        )
         self._are_stills = info.traits.is_for_stills and info.time_stride is not None and media.rate is None
         self.frames_read = 0
         if not self._are_stills:
@@ -83,7 +92,7 @@ class Encoding:
 
     def pixels(self) -> Iterator[Tensor]:
         """Yields the encoder's input, a few frames at a time."""
-        block = self._info.traits.pack if self._space == "diffusion" else 1
+        block = self._conversion.block
         is_large = self._media.height * self._media.width > _LARGE_FRAME_PIXELS
         while frames := list(islice(self._frames, _LARGE_FRAMES_PER_READ if is_large else _FRAMES_PER_READ)):
             self.frames_read += len(frames)
@@ -121,7 +130,7 @@ class Encoding:
         """Returns the mean in the file's space, and perhaps the log-variance after it."""
         traits, is_normalised = self._info.traits, self._space == "diffusion"
         posterior = Posterior(moments.float(), traits.has_variance)
-        mean = to_diffusion(traits, posterior.mean) if is_normalised else posterior.mean
+        mean = self._conversion.from_vae(posterior.mean)
         if not with_logvar:
             return mean
         logvar = logvar_to_diffusion(traits, posterior.logvar) if is_normalised else posterior.logvar
@@ -129,17 +138,21 @@ class Encoding:
 
     def _provenance(self) -> Provenance:
         """Returns what the file records, once all frames have been read."""
-        media = self._media
+        media, family, statistics = self._media, self._info.family, self._info.traits.space
+        if (full := self._info.traits.full_vae) is not None and self._conversion.normalise is not None:
+            statistics = self._conversion.normalise  # these are no longer the tiny autoencoder's own latents
+            family = full.families[0] if len(full.families) == 1 else family
         return Provenance(
             format=FORMAT,
             space=self._space,
-            family=self._info.family,
+            family=family,
             frames=self.frames_read,
             height=media.height,
             width=media.width,
             rate=None if media.rate is None else (media.rate.numerator, media.rate.denominator),
             checkpoint=self._info.checkpoint,
             clip=media.format,
+            statistics=statistics,
         )
 
 
@@ -171,7 +184,7 @@ def _counted(chunks: Iterator[Tensor], advance: Callable[[int], object]) -> Iter
 
 def _space_for_comfy(info: Info, stated: Space | None) -> Space:
     if stated is None:
-        comfy.require_known_scale(info, "; or, for the network's own latents, give --latent-space vae")
+        comfy.require_known_scale(info)
     expected = comfy.space_of(info)
     if stated is None or stated == expected:
         return expected

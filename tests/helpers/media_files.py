@@ -122,7 +122,8 @@ def pass_through_vae(folder):
     weights |= {f"{block}.conv.{index}": 0 * identity for block in ("encoder.1", "decoder.3") for index in (0, 2, 4)}
     state = {f"{name}.weight": weight for name, weight in weights.items()}
     torch.save(state | {f"{name}.bias": torch.zeros(3) for name in weights}, folder / "vae.pth")
-    bundle = halovae.export(folder / "vae.pth", folder / "bundle", dtype="float32", whole=True, rewrites=[])
+    options = {"dtype": "float32", "whole": True, "rewrites": [], "config": {"vae_scale": 1}}
+    bundle = halovae.export(folder / "vae.pth", folder / "bundle", **options)
     return halovae.load(bundle, backend="torch", device="cpu")
 
 

@@ -98,4 +98,4 @@ def test_a_tiny_autoencoder_takes_comfyuis_latents_only_if_it_knows_their_scale(
         decoded(bare, tmp_path / "full.latent")
     with pytest.raises(InputError, match="vae_scale"):
         encode_file(bare, tmp_path / "in.png", tmp_path / "out.latent")
-    assert error(decoded(told, tmp_path / "full.latent"), decoded(bare, tmp_path / "own.latent", "vae")) < 1e-3
+    assert error(decoded(told, tmp_path / "full.latent"), decoded(bare, tmp_path / "own.latent", "diffusion")) < 1e-3

@@ -26,7 +26,8 @@ from halovae.integrations.acceleration.checked import (
 from halovae.integrations.acceleration.loading import AccelerationOptions, SelfBuildingVAE
 from halovae.integrations.hosted import HostedVAE
 from halovae.integrations.modules import AbsentLayer
-from halovae.io.latents.comfy import require_known_scale, space_of, unfolded_shape
+from halovae.io.latents.comfy import require_known_scale, unfolded_shape
+from halovae.io.latents.spaces import comfy_conversion
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.registry import from_checkpoint, recognise
@@ -74,8 +75,7 @@ class AcceleratedVAE(comfy.sd.VAE):
         timestep = hosts.comfy_timestep if self.hosted.traits.takes_timestep else None
         if timestep is not None:
             latents = torch.lerp(latents, torch.randn_like(latents), hosts.comfy_noise)
-        if space_of(vae.info) == "diffusion":
-            latents = vae.from_diffusion(latents)
+        latents = comfy_conversion(vae.info).to_vae(latents)
         pixels = self._run("decoder", latents, self.memory_used_decode(samples_in.shape), timestep)
         clip = pixels if pixels.ndim == 5 else pixels[:, :, None]
         self._frame_format(clip.shape[1]).write_frames(clip, clip.movedim(1, -1))  # in place
@@ -92,9 +92,7 @@ class AcceleratedVAE(comfy.sd.VAE):
         self._frame_format(frames.shape[-1]).write_pixels(frames, pixels)
         moments = self._run("encoder", pixels, self.memory_used_encode(pixels.shape))
         latents = moments[:, : self.hosted.traits.latent_channels]
-        if space_of(self.hosted.vae.info) == "diffusion":
-            latents = self.hosted.vae.to_diffusion(latents)
-        return latents.contiguous()
+        return comfy_conversion(self.hosted.vae.info).from_vae(latents).contiguous()
 
     # halovae tiles exactly, as far as memory demands, so the sizes of tiles mean nothing to it.
 
@@ -109,7 +107,7 @@ class AcceleratedVAE(comfy.sd.VAE):
         traits = self.hosted.traits
         _, _, *frames, rows, columns = self._latents_shape(shape)
         pixel_frames = traits.pixel_frames(frames[0]) if frames else 1
-        return self._estimate("decoder", (rows * traits.pack, columns * traits.pack), pixel_frames)
+        return self._estimate("decoder", (rows * traits.stored_pack, columns * traits.stored_pack), pixel_frames)
 
     def memory_used_encode(self, shape: Sequence[int], dtype: Any = None) -> int:
         _, _, *frames, height, width = shape
@@ -226,9 +224,9 @@ def from_bundle(bundle: Path, load_options: dict[str, Any]) -> AcceleratedVAE:
 
 def _geometry(traits: Traits) -> dict[str, Any]:
     """Returns the members from which nodes work out the sizes of latents."""
-    stride = traits.stride * traits.pack
+    stride = traits.stride * traits.stored_pack
     members: dict[str, Any] = {
-        "latent_channels": traits.diffusion_channels,
+        "latent_channels": traits.latent_channels * traits.stored_pack**2,
         "output_channels": traits.pixel_channels[0],
         "pad_channel_value": 1.0,  # an RGBA VAE takes RGB as opaque
     }

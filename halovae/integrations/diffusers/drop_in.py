@@ -17,9 +17,18 @@ from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor, nn
 
+from halovae.bundle.traits import PartName, Traits
 from halovae.errors import InputError
+from halovae.integrations.diffusers.previews import (
+    CertainLatents,
+    PreviewOutput,
+    TinyOutput,
+    in_other_range,
+    preview_config,
+)
 from halovae.integrations.hosted import HostedVAE
 from halovae.integrations.modules import AbsentLayer, DropIn, placeholder_for
+from halovae.runtime.tensors import checked_floats
 from halovae.runtime.vae import VAE, Info
 
 
@@ -41,15 +50,15 @@ class DiffusersVAE(DropIn, ModelMixin, ConfigMixin):
         if "temperal_downsample" in config:
             self.temperal_downsample = list(config["temperal_downsample"])
             self.temperal_upsample = self.temperal_downsample[::-1]
-        if traits.windows is not None:
-            self.tokens_chunk_size = traits.windows.latents
+        if (windows := traits.windows or traits.cycle) is not None:
+            self.tokens_chunk_size = windows.latents
         self.use_tiling = self.use_slicing = False
         self._add_layers()
         self.eval()
 
     def _add_layers(self) -> None:
         """Adds the layers that pipelines look into. SDXL's do so to run some of them in float32."""
-        vae, config = self.vae, self.vae.info.config
+        vae, config = self.vae, {**self.vae.info.config, **self.config}
         mid_block = AbsentLayer(attentions=nn.ModuleList([AbsentLayer(processor=AttnProcessor2_0())]))
         self.encoder = AbsentLayer()
         self.decoder = AbsentLayer(conv_in=AbsentLayer(), mid_block=mid_block)
@@ -63,10 +72,14 @@ class DiffusersVAE(DropIn, ModelMixin, ConfigMixin):
     @apply_forward_hook
     def encode(self, x: Tensor, return_dict: bool = True) -> AutoencoderKLOutput | AutoencoderTinyOutput | tuple[Any]:
         moments = self._encode(x)
-        if not self.hosted.traits.has_variance:
-            return AutoencoderTinyOutput(latents=moments) if return_dict else (moments,)
-        posterior = DiagonalGaussianDistribution(moments)
-        return AutoencoderKLOutput(latent_dist=posterior) if return_dict else (posterior,)
+        output: AutoencoderKLOutput | AutoencoderTinyOutput
+        if self.hosted.traits.has_variance:
+            output = AutoencoderKLOutput(latent_dist=DiagonalGaussianDistribution(moments))
+        elif _passes_for_a_full_vae(self.hosted.traits):
+            output = PreviewOutput(latent_dist=CertainLatents(moments))
+        else:
+            output = TinyOutput(latents=moments)
+        return output if return_dict else output.to_tuple()
 
     def _encode(self, x: Tensor) -> Tensor:
         return self.run("encoder", x)
@@ -116,7 +129,7 @@ class PlainAutoencoder(ModelMixin):
         generator: torch.Generator | None = None,
     ) -> DecoderOutput | tuple[Tensor]:
         (encoded,) = self.encode(sample, return_dict=False)
-        if self.hosted.traits.has_variance:
+        if isinstance(encoded, DiagonalGaussianDistribution):
             encoded = encoded.sample(generator) if sample_posterior else encoded.mode()
         return self.decode(encoded, return_dict=return_dict)
 
@@ -163,6 +176,17 @@ class TinyVAE(DiffusersVAE):
         return super().decode(x, return_dict=return_dict)
 
 
+class PreviewVAE(DiffusersVAE):
+    """A tiny autoencoder that passes for its full VAE, and so has that one's range of pixels."""
+
+    def run(self, part: PartName, x: Tensor, timesteps: Tensor | None = None) -> Tensor:
+        own = self.hosted.traits
+        assert own.full_vae is not None
+        if part == "encoder":
+            return super().run(part, in_other_range(checked_floats("pixels", x), own.full_vae, own))
+        return in_other_range(super().run(part, x), own, own.full_vae)
+
+
 class LTXVAE(DiffusersVAE):
     """Has the members and the order of arguments of AutoencoderKLLTXVideo."""
 
@@ -172,7 +196,8 @@ class LTXVAE(DiffusersVAE):
         statistics = ("latents_mean", "latents_std")  # they are tensors, which entries of the config would hide
         super().__init__(hosted, {key: value for key, value in config.items() if key not in statistics})
         for name in statistics:
-            self.register_buffer(name, torch.tensor(self.vae.info.config[name], device=self.vae.device))
+            values = config.get(name) or self.vae.info.config[name]
+            self.register_buffer(name, torch.tensor(values, device=self.vae.device))
         self.use_framewise_encoding = self.use_framewise_decoding = False
 
     @apply_forward_hook
@@ -196,7 +221,7 @@ class LTX2VAE(LTXVAE):
     def decode(
         self, z: Tensor, temb: Tensor | None = None, causal: bool | None = None, return_dict: bool = True
     ) -> Any:
-        if causal and not self.vae.info.config["decoder_causal"]:
+        if causal and not self.vae.info.config.get("decoder_causal", True):
             raise InputError(
                 "this bundle's decoder looks ahead; for a causal one, export with decoder_causal in `config`"
             )
@@ -221,7 +246,9 @@ _DROP_INS: dict[str | None, type[DiffusersVAE]] = {
 def as_diffusers(vae: VAE) -> DiffusersVAE:
     """Returns a drop-in for `pipe.vae`."""
     hosted, config = HostedVAE(vae), vae.info.config
-    drop_in = _DROP_INS.get(hosted.traits.hosts.diffusers_class, DiffusersVAE)
+    if hosted.traits.full_vae is not None:
+        config = config | preview_config(hosted.traits)
+    drop_in = _DROP_INS.get(_class_name(hosted.traits), DiffusersVAE)
     if all(config.get(key) is None for key in drop_in.scale_keys):
         keys = "scaling_factor" if config.get("scaling_factor", 1) is None else "latents_mean and latents_std"
         raise InputError(
@@ -232,7 +259,8 @@ def as_diffusers(vae: VAE) -> DiffusersVAE:
 
 
 def drop_in_for(hosted: HostedVAE, original: type, config: Mapping[str, Any]) -> DiffusersVAE:
-    drop_in = _DROP_INS.get(hosted.traits.hosts.diffusers_class, DiffusersVAE)
+    default = PreviewVAE if _passes_for_a_full_vae(hosted.traits) else DiffusersVAE
+    drop_in = _DROP_INS.get(_class_name(hosted.traits), default)
     if "AutoencoderKLLTX2Video" in [kind.__name__ for kind in original.__mro__]:  # either class can hold LTX's weights
         drop_in = LTX2VAE
     return _passing_for(drop_in, original)(hosted, config)
@@ -240,10 +268,21 @@ def drop_in_for(hosted: HostedVAE, original: type, config: Mapping[str, Any]) ->
 
 def original_class(info: Info) -> type:
     """Returns the class that diffusers has for a bundle's VAE, or a plain one if it has none."""
-    for name in map(str, (info.config.get("_class_name"), info.traits.hosts.diffusers_class)):
+    for name in map(str, (info.config.get("_class_name"), _class_name(info.traits))):
         if name.startswith("Autoencoder") and hasattr(diffusers, name):
             return getattr(diffusers, name)
     return PlainAutoencoder
+
+
+def _passes_for_a_full_vae(traits: Traits) -> bool:
+    """Tells a tiny autoencoder for which diffusers has no class."""
+    return traits.full_vae is not None and traits.hosts.diffusers_class is None
+
+
+def _class_name(traits: Traits) -> str | None:
+    if traits.full_vae is not None and _passes_for_a_full_vae(traits):
+        return traits.full_vae.hosts.diffusers_class
+    return traits.hosts.diffusers_class
 
 
 class _EqualsOriginal(type):

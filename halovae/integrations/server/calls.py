@@ -90,12 +90,18 @@ class Scaling(BaseModel):
         if self.shift_factor is not None and not math.isclose(self.shift_factor, space.shift, abs_tol=1e-6):
             raise InputError(f"this VAE's own shift is {space.shift:g}; for another, pass scaling_factor too")
 
+    def _is_for_diffusion(self, vae: VAE) -> bool:
+        """A client that states the full VAE's scale has the diffusion model's latents, which a tiny one takes."""
+        full = vae.info.traits.full_vae
+        is_previewed = full is not None and not full.shares_vae_space and self.scaling_factor is not None
+        return self.uses_the_vaes_own or is_previewed
+
     def to_vae_space(self, vae: VAE, latents: Tensor) -> Tensor:
-        if self.uses_the_vaes_own:
+        if self._is_for_diffusion(vae):
             return vae.from_diffusion(latents.float())
         return latents.float() / (self.scaling_factor or 1) + (self.shift_factor or 0)
 
     def from_vae_space(self, vae: VAE, latents: Tensor) -> Tensor:
-        if self.uses_the_vaes_own:
+        if self._is_for_diffusion(vae):
             return vae.to_diffusion(latents)
         return ((latents.float() - (self.shift_factor or 0)) * (self.scaling_factor or 1)).to(latents.dtype)

@@ -68,7 +68,7 @@ class EncodeCall:
         self._limits.check_frames(*self.extent)
         check_length(traits, "encoder", length)
         latent_size = traits.latent_size(padded_size(info, (height, width), self._block))
-        values = batch * traits.latent_channels * traits.latent_frames(length) * math.prod(latent_size)
+        values = batch * traits.latent_channels * traits.output_frames("encoder", length) * math.prod(latent_size)
         self.answer_bytes = values * self._vae.encoder_dtype.itemsize
         self._limits.check_answer(self.answer_bytes)
 

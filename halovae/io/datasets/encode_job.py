@@ -50,14 +50,14 @@ class EncodeJob(Job):
 
     def __init__(self, info: Info, options: EncodeOptions, buckets: Buckets | None) -> None:
         self.info, self.options, self.buckets = info, options, buckets
-        self.space: Space = options.latent_space or "vae"
 
     @property
     def settings(self) -> str:
         """They are written out, so that no new field of the options makes old outputs look unfinished."""
         options, buckets = self.options, self.buckets
         sizes = None if buckets is None else buckets.settings
-        return f"{options.format} {self.space} {options.logvar} {sizes} {options.frames} {options.fps}"
+        space = options.latent_space or ("vae" if self.info.traits.full_vae is None else "own")
+        return f"{options.format} {space} {options.logvar} {sizes} {options.frames} {options.fps}"
 
     def outline(self, item: Item) -> Outline:
         frames, height, width = self.measure(item)
@@ -103,7 +103,7 @@ class EncodeJob(Job):
 
     def open(self, vae: VAE, task: Task, out: Path) -> Conversion:
         media, frames = self.read(task.item)
-        encoding = Encoding(self.info, media, self.in_bucket(task.item, media, frames), self.space)
+        encoding = Encoding(self.info, media, self.in_bucket(task.item, media, frames), self.options.latent_space)
         return Conversion(encoding.pixels(), encoding.run, partial(encoding.write, out, logvar=self.options.logvar))
 
     def run_stills(self, vae: VAE, stills: Tensor, progress: ProgressHook) -> Tensor:

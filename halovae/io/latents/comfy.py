@@ -12,15 +12,19 @@ SCALE_WITHOUT_MARKER = 0.18215  # the files from before the marker hold their va
 
 def space_of(info: Info) -> Space:
     """Returns the space of a VAE's latents in ComfyUI. Some of its VAEs normalise them, and the others do not."""
-    return "diffusion" if info.traits.hosts.comfy_normalises or info.traits.pack > 1 else "vae"
+    traits = info.traits
+    hosts = traits.hosts if traits.full_vae is None else traits.full_vae.hosts
+    return "diffusion" if hosts.comfy_normalises or traits.stored_pack > 1 else "vae"
 
 
 def require_known_scale(info: Info, other_remedy: str = "") -> None:
     """Raises InputError if ComfyUI exchanges a full VAE's latents, and this tiny one was not told their scale."""
-    if not info.traits.hosts.comfy_scale_is_known:
+    full = info.traits.full_vae
+    can_convert = full is not None and (full.space is not None or space_of(info) == "diffusion")
+    if not info.traits.hosts.comfy_scale_is_known and not can_convert:
         raise InputError(
             f"ComfyUI's latents are the full VAE's, and this {info.title} was exported without their scale; export it "
-            'with a --config such as {"vae_scale": 0.18215}, which is SD 1.5\'s' + other_remedy
+            f"with a --config that gives full_vae or vae_scale{other_remedy}"
         )
 
 

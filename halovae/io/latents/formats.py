@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from halovae.bundle.traits import Positive
+from halovae.bundle.traits import LatentSpace, Positive
 from halovae.io.clip_format import ClipFormat
 
 FORMAT = 2
@@ -32,3 +32,4 @@ class Provenance(msgspec.Struct, frozen=True):
     rate: tuple[Positive, Positive] | None  # frames per second, as a numerator and a denominator
     checkpoint: str | None = None  # the SHA-256 of the weights that made the latents
     clip: ClipFormat | None = None
+    statistics: LatentSpace | None = None  # of the VAE, by which a tiny autoencoder can convert its latents

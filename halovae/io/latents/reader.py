@@ -264,4 +264,4 @@ def _fits(layout: str, shape: tuple[int, ...], info: Info) -> bool:
     sizes = dict(zip(layout, shape, strict=True))
     if layout.endswith("C") and sizes["W"] > _WIDEST_ASPECT * sizes["H"]:
         return False
-    return sizes["C"] in (info.latent_channels, info.traits.diffusion_channels)
+    return sizes["C"] in (info.latent_channels, info.latent_channels * info.traits.stored_pack**2)

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from halovae.bundle.traits import Hosts, Traits
+from halovae.bundle.traits import FullVAE, Hosts, LatentSpace, Traits
 from halovae.models.checkpoints.checkpoint import Checkpoint
 from halovae.models.checkpoints.settings import ConfigKeys, Settings, configure, mirrored
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.nn.layers import Chain, Conv, GroupNorm, NearestUp, State
-from halovae.models.nn.tiny import SoftClamp, TinyBlock, TinyStatistics
+from halovae.models.nn.tiny import Release, SoftClamp, TinyBlock, TinyStatistics, release_named
 
 _conv = partial(Conv, filter_size=(1, 3))
 _POOL_GROWTH = 4  # of the width, and also the groups of the norm
@@ -32,6 +32,14 @@ _ORIGINAL_NAMES = (
     (r"^encoder\.layers\.", "encoder."),
     (r"^decoder\.layers\.(\d+)\.", lambda match: f"decoder.{int(match[1]) + 1}."),
 )
+_full = partial(FullVAE, families=("autoencoder-kl",))
+_RELEASES = {
+    "sd1.5": Release(("taesd",), 4, _full(title="SD 1.5", space=LatentSpace(0.18215))),
+    "sdxl": Release(("taesdxl",), 4, _full(title="SDXL", space=LatentSpace(0.13025))),
+    "sd3": Release(("taesd3",), 16, _full(title="SD3", space=LatentSpace(1.5305, 0.0609))),
+    "flux.1": Release(("taef1",), 16, _full(title="FLUX.1", space=LatentSpace(0.3611, 0.1159))),
+    "flux.2": Release(("taef2",), 32, _full(title="FLUX.2", pack=2, hosts=Hosts(comfy_normalises=True))),
+}
 
 
 class TAESDConfig(TinyStatistics, frozen=True):
@@ -92,18 +100,20 @@ class TAESD(Autoencoder):
         super().__init__(config)
         if len(config.num_encoder_blocks) != len(config.num_decoder_blocks):
             raise ValueError("the encoder and the decoder must have the same number of levels")
+        space, full_vae = config.spaces(_RELEASES, config.latent_channels)
         self.traits = Traits(
             "TAEF2" if config.has_pools else "TAESD",
             config.latent_channels,
             stride=2 ** (len(config.num_decoder_blocks) - 1),
             time_stride=None,
             half="float16",
-            space=config.space,
+            space=space,
             pixel_channels=(config.in_channels, config.out_channels),
             pixel_mean=config.pixel_mean or (0.5,),
             pixel_std=config.pixel_std or (0.5,),
             has_variance=False,
             hosts=Hosts(diffusers_class="AutoencoderTiny", comfy_scale_is_known=config.knows_vae_scale),
+            full_vae=full_vae,
         )
         self.encoder = _encoder(config)
         self.decoder = _decoder(config)
@@ -130,7 +140,9 @@ class TAESD(Autoencoder):
         measured = _measure(checkpoint)
         placeholders = mirrored(measured, _COUNTERPARTS)
         defaults = placeholders | TinyStatistics.defaults(_KEYS.stated(checkpoint))
-        settings = configure(checkpoint, TAESDConfig, _KEYS, measured=measured, defaults=defaults, unused=defaults)
+        named = release_named(checkpoint, _RELEASES, measured["latent_channels"])
+        unused, defaults["full_vae"] = tuple(defaults), "flux.2" if measured["has_pools"] else named
+        settings = configure(checkpoint, TAESDConfig, _KEYS, measured=measured, defaults=defaults, unused=unused)
         upsamplers = [key for key in checkpoint.tensors if _is_upsampler(checkpoint, key)]
         rules = [(f"^{key}$", key.replace(".weight", ".conv.weight")) for key in upsamplers]
         return settings, checkpoint.renamed(rules)

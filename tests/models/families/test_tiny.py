@@ -37,28 +37,12 @@ def test_the_eager_taehv(tmp_path, name, part):
     assert model.runs_in_chunks(part) and error(model.run_in_chunks(part, x), wanted) < 1e-5
 
 
-@pytest.mark.parametrize("frames", [1, 4, 6, 12])
-def test_taehv_takes_frames_in_groups_from_the_first(family_bundle, tmp_path, frames):
-    """As with any VAE, the latents cover every frame. The group of the last one is filled with copies of it."""
-    x = noise(1, 3, frames, 24, 16)
-    latents = quick_vae(family_bundle("taew2_1"), tiles=3).encode(x).mean
-    padded = torch.cat([x, x[:, :, -1:].expand(-1, -1, 4 * latents.shape[2] - frames, -1, -1)], dim=2)
-    assert latents.shape[2] == {1: 1, 4: 2, 6: 3, 12: 4}[frames]
-    assert error(latents, load_tensors(tmp_path, taehv_tensors("taew2_1")).encode(padded)) < 1e-4
-
-
 def test_taehv_keeps_the_last_rows_of_a_layer_that_makes_too_many_frames(tmp_path):
     tensors = dict(taehv_tensors("taew2_1"))
     wanted = load_tensors(tmp_path, tensors).fingerprint()
     weight = tensors["decoder.7.conv.weight"]
     tensors["decoder.7.conv.weight"] = torch.cat([torch.ones_like(weight), weight])
     assert load_tensors(tmp_path, tensors).fingerprint() == wanted
-
-
-def test_taeh3_is_refused_by_name(tmp_path):
-    decoder = {key: tensor for key, tensor in taehv_tensors("taew2_2").items() if key.startswith("decoder")}
-    with pytest.raises(CheckpointError, match="taeh3"):
-        load_tensors(tmp_path, decoder | {"decoder.1.weight": decoder["decoder.1.weight"][:, :24]})
 
 
 @needs_taef2

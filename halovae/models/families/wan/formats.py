@@ -14,7 +14,7 @@ from halovae.models.families.wan.network import WanConfig
 
 # The released VAEs' latent statistics, by channel count. Their single files do not hold them.
 # fmt: off
-_STATISTICS: dict[int, dict[str, tuple[float, ...]]] = {
+STATISTICS: dict[int, dict[str, tuple[float, ...]]] = {
     16: {
         "latents_mean": (-0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508,
                          0.4134, -0.0715, 0.5517, -0.3632, -0.1922, -0.9497, 0.2503, -0.2921),
@@ -80,7 +80,7 @@ def adapt(checkpoint: Checkpoint) -> tuple[Settings[WanConfig], Checkpoint]:
     defaults = dict(placeholders)
     release = "Wan 2.2" if is_residual else "Wan 2.1"
     if measured["z_dim"] == RELEASED["Qwen-Image 2.1" if is_image else release]:
-        defaults |= _STATISTICS[measured["z_dim"]]
+        defaults |= STATISTICS[measured["z_dim"]]
 
     # Shapes cannot tell 12 colours from 3 in patches of 2x2; the released Wan 2.2 has the latter.
     in_channels = (measured | placeholders)["in_channels"]
