@@ -3,7 +3,7 @@
 from halovae.errors import optional_dependencies
 
 with optional_dependencies():
-    from halovae.bundle.traits import Hosts, LatentSpace, Traits
+    from halovae.bundle.traits import FullVAE, Hosts, LatentSpace, Traits
     from halovae.models.checkpoints.checkpoint import Checkpoint
     from halovae.models.checkpoints.settings import ConfigKeys, Settings, configure
     from halovae.models.nn.autoencoder import Autoencoder, Statistics
@@ -35,6 +35,7 @@ __all__ = [
     "ConfigKeys",
     "Conv",
     "FrameAttention",
+    "FullVAE",
     "GroupNorm",
     "Hosts",
     "LatentSpace",

@@ -95,7 +95,9 @@ class CausalFrames(Struct, frozen=True):
         return 1 + (frames - 1) // self.stride
 
     def encoded_frames(self, frames: int) -> int:
-        """Returns the latent frames that halovae makes of a clip."""
+        """Returns the latent frames that halovae makes of a clip: the fewest that read all its frames."""
+        if self.lookahead:
+            return 1 + ceil_div(max(frames - 1 - self.lookahead, 0), self.stride)
         return self.latent_frames(frames)
 
     def frames_read(self, latents: int) -> int:
@@ -248,6 +250,27 @@ class EndToEndFrames(SegmentedFrames, frozen=True):
         return self.step_frames(part) + 1
 
 
+class CyclicFrames(WindowedFrames, frozen=True):
+    """Counts the frames of a causal model that keeps to another VAE's windows. Its chunks are a causal model's."""
+
+    def chunk_frames(self, part: PartName, chunk: int) -> int:
+        return CausalFrames.chunk_frames(self, part, chunk)
+
+
+class PairedFrames(CausalFrames, frozen=True):
+    """Counts the frames of a causal model in whose clips of an even length the first latent frame is like any other."""
+
+    def latent_frames(self, frames: int) -> int:
+        """Returns an odd number, since only such a clip has each frame in its place."""
+        return super().latent_frames(frames) | 1
+
+    def pixel_frames(self, latents: int) -> int:
+        return latents * self.stride if latents % 2 == 0 else super().pixel_frames(latents)
+
+    def frames_read(self, latents: int) -> int:
+        return super().pixel_frames(latents) + self.lookahead
+
+
 class Hosts(Struct, frozen=True, kw_only=True):
     """How the programs that host a VAE treat it. A host reads these, and never a family's name."""
 
@@ -261,6 +284,19 @@ class Hosts(Struct, frozen=True, kw_only=True):
     comfy_timestep: float = 0.05  # what it gives a decoder that takes one
     comfy_noise: float = 0.025  # the share of noise that it mixes into the latents of such a decoder
     seedvr: bool = False  # SeedVR's runners take this VAE
+
+
+class FullVAE(Struct, frozen=True, kw_only=True):
+    """What a tiny autoencoder knows of the VAE that it previews."""
+
+    families: tuple[str, ...]  # those that it may be of
+    title: str | None = None  # None if the checkpoint does not tell which VAE it is
+    space: LatentSpace | None = None  # None if its statistics are not known
+    pack: Positive = 1  # as in its space, which the tiny one takes unpacked
+    shares_vae_space: bool = False  # the tiny one takes its own latents, and not the diffusion model's
+    pixel_mean: tuple[float, ...] = (0.5,)  # as in `Traits`
+    pixel_std: tuple[float, ...] = (0.5,)
+    hosts: Hosts = Hosts()
 
 
 class Traits(Struct, frozen=True):
@@ -285,6 +321,12 @@ class Traits(Struct, frozen=True):
     is_for_stills: bool = False  # it has a time stride, but was made for images, so pictures are not a clip to it
     hosts: Hosts = Hosts()
     segments: Segments | None = None  # None if it makes no difference how a clip is divided into chunks
+    full_vae: FullVAE | None = None  # of a tiny autoencoder
+    # The windows of another VAE that a causal model keeps to. In each, its encoder starts anew, and the first latent
+    # frame stands for one frame.
+    cycle: Windows | None = None
+    # The decoder makes `time_stride` frames of the first latent frame too. Only a clip of even length keeps them.
+    pairs_frames: bool = False
 
     def __post_init__(self) -> None:
         # The runtime keeps no caches for a tile from one chunk to the next, and always keeps them for a band.
@@ -304,9 +346,13 @@ class Traits(Struct, frozen=True):
 
     @property
     def frames(self) -> CausalFrames:
-        """The arithmetic of a clip's frames, in the causal, the windowed or the segmented form."""
+        """The arithmetic of a clip's frames, in the form that the model has."""
         if self.segmented is not None:
             return self.segmented
+        if self.pairs_frames:
+            return PairedFrames(self.time_stride or 1, self.encoder_lookahead)
+        if self.cycle is not None:
+            return CyclicFrames(self.time_stride or 1, self.encoder_lookahead, self.cycle)
         if self.windows is None:
             return CausalFrames(self.time_stride or 1, self.encoder_lookahead)
         return WindowedFrames(self.time_stride or 1, self.encoder_lookahead, self.windows)
@@ -319,6 +365,11 @@ class Traits(Struct, frozen=True):
     def pack(self) -> int:
         """The side of the blocks of latents that the diffusion model takes as one. It is 1 if none are packed."""
         return 1 if self.space is None else self.space.pack
+
+    @property
+    def stored_pack(self) -> int:
+        """The side of the blocks in which files and hosts may have these latents. A tiny one's are its full VAE's."""
+        return self.pack if self.full_vae is None else self.full_vae.pack
 
     @property
     def diffusion_channels(self) -> int:
@@ -396,11 +447,17 @@ class Traits(Struct, frozen=True):
         if self.segments is not None:  # at least two of them, the first of which starts with a frame on its own
             step = self.segments.step
             return 1 + max(ceil_div(wanted - 1, step), 2) * step
+        if self.cycle is not None:
+            return self.cycle.span
         return min(wanted, self.max_latent_frames or wanted) if self.windows is None else self.windows.span
 
     def is_causal(self, part: PartName) -> bool:
         """Whether a part runs chunk by chunk, with caches. A windowed decoder sees each window all at once."""
         return self.time_stride is not None and (self.windows is None or part == "encoder")
+
+    def starts_anew(self, part: PartName, step: int) -> bool:
+        """Whether a causal part has no state before this step of a clip."""
+        return step == 0 or (part == "encoder" and self.cycle is not None and step % self.cycle.latents == 0)
 
     def chunk_frames(self, part: PartName, chunk: int) -> int:
         return self.frames.chunk_frames(part, chunk)

@@ -208,7 +208,7 @@ def _check_against_traits(model: Autoencoder, part: PartName, chunks: TracedChun
             frames = chunk.result.frame_count  # which are cut and blended later
         elif traits.segments is not None:
             frames = traits.output_frames(part, chunk.input_frames)
-        elif part == "encoder" or (index == 0 and chunk.delay == 0):
+        elif part == "encoder" or (index == 0 and chunk.delay == 0 and not traits.pairs_frames):
             frames = 1
         else:
             frames = traits.time_stride or 1

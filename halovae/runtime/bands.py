@@ -135,9 +135,10 @@ class BandRunner:
             item_shape = self._states[0].result_shape(chunk.program, len(geometry.own_share))
             pixels = self._pixels.view((len(pixels), *item_shape))
         numbers = Numbers(chunk.step, chunk.flush, self._numbers)
+        starts_anew = self._executor.manifest.traits.starts_anew(self._part, chunk.step)
         sources, results = chunk.frames.split(geometry.batch), pixels.split(geometry.batch)
         for state, source, result in zip(self._states, sources, results, strict=True):
-            if chunk.step == 0 and state.steps_done > 0:  # these are a batch's next items
+            if starts_anew and state.steps_done > 0:  # these are a batch's next items, or the next window
                 state.restart()
             self._executor.run(state, chunk.program, source, result, gathering.not_finite, numbers, errors)
         if self._frame_format is not None:

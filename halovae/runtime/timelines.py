@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from halovae.bundle.manifest import Part, Program
-from halovae.bundle.traits import EndToEndFrames, OverlappingFrames, PartName, SegmentedFrames, Traits
+from halovae.bundle.traits import EndToEndFrames, OverlappingFrames, PartName, SegmentedFrames, Traits, Windows
 from halovae.errors import InputError
 
 _TIME = 2  # the axis of frames
@@ -96,7 +96,7 @@ class Timeline(ABC):
 
 
 class ClipLength(NamedTuple):
-    """What is known in advance of a clip's length. It matters to a model that is defined on segments."""
+    """What is known in advance of a clip's length. It matters to only some models."""
 
     frames: int | None = None  # of input
     is_padded: bool = False  # copies of its last frame are to make it a length that decodes to all its frames
@@ -110,8 +110,12 @@ def timeline_for(traits: Traits, name: PartName, part: Part, length: ClipLength)
         return OverlappingSegments(traits, traits.frames, name, part, length)
     if isinstance(traits.frames, EndToEndFrames):
         return EndToEndSegments(traits, traits.frames, name, part, length)
+    if traits.cycle is not None:
+        return EncoderCycle(traits, name, part) if name == "encoder" else DecoderCycle(traits, name, part)
+    if traits.pairs_frames and name == "decoder":
+        return DecoderOfPairs(traits, part, length)
     if traits.windows is None:
-        return CausalTimeline(traits, name, part)
+        return CausalTimeline(traits, name, part, length.is_padded)
     return EncoderWindows(traits) if name == "encoder" else DecoderWindows(traits)
 
 
@@ -133,9 +137,9 @@ class CausalTimeline(Timeline):
     bring out the last ones.
     """
 
-    def __init__(self, traits: Traits, name: PartName, part: Part) -> None:
+    def __init__(self, traits: Traits, name: PartName, part: Part, is_padded: bool = False) -> None:
         super().__init__(traits)
-        self._name, self._part = name, part
+        self._name, self._part, self._is_padded = name, part, is_padded
         self._steady = part.programs[-1]
 
     @property
@@ -150,6 +154,8 @@ class CausalTimeline(Timeline):
 
     def _last_chunks(self) -> Iterator[Chunk]:
         steps_of_clip = self._traits.covered_latent_frames(self._name, self._input_frames)
+        if self._is_padded:
+            steps_of_clip = self._traits.latent_frames(self._input_frames)
         steps = steps_of_clip + self._part.output_period.last_flush
         while self._steps < steps:
             frames_to_flush = steps - self._steps if self._steps >= steps_of_clip else 0  # one for each step
@@ -199,6 +205,63 @@ class CausalTimeline(Timeline):
             Chunk(frames, chunk.step + index, False, self._steady, flush=max(first_flush + index, 0))
             for index, frames in enumerate(chunk.frames.chunk(chunk.length, _TIME))
         ]
+
+
+class EncoderCycle(CausalTimeline):
+    """Gives each window the programs of a clip of its own. No chunk lies across two windows."""
+
+    @property
+    def _repeats_the_last_frame(self) -> bool:
+        return True
+
+    @property
+    def _cycle(self) -> Windows:
+        assert self._traits.cycle is not None
+        return self._traits.cycle
+
+    def _has_a_chunk(self) -> bool:
+        return len(self._pending) >= self._part.program(self._steps % self._cycle.latents).input_frames
+
+    def _next_program(self, frames_at_hand: int) -> tuple[int, Program]:
+        step, place = self._steps, self._steps % self._cycle.latents
+        program = self._part.program(place, frames_at_hand, min(self.longest, self._cycle.latents - place))
+        self._steps += self._part.length(program)
+        return step, program
+
+    def frames_made_of(self, input_frames: int) -> int:
+        windows, rest = divmod(input_frames, self._cycle.frames)
+        return windows * self._cycle.latents + super().frames_made_of(rest)
+
+
+class DecoderCycle(CausalTimeline):
+    """Keeps only the last frame that a window's first latent frame makes. The first program does that by itself."""
+
+    def frames_made_of(self, input_frames: int) -> int:
+        return self._traits.pixel_frames(input_frames)
+
+    def outputs(self, chunk: Chunk, result: Tensor, by_step: bool) -> list[Tensor]:
+        assert self._traits.cycle is not None
+        period, pieces = self._traits.cycle.latents, result.chunk(chunk.length, _TIME)
+        return [piece if step % period else piece[:, :, -1:] for step, piece in enumerate(pieces, chunk.step)]
+
+
+class DecoderOfPairs(CausalTimeline):
+    """Keeps only the last frame of the first chunk, unless the clip's length is even."""
+
+    def __init__(self, traits: Traits, part: Part, length: ClipLength) -> None:
+        super().__init__(traits, "decoder", part)
+        if length.frames is None:
+            raise InputError(
+                f"the frames that this {traits.title} gives depend on the clip's length; "
+                "give the stream the `length` of its input in frames"
+            )
+        self._spare = length.frames * self._steady.output_frames - traits.pixel_frames(length.frames)
+
+    def frames_made_of(self, input_frames: int) -> int:
+        return max(super().frames_made_of(input_frames) - self._spare, 0)
+
+    def outputs(self, chunk: Chunk, result: Tensor, by_step: bool) -> list[Tensor]:
+        return super().outputs(chunk, result[:, :, self._spare :] if chunk.step == 0 else result, by_step)
 
 
 class EncoderWindows(Timeline):

@@ -294,7 +294,7 @@ class VAE:
     ) -> Generator[Posterior, None, None]:
         """Encodes one clip that arrives in tensors of any lengths. Closing the stream ends it on all ranks.
 
-        With `pad`, a model whose norms span time also pads the clip, so that the latents decode to all its frames. It
+        With `pad`, any model pads the clip so far that the latents decode to all its frames. One whose norms span time
         then needs no `length`.
         """
         return self._run_stream("encoder", chunks, self._posterior, device, "float", length, pad)

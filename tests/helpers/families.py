@@ -6,7 +6,7 @@ import diffusers
 import torch
 from safetensors.torch import save_file
 from support import error, noise
-from tiny_autoencoders import TAEF2, TAEHV, taehv_tensors
+from tiny_autoencoders import FORMS, TAEF2, TAEHV, taehv_tensors
 
 from halovae.models import load_model
 
@@ -179,7 +179,7 @@ def checkpoint(name, folder):
     """Saves one of CONFIGS as diffusers does, or a tiny autoencoder as its authors do. Returns the folder."""
     if name == "taef2":
         return TAEF2
-    if name in TAEHV:
+    if name in (*TAEHV, *FORMS):
         folder.mkdir()
         save_file(taehv_tensors(name), folder / f"{name}.safetensors")
     else:

@@ -75,7 +75,7 @@ def load(tmp_path, family_bundle, bundle):
 
 def test_a_tiny_autoencoders_bundle_must_know_the_scale_of_comfyuis_latents(tmp_path, family_bundle):
     (tmp_path / "models/halovae").mkdir(parents=True)
-    (tmp_path / "models/halovae/bare").symlink_to(family_bundle("taew2_2"))
+    (tmp_path / "models/halovae/bare").symlink_to(family_bundle("taesd"))
     with pytest.raises(InputError, match="vae_scale"):
         run_node(LOAD, bundle="bare", backend="torch")
 

@@ -16,6 +16,7 @@ from halovae.bundle.folder import Bundle
 from halovae.bundle.graphs import read_inlined
 from halovae.bundle.manifest import Program
 from halovae.bundle.traits import PartName
+from halovae.errors import InputError
 from halovae.exporters.standalone.commands import commands
 from halovae.exporters.standalone.triton_server import MAX_BATCH, can_be_served, write_served_model
 
@@ -36,6 +37,11 @@ def write_standalone(folder: Path, write_whole_bundle: Callable[[Path], None]) -
 
 def _write_files(bundle: Bundle, folder: Path) -> None:
     manifest, package = bundle.manifest, files("halovae.exporters.standalone")
+    if manifest.traits.cycle is not None or manifest.traits.pairs_frames:
+        raise InputError(
+            f"this {manifest.traits.title} cuts frames as its full VAE does, and the standalone scripts do not; "
+            "export it as a bundle"
+        )
     graphs = []
     for name, part in manifest.parts.items():
         its_graphs = [_write_graph(bundle, name, program, folder) for program in part.programs]
