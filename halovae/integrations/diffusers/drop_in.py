@@ -3,7 +3,8 @@
 A drop-in gets the class of the VAE that it replaces, since pipelines branch on it.
 """
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from diffusers import ConfigMixin, ModelMixin
 from diffusers.models.attention_processor import AttnProcessor2_0
 from diffusers.models.autoencoders.autoencoder_tiny import AutoencoderTinyOutput
-from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution
+from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution, EncoderOutput
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor, nn
@@ -233,6 +234,58 @@ class LTX2VAE(LTXVAE):
         return self.decode(z, temb, causal, return_dict)
 
 
+class ConvertedVAE(DiffusersVAE):
+    """Takes the arguments of the original's class, and returns results that have the members of that class's."""
+
+    @apply_forward_hook
+    def encode(self, *args: Any, **kwargs: Any) -> Any:
+        x, options = self._arguments("encode", args, kwargs)
+        result: Any = self._encode(x)
+        return self._returned(
+            "encoder", DiagonalGaussianDistribution(result) if self.hosted.traits.has_variance else result, options
+        )
+
+    @apply_forward_hook
+    def decode(self, *args: Any, **kwargs: Any) -> Any:
+        z, options = self._arguments("decode", args, kwargs)
+        is_left_out = self.vae.info.config["force_not_quantize"]
+        if options.get("force_not_quantize", False) != is_left_out:
+            codebook = self._modules.get("quantize")
+            if codebook is None:
+                raise InputError(
+                    f"this bundle decodes as with force_not_quantize={is_left_out}; pass that, or export it again with "
+                    f"force_not_quantize set to {not is_left_out} in `config`"
+                )
+            z, *_ = codebook(z)
+        return self._returned("decoder", self.run("decoder", z), options)
+
+    def _arguments(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+        """Returns a call's tensor, and its other arguments by name. The export knows only their defaults."""
+        _, original = type(self).__bases__
+        signature = inspect.signature(getattr(original, method, None) or getattr(DiffusersVAE, method))
+        _, (_, x), *others = signature.bind(self, *args, **kwargs).arguments.items()
+        for name, value in others:
+            if name not in _KNOWN_ARGUMENTS and value is not signature.parameters[name].default:
+                raise InputError(
+                    f"halovae runs this VAE's `{method}` without `{name}`; leave it out, or use the original"
+                )
+        return x, dict(others)
+
+    def _returned(self, part: PartName, result: Any, options: Mapping[str, Any]) -> Any:
+        name = self.vae.info.config["result_names"][part]
+        if not options.get("return_dict", True):
+            return (result,)
+        return result if name is None else _OUTPUTS[name](result)
+
+
+_KNOWN_ARGUMENTS = ("return_dict", "generator", "force_not_quantize")
+_OUTPUTS: dict[str, Callable[[Any], Any]] = {
+    "latent_dist": AutoencoderKLOutput,
+    "latents": AutoencoderTinyOutput,
+    "latent": EncoderOutput,
+    "sample": DecoderOutput,
+}
+
 # For the classes that have calls or members of their own.
 _DROP_INS: dict[str | None, type[DiffusersVAE]] = {
     "AutoencoderKLHunyuanVideo15": HunyuanVAE,
@@ -263,13 +316,15 @@ def drop_in_for(hosted: HostedVAE, original: type, config: Mapping[str, Any]) ->
     drop_in = _DROP_INS.get(_class_name(hosted.traits), default)
     if "AutoencoderKLLTX2Video" in [kind.__name__ for kind in original.__mro__]:  # either class can hold LTX's weights
         drop_in = LTX2VAE
+    if "result_names" in hosted.vae.info.config:
+        drop_in = ConvertedVAE
     return _passing_for(drop_in, original)(hosted, config)
 
 
 def original_class(info: Info) -> type:
     """Returns the class that diffusers has for a bundle's VAE, or a plain one if it has none."""
     for name in map(str, (info.config.get("_class_name"), _class_name(info.traits))):
-        if name.startswith("Autoencoder") and hasattr(diffusers, name):
+        if ("Autoencoder" in name or name == "VQModel") and hasattr(diffusers, name):
             return getattr(diffusers, name)
     return PlainAutoencoder
 
