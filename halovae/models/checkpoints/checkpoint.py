@@ -95,6 +95,37 @@ class Checkpoint:
         count = max(self.count(levels), 1)  # if there is no level, `size` reports the first one as missing
         return tuple(self.size(f"{levels}.{level}.resnets.0.conv1.weight") for level in range(count))
 
+    def ldm_sizes(self, body: str = "", widths_key: str = "block_out_channels") -> dict[str, Any]:
+        """Returns what shapes settle of a latent-diffusion network's config. `body` follows each part's name."""
+        encoder, decoder = f"encoder.{body}", f"decoder.{body}"
+        measured: dict[str, Any] = {}
+        if "encoder" in self.parts:
+            measured |= {
+                "in_channels": self.size(f"{encoder}conv_in.weight", axis=1),
+                "latent_channels": self.size(f"{encoder}conv_out.weight") // 2,
+                widths_key: self.widths(f"{encoder}down_blocks"),
+                "layers_per_block": self.count(f"{encoder}down_blocks.0.resnets"),
+            }
+        if "decoder" in self.parts:
+            measured |= {
+                "out_channels": self.size(f"{decoder}conv_out.weight"),
+                "latent_channels": self.size(f"{decoder}conv_in.weight", axis=1),
+                widths_key: self.widths(f"{decoder}up_blocks")[::-1],
+                "layers_per_block": self.count(f"{decoder}up_blocks.0.resnets") - 1,
+            }
+        return measured
+
+    def without_ldm_names(self) -> "Checkpoint":
+        """Returns the checkpoint with diffusers' names in place of the latent-diffusion code's."""
+        last_level = self.count("decoder.up") - 1
+
+        def reverse_level(match: re.Match[str]) -> str:
+            """That code numbers the decoder's levels from its output, and diffusers from its input."""
+            return f"decoder.up_blocks.{last_level - int(match[1])}."
+
+        levels = [(r"^decoder\.up\.(\d+)\.", reverse_level), *LDM_LEVEL_NAMES]
+        return self.renamed([*levels, *LDM_MID_NAMES, (r"\.norm_out\.", ".conv_norm_out.")])
+
     def depths(self, levels: str) -> tuple[int, ...]:
         """Returns the number of resnets in each level under the prefix `levels`."""
         return tuple(self.count(f"{levels}.{level}.resnets") for level in range(self.count(levels)))

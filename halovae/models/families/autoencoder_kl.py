@@ -10,8 +10,6 @@ from msgspec import Meta
 
 from halovae.bundle.traits import Hosts, LatentSpace, Positive, Traits
 from halovae.models.checkpoints.checkpoint import (
-    LDM_LEVEL_NAMES,
-    LDM_MID_NAMES,
     OLD_ATTENTION_NAMES,
     QUANT_CONV_NAMES,
     Checkpoint,
@@ -241,8 +239,6 @@ def _batch_norm_statistics(checkpoint: Checkpoint) -> dict[str, Any]:
     return {field: checkpoint.tensors[key].tolist() for field, key in keys.items() if key in checkpoint.tensors}
 
 
-# From the latent-diffusion code's names to diffusers'.
-_LDM_NAMES = (*LDM_LEVEL_NAMES, *LDM_MID_NAMES, (r"\.norm_out\.", ".conv_norm_out."))
 # From diffusers' names to the model's. All of a part moves into its `body`, except the quant convs, which FLUX.2's
 # original file already has inside the encoder and the decoder.
 _DIFFUSERS_NAMES = (
@@ -253,11 +249,4 @@ _DIFFUSERS_NAMES = (
 
 
 def _with_own_names(checkpoint: Checkpoint) -> Checkpoint:
-    last_level = checkpoint.count("decoder.up") - 1
-
-    def reverse_level(match: re.Match[str]) -> str:
-        """The latent-diffusion code numbers the decoder's levels from its output, and diffusers from its input."""
-        return f"decoder.up_blocks.{last_level - int(match[1])}."
-
-    rules = [(r"^decoder\.up\.(\d+)\.", reverse_level), *_LDM_NAMES, *OLD_ATTENTION_NAMES, *_DIFFUSERS_NAMES]
-    return with_separate_projections(checkpoint.renamed(rules))
+    return with_separate_projections(checkpoint.without_ldm_names().renamed([*OLD_ATTENTION_NAMES, *_DIFFUSERS_NAMES]))

@@ -5,7 +5,6 @@ So the result depends on how a clip is divided. This takes diffusers' chunks: 8 
 
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -176,30 +175,10 @@ class CogVideoX(Autoencoder):
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> tuple[Settings[CogVideoXConfig], Checkpoint]:
         checkpoint = checkpoint.renamed([(r"(\.conv[^.]+)\.conv\.", r"\1.")])  # a causal convolution wraps a plain one
-        measured = _measure(checkpoint)
+        measured = checkpoint.ldm_sizes()
         placeholders = mirrored(measured, {"in_channels": "out_channels"})
         unused = [*placeholders, "temporal_compression_ratio", "invert_scale_latents"]
         settings = configure(
             checkpoint, CogVideoXConfig, _KEYS, measured=measured, defaults=placeholders, unused=unused
         )
         return settings, checkpoint
-
-
-def _measure(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Returns the fields that shapes settle."""
-    measured: dict[str, Any] = {}
-    if "encoder" in checkpoint.parts:
-        measured |= {
-            "in_channels": checkpoint.size("encoder.conv_in.weight", axis=1),
-            "latent_channels": checkpoint.size("encoder.conv_out.weight") // 2,
-            "block_out_channels": checkpoint.widths("encoder.down_blocks"),
-            "layers_per_block": checkpoint.count("encoder.down_blocks.0.resnets"),
-        }
-    if "decoder" in checkpoint.parts:
-        measured |= {
-            "out_channels": checkpoint.size("decoder.conv_out.weight"),
-            "latent_channels": checkpoint.size("decoder.conv_in.weight", axis=1),
-            "block_out_channels": checkpoint.widths("decoder.up_blocks")[::-1],
-            "layers_per_block": checkpoint.count("decoder.up_blocks.0.resnets") - 1,
-        }
-    return measured

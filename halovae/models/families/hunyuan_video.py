@@ -3,15 +3,12 @@
 So the result depends on how a clip is divided. This takes diffusers' default: 17 frames at a time, every 12.
 """
 
-import re
 from functools import partial
 from typing import Any
 
 from halovae.bundle.traits import Hosts, Positive, Segments, Traits
 from halovae.models.checkpoints.checkpoint import (
     INNER_CONV_NAME,
-    LDM_LEVEL_NAMES,
-    LDM_MID_NAMES,
     QUANT_CONV_NAMES,
     Checkpoint,
 )
@@ -118,21 +115,7 @@ class HunyuanVideo(Autoencoder):
 
 def _measure(checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns the fields that shapes settle."""
-    measured: dict[str, Any] = {}
-    if "encoder" in checkpoint.parts:
-        measured |= {
-            "in_channels": checkpoint.size("encoder.body.conv_in.weight", axis=1),
-            "latent_channels": checkpoint.size("encoder.body.conv_out.weight") // 2,
-            "block_out_channels": checkpoint.widths("encoder.body.down_blocks"),
-            "layers_per_block": checkpoint.count("encoder.body.down_blocks.0.resnets"),
-        }
-    if "decoder" in checkpoint.parts:
-        measured |= {
-            "out_channels": checkpoint.size("decoder.body.conv_out.weight"),
-            "latent_channels": checkpoint.size("decoder.body.conv_in.weight", axis=1),
-            "block_out_channels": checkpoint.widths("decoder.body.up_blocks")[::-1],
-            "layers_per_block": checkpoint.count("decoder.body.up_blocks.0.resnets") - 1,
-        }
+    measured = checkpoint.ldm_sizes("body.")
     measured["mid_block_add_attention"] = checkpoint.has(r"\w+\.body\.mid_block\.attentions")
     measured["spatial_compression_ratio"] = 2 ** (len(measured["block_out_channels"]) - 1)
     return measured
@@ -140,18 +123,5 @@ def _measure(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _with_own_names(checkpoint: Checkpoint) -> Checkpoint:
     """Takes diffusers' names, which are also the authors', or ComfyUI's, which are the latent-diffusion code's."""
-    last_level = checkpoint.count("decoder.up") - 1
-
-    def reverse_level(match: re.Match[str]) -> str:
-        return f"decoder.up_blocks.{last_level - int(match[1])}."
-
-    rules = [
-        (r"^decoder\.up\.(\d+)\.", reverse_level),
-        *LDM_LEVEL_NAMES,
-        *LDM_MID_NAMES,
-        (r"\.norm_out\.", ".conv_norm_out."),
-        INNER_CONV_NAME,
-        (r"^(\w+coder)\.", r"\1.body."),
-        *QUANT_CONV_NAMES,
-    ]
-    return with_separate_projections(checkpoint.renamed(rules))
+    rules = [INNER_CONV_NAME, (r"^(\w+coder)\.", r"\1.body."), *QUANT_CONV_NAMES]
+    return with_separate_projections(checkpoint.without_ldm_names().renamed(rules))

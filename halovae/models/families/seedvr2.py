@@ -1,7 +1,6 @@
 """SeedVR2: the latent-diffusion VAE with causal 3D convolutions, whose history starts as copies of the first frame."""
 
 from functools import partial
-from typing import Any
 
 from halovae.bundle.traits import Hosts, Positive, Traits
 from halovae.models.checkpoints.checkpoint import OLD_ATTENTION_NAMES, Checkpoint
@@ -96,29 +95,9 @@ class SeedVR2(Autoencoder):
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> tuple[Settings[SeedVR2Config], Checkpoint]:
-        measured = _measure(checkpoint)
+        measured = checkpoint.ldm_sizes(widths_key="channels")
         placeholders = mirrored(measured, {"in_channels": "out_channels"})
         settings = configure(
             checkpoint, SeedVR2Config, _KEYS, measured=measured, defaults=placeholders, unused=placeholders
         )
         return settings, with_separate_projections(checkpoint.renamed(OLD_ATTENTION_NAMES))
-
-
-def _measure(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Returns the fields that shapes settle."""
-    measured: dict[str, Any] = {}
-    if "encoder" in checkpoint.parts:
-        measured |= {
-            "in_channels": checkpoint.size("encoder.conv_in.weight", axis=1),
-            "latent_channels": checkpoint.size("encoder.conv_out.weight") // 2,
-            "channels": checkpoint.widths("encoder.down_blocks"),
-            "layers_per_block": checkpoint.count("encoder.down_blocks.0.resnets"),
-        }
-    if "decoder" in checkpoint.parts:
-        measured |= {
-            "out_channels": checkpoint.size("decoder.conv_out.weight"),
-            "latent_channels": checkpoint.size("decoder.conv_in.weight", axis=1),
-            "channels": checkpoint.widths("decoder.up_blocks")[::-1],
-            "layers_per_block": checkpoint.count("decoder.up_blocks.0.resnets") - 1,
-        }
-    return measured
