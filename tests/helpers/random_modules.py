@@ -341,7 +341,8 @@ def check(seed, **options):
         for tiles in (1, 3):
             set_tiles(compiled.vae, tiles)
             for each in (x, other):
-                assert error(compiled(each), module(each.clone())) < 1e-4
+                result, expected = compiled(each), module(each.clone())
+                assert torch.equal(result, expected) or error(result, expected) < 1e-4  # a ReLU may leave only zeros
     return "matches"
 
 

@@ -206,7 +206,7 @@ def test_a_users_own_autoencoder_keeps_its_calls_and_its_gradients(shared_cache)
     fast = halovae.accelerate(original, device="cpu")
     assert fast is not original and isinstance(fast, without_family.OwnAutoencoder)
     results = [vae.decode(latents=vae.encode(x)) for vae in (fast, original)]
-    assert error(*results) < 1e-4
+    assert error(*(result.detach() for result in results)) < 1e-4
     assert error(*(torch.autograd.grad(result.square().sum(), x)[0] for result in results)) < 1e-4
 
 
