@@ -49,10 +49,15 @@ def check_branches(call: Call, first: Capture, steps: Steps, convert: Callable[[
                 seen_points.add(nearest)
                 if len(captures) == _MOST_CAPTURES:
                     raise first.refusal(guard.layer, "it tests the input's size in too many ways to follow")
-                if other := _captured_alike(call, first, steps, convert, nearest):
-                    captures.append(other)
-                elif math.prod(smallest) > _MOST_TO_TRY or _run_module(call, first.stride, smallest) is not None:
+                try:
+                    other = capture(call, first.stride, nearest)
+                except CheckpointError as error:
+                    if math.prod(smallest) <= _MOST_TO_TRY and _run_module(call, first.stride, smallest) is None:
+                        continue
+                    raise _other_branch(first, guard.layer, nearest) from error
+                if not _converts_to(steps, other, convert):
                     raise _other_branch(first, guard.layer, nearest)
+                captures.append(other)
     for point, layer in to_run.items():
         if not _agree(call, first.stride, steps, point):
             raise _other_branch(first, layer, point)
@@ -84,17 +89,12 @@ def _nearest(points: list[Point], to: Point) -> Point:
     return min(points, key=lambda point: sum(abs(math.log(a / b)) for a, b in zip(point, to, strict=True)))
 
 
-def _captured_alike(
-    call: Call, first: Capture, steps: Steps, convert: Callable[[Capture], Steps], point: Point
-) -> Capture | None:
-    """Returns the capture at another point, if its steps are the same."""
+def _converts_to(steps: Steps, found: Capture, convert: Callable[[Capture], Steps]) -> bool:
     try:
-        found = capture(call, first.stride, point)
         other = convert(found)
     except CheckpointError:
-        return None
-    is_alike = other.digest() == steps.digest() and all(map(torch.equal, other.parameters(), steps.parameters()))
-    return found if is_alike else None
+        return False
+    return other.digest() == steps.digest() and all(map(torch.equal, other.parameters(), steps.parameters()))
 
 
 def _run_module(call: Call, stride: int, point: Point) -> tuple[Tensor, Tensor] | None:
