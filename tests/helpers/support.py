@@ -113,7 +113,8 @@ def set_tiles(vae, tiles):
     vae._runtime.division = replace(vae._runtime.division, tiles=tiles)
 
 
-_LOADED_STAGES = {}
+_LOADED_STAGES = {}  # the one that was used longest ago comes first
+_MOST_LOADED_STAGES = 600
 
 
 def quick_vae(bundle, group=None, **options):
@@ -124,8 +125,9 @@ def quick_vae(bundle, group=None, **options):
 
     def load_once(key, stage, limits):
         name = (bundle, vae.backend, options.get("memory"), key)
-        if name not in _LOADED_STAGES:
-            _LOADED_STAGES[name] = load(key, stage, limits)
+        _LOADED_STAGES[name] = _LOADED_STAGES.pop(name, None) or load(key, stage, limits)
+        if len(_LOADED_STAGES) > _MOST_LOADED_STAGES:
+            del _LOADED_STAGES[next(iter(_LOADED_STAGES))]
         return _LOADED_STAGES[name]
 
     backend.load = load_once
