@@ -214,8 +214,8 @@ def test_what_it_cannot_accelerate():
     with pytest.raises(InputError, match="a diffusers pipeline that has a `vae`"):
         halovae.accelerate(make_pipeline(FLUX)[0].transformer)
     pipe, _ = make_pipeline(FLUX)
-    pipe.vae = diffusers.VQModel()
-    with pytest.raises(CheckpointError, match="VQModel"):
+    pipe.vae = diffusers.AutoencoderKLTemporalDecoder()
+    with pytest.raises(CheckpointError, match="AutoencoderKLTemporalDecoder"):
         halovae.accelerate(pipe)
 
 

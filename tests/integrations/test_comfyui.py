@@ -52,7 +52,7 @@ def accelerate(monkeypatch):
             config |= {key: CONFIGS["h3"][1][key] for key in ("latents_mean", "latents_std")}
         monkeypatch.setattr(
             "halovae.integrations.comfyui.vae.from_checkpoint",
-            lambda checkpoint, family, overrides: from_checkpoint(checkpoint, family, config),
+            lambda checkpoint, family, overrides: from_checkpoint(checkpoint, family, config | (overrides or {})),
         )
         return run_node(ACCELERATE, vae=stock, backend="torch", **options)
 

@@ -164,6 +164,8 @@ def accelerated(vae: Any, dtype: str | None, load_options: dict[str, Any]) -> An
         kind, _ = recognise(Checkpoint("this VAE", on_the_cpu))
         checkpoint = Checkpoint("this VAE", on_the_cpu, kind.comfy_config(original.first_stage_model))
         model = from_checkpoint(checkpoint, kind.family, overrides=None)
+        if not model.traits.hosts.comfy_scale_is_known:  # a module that holds no scale applies none
+            model = from_checkpoint(checkpoint, kind.family, overrides={"vae_scale": 1})
         for part in PARTS:
             model.require(part)
         hosted = checked_vae(model, options, _samples(model), partial(_compare, original))
