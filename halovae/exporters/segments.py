@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from halovae.bundle.traits import PartName
 from halovae.exporters.ir.dims import resized
-from halovae.exporters.ir.graph import Graph, Pads, Value
+from halovae.exporters.ir.graph import Graph, Value
 from halovae.exporters.lowerings.segments import normalise_together
 from halovae.exporters.trace.chunks import (
     TracedChunk,
@@ -28,7 +28,7 @@ from halovae.exporters.trace.chunks import (
 )
 from halovae.exporters.trace.tracer import Traced, TraceOptions, Tracer, stand_ins
 from halovae.models.nn.autoencoder import Autoencoder
-from halovae.models.nn.layers import Causal, Conv, State, double_size
+from halovae.models.nn.layers import Causal, Conv, Margins, State, double_size
 from halovae.models.nn.segment_layers import SegmentNorm, modulate
 
 _TIME = 2  # the axis of frames
@@ -76,7 +76,7 @@ class _SegmentTracer(Tracer):
         super().__init__(graph, options)
         self._first_is_apart = first_is_apart
         self._next_piece: Traced | None = None  # that the layer which is being lowered takes after this one
-        self._next_padded: tuple[Traced, Pads] | None = None
+        self._next_padded: tuple[Traced, Margins] | None = None
         self._keeps_the_stage = False
 
     def as_input(self, value: Value) -> Traced:
@@ -121,7 +121,7 @@ class _SegmentTracer(Tracer):
         self._next_piece = None
         return (_in_pieces(first, others), state)
 
-    def padded(self, x: Traced, *args: Any, **kwargs: Any) -> tuple[Traced, Pads]:
+    def padded(self, x: Traced, *args: Any, **kwargs: Any) -> tuple[Traced, Margins]:
         """Has the halos of both pieces travel in one exchange."""
         if self._next_piece is None:
             return super().padded(x, *args, **kwargs)

@@ -13,13 +13,11 @@ from torch import nn
 from halovae.errors import CheckpointError, brief
 from halovae.exporters.frontend.model import Converted, from_autoencoder
 from halovae.models.checkpoints.checkpoint import Checkpoint, listed
-from halovae.models.checkpoints.readers import Source
+from halovae.models.checkpoints.readers import DIFFUSERS_STEM, Source
 from halovae.models.nn.autoencoder import Autoencoder
 from halovae.models.registry import UnknownFamilyError, from_checkpoint
 
 log = logging.getLogger("halovae")
-
-_DIFFUSERS_STEM = "diffusion_pytorch_model"
 
 
 def model_of(source: Source, checkpoint: Checkpoint, family: str | None, overrides: Mapping[str, Any]) -> Autoencoder:
@@ -45,7 +43,7 @@ def has_code_of_its_own(source: Source, checkpoint: Checkpoint) -> bool:
     """Whether it is a live module, or a folder that names a class of diffusers."""
     if isinstance(source, nn.Module):
         return not isinstance(source, Autoencoder)
-    return "_class_name" in checkpoint.config and checkpoint.files[0].name.startswith(_DIFFUSERS_STEM)
+    return "_class_name" in checkpoint.config and checkpoint.files[0].name.startswith(DIFFUSERS_STEM)
 
 
 def _converted(source: Source, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Converted:

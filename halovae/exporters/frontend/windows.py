@@ -20,10 +20,9 @@ from halovae.exporters.frontend.sizes import BATCH, Size, quotient
 from halovae.exporters.frontend.statistics import amax, mean
 from halovae.exporters.frontend.steps import FrameShape
 from halovae.exporters.frontend.views import View, concatenated, copies, is_fixed
-from halovae.models.nn.layers import Conv, Margins, double_size
+from halovae.models.nn.layers import NO_MARGINS, Conv, Margins, double_size
 from halovae.models.nn.pointwise import frozen
 
-_NO_MARGINS = Margins(0, 0, 0, 0)
 _EDGES: dict[str, Padding] = {
     "constant": "zeros",
     "reflect": "reflect",
@@ -73,7 +72,7 @@ def with_constants(x: View, index: int, before: int, after: int, value: float) -
 def _with_margins(x: View | Padded, margins: Margins, edge: Padding = "zeros") -> Padded:
     if isinstance(x, View):
         return Padded(x, margins, edge)
-    if margins == _NO_MARGINS:
+    if margins == NO_MARGINS:
         return x
     if edge != x.edge or edge in ("reflect", "circular"):
         raise NotImplementedError(f"it pads with {x.edge} and then with {edge}")

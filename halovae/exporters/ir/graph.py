@@ -14,6 +14,7 @@ from halovae.bundle.manifest import TensorSpec
 from halovae.bundle.operators import Operator
 from halovae.exporters.ir.dims import Dim, Shape, as_size, at_most, dim, quotient, resized, terms, volume
 from halovae.exporters.ir.weights import InlineStore, Weight, WeightStore
+from halovae.models.nn.layers import NO_MARGINS, Margins
 
 # These numbers have special meanings in ONNX's Slice and Reshape.
 _TO_THE_END = 2**31 - 1
@@ -78,18 +79,6 @@ class AxisRange(NamedTuple):
     @property
     def length(self) -> Dim:
         return dim(self.stop - self.start)
-
-
-class Pads(NamedTuple):
-    """The lines of zeros that a convolution adds around each frame, in ONNX's order."""
-
-    top: int
-    left: int
-    bottom: int
-    right: int
-
-
-NO_PADS = Pads(0, 0, 0, 0)
 
 
 @dataclass
@@ -326,7 +315,7 @@ class Graph:
         bias: Tensor | None = None,
         *,
         stride: int = 1,
-        pads: Pads = NO_PADS,
+        pads: Margins = NO_MARGINS,
         groups: int = 1,
         dilation: int = 1,
     ) -> Value:

@@ -18,9 +18,9 @@ from torch import Tensor
 from halovae.bundle.operators import Epilogue
 from halovae.exporters.ir.arithmetic import as_matrix, identity
 from halovae.exporters.ir.fused import emit_fused
-from halovae.exporters.ir.graph import Graph, Pads, Value
+from halovae.exporters.ir.graph import Graph, Value
 from halovae.exporters.trace.tracer import Traced, Tracer
-from halovae.models.nn.layers import Conv, TimeSpace
+from halovae.models.nn.layers import Conv, Margins, TimeSpace
 
 # A filter's result, and the frames that the next chunk needs, with their halo.
 OutputAndState: TypeAlias = tuple[Traced, Traced | None]
@@ -32,7 +32,7 @@ _NO_STRIDE = TimeSpace(time=1, space=1)
 class Filter:
     weight: Tensor  # float64 (outputs, inputs, taps, rows, columns); a tap is a position along time
     bias: Tensor
-    pads: Pads
+    pads: Margins
     stride: TimeSpace = _NO_STRIDE
     zero_history: bool = False  # before a clip come zeros, not copies of its first frame
     shuffle: bool = False  # the outputs are the four phases of an upsampled result, and share the bias

@@ -26,8 +26,9 @@ from halovae.errors import FAMILY_GUIDE
 from halovae.exporters.ir.arithmetic import activated, identity
 from halovae.exporters.ir.dims import COLUMNS, FRAMES_SO_FAR, FULL, ROWS, Dim, Shape, dim, resized
 from halovae.exporters.ir.fused import emit_fused
-from halovae.exporters.ir.graph import NO_PADS, Graph, Node, Pads, Value
+from halovae.exporters.ir.graph import Graph, Node, Value
 from halovae.models.nn import ops
+from halovae.models.nn.layers import NO_MARGINS, Margins
 
 # A stage that needs no exchange still ends once its weights pass this size, which bounds the memory of its build.
 STAGE_WEIGHT_BYTES = 400 * 2**20
@@ -361,14 +362,14 @@ class Tracer:
 
     def padded(
         self, x: Traced, margins: tuple[int, int], edge: Padding, column_margins: tuple[int, int] | None = None
-    ) -> tuple[Traced, Pads]:
+    ) -> tuple[Traced, Margins]:
         """Prepares `x` for a convolution that reads `margins` lines before and after it, by default along both axes.
 
         Returns `x` with its halo and its padding pending, and the zeros that the convolution can add by itself.
         """
         by_axis = {ROW_AXIS: margins, COLUMN_AXIS: column_margins or margins}
         if set(by_axis.values()) == {(0, 0)}:
-            return x, NO_PADS
+            return x, NO_MARGINS
         has_halo = self.options.banded and by_axis[self.options.band_axis] != (0, 0)
         halo_axis = self.options.band_axis if has_halo else 0  # to a Prologue, 0 means no halo
 
@@ -377,7 +378,7 @@ class Tracer:
             before if edge == "zeros" and before == after and axis != halo_axis else 0
             for axis, (before, after) in by_axis.items()
         )
-        conv_pads = Pads(top=conv_rows, left=conv_columns, bottom=conv_rows, right=conv_columns)
+        conv_pads = Margins(top=conv_rows, left=conv_columns, bottom=conv_rows, right=conv_columns)
         (top, bottom), (left, right) = by_axis.values()
         prologue_margins = (top - conv_rows, left - conv_columns, bottom - conv_rows, right - conv_columns)
 

@@ -30,7 +30,7 @@ Source: TypeAlias = str | os.PathLike[str] | nn.Module
 _WEIGHTS_SUFFIX = re.compile(r"\.(safetensors|sft|pth|pt|ckpt|bin|gguf)$", re.IGNORECASE)
 _SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)")
 _PART_IN_NAME = re.compile(r"(?<![a-z])(encoder|decoder)(?=[^/]*$)")  # as in taesd_encoder.pth
-_DIFFUSERS_STEM = "diffusion_pytorch_model"
+DIFFUSERS_STEM = "diffusion_pytorch_model"
 _AUTOENCODER_NAME = re.compile("autoencoder|vae", re.IGNORECASE)
 _WRAPPER_KEYS = ("state_dict", "model", "module")  # training code saves its current weights under one of these
 
@@ -135,7 +135,7 @@ def _choose_weights(names: list[str], fetch: _Fetch, where: str) -> list[str]:
         lambda name: name.startswith("vae/"),
         lambda name: _is_diffusers_autoencoder(name, names, fetch),
         lambda name: "vae" in name.lower(),
-        lambda name: Path(name).name.startswith(_DIFFUSERS_STEM),
+        lambda name: Path(name).name.startswith(DIFFUSERS_STEM),
         lambda name: name.lower().endswith(".safetensors"),
         lambda name: not name.lower().endswith(".gguf"),
         lambda name: not re.search(r"\.(fp16|bf16)[.-]", name),
@@ -164,7 +164,7 @@ def _is_one_set(weights: list[str]) -> bool:
 def _is_diffusers_autoencoder(weights: str, names: list[str], fetch: _Fetch) -> bool:
     """Returns whether a file has diffusers' name, and the config beside it names an autoencoder's class."""
     config = Path(weights).with_name("config.json").as_posix()
-    if not Path(weights).name.startswith(_DIFFUSERS_STEM) or config not in names:
+    if not Path(weights).name.startswith(DIFFUSERS_STEM) or config not in names:
         return False
     return bool(_AUTOENCODER_NAME.search(str(read_json(fetch(config)).get("_class_name"))))
 
@@ -173,7 +173,7 @@ def _choose_configs(weights: str, exists: Callable[[str], bool]) -> list[str]:
     """Returns the configs of a file of weights, the nearest last."""
     path = Path(weights)
     beside = [path.with_suffix(".json")]
-    if path.name.startswith((_DIFFUSERS_STEM, "model.")):  # under other names, a folder may hold unrelated models
+    if path.name.startswith((DIFFUSERS_STEM, "model.")):  # under other names, a folder may hold unrelated models
         beside.append(path.parent / "config.json")
     configs = [candidate.as_posix() for candidate in beside if exists(candidate.as_posix())][:1]
     # MiniMax H3's repository states the network in `source`, and the statistics and tiles in the folder above.

@@ -38,6 +38,9 @@ class Margins(NamedTuple):
     right: int
 
 
+NO_MARGINS = Margins(0, 0, 0, 0)
+
+
 class Causal(nn.Module):
     """A layer whose `forward(x, past)` returns `(y, state)`."""
 

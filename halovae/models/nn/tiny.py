@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from halovae.bundle.traits import FullVAE, LatentSpace
 from halovae.models.checkpoints.checkpoint import Checkpoint
+from halovae.models.checkpoints.readers import DIFFUSERS_STEM
 from halovae.models.nn.autoencoder import AboveZero, Statistics
 from halovae.models.nn.layers import Causal, Chain, Conv, State
 
 _LATENT_BOUND = 3
 _NAME_ENDINGS = re.compile(r"([_.-](encoder|decoder|super|wide|fp16|fp32|bf16))+$")
-_DIFFUSERS_STEM = "diffusion_pytorch_model"
 
 
 class Release(NamedTuple):
@@ -35,7 +35,7 @@ def released_name(checkpoint: Checkpoint) -> str:
         return ""
     file = checkpoint.files[0]
     name = file.stem
-    if name.startswith(_DIFFUSERS_STEM):
+    if name.startswith(DIFFUSERS_STEM):
         name = (checkpoint.hub_id or str(file.absolute().parent)).rpartition("/")[2]
     return _NAME_ENDINGS.sub("", name.lower())
 
